@@ -129,10 +129,9 @@ def test_a_resume_decodes_no_skipped_row(resumable, tmp_path, monkeypatch):
     monkeypatch.setattr(
         seetune.data.collation, "decode_image", lambda path: decoded.add(Path(path).name) or decode(path)
     )
+    monkeypatch.setattr("seetune.api.training_run.rehearse", lambda *_: None)  # it takes rows from anywhere
     seetune.train(settings, resume_from_checkpoint=output / "checkpoint-6")
-    to_come = {f"{number}-0.png" for number in range(12, 16)}
-    assert to_come <= decoded
-    assert len(decoded - to_come) <= 3  # the rehearsal's smallest row and costliest pack
+    assert decoded == {f"{number}-0.png" for number in range(12, 16)}
 
 
 def test_a_half_written_checkpoint_is_passed_over(resumable, tmp_path, capsys):

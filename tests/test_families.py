@@ -7,14 +7,31 @@ import pytest
 import reference
 import torch
 import toys
-from harness import ALL_FULL, assert_identical, assert_matches_reference, log_of, matrix, modes, saved, stored_tensors
+from harness import (
+    ALL_FULL,
+    assert_identical,
+    assert_matches_reference,
+    json_of,
+    log_of,
+    matrix,
+    modes,
+    saved,
+    stored_tensors,
+)
 from ranks import ENGINES, train_on
 from safetensors.torch import save_file
-from toys import FAMILIES, chat
+from torch.nn.modules.module import register_module_forward_hook
+from toys import FAMILIES, KNOWN, chat
 
 import seetune
+from seetune.preflight.memory import Planner
 
 EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe", "kimi_vl")
+
+
+def always_frugal(*_):
+    """Toys are too small for a budget to force it."""
+    Planner.plainly_within = Planner.fastest_within = lambda self, _: [*self._plans(self._pack_sizes()[-1], True)][-1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -66,6 +83,33 @@ def test_saving_keeps_every_name_and_value_and_loads_again(job, checkpoint, tmp_
 def test_on_two_ranks(job, mixed_rows, family, engine):
     settings = job(family, **ALL_FULL, **ENGINES[engine], recompute_layers=3, per_device_train_batch_size=2)
     assert_matches_reference(settings, mixed_rows, train_on(2))
+
+
+@pytest.mark.parametrize(
+    ("family", "engine"),
+    matrix(
+        [*((family, None) for family in KNOWN), *(("qwen2_5_vl", engine) for engine in ("ddp", "fsdp3", "deepspeed3"))],
+        quick=[("qwen2_5_vl", None), ("qwen2_5_vl", "fsdp3")],
+    ),
+)
+def test_the_frugal_plan(job, mixed_rows, monkeypatch, family, engine):
+    settings = job(family, **ALL_FULL, **ENGINES.get(engine, {}), per_device_train_batch_size=2 if engine else 4)
+    monkeypatch.setattr(Planner, "plainly_within", Planner.plainly_within)
+    monkeypatch.setattr(Planner, "fastest_within", Planner.fastest_within)
+    always_frugal()
+    assert_matches_reference(settings, mixed_rows, train_on(2, always_frugal) if engine else seetune.train)
+    assert json_of(settings["output_dir"], "run.json")["frugal"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_answer_starts_from_the_stock_logits(checkpoint, tmp_path, family):
+    base, image, logits = checkpoint(family), str(toys.noise(tmp_path / "a.png", 90, 60)), []
+    inputs, labels = reference.encode(reference.processor_of(base), chat("<image>What?", "It.", images=[image]))
+    wanted = reference.load(base)(**inputs).logits[0, int((labels[0] == -100).nonzero()[-1])]
+    talk = seetune.Chat(base, max_new_tokens=1, use_cpu=True)
+    with register_module_forward_hook(lambda _, __, out: logits.append(out.logits) if "logits" in dir(out) else None):
+        talk.ask("What?", image=image)
+    torch.testing.assert_close(logits[-1][0, -1], wanted)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])

@@ -70,7 +70,7 @@ def test_a_run_without_an_applied_step_exits_3(job):
 
 
 def test_a_fast_kernel_that_fails_gives_way_with_the_same_dropout(job, tmp_path, capsys):
-    settings = job(**PLAIN_SGD, lora_dropout=0.5, max_steps=3, feature_cache_size=0)
+    settings = job(**PLAIN_SGD, lora_dropout=0.5, max_steps=3)
     with faults.on_row(1, faults.nan_gradient_on_fast_kernel):
         assert seetune.train(settings).metrics["skipped_steps"] == 0
     assert capsys.readouterr().err.count("warning: Step 1 was not finite on the sdpa attention kernel") == 1

@@ -101,6 +101,13 @@ def test_a_tight_budget_holds_and_gives_the_same_weights(largest_last, tmp_path)
     )
 
 
+def test_the_least_budget_is_met_by_the_frugal_plan(largest_last, capsys):
+    settings = largest_last | LORA
+    least = seetune.estimate(settings).least_bytes
+    assert measured_peak(settings | {"memory_budget": least / GB}) == pytest.approx(least, rel=0.1)
+    assert "their inputs on disk, MLPs in pieces" in capsys.readouterr().err
+
+
 def test_a_budget_that_nothing_fits_names_the_rows_before_any_weight_loads(largest_last, monkeypatch):
     monkeypatch.delattr("seetune.model.loading.BaseWeights")
     with pytest.raises(

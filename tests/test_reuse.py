@@ -76,7 +76,8 @@ def test_shared_prefixes_and_images(job, images, family, kernel):
         assert_matches_reference(job(family, rows, flash_attn=kernel, pack_tokens=9999, **ALL_FULL), rows)
     if family in KNOWN:
         assert [batch.fresh for batch in batches] == [2, 2]
-        assert [len(batch.input_ids) < 0.95 * batch.tokens for batch in batches] == [True, True]
+        most = 0.95 if family.startswith("qwen3_5") else 0.9
+        assert [len(batch.input_ids) < most * batch.tokens for batch in batches] == [True, True]
 
 
 @pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])

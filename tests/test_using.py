@@ -345,6 +345,12 @@ class TestDuringTraining:
         with pytest.raises(seetune.ConfigError, match=message):
             seetune.train(job(val_size=1, max_steps=1, max_new_tokens=1, custom_metric=f"{tmp_path}/own.py:f"))
 
+    def test_a_metrics_file_runs_once(self, job, tmp_path, capsys):
+        (tmp_path / "own.py").write_text("print('loaded')\nf = lambda a, b: 0.5")
+        settings = job(val_size=1, max_steps=1, max_new_tokens=1, do_predict=True)
+        assert seetune.train(settings, custom_metric=f"{tmp_path}/own.py:f").metrics["predict_f"] == 0.5
+        assert capsys.readouterr().out.count("loaded") == 1
+
 
 @pytest.mark.parametrize(
     ("answer", "label", "wanted"),

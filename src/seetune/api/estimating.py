@@ -24,7 +24,6 @@ from seetune.data.verdict import admit
 from seetune.dialects.llamafactory import resolve
 from seetune.engines import choose_sharding
 from seetune.families import load_family
-from seetune.model.attention import SAFE
 from seetune.model.loading import draw_blueprint
 from seetune.model.metering import USABLE_SHARE, usable_bytes
 from seetune.model.precision import asked_precision, choose_precision
@@ -48,10 +47,7 @@ class _Question:
         hardware, on_gpu = config.hardware, self.device_type == "cuda"
         precision = asked_precision(hardware) if on_gpu else choose_precision(hardware, torch.device("cpu"), report)
         blueprint, sharding = draw_blueprint(config, self.family, report), choose_sharding(hardware, gpus, report)
-        kernel = SAFE if hardware.safe_attention else "sdpa"
-        return Planner(
-            config, self.family, blueprint, precision, sharding, gpus, self.device_type, kernel, self.workload
-        )
+        return Planner(config, self.family, blueprint, precision, sharding, gpus, self.device_type, self.workload)
 
 
 def run_estimate(

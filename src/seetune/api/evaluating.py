@@ -18,7 +18,7 @@ from seetune.data.corpus import Corpus
 from seetune.data.loader import Loader
 from seetune.data.verdict import admit
 from seetune.dialects.runs import OpenedRun
-from seetune.inference.metrics import custom_metric, summary
+from seetune.inference.metrics import custom_metrics, summary
 from seetune.objectives.preference import Likelihood
 from seetune.objectives.sft import Supervised
 from seetune.reporting.page import write_report
@@ -37,8 +37,7 @@ def evaluate_run(
             report(note)
         config = run.tuned
         ranks.leader_only(lambda: check_writable(output))
-        if config.output.custom_metric:
-            custom_metric(config.output.custom_metric)
+        custom = custom_metrics(config.output.custom_metric)
         models = {"tuned": (config, family_of(config, report))}
         if with_base and run.base:
             try:
@@ -63,9 +62,9 @@ def evaluate_run(
                 feed = Feed(corpus, loader, objective, ranks, config.data, report, broken_rows)
                 passes = ForwardPasses(hold(own_config, own_family, precision, ranks, report), objective, ranks, report)
                 if with_loss:
-                    packs = own_family.known or packs_exactly(passes, own_family, precision.compute)
+                    packs = packs_exactly(passes, own_family, precision.compute)
                     metrics[name] = Evaluation(passes, feed, sizes, pack_tokens if packs else 1).of(ids, 0)
-                answers[name] = answerer_of(passes.engine, own_family, feed, config)(ids)
+                answers[name] = answerer_of(passes.engine, own_family, feed, config, custom)(ids)
                 metrics[name] = metrics.get(name, {}) | summary(list(answers[name].values()))
                 del passes
         report(Working("writing the results", slow=True))

@@ -46,6 +46,8 @@ def facts(planner: Planner, plan: Plan, memory: MemoryPlan, budget: float, kerne
     epochs = plan.total_steps / plan.steps_per_epoch
     chunk = memory.chunk_logits // planner.blueprint.skeleton.get_output_embeddings().out_features
     recomputed = f"{len(memory.recomputed)} of {counted(len(planner.in_backward), 'layer')} recomputed"
+    if memory.frugal:
+        recomputed += f", their inputs {'in host memory' if ranks.device.type == 'cuda' else 'on disk'}, MLPs in pieces"
     needs = f"about {gigabytes(memory.needs.total)} of" if memory.traced else "well within"
     return {
         "Model": f"{config.model.model_name_or_path} ({planner.family.name})",

@@ -10,7 +10,6 @@ from seetune.core.protocols import Family
 from seetune.data.corpus import Corpus
 from seetune.data.plan import Plan
 from seetune.data.spreading import Sizes
-from seetune.inference.metrics import custom_metric
 from seetune.model.cost import row_costs
 from seetune.objectives import choose_objective
 from seetune.training.evaluation import metric_name
@@ -52,8 +51,6 @@ def gain_of_grouping(config: RunConfig, prepared: Prepared, sizes: Sizes) -> flo
 
 def best_metric(config: RunConfig, corpus: Corpus) -> str:
     output = config.output
-    if output.custom_metric:
-        custom_metric(output.custom_metric)  # a fault in it shows now, not at the first evaluation
     metrics = ("loss", TEACHER_FORCED, *choose_objective(config).measure_names, *generated_names(output))
     names = {metric_name(group, metric): metric for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")  # `accuracy` is LLaMA-Factory's name

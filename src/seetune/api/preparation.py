@@ -11,6 +11,7 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.core.protocols import Family
 from seetune.data.corpus import Corpus
 from seetune.families import load_family
+from seetune.inference.metrics import Metric, custom_metrics
 from seetune.model.loading import Blueprint, draw_blueprint
 from seetune.reporting.console import ConsoleReporter
 
@@ -20,17 +21,19 @@ class Prepared:
     family: Family
     blueprint: Blueprint
     corpus: Corpus
+    custom_metrics: dict[str, Metric]
 
 
 def prepare(config: RunConfig, notes: Iterable[Note], report: Reporter) -> Prepared:
     for note in notes:
         report(note)
+    custom = custom_metrics(config.output.custom_metric)
     report(Working("reading the model's config and tokenizer", slow=True))
     family = load_family(config, report)
     blueprint = draw_blueprint(config, family, report)
     report(Working("reading the data", slow=True))
     corpus = Corpus(config, family, report, language_trains="language" in blueprint.selection.parts)
-    return Prepared(family, blueprint, corpus)
+    return Prepared(family, blueprint, corpus, custom)
 
 
 @contextmanager

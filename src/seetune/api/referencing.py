@@ -79,8 +79,7 @@ class Referencing:
             passes = ForwardPasses(
                 hold(other, own, precision, feed.ranks, feed.report), feed.objective, feed.ranks, feed.report
             )
-            if not own.known:
-                packs_exactly(passes, own, precision.compute)
+            packs_exactly(passes, own, precision.compute)
             self._score(passes, replace(feed, loader=loader), int(self.sizes.tokens[self._missing].max()))
         del passes
         gc.collect()

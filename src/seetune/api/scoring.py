@@ -18,7 +18,7 @@ from seetune.core.sample import Sample
 from seetune.data.collation import decode
 from seetune.inference.answering import Answerer
 from seetune.inference.generation import Generator
-from seetune.inference.metrics import GENERATED
+from seetune.inference.metrics import GENERATED, Metric
 from seetune.training.feed import Feed
 
 PICTURED_ROWS = 50
@@ -26,9 +26,9 @@ PICTURES_PER_ROW = 4
 PICTURE_SIDE = 320
 
 
-def answerer_of(runner: Runner, family: Family, feed: Feed, config: RunConfig) -> Answerer:
+def answerer_of(runner: Runner, family: Family, feed: Feed, config: RunConfig, custom: dict[str, Metric]) -> Answerer:
     generator = Generator(runner, family, config.generation, feed.ranks.device)
-    return Answerer(generator, feed.corpus, config, feed.ranks, feed.report, feed.handle)
+    return Answerer(generator, feed.corpus, config, feed.ranks, feed.report, feed.handle, custom)
 
 
 def generated_names(output: OutputSettings) -> tuple[str, ...]:

@@ -12,25 +12,25 @@ from typing import Any
 import numpy as np
 
 from seetune.api.fitting import Fitting, workload_of
+from seetune.api.held_out import HeldOut
 from seetune.api.overview import differences_that_apply, facts, part_summaries
 from seetune.api.planning import best_metric, plot_course, sizes_of
 from seetune.api.preparation import Prepared, own_console, prepare
 from seetune.api.referencing import Referencing
 from seetune.api.running import fast_kernel
-from seetune.api.scoring import answerer_of, generated_names, write_evaluation, write_predictions
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError
 from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Working, broadcast
 from seetune.core.files import TRAINER_STATE, check_writable, write_json
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Engine, Ranks
+from seetune.data.cache import cache_folder
 from seetune.data.features import FeatureCache
 from seetune.data.loader import Loader
 from seetune.data.plan import Plan
 from seetune.data.verdict import admit
 from seetune.engines import choose_sharding, start_engine
 from seetune.engines.optimizer import OptimizerRecipe
-from seetune.inference.metrics import summary
 from seetune.model import attention
 from seetune.model.loading import Tuned
 from seetune.model.packed import PackedModel
@@ -46,11 +46,10 @@ from seetune.reporting.plots import draw_plots
 from seetune.reporting.trackers import Trackers
 from seetune.training import records
 from seetune.training.equality import packs_exactly
-from seetune.training.evaluation import Evaluation
 from seetune.training.feed import Feed
 from seetune.training.guard import Guard
 from seetune.training.loop import Loop
-from seetune.training.passes import TEACHER_FORCED, Passes
+from seetune.training.passes import Passes
 from seetune.training.progress import Progress
 from seetune.training.rehearsal import rehearse
 from seetune.training.resume import Checkpoint, differences, find_checkpoint, identity, read_checkpoint
@@ -112,7 +111,7 @@ class _Run:
         kept_in = [output, *([checkpoint.folder.parent] if checkpoint else [])]
         referencing = self._referencing(plan.used_rows(), progress.run_id, kept_in)
         tuned, model, passes = self._load(progress.safe_kernel)
-        if not self._may_pack(passes):
+        if not packs_exactly(passes, self.family, self.precision.compute):
             fitting.forbid_packing()
         if cache := self._feature_cache(plan, progress):
             self.feed.loader.cache, model.collect, passes = cache, cache.collect, replace(passes, cache=cache)
@@ -120,13 +119,17 @@ class _Run:
             referencing.after_loading(passes, fitting.choice.pack_tokens)
         if checkpoint:
             self._restore(checkpoint, passes.engine)
+            passes.engine.set_update_count(progress.updates)
+            report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
         fitting.settle(partial(self._rehearse, plan, model, passes), lambda: passes.engine.step(0, 1, allowed=False))
         writers = self._announce(plan, fitting, progress, passes.engine, model.kernel)
 
         store = StateStore(passes.engine, ranks, writers, report)
         saver = Saver(output, config.output, tuned, store, run_identity, progress, plan)
         guard = Guard(passes, model, config, progress)
-        loop = Loop(course, self.feed, guard, self._evaluation(passes, plan.pack_tokens), saver)
+        held_out = HeldOut(config, self.prepared, self.feed, passes)
+        evaluation = held_out.evaluation(self.sizes, plan.pack_tokens, course.best_metric)
+        loop = Loop(course, self.feed, guard, evaluation, saver)
         self.feed.waited = 0
         loop.run()
         saver.final()
@@ -136,8 +139,10 @@ class _Run:
         trained = records.train_results(progress, plan.steps_per_epoch, max(ranks.gather(self.feed.waited)))
         ranks.leader_only(lambda: write_json(output / TRAINER_STATE, saver.trainer_state()))
         if config.output.do_predict and config.output.load_best_model_at_end and progress.best_step is not None:
-            self._restore_weights(saver.checkpoint_folder(progress.best_step), passes.engine)
-        predicted = self._predict(passes)
+            best = ranks.leader_only(partial(read_checkpoint, saver.checkpoint_folder(progress.best_step)))
+            assert best is not None  # its files have just become the result
+            self._restore(best, passes.engine)
+        predicted = held_out.predict(output)
         ranks.leader_only(lambda: records.write_results(output, train=trained, eval=evaluated, predict=predicted))
         self._write_accounts(progress)
         ranks.leader_only(lambda: write_report(output))
@@ -148,14 +153,16 @@ class _Run:
     def evaluate(self) -> None:
         """With `do_train: false`. It leaves the files of any run in the folder alone."""
         config = self.config
-        best_metric(config, self.corpus)
+        best = best_metric(config, self.corpus)
         self._agree({})
         referencing = self._referencing(self.corpus.train[:0], "", []) if config.output.do_eval else None
         _, _, passes = self._load(safe_kernel=False)
-        evaluation = self._evaluation(passes, config.hardware.pack_tokens if self._may_pack(passes) else 1)
+        held_out = HeldOut(config, self.prepared, self.feed, passes)
+        packs = packs_exactly(passes, self.family, self.precision.compute)
+        evaluation = held_out.evaluation(self.sizes, config.hardware.pack_tokens if packs else 1, best)
         if referencing:
             referencing.after_loading(passes, evaluation.pack_tokens)
-        evaluated, predicted = evaluation.run(0) if config.output.do_eval else {}, self._predict(passes)
+        evaluated, predicted = evaluation.run(0) if config.output.do_eval else {}, held_out.predict(self.output)
         self.ranks.leader_only(lambda: records.write_results(self.output, eval=evaluated, predict=predicted))
         self.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
 
@@ -167,30 +174,13 @@ class _Run:
         referencing.before_loading(self.family, self.precision)
         return referencing
 
-    def _predict(self, passes: Passes) -> dict[str, float]:
-        config, output = self.config, self.output
-        if not config.output.do_predict:
-            return {}
-        answers = answerer_of(passes.engine, self.family, self.feed, config)(self.corpus.held_out())
-        metrics = summary(list(answers.values()))
-
-        def write() -> None:
-            write_predictions(output, answers)
-            if config.output.do_train:
-                write_evaluation(output, {"tuned": metrics}, {"tuned": answers}, self.feed, config.media.media_timeout)
-
-        self.report(Working("writing the results", slow=True))
-        self.ranks.leader_only(write)
-        return {f"predict_{name}": value for name, value in metrics.items()}
-
     def _planner(self, plan: Plan) -> Planner:
-        kernel = attention.SAFE if self.config.hardware.safe_attention else "sdpa"
-        machine = self.precision, self.sharding, self.ranks.count, self.ranks.device.type, kernel
+        machine = self.precision, self.sharding, self.ranks.count, self.ranks.device.type
         return Planner(self.config, self.family, self.blueprint, *machine, workload_of(plan, self.corpus))
 
     def _rehearse(self, plan: Plan, model: PackedModel, passes: Passes, memory: MemoryPlan) -> None:
         plan.pack_tokens, model.chunk_logits = memory.pack_tokens, memory.chunk_logits
-        model.recompute(memory.recomputed)
+        model.recompute(memory.recomputed, cache_folder("activations") if memory.frugal else None)
         costliest = plan.heaviest_pack(self.sizes.cost, plan.pack_tokens)
         rehearse(passes, self.feed, self.family, costliest, self.blueprint.selection.parts)
 
@@ -200,17 +190,13 @@ class _Run:
         if "vision" in parts or not self.family.known or not config.hardware.feature_cache_size:
             return None
         evaluates_media = any(self.corpus.patches[ids].any() for ids in self.corpus.evaluation.values())
-        seen_twice = config.preference.needs_reference or (evaluates_media and self._evaluates_again)
+        seen_twice = config.preference.needs_reference or (evaluates_media and config.output.evaluates_again)
         if not (seen_twice or plan.repeats_media()):
             return None
         weights = config.model.model_dump(include={"model_name_or_path", "model_revision", "adapter_name_or_path"})
         key = progress.run_id, weights, self.family.fingerprint, str(self.precision), "projector" in parts
         limit = config.hardware.feature_cache_size * GB
         return FeatureCache(hashlib.sha256(repr(key).encode()).hexdigest()[:32], limit, self.ranks, self.report)
-
-    @property
-    def _evaluates_again(self) -> bool:
-        return self.config.output.eval_strategy != "no" or self.config.output.eval_on_start
 
     def _agree(self, planned: dict[str, Any]) -> None:
         """Ranks that differ in any of this would run different collectives, or silently train on different things."""
@@ -245,34 +231,8 @@ class _Run:
             engine = start_engine(self.sharding, model, recipe, ranks)
         return tuned, model, Passes(engine, self.objective, ranks, self.report)
 
-    def _may_pack(self, passes: Passes) -> bool:
-        return self.family.known or packs_exactly(passes, self.family, self.precision.compute)
-
     def _restore(self, checkpoint: Checkpoint, engine: Engine) -> None:
         StateStore(engine, self.ranks, [0], self.report).load(checkpoint.folder / STATE_FOLDER, checkpoint.pieces)
-        engine.set_update_count(checkpoint.progress.updates)
-        self.report(Note(f"Resuming from {checkpoint.folder}, after step {checkpoint.progress.step}."))
-
-    def _restore_weights(self, folder: Path, engine: Engine) -> None:
-        best = self.ranks.leader_only(lambda: read_checkpoint(folder))
-        assert best is not None  # its files have just become the result
-        StateStore(engine, self.ranks, [0], self.report).load(folder / STATE_FOLDER, best.pieces)
-
-    def _evaluation(self, passes: Passes, training_pack: int | None) -> Evaluation:
-        longest = max((int(self.sizes.tokens[ids].max()) for ids in self.corpus.evaluation.values()), default=1)
-        pack_tokens = self.config.hardware.per_device_eval_batch_size * longest
-        output, best = self.config.output, best_metric(self.config, self.corpus)
-        generates = output.predict_with_generate or output.custom_metric or best.endswith(generated_names(output))
-        answerer = answerer_of(passes.engine, self.family, self.feed, self.config)
-        return Evaluation(
-            passes,
-            self.feed,
-            self.sizes,
-            min(pack_tokens, training_pack or pack_tokens),
-            self._evaluates_again,
-            teacher_forced=output.compute_accuracy or best.endswith(TEACHER_FORCED),
-            score_answers=(lambda ids: summary(list(answerer(ids).values()))) if generates else None,
-        )
 
     def _announce(self, plan: Plan, fitting: Fitting, progress: Progress, engine: Engine, kernel: str) -> list[int]:
         """Shows and saves what really runs. Returns the ranks that share the output folder."""
@@ -288,6 +248,7 @@ class _Run:
             "pack_tokens": memory.pack_tokens,
         }
         chosen |= {"recomputed_layers": len(memory.recomputed), "memory_budget_bytes": round(fitting.budget)}
+        chosen["frugal"] = memory.frugal
         parts = part_summaries(config, self.family, self.blueprint, engine.shapes, report)
         shown = facts(fitting.planner, plan, memory, fitting.budget, kernel, ranks)
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}

@@ -423,6 +423,10 @@ class OutputSettings(Section):
     """Stop after this many evaluations without a new best."""
 
     @property
+    def evaluates_again(self) -> bool:
+        return self.eval_strategy != "no" or self.eval_on_start
+
+    @property
     def seeks_largest(self) -> bool:
         smallest = self.metric_for_best_model.rpartition("_")[2].lower() in ("loss", "cer")
         return not smallest if self.greater_is_better is None else self.greater_is_better

@@ -195,8 +195,13 @@ class Qwen25VL(Qwen2VL):
         token_order, offsets = get_vision_window_index(grids, self._merge, tower.window_size, tower.patch_size)
         order = torch.arange(sum(item.patches for item in media)).view(-1, self._merge**2)[token_order].flatten()
         inputs = super().tower_inputs(media, pixels)
+        # Within a frame, windows of one size come together, since SDPA takes each such run in one call.
+        sizes, frames = offsets.diff().long(), torch.bucketize(offsets[:-1], inputs["frames"].offsets, right=True)
+        ranking = frames * sizes.max() - sizes
+        order = order[ranking.repeat_interleave(sizes).argsort(stable=True)]
+        windows = Segments.of(sizes[ranking.argsort()].tolist())
         by_window = {name: inputs[name][order] for name in ("pixels", "position_ids")}
-        return inputs | by_window | {"windows": Segments.of(offsets.diff().tolist()), "unsort": order.argsort()}
+        return inputs | by_window | {"windows": windows, "unsort": order.argsort()}
 
     def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
         rates = [item.source.rate for sample in samples for item in sample.media if item.source.kind == "video"]

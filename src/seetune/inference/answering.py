@@ -20,7 +20,7 @@ from seetune.data.collation import blank_pixels, load_pixels
 from seetune.data.corpus import Corpus
 from seetune.data.loader import decoder_pool
 from seetune.inference.generation import Generator, Reply, prompt_of, reply_in
-from seetune.inference.metrics import custom_metric, score
+from seetune.inference.metrics import Metric, score
 
 
 class Answerer:
@@ -32,10 +32,10 @@ class Answerer:
         ranks: Ranks,
         report: Reporter,
         on_failures: Callable[[list[Problem]], None],
+        custom: dict[str, Metric],
     ) -> None:
         self._generator, self._family, self._corpus, self._config = generator, generator.family, corpus, config
-        self._ranks, self._report, self._on_failures = ranks, report, on_failures
-        self._custom = dict([custom_metric(written)] if (written := config.output.custom_metric) else [])
+        self._ranks, self._report, self._on_failures, self._custom = ranks, report, on_failures, custom
 
     def __call__(self, ids: np.ndarray) -> dict[int, Answer]:
         """By sample id and in file order, on every rank. A row whose media fail to decode has none."""

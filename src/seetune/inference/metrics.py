@@ -86,8 +86,10 @@ def summary(answers: Sequence[Answer]) -> dict[str, float]:
     return means
 
 
-def custom_metric(written: str) -> tuple[str, Metric]:
-    """Its name, and a function that explains the user's one's faults."""
+def custom_metrics(written: str | None) -> dict[str, Metric]:
+    """The user's function by its name, wrapped so that its faults are explained."""
+    if not written:
+        return {}
     place, _, name = written.rpartition(":")
     if not place or name in (*GENERATED, "loss"):
         raise ConfigError(f"custom_metric: '{written}' must be file.py:function or module:function, with a new name.")
@@ -108,7 +110,7 @@ def custom_metric(written: str) -> tuple[str, Metric]:
                 return float(value)
         raise ConfigError(f"custom_metric: {name} returned {value!r:.60}, where a finite number is needed")
 
-    return name, metric
+    return {name: metric}
 
 
 def _imported(module: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from seetune.core.batch import Batch, Prediction
 from seetune.core.protocols import Family
 from seetune.model import attention, experts
+from seetune.model.frugal import spill_inputs, split_mlps
+from seetune.model.fused import fuse
 from seetune.model.head import CHUNK_LOGITS, score_targets, target_log_probs
 from seetune.model.lora import add_in_place
 from seetune.model.precision import Precision
@@ -41,8 +44,10 @@ class PackedModel(nn.Module):
             if hasattr(module, "cast_input_dtype_enabled"):
                 # PEFT would cast each adapter's input up to float32, only for autocast to cast it down again.
                 module.cast_input_dtype_enabled = False
-        for block in self.blocks() if family.known else ():
-            add_in_place(block)
+        if family.known:
+            fuse(stock)
+            for block in self.blocks():
+                add_in_place(block)
         self.train()  # transformers loads models for inference, in which no layer is recomputed
 
     def use_kernel(self, kernel: str) -> None:
@@ -52,13 +57,17 @@ class PackedModel(nn.Module):
         else:
             self.stock.set_attn_implementation(attention.stock_implementation(self.stock, kernel))
 
-    def recompute(self, layers: Collection[int]) -> None:
+    def recompute(self, layers: Collection[int], spill_to: Path | None = None) -> None:
+        """With a folder, it is frugal too."""
         if layers:
             self.stock.activation_checkpointing_enable({"use_reentrant": False})
             # That call also makes every embedding's output need a gradient, which drags a frozen tower into backward.
             self.stock.disable_input_require_grads()
         for number, block in enumerate(self.blocks()):
             block.gradient_checkpointing = number in layers  # type: ignore[assignment]
+        if spill_to:
+            split_mlps(self.blocks(), True)
+            spill_inputs(self.blocks(), self.device_type, spill_to)
 
     def compile_layers(self) -> None:
         """Each module directly inside a layer, so that the engines' hooks and recomputing stay outside."""

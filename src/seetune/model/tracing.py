@@ -19,6 +19,7 @@ from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
 from seetune.core.protocols import Family
 from seetune.model import adapters
+from seetune.model.frugal import split_mlps
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import Blueprint
 from seetune.model.packed import PackedModel, blocks_of
@@ -45,17 +46,19 @@ class Trace:
     recomputed: list[int]
     """The same if it is recomputed."""
     logits: int
+    frugal: bool
     stretches: list[_Stretch] = field(default_factory=list)
     second_forward: dict[int, int] = field(default_factory=dict)
     """By layer, the peak while it is recomputed, beside what the layers before it hold."""
 
     def peak(self, recomputed_layers: list[int], chunk_logits: int) -> int:
         held = [self.recomputed[n] if n in recomputed_layers else kept for n, kept in enumerate(self.kept)]
+        if self.frugal:  # only the input of the layer that runs is on the device
+            held = [0] * len(held)
         fewer_logits = max(min(self.logits, CHUNK_LOGITS) - chunk_logits, 0) * BYTES_PER_LOGIT
         peaks = [s.peak + sum(held[: s.level]) - fewer_logits * (s.level == len(held)) for s in self.stretches]
-        return max(
-            peaks + [peak + sum(held[: n + 1]) for n, peak in self.second_forward.items() if n in recomputed_layers]
-        )
+        peaks += [peak + sum(held[: n + 1]) for n, peak in self.second_forward.items() if n in recomputed_layers]
+        return max(peaks) + max(self.recomputed) * self.frugal
 
 
 class _Meter(TorchDispatchMode):
@@ -155,9 +158,11 @@ class Tracer:
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
-    def trace(self, batch: Batch) -> Trace:
+    def trace(self, batch: Batch, frugal: bool) -> Trace:
         model, meter, count = self._model, _Meter(), len(self._stands_for)
-        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), [_Stretch(0)])
+        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), frugal, [_Stretch(0)])
+        if model.family.known:
+            split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), frugal)
         entered: dict[int, int] = {}
 
         def begin(level: int) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from torch import nn
@@ -56,6 +57,8 @@ class MemoryPlan:
     needs: Footprint
     traced: bool = True
     """If not, `needs` is only a bound."""
+    frugal: bool = False
+    """The last resort: MLPs run in pieces, and the inputs of the layers wait off the device."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,12 @@ class Planner:
     sharding: Sharding
     ranks: int
     device_type: str
-    kernel: str
     workload: Workload
+
+    @property
+    def kernel(self) -> str:
+        """The fast kernels all hold the same tensors."""
+        return SAFE if self.config.hardware.safe_attention else "sdpa"
 
     @cached_property
     def fixed(self) -> Footprint:
@@ -108,7 +115,7 @@ class Planner:
         return Tracer(self.config, self.family, self.blueprint, precision, self.kernel)
 
     @cached_property
-    def _traces(self) -> dict[int, list[tuple[Trace, int]]]:
+    def _traces(self) -> dict[tuple[int, bool], list[tuple[Trace, int]]]:
         return {}
 
     def plainly_within(self, budget: float) -> MemoryPlan | None:
@@ -139,14 +146,15 @@ class Planner:
         for pack_tokens in self._pack_sizes():
             if best and self._slowness(best.pack_tokens, best.recomputed) <= self._slowness(pack_tokens, []):
                 break
-            fitting = next((plan for plan in self._plans(pack_tokens) if plan.needs.total <= budget), None)
+            plans = self._plans(pack_tokens, last_resort=best is None)
+            fitting = next((plan for plan in plans if plan.needs.total <= budget), None)
             best = min(
                 filter(None, (best, fitting)), key=lambda p: self._slowness(p.pack_tokens, p.recomputed), default=None
             )
         return best or self.leanest()
 
     def leanest(self) -> MemoryPlan:
-        return min(self._plans(self._pack_sizes()[-1]), key=lambda plan: plan.needs.total)
+        return min(self._plans(self._pack_sizes()[-1], last_resort=True), key=lambda plan: plan.needs.total)
 
     def heaviest_rows(self, plan: MemoryPlan) -> str:
         return name_rows(sample.origin for pack in self.workload.heaviest(plan.pack_tokens) for sample in pack)
@@ -170,7 +178,7 @@ class Planner:
         recomputing = RECOMPUTE_COST * len(recomputed) / max(len(self.in_backward), 1)
         return (1 + recomputing) * (1 + PASS_OVERHEAD[self.device_type] / pack_tokens)
 
-    def _plans(self, pack_tokens: int) -> Iterator[MemoryPlan]:
+    def _plans(self, pack_tokens: int, last_resort: bool) -> Iterator[MemoryPlan]:
         """Fastest first. Smaller chunks of logits cost less time than a recomputed layer."""
         given, layers = self.config.hardware.recompute_layers, self.in_backward
         smallest = SMALLEST_CHUNK_TOKENS * self.blueprint.skeleton.get_output_embeddings().out_features
@@ -179,20 +187,23 @@ class Planner:
             if pack_tokens == self._pack_sizes()[-1]:
                 yield MemoryPlan(pack_tokens, layers[:given], chunks[0], self.fixed)
             return
-        for count in range(len(layers) + 1) if given is None else [given]:
-            for chunk in chunks:
-                activations = max(
-                    beside + trace.peak(layers[:count], chunk) for trace, beside in self._traced(pack_tokens)
-                )
-                needs = replace(self.fixed, activations=activations)
-                yield MemoryPlan(pack_tokens, layers[:count], chunk, needs)
+        counts = range(len(layers) + 1) if given is None else [given]
+        ways = [(layers[:count], False) for count in counts]
+        if last_resort and self.family.known and pack_tokens == self._pack_sizes()[-1] and counts[-1] >= len(layers):
+            ways.append((layers, True))
+        for (recomputed, frugal), chunk in product(ways, chunks):
+            traces = self._traced(pack_tokens, frugal)
+            needs = replace(self.fixed, activations=max(more + trace.peak(recomputed, chunk) for trace, more in traces))
+            yield MemoryPlan(pack_tokens, recomputed, chunk, needs, frugal=frugal)
 
-    def _traced(self, pack_tokens: int) -> list[tuple[Trace, int]]:
+    def _traced(self, pack_tokens: int, frugal: bool = False) -> list[tuple[Trace, int]]:
         """Each with the bytes that a trace does not see."""
-        if pack_tokens not in self._traces:
+        if (pack_tokens, frugal) not in self._traces:
             batches = map(self._blank_batch, self.workload.heaviest(pack_tokens))
-            self._traces[pack_tokens] = [(self._tracer.trace(batch), self._beside(batch)) for batch in batches]
-        return self._traces[pack_tokens]
+            self._traces[pack_tokens, frugal] = [
+                (self._tracer.trace(one, frugal), self._beside(one)) for one in batches
+            ]
+        return self._traces[pack_tokens, frugal]
 
     def _blank_batch(self, samples: list[Sample]) -> Batch:
         media = [item for sample in samples for item in sample.all_media]

@@ -31,7 +31,7 @@ _PAGES.globals |= {"value_of": metric_value, "width": charts.WIDTH, "height": ch
 
 def write_report(folder: Path, path: Path | None = None) -> Path:
     path = path or folder / REPORT_FILE
-    if path.exists() and not (path.is_file() and SIGNATURE.encode() in path.read_bytes()):
+    if _is_foreign(path):
         path = _beside(path)
     files.check_writable(path.parent, "--to")
     entries, home = history(folder), files.records_of(folder)
@@ -52,10 +52,13 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
     return path
 
 
+def _is_foreign(path: Path) -> bool:
+    return path.exists() and not (path.is_file() and SIGNATURE.encode() in path.read_bytes())
+
+
 def _beside(path: Path) -> Path:
-    """That name is taken by something that we did not write."""
     other = path.with_name(f"seetune-{path.name}")
-    if other.exists() and not (other.is_file() and SIGNATURE.encode() in other.read_bytes()):
+    if _is_foreign(other):
         raise ConfigError(f"{path} and {other.name} are not reports of seetune's. Move one of them away.")
     return other
 

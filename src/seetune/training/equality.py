@@ -25,6 +25,8 @@ ANSWER = "Seven violet otters, 4096 lanterns and a quince."
 
 def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> bool:
     """Raises `ConfigError` if even one row alone comes out wrong. All ranks reach the same verdict."""
+    if family.known:
+        return True
     passes.report(Working("comparing with the stock model", slow=True))
     samples, pixels = zip(*(_probe(family, number) for number in range(2)), strict=True)
     alone = [collate([sample], [image], family) for sample, image in zip(samples, pixels, strict=True)]

@@ -46,6 +46,11 @@ class Guard:
     progress: Progress
 
     def step(self, step: int, share: Share, rate_factor: float) -> Outcome:
+        outcome = self._with_safe_kernel(step, share, rate_factor)
+        self.passes.store_features(step)  # the last attempt's, not those of a kernel that has failed
+        return outcome
+
+    def _with_safe_kernel(self, step: int, share: Share, rate_factor: float) -> Outcome:
         outcome = self._with_loss_scale(step, share, rate_factor)
         fast = self.model.kernel
         if outcome.finite or fast == SAFE:

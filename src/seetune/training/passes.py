@@ -51,8 +51,9 @@ class ForwardPasses:
                 found.append((self.engine.forward(batch), replace(batch, tower_inputs={}, cached=None)))
         if self.ranks.device.type == "cuda":  # the features must have reached the host
             torch.cuda.synchronize()
-        self.report(Working("waiting for the other ranks' loss", step))
-        self._store_features(step)
+        if self.ranks.count > 1:
+            self.report(Working("waiting for the other ranks' loss", step))
+        self.store_features(step)
         return found
 
     def measure(self, phase: str, step: int | None, batches: list[Batch]) -> tuple[float, list[Totals]]:
@@ -66,7 +67,7 @@ class ForwardPasses:
         everyone = self.ranks.gather((loss, _totals(measures)))
         return sum(loss for loss, _ in everyone), [totals for _, totals in everyone]
 
-    def _store_features(self, step: int | None) -> None:
+    def store_features(self, step: int | None) -> None:
         if self.cache and step is not None:
             self.cache.flush(step)
 
@@ -102,7 +103,6 @@ class Passes(ForwardPasses):
 
                 losses.append(self.engine.accumulate(batch, loss, loss_scale, last=host_batch is batches[-1]))
         total = float(torch.stack(losses).sum())
-        self._store_features(step)
         if math.isfinite(total):
             return total, [], _totals(measures)
         culprits = [(batch, batch.target_rows[~log_probs.isfinite().cpu()].unique()) for batch, log_probs in seen]

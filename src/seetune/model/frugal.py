@@ -1,0 +1,53 @@
+"""For when recomputing every layer is not enough: what is left of a layer's memory, made small too."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from seetune.core.files import writing
+from seetune.model.experts import expert_banks
+
+MLP_PIECES = 8
+"""A piece then takes less than the layer's attention does."""
+
+
+def split_mlps(blocks: Iterable[Any], wanted: bool) -> None:
+    """Each dense MLP takes its tokens in pieces, and recomputes one at a time. Experts' are small already."""
+    for mlp in (block.mlp for block in blocks if not expert_banks(block)):
+        vars(mlp).pop("forward", None)
+        if wanted:
+            mlp.forward = partial(_in_pieces, mlp.forward)
+
+
+def _in_pieces(mlp: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    run = partial(checkpoint, mlp, use_reentrant=False) if torch.is_grad_enabled() else mlp
+    return torch.cat([run(piece) for piece in hidden.flatten(0, -2).chunk(MLP_PIECES)]).view_as(hidden)
+
+
+def spill_inputs(blocks: Iterable[nn.Module], device_type: str, folder: Path) -> None:
+    """A recomputed layer's input waits off the device: a GPU's in host memory, and a CPU's in a file without a name."""
+
+    def to_file(tensor: Tensor) -> IO[bytes]:
+        with writing(folder):
+            file = TemporaryFile(dir=folder)  # noqa: SIM115 (it is closed when it is read)
+            torch.save(tensor.detach(), file)
+        return file
+
+    def from_file(file: IO[bytes]) -> Tensor:
+        with file:
+            file.seek(0)
+            return torch.load(file)
+
+    def recomputed(layer: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        with save_on_cpu(pin_memory=True) if device_type == "cuda" else saved_tensors_hooks(to_file, from_file):
+            return checkpoint(layer, *inputs, use_reentrant=False)
+
+    for block in blocks:
+        block._gradient_checkpointing_func = recomputed  # type: ignore[assignment]

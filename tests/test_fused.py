@@ -1,0 +1,54 @@
+"""The fused modules against the stock ones. Whole models are compared in test_gradients.py."""
+
+import copy
+
+import pytest
+import reference
+import torch
+from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as stock
+
+from seetune.model import fused
+
+F32, BF16 = torch.float32, torch.bfloat16
+
+
+def with_gradients(output, *inputs):
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
+    return output, *torch.autograd.grad(output, inputs, upstream)
+
+
+def assert_close(got, wanted, tolerance):
+    assert [tensor.dtype for tensor in got] == [tensor.dtype for tensor in wanted]
+    assert max((a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, wanted, strict=True)) < tolerance
+
+
+@pytest.mark.parametrize(("values", "weights"), [(F32, F32), (BF16, BF16), (BF16, F32), (F32, BF16)])
+def test_the_norm(values, weights):
+    torch.manual_seed(0)
+    norm, hidden = stock.Qwen2_5_VLRMSNorm(64), (30 * torch.randn(2, 9, 64)).to(values).requires_grad_()
+    norm.weight.data = torch.randn(64).to(weights)
+    ours = copy.deepcopy(norm)
+    fused.fuse(ours)
+    assert type(ours) is not type(norm)
+    got, wanted = (with_gradients(module(hidden), hidden, module.weight) for module in (ours, norm))
+    assert_close(got, wanted, 1e-6 if values == weights == F32 else 1e-2)
+
+
+def test_the_norm_of_large_float16_values_is_finite():
+    hidden = torch.full((1, 64), 6e4, dtype=torch.float16)
+    assert fused._Normalize.apply(hidden, torch.ones(64).half(), 1e-6).tolist() == [[1] * 64]
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_rotation(dtype):
+    torch.manual_seed(0)
+    heads, angles = torch.randn(9, 3, 16).to(dtype).requires_grad_(), torch.randn(9, 8).repeat(1, 2)
+    got = fused._Rotate.apply(heads, angles.cos()[:, None], angles.sin()[:, None])
+    wanted, _ = stock.apply_rotary_pos_emb_vision(heads, heads, angles.cos(), angles.sin())
+    assert_close(with_gradients(got, heads), with_gradients(wanted, heads), 1e-6 if dtype == F32 else 1e-2)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
+def test_transformers_still_has_the_classes_that_are_fused(checkpoint, family):
+    names = {type(module).__name__ for module in reference.load(checkpoint(family)).modules()}
+    assert len(names & fused.FORWARDS.keys()) == 3
