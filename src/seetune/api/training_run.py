@@ -22,7 +22,7 @@ from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError
 from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Working, broadcast
 from seetune.core.files import TRAINER_STATE, check_writable, write_json
-from seetune.core.memory import out_of_memory_explained
+from seetune.core.memory import heap_kept, out_of_memory_explained
 from seetune.core.protocols import Engine, Ranks
 from seetune.data.cache import cache_folder
 from seetune.data.features import FeatureCache
@@ -71,7 +71,8 @@ def run_rank(config: RunConfig, notes: Iterable[Note], output: Path, ranks: Rank
         prepared = prepare(config, notes, report)
         corpus = prepared.corpus
         admit(corpus, [*corpus.problems(), *twins(corpus, read_media=False, shared_only=True)], config, report)
-        with closing(Loader(corpus, prepared.family, config, ranks.device.type == "cuda", report)) as loader:
+        loader = Loader(corpus, prepared.family, config, ranks.device.type == "cuda", report)
+        with closing(loader), heap_kept(ranks.device):
             run = _Run(config, prepared, loader, output, ranks, report)
             if config.output.do_train:
                 run.train()

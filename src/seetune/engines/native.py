@@ -84,7 +84,8 @@ class NativeEngine(Holder):
         self.part_norms = joined_norms(norms if self.sharded else norms[:1], loss_scale)
         norm = math.hypot(*self.part_norms.values())
         if allowed and math.isfinite(norm):
-            torch._foreach_mul_(gradients, gradient_factor(norm, self._max_norm, loss_scale))
+            if (factor := gradient_factor(norm, self._max_norm, loss_scale)) != 1:
+                torch._foreach_mul_(gradients, factor)
             set_rate_factor(self.optimizer, rate_factor)
             self.optimizer.step()
         for parameter in self._parameters.values():

@@ -23,11 +23,12 @@ def split_mlps(blocks: Iterable[Any], wanted: bool) -> None:
     for mlp in (block.mlp for block in blocks if not expert_banks(block)):
         vars(mlp).pop("forward", None)
         if wanted:
-            mlp.forward = partial(_in_pieces, mlp.forward)
+            draws = any(isinstance(module, nn.Dropout) and module.p for module in mlp.modules())
+            mlp.forward = partial(_in_pieces, mlp.forward, draws)
 
 
-def _in_pieces(mlp: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    run = partial(checkpoint, mlp, use_reentrant=False) if torch.is_grad_enabled() else mlp
+def _in_pieces(mlp: Callable[[Tensor], Tensor], draws: bool, hidden: Tensor) -> Tensor:
+    run = partial(checkpoint, mlp, use_reentrant=False, preserve_rng_state=draws) if torch.is_grad_enabled() else mlp
     return torch.cat([run(piece) for piece in hidden.flatten(0, -2).chunk(MLP_PIECES)]).view_as(hidden)
 
 

@@ -31,7 +31,11 @@ def peak_during(work: Callable[[], Any], device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
+        torch._C._autograd._enable_record_function(False)  # allocations are wanted, and operations only take time
+        try:
+            work()
+        finally:
+            torch._C._autograd._enable_record_function(True)
     assert profile.kineto_results is not None
     changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
     return max(accumulate((size for _, size in changes), initial=0))
