@@ -101,8 +101,8 @@ def test_a_tight_budget_holds_and_gives_the_same_weights(largest_last, tmp_path)
     )
 
 
-def test_the_least_budget_is_met_by_the_frugal_plan(largest_last, capsys):
-    settings = largest_last | LORA
+def test_the_least_budget_is_met_by_the_frugal_plan(job, model, capsys):
+    settings = job(rows=[chat("Q" * 1500, "A" * 100)] * 2, model_name_or_path=model("deep"), max_steps=2, **LORA)
     least = seetune.estimate(settings).least_bytes
     assert measured_peak(settings | {"memory_budget": least / GB}) == pytest.approx(least, rel=0.1)
     assert "their inputs on disk, MLPs in pieces" in capsys.readouterr().err

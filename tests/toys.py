@@ -118,7 +118,7 @@ def qwen3_parts(family, tokenizer):
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16 if linear else 8}
     text |= {"rope_parameters": rotary, "eos_token_id": tokenizer.convert_tokens_to_ids("<|im_end|>")}
     if linear:
-        text |= {"rms_norm_eps": 1e-2}  # it norms outputs near zero, which would magnify rounding
+        text |= {"rms_norm_eps": 0.1}  # it norms outputs near zero, which magnifies rounding, in stock code too
         text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
         text |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
     if family.endswith("_moe"):

@@ -27,10 +27,6 @@ from seetune.model.precision import Precision
 
 BYTES_PER_LOGIT = 8
 """A chunk of logits and its log-softmax are alive together."""
-_ATTENTION_TILES = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default: 1,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default: 2,
-}
 
 
 @dataclass
@@ -65,11 +61,6 @@ class Trace:
         return max(peaks) + max(self.recomputed) * self.frugal
 
 
-def _tile_bytes(queries: int, keys: int) -> int:
-    """The CPU's attention kernel holds so many scores at a time, over all its threads."""
-    return 4 * min(queries, 256 if queries >= 768 else 64) * min(keys, 512) * torch.get_num_threads()
-
-
 class _Meter(TorchDispatchMode):
     """Counts the storage that operations make, for as long as it lives."""
 
@@ -90,9 +81,6 @@ class _Meter(TorchDispatchMode):
                 self._known.add(storage)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
-        if tiles := _ATTENTION_TILES.get(func):
-            query, key = args[:2] if tiles == 1 else args[1:3]
-            self.peak = max(self.peak, self.live + tiles * _tile_bytes(query.shape[2], key.shape[2]))
         return result
 
     def _add(self, size: int) -> None:
