@@ -10,6 +10,7 @@ import gc
 from functools import cache
 from pathlib import Path
 
+import faults
 import pytest
 import torch
 import toys
@@ -63,6 +64,11 @@ def job(checkpoint, mixed_rows, tmp_path, request):
         } | overrides
 
     return settings
+
+
+@pytest.fixture
+def frugal(monkeypatch):
+    faults.always_frugal(change=monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import math
 from torch.nn.modules.module import register_module_forward_hook
 
 from seetune.model.packed import PackedModel
+from seetune.preflight.memory import Planner
 
 
 def on_row(row, act):
@@ -41,3 +42,9 @@ def nan_loss(row):
         return log_probs * own.float().masked_fill(own, math.nan).add(1)
 
     return act
+
+
+def always_frugal(_rank=None, change=setattr):
+    """Toys are too small for a budget to force that plan."""
+    for name in ("plainly_within", "fastest_within"):
+        change(Planner, name, lambda self, _: [*self._plans(self._pack_sizes()[-1], last_resort=True)][-1])

@@ -7,6 +7,7 @@ import pytest
 import reference
 import torch
 import toys
+from faults import always_frugal
 from harness import (
     ALL_FULL,
     assert_identical,
@@ -24,14 +25,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from toys import FAMILIES, KNOWN, chat
 
 import seetune
-from seetune.preflight.memory import Planner
 
 EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe", "kimi_vl")
-
-
-def always_frugal(*_):
-    """Toys are too small for a budget to force it."""
-    Planner.plainly_within = Planner.fastest_within = lambda self, _: [*self._plans(self._pack_sizes()[-1], True)][-1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -92,11 +87,8 @@ def test_on_two_ranks(job, mixed_rows, family, engine):
         quick=[("qwen2_5_vl", None), ("qwen2_5_vl", "fsdp3")],
     ),
 )
-def test_the_frugal_plan(job, mixed_rows, monkeypatch, family, engine):
+def test_the_frugal_plan(job, mixed_rows, frugal, family, engine):
     settings = job(family, **ALL_FULL, **ENGINES.get(engine, {}), per_device_train_batch_size=2 if engine else 4)
-    monkeypatch.setattr(Planner, "plainly_within", Planner.plainly_within)
-    monkeypatch.setattr(Planner, "fastest_within", Planner.fastest_within)
-    always_frugal()
     assert_matches_reference(settings, mixed_rows, train_on(2, always_frugal) if engine else seetune.train)
     assert json_of(settings["output_dir"], "run.json")["frugal"]
 

@@ -135,6 +135,7 @@ def test_every_file_type_as_people_save_it(shown, tmp_path, name):
     [
         ("title.jsonl", f"My data\n\n{LINES[0]}".encode(), 1, "line 1 is not JSON"),
         ("python.jsonl", f"{LINES[0]}\n\n{TEXT_ONLY!r}".encode(), 2, "line 3 is not JSON"),
+        ("array.jsonl", json.dumps(ROWS, indent=2).encode(), 1, "one JSON array"),
         ("gbk.jsonl", LINES[1].encode("gbk"), 1, "save the file as UTF-8"),
         ("wide.json", json.dumps(ROWS).encode("utf-16"), 1, "save it as UTF-8"),
         ("gbk.csv", "instruction,output\n这,那".encode("gbk"), 1, "save it as UTF-8"),

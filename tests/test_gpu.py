@@ -70,6 +70,10 @@ def test_shared_prefixes_and_cached_features(job, tmp_path, changes):
     )
 
 
+def test_the_frugal_plan_with_a_copy_for_each_row(job, mixed_rows, frugal):
+    assert_matches_reference(job(**ALL_FULL, pack_tokens=1), mixed_rows, tolerance=1e-4)
+
+
 def test_the_host_never_waits_inside_a_pass(job, monkeypatch):
     accumulate = NativeEngine.accumulate
 

@@ -104,6 +104,8 @@ def _json_lines(stream: BinaryIO) -> Iterator[Any]:
         except UnicodeError:
             yield BadRow("invalid_json", f"line {number} is not UTF-8 text; save the file as UTF-8")
         except ValueError as error:
+            if number == 1 and text[:2] in ("[", "[{"):
+                raise ValueError("it is one JSON array, not an object per line; rename it to end in .json") from None
             cause = str(error).replace("line 1 ", "")
             yield BadRow("invalid_json", f"line {number} is not JSON ({cause}); write one whole object per line")
         except BadRow as bad:
