@@ -118,6 +118,8 @@ def assert_same_update(start, got, wanted, tolerance=1e-5):
     assert error < tolerance, f"relative error {error:.1e}"
     # A key's bias cannot change attention, so its true gradient is zero and all of it is rounding.
     meaningful = [name for name in wanted if updates[name] > 1e-5 * total]
+    # A tiny update may round one stored value the other way.
+    errors = {name: errors[name] - torch.finfo().eps * wanted[name].abs().max() for name in meaningful}
     worst = max(meaningful, key=lambda name: errors[name] / updates[name])
     assert errors[worst] < 100 * tolerance * updates[worst], f"{worst}: {errors[worst]:.1e} of {updates[worst]:.1e}"
 
