@@ -12,7 +12,6 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from seetune.core.files import writing
-from seetune.model.experts import expert_banks
 
 MLP_PIECES = 8
 """A piece then takes less than the layer's attention does."""
@@ -20,7 +19,7 @@ MLP_PIECES = 8
 
 def split_mlps(blocks: Iterable[Any], wanted: bool) -> None:
     """Each dense MLP takes its tokens in pieces, and recomputes one at a time. Experts' are small already."""
-    for mlp in (block.mlp for block in blocks if not expert_banks(block)):
+    for mlp in (block.mlp for block in blocks if not hasattr(block.mlp, "experts")):
         vars(mlp).pop("forward", None)
         if wanted:
             draws = any(isinstance(module, nn.Dropout) and module.p for module in mlp.modules())
