@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
@@ -153,6 +154,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=offered, default=offered)
     parser.add_argument("--tools", nargs="*", choices=[*PEERS, "plain"], default=present + ["plain"] * CUDA)
     parser.add_argument("--size", choices=workloads.SHAPES, default="3B" if CUDA else "3B/8")
+    parser.add_argument("--steps", type=int, help="per epoch; more of them even out a busy machine")
     parser.add_argument("--output", type=Path, default=Path("saves/bench"))
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
@@ -163,6 +165,7 @@ def main():
         os.environ["SEETUNE_CACHE"] = str(folder / "cache")
         for key in options.workloads:
             workload = workloads.WORKLOADS[key]
+            workload = replace(workload, steps_per_epoch=options.steps or workload.steps_per_epoch)
             model = folder / ("smolvlm-model" if workload.real else "qwen-model")
             if not model.exists():
                 workloads.write_smolvlm(model) if workload.real else workloads.write_qwen(model, options.size)

@@ -84,7 +84,7 @@ def test_on_two_ranks(job, mixed_rows, family, engine):
     ("family", "engine"),
     matrix(
         [*((family, None) for family in KNOWN), *(("qwen2_5_vl", engine) for engine in ("ddp", "fsdp3", "deepspeed3"))],
-        quick=[("qwen2_5_vl", None), ("qwen2_5_vl", "fsdp3")],
+        quick=[("qwen2_5_vl", None)],
     ),
 )
 def test_the_frugal_plan(job, mixed_rows, frugal, family, engine):
@@ -93,7 +93,7 @@ def test_the_frugal_plan(job, mixed_rows, frugal, family, engine):
     assert json_of(settings["output_dir"], "run.json")["frugal"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", matrix([(family,) for family in FAMILIES], quick=[("qwen_vl",), ("kimi_vl",)]))
 def test_an_answer_starts_from_the_stock_logits(checkpoint, tmp_path, family):
     base, image, logits = checkpoint(family), str(toys.noise(tmp_path / "a.png", 90, 60)), []
     inputs, labels = reference.encode(reference.processor_of(base), chat("<image>What?", "It.", images=[image]))
