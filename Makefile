@@ -1,31 +1,51 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8
+PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets]'
 
-.PHONY: install demo test test-full gpu-check lint soak bench bench-gpu bench-index memory-table
+.PHONY: install demo test test-full test-oldest test-newest gpu-check lint soak bench bench-gpu bench-index memory-table
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,deepspeed,bitsandbytes,datasets]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt $(PACKAGE)
 	touch $@
 
 demo: install
 	$(BIN)/seetune demo
 
+# The simulated device takes over its process, so the tests for GPUs run apart from the others.
+define run_tests
+	$(1)/python $(PYTEST) -m '$(2) not gpu'
+	$(1)/python $(PYTEST) -m '$(2) gpu' -p simulated_cuda tests/test_gpu*.py
+endef
+
 test: install
-	$(PYTEST) --numprocesses auto --maxprocesses 8 -m 'not full and not gpu'
+	$(call run_tests,$(BIN),not full and)
 
 test-full: install
-	$(PYTEST) --numprocesses auto --maxprocesses 8 -m 'not gpu'
+	$(call run_tests,$(BIN),)
+
+# `make test` at the two ends of the version ranges in pyproject.toml, each in an environment of its own.
+test-oldest test-newest: test-%: .ranges/%
+	$(call run_tests,.ranges/$*/bin,not full and)
+
+.ranges/oldest: RESOLUTION = lowest-direct
+.ranges/newest: RESOLUTION = highest
+.ranges/%: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(BIN)/uv pip compile --quiet --python $@ --resolution $(RESOLUTION) --no-deps --no-annotate --no-header \
+		--extra deepspeed --extra bitsandbytes --extra datasets pyproject.toml --output-file $@/versions.txt
+	$(BIN)/uv pip install --quiet --python $@ --constraint $@/versions.txt $(PACKAGE)
+	cat $@/versions.txt
 
 # The GPU targets install nothing and need no network. Without .venv they run this checkout in $(PYTHON)'s environment.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 NEEDS_GPU = $(GPU_PYTHON) -c 'import torch; assert torch.cuda.is_available(), "$@ needs a CUDA device"'
 gpu-check:
 	$(NEEDS_GPU)
-	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(GPU_PYTHON) -m pytest -m gpu tests/test_gpu.py
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(GPU_PYTHON) -m pytest -m gpu tests/test_gpu*.py
 
 bench: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/speed.py $(ARGS)

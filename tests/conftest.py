@@ -4,21 +4,23 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import gc
 from functools import cache
 from pathlib import Path
 
 import faults
+import huggingface_hub
 import pytest
 import torch
 import toys
 import zoo
 from hypothesis import settings as hypothesis_settings
+from simulated_cuda import gpu
 
 import seetune
 
+faults.cpu_without_bfloat16()
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
 
@@ -31,6 +33,34 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_gpu(request, monkeypatch):
+    """For a test marked `gpu`: one card, no hub, true float32, and torch's switches as a new process has them."""
+    if not request.node.get_closest_marker("gpu"):
+        return
+    monkeypatch.setenv("NPROC_PER_NODE", "1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    if gpu.installed:
+        gpu.become(os.environ["SIMULATED_CARD"])
+        if hasattr(torch.backends, "python_native"):
+            torch.backends.python_native.triton.enable()
+
+
+@pytest.fixture(scope="session")
+def real_smolvlm():
+    """Its name, once it is in the hub's cache. A session's fixture runs before a test takes the hub offline."""
+    try:
+        huggingface_hub.snapshot_download(toys.SMOLVLM, ignore_patterns="onnx/*")
+    except OSError:
+        if not huggingface_hub.constants.HF_HUB_OFFLINE:
+            raise
+        pytest.skip(f"the hub is offline, and {toys.SMOLVLM} is not in its cache")
+    return toys.SMOLVLM
 
 
 @pytest.fixture(scope="session", autouse=True)

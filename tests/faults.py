@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from seetune.model.packed import PackedModel
@@ -42,6 +43,11 @@ def nan_loss(row):
         return log_probs * own.float().masked_fill(own, math.nan).add(1)
 
     return act
+
+
+def cpu_without_bfloat16():
+    """So that `bf16: true` means the same in a test on every processor. A test that wants it says so."""
+    torch.cpu.get_capabilities = dict
 
 
 def always_frugal(_rank=None, change=setattr):

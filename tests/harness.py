@@ -108,20 +108,29 @@ def assert_identical(one, other):
 
 
 def assert_same_update(start, got, wanted, tolerance=1e-5):
-    """Relative L2 error of the update over all tensors, and 100 times that for any one."""
+    """Relative L2 error of the update: over all tensors, over each part's, and for any one."""
     assert got.keys() == wanted.keys()
     updates = {name: (wanted[name] - start[name]).double().norm() for name in wanted}
     errors = {name: (got[name] - wanted[name]).double().norm() for name in wanted}
-    total = torch.stack(list(updates.values())).norm()
+
+    def joined(norms, names):
+        return math.hypot(*(norms[name] for name in names))
+
+    total = joined(updates, wanted)
     assert total > 0
-    error = torch.stack(list(errors.values())).norm() / total
-    assert error < tolerance, f"relative error {error:.1e}"
+    assert joined(errors, wanted) < tolerance * total, f"relative error {joined(errors, wanted) / total:.1e}"
     # A key's bias cannot change attention, so its true gradient is zero and all of it is rounding.
     meaningful = [name for name in wanted if updates[name] > 1e-5 * total]
     # A tiny update may round one stored value the other way.
-    errors = {name: errors[name] - torch.finfo().eps * wanted[name].abs().max() for name in meaningful}
+    errors = {name: max(errors[name] - torch.finfo().eps * wanted[name].abs().max(), 0) for name in meaningful}
+    # The vision encoder and the projector are a few hundredths of the whole, which half precision's bound would hide.
+    for part in {reference.part_of(name) for name in meaningful}:
+        own = [name for name in meaningful if reference.part_of(name) == part]
+        error = joined(errors, own) / joined(updates, own)
+        assert error < max(tolerance, 1e-3), f"relative error {error:.1e} in the {part} part"
     worst = max(meaningful, key=lambda name: errors[name] / updates[name])
-    assert errors[worst] < 100 * tolerance * updates[worst], f"{worst}: {errors[worst]:.1e} of {updates[worst]:.1e}"
+    bound = min(100 * tolerance, 0.9)  # a tensor that did not train at all has an error of 1
+    assert errors[worst] < bound * updates[worst], f"{worst}: {errors[worst]:.1e} of {updates[worst]:.1e}"
 
 
 def parameters(model):

@@ -24,5 +24,6 @@ for module in (
     "faults",
 ):
     importlib.import_module(module)
+importlib.import_module("faults").cpu_without_bfloat16()
 gc.freeze()  # else each rank's first full collection copies every page
 gc.enable()

@@ -89,7 +89,7 @@ def write_kimi_vl(folder, dtype):
     tower |= {"hidden_size": 16, "intermediate_size": 24, "init_pos_emb_height": 6, "init_pos_emb_width": 6}
     text = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "rope_theta": 100.0}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": None}
-    text |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8, "first_k_dense_replace": 1}
+    text |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "first_k_dense_replace": 1}
     text |= {
         "n_routed_experts": 16,
         "num_experts_per_tok": 2,

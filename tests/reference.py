@@ -130,7 +130,7 @@ def train(model, processor, steps, rates, loss_of, max_norm=None):
 
 
 def load(folder, adapter=None, **options):
-    options = {"dtype": torch.float32, "attn_implementation": "eager"} | options
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False} | options
     model = (published.load if published.holds(folder) else AutoModelForImageTextToText.from_pretrained)(
         folder, **options
     )

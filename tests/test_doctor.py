@@ -33,7 +33,11 @@ def test_known_faults_are_named_with_their_source(monkeypatch):
     monkeypatch.setattr("platform.release", lambda: "4.18.0-553.el8")
     monkeypatch.setattr(machine, "version", lambda _: "0.16.7")
     monkeypatch.setattr(machine, "SMALLEST_SHARED_MEMORY", 2**60)
-    faults = {finding.name for finding in machine.known_faults() if finding.status == "warning" and finding.source}
+    faults = {
+        finding.name
+        for finding in machine.known_faults(torch.device("cpu"))
+        if finding.status == "warning" and finding.source
+    }
     assert faults == {"Linux", "DeepSpeed", "/dev/shm"}
     with pytest.raises(seetune.ConfigError, match="0.16.7 may report a NaN"):
         machine.check_machine("deepspeed", 1, torch.device("cpu"), print)

@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -258,15 +259,34 @@ def test_a_hub_set_with_subset_and_split(shown, repository, tmp_path):
         shown(**register(tmp_path, hub={"hf_hub_url": repository, "subset": "zh"}), cache_dir=tmp_path / "hub")
 
 
-def test_modelscope_serves_the_model_and_the_data(shown, repository, checkpoint, tmp_path, monkeypatch):
-    """Its service cannot run in a test, so a stand-in for its one download function hands out local folders."""
-    wanted = fed(shown(*ROWS))
-    folders = {("org/model", "model"): checkpoint("qwen2_5_vl"), ("org/data", "dataset"): repository}
-    stand_in = SimpleNamespace(
-        snapshot_download=lambda name, revision, cache, repo_type, token: folders[name, repo_type]
-    )
-    monkeypatch.setitem(sys.modules, "modelscope", stand_in)
+@pytest.fixture
+def modelscope(tmp_path, monkeypatch):
+    """Its service cannot run in a test, so a stand-in for its one download function copies local folders."""
+    folders = {}
+
+    def snapshot_download(name, revision, cache, repo_type, token, ignore_patterns=None):
+        left_out = shutil.ignore_patterns(*ignore_patterns or ())
+        return shutil.copytree(folders[name, repo_type], tmp_path / name, ignore=left_out, dirs_exist_ok=True)
+
+    monkeypatch.setitem(sys.modules, "modelscope", SimpleNamespace(snapshot_download=snapshot_download))
     monkeypatch.setenv("USE_MODELSCOPE_HUB", "1")
+    return folders
+
+
+def test_modelscope_serves_weights_only_when_they_are_needed_and_adapters_too(job, checkpoint, modelscope, tmp_path):
+    modelscope["org/model", "model"] = checkpoint("qwen2_5_vl")
+    settings = job(model_name_or_path="org/model", max_steps=1)
+    assert seetune.check(settings).rows_kept == 11
+    assert seetune.estimate(settings).fits
+    assert list((tmp_path / "org/model").glob("*.safetensors")) == []
+    modelscope["org/adapter", "model"] = seetune.train(settings).output_dir
+    continued = seetune.train(settings, adapter_name_or_path="org/adapter", output_dir=tmp_path / "continued")
+    assert continued.metrics["skipped_steps"] == 0
+
+
+def test_modelscope_serves_the_model_and_the_data(shown, repository, checkpoint, tmp_path, modelscope):
+    wanted = fed(shown(*ROWS))
+    modelscope |= {("org/model", "model"): checkpoint("qwen2_5_vl"), ("org/data", "dataset"): repository}
     settings = register(
         tmp_path, hub={"hf_hub_url": "other", "ms_hub_url": "org/data", "split": "test[:2]", "subset": "en"}
     )

@@ -28,7 +28,7 @@ def test_the_norm(values, weights):
     norm, hidden = stock.Qwen2_5_VLRMSNorm(64), (30 * torch.randn(2, 9, 64)).to(values).requires_grad_()
     norm.weight.data = torch.randn(64).to(weights)
     ours = copy.deepcopy(norm)
-    fused.fuse(ours)
+    fused.fuse(ours, [], set())
     assert type(ours) is not type(norm)
     got, wanted = (with_gradients(module(hidden), hidden, module.weight) for module in (ours, norm))
     assert_close(got, wanted, 1e-6 if values == weights == F32 else 1e-2)
@@ -51,4 +51,4 @@ def test_the_rotation(dtype):
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
 def test_transformers_still_has_the_classes_that_are_fused(checkpoint, family):
     names = {type(module).__name__ for module in reference.load(checkpoint(family)).modules()}
-    assert len(names & fused.FORWARDS.keys()) == 3
+    assert len(names & fused.REPLACEMENTS.keys()) == 4

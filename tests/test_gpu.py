@@ -1,77 +1,150 @@
-"""`make gpu-check`: what only a CUDA device can show. It uses toy models, so it needs no network."""
+"""`make gpu-check`: every feature on CUDA, with toy models and no network. `make test` runs it on a simulated H100."""
 
-import faults
 import pytest
+import reference
 import torch
 import toys
-from harness import ALL_FULL, assert_matches_reference, json_of, modes
+from cards import CUDA, become, is_modern, need_modern, only_real
+from harness import ALL_FULL, assert_matches_reference, assert_same_update, json_of, log_of, matrix, modes, saved
 from measuring import measured_peak
+from simulated_cuda import CARDS, gpu
+from test_preference import pairs, textbook  # noqa: F401 (a fixture)
+from test_quantization import NF4, stock_quantized
 from test_reuse import alike_rows
+from test_video import rows_with_video  # noqa: F401 (a fixture)
 from toys import FAMILIES, KNOWN
 
 import seetune
 from seetune.engines.native import NativeEngine
-from seetune.model import attention
+from seetune.model import attention, self_check
 
 pytestmark = pytest.mark.gpu
-CUDA = torch.device("cuda")
-
-
-@pytest.fixture(autouse=True)
-def one_gpu_and_true_float32(monkeypatch):
-    monkeypatch.setenv("NPROC_PER_NODE", "1")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+LORA = modes("lora", "full", "lora")
+FLOAT32 = {"bf16": False}
+HALF_TOLERANCE = 5e-2
 
 
 @pytest.mark.parametrize("width", [64, 72, 80, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kernel", ["varlen", "sdpa"])
-def test_kernels_agree_with_the_plain_one(kernel, dtype, width):
-    assert attention.disagreement(attention.KERNELS[kernel], CUDA, dtype, width) < 1.5e-2
+@pytest.mark.parametrize("kernel", attention.KERNELS)
+def test_kernels_agree_with_the_formula(kernel, dtype, width):
+    if kernel == "varlen" or dtype == torch.bfloat16:
+        need_modern()
+    assert self_check.kernel_error(attention.KERNELS[kernel], [width], CUDA, dtype) < 1.5e-2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("card", CARDS)
+def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path, capsys):
+    become(card)
+    images = [str(tmp_path / f"{colour}.png") for colour in ("red", "blue")]
+    for image in images:
+        toys.Image.new("RGB", (60, 60), image.rpartition("/")[2][:-4]).save(image)
+    rows = [toys.chat("<image>Q", "Ry", images=images[:1]), toys.chat("<image>Q", "Bl", images=images[1:])]
+    dataset = str(toys.write_rows(tmp_path / "rows.jsonl", [*rows, toys.chat("Q", "No")]))
+    three_keys = {"model_name_or_path": checkpoint("qwen2_5_vl"), "dataset": dataset, "output_dir": tmp_path / "run"}
+    teaching = {"learning_rate": 2e-2, "max_steps": 40, "additional_target": "lm_head", "plot_loss": False}
+    run = seetune.train(three_keys | teaching).output_dir
+    facts = json_of(run, "run.json")["facts"]
+    assert facts["Runs on"].endswith(f"in {'float16' if card == 'T4' else 'bfloat16'} with float32 master weights")
+    assert f"{'sdpa' if card == 'T4' else 'varlen'} attention" in facts["Packs"]
+    assert seetune.eval(run, eval_dataset=dataset, max_new_tokens=4).tuned["exact_match"] == 1
+    assert seetune.chat(run, "Q") == "No"
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", matrix([(f,) for f in FAMILIES], quick=[("qwen2_5_vl",), ("llava",), ("gemma3",)]))
 def test_float32(job, mixed_rows, family):
-    assert_matches_reference(job(family, **modes("lora", "full", "lora")), mixed_rows, tolerance=1e-4)
+    assert_matches_reference(job(family, **LORA, **FLOAT32), mixed_rows, tolerance=1e-4)
 
 
-@pytest.mark.parametrize(("family", "precision"), [*((family, "bf16") for family in KNOWN), ("qwen2_5_vl", "fp16")])
-def test_half_precision_on_the_varlen_kernel(job, mixed_rows, capsys, family, precision):
-    assert_matches_reference(job(family, **ALL_FULL, **{precision: True}), mixed_rows, tolerance=5e-2)
+@pytest.mark.parametrize("family", KNOWN)
+def test_bfloat16_on_the_varlen_kernel(job, mixed_rows, capsys, family):
+    need_modern()
+    assert_matches_reference(job(family, **ALL_FULL), mixed_rows, tolerance=HALF_TOLERANCE)
     assert "varlen attention," in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("sharding", [{"offload": "cpu", "zero_stage": 3}, {"engine": "deepspeed", "zero_stage": 3}])
-def test_engines_on_nccl(job, mixed_rows, sharding):
+@pytest.mark.parametrize(
+    ("family", "card"),
+    matrix(
+        [*((family, "T4") for family in FAMILIES), ("qwen2_5_vl", "H100")],
+        quick=[*((family, "T4") for family in ("qwen3_vl", "smolvlm", "internvl")), ("qwen2_5_vl", "H100")],
+    ),
+)
+def test_float16(job, mixed_rows, family, card):
+    become(card)
+    settings = job(family, **ALL_FULL, fp16=True)
+    assert_matches_reference(settings, mixed_rows, tolerance=HALF_TOLERANCE)
+    assert seetune.eval(settings["output_dir"], eval_dataset=settings["dataset"], rows=2, max_new_tokens=2).answers
+
+
+@pytest.mark.parametrize(
+    "sharding",
+    [{"offload": "cpu", "zero_stage": 3}, pytest.param({"engine": "deepspeed", "zero_stage": 3}, marks=only_real)],
+    ids=["fsdp", "deepspeed"],
+)
+def test_engines(job, mixed_rows, sharding):
     pytest.importorskip(sharding.get("engine", "torch"))
-    assert_matches_reference(job(**ALL_FULL, **sharding, bf16=True), mixed_rows, tolerance=5e-2)
+    assert_matches_reference(job(**ALL_FULL, **sharding), mixed_rows, tolerance=HALF_TOLERANCE)
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", matrix([(stage,) for stage in range(4)], quick=[(0,)]))
 def test_two_gpus(job, mixed_rows, monkeypatch, stage):
+    monkeypatch.setenv("SIMULATED_GPUS", "2")
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     monkeypatch.setenv("NPROC_PER_NODE", "2")
-    settings = job(**ALL_FULL, zero_stage=stage, bf16=True, per_device_train_batch_size=2)
-    assert_matches_reference(settings, mixed_rows, tolerance=5e-2)
-    assert len(json_of(settings["output_dir"], "run.json")["ranks"]) == 2
+    settings = job(**ALL_FULL, zero_stage=stage, per_device_train_batch_size=2)
+    assert_matches_reference(settings, mixed_rows, tolerance=HALF_TOLERANCE)
+    run = json_of(settings["output_dir"], "run.json")
+    assert run["facts"]["Runs on"].startswith(f"2 ranks, {torch.cuda.get_device_name()}")
 
 
-def test_fused_adamw_and_the_retry_on_the_safe_kernel(job):
-    with faults.on_row(6, faults.nan_gradient_on_fast_kernel):
-        assert seetune.train(job(bf16=True, max_steps=4)).metrics["skipped_steps"] == 0
-
-
-@pytest.mark.parametrize("changes", [{}, {"torch_compile": True}], ids=["eager", "compiled"])
+@pytest.mark.parametrize("changes", [{}, pytest.param({"torch_compile": True}, marks=only_real)], ids=str)
 def test_shared_prefixes_and_cached_features(job, tmp_path, changes):
     rows = alike_rows([str(toys.noise(tmp_path / f"{name}.png", 90, 60)) for name in "ab"])
-    assert_matches_reference(
-        job(rows=rows, bf16=True, **modes("frozen", "full", "lora"), **changes), rows, tolerance=5e-2
-    )
+    settings = job(rows=rows, **modes("frozen", "full", "lora"), **changes)
+    assert_matches_reference(settings, rows, tolerance=HALF_TOLERANCE)
 
 
 def test_the_frugal_plan_with_a_copy_for_each_row(job, mixed_rows, frugal):
-    assert_matches_reference(job(**ALL_FULL, pack_tokens=1), mixed_rows, tolerance=1e-4)
+    assert_matches_reference(job(**ALL_FULL, **FLOAT32, pack_tokens=1), mixed_rows, tolerance=1e-4)
+
+
+def test_video(job, rows_with_video):  # noqa: F811
+    assert_matches_reference(job(rows=rows_with_video, **ALL_FULL), rows_with_video, tolerance=HALF_TOLERANCE)
+
+
+def test_preference_pairs(job, pairs):  # noqa: F811
+    settings = job(rows=pairs, stage="dpo", **modes("frozen", "full", "lora"))
+    assert_matches_reference(settings, pairs, loss_of=textbook(settings), tolerance=HALF_TOLERANCE)
+
+
+def test_qlora(job, mixed_rows):
+    settings = job("qwen2_vl", quantization_bit=4, **LORA)
+    assert_matches_reference(settings, mixed_rows, load=stock_quantized(4, **NF4), tolerance=HALF_TOLERANCE)
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit"])
+def test_a_resume_continues_the_run(job, tmp_path, optim):
+    """Not bit for bit: flash attention adds up its gradients in any order, and 8-bit state is stored rounded."""
+    settings = job("qwen_vl", finetuning_type="full", learning_rate=1e-3, max_steps=4, optim=optim)
+    settings |= {"per_device_train_batch_size": 1, "save_strategy": "steps", "save_steps": 2}
+    whole = seetune.train(settings).output_dir
+    resumed = seetune.train(settings, resume_from_checkpoint=whole / "checkpoint-2", output_dir=tmp_path / "resumed")
+    assert json_of(resumed.output_dir, "run.json")["first_step"] == 2
+    assert_same_update(saved(whole / "checkpoint-2"), saved(resumed.output_dir), saved(whole), HALF_TOLERANCE)
+
+
+def test_8_bit_adamw_follows_adamw_and_never_waits(job, tmp_path, monkeypatch):
+    settings = job("qwen_vl", finetuning_type="full", learning_rate=1e-3, max_steps=3, per_device_train_batch_size=1)
+    exact = seetune.train(settings, output_dir=tmp_path / "exact").output_dir
+    waits = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_, wait=torch.cuda.synchronize: waits.append(wait()))
+    few_bits = seetune.train(settings, optim="adamw_8bit").output_dir
+    assert len(waits) == 1  # in the check before saving
+    losses = ([line["loss"] for line in log_of(run)] for run in (few_bits, exact))
+    assert next(losses) == pytest.approx(next(losses), rel=1e-2)
 
 
 def test_the_host_never_waits_inside_a_pass(job, monkeypatch):
@@ -85,29 +158,52 @@ def test_the_host_never_waits_inside_a_pass(job, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(NativeEngine, "accumulate", strictly)
-    assert seetune.train(job(bf16=True, **modes("lora", "full", "lora"))).metrics["skipped_steps"] == 0
+    assert seetune.train(job(**LORA)).metrics["skipped_steps"] == 0
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """So large that the allocator's rounding and cuBLAS's workspace are small beside it."""
-    parts = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=512, layers=24)
-    parts[0].text_config.vocab_size = 50_000
+    """On a real card, so large that the allocator's rounding and cuBLAS's workspace are small beside it."""
+    width, layers, vocabulary = (128, 6, 2000) if gpu.installed else (512, 24, 50_000)
+    parts = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=width, layers=layers)
+    parts[0].text_config.vocab_size = vocabulary
+    parts[0].text_config.num_key_value_heads = 1
     return toys.save_checkpoint(tmp_path_factory.mktemp("large"), *parts)
 
 
-@pytest.mark.parametrize("recomputed", [0, 12, 99])
-@pytest.mark.parametrize("kind", ["lora", "full"])
-@pytest.mark.parametrize("bf16", [False, True])
-def test_the_estimate_is_within_a_tenth_of_the_peak(job, mixed_rows, large, kind, bf16, recomputed):
-    settings = job(rows=mixed_rows * 8, model_name_or_path=large, finetuning_type=kind, bf16=bf16, max_steps=2)
-    settings |= {"recompute_layers": recomputed, "per_device_train_batch_size": 88, "train_on_prompt": True}
-    assert seetune.estimate(settings, gpus=1).bytes["total"] == pytest.approx(measured_peak(settings), rel=0.1)
+def assert_estimate_holds(settings, rel):
+    assert seetune.estimate(settings, gpus=1).bytes["total"] == pytest.approx(measured_peak(settings), rel=rel)
 
 
-def test_answers_and_an_export(job, tmp_path):
-    rows = [toys.chat("<image>Q", "Yes", images=[str(toys.noise(tmp_path / "a.png", 60, 60))]), toys.chat("Q", "No")]
-    settings = job(rows=rows, bf16=True, learning_rate=1e-2, max_steps=60, additional_target="lm_head")
-    run = seetune.train(settings, eval_dataset=settings["dataset"], max_new_tokens=6).output_dir
-    assert seetune.eval(run).tuned["exact_match"] == 1
-    assert seetune.chat(seetune.export(run, tmp_path / "merged", export_device="auto").folder, "Q") == "No"
+@pytest.mark.parametrize(
+    ("kind", "half", "recomputed"),
+    matrix(
+        [(kind, half, count) for kind in ("lora", "full") for half in (True, False) for count in (0, 4, 99)],
+        quick=[("lora", True, 0), ("full", True, 4), ("lora", False, 99)],
+    ),
+)
+def test_the_estimate_is_within_a_tenth_of_the_peak(job, mixed_rows, large, kind, half, recomputed):
+    rows = mixed_rows * (1 if gpu.installed else 8)
+    settings = job(rows=rows, model_name_or_path=large, finetuning_type=kind, max_steps=2, **{} if half else FLOAT32)
+    settings |= {"recompute_layers": recomputed, "per_device_train_batch_size": len(rows), "train_on_prompt": True}
+    assert_estimate_holds(settings, rel=0.1)
+
+
+@pytest.mark.parametrize("card", ["H100", "T4"])
+def test_the_estimate_holds_when_prefixes_are_shared(job, large, tmp_path, card):
+    become(card)
+    side = 336 if gpu.installed else 756
+    images = [str(toys.noise(tmp_path / f"{number}.png", side, side)) for number in range(2 if gpu.installed else 8)]
+    rows = [toys.chat(f"<image>{number}?", "An answer.", images=[image]) for image in images for number in range(8)]
+    settings = job(rows=rows, model_name_or_path=large, per_device_train_batch_size=len(rows), max_steps=1)
+    assert_estimate_holds(settings, rel=0.05 if gpu.installed else 0.1)
+
+
+def test_an_export_merges_on_the_device(job, mixed_rows, tmp_path):
+    run = seetune.train(job(max_steps=2, learning_rate=1e-2)).output_dir
+    result = seetune.export(run, tmp_path / "merged", export_device="auto")
+    assert result.dtype == ("bfloat16" if is_modern() else "float16")
+    base = job()["model_name_or_path"]
+    models = reference.load(result.folder), reference.load(base, run), reference.load(base)
+    merged, apart, untrained = (reference.step_loss(m, reference.processor_of(base), mixed_rows[:1]) for m in models)
+    assert abs(merged - apart) < 0.1 * abs(untrained - apart)

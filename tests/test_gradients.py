@@ -56,6 +56,15 @@ def test_however_the_step_is_split(job, mixed_rows, family, split):
     assert_matches_reference(job(family, **ALL_FULL, **SPLITS[split]), mixed_rows)
 
 
+@pytest.mark.parametrize("part", ["vision", "projector"])
+def test_the_half_precision_bound_sees_a_part_that_did_not_train(job, mixed_rows, part):
+    def without_that_part(settings):
+        seetune.train(settings | {f"{part}_learning_rate": 0})
+
+    with pytest.raises(AssertionError, match=f"in the {part} part"):
+        assert_matches_reference(job(**ALL_FULL), mixed_rows, without_that_part, tolerance=5e-2)
+
+
 def test_the_smolvlm_model_type(job, mixed_rows):
     assert_matches_reference(job("smolvlm2", **ALL_FULL), mixed_rows)
 

@@ -5,13 +5,11 @@ from pathlib import Path
 
 import faults
 import pytest
-import torch
 from harness import ALL_FULL, PLAIN_SGD, assert_identical, assert_matches_reference, command, flags, log_of
 from safetensors.torch import load_file
 from toys import FIRST
 
 import seetune
-from seetune.model import attention
 
 
 def assert_only_finite_weights(folder):
@@ -83,23 +81,3 @@ def test_a_loss_far_above_guessing_gets_a_warning(job, capsys):
         seetune.train(job(disable_shuffling=True, per_device_train_batch_size=1, max_steps=1))
     assert "far worse than guessing" in (error := capsys.readouterr().err)
     assert "rows.jsonl row 1" in error
-
-
-def leaky(query, key, value, segments, *rest):
-    return attention.sdpa(query, key, value, type(segments).of([len(query)], [len(key)]), *rest)
-
-
-def nan_in_backward(query, *rest):
-    query = query.clone()
-    query.register_hook(lambda gradient: gradient * math.nan)
-    return attention.sdpa(query, *rest)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "fault"), [(leaky, "differs"), (nan_in_backward, "differs"), (attention.varlen, "does not run")]
-)
-def test_a_kernel_that_disagrees_with_the_plain_one_is_not_used(kernel, fault):
-    notes = []
-    candidates = {"suspect": kernel, "sdpa": attention.sdpa}
-    assert attention.first_sound_kernel(candidates, torch.device("cpu"), torch.float32, {8}, notes.append) == "sdpa"
-    assert [note.text.startswith(f"The suspect attention kernel {fault}") for note in notes] == [True]

@@ -138,6 +138,19 @@ def two_nodes():
         yield first, second
 
 
+def test_two_nodes_find_their_interface_for_gloo(two_nodes, tmp_path):
+    """Node 0 knows itself by loopback, as a Debian host does by its own name."""
+    with ExitStack() as stack:
+        doctors = []
+        for number, (node, master) in enumerate(zip(two_nodes, ("127.0.1.1", "10.0.0.1"), strict=True)):
+            variables = {"NNODES": "2", "NODE_RANK": str(number), "MASTER_ADDR": master, "MASTER_PORT": "29500"}
+            variables |= {"CUDA_VISIBLE_DEVICES": ""}
+            arguments = [*node, *SEETUNE[:-1], "doctor", "--timeout=60"]
+            doctors.append(stack.enter_context(running(arguments, tmp_path / f"log{number}", **variables)))
+        assert [doctor.wait(200) for doctor in doctors] == [0, 0], (tmp_path / "log1").read_text()
+    assert "2 ranks on 2 nodes add up" in (tmp_path / "log1").read_text()
+
+
 @pytest.mark.full
 def test_two_nodes_without_a_shared_disk_end_when_the_link_is_cut(two_nodes, checkpoint, tmp_path):
     with ExitStack() as stack:
@@ -148,7 +161,7 @@ def test_two_nodes_without_a_shared_disk_end_when_the_link_is_cut(two_nodes, che
             settings |= {"gradient_accumulation_steps": 2, "logging_steps": 1, "save_steps": 1, "use_cpu": True}
             variables = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "1", "NNODES": "2", "NODE_RANK": str(number)}
             variables |= {"RANK": str(number), "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500"}
-            variables |= {"GLOO_SOCKET_IFNAME": "wire", "SEETUNE_CACHE": str(own / "cache")}
+            variables |= {"SEETUNE_CACHE": str(own / "cache")}
             arguments = [*node, *SEETUNE, "examples/lora_with_vision.yaml", *flags(settings)]
             launchers.append(stack.enter_context(running(arguments, tmp_path / f"log{number}", **variables)))
         pids = training_pids(tmp_path / "node0/run")

@@ -24,7 +24,7 @@ from seetune.data.collation import collate
 from seetune.dialects.llamafactory import resolve
 from seetune.families import kimi_vl, load_family, qwen_vl
 from seetune.families.published import PublishedFolder, build_tokenizer
-from seetune.model.packed import PackedModel
+from seetune.model.packed import Kernels, PackedModel
 from seetune.model.precision import Precision
 from seetune.model.weights import BaseWeights
 
@@ -76,7 +76,10 @@ def test_the_original_outputs_and_a_round_trip(original, name, tmp_path):
     assert_close(model(input_ids, **family.stock_inputs([sample], input_ids, pixels)).logits, expected["logits"])
 
     family.adapt(model)
-    packed, batch = PackedModel(model, family, Precision(torch.float32), "sdpa"), collate([sample], pixels, family)
+    packed, batch = (
+        PackedModel(model, family, Precision(torch.float32), Kernels("sdpa")),
+        collate([sample], pixels, family),
+    )
     assert_close(family.project(model, family.see(model, batch.tower_inputs), media), expected["image_features"])
     wanted = expected["logits"].flatten(0, -2)[:-1].log_softmax(-1).gather(1, input_ids[0, 1:, None])
     assert_close(packed(batch).log_probs, wanted)

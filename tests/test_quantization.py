@@ -1,7 +1,5 @@
 """QLoRA against transformers' own quantized loading, and the 8-bit optimizer."""
 
-from functools import partial
-
 import pytest
 import reference
 import torch
@@ -10,12 +8,21 @@ from ranks import ENGINES, train_on
 from transformers import BitsAndBytesConfig
 
 import seetune
+from seetune.core.outside_code import preload_bitsandbytes
 
 
 def stock_quantized(bits, **options):
     left_plain = ["model.visual", "lm_head"]
     config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=left_plain, **options)
-    return partial(reference.load, quantization_config=config, device_map="cpu")
+
+    def load(*folders):
+        model = reference.load(*folders, quantization_config=config, device_map="cpu")
+        for module in model.modules():
+            # On a CPU with AVX-512 bfloat16, bitsandbytes would repack the layer for inference only.
+            module.support_avx512bf16_for_cpu = False
+        return model
+
+    return load
 
 
 NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -25,7 +32,9 @@ NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     "engine",
     [None, "fsdp3", *(pytest.param(e, marks=pytest.mark.full) for e in ("ddp", "fsdp2", "deepspeed2", "deepspeed3"))],
 )
-def test_four_bits(job, mixed_rows, engine):
+def test_four_bits(job, mixed_rows, monkeypatch, engine):
+    preload_bitsandbytes()
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # the harder case, on any processor
     settings = job("qwen2_vl", quantization_bit=4, **modes("lora", "full", "lora"))
     settings |= ENGINES[engine] | {"per_device_train_batch_size": 2} if engine else {}
     run = train_on(2) if engine else seetune.train

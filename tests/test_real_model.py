@@ -5,12 +5,11 @@ import json
 import pytest
 import reference
 from harness import log_of
+from toys import SMOLVLM
 from transformers import AutoProcessor
 
 import seetune
 from seetune.api.digits import digit_in, write_digits
-
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shutil
 import faults
 import pytest
 import toys
-from harness import command, log_of, modes
+from harness import command, flags, json_of, log_of, modes
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import chat
@@ -91,6 +91,21 @@ class TestTrackers:
         assert result.stdout.startswith('{"epoch"')
         for pattern in ("*.wandb", "*.swanlab"):
             assert b"train/grad_norm" in next((tmp_path / "run/runs").rglob(pattern)).read_bytes()
+
+    def test_a_resumed_run_continues_each_trackers_run(self, job, tmp_path, monkeypatch):
+        for variable in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "SWANLAB_SAVE_DIR", "HOME"):
+            monkeypatch.setenv(variable, str(tmp_path))
+        monkeypatch.setenv("WANDB_MODE", "offline")
+        settings = job(report_to="all", swanlab_mode="offline", max_steps=3, save_strategy="steps", save_steps=1)
+        output = tmp_path / "run"
+        for resume in ([], [f"resume_from_checkpoint={output}/checkpoint-1"]):
+            result = command("train", *flags(settings), *resume)
+            assert (result.returncode, "report_to:" in result.stderr) == (0, False), result.stderr
+        run_id = json_of(output, "run.json")["run_id"]
+        for pattern in ("*.wandb", "*.swanlab"):
+            assert [run_id in file.name for file in (output / "runs").rglob(pattern)] == [True, True]
+        events = EventAccumulator(str(output / "runs")).Reload()
+        assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3]
 
     def test_a_failure_only_warns(self, job, tmp_path, capsys, monkeypatch):
         (tmp_path / "file").touch()

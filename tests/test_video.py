@@ -144,10 +144,7 @@ def test_broken_files_are_named(job, tmp_path):
 
 def test_a_decoder_that_never_returns_is_killed(tmp_path, monkeypatch):
     file = str(clip(tmp_path / "a.mp4", 10))
-    stuck = (
-        "import sys, time; from seetune.data import video_worker as w; "
-        "w.probe = lambda *_: time.sleep(600); w.serve(w.Connection(int(sys.argv[1])))"
-    )
+    stuck = "import time; from seetune.data import video_worker as w; w.probe = lambda *_: time.sleep(600); w.serve()"
     monkeypatch.setattr("seetune.data.video._threads", threading.local())
     with monkeypatch.context() as patch:
         patch.setattr("seetune.data.video.WORKER", [sys.executable, "-c", stuck])

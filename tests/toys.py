@@ -18,6 +18,7 @@ KNOWN = FAMILIES[:-3]
 """The others go through the generic family."""
 FIRST = ("qwen2_vl", "qwen2_5_vl", "smolvlm")
 """Enough where the family hardly matters."""
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN_SPECIALS = [
     f"<|{name}|>"
     for name in (

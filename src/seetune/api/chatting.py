@@ -3,16 +3,17 @@
 import torch
 
 from seetune.api.running import family_of, hold, precision_of
+from seetune.core.device import open_device
 from seetune.core.events import Reporter
 from seetune.dialects.runs import OpenedRun
-from seetune.engines.joining import device_of
 from seetune.engines.ranks import ProcessRanks
 from seetune.inference.dialogue import Dialogue
 from seetune.inference.generation import Generator
 
 
 def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
-    config, ranks = run.tuned, ProcessRanks(device_of(run.tuned.hardware, 0))
+    config = run.tuned
+    ranks = ProcessRanks(open_device(config.hardware.use_cpu, tf32=config.hardware.tf32))
     for note in run.notes:
         report(note)
     family = family_of(config, report)

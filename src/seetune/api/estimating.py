@@ -7,7 +7,6 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
 
 from seetune.api.estimate import Alternative, EstimateResult
 from seetune.api.fitting import workload_of
@@ -15,6 +14,7 @@ from seetune.api.planning import plot_course, sizes_of
 from seetune.api.preparation import own_console, prepare
 from seetune.config.schema import RunConfig
 from seetune.core.conversation import Origin, Visual
+from seetune.core.device import CPU, MODERN_GPU, DeviceSpec, gpu_count, open_device, spec_of, usable_bytes
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working, ignore
 from seetune.core.protocols import Family
@@ -25,8 +25,7 @@ from seetune.dialects.llamafactory import resolve
 from seetune.engines import choose_sharding
 from seetune.families import load_family
 from seetune.model.loading import draw_blueprint
-from seetune.model.metering import USABLE_SHARE, usable_bytes
-from seetune.model.precision import asked_precision, choose_precision
+from seetune.model.precision import training_precision
 from seetune.preflight.disk import disk_need
 from seetune.preflight.memory import GB, Planner, Workload
 
@@ -40,28 +39,28 @@ MOST_GPUS = 256
 class _Question:
     family: Family
     workload: Workload
-    device_type: str
+    device: DeviceSpec
     budget: float
 
     def planner(self, config: RunConfig, gpus: int, report: Reporter = ignore) -> Planner:
-        hardware, on_gpu = config.hardware, self.device_type == "cuda"
-        precision = asked_precision(hardware) if on_gpu else choose_precision(hardware, torch.device("cpu"), report)
+        hardware = config.hardware
+        precision = training_precision(hardware, self.device, report)
         blueprint, sharding = draw_blueprint(config, self.family, report), choose_sharding(hardware, gpus, report)
-        return Planner(config, self.family, blueprint, precision, sharding, gpus, self.device_type, self.workload)
+        return Planner(config, self.family, blueprint, precision, sharding, gpus, self.device, self.workload)
 
 
 def run_estimate(
     config: RunConfig, notes: Iterable[Note], gpus: int | None, gpu_memory: float | None
 ) -> EstimateResult:
     on_cpu = config.hardware.use_cpu and gpu_memory is None
-    gpus = gpus or (1 if on_cpu else max(torch.cuda.device_count(), 1))
+    gpus = gpus or (1 if on_cpu else max(gpu_count(), 1))
     with own_console() as console:
         for note in notes:
             console(note)
-        budget = _budget(config, on_cpu, gpu_memory, console)
+        device, budget = _machine(config, on_cpu, gpu_memory, console)
         family, workload, plan = _rows(config, gpus, console)
         console(Working("tracing the model"))
-        question = _Question(family, workload, "cpu" if on_cpu else "cuda", budget)
+        question = _Question(family, workload, device, budget)
         planner = question.planner(config, gpus, ignore if plan else console)
         choice = planner.fastest_within(budget)
         if not planner.traceable:
@@ -87,14 +86,17 @@ def run_estimate(
     )
 
 
-def _budget(config: RunConfig, on_cpu: bool, gpu_memory: float | None, report: Reporter) -> float:
+def _machine(config: RunConfig, on_cpu: bool, gpu_memory: float | None, report: Reporter) -> tuple[DeviceSpec, float]:
+    """The device that is asked about, and its budget in bytes."""
     given = (config.hardware.memory_budget or 0) * GB
     if gpu_memory:
-        return min(USABLE_SHARE["cuda"] * gpu_memory * GB, given or float("inf"))
-    if given or on_cpu or torch.cuda.is_available():
-        return given or usable_bytes(torch.device("cpu" if on_cpu else "cuda"))
-    report(Note(f"There is no GPU here, so one of {ASSUMED_GPU_MEMORY} GB is assumed. --gpu-memory names another."))
-    return USABLE_SHARE["cuda"] * ASSUMED_GPU_MEMORY * GB
+        return MODERN_GPU, min(MODERN_GPU.usable_share * gpu_memory * GB, given or float("inf"))
+    if on_cpu or gpu_count():
+        device = CPU if on_cpu else open_device(use_cpu=False)
+        return spec_of(device), given or usable_bytes(device)
+    if not given:
+        report(Note(f"There is no GPU here, so one of {ASSUMED_GPU_MEMORY} GB is assumed. --gpu-memory names another."))
+    return MODERN_GPU, given or MODERN_GPU.usable_share * ASSUMED_GPU_MEMORY * GB
 
 
 def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workload, Plan | None]:
@@ -136,10 +138,11 @@ def _assumed_pair(family: Family, length: int, number: int) -> Sample:
     return replace(chosen, rejected=replace(chosen, input_ids=other_ids))
 
 
-def _changes(config: RunConfig, gpus: int) -> Iterator[tuple[float, dict[str, Any]]]:
+def _changes(config: RunConfig, device: DeviceSpec, gpus: int) -> Iterator[tuple[float, dict[str, Any]]]:
     """Each with a rough factor on the time of a step, which only orders them."""
     hardware, tuning = config.hardware, config.tuning
-    half = {} if hardware.bf16 or hardware.fp16 or hardware.pure_bf16 or hardware.use_cpu else {"bf16": True}
+    in_float32 = training_precision(hardware, device, ignore).compute.itemsize == 4
+    half = {"bf16" if device.has_bf16 else "fp16": True} if in_float32 and device.is_gpu else {}
     sharded = [(1 + 0.05 * stage, {"zero_stage": stage}) for stage in range(hardware.zero_stage + 1, 4) if gpus > 1]
     holding: list[tuple[float, dict[str, Any]]] = [
         (1.0, {}),
@@ -170,7 +173,8 @@ def _alternatives(question: _Question, config: RunConfig, gpus: int) -> list[Alt
 
     flat = config.flat()
     candidates = [
-        {k: v for k, v in c.items() if flat[k] != v} for _, c in sorted(_changes(config, gpus), key=lambda c: c[0])
+        {k: v for k, v in c.items() if flat[k] != v}
+        for _, c in sorted(_changes(config, question.device, gpus), key=lambda c: c[0])
     ]
     for changes in filter(None, candidates):
         if len(found) < MOST_ALTERNATIVES and not any(one.settings.items() <= changes.items() for one in found):

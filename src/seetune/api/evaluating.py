@@ -58,7 +58,7 @@ def evaluate_run(
         metrics, answers, broken_rows = dict[str, dict[str, float]](), {}, list[str]()
         for name, (own_config, own_family) in models.items():
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
-            with closing(Loader(corpus, own_family, config, ranks.device.type == "cuda", report)) as loader:
+            with closing(Loader(corpus, own_family, config, ranks.device, report)) as loader:
                 feed = Feed(corpus, loader, objective, ranks, config.data, report, broken_rows)
                 passes = ForwardPasses(hold(own_config, own_family, precision, ranks, report), objective, ranks, report)
                 if with_loss:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -9,14 +10,15 @@ import torch
 from seetune.api.doctor import DoctorResult
 from seetune.config.schema import HardwareSettings
 from seetune.core import VERSION
-from seetune.core.errors import RankError
+from seetune.core.device import CPU, gpu_count, gpu_names, open_device, spec_of
+from seetune.core.errors import ConfigError, RankError
 from seetune.core.findings import Finding, counted
 from seetune.core.processes import VERDICT_FOLDER, is_rank, usable_cores
 from seetune.engines.joining import join
 from seetune.launch.launcher import run_ranks
 from seetune.launch.layout import NodeLayout, node_layout
-from seetune.model import attention
-from seetune.model.precision import cpu_has_bf16
+from seetune.model.attention import fast_kernels
+from seetune.model.self_check import kernel_fault
 from seetune.preflight.machine import installed, known_faults
 
 PACKAGES = ("torch", "transformers", "peft", "deepspeed", "bitsandbytes", "datasets")
@@ -24,27 +26,29 @@ HEAD_WIDTHS = (64, 80, 128)
 
 
 def examine(timeout: float) -> DoctorResult:
-    communication = _communication(HardwareSettings(stall_timeout=timeout))
+    communication = _communication(HardwareSettings(stall_timeout=timeout, use_cpu=not gpu_count()))
     if VERDICT_FOLDER in os.environ:  # a rank that was started for that test alone
         return DoctorResult({}, [], [communication])
     versions = {"seetune": VERSION, "python": platform.python_version(), "cuda": torch.version.cuda}
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    cpu = f"CPU, {counted(usable_cores(), 'core')}, {'with' if cpu_has_bf16() else 'without'} fast bfloat16"
+    cpu = f"CPU, {counted(usable_cores(), 'core')}, {'with' if spec_of(CPU).has_bf16 else 'without'} fast bfloat16"
+    try:
+        device, about_gpu = open_device(use_cpu=False), []
+    except ConfigError as error:
+        device, about_gpu = CPU, [Finding("GPU", "error", str(error))]
     return DoctorResult(
         versions | {package: installed(package) for package in PACKAGES},
-        [*(f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GB" for gpu in gpus), cpu],
-        [*_kernels(), communication, *known_faults()],
+        [*gpu_names(), cpu],
+        [*about_gpu, *_kernels(device), communication, *known_faults(device)],
     )
 
 
-def _kernels() -> Iterator[Finding]:
-    device, dtypes = torch.device("cpu"), [torch.float32]
-    if torch.cuda.is_available():
-        device = torch.device("cuda")
-        dtypes += [torch.float16] + [torch.bfloat16] * torch.cuda.is_bf16_supported(including_emulation=False)
+def _kernels(device: torch.device) -> Iterator[Finding]:
+    spec, dtypes = spec_of(device), [torch.float32]
+    if spec.is_gpu:
+        dtypes += [torch.float16] + [torch.bfloat16] * spec.has_bf16
     for dtype in dtypes:
-        for name, kernel in attention.fast_kernels(device, dtype).items():
-            fault = attention.fault_of(kernel, device, dtype, set(HEAD_WIDTHS))
+        for name, kernel in fast_kernels(spec, dtype).items():
+            fault = kernel_fault(kernel, HEAD_WIDTHS, device, dtype)
             detail = f"it {fault}, so a run would use a slower one" if fault else "equals the plain one, gradients too"
             yield Finding(
                 f"{name} attention in {str(dtype).removeprefix('torch.')}", "warning" if fault else "ok", detail
@@ -52,6 +56,8 @@ def _kernels() -> Iterator[Finding]:
 
 
 def _communication(hardware: HardwareSettings) -> Finding:
+    if sys.platform == "win32":
+        return Finding("Communication", "warning", "on Windows seetune runs as one process. WSL runs several")
     try:
         if is_rank():
             with join(hardware) as (ranks, watchdog):
@@ -63,7 +69,7 @@ def _communication(hardware: HardwareSettings) -> Finding:
         layout = layout or NodeLayout(nodes=1, node=0, per_node=2, host="127.0.0.1", port=0)
         if verdict := run_ranks(["doctor", f"--timeout={hardware.stall_timeout}"], layout, on_cpu):
             raise verdict.error()
-    except RankError as error:
+    except (RankError, ConfigError) as error:
         if VERDICT_FOLDER in os.environ:
             raise
         return Finding("Communication", "error", str(error))

@@ -18,6 +18,7 @@ from seetune.api.preparation import own_console
 from seetune.api.running import family_of, stored_precision
 from seetune.core import files
 from seetune.core.conversation import Turn, Visual
+from seetune.core.device import CPU, open_device, release_cached_memory
 from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.memory import out_of_memory_explained
@@ -47,8 +48,7 @@ _WRITES_PROMPTS = (
 
 def export_run(run: OpenedRun, folder: Path) -> ExportResult:
     config, staging = run.tuned, folder / files.STAGING
-    on_gpu = config.export.export_device == "auto" and not config.hardware.use_cpu and torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
+    device = open_device(config.hardware.use_cpu) if config.export.export_device == "auto" else CPU
     with own_console() as report:
         for note in run.notes:
             report(note)
@@ -62,7 +62,7 @@ def export_run(run: OpenedRun, folder: Path) -> ExportResult:
             with out_of_memory_explained("merging", 0, "Set infer_dtype=bfloat16 and export_device=cpu."):
                 apart, merged = _write_merged(run, family, blueprint, probe, staging, device, dtype, report)
             gc.collect()
-            torch.cuda.empty_cache()
+            release_cached_memory(device)
             report(Working("loading the result in a fresh process"))
             reloaded = _reloaded(staging, probe, device, family.stock)
             errors = _compared("merge", merged, apart, dtype), _compared("reload", reloaded["logits"], merged, dtype)

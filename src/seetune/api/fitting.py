@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
+from seetune.core.device import allocated_bytes, peak_during, usable_bytes
 from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
 from seetune.core.protocols import Ranks
 from seetune.data.corpus import Corpus
 from seetune.data.plan import Plan
 from seetune.engines.footprint import Footprint
-from seetune.model.metering import peak_during, usable_bytes
 from seetune.preflight.memory import GB, MemoryPlan, Planner, Workload
 
 ESTIMATE_ERROR = 1.1
@@ -90,8 +88,8 @@ class Fitting:
 
     def _measure(self, work: Callable[[], None]) -> float:
         device, sharding, fixed = self._ranks.device, self.planner.sharding, self.planner.fixed
-        if device.type == "cuda":
-            return torch.cuda.memory_allocated(device) + peak_during(work, device)
+        if (held := allocated_bytes(device)) is not None:
+            return held + peak_during(work, device)
         # A host has no count of the tensors that exist already, so that part is known only for whole replicas.
         if self._is_given and sharding.engine == "torch" and sharding.stage < 2:
             return fixed.weights + fixed.optimizer + peak_during(work, device)

@@ -40,18 +40,17 @@ def part_summaries(
 
 
 def facts(planner: Planner, plan: Plan, memory: MemoryPlan, budget: float, kernel: str, ranks: Ranks) -> dict[str, str]:
-    config = planner.config
-    device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "CPU"
+    config, device = planner.config, planner.device
     step = counted(plan.step_size, "pack" if config.data.packing else "pair" if config.preference.pairs else "row")
     epochs = plan.total_steps / plan.steps_per_epoch
     chunk = memory.chunk_logits // planner.blueprint.skeleton.get_output_embeddings().out_features
     recomputed = f"{len(memory.recomputed)} of {counted(len(planner.in_backward), 'layer')} recomputed"
     if memory.frugal:
-        recomputed += f", their inputs {'in host memory' if ranks.device.type == 'cuda' else 'on disk'}, MLPs in pieces"
+        recomputed += f", their inputs {'in host memory' if device.is_gpu else 'on disk'}, MLPs in pieces"
     needs = f"about {gigabytes(memory.needs.total)} of" if memory.traced else "well within"
     return {
         "Model": f"{config.model.model_name_or_path} ({planner.family.name})",
-        "Runs on": f"{counted(ranks.count, 'rank')}, {device}, in {planner.precision}",
+        "Runs on": f"{counted(ranks.count, 'rank')}, {device.name}, in {planner.precision}",
         "Engine": planner.sharding.describe(ranks.count),
         "Steps": f"{plan.total_steps:,} of {step} each, {epochs:.3g} epoch{'s' * (epochs != 1)}",
         "Packs": f"up to {counted(plan.pack_tokens, 'token')}, {kernel} attention, logits for {chunk:,} at a time",

@@ -75,7 +75,7 @@ class Referencing:
             raise ConfigError(str(error).replace("model_name_or_path", "ref_model")) from None
         if own.name != family.name or own.tokenizer.get_vocab() != family.tokenizer.get_vocab():
             raise ConfigError(f"ref_model: {own.source} must be a {family.name} with the model's own vocabulary.")
-        with closing(Loader(feed.corpus, own, other, feed.ranks.device.type == "cuda", feed.report)) as loader:
+        with closing(Loader(feed.corpus, own, other, feed.ranks.device, feed.report)) as loader:
             passes = ForwardPasses(
                 hold(other, own, precision, feed.ranks, feed.report), feed.objective, feed.ranks, feed.report
             )

@@ -3,18 +3,21 @@
 import gc
 
 import torch
+from torch import nn
 
 from seetune.config.schema import RunConfig
+from seetune.core.device import is_gpu, spec_of
 from seetune.core.events import Alive, Reporter, Working, ignore
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Family, Ranks
 from seetune.dialects.runs import OpenedRun
 from seetune.engines.holding import Holder
 from seetune.families import load_family
-from seetune.model import attention
+from seetune.model import attention, self_check
+from seetune.model.fused import adapter_layers
 from seetune.model.loading import Tuned, finished_blueprint
-from seetune.model.packed import PackedModel
-from seetune.model.precision import Precision, choose_precision
+from seetune.model.packed import Kernels, PackedModel, blocks_of
+from seetune.model.precision import Precision, asked_precision, nearest_precision
 
 
 def family_of(config: RunConfig, report: Reporter) -> Family:
@@ -24,35 +27,42 @@ def family_of(config: RunConfig, report: Reporter) -> Family:
 
 def stored_precision(run: OpenedRun, family: Family) -> Precision | None:
     """The checkpoint's own, if neither a run nor the user has named one."""
-    named = run.tuned.hardware.changed("bf16", "fp16", "pure_bf16") or run.tuned.generation.changed("infer_dtype")
-    return None if named or run.record else Precision(family.config.dtype or torch.float32)
+    named = run.tuned.hardware.names_precision or run.record
+    return None if named else Precision(family.config.dtype or torch.float32)
 
 
 def precision_of(run: OpenedRun, family: Family, device: torch.device, report: Reporter) -> Precision:
-    stored = stored_precision(run, family) if device.type == "cuda" else None
-    return stored or choose_precision(run.tuned.hardware, device, report)
+    stored = stored_precision(run, family) if is_gpu(device) else None
+    return nearest_precision(stored or asked_precision(run.tuned.hardware), spec_of(device), report)
 
 
-def fast_kernel(
-    config: RunConfig, family: Family, skeleton: torch.nn.Module, dtype: torch.dtype, ranks: Ranks, report: Reporter
-) -> str:
-    """The fastest that is sound on every rank."""
-    if config.hardware.safe_attention:
-        return attention.SAFE
+def checked_kernels(
+    stock: nn.Module,
+    family: Family,
+    skeleton: nn.Module,
+    dtype: torch.dtype,
+    safe: bool,
+    ranks: Ranks,
+    report: Reporter,
+) -> Kernels:
+    """The fastest that are sound on every rank. With `safe`, attention runs on the safe kernel."""
     if not family.known:
-        return "sdpa"
-    candidates, widths = attention.fast_kernels(ranks.device, dtype), attention.head_widths(skeleton)
-    own = attention.first_sound_kernel(candidates, ranks.device, dtype, widths, report)
-    return max(ranks.gather(own), key=list(attention.KERNELS).index)
+        return Kernels(attention.SAFE if safe else "sdpa")
+    candidates = {} if safe else attention.fast_kernels(spec_of(ranks.device), dtype)
+    kernel = self_check.first_sound_kernel(candidates, self_check.head_widths(skeleton), ranks.device, dtype, report)
+    modules = [*skeleton.modules(), *adapter_layers(blocks_of(stock, family))]
+    unsound = self_check.unsound_replacements(modules, ranks.device, dtype, report)
+    slowest = max(ranks.gather(kernel), key=list(attention.KERNELS).index)
+    return Kernels(slowest, frozenset().union(*ranks.gather(unsound)))
 
 
 def hold(config: RunConfig, family: Family, precision: Precision, ranks: Ranks, report: Reporter) -> Holder:
     gc.collect()  # a model that was held before has reference cycles
     report(Working("loading the model", slow=True))
-    blueprint = finished_blueprint(config, family)
-    kernel = fast_kernel(config, family, blueprint.skeleton, precision.compute, ranks, report)
-    with out_of_memory_explained("loading the model", ranks.rank, "Use bfloat16, or quantize it to 4 bits."):
+    blueprint, safe = finished_blueprint(config, family), config.hardware.safe_attention
+    with out_of_memory_explained("loading the model", ranks.rank, "Use half precision, or quantize it to 4 bits."):
         stock = Tuned(config, family, blueprint, ranks.device, precision.compute).stock.requires_grad_(False)
-        model = PackedModel(stock, family, precision, kernel)
+        kernels = checked_kernels(stock, family, blueprint.skeleton, precision.compute, safe, ranks, report)
+        model = PackedModel(stock, family, precision, kernels)
         model.after_each_layer(lambda: report(Alive()))
         return Holder(model, ranks.device)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from seetune.api.fitting import Fitting, workload_of
 from seetune.api.held_out import HeldOut
@@ -17,12 +18,13 @@ from seetune.api.overview import differences_that_apply, facts, part_summaries
 from seetune.api.planning import best_metric, plot_course, sizes_of
 from seetune.api.preparation import Prepared, own_console, prepare
 from seetune.api.referencing import Referencing
-from seetune.api.running import fast_kernel
+from seetune.api.running import checked_kernels
 from seetune.config.schema import RunConfig
+from seetune.core.device import heap_kept, spec_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Working, broadcast
 from seetune.core.files import TRAINER_STATE, check_writable, write_json
-from seetune.core.memory import heap_kept, out_of_memory_explained
+from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Engine, Ranks
 from seetune.data.cache import cache_folder
 from seetune.data.features import FeatureCache
@@ -31,10 +33,10 @@ from seetune.data.plan import Plan
 from seetune.data.verdict import admit
 from seetune.engines import choose_sharding, start_engine
 from seetune.engines.optimizer import OptimizerRecipe
-from seetune.model import attention
+from seetune.model.checkpointing import checkpointing_verified
 from seetune.model.loading import Tuned
 from seetune.model.packed import PackedModel
-from seetune.model.precision import choose_precision
+from seetune.model.precision import precision_keys, training_precision
 from seetune.objectives import choose_objective
 from seetune.preflight.disk import check_disk, disk_need
 from seetune.preflight.machine import check_machine
@@ -52,7 +54,7 @@ from seetune.training.loop import Loop
 from seetune.training.passes import Passes
 from seetune.training.progress import Progress
 from seetune.training.rehearsal import rehearse
-from seetune.training.resume import Checkpoint, differences, find_checkpoint, identity, read_checkpoint
+from seetune.training.resume import Checkpoint, check_resumable, differences, find_checkpoint, identity, read_checkpoint
 from seetune.training.saving import STATE_FOLDER, Saver
 from seetune.training.state_store import StateStore
 
@@ -64,20 +66,31 @@ PER_NODE = {
 
 
 def run_rank(config: RunConfig, notes: Iterable[Note], output: Path, ranks: Ranks, watchdog: Reporter) -> None:
-    with own_console() as console, closing(Trackers(config, output, broadcast([watchdog, console]))) as trackers:
+    with (
+        own_console() as console,
+        closing(Trackers(config.trackers, output, broadcast([watchdog, console]))) as trackers,
+    ):
         shown: list[Reporter] = [trackers, console, LogFile(output), *[draw_plots] * config.output.plot_loss]
         report = broadcast([watchdog, *shown] if ranks.rank == 0 else [watchdog])
         ranks.leader_only(lambda: check_writable(output))
         prepared = prepare(config, notes, report)
         corpus = prepared.corpus
         admit(corpus, [*corpus.problems(), *twins(corpus, read_media=False, shared_only=True)], config, report)
-        loader = Loader(corpus, prepared.family, config, ranks.device.type == "cuda", report)
+        checkpoint = ranks.leader_only(lambda: find_checkpoint(config, output, report))
+        config = _with_precision(config, checkpoint, ranks)
+        loader = Loader(corpus, prepared.family, config, ranks.device, report)
         with closing(loader), heap_kept(ranks.device):
             run = _Run(config, prepared, loader, output, ranks, report)
             if config.output.do_train:
-                run.train()
+                run.train(checkpoint)
             else:
                 run.evaluate()
+
+
+def _with_precision(config: RunConfig, checkpoint: Checkpoint | None, ranks: Ranks) -> RunConfig:
+    """The run stores what was chosen, so that it resumes, answers and is exported alike on any machine."""
+    oldest = min(ranks.gather(spec_of(ranks.device)), key=lambda device: device.has_bf16)
+    return config.with_changes(**precision_keys(config.hardware, oldest, checkpoint.identity if checkpoint else None))
 
 
 class _Run:
@@ -87,19 +100,20 @@ class _Run:
         self.config, self.output, self.ranks, self.report = config, output, ranks, report
         self.family, self.blueprint, self.corpus = prepared.family, prepared.blueprint, prepared.corpus
         self.prepared, self.sizes = prepared, sizes_of(prepared)
-        self.precision = choose_precision(config.hardware, ranks.device, report)
+        self.precision = training_precision(config.hardware, spec_of(ranks.device), report)
         self.sharding = choose_sharding(config.hardware, ranks.count, report)
         check_machine(self.sharding.engine, ranks.count, ranks.device, report)
         self.objective = choose_objective(config)
         self.feed = Feed(self.corpus, loader, self.objective, ranks, config.data, report, [])
 
-    def train(self) -> None:
+    def train(self, checkpoint: Checkpoint | None) -> None:
         config, ranks, report, output = self.config, self.ranks, self.report, self.output
         course = plot_course(config, self.prepared, self.sizes, ranks.count)
         plan = course.plan
         run_identity = identity(config, plan.step_size, self.corpus.digest(self.corpus.train))
         self._agree(run_identity | {"the steps": plan.total_steps})
-        checkpoint = ranks.leader_only(lambda: find_checkpoint(config, output, run_identity, report))
+        if checkpoint:
+            check_resumable(checkpoint, config, run_identity, report)
         progress = checkpoint.progress if checkpoint else Progress(ranks.leader_only(lambda: uuid.uuid4().hex))
         self.feed.broken_rows = progress.broken_rows
         disk = disk_need(
@@ -176,14 +190,17 @@ class _Run:
         return referencing
 
     def _planner(self, plan: Plan) -> Planner:
-        machine = self.precision, self.sharding, self.ranks.count, self.ranks.device.type
+        machine = self.precision, self.sharding, self.ranks.count, spec_of(self.ranks.device)
         return Planner(self.config, self.family, self.blueprint, *machine, workload_of(plan, self.corpus))
 
     def _rehearse(self, plan: Plan, model: PackedModel, passes: Passes, memory: MemoryPlan) -> None:
         plan.pack_tokens, model.chunk_logits = memory.pack_tokens, memory.chunk_logits
         model.recompute(memory.recomputed, cache_folder("activations") if memory.frugal else None)
         costliest = plan.heaviest_pack(self.sizes.cost, plan.pack_tokens)
-        rehearse(passes, self.feed, self.family, costliest, self.blueprint.selection.parts)
+        # In float16, small gradients would round to zero without the loss scale.
+        loss_scale = Progress.loss_scale if self.precision.compute == torch.float16 else 1
+        with checkpointing_verified(model.blocks(), memory.recomputed, memory.frugal):
+            rehearse(passes, self.feed, self.family, costliest, self.blueprint.selection.parts, loss_scale)
 
     def _feature_cache(self, plan: Plan, progress: Progress) -> FeatureCache | None:
         """Only for a frozen tower, and only if some image comes up again."""
@@ -218,12 +235,9 @@ class _Run:
         )
         with explained():
             tuned = Tuned(config, self.family, self.blueprint, ranks.device, self.precision.compute)
-        kernel = (
-            attention.SAFE
-            if safe_kernel
-            else fast_kernel(config, self.family, self.blueprint.skeleton, self.precision.compute, ranks, self.report)
-        )
-        model = PackedModel(tuned.stock, self.family, self.precision, kernel, config.optimizer.moe_aux_loss_coef)
+        safe, dtype = safe_kernel or hardware.safe_attention, self.precision.compute
+        kernels = checked_kernels(tuned.stock, self.family, self.blueprint.skeleton, dtype, safe, ranks, self.report)
+        model = PackedModel(tuned.stock, self.family, self.precision, kernels, config.optimizer.moe_aux_loss_coef)
         if hardware.torch_compile:
             model.compile_layers()
         model.after_each_layer(lambda: self.report(Alive()))
@@ -255,7 +269,7 @@ class _Run:
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}
         chosen["held_out_digest"] = self.corpus.digest(self.corpus.held_out())
         writers = records.announce(self.output, config, progress, chosen, ranks)
-        report(Planned(shown, parts, plan.total_steps, progress.history))
+        report(Planned(progress.run_id, config.flat(), shown, parts, progress.step, plan.total_steps, progress.history))
         return writers
 
     def _write_accounts(self, progress: Progress) -> None:

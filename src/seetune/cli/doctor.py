@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from seetune.api.doctor import DoctorResult, doctor
-from seetune.core.errors import RankError
+from seetune.core.errors import ConfigError, RankError
 from seetune.core.processes import prints_results
 from seetune.reporting.console import plain_console
 
@@ -19,13 +19,13 @@ def command(
 ) -> None:
     """Test this machine: versions, devices, kernels, communication and known faults.
 
-    The exit code is 4 if the ranks cannot communicate.
+    The exit code is 2 if torch cannot use the GPU, and 4 if the ranks cannot communicate.
     """
     result = doctor(timeout)
     if prints_results():
         print(json.dumps(result, default=vars)) if as_json else _print(result)
-    if errors := [finding.detail for finding in result.findings if finding.status == "error"]:
-        raise RankError(errors[0])
+    if errors := [finding for finding in result.findings if finding.status == "error"]:
+        raise (ConfigError if errors[0].name == "GPU" else RankError)(errors[0].detail)
 
 
 def _print(result: DoctorResult) -> None:

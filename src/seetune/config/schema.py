@@ -328,16 +328,16 @@ class ScheduleSettings(Section):
 class HardwareSettings(Section):
     """Precision, memory and devices"""
 
-    bf16: bool = False
-    """Compute in bfloat16, with float32 master weights."""
-    fp16: bool = False
-    """Compute in float16, with float32 master weights and loss scaling."""
+    bf16: bool | None = None
+    """Compute in bfloat16, with float32 master weights. A GPU does so if no precision is named; false means float32."""
+    fp16: bool | None = None
+    """The same in float16, with loss scaling. A GPU without bfloat16 does so if no precision is named."""
     pure_bf16: bool = False
     """Keep the trained weights in bfloat16 too."""
     tf32: bool = False
     """Let float32 matrix products use TensorFloat-32."""
     use_cpu: bool = False
-    """Stay off the GPUs."""
+    """Stay off the GPUs. Without it, a GPU that torch cannot use is an error."""
     flash_attn: Annotated[Literal["auto", "sdpa", "fa2", "fa3", "disabled", "eager"], Word] = "auto"
     """`disabled` and `eager` select the safe attention kernel. The others leave the choice to seetune."""
     memory_budget: PositiveFloat | None = None
@@ -360,6 +360,10 @@ class HardwareSettings(Section):
     """Keep what is sharded in host memory."""
     stall_timeout: PositiveFloat = 300
     """Seconds without progress before the run ends. Loading and saving get ten times as long."""
+
+    @property
+    def names_precision(self) -> bool:
+        return self.bf16 is not None or bool(self.fp16) or self.pure_bf16
 
     @property
     def safe_attention(self) -> bool:

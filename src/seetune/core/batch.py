@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,16 +11,12 @@ import torch
 from torch import Tensor, device
 
 from seetune.core.conversation import Origin
+from seetune.core.device import upload
 from seetune.core.sample import Media
 
 
 def _offsets(lengths: Iterable[int]) -> Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-
-
-@cache
-def _copy_stream(target: device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(target)
 
 
 def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -111,12 +106,4 @@ class Batch:
         return _mapped(self, change)
 
     def to(self, target: device) -> Batch:
-        """A GPU fetches it on a stream of its own, while it still computes the batch before."""
-        if target.type != "cuda":
-            return self
-        computing, copying = torch.cuda.current_stream(target), _copy_stream(target)
-        with torch.cuda.stream(copying):
-            moved = self.map(lambda tensor: tensor.to(target, non_blocking=True))
-        computing.wait_stream(copying)
-        moved.map(lambda tensor: tensor.record_stream(computing))  # or the next copy could take its memory too early
-        return moved
+        return upload(self, Batch.map, target)

@@ -53,8 +53,12 @@ class PartSummary:
 class Planned:
     """Everything is decided, and the first step is next."""
 
+    run_id: str
+    """A resumed run keeps it."""
+    settings: dict[str, Any]
     facts: dict[str, str]
     parts: tuple[PartSummary, ...]
+    steps_done: int
     total_steps: int
     history: list[dict[str, Any]]
     """What was logged before the checkpoint that this run resumes."""

@@ -90,10 +90,10 @@ def weights_stamp(folder: Path) -> list[Any]:
 
 def seal(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    write_json(folder / MANIFEST, {str(path.relative_to(folder)): path.stat().st_size for path in files})
+    write_json(folder / MANIFEST, {path.relative_to(folder).as_posix(): path.stat().st_size for path in files})
     # Without this, a power cut could keep the rename that follows and lose the contents.
     for path in (*files, folder / MANIFEST):
-        with path.open("rb") as file:
+        with path.open("r+b") as file:  # Windows syncs only a file that is open for writing
             os.fsync(file.fileno())
 
 

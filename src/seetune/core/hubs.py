@@ -2,10 +2,15 @@
 
 import os
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
 from seetune.core.errors import ConfigError
+from seetune.core.outside_code import preload_bitsandbytes
+
+OTHER_WEIGHTS = ["*.pt", "*.pth", "*.gguf", "*.onnx", "*.onnx_data"]
+"""Formats that some repositories hold too, and that are never read."""
 
 
 def switched_on(variable: str, default: str = "") -> bool:
@@ -20,18 +25,37 @@ def uses_modelscope() -> bool:
 
 def import_extra(package: str, needed_for: str) -> ModuleType:
     try:
+        if package.startswith("bitsandbytes"):
+            preload_bitsandbytes()
         return import_module(package)
     except ModuleNotFoundError:
         raise ConfigError(f"{needed_for} needs the package {package}. Run `pip install {package}`.") from None
 
 
 def from_modelscope(
-    name: str, kind: Literal["model", "dataset"], revision: str, cache_dir: str | None, token: str | None
+    name: str,
+    kind: Literal["model", "dataset"],
+    cache_dir: str | None,
+    token: str | None,
+    revision: str = "main",
+    without: list[str] | None = None,
 ) -> str:
-    """The folder of a downloaded repository."""
+    """The folder of a downloaded repository, less the files that match `without`."""
     modelscope = import_extra("modelscope", f"Fetching {name} from ModelScope")
     revision = "master" if revision == "main" else revision
     try:
-        return str(modelscope.snapshot_download(name, revision, cache_dir, repo_type=kind, token=token))
+        folder = modelscope.snapshot_download(
+            name, revision, cache_dir, repo_type=kind, token=token, ignore_patterns=without
+        )
     except Exception as error:  # its errors share no base class
         raise ConfigError(f"Cannot fetch the {kind} {name} from ModelScope: {error}") from None
+    return str(folder)
+
+
+def model_source(name: str, cache_dir: str | None, token: str | None, revision: str, with_weights: bool) -> str:
+    """What transformers and PEFT are to load: a folder, or a name on the Hugging Face hub."""
+    name = os.path.expanduser(name)  # noqa: PTH111 (or a hub name)
+    if not uses_modelscope() or Path(name).is_dir():
+        return name
+    without = OTHER_WEIGHTS if with_weights else [*OTHER_WEIGHTS, "*.safetensors", "*.bin"]
+    return from_modelscope(name, "model", cache_dir, token, revision, without)

@@ -28,6 +28,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def data_moved() -> int:
+    """Rises while this process reads or writes files."""
+    if sys.platform == "win32":
+        import psutil
+
+        counters = psutil.Process().io_counters()
+        return counters.read_count + counters.write_count
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_oublock
+
+
 def die_with_parent() -> None:
     """So that not even `kill -9` of the parent leaves this process behind."""
     if sys.platform == "linux":

@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import multiprocessing
 import pickle
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -184,7 +185,7 @@ def _chunks(rows: Iterable[tuple[int, int, Any]]) -> Iterator[Chunk]:
 def _encode_all(encoder: _Encoder, chunks: Iterator[Chunk], report: Reporter) -> Iterator[pa.RecordBatch]:
     first = list(islice(chunks, min(encoder.config.data.preprocessing_num_workers or usable_cores(), usable_cores())))
     workers = len(first)
-    if workers < 2:
+    if workers < 2 or sys.platform != "linux":  # Windows cannot fork, and on macOS it is not safe
         yield from (encoder(chunk, lambda: report(Alive())) for chunk in chain(first, chunks))
         return
     # Any worker stamps this after each row. A chunk of videos or downloads can outlast `stall_timeout`.

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
+from seetune.core.device import is_gpu
 from seetune.core.errors import BadRow
 from seetune.core.events import Alive, Reporter
 from seetune.core.findings import Problem
@@ -23,9 +26,28 @@ from seetune.data.spreading import Pack
 MOST_DECODERS = 8
 
 
+@lru_cache(maxsize=1)
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _background_pool(workers: int, name: str) -> ThreadPoolExecutor:
+    """Threads in which torch starts no OpenMP team.
+
+    Once a process has more OpenMP threads than cores, even idle ones, they sleep between operations instead of
+    spinning. Each small operation of the training thread then takes two or three times as long.
+    """
+    openmp = _openmp()
+
+    def work_alone() -> None:
+        torch.get_num_threads()  # torch sets a thread's limit at its first use, which would undo ours
+        openmp.limit(limits=1)  # for this thread only, unlike torch.set_num_threads
+
+    return ThreadPoolExecutor(workers, name, initializer=work_alone)
+
+
 def decoder_pool(config: RunConfig) -> ThreadPoolExecutor:
-    workers = config.data.dataloader_num_workers or min(usable_cores(), MOST_DECODERS)
-    return ThreadPoolExecutor(workers, "seetune-decode")
+    return _background_pool(config.data.dataloader_num_workers or min(usable_cores(), MOST_DECODERS), "seetune-decode")
 
 
 @dataclass
@@ -52,12 +74,14 @@ class Loaded:
 class Loader:
     """Threads suffice, because Pillow and torch release the interpreter lock while they work."""
 
-    def __init__(self, corpus: Corpus, family: Family, config: RunConfig, pin: bool, report: Reporter) -> None:
-        """With `pin`, batches are put where a GPU can fetch them while the host goes on."""
-        self._report, self._pin = report, pin
+    def __init__(
+        self, corpus: Corpus, family: Family, config: RunConfig, device: torch.device, report: Reporter
+    ) -> None:
+        self._report = report
+        self._pin = is_gpu(device)  # so that it can fetch a batch while the host goes on
         self._corpus, self._family, self._timeout = corpus, family, config.media.media_timeout
         self._decoders = decoder_pool(config)
-        self._collator = ThreadPoolExecutor(1, "seetune-collate")
+        self._collator = _background_pool(1, "seetune-collate")
         self.cache: FeatureCache | None = None
 
     def one_ahead(self, work: Iterable[tuple[Sequence[Pack], Use | None]]) -> Iterator[Future[list[Loaded]]]:

@@ -45,7 +45,7 @@ def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSe
     datasets = import_extra("datasets", f"The hub data set {name}")
     place = hub.repository
     if hub.on_modelscope:
-        place = from_modelscope(place, "dataset", "main", access.cache_dir, access.ms_hub_token)
+        place = from_modelscope(place, "dataset", access.cache_dir, access.ms_hub_token)
         roots = (*roots, place)
     try:
         table = datasets.load_dataset(

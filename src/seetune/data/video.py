@@ -1,11 +1,13 @@
 """Video files, read in a helper process so that a decoder that hangs can be killed."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
-from multiprocessing import Pipe
+from contextlib import suppress
 from typing import Any
 
 from PIL.Image import Image
@@ -23,37 +25,58 @@ class _Worker:
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.connection, theirs = Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [*WORKER, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        if not self.connection.poll(START_SECONDS) or self.connection.recv() != "ready":
-            raise RuntimeError("the video decoder did not start")
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(WORKER, **pipes, start_new_session=True)
+        weakref.finalize(self, _close, self.process.stdin, self.process.stdout)
+        try:
+            self.ask(("greet",), START_SECONDS)
+        except (TimeoutError, EOFError):
+            raise RuntimeError("the video decoder did not start") from None
+
+    def ask(self, request: tuple[Any, ...], timeout: float) -> Any:
+        """Raises `TimeoutError`, or `EOFError` if the process has died. Either way it is gone then."""
+        process, late = self.process, threading.Event()
+        assert process.stdin is not None
+        assert process.stdout is not None
+
+        def give_up() -> None:
+            late.set()
+            process.kill()
+
+        alarm = threading.Timer(timeout, give_up)
+        alarm.daemon = True
+        alarm.start()
+        try:
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except BaseException as error:
+            process.kill()
+            process.wait()
+            if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
+                raise TimeoutError if late.is_set() else EOFError from None
+            raise
+        finally:
+            alarm.cancel()
+
+
+def _close(*pipes: Any) -> None:
+    for pipe in pipes:
+        with suppress(OSError):  # the process is gone already
+            pipe.close()
 
 
 def _ask(task: str, path: str, *arguments: Any, timeout: float) -> Any:
     worker = getattr(_threads, "worker", None)
-    if worker is None or worker.owner != os.getpid():
-        worker = _Worker()
-    _threads.worker = None
+    if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
+        worker = _threads.worker = _Worker()
     try:
-        worker.connection.send((task, path, *arguments))
-        if not worker.connection.poll(timeout):
-            raise BadRow(
-                "timeout", f"{path} takes over media_timeout, {timeout:g} s, to decode; re-encode or shorten it"
-            )
-        answer = worker.connection.recv()
-        _threads.worker = worker
-    except (EOFError, OSError):
+        answer = worker.ask((task, path, *arguments), timeout)
+    except TimeoutError:
+        message = f"{path} takes over media_timeout, {timeout:g} s, to decode; re-encode or shorten it"
+        raise BadRow("timeout", message) from None
+    except EOFError:
         raise BadRow("damaged_media", f"{path} crashes the video decoder; re-encode it or remove the row") from None
-    finally:
-        if _threads.worker is None:
-            worker.process.kill()
-            worker.process.wait()
     if isinstance(answer, BadRow):
         raise answer
     return answer

@@ -1,10 +1,11 @@
 """The helper process behind `video.py`. Frames are chosen by their true times, never by a header's frame count."""
 
 import math
+import os
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 import av
@@ -95,18 +96,22 @@ def _frames_at(
     return images
 
 
-def serve(connection: Connection) -> None:
-    tasks: dict[str, Any] = {"probe": probe, "decode": decode}
-    connection.send("ready")
-    with suppress(EOFError, ConnectionError):
+def serve() -> None:
+    """Answers the requests on standard input, until that is closed."""
+    tasks: dict[str, Any] = {"greet": lambda: None, "probe": probe, "decode": decode}
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a decoder prints must not get between the answers
+    with suppress(EOFError, ConnectionError), answers:
         while True:
-            task, *arguments = connection.recv()
+            task, *arguments = pickle.load(sys.stdin.buffer)
             try:
-                connection.send(tasks[task](*arguments))
+                answer = tasks[task](*arguments)
             except BadRow as bad:
-                connection.send(bad)
+                answer = bad
+            pickle.dump(answer, answers)
+            answers.flush()
 
 
 if __name__ == "__main__":
     die_with_parent()
-    serve(Connection(int(sys.argv[1])))
+    serve()

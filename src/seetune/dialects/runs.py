@@ -14,10 +14,11 @@ from seetune.core.events import Note
 from seetune.dialects.arguments import ConfigSource, merge
 from seetune.dialects.llamafactory import resolve
 
+_PRECISION_KEYS = ("bf16", "fp16", "pure_bf16")
 DATA_KEYS = {*SECTIONS["data"].model_fields} - {"cutoff_len", "mask_history", "packing"}
 KEPT_KEYS = {
     *(key for key, section in SECTION_OF.items() if section in ("model", "media", "data", "generation", "export")),
-    *("bf16", "fp16", "pure_bf16", "tf32", "flash_attn", "per_device_eval_batch_size", "use_cpu", "stall_timeout"),
+    *(*_PRECISION_KEYS, "tf32", "flash_attn", "per_device_eval_batch_size", "use_cpu", "stall_timeout"),
     *("stage", "loss_average", "seed", "custom_metric"),
 } - {"packing"}
 """The others only concern training."""
@@ -124,6 +125,9 @@ def _found_from(started_in: Path, value: Any) -> Any:
 def _with_overrides(
     stored: dict[str, Any], given: dict[str, Any], with_data: bool
 ) -> tuple[dict[str, Any], list[Note]]:
+    if any(as_switch(key, given[key]) or key == "bf16" for key in _PRECISION_KEYS if given.get(key) is not None):
+        replaced = {*_PRECISION_KEYS, "infer_dtype"} - given.keys()
+        stored = {key: value for key, value in stored.items() if key not in replaced}
     useful = KEPT_KEYS if with_data else KEPT_KEYS - DATA_KEYS - {"stage", "loss_average", "custom_metric"}
     unused = [key for key in given if key in SECTION_OF and key not in useful and key != "output_dir"]
     settings = {key: value for key, value in (stored | given).items() if key in useful or key not in SECTION_OF}
@@ -139,7 +143,7 @@ def _resolved(settings: dict[str, Any], with_data: bool, started_in: Path = Path
         raise ConfigError("The run has no held-out rows. Name some, such as eval_dataset=test.jsonl.")
     config, notes = resolve(settings | {"do_train": False}, for_real=with_data)
     if (dtype := config.generation.infer_dtype) != "auto":
-        config = config.with_changes(**{"bf16": False, "fp16": False, "pure_bf16": False} | _PRECISIONS[dtype])
+        config = config.with_changes(**dict.fromkeys(_PRECISION_KEYS, False) | _PRECISIONS[dtype])
     sets = {
         name: tuple(spec.model_copy(update={"media_roots": (*spec.media_roots, str(started_in))}) for spec in specs)
         for name, specs in (("train_sets", config.train_sets), ("eval_sets", config.eval_sets))

@@ -51,6 +51,28 @@ class Verdict:
         return error_for(self.exit_code, self.message)
 
 
+class LocalStore:
+    """As much of a store as a process alone needs. torch's own, `HashStore`, is missing on Windows."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+
+    def set(self, key: str, value: str) -> None:
+        self._values[key] = value
+
+    def compare_set(self, key: str, _: str, value: str) -> str:
+        return self._values.setdefault(key, value)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def get(self, key: str) -> str:
+        return self._values[key]
+
+    def multi_get(self, keys: list[str]) -> list[str]:
+        return [self._values[key] for key in keys]
+
+
 class Board:
     """On the store that the ranks met through. Its calls block while the store's host is unreachable."""
 

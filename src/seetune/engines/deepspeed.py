@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from torch.optim import Optimizer
 
 from seetune.core.batch import Batch, Prediction
+from seetune.core.device import collective_backend, is_gpu
 from seetune.core.parts import Part
 from seetune.core.protocols import Ranks
 from seetune.engines.footprint import DEEPSPEED_BUCKET
@@ -51,7 +52,7 @@ def _start(ranks: Ranks) -> None:
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated")  # DeepSpeed's calls, not the user's
     # Private. On CPU, DeepSpeed would compile this for minutes and leave its files in /dev/shm; gloo does the job.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("nccl" if ranks.device.type == "cuda" else "gloo", verbose=False)
+    deepspeed.init_distributed(collective_backend(ranks.device), verbose=False)
 
 
 def _gather_whole(model: nn.Module, blocks: list[nn.Module]) -> None:
@@ -106,7 +107,7 @@ class DeepSpeedZero:
         self.state_keys = recipe.state_keys
         self._optimizer = recipe.build(self._trained)
         self.part_norms: dict[Part, float] = {group["part"]: 0.0 for group in self._optimizer.param_groups}
-        config = _config(stage, model.compute_dtype, offload, model, pin_memory=ranks.device.type == "cuda")
+        config = _config(stage, model.compute_dtype, offload, model, pin_memory=is_gpu(ranks.device))
         model.always_see |= stage == 3
         model.master_dtype = model.compute_dtype  # the masters are DeepSpeed's
         finer = {name: p.data for name, p in self._trained.items() if p.dtype.itemsize > model.compute_dtype.itemsize}

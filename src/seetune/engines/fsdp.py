@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from seetune.core.device import is_gpu
 from seetune.core.protocols import Ranks
 from seetune.engines.footprint import reduces_once
 from seetune.engines.native import NativeEngine
@@ -31,7 +32,7 @@ class FsdpEngine(NativeEngine):
             "mesh": init_device_mesh(device.type, (self.ranks.count,)),
             # Casting the inputs would also lower the rotary tables.
             "mp_policy": MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if self._offload else OffloadPolicy(),
+            "offload_policy": CPUOffloadPolicy(pin_memory=is_gpu(device)) if self._offload else OffloadPolicy(),
         }
         # One layer at a time is read, cast and cut, so no rank ever holds the whole model.
         for block in model.blocks():

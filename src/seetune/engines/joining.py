@@ -12,21 +12,21 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from seetune.config.schema import HardwareSettings
-from seetune.core.errors import ConfigError, RankError, SeetuneError
+from seetune.core.device import collective_backend, is_gpu, open_device
+from seetune.core.errors import RankError, SeetuneError
 from seetune.core.events import Reporter
 from seetune.core.processes import VERDICT_FOLDER, die_with_parent, is_rank
-from seetune.engines.board import Board, Verdict
+from seetune.engines.board import Board, LocalStore, Verdict
 from seetune.engines.judge import START_GRACE
+from seetune.engines.network import choose_gloo_interface
 from seetune.engines.ranks import ProcessRanks
 from seetune.engines.watchdog import Watchdog, briefly
 
 NEVER = timedelta(days=7)
 """The watchdog keeps the deadlines. A group's own would blame the rank that waits."""
-_INTERRUPT = signal.SIGUSR2
 
 
 def connect(host: str, port: int, patience: float, hosting: bool = False) -> Any:
@@ -48,18 +48,6 @@ def connect(host: str, port: int, patience: float, hosting: bool = False) -> Any
     return dist.PrefixStore(f"seetune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
 
-def device_of(hardware: HardwareSettings, local_rank: int) -> torch.device:
-    if hardware.use_cpu or not torch.cuda.is_available():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-        return torch.device("cpu")
-    if local_rank >= torch.cuda.device_count():
-        raise ConfigError(f"NPROC_PER_NODE is above this node's {torch.cuda.device_count()} visible GPUs. Lower it.")
-    torch.cuda.set_device(local_rank)
-    if hardware.tf32:
-        torch.set_float32_matmul_precision("high")
-    return torch.device("cuda", local_rank)
-
-
 @contextmanager
 def join(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
     """Yields the ranks, and the watchdog, which must hear all events."""
@@ -70,30 +58,30 @@ def join(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
 @contextmanager
 def _alone(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
     """The caller may be a notebook, so a stall is raised in it. The process is ended only if that does not work."""
-    ranks = ProcessRanks(device_of(hardware, 0))
+    ranks = ProcessRanks(open_device(hardware.use_cpu, tf32=hardware.tf32))
     verdicts: list[Verdict] = []
     left = threading.Event()
-    on_main = threading.current_thread() is threading.main_thread()
+    interruptible = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
 
     def interrupt(*_: Any) -> None:
         raise verdicts[0].error()
 
     def end(verdict: Verdict) -> None:
         verdicts.append(verdict)
-        if on_main:
-            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+        if interruptible:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
         if not left.wait(3):
             _exit(verdict, speak=True)
 
-    previous = signal.signal(_INTERRUPT, interrupt) if on_main else None
-    watchdog = Watchdog(Board(dist.HashStore()), "this process", 0, 1, hardware.stall_timeout, end)
+    previous = signal.signal(signal.SIGUSR2, interrupt) if interruptible else None
+    watchdog = Watchdog(Board(LocalStore()), "this process", 0, 1, hardware.stall_timeout, end)
     try:
         yield ranks, watchdog
     finally:
         left.set()
         watchdog.stop()
-        if on_main:
-            signal.signal(_INTERRUPT, previous)
+        if interruptible:
+            signal.signal(signal.SIGUSR2, previous)
 
 
 @contextmanager
@@ -121,8 +109,9 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Re
 
     watchdog = Watchdog(board, f"{host}:{port}", rank, count, hardware.stall_timeout, end)
     try:
-        device = device_of(hardware, local_rank)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        device = open_device(hardware.use_cpu, local_rank, hardware.tf32)
+        backend = f"cpu:gloo,{device.type}:{collective_backend(device)}" if is_gpu(device) else "gloo"
+        choose_gloo_interface(store, host, rank, count)
         if not dist.is_initialized():
             dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=NEVER)
         ranks = ProcessRanks(device, rank, count, dist.new_group(backend="gloo", timeout=NEVER))

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
@@ -12,6 +14,22 @@ from seetune.config.schema import OptimizerSettings
 from seetune.core.hubs import import_extra
 from seetune.core.parts import Part
 from seetune.engines.moments import ADAM_KEYS, EightBitMoments, Moments
+
+
+@cache
+def _eight_bit_adamw() -> type[Optimizer]:
+    stock: Any = import_extra("bitsandbytes", "optim").optim.AdamW8bit
+
+    class AdamW8bit(stock):
+        @torch.no_grad()
+        def step(self) -> None:
+            """bitsandbytes' own waits for the device after every tensor, which only paged state needs."""
+            for group_number, group in enumerate(self.param_groups):
+                for number, parameter in enumerate(group["params"]):
+                    if parameter.grad is not None:
+                        self.update_step(group, parameter, group_number, number)
+
+    return AdamW8bit
 
 
 @dataclass(frozen=True)
@@ -22,7 +40,7 @@ class OptimizerRecipe:
     @property
     def kind(self) -> type[Optimizer]:
         if self.settings.eight_bit:
-            return import_extra("bitsandbytes", "optim").optim.AdamW8bit
+            return _eight_bit_adamw()
         return SGD if self.settings.optim == "sgd" else AdamW
 
     @property

@@ -1,6 +1,5 @@
 """A deadline on everything. Each rank watches all ranks, from threads that no collective can block."""
 
-import resource
 import socket
 import sys
 import threading
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 from seetune.core.errors import ConfigError, SeetuneError
 from seetune.core.events import Alive, Event, Working, name_rows
+from seetune.core.processes import data_moved
 from seetune.engines.board import Beat, Board, Verdict
 from seetune.engines.judge import Judge
 
@@ -127,8 +127,7 @@ class Watchdog:
         while True:
             self._pulse += 1
             # A download or one large file reports nothing, but it moves data.
-            usage = resource.getrusage(resource.RUSAGE_SELF)
-            moved, before = usage.ru_inblock + usage.ru_oublock, moved
+            moved, before = data_moved(), moved
             self._progress += self._working.slow and moved != before
             try:
                 self._board.publish(self._rank, self._beat(self._stack()))

@@ -1,6 +1,5 @@
 """One file per model family. Nothing else in seetune knows a model type."""
 
-import os
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note, Reporter
-from seetune.core.hubs import from_modelscope, uses_modelscope
+from seetune.core.hubs import model_source
 from seetune.core.protocols import Family
 
 FAMILIES = {
@@ -33,9 +32,8 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
     With `geometry_only`, config.json is enough for a known family, which can then size media but not write text.
     """
     settings = config.model
-    name = os.path.expanduser(settings.model_name_or_path)  # noqa: PTH111 (or a hub name)
-    if uses_modelscope() and not Path(name).is_dir():
-        name = from_modelscope(name, "model", settings.model_revision, settings.cache_dir, settings.ms_hub_token)
+    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    name = model_source(settings.model_name_or_path, *access, with_weights=False)
     try:
         stored = PreTrainedConfig.get_config_dict(name, **settings.hub_options)[0]
         _refuse_unusable(name, stored)

@@ -19,6 +19,7 @@ from seetune.core.batch import Batch
 from seetune.core.conversation import Box, Content, Conversation, Label, Turn, Visual, Warn
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
+from seetune.core.outside_code import forget_kernel_names
 from seetune.core.parts import Part
 from seetune.core.sample import Exchange, Media, Passage, Sample
 from seetune.families.arrangement import Arranger
@@ -73,6 +74,7 @@ class BaseFamily(ABC):
 
     def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
         self.source, self.config, self.processor = source, model_config, processor
+        forget_kernel_names(model_config)
         self.model_class = self.model_class or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)]
         self.tokenizer, settings = processor.tokenizer, config.model
         if self.tokenizer is None:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from torchvision.transforms.v2.functional import pil_to_tensor
 from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor
 from transformers.image_processing_backends import TorchvisionBackend
@@ -27,13 +26,6 @@ from seetune.families.base import DEFAULT_MAX_PIXELS, BaseFamily
 
 MAX_ASPECT_RATIO = 200
 """transformers' resize rule refuses thinner images, so those are padded."""
-
-
-class PatchProjection(nn.Conv3d):
-    """The patch convolution as the matrix product that it is. Some torch releases run Conv3d 10 times slower."""
-
-    def forward(self, patches: Tensor) -> Tensor:
-        return linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
 class Qwen2VL(BaseFamily):
@@ -153,12 +145,6 @@ class Qwen2VL(BaseFamily):
                 inputs[name] = torch.cat([pixels[number] for number in own])
                 inputs[f"{kind}_grid_thw"] = torch.tensor([media[number].grid for number in own])
         return inputs
-
-    def adapt(self, model: Any) -> None:
-        embedding = model.model.visual.patch_embed
-        conv = embedding.proj
-        embedding.proj = PatchProjection(conv.in_channels, conv.out_channels, conv.kernel_size, device="meta")
-        embedding.proj.weight, embedding.proj.bias = conv.weight, conv.bias
 
     def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         tower = model.model.visual

@@ -103,7 +103,6 @@ class Qwen35(Qwen3VL):
     part_paths = Qwen2VL.part_paths
 
     def adapt(self, model: Any) -> None:
-        super().adapt(model)
         layer: Any
         for layer in self.language_layers(model):
             if hasattr(layer, "linear_attn"):

@@ -11,7 +11,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from seetune.core.device import open_device
+from seetune.core.outside_code import OWN_CODE_ONLY, forget_kernel_names
 
 QUESTION = "What is this?"
 IMAGE_SIZES = {"small": (112, 84), "large": (1920, 1080)}
@@ -27,12 +30,16 @@ def probe_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
 
 
 def _stock(folder: str) -> tuple[Any, dict[str, Tensor]]:
-    processor = AutoProcessor.from_pretrained(folder)
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     has_start = text.startswith(processor.tokenizer.bos_token or "\0")
     inputs = processor(text=[text], images=[Image.new("RGB", IMAGE_SIZES["large"])], add_special_tokens=not has_start)
-    model, found = AutoModelForImageTextToText.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    forget_kernel_names(config)
+    model, found = AutoModelForImageTextToText.from_pretrained(
+        folder, config=config, dtype="auto", output_loading_info=True, **OWN_CODE_ONLY
+    )
     if faults := [*found["missing_keys"], *found["unexpected_keys"]]:
         raise SystemExit(f"the tensor {faults[0]} is missing or unexpected")
     return model, {"input_ids": torch.tensor(list(inputs["input_ids"][0]))}
@@ -51,5 +58,5 @@ def _ours(folder: str) -> tuple[Any, dict[str, Tensor]]:
 if __name__ == "__main__":
     folder, scratch, device, loader = sys.argv[1:]
     model, written = (_stock if loader == "stock" else _ours)(folder)
-    logits = probe_logits(model.to(device), load_file(Path(scratch, "probe")))
+    logits = probe_logits(model.to(open_device(use_cpu=device == "cpu")), load_file(Path(scratch, "probe")))
     save_file(written | {"logits": logits.contiguous()}, Path(scratch, "result"))

@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 from seetune.config.values import to_yaml
 from seetune.core.errors import ConfigError
-from seetune.core.hubs import switched_on
 from seetune.core.processes import VERDICT_FOLDER, usable_cores
 from seetune.engines.board import Board, Verdict
 from seetune.engines.joining import connect
@@ -46,19 +45,10 @@ def launch(command: list[str], settings: dict[str, Any], layout: NodeLayout) -> 
 def run_ranks(arguments: list[str], layout: NodeLayout, variables: dict[str, str] | None = None) -> Verdict | None:
     """Runs `seetune` with those arguments in each of this node's ranks."""
     with tempfile.TemporaryDirectory(prefix="seetune-") as name:
-        environment = _tuned_defaults(layout) | os.environ | (variables or {}) | {VERDICT_FOLDER: name}
+        threads = {"OMP_NUM_THREADS": str(max(usable_cores() // layout.per_node, 1))}
+        environment = threads | os.environ | (variables or {}) | {VERDICT_FOLDER: name}
         run = _run_elastic if "RDZV_ID" in os.environ else _run_fixed
         return run(["-m", "seetune", *arguments], environment, layout, Path(name))
-
-
-def _tuned_defaults(layout: NodeLayout) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // layout.per_node, 1))}
-    if switched_on("OPTIM_TORCH", default="1"):
-        # Packs differ in size from step to step, which would fragment fixed segments.
-        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    if layout.nodes == 1 and "RDZV_ID" not in os.environ and sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    return defaults
 
 
 def _run_fixed(command: list[str], environment: dict[str, str], layout: NodeLayout, folder: Path) -> Verdict | None:

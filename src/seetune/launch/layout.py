@@ -1,11 +1,11 @@
 """How many ranks to start here, and where they meet. The variables are LLaMA-Factory's."""
 
 import os
+import sys
 from dataclasses import dataclass
 
-import torch
-
 from seetune.config.schema import HardwareSettings
+from seetune.core.device import gpu_count
 from seetune.core.errors import ConfigError
 from seetune.core.hubs import switched_on
 from seetune.core.processes import is_rank
@@ -36,7 +36,7 @@ def node_layout(hardware: HardwareSettings) -> NodeLayout | None:
     """None if this process is to train itself."""
     if is_rank():
         return None
-    gpus = 0 if hardware.use_cpu else torch.cuda.device_count()
+    gpus = 0 if hardware.use_cpu else gpu_count()
     nodes = number("NNODES", 1, lowest=1)
     if number("SLURM_STEP_NUM_TASKS", 1) > 1 and nodes == 1:
         raise ConfigError(
@@ -54,4 +54,11 @@ def node_layout(hardware: HardwareSettings) -> NodeLayout | None:
         raise ConfigError("NNODES is above 1, so MASTER_ADDR and MASTER_PORT must say where node 0 can be reached.")
     forced = switched_on("FORCE_TORCHRUN") or "RDZV_ID" in os.environ
     needs_group = hardware.engine == "deepspeed" or hardware.offload == "cpu"
-    return layout if layout.count > 1 or forced or needs_group else None
+    if not (layout.count > 1 or forced or needs_group):
+        return None
+    if sys.platform == "win32":
+        raise ConfigError(
+            "On Windows seetune runs as one process, without DeepSpeed or offload. Set the variable NPROC_PER_NODE to "
+            "1 and remove those keys, or run it under WSL."
+        )
+    return layout

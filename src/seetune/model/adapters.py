@@ -17,6 +17,8 @@ from transformers.core_model_loading import WeightRenaming, apply_renamings
 
 from seetune.config.schema import ModelSettings, TuningSettings
 from seetune.core.errors import ConfigError
+from seetune.core.hubs import model_source
+from seetune.core.outside_code import preload_bitsandbytes
 from seetune.core.protocols import Family
 from seetune.model.experts import expert_banks
 
@@ -57,9 +59,10 @@ class StoredAdapter:
 def read_adapter(name: str, settings: ModelSettings) -> StoredAdapter:
     name = str(Path(name).expanduser())
     hub = {"subfolder": settings.adapter_folder, "cache_dir": settings.cache_dir, "token": settings.hf_hub_token}
+    source = model_source(name, settings.cache_dir, settings.ms_hub_token, "main", with_weights=True)
     try:
-        config = PeftConfig.from_pretrained(name, **hub)
-        tensors = load_peft_weights(name, device="cpu", **hub)
+        config = PeftConfig.from_pretrained(source, **hub)
+        tensors = load_peft_weights(source, device="cpu", **hub)
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise ConfigError(
             f"adapter_name_or_path: cannot load '{name}' ({error}). Name a folder with adapter_config.json and "
@@ -128,6 +131,7 @@ def attach(model: Any, config: Any, targets: list[str]) -> Any:
     if banks and not config.target_parameters:
         config.target_parameters = [f"{path}.{name}" for path, names in banks.items() for name in names]
     config.modules_to_save, config.ensure_weight_tying, config.inference_mode = None, False, False
+    preload_bitsandbytes()
     handle = get_peft_model(model, config)
     # PEFT shortens the paths, and would take a short `gate_proj` for the routed experts' when it loads them again.
     handle.peft_config["default"].target_modules = linears

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from seetune.core.device import is_gpu
 from seetune.core.files import writing
 
 MLP_PIECES = 8
@@ -31,7 +32,7 @@ def _in_pieces(mlp: Callable[[Tensor], Tensor], draws: bool, hidden: Tensor) -> 
     return torch.cat([run(piece) for piece in hidden.flatten(0, -2).chunk(MLP_PIECES)]).view_as(hidden)
 
 
-def spill_inputs(blocks: Iterable[nn.Module], device_type: str, folder: Path) -> None:
+def spill_inputs(blocks: Iterable[nn.Module], device: torch.device, folder: Path) -> None:
     """A recomputed layer's input waits off the device: a GPU's in host memory, and a CPU's in a file without a name."""
 
     def to_file(tensor: Tensor) -> IO[bytes]:
@@ -46,7 +47,7 @@ def spill_inputs(blocks: Iterable[nn.Module], device_type: str, folder: Path) ->
             return torch.load(file)
 
     def recomputed(layer: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        with save_on_cpu(pin_memory=True) if device_type == "cuda" else saved_tensors_hooks(to_file, from_file):
+        with save_on_cpu(pin_memory=True) if is_gpu(device) else saved_tensors_hooks(to_file, from_file):
             return checkpoint(layer, *inputs, use_reentrant=False)
 
     for block in blocks:

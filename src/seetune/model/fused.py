@@ -1,13 +1,19 @@
-"""Stock norms and attention modules with the same weights and results, in fewer passes over their tensors.
+"""Stock modules with the same weights and results, in fewer passes over their tensors.
 
-A compiler fuses these itself, so under one the stock code runs.
+`self_check.py` compares each with its stock form at the start of a run. A compiler fuses them itself, so under one the
+stock code runs.
 """
 
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from peft.tuners.lora import Linear as PeftLinear
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import AttentionInterface
 
 from seetune.core.batch import Segments
@@ -42,19 +48,20 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotated(heads, cos, sin, 1)
+        first, second = sin.chunk(2, dim=-1)
+        return _rotated(heads, cos, first, second, 1)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotated(upstreams[0], cos, sin, -1), None, None
+        first, second = sin.chunk(2, dim=-1)
+        return _rotated(upstreams[0], cos, second, first, -1), None, None
 
 
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    """Both halves of `sin` are the same."""
+def _rotated(heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int) -> Tensor:
     rotated, half = heads * cos, heads.shape[-1] // 2
-    rotated[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-direction)
-    rotated[..., half:].addcmul_(heads[..., :half], sin[..., :half], value=direction)
+    rotated[..., :half].addcmul_(heads[..., half:], first_sin, value=-direction)
+    rotated[..., half:].addcmul_(heads[..., :half], second_sin, value=direction)
     return rotated.to(heads.dtype)
 
 
@@ -89,29 +96,93 @@ def _tower_attention(
     return self.proj(_attend(self, query, key, value, position_embeddings, segments))
 
 
+def _patch_projection(self: Any, patches: Tensor) -> Tensor:
+    """The convolution of whole patches as the matrix product that it is. Some torch releases run it 10 times slower."""
+    return linear(patches.flatten(1), self.weight.flatten(1), self.bias)[..., None, None, None]
+
+
+def _lora(self: Any, x: Tensor) -> Tensor:
+    """The sum in place. PEFT makes three more tensors of the output's size, which takes longer than the products."""
+    rows = x.flatten(0, -2)
+    output = self.base_layer(rows)
+    narrow = linear(self.lora_dropout.default(rows), self.lora_A.default.weight)
+    # Autocast passes over operations in place. In this layout, a CPU computes the gradients up to four times as fast.
+    up = self.lora_B.default.weight.T.to(output.dtype, memory_format=torch.contiguous_format, copy=True)
+    return output.addmm_(narrow, up, alpha=self.scaling["default"]).unflatten(0, x.shape[:-1])
+
+
+Example = tuple[Tensor, dict[str, Any]]
+"""A module's input on the CPU, and its other arguments on the device."""
+_LENGTHS = 9, 7
+
+
+def _norm_example(module: Any, random: torch.Generator, _: torch.device) -> Example:
+    sizes = torch.logspace(-3, 1, 16)[:, None]  # epsilon shows only in small rows
+    return sizes * torch.randn(len(sizes), len(module.weight), generator=random), {}
+
+
+def _attention_example(module: Any, random: torch.Generator, device: torch.device) -> Example:
+    tokens, in_tower = sum(_LENGTHS), hasattr(module, "qkv")
+    rows = (tokens,) if in_tower else (1, tokens)
+    hidden = 3 * torch.randn(*rows, (module.qkv if in_tower else module.q_proj).in_features, generator=random)
+    rotary = tuple(torch.randn(*rows, module.head_dim, generator=random).to(device) for _ in range(2))
+    options = {"position_embeddings": rotary, "segments": Segments.of(_LENGTHS).to(device)}
+    return hidden, options | ({"cu_seqlens": np.array([0, tokens])} if in_tower else {"attention_mask": None})
+
+
+def _patch_example(module: Any, random: torch.Generator, _: torch.device) -> Example:
+    return torch.randn(4, module.in_channels, *module.kernel_size, generator=random), {}
+
+
+def _lora_example(module: Any, random: torch.Generator, _: torch.device) -> Example:
+    return torch.randn(2, 8, module.in_features, generator=random), {}
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A forward method of ours for a stock class."""
+
+    forward: Callable[..., Any]
+    example: Callable[[Any, torch.Generator, torch.device], Example]
+    needs_segments: bool = False
+    """Generation has a cache instead, and gets the stock method."""
+
+
 _TEXT = "Qwen2", "Llama", "Qwen2VL", "Qwen2_5_VL", "Qwen3VLText", "Qwen3VLMoeText"
 _TOWERS = "", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe"
-FORWARDS: dict[str, Any] = {
-    **{f"{name}RMSNorm": _norm for name in (*_TEXT, "DeepseekV3")},
-    **{f"{name}Attention": _text_attention for name in _TEXT},
-    **{f"{name}VisionAttention": _tower_attention for name in _TOWERS},
+REPLACEMENTS = {
+    **{f"{name}RMSNorm": Replacement(_norm, _norm_example) for name in (*_TEXT, "DeepseekV3")},
+    **{f"{name}Attention": Replacement(_text_attention, _attention_example, True) for name in _TEXT},
+    **{f"{name}VisionAttention": Replacement(_tower_attention, _attention_example, True) for name in _TOWERS},
+    "Conv3d": Replacement(_patch_projection, _patch_example),
 }
 """By the name of the stock class. Others with like names compute something else, such as Qwen3.5's norm."""
+LORA = Replacement(_lora, _lora_example)
+
+
+def replacement_for(module: Any) -> Replacement | None:
+    if type(module) is PeftLinear:
+        return LORA if not module.lora_variant and type(module.base_layer) is nn.Linear else None
+    return REPLACEMENTS.get(type(module).__name__)
+
+
+def adapter_layers(blocks: Iterable[nn.Module]) -> list[nn.Module]:
+    """Only those in layers that engines gather whole, since ours uses its submodules' weights without calling them."""
+    return [module for block in blocks for module in block.modules() if type(module) is PeftLinear]
 
 
 @cache
-def _fused_class(stock: Any) -> type[nn.Module]:
-    fused = FORWARDS[stock.__name__]
-
+def _fused_class(stock: Any, replacement: Replacement) -> type[nn.Module]:
     def forward(self: nn.Module, *arguments: Any, **options: Any) -> Any:
-        packed = fused is _norm or "segments" in options  # generation has a cache instead
-        return (fused if packed and not torch.compiler.is_compiling() else stock.forward)(self, *arguments, **options)
+        applies = ("segments" in options or not replacement.needs_segments) and not torch.compiler.is_compiling()
+        return (replacement.forward if applies else stock.forward)(self, *arguments, **options)
 
     return type(f"Fused{stock.__name__}", (stock,), {"forward": forward})
 
 
-def fuse(model: nn.Module) -> None:
+def fuse(model: nn.Module, blocks: Iterable[nn.Module], unsound: Collection[type]) -> None:
+    """Modules of the `unsound` classes stay as they are."""
     module: Any
-    for module in model.modules():
-        if type(module).__name__ in FORWARDS:
-            module.__class__ = _fused_class(module.__class__)
+    for module in [*(one for one in model.modules() if type(one) is not PeftLinear), *adapter_layers(blocks)]:
+        if type(module) not in unsound and (replacement := replacement_for(module)):
+            module.__class__ = _fused_class(module.__class__, replacement)

@@ -1,6 +1,7 @@
 """The forward pass: a packed batch in, the log-probabilities of its targets out."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from seetune.core.batch import Batch, Prediction
+from seetune.core.device import CPU
 from seetune.core.protocols import Family
 from seetune.model import attention, experts
+from seetune.model.float16 import widen_vision
 from seetune.model.frugal import spill_inputs, split_mlps
 from seetune.model.fused import fuse
 from seetune.model.head import CHUNK_LOGITS, score_targets, target_log_probs
-from seetune.model.lora import add_in_place
 from seetune.model.precision import Precision
 
 
@@ -22,11 +24,20 @@ def blocks_of(stock: nn.Module, family: Family) -> list[nn.Module]:
     return [*family.tower_layers(stock), *family.language_layers(stock)]
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """What has passed the checks at the start of a run."""
+
+    attention: str
+    unsound: frozenset[type] = frozenset()
+    """The stock classes that are not to be replaced."""
+
+
 class PackedModel(nn.Module):
     """The module that engines wrap. Its collectives never depend on the data, so ranks cannot diverge."""
 
     def __init__(
-        self, stock: Any, family: Family, precision: Precision, kernel: str, balance_weight: float = 0
+        self, stock: Any, family: Family, precision: Precision, kernels: Kernels, balance_weight: float = 0
     ) -> None:
         super().__init__()
         self.stock = stock
@@ -34,20 +45,20 @@ class PackedModel(nn.Module):
         self.compute_dtype, self.master_dtype = precision.compute, precision.master
         parts = {family.part_of(name) for name in self.trained()}
         self.always_see, self._projector_trains = bool(parts - {"language"}), "projector" in parts
-        self.chunk_logits, self.device_type = CHUNK_LOGITS, "cpu"
+        self.chunk_logits, self.device = CHUNK_LOGITS, CPU
         self.collect: Callable[[Batch, list[Tensor]], None] | None = None
         """Takes what the frozen parts made of each of a batch's fresh media."""
         self._balance_weight, self._routers = balance_weight, experts.routers(stock) if balance_weight else []
         self._compiled = False
-        self.use_kernel(kernel)
+        self.use_kernel(kernels.attention)
         for module in stock.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 # PEFT would cast each adapter's input up to float32, only for autocast to cast it down again.
                 module.cast_input_dtype_enabled = False
+        if precision.compute == torch.float16:
+            widen_vision(stock, family)
         if family.known:
-            fuse(stock)
-            for block in self.blocks():
-                add_in_place(block)
+            fuse(stock, self.blocks(), kernels.unsound)
         self.train()  # transformers loads models for inference, in which no layer is recomputed
 
     def use_kernel(self, kernel: str) -> None:
@@ -55,7 +66,7 @@ class PackedModel(nn.Module):
         if self.family.known:
             self.stock.set_attn_implementation(attention.implementation(kernel, self._compiled))
         else:
-            self.stock.set_attn_implementation(attention.stock_implementation(self.stock, kernel))
+            self.stock.set_attn_implementation(attention.stock_implementation(self.stock, kernel, for_training=True))
 
     def recompute(self, layers: Collection[int], spill_to: Path | None = None) -> None:
         """With a folder, it is frugal too."""
@@ -67,7 +78,7 @@ class PackedModel(nn.Module):
             block.gradient_checkpointing = number in layers  # type: ignore[assignment]
         if spill_to:
             split_mlps(self.blocks(), True)
-            spill_inputs(self.blocks(), self.device_type, spill_to)
+            spill_inputs(self.blocks(), self.device, spill_to)
 
     def compile_layers(self) -> None:
         """Each module directly inside a layer, so that the engines' hooks and recomputing stay outside."""
@@ -99,7 +110,7 @@ class PackedModel(nn.Module):
         return self.stock.get_output_embeddings().weight
 
     def place(self, module: nn.Module, device: torch.device) -> None:
-        self.device_type = device.type
+        self.device = device
         for parameter in module.parameters():
             # A sharded or quantized one is placed already.
             if type(parameter) is nn.Parameter and parameter.is_floating_point() and not hasattr(parameter, "ds_id"):
@@ -113,7 +124,7 @@ class PackedModel(nn.Module):
     def forward(self, batch: Batch | Callable[[Any], Tensor]) -> Any:
         """Work on the stock model comes through here too, since this is where engines gather the weights."""
         lowered = self.compute_dtype != torch.float32
-        with torch.autocast(self.device_type, self.compute_dtype, enabled=lowered, cache_enabled=False):
+        with torch.autocast(self.device.type, self.compute_dtype, enabled=lowered, cache_enabled=False):
             if not isinstance(batch, Batch):
                 return self._with_stock_attention(batch)
             with experts.recording(self._routers) as routings:
@@ -125,7 +136,7 @@ class PackedModel(nn.Module):
         return Prediction(log_probs, self._balance_weight * balance, hits)
 
     def _with_stock_attention(self, work: Callable[[Any], Tensor]) -> Tensor:
-        self.stock.set_attn_implementation(attention.stock_implementation(self.stock, self.kernel))
+        self.stock.set_attn_implementation(attention.stock_implementation(self.stock, self.kernel, for_training=False))
         try:
             return work(self.stock)
         finally:

@@ -1,10 +1,13 @@
 """The types that a run computes in and keeps its trained weights in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from seetune.config.schema import HardwareSettings
+from seetune.core.device import DeviceSpec
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 
@@ -20,6 +23,16 @@ class Precision:
         return name if self.compute == self.master else f"{name} with float32 master weights"
 
 
+def precision_keys(
+    hardware: HardwareSettings, device: DeviceSpec, resumed: Mapping[str, Any] | None = None
+) -> dict[str, bool]:
+    """`bf16` and `fp16` with nothing left unset. A run that goes on keeps the values in `resumed`, on any device."""
+    if hardware.names_precision:
+        return {"bf16": bool(hardware.bf16), "fp16": bool(hardware.fp16)}
+    unnamed = resumed or {"bf16": device.is_gpu and device.has_bf16, "fp16": device.is_gpu and not device.has_bf16}
+    return {"bf16": unnamed["bf16"], "fp16": unnamed["fp16"] and hardware.fp16 is None}
+
+
 def asked_precision(hardware: HardwareSettings) -> Precision:
     compute = (
         torch.float16 if hardware.fp16 else torch.bfloat16 if hardware.bf16 or hardware.pure_bf16 else torch.float32
@@ -27,22 +40,28 @@ def asked_precision(hardware: HardwareSettings) -> Precision:
     return Precision(compute, torch.bfloat16 if hardware.pure_bf16 else torch.float32)
 
 
-def choose_precision(hardware: HardwareSettings, device: torch.device, report: Reporter) -> Precision:
-    if hardware.fp16:
-        return asked_precision(hardware)
-    if not (hardware.bf16 or hardware.pure_bf16):
-        if device.type == "cuda":
-            report(Note("Computing in float32. bf16: true is several times faster and needs less memory."))
-        return Precision(torch.float32)
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        raise ConfigError(f"bf16: the {torch.cuda.get_device_name(device)} has no bfloat16. Use fp16: true instead.")
-    if device.type == "cpu" and not cpu_has_bf16():
-        report(Note("bf16: this CPU has no fast bfloat16, so the run computes in float32."))
-        return Precision(torch.float32)
-    return asked_precision(hardware)
+def training_precision(hardware: HardwareSettings, device: DeviceSpec, report: Reporter) -> Precision:
+    precision = asked_precision(hardware.model_copy(update=precision_keys(hardware, device)))
+    if device.is_gpu and precision.compute == torch.float32:
+        report(Note("Computing in float32. On a GPU, half precision is several times faster and needs less memory."))
+    if device.is_gpu and precision.compute == torch.bfloat16 and not device.has_bf16:
+        key = "pure_bf16" if hardware.pure_bf16 else "bf16"
+        raise ConfigError(f"{key}: the {device.name} has no bfloat16. Replace that key with fp16: true.")
+    return nearest_precision(precision, device, report)
 
 
-def cpu_has_bf16() -> bool:
-    # Older releases of torch cannot tell, and float32 is never wrong.
-    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+def nearest_precision(wanted: Precision, device: DeviceSpec, report: Reporter) -> Precision:
+    if wanted.compute != torch.bfloat16 or device.has_bf16:
+        return wanted
+    if device.is_gpu:
+        report(Note(f"The {device.name} has no bfloat16, so the model runs in float16."))
+        return Precision(torch.float16)
+    report(Note("bf16: this CPU has no fast bfloat16, so the run computes in float32."))
+    return Precision(torch.float32)
+
+
+def half_precision_advice(compute: torch.dtype) -> str:
+    """A sentence with a leading space for values that are not finite, or nothing if the type is not to blame."""
+    if compute != torch.float16:
+        return ""
+    return " float16 may overflow: use bf16: true if the GPU has it, and else bf16: false, for float32, without fp16."

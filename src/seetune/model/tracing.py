@@ -22,7 +22,7 @@ from seetune.model import adapters
 from seetune.model.frugal import split_mlps
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import Blueprint
-from seetune.model.packed import PackedModel, blocks_of
+from seetune.model.packed import Kernels, PackedModel, blocks_of
 from seetune.model.precision import Precision
 
 BYTES_PER_LOGIT = 8
@@ -124,7 +124,7 @@ class Tracer:
             parameter.requires_grad_(adapters.is_adapter_weight(name) or name in blueprint.selection.full)
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self._make_fake(stock, precision)
-        self._model = PackedModel(stock, family, precision, kernel, config.optimizer.moe_aux_loss_coef)
+        self._model = PackedModel(stock, family, precision, Kernels(kernel), config.optimizer.moe_aux_loss_coef)
 
     def _thin_out(self, stock: Any, family: Family, blueprint: Blueprint) -> list[int]:
         """For each layer, the number of the one that runs in its place."""

@@ -18,6 +18,8 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 from seetune.config.schema import ModelSettings
 from seetune.core.errors import ConfigError
 from seetune.core.files import read_json, write_json
+from seetune.core.hubs import model_source
+from seetune.core.outside_code import OWN_CODE_ONLY
 from seetune.core.protocols import Family
 
 SHARD_BYTES = 5 * 10**9
@@ -33,6 +35,9 @@ _UNREADABLE = (OSError, SafetensorError, RuntimeError, ValueError, EOFError)
 class BaseWeights:
     def __init__(self, settings: ModelSettings, family: Family) -> None:
         self._family, self._hub = family, settings.hub_options
+        # ModelScope adds the weights to the folder that the family was read from.
+        access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+        model_source(settings.model_name_or_path, *access, with_weights=True)
         try:
             headers = {file: load_state_dict(file, map_location="meta") for file in self._files()}
         except pickle.UnpicklingError:
@@ -64,6 +69,7 @@ class BaseWeights:
                 config=copy.deepcopy(family.config),
                 dtype=dtype or max(values, key=values.__getitem__),
                 output_loading_info=True,
+                **OWN_CODE_ONLY,
                 **self._hub,
             )
         except _UNREADABLE as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from seetune.core.device import has_apple_gpu, is_gpu, spec_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.findings import Finding
@@ -30,7 +31,7 @@ def _numbers(release: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", release)[:3]))
 
 
-def known_faults() -> Iterator[Finding]:
+def known_faults(device: torch.device) -> Iterator[Finding]:
     yield Finding(
         "cuDNN attention",
         "ok",
@@ -55,16 +56,18 @@ def known_faults() -> Iterator[Finding]:
         yield Finding(
             "/dev/shm", "warning" if small else "ok", detail, "https://github.com/pytorch/tutorials/pull/2475"
         )
-    if torch.cuda.is_available():
-        lacks = not torch.cuda.is_bf16_supported(including_emulation=False)
-        detail = "this GPU has none. Use fp16: true" if lacks else "supported"
-        yield Finding("bfloat16", "warning" if lacks else "ok", detail, "torch.cuda.is_bf16_supported")
+    if is_gpu(device):
+        detail = "supported" if spec_of(device).has_bf16 else "this GPU has none, so runs compute in float16"
+        yield Finding("bfloat16", "ok", detail)
+    if has_apple_gpu():
+        yield Finding("Apple GPU", "warning", "seetune does not use it, and runs on the CPU")
 
 
 def check_machine(engine: str, ranks: int, device: torch.device, report: Reporter) -> None:
     """Those of the faults that concern this run."""
-    concerns = {"DeepSpeed": engine == "deepspeed", "Linux": ranks > 1, "/dev/shm": ranks > 1 and device.type == "cuda"}
-    for finding in known_faults():
+    concerns = {"DeepSpeed": engine == "deepspeed", "Linux": ranks > 1, "/dev/shm": ranks > 1 and is_gpu(device)}
+    concerns["Apple GPU"] = True
+    for finding in known_faults(device):
         if finding.status != "ok" and concerns.get(finding.name):
             if finding.name == "DeepSpeed":
                 raise ConfigError(f"DeepSpeed {finding.detail}, or set engine: torch.")

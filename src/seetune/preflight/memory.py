@@ -11,13 +11,14 @@ from torch import nn
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
+from seetune.core.device import DeviceSpec
 from seetune.core.events import name_rows
 from seetune.core.protocols import Family
 from seetune.core.sample import Sample
 from seetune.data.collation import blank_pixels, collate
 from seetune.engines import Sharding
 from seetune.engines.footprint import Footprint, Group, footprint
-from seetune.model.attention import SAFE
+from seetune.model.attention import fast_kernels
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import Blueprint
 from seetune.model.packed import blocks_of
@@ -26,10 +27,6 @@ from seetune.model.tracing import Trace, Tracer
 
 GB = 2**30
 SMALLEST_CHUNK_TOKENS = 16
-LARGEST_PACK = {"cuda": 16_384, "cpu": 2048}
-"""Larger ones gain nothing."""
-PASS_OVERHEAD = {"cuda": 1024, "cpu": 32}
-"""What a pass costs whatever its size, in tokens' worth of time. The GPU's figure is assumed, not measured."""
 RECOMPUTE_COST = 0.4
 """Of a layer's forward and backward pass: a half with frozen weights, and a third with trained ones."""
 VALUES_PER_FEATURE, MOST_HEADS = 6, 128
@@ -69,13 +66,13 @@ class Planner:
     precision: Precision
     sharding: Sharding
     ranks: int
-    device_type: str
+    device: DeviceSpec
     workload: Workload
 
     @property
     def kernel(self) -> str:
-        """The fast kernels all hold the same tensors."""
-        return SAFE if self.config.hardware.safe_attention else "sdpa"
+        """The fastest. The safe one holds no more than this does, and is slow to trace."""
+        return next(iter(fast_kernels(self.device, self.precision.compute)))
 
     @cached_property
     def fixed(self) -> Footprint:
@@ -134,7 +131,7 @@ class Planner:
                     else max(patches, tokens * (not self.family.known))
                 )
                 values += count * math.prod(experts) * (rows + columns) * VALUES_PER_FEATURE
-        if self.kernel == SAFE or not self.family.known:  # the scores are held too
+        if not self.family.known:  # it may hold the scores too
             values += max(tokens, patches) ** 2 * len(self._layer_paths) * MOST_HEADS
         needs = replace(self.fixed, activations=4 * values)
         recomputed = self.in_backward[: self.config.hardware.recompute_layers or 0]
@@ -171,12 +168,12 @@ class Planner:
         if given := self.config.hardware.pack_tokens:
             return [given]
         longest = self.workload.longest
-        largest = max(min(self.workload.per_rank, LARGEST_PACK[self.device_type]), longest)
+        largest = max(min(self.workload.per_rank, self.device.largest_pack), longest)
         return [*(largest >> halved for halved in range(math.ceil(math.log2(largest / longest)))), longest]
 
     def _slowness(self, pack_tokens: int, recomputed: list[int]) -> float:
         recomputing = RECOMPUTE_COST * len(recomputed) / max(len(self.in_backward), 1)
-        return (1 + recomputing) * (1 + PASS_OVERHEAD[self.device_type] / pack_tokens)
+        return (1 + recomputing) * (1 + self.device.pass_overhead / pack_tokens)
 
     def _plans(self, pack_tokens: int, last_resort: bool) -> Iterator[MemoryPlan]:
         """Fastest first. Smaller chunks of logits cost less time than a recomputed layer."""
@@ -213,7 +210,7 @@ class Planner:
     def _beside(self, batch: Batch) -> int:
         """The batch's own copy on a GPU, and a quantized layer's weights while they are unpacked."""
         sizes: list[Any] = []
-        batch.map(lambda tensor: sizes.append(tensor.nbytes * (self.device_type == "cuda")))
+        batch.map(lambda tensor: sizes.append(tensor.nbytes * self.device.is_gpu))
         skeleton: nn.Module = self.blueprint.skeleton
         unpacked = max((skeleton.get_parameter(name).numel() for name in self.blueprint.quantized.names()), default=0)
         return sum(sizes) + 2 * unpacked * self.precision.compute.itemsize

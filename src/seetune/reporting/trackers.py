@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from seetune.config.schema import RunConfig, TrackerSettings
+from seetune.config.schema import TrackerSettings
 from seetune.core.errors import did_you_mean
 from seetune.core.events import Event, Finished, Logged, Note, Planned, Reporter, Working
 
@@ -26,6 +26,8 @@ class _Run:
     name: str
     folder: Path
     config: dict[str, Any]
+    run_id: str
+    steps_done: int
 
     def project(self, variable: str) -> str:
         return self.settings.project or os.environ.get(variable) or "seetune"
@@ -34,7 +36,7 @@ class _Run:
 def _tensorboard(run: _Run) -> Client:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = SummaryWriter(str(run.folder))
+    writer = SummaryWriter(str(run.folder), purge_step=run.steps_done + 1 if run.steps_done else None)
 
     def log(values: dict[str, float], step: int) -> None:
         for name, value in values.items():
@@ -49,9 +51,18 @@ def _wandb(run: _Run) -> Client:
 
     quiet = wandb.Settings(console="off")  # else it takes over standard output
     client = wandb.init(
-        project=run.project("WANDB_PROJECT"), name=run.name, dir=run.folder, config=run.config, settings=quiet
+        project=run.project("WANDB_PROJECT"),
+        name=run.name,
+        id=os.environ.get("WANDB_RUN_ID") or run.run_id,
+        resume="allow",
+        dir=run.folder,
+        config=run.config,
+        allow_val_change=True,  # a resume may have other settings
+        settings=quiet,
     )
-    return lambda values, step: client.log(values, step), client.finish
+    # W&B drops values for a step that it has passed, and a resume repeats some. So the step is logged as a value.
+    client.define_metric("*", step_metric="train/global_step")
+    return lambda values, step: client.log(values | {"train/global_step": step}), client.finish
 
 
 def _swanlab(run: _Run) -> Client:
@@ -64,6 +75,8 @@ def _swanlab(run: _Run) -> Client:
         "workspace": settings.swanlab_workspace,
         "mode": settings.swanlab_mode,
         "config": run.config,
+        "id": os.environ.get("SWANLAB_RUN_ID") or run.run_id,
+        "resume": "allow",
     }
     client = swanlab.init(
         project=run.project("SWANLAB_PROJECT"), experiment_name=run.name, logdir=str(run.folder), **options
@@ -75,18 +88,21 @@ CLIENTS = {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}
 
 
 class Trackers:
-    def __init__(self, config: RunConfig, output: Path, report: Reporter) -> None:
-        settings, self._report = config.trackers, report
-        folder = Path(settings.logging_dir or output / "runs").expanduser()
-        self._run = _Run(settings, settings.run_name or output.resolve().name, folder, config.flat())
+    def __init__(self, settings: TrackerSettings, output: Path, report: Reporter) -> None:
+        self._settings, self._output, self._report = settings, output, report
         self._threads: dict[str, tuple[threading.Thread, queue.SimpleQueue[dict[str, Any] | None]]] = {}
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Planned):
+            settings, output = self._settings, self._output
+            folder = Path(settings.logging_dir or output / "runs").expanduser()
+            run_name = settings.run_name or output.resolve().name
+            run = _Run(settings, run_name, folder, event.settings, event.run_id, event.steps_done)
             for name in self._chosen():
                 entries: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-                self._threads[name] = threading.Thread(target=self._serve, args=(name, entries), daemon=True), entries
-                self._threads[name][0].start()
+                thread = threading.Thread(target=self._serve, args=(name, run, entries), daemon=True)
+                self._threads[name] = thread, entries
+                thread.start()
         elif isinstance(event, Logged):
             for _, entries in self._threads.values():
                 entries.put(event.entry)
@@ -104,7 +120,7 @@ class Trackers:
                 self._warn(name, f"it has not finished after {CLOSING_SECONDS} s")
 
     def _chosen(self) -> list[str]:
-        settings = self._run.settings
+        settings = self._settings
         asked = {name.lower() for name in settings.report_to} - {"none", "false"} | (
             {"swanlab"} if settings.use_swanlab else set()
         )
@@ -115,10 +131,10 @@ class Trackers:
                 self._warn(name, f"it is not installed; run `pip install {name}`")
         return [name for name in CLIENTS if {name, "all"} & asked and find_spec(name)]
 
-    def _serve(self, name: str, entries: queue.SimpleQueue[dict[str, Any] | None]) -> None:
+    def _serve(self, name: str, run: _Run, entries: queue.SimpleQueue[dict[str, Any] | None]) -> None:
         try:
-            self._run.folder.mkdir(parents=True, exist_ok=True)
-            log, finish = CLIENTS[name](self._run)
+            run.folder.mkdir(parents=True, exist_ok=True)
+            log, finish = CLIENTS[name](run)
             try:
                 while (entry := entries.get()) is not None:
                     log(_scalars(entry), entry["step"])

@@ -9,6 +9,7 @@ from typing import Any
 from seetune.core.errors import NonFiniteError, error_for
 from seetune.core.events import Logged, Note, StepDone, name_rows
 from seetune.data.features import Use
+from seetune.model.precision import half_precision_advice
 from seetune.training.evaluation import Evaluation
 from seetune.training.feed import Feed, Share
 from seetune.training.guard import Guard, Outcome
@@ -16,7 +17,7 @@ from seetune.training.saving import Saver
 from seetune.training.schedule import Calendar, Course
 from seetune.training.signals import StopRequest
 
-ADVICE = "Lower learning_rate, use bf16 rather than fp16, and look at those rows with `seetune show`."
+ADVICE = "Lower learning_rate, and look at those rows with `seetune show`."
 
 
 class Loop:
@@ -27,6 +28,7 @@ class Loop:
         self._calendar = Calendar(self.config, self.plan.steps_per_epoch, self.plan.total_steps)
         self._alarming = feed.objective.alarming_loss(guard.model.stock.config.get_text_config().vocab_size)
         self._last_uses = self.plan.last_uses()
+        self._advice = ADVICE + half_precision_advice(guard.model.compute_dtype)
         self._loss_was_high = False
         self._last_applied: Share | None = None
 
@@ -57,7 +59,7 @@ class Loop:
         out_of_patience = progress.evaluations_since_best >= (output.early_stopping_steps or math.inf)
         last = out_of_patience or step == self.plan.total_steps
         if last and progress.updates == 0:
-            raise NonFiniteError(f"No step was finite, so nothing was trained or saved. {ADVICE}")
+            raise NonFiniteError(f"No step was finite, so nothing was trained or saved. {self._advice}")
         stopped_by = max(self.feed.ranks.gather(stop.signal_number))
         saves = stopped_by or self._calendar.saves(step) or (new_best and output.load_best_model_at_end)
         if saves or last:
@@ -133,7 +135,7 @@ class Loop:
         if progress.skipped_in_a_row >= self.config.schedule.max_nonfinite_steps:
             raise NonFiniteError(
                 f"Stopped after {progress.skipped_in_a_row} non-finite steps in a row, none of them applied or saved. "
-                f"Step {progress.step} had {what}. {ADVICE}"
+                f"Step {progress.step} had {what}. {self._advice}"
             )
 
     def _evaluate(self) -> bool:

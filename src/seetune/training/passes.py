@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seetune.core.batch import Batch, Prediction
 from seetune.core.conversation import Origin
+from seetune.core.device import synchronize
 from seetune.core.events import Reporter, Working, name_rows
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Engine, Objective, Ranks, Runner
@@ -49,8 +50,7 @@ class ForwardPasses:
         for host_batch in batches:
             with self._running(phase, step, host_batch) as batch:
                 found.append((self.engine.forward(batch), replace(batch, tower_inputs={}, cached=None)))
-        if self.ranks.device.type == "cuda":  # the features must have reached the host
-            torch.cuda.synchronize()
+        synchronize(self.ranks.device)  # the features must have reached the host
         if self.ranks.count > 1:
             self.report(Working("waiting for the other ranks' loss", step))
         self.store_features(step)

@@ -34,8 +34,8 @@ def score_rows(
         found = {origin: pair for rank in passes.ranks.gather(own) for origin, pair in rank.items()}
         if broken := [origin for origin, pair in found.items() if not np.isfinite(pair).all()]:
             raise NonFiniteError(
-                f"The reference model's log-probabilities are not finite for {name_rows(broken)}. Use bf16 rather "
-                "than fp16, and look at those rows with `seetune show`."
+                f"The reference model's log-probabilities are not finite for {name_rows(broken)}. Look at those "
+                "rows with `seetune show`. If the run is in float16, try bf16: true, or bf16: false for float32."
             )
         scores |= found
         passes.report(Working("running the reference model", done=len(scores), total=len(ids)))

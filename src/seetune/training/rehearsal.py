@@ -15,7 +15,9 @@ from seetune.training.passes import Passes
 MEDIA_ROWS_TRIED = 20
 
 
-def rehearse(passes: Passes, feed: Feed, family: Family, costliest: Pack, parts: Collection[Part]) -> None:
+def rehearse(
+    passes: Passes, feed: Feed, family: Family, costliest: Pack, parts: Collection[Part], loss_scale: float
+) -> None:
     """It leaves no trace: its step is closed, and each real step seeds its own dropout."""
     # Another objective may have no gradient on sound rows, such as a hinge that they satisfy.
     corpus, passes = feed.corpus, replace(passes, objective=Supervised("token"))
@@ -31,9 +33,9 @@ def rehearse(passes: Passes, feed: Feed, family: Family, costliest: Pack, parts:
         if any(passes.ranks.gather(batches[0].fresh)):
             break
     batches += load(costliest)
-    passes.accumulate("rehearsing", None, batches, divisor=max(sum(len(b.targets) for b in batches), 1), loss_scale=1)
+    passes.accumulate("rehearsing", None, batches, max(sum(len(b.targets) for b in batches), 1), loss_scale)
     sizes = passes.engine.gradient_sizes()
-    passes.engine.step(rate_factor=0, loss_scale=1, allowed=False)
+    passes.engine.step(rate_factor=0, loss_scale=loss_scale, allowed=False)
 
     trained = passes.engine.shapes.keys()
     if stray := sorted(sizes.keys() - trained):

@@ -68,8 +68,10 @@ def checkpoint_folders(output: Path) -> list[Path]:
     return sorted(named, key=lambda path: int(path.name.split("-")[1]))
 
 
-def find_checkpoint(config: RunConfig, output: Path, now: dict[str, Any], report: Reporter) -> Checkpoint | None:
+def find_checkpoint(config: RunConfig, output: Path, report: Reporter) -> Checkpoint | None:
     settings = config.output
+    if not settings.do_train:
+        return None
     if settings.resume_from_checkpoint:
         checkpoint = read_checkpoint(Path(settings.resume_from_checkpoint).expanduser())
         if checkpoint is None:
@@ -77,19 +79,21 @@ def find_checkpoint(config: RunConfig, output: Path, now: dict[str, Any], report
                 f"resume_from_checkpoint: {settings.resume_from_checkpoint} is not a whole checkpoint of seetune's. "
                 "To start from its weights alone, name it as model_name_or_path or adapter_name_or_path."
             )
-    elif settings.overwrite_output_dir or (checkpoint := _newest(output, report)) is None:
-        return None
+        return checkpoint
+    return None if settings.overwrite_output_dir else _newest(output, report)
+
+
+def check_resumable(checkpoint: Checkpoint, config: RunConfig, now: dict[str, Any], report: Reporter) -> None:
     fresh = "set overwrite_output_dir: true or another output_dir to start again"
     if not checkpoint.pieces:
         raise ConfigError(f"{checkpoint.folder} was saved with save_only_model, so it cannot be resumed; {fresh}.")
     if changed := differences(checkpoint.identity, now, "then", "now"):
-        if not settings.force_resume:
+        if not config.output.force_resume:
             raise ConfigError(
                 f"{checkpoint.folder} is from a run with other settings:\n{changed}\n"
                 f"Set force_resume: true to go on with the new ones, or {fresh}."
             )
         report(Note(f"force_resume: going on with changed settings:\n{changed}", warning=True))
-    return checkpoint
 
 
 def _newest(output: Path, report: Reporter) -> Checkpoint | None:

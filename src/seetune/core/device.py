@@ -1,0 +1,222 @@
+"""All that differs between a CPU and a CUDA device. No other module asks torch which of them it has."""
+
+import ctypes
+import os
+import platform
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from torch import Tensor
+
+from seetune.core.errors import ConfigError
+from seetune.core.hubs import switched_on
+
+T = TypeVar("T")
+CPU = torch.device("cpu")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_IN_HEAP, _NEVER = 32 * 2**20, -1
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    """What a plan needs to know of a device. It can describe one that is not in this machine."""
+
+    name: str
+    is_gpu: bool
+    has_bf16: bool
+    """In hardware. Emulated, it is slower than float32."""
+    has_flash_attention: bool
+    usable_share: float
+    """Of its memory. The rest is for fragmentation and workspaces or, on a host, for all that is no tensor."""
+    largest_pack: int
+    """In tokens. Larger packs gain nothing."""
+    pass_overhead: int
+    """What a pass costs whatever its size, in tokens' worth of time. The GPU's figure is assumed, not measured."""
+
+
+MODERN_GPU = DeviceSpec("GPU", True, True, True, usable_share=0.85, largest_pack=16_384, pass_overhead=1024)
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def spec_of(device: torch.device) -> DeviceSpec:
+    if is_gpu(device):
+        return replace(
+            MODERN_GPU,
+            name=torch.cuda.get_device_name(device),
+            has_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
+            has_flash_attention=torch.cuda.get_device_capability(device) >= (8, 0),
+        )
+    # Older releases of torch cannot tell, and float32 is never wrong.
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return DeviceSpec("CPU", False, has_bf16, False, usable_share=0.6, largest_pack=2048, pass_overhead=32)
+
+
+def gpu_count() -> int:
+    """The CUDA devices that torch can reach. With too old a driver, it still counts the ones that it cannot."""
+    return torch.accelerator.device_count() if torch.cuda.is_available() else 0
+
+
+def gpu_names() -> list[str]:
+    cards = map(torch.cuda.get_device_properties, range(gpu_count()))
+    return [f"{card.name}, {card.total_memory / 2**30:.0f} GB" for card in cards]
+
+
+def has_apple_gpu() -> bool:
+    return torch.backends.mps.is_available()
+
+
+def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.device:
+    """The device that this process computes on. Raises `ConfigError` if there is a GPU and torch cannot use it."""
+    if not use_cpu:
+        refuse_unreachable_gpus()
+    if use_cpu or not gpu_count():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        return CPU
+    if index >= gpu_count():
+        raise ConfigError(f"NPROC_PER_NODE is above this node's {gpu_count()} visible GPUs. Lower it.")
+    # Packs differ in size from step to step, which would fragment fixed segments. torch reads this at its first use.
+    if switched_on("OPTIM_TORCH", default="1") and sys.platform == "linux" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    device = torch.device("cuda", index)
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()  # a build without kernels for this card fails only now
+    except RuntimeError as error:
+        raise _unusable(_listed_gpus(), str(error).splitlines()[0]) from None
+    torch.backends.cuda.enable_cudnn_sdp(False)  # its backward pass has returned NaN for finite inputs
+    _use_built_kernels_only()
+    if tf32:
+        torch.set_float32_matmul_precision("high")
+    return device
+
+
+def _use_built_kernels_only() -> None:
+    """From 2.14 on, torch compiles some operations at their first use, which needs a C compiler."""
+    if native := getattr(torch.backends, "python_native", None):
+        for language in native.available_dsls:
+            getattr(native, language).disable()
+
+
+def refuse_unreachable_gpus() -> None:
+    """Else the run would go to the CPU and take a hundred times as long."""
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return
+    cards = _listed_gpus()
+    if cards or torch.cuda.device_count():
+        raise _unusable(cards, str(said[0].message).partition(". ")[0] if said else "CUDA does not start")
+
+
+def _listed_gpus() -> list[list[str]]:
+    """Each card's name and driver version, by the driver's own tool. A torch for the CPU alone sees neither."""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [line.rsplit(", ", 1) for line in listing.splitlines() if ", " in line]
+
+
+def _unusable(cards: list[list[str]], cause: str) -> ConfigError:
+    card = "the {} (driver {})".format(*cards[0]) if cards else "this machine's GPU"
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+    return ConfigError(
+        f"torch {torch.__version__}, {build}, cannot use {card}: {cause}. CUDA 13 needs driver 580 or later and a "
+        "card from the T4 on. For an older driver or card, install the build for CUDA 12: `pip install "
+        "--force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126`. For a newer one, "
+        "write cu130 there. To run on the CPU, set use_cpu: true."
+    )
+
+
+def collective_backend(device: torch.device) -> str:
+    return "nccl" if is_gpu(device) else "gloo"
+
+
+def synchronize(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.synchronize(device)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def upload(held: T, for_each: Callable[[T, Callable[[Tensor], Any]], T], device: torch.device) -> T:
+    """A GPU fetches the tensors of `held` on a stream of its own, while it still computes with the ones before."""
+    if not is_gpu(device):
+        return held
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        moved = for_each(held, lambda tensor: tensor.to(device, non_blocking=True))
+    computing.wait_stream(copying)
+    for_each(moved, lambda tensor: tensor.record_stream(computing))  # or the next copy could take its memory too early
+    return moved
+
+
+def usable_bytes(device: torch.device) -> float:
+    share = spec_of(device).usable_share
+    if is_gpu(device):
+        return share * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+    # The total, not what is free, so that a resumed run is planned as before.
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    return share * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def allocated_bytes(device: torch.device) -> int | None:
+    """None on a host, which keeps no count of its tensors."""
+    return torch.cuda.memory_allocated(device) if is_gpu(device) else None
+
+
+def peak_during(work: Callable[[], Any], device: torch.device) -> int:
+    """The most bytes of tensors at one time, beyond those that were there before."""
+    if (before := allocated_bytes(device)) is not None:
+        torch.cuda.reset_peak_memory_stats(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        torch._C._autograd._enable_record_function(False)  # allocations are wanted, and operations only take time
+        try:
+            work()
+        finally:
+            torch._C._autograd._enable_record_function(True)
+    assert profile.kineto_results is not None
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return max(accumulate((size for _, size in changes), initial=0))
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def heap_kept(device: torch.device) -> Iterator[None]:
+    """glibc would hand a step's activations back to the system, and fault each page in again in the next step."""
+    if is_gpu(device) or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP)
+    libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_IN_HEAP)  # where its own adjustment ends

@@ -1,0 +1,50 @@
+"""The vision side in float16, whose largest value is 65,504.
+
+Vision encoders build up a few very large values, and Qwen2.5-VL's passes that limit in its last layer on large images.
+Clamping would change the model. So the sum that runs through the layers, the last layer and the projector are computed
+in float32. The weights stay in float16, so no engine sees a difference.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm, linear
+
+from seetune.core.protocols import Family
+
+
+def _wide(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.float() for tensor in tensors]
+
+
+class Float32Linear(nn.Linear):
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return linear(*_wide(hidden, self.weight, self.bias))
+
+
+class Float32LayerNorm(nn.LayerNorm):
+    """Autocast does this by itself on a GPU, but not on a CPU."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        weight, bias = _wide(self.weight, self.bias)
+        return layer_norm(hidden.float(), self.normalized_shape, weight, bias, self.eps)
+
+
+def _with_float32_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inputs[0].float(), *inputs[1:]
+
+
+def widen_vision(model: nn.Module, family: Family) -> None:
+    layers = list(family.tower_layers(model))
+    for layer in layers:
+        layer.register_forward_pre_hook(_with_float32_input)
+    in_last_layer = set(layers[-1].modules()) if layers else set()
+    module: Any
+    for path, module in model.named_modules():
+        part = family.part_of(path)
+        if type(module) is nn.LayerNorm and part != "language":
+            module.__class__ = Float32LayerNorm
+        elif type(module) is nn.Linear and (part == "projector" or module in in_last_layer):
+            module.__class__ = Float32Linear

@@ -1,0 +1,125 @@
+"""The checks at the start of a run: each fast kernel and each replaced module against its plain form, on the device.
+
+A new release of torch, transformers or PEFT can change what one of them computes without changing a name.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seetune.core.batch import Segments
+from seetune.core.device import CPU, is_gpu
+from seetune.core.events import Note, Reporter
+from seetune.model import attention, fused
+from seetune.model.attention import SAFE, Kernel
+from seetune.model.safe_attention import textbook
+
+Comparison = Callable[[torch.device, torch.dtype], float]
+"""Returns the worst relative error."""
+
+
+def _tolerance(device: torch.device, dtype: torch.dtype) -> float:
+    """Far above rounding, a GPU's TensorFloat-32 included, and far below any leak across a border."""
+    if dtype != torch.float32:
+        return 3e-2
+    return 5e-3 if is_gpu(device) else 1e-4
+
+
+def _with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device, output.dtype)
+    return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
+
+
+def _worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
+    pairs = [(one.to(other.device).float(), other.float()) for one, other in zip(got, wanted, strict=True)]
+    return float(torch.stack([(one - other).norm() / other.norm() for one, other in pairs]).max())
+
+
+def _fault(compare: Comparison, device: torch.device, dtype: torch.dtype, other: str) -> str:
+    try:
+        error = compare(device, dtype)
+    except Exception as failure:  # a kernel's compiler, for one, raises errors of its own
+        return f"does not run here ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
+    return "" if error <= _tolerance(device, dtype) else f"differs from the {other} one (relative error {error:.1e})"
+
+
+def kernel_error(kernel: Kernel, widths: Iterable[int], device: torch.device, dtype: torch.dtype) -> float:
+    """Over the output and the three gradients. The formula runs on the CPU, so it shares no fault with the kernel."""
+    random = torch.Generator().manual_seed(0)
+    segments = Segments.of([192, 1, 64, 64, 37, 21], [192, 1, 64, 64, 50, 150])
+    got, wanted = [], []
+    for width in widths:
+        for causal, key_heads in ((True, 2), (False, 4)):
+            own, shared = (sum(segments.lengths), 4, width), (sum(segments.key_lengths), key_heads, width)
+            drawn = [torch.randn(shape, generator=random).to(dtype) for shape in (own, shared, shared)]
+            query, key, value = inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in drawn]
+            got += _with_gradients(kernel(query, key, value, segments.to(device), causal, width**-0.5, 0.0), inputs)
+            inputs = [tensor.float().requires_grad_() for tensor in drawn]
+            runs = attention.by_length(segments, *inputs)
+            outputs = [textbook(q, k, v, None, causal, width**-0.5, 0.0) for q, k, v in runs]
+            wanted += _with_gradients(attention.joined(outputs), inputs)
+    return _worst_error(got, wanted)
+
+
+def kernel_fault(kernel: Kernel, widths: Iterable[int], device: torch.device, dtype: torch.dtype) -> str:
+    return _fault(partial(kernel_error, kernel, widths), device, dtype, "plain")
+
+
+def first_sound_kernel(
+    candidates: dict[str, Kernel], widths: set[int], device: torch.device, dtype: torch.dtype, report: Reporter
+) -> str:
+    for name, kernel in candidates.items():
+        if not (fault := kernel_fault(kernel, widths, device, dtype)):
+            return name
+        report(Note(f"The {name} attention kernel {fault}, so a slower one is used.", warning=True))
+    return SAFE
+
+
+def head_widths(model: nn.Module) -> set[int]:
+    attentions = [vars(module) for module in model.modules() if hasattr(module, "is_causal")]
+    return {fields.get("qk_head_dim") or fields["head_dim"] for fields in attentions}
+
+
+def _module_error(module: nn.Module, device: torch.device, dtype: torch.dtype) -> float:
+    """Over the output and all gradients, on a copy with drawn weights: a new adapter's zeros would hide any fault."""
+    random = torch.Generator().manual_seed(0)
+    twin: Any = copy.deepcopy(module).to_empty(device=CPU).eval()
+    for parameter in twin.parameters():
+        spread = parameter[0].numel() ** -0.5
+        parameter.data = torch.empty(parameter.shape).uniform_(-spread, spread, generator=random)
+    twin.to(device, dtype).requires_grad_()
+    if hasattr(twin, "config"):
+        twin.config._attn_implementation = attention.implementation(SAFE, compiled=False)
+    replacement = fused.replacement_for(twin)
+    assert replacement is not None
+    hidden, options = replacement.example(twin, random, device)
+    hidden = hidden.to(device, dtype).requires_grad_()
+    results = []
+    for forward in (replacement.forward, type(twin).forward):
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            output = forward(twin, hidden, **options)
+        results.append(
+            _with_gradients(output[0] if isinstance(output, tuple) else output, [hidden, *twin.parameters()])
+        )
+    return _worst_error(*results)
+
+
+def unsound_replacements(
+    modules: Iterable[nn.Module], device: torch.device, dtype: torch.dtype, report: Reporter
+) -> set[type]:
+    """The stock classes among these modules that must stay. The smallest module of each class stands for all."""
+    by_size = sorted(filter(fused.replacement_for, modules), key=lambda one: -sum(map(torch.numel, one.parameters())))
+    unsound: set[type] = set()
+    for stock, module in {type(module): module for module in by_size}.items():
+        # Half precision and TensorFloat-32 would hide a small change of the formula.
+        places = dict.fromkeys([(CPU, torch.float32), (device, dtype)])
+        faults = (_fault(partial(_module_error, module), *place, "stock") for place in places)
+        if fault := next(filter(None, faults), ""):
+            name = f"{stock.__module__.partition('.')[0]}'s {stock.__name__}"
+            report(Note(f"seetune's faster form of {name} {fault}, so the stock one is used.", warning=True))
+            unsound.add(stock)
+    return unsound

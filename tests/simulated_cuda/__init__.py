@@ -1,0 +1,41 @@
+"""A simulated CUDA device for tests on a CPU. It lies below torch's Python code, so every CUDA branch above it runs.
+
+    python -m pytest -p simulated_cuda -m gpu tests/test_gpu*.py     # SIMULATED_CARD names the card, by default H100
+
+Every tensor stays a CPU tensor with real values. "On the device" is a mark on its storage. A function mode shows Python
+`cuda` for marked tensors, and a dispatch mode hands the mark on and refuses mixed operands. The device counts its
+memory and the host's waits. It knows nothing of stream order, real kernels' rounding, fragmentation, NCCL or time.
+"""
+
+import os
+from importlib import import_module
+from pathlib import Path
+
+from simulated_cuda import modes, runtime
+from simulated_cuda.card import CARDS, gpu
+
+__all__ = ["CARDS", "gpu", "install"]
+
+
+def install():
+    """It lasts for the process, and for the ranks and other helpers that seetune starts from it."""
+    from seetune.core.outside_code import preload_bitsandbytes
+
+    # These ask the real driver while they are imported. bitsandbytes then keeps its kernels for the CPU.
+    import_module("torch._dynamo")
+    import_module("torch.distributed.fsdp")
+    preload_bitsandbytes()
+    gpu.become(os.environ.setdefault("SIMULATED_CARD", "H100"))
+    gpu.installed = True
+    here = Path(__file__).parent
+    paths = [str(here / "children"), str(here.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(paths)))
+    runtime.replace_cuda()
+    modes.enter()
+
+
+def pytest_load_initial_conftests():
+    import torch
+
+    torch.set_num_threads(1)  # conftest.py comes too late to say so
+    install()

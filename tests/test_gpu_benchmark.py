@@ -1,0 +1,64 @@
+"""`make bench-gpu` gives the other tools a tuned setup and the same work, in shapes that fit the card."""
+
+import pytest
+import reference
+import torch
+from cards import CUDA, become, is_modern
+from contenders import contenders
+from packed_tower import pack_tower
+from sizing import Fit, fit, needed_bytes
+from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
+from transformers.utils import generic
+from workloads import WORKLOADS
+
+pytestmark = pytest.mark.gpu
+GB = 2**30
+
+
+@pytest.mark.parametrize("card", ["RTX 4090", "T4"])
+def test_the_tuned_peers_vision_encoder_gives_the_stock_result(checkpoint, mixed_rows, monkeypatch, card):
+    become(card)
+    for module in (generic, modeling_qwen2_5_vl):  # so that they are put back afterwards
+        monkeypatch.setattr(module, "is_flash_attention_requested", module.is_flash_attention_requested)
+    folder = checkpoint("qwen2_5_vl")
+    model = reference.load(folder, dtype=torch.bfloat16 if is_modern() else torch.float16).to(CUDA)
+    inputs = reference.encode(reference.processor_of(folder), mixed_rows[2])[0].to(CUDA)
+    calls = []
+    monkeypatch.setattr(modeling_qwen2_5_vl, "eager_attention_forward", counted(calls))
+
+    def features():
+        calls.clear()
+        return model.model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output.float()
+
+    wanted = features()
+    assert len(calls) > 10
+    pack_tower(model)
+    assert (features() - wanted).norm() < 2e-2 * wanted.norm()
+    assert calls == []
+
+
+def counted(calls, eager=modeling_qwen2_5_vl.eager_attention_forward):
+    return lambda *arguments, **options: calls.append(1) or eager(*arguments, **options)
+
+
+@pytest.mark.parametrize("gigabytes", [15, 24, 40, 80])
+@pytest.mark.parametrize("name", ["mixed", "questions", "control"])
+def test_the_shapes_fit_the_card(gigabytes, name):
+    shapes = fit(WORKLOADS[name], "3B", gigabytes * GB)
+    assert needed_bytes(WORKLOADS[name], "3B", shapes.depth, shapes.rows_at_once, recompute=False) < gigabytes * GB
+    assert shapes.rows_recomputed >= shapes.rows_at_once >= (2 if (gigabytes, name) == (15, "control") else 4)
+    assert gigabytes < 80 or shapes.depth == (1 / 2 if name == "control" else 1)
+
+
+def test_the_bound_counts_the_real_models_weights():
+    assert needed_bytes(WORKLOADS["mixed"], "3B", 1, rows=0, recompute=False) == pytest.approx(2 * 3.755e9, rel=0.02)
+
+
+def test_every_tool_trains_float32_weights_in_the_cards_precision(tmp_path):
+    settings = {
+        one.tool: one.settings for one in contenders(WORKLOADS["control"], tmp_path, "m", 16, 0, "float16", Fit())
+    }
+    assert {(one["fp16"], one["bf16"]) for one in settings.values()} == {(True, False)}
+    assert {settings["plain"]["loaded_as"], settings["trl"]["loaded_as"], settings["swift"]["torch_dtype"]} == {
+        "float32"
+    }
