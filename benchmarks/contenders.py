@@ -17,7 +17,7 @@ PEERS = {
 class Contender:
     tool: str
     flags: str
-    """`shipped` and `best` count for the targets, and others are only shown."""
+    """`shipped` and `best` count for the leads, and others are only shown."""
     label: str
     settings: dict[str, Any]
 
@@ -31,8 +31,10 @@ class Contender:
         return python_with(*PEERS[self.tool][1:]) if self.tool in PEERS else sys.executable
 
 
-def contenders(workload, folder, model, rows, tokens, cuda):
-    """`rows` and `tokens` are those of one step."""
+def contenders(workload, folder, model, rows, tokens, dtype, fit):
+    """`rows` and `tokens` are those of one step. `dtype` is the name of the type to compute in, float32 on a CPU."""
+    # Every tool trains float32 weights, so the ones that train all of them load them so.
+    loaded_as = dtype if workload.lora else "float32"
     shared = {
         "num_train_epochs": workload.epochs,
         "learning_rate": 1e-5,
@@ -41,14 +43,20 @@ def contenders(workload, folder, model, rows, tokens, cuda):
         "save_strategy": "no",
         "report_to": "none",
         "logging_steps": 1,
-        "use_cpu": not cuda,
-        "bf16": cuda,
+        "use_cpu": dtype == "float32",
+        "bf16": dtype == "bfloat16",
+        "fp16": dtype == "float16",
     }
-    one_by_one = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": rows}
-    at_once = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 1}
+
+    def in_batches(size):
+        return {"per_device_train_batch_size": size, "gradient_accumulation_steps": rows // size}
+
+    one_by_one, at_once = in_batches(1), in_batches(fit.rows_recomputed or rows)
     # Padding costs little where the lengths are alike.
     alike = max(r.question for r in workload.step) < 20
-    best, best_label = (at_once, "one batch, no recompute") if alike else (one_by_one, "no recompute")
+    best_rows = (fit.rows_at_once or rows) if alike else 1
+    best = in_batches(best_rows)
+    best_label = {1: "", rows: "one batch, "}.get(best_rows, f"batches of {best_rows}, ") + "no recompute"
 
     keys = shared | one_by_one | {"model_name_or_path": str(model), "dataset": "rows", "dataset_dir": str(folder)}
     keys |= {
@@ -68,7 +76,7 @@ def contenders(workload, folder, model, rows, tokens, cuda):
         lean = {"disable_gradient_checkpointing": True}
         yield Contender("llamafactory", "shipped", "as shipped", keys)
         yield Contender("llamafactory", "best", best_label, keys | best | lean)
-        if workload.has_video:
+        if workload.has_video and (fit.rows_at_once or rows) * 2 >= rows:  # its rows average half of the longest
             packed = {"neat_packing": True, "cutoff_len": tokens // 8 * 8 + 8, "preprocessing_batch_size": rows}
             yield Contender(
                 "llamafactory",
@@ -90,7 +98,7 @@ def contenders(workload, folder, model, rows, tokens, cuda):
     if not (workload.real or workload.pairs):
         swift = shared | one_by_one | {"model": str(model), "model_type": "qwen2_5_vl", "template": "qwen2_5_vl"}
         swift |= {"dataset": [str(folder / "rows.jsonl")], "dataset_shuffle": False, "train_dataloader_shuffle": False}
-        swift |= {"use_hf": True, "check_model": False, "fp16": False, "torch_dtype": "bfloat16" if cuda else "float32"}
+        swift |= {"use_hf": True, "check_model": False, "torch_dtype": loaded_as}
         swift |= {"lora_alpha": 16, "lora_dropout": 0, "max_length": 8192, "report_to": ["none"]}
         if not workload.lora:
             swift |= {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}
@@ -99,10 +107,10 @@ def contenders(workload, folder, model, rows, tokens, cuda):
         yield Contender("swift", "best", best_label, swift | best | lean)
 
     stock = shared | {"model": str(model), "dataset": str(folder / "parts.jsonl"), "lora": workload.lora}
-    stock |= {"train_sampling_strategy": "sequential"}
+    stock |= {"train_sampling_strategy": "sequential", "loaded_as": loaded_as}
     if not workload.has_video:  # its collators take no video
         yield Contender("trl", "shipped", "as shipped", stock | at_once | {"max_length": None})
         yield Contender("trl", "best", best_label, stock | best | {"max_length": None, "gradient_checkpointing": False})
     if not (workload.real or workload.pairs):
         yield Contender("plain", "shipped", "padded, recompute", stock | at_once | {"gradient_checkpointing": True})
-        yield Contender("plain", "best", best_label, stock | best)
+        yield Contender("plain", "best", best_label, stock | best | {"packed_tower": True})

@@ -123,7 +123,7 @@ def load_model(settings):
     from peft import LoraConfig
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    folder, dtype = settings.pop("model"), torch.bfloat16 if settings["bf16"] else torch.float32
+    folder, dtype = settings.pop("model"), settings.pop("loaded_as")
     layers = r".*(language_model|text_model).*\.(q|k|v|o|gate|up|down)_proj"
     lora = LoraConfig(r=8, lora_alpha=16, target_modules=layers) if settings.pop("lora") else None
     rows = [json.loads(line) for line in Path(settings.pop("dataset")).read_text().splitlines()]
@@ -155,6 +155,10 @@ def run_plain(settings, probe):
     from transformers.image_utils import load_image
 
     model, processor, lora, rows = load_model(settings)
+    if settings.pop("packed_tower", False):
+        from packed_tower import pack_tower
+
+        pack_tower(model)
 
     def collate(some):
         media = {

@@ -16,10 +16,9 @@ def lead(result, flags):
 
 
 def tables(results):
-    lines = ["| Workload | Lead, as shipped | Target | Lead, best flags | Target |", "|---|--:|--:|--:|--:|"]
+    lines = ["| Workload | Lead, as shipped | Lead, best flags |", "|---|--:|--:|"]
     for result in results:
-        shipped, best = result["targets"]
-        leads = lead(result, ("shipped",)), f"{shipped}x", lead(result, ("shipped", "best")), f"{best}x"
+        leads = lead(result, ("shipped",)), lead(result, ("shipped", "best"))
         lines.append(f"| {result['title']} | {' | '.join(leads)} |")
     for result in results:
         peak = f"{result['peak_flops'] / 1e9:,.0f} GFLOP/s"

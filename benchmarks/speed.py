@@ -22,11 +22,13 @@ import workloads
 from contenders import PEERS, contenders
 from peers import NO_TELEMETRY, is_installed
 from results import draw_chart, tables
+from sizing import Fit, fit
 
 import seetune
 from seetune.core.processes import usable_cores
 
 CUDA = torch.cuda.is_available()
+DTYPE = ("bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16") if CUDA else "float32"
 TOLERANCE = 1e-1 if CUDA else 1e-3
 """Of the relative error between two tools' gradients. Other rows, labels or positions give far more."""
 
@@ -41,7 +43,8 @@ class Trainer:
         (folder / "task.json").write_text(json.dumps(task))
         caches = dict.fromkeys(("SEETUNE_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE"), str(folder / "cache"))
         command = [contender.python, Path(__file__).with_name("probe.py"), folder]
-        environment = os.environ | NO_TELEMETRY | caches | {"HF_HUB_OFFLINE": "1"}
+        # Without USE_HUB_KERNELS, a peer on a GPU would look for kernels on the hub, which is offline.
+        environment = os.environ | NO_TELEMETRY | caches | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
         environment.setdefault("CUDA_VISIBLE_DEVICES", "0")
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
@@ -85,8 +88,8 @@ def gradient_error(ours, theirs):
 
 def matrix_peak():
     """FLOPs a second of the device, on large square matrices."""
-    side, device, dtype = (8192, "cuda", torch.bfloat16) if CUDA else (2048, "cpu", torch.float32)
-    matrix, best = torch.randn(side, side, device=device, dtype=dtype), 0
+    side, device = (8192, "cuda") if CUDA else (2048, "cpu")
+    matrix, best = torch.randn(side, side, device=device, dtype=getattr(torch, DTYPE)), 0
     for _ in range(10):
         start = time.perf_counter()
         float((matrix @ matrix)[0, 0])
@@ -94,12 +97,12 @@ def matrix_peak():
     return best
 
 
-def measure(workload, model, folder, tools):
+def measure(workload, model, folder, tools, shapes):
     scale = workloads.GPU_SCALE if CUDA else 1
     folder.mkdir()
     workloads.write_rows(folder, workload, scale)
     rows, steps = len(workload.step) * scale, workload.steps_per_epoch * workload.epochs
-    ours = next(contenders(workload, folder, model, rows, 0, CUDA))
+    ours = next(contenders(workload, folder, model, rows, 0, DTYPE, shapes))
     tokens = (
         sum(
             len(row.input_ids) + len(row.rejected.input_ids if row.rejected else ())
@@ -107,7 +110,7 @@ def measure(workload, model, folder, tools):
         )
         // workload.steps_per_epoch
     )
-    chosen = [one for one in contenders(workload, folder, model, rows, tokens, CUDA) if one.tool in tools]
+    chosen = [one for one in contenders(workload, folder, model, rows, tokens, DTYPE, shapes) if one.tool in tools]
     trainers, errors = [], []
     for group in [[one] for one in chosen] if CUDA else [chosen]:
         with ExitStack() as running:
@@ -119,9 +122,9 @@ def measure(workload, model, folder, tools):
             for _ in range(steps - 1):
                 for trainer in trainers[-len(group) :]:
                     trainer.turn()
-    return {"title": workload.title, "tokens": tokens, "targets": workload.targets["cuda" if CUDA else "cpu"]} | {
-        "trainers": [summary(trainer, error, workload) for trainer, error in zip(trainers, errors, strict=True)]
-    }
+    title = workload.title + f", {shapes.depth:.0%} of the layers" * (shapes.depth < 1)
+    summaries = [summary(trainer, error, workload) for trainer, error in zip(trainers, errors, strict=True)]
+    return {"title": title, "tokens": tokens, "trainers": summaries}
 
 
 def summary(trainer, error, workload):
@@ -147,8 +150,7 @@ def summary(trainer, error, workload):
 
 
 def main():
-    device = "cuda" if CUDA else "cpu"
-    offered = [name for name, workload in workloads.WORKLOADS.items() if device in workload.targets]
+    offered = [name for name, workload in workloads.WORKLOADS.items() if workload.on_gpu or not CUDA]
     present = [tool for tool, (_, requirement, *_) in PEERS.items() if not CUDA or is_installed(requirement)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=offered, default=offered)
@@ -166,12 +168,16 @@ def main():
         for key in options.workloads:
             workload = workloads.WORKLOADS[key]
             workload = replace(workload, steps_per_epoch=options.steps or workload.steps_per_epoch)
-            model = folder / ("smolvlm-model" if workload.real else "qwen-model")
+            shapes = fit(workload, options.size, torch.cuda.mem_get_info()[0]) if CUDA else Fit()
+            model = folder / ("smolvlm-model" if workload.real else f"qwen-model-{shapes.depth}")
             if not model.exists():
-                workloads.write_smolvlm(model) if workload.real else workloads.write_qwen(model, options.size)
-                torch.cuda.empty_cache()
-            result = {"device": torch.cuda.get_device_name() if CUDA else cpu, "peak_flops": matrix_peak()}
-            result |= measure(workload, model, folder / key, {"seetune", *options.tools})
+                workloads.write_smolvlm(model) if workload.real else workloads.write_qwen(
+                    model, options.size, shapes.depth
+                )
+            result = {"device": f"{torch.cuda.get_device_name()} in {DTYPE}" if CUDA else cpu}
+            result["peak_flops"] = matrix_peak()
+            torch.cuda.empty_cache()
+            result |= measure(workload, model, folder / key, {"seetune", *options.tools}, shapes)
             (options.output / f"{key}.json").write_text(json.dumps(result, indent=1))
             print(tables([result]), flush=True)
     # With those of earlier calls, so that the workloads can be measured one at a time.

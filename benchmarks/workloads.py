@@ -23,6 +23,7 @@ SHAPES = {
     "7B": {"hidden": 3584, "mlp": 18944, "layers": 28, "heads": 28, "shared": 4, "vocabulary": 152_064, "tied": False},
     "3B/8": {"hidden": 256, "mlp": 1376, "layers": 36, "heads": 8, "shared": 1, "vocabulary": 18_992, "tied": True},
 }
+TOWER = {"hidden": 1280, "mlp": 3420, "layers": 32, "heads": 16}
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,7 @@ class Workload:
     title: str
     step: tuple[Row, ...]
     answer: int
-    targets: dict[str, tuple[float, float]]
-    """By device: the lead over the peers as shipped, and with their best flags."""
+    on_gpu: bool = True
     steps_per_epoch: int = 4
     epochs: int = 1
     lora: bool = True
@@ -64,19 +64,17 @@ WORKLOADS = {
         "Mixed text, image and video, LoRA",
         (*_IMAGES, Row(15), Row(110), Row(40), Row(14, (168, 168), frames=4)),
         answer=31,
-        targets={"cpu": (1.8, 1.25), "cuda": (3, 1.2)},
     ),
     "questions": Workload(
         "Four questions per image, LoRA",
         (*_questions((392, 336)), *_questions((336, 336))),
         answer=10,
-        targets={"cpu": (4, 2.5), "cuda": (5, 3)},
     ),
     "smolvlm": Workload(
         "SmolVLM-256M, three epochs, frozen tower",
         (Row(12, (512, 512)), Row(20), Row(9, (512, 512)), Row(35)),
         answer=31,
-        targets={"cpu": (3, 2)},
+        on_gpu=False,
         steps_per_epoch=2,
         epochs=3,
         real=True,
@@ -85,16 +83,15 @@ WORKLOADS = {
         "Equal lengths, everything trains",
         (Row(16, (224, 224)),) * 8,
         answer=31,
-        targets={"cpu": (1.2, 1), "cuda": (1.3, 1)},
         lora=False,
     ),
-    "pairs": Workload("Preference pairs, LoRA", _IMAGES, answer=31, targets={"cpu": (2.5, 1.7)}, pairs=True),
+    "pairs": Workload("Preference pairs, LoRA", _IMAGES, answer=31, on_gpu=False, pairs=True),
 }
 GPU_SCALE = 2
 """On a GPU, the sides of images and the lengths of texts are this many times larger, and a step has twice the rows."""
 
 
-def write_qwen(folder, size):
+def write_qwen(folder, size, depth=1):
     """Qwen2.5-VL with random weights, and a vocabulary in which each word of the rows is one token."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -113,14 +110,16 @@ def write_qwen(folder, size):
         "vocab_size": shape["vocabulary"],
         "hidden_size": shape["hidden"],
         "intermediate_size": shape["mlp"],
-        "num_hidden_layers": shape["layers"],
+        "num_hidden_layers": round(shape["layers"] * depth),
         "num_attention_heads": shape["heads"],
         "num_key_value_heads": shape["shared"],
         "rope_parameters": {"rope_theta": 1e6, "mrope_section": [2 * sixteenth, 3 * sixteenth, 3 * sixteenth]},
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
     }
-    tower = {"hidden_size": 1280 // narrowed, "intermediate_size": -(-3420 // narrowed), "num_heads": 16 // narrowed}
+    tower = {"hidden_size": TOWER["hidden"] // narrowed, "intermediate_size": -(-TOWER["mlp"] // narrowed)}
+    tower |= {"num_heads": TOWER["heads"] // narrowed, "depth": round(TOWER["layers"] * depth)}
+    tower |= {"fullatt_block_indexes": list(range(tower["depth"] - 1, 0, -8))[::-1]}
     tower |= {"out_hidden_size": shape["hidden"], "tokens_per_second": 2}
     config = transformers.Qwen2_5_VLConfig(
         text_config=text, vision_config=tower, tie_word_embeddings=shape["tied"], **toys.qwen_ids(tokenizer)

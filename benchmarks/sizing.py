@@ -1,0 +1,64 @@
+"""Shapes that fit a GPU. The figures are bounds for the greediest tool, which is stock transformers with PEFT."""
+
+from dataclasses import dataclass
+
+from workloads import GPU_SCALE, SHAPES, TOWER
+
+USABLE_SHARE = 0.85
+DEPTHS = 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16
+FEWEST_ROWS = 4
+"""In a batch. With fewer, the other tools would leave the GPU idle between launches."""
+TEMPLATE_TOKENS = 40
+BYTES_PER_LOGIT = 14
+"""Half-precision logits, their float32 copy, its log-softmax and the gradient."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    depth: float = 1
+    """The share of the layers that the model keeps. Their width stays, so each operation has its real shape."""
+    rows_at_once: int | None = None
+    """The largest batch of a tool that pads, without recomputing. None for a whole step."""
+    rows_recomputed: int | None = None
+    """The same with recomputing."""
+
+
+def _longest_row(workload):
+    """Its tokens and its patches."""
+    patches = max(
+        row.image[0] * row.image[1] * GPU_SCALE**2 // 14**2 * max(row.frames // 2, 1) if row.image else 0
+        for row in workload.step
+    )
+    words = max(row.question for row in workload.step) + workload.answer
+    return patches // 4 + words * GPU_SCALE + TEMPLATE_TOKENS, patches
+
+
+def needed_bytes(workload, size, depth, rows, recompute):
+    shape, (tokens, patches) = SHAPES[size], _longest_row(workload)
+    hidden, layers, tower_layers = shape["hidden"], shape["layers"] * depth, TOWER["layers"] * depth
+    weights = layers * hidden * (3 * shape["mlp"] + 2 * hidden * (1 + shape["shared"] / shape["heads"]))
+    weights += tower_layers * TOWER["hidden"] * (3 * TOWER["mlp"] + 4 * TOWER["hidden"])
+    weights += hidden * shape["vocabulary"] * (1 if shape["tied"] else 2)
+    # Trained in full: float32 weights, gradients and two moments, and autocast's copy.
+    fixed = weights * (2 if workload.lora else 18)
+    # PEFT keeps each adapter's input once more.
+    per_layer = 2 * tokens * (10 * hidden + 8 * shape["mlp"] if workload.lora else 16 * hidden + 4 * shape["mlp"])
+    per_tower_layer = 2 * patches * (20 * TOWER["hidden"] + 4 * TOWER["mlp"])
+    held = per_layer * (2 if recompute else layers)
+    held += per_tower_layer * (2 if recompute or workload.lora else tower_layers)
+    return fixed + rows * (held + tokens * shape["vocabulary"] * BYTES_PER_LOGIT)
+
+
+def fit(workload, size, memory):
+    """The deepest model that leaves room for a fair batch in that many bytes, and then the largest batches."""
+    step_rows = len(workload.step) * GPU_SCALE
+    batches = [rows for rows in range(step_rows, 0, -1) if step_rows % rows == 0]
+
+    def largest(depth, recompute):
+        fitting = (n for n in batches if needed_bytes(workload, size, depth, n, recompute) <= USABLE_SHARE * memory)
+        return next(fitting, 0)
+
+    for depth in DEPTHS:
+        if (rows := largest(depth, recompute=False)) >= (1 if depth == DEPTHS[-1] else FEWEST_ROWS):
+            return Fit(depth, rows, largest(depth, recompute=True))
+    raise SystemExit(f"'{workload.title}' does not fit this card at the {size} width. Name a smaller --size.")
