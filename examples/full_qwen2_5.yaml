@@ -5,7 +5,6 @@ output_dir: saves/qwen2_5_vl-3b/full
 
 finetuning_type: full
 deepspeed: examples/deepspeed/ds_z3_config.json
-bf16: true
 
 image_max_pixels: 262144
 cutoff_len: 1024

@@ -5,7 +5,6 @@ output_dir: saves/qwen2_5_vl-3b/lora
 
 train_projector: full
 train_language: lora
-bf16: true
 
 per_device_train_batch_size: 2
 learning_rate: 1.0e-4

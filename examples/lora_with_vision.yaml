@@ -6,7 +6,6 @@ output_dir: saves/qwen2_vl-7b/lora
 
 finetuning_type: lora
 freeze_vision_tower: false
-bf16: true
 
 cutoff_len: 8192
 per_device_train_batch_size: 1

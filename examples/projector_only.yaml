@@ -7,7 +7,6 @@ train_vision: frozen
 train_projector: full
 train_language: frozen
 deepspeed: examples/deepspeed/ds_z2_config.json
-bf16: true
 
 cutoff_len: 1024
 per_device_train_batch_size: 1

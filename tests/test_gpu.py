@@ -202,7 +202,7 @@ def test_the_estimate_holds_when_prefixes_are_shared(job, large, tmp_path, card)
 def test_an_export_merges_on_the_device(job, mixed_rows, tmp_path):
     run = seetune.train(job(max_steps=2, learning_rate=1e-2)).output_dir
     result = seetune.export(run, tmp_path / "merged", export_device="auto")
-    assert result.dtype == ("bfloat16" if is_modern() else "float16")
+    assert result.dtype == ("bfloat16" if is_modern() else "float32")
     base = job()["model_name_or_path"]
     models = reference.load(result.folder), reference.load(base, run), reference.load(base)
     merged, apart, untrained = (reference.step_loss(m, reference.processor_of(base), mixed_rows[:1]) for m in models)

@@ -109,6 +109,8 @@ def test_float16_trains_although_the_vision_encoder_overflows(job, checkpoint, m
     assert_matches_reference(settings, mixed_rows, tolerance=5e-2)
     evaluated = seetune.eval(settings["output_dir"], eval_dataset=settings["dataset"], max_new_tokens=2, base=False)
     assert 0 < evaluated.tuned["loss"] < 10
+    if trains != LORA:  # once, since it starts a process
+        assert seetune.export(settings["output_dir"], tmp_path / "merged").dtype == "float32"
 
 
 def test_the_advice_for_float16_suits_a_card_without_bfloat16(job):

@@ -49,6 +49,13 @@ class TestAGpuThatTorchCannotUse:
         assert seetune.train(job(use_cpu=False, max_steps=1, overwrite_output_dir=True)).metrics["skipped_steps"] == 0
 
     @pytest.mark.parametrize("machine", ["an old driver"], indirect=True)
+    def test_a_mistyped_choice_of_cards_is_named(self, job, machine, monkeypatch):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        with pytest.raises(seetune.ConfigError, match="CUDA_VISIBLE_DEVICES is '5', which names no GPU"):
+            seetune.train(job(use_cpu=False))
+
+    @pytest.mark.parametrize("machine", ["an old driver"], indirect=True)
     def test_doctor_names_it(self, machine):
         (finding,) = [one for one in seetune.doctor().findings if one.status == "error"]
         assert (finding.name, "driver 535.104.05" in finding.detail) == ("GPU", True)

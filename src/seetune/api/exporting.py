@@ -54,7 +54,7 @@ def export_run(run: OpenedRun, folder: Path) -> ExportResult:
             report(note)
         family = family_of(config, report)
         blueprint = finished_blueprint(config, family)
-        dtype = (stored_precision(run, family) or asked_precision(config.hardware)).compute
+        dtype = _export_dtype(run, family, report)
         _remarks(run, family, blueprint, dtype, report)
         probe = _probe(family)
         shutil.rmtree(staging, ignore_errors=True)
@@ -75,6 +75,17 @@ def export_run(run: OpenedRun, folder: Path) -> ExportResult:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return result
+
+
+def _export_dtype(run: OpenedRun, family: Family, report: Reporter) -> torch.dtype:
+    dtype = (stored_precision(run, family) or asked_precision(run.tuned.hardware)).compute
+    own = family.config.dtype or torch.float32
+    if dtype != torch.float16 or own == dtype or run.tuned.generation.infer_dtype == "float16":
+        return dtype
+    # Training kept the vision encoder from overflowing, which the programs that load an export do not.
+    name = str(own).removeprefix("torch.")
+    report(Note(f"The export is in the model's own {name}, since float16 can overflow. See infer_dtype."))
+    return own
 
 
 def _remarks(run: OpenedRun, family: Family, blueprint: Blueprint, dtype: torch.dtype, report: Reporter) -> None:

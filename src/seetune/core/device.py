@@ -18,7 +18,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, ResourceError
 from seetune.core.hubs import switched_on
 
 T = TypeVar("T")
@@ -96,6 +96,8 @@ def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.devi
         torch.cuda.set_device(device)
         torch.ones(1, device=device).item()  # a build without kernels for this card fails only now
     except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise ResourceError(f"GPU {index} is full. End what uses it, or set CUDA_VISIBLE_DEVICES.") from None
         raise _unusable(_listed_gpus(), str(error).splitlines()[0]) from None
     torch.backends.cuda.enable_cudnn_sdp(False)  # its backward pass has returned NaN for finite inputs
     _use_built_kernels_only()
@@ -117,8 +119,10 @@ def refuse_unreachable_gpus() -> None:
         warnings.simplefilter("always")
         if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
             return
-    cards = _listed_gpus()
-    if cards or torch.cuda.device_count():
+    cards, counted = _listed_gpus(), torch.cuda.device_count()
+    if cards and not counted and torch.version.cuda and (named := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        raise ConfigError(f"CUDA_VISIBLE_DEVICES is '{named}', which names no GPU here. Fix it, or set use_cpu: true.")
+    if cards or counted:
         raise _unusable(cards, str(said[0].message).partition(". ")[0] if said else "CUDA does not start")
 
 

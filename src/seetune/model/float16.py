@@ -33,7 +33,7 @@ class Float32LayerNorm(nn.LayerNorm):
 
 
 def _with_float32_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return inputs[0].float(), *inputs[1:]
+    return (inputs[0].float(), *inputs[1:]) if inputs else inputs
 
 
 def widen_vision(model: nn.Module, family: Family) -> None:
