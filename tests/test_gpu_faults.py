@@ -153,6 +153,17 @@ class TestPrecision:
         assert f", in {wanted}" in json_of(run, "run.json")["facts"]["Runs on"]
         assert yaml.safe_load((run / "seetune_config.yaml").read_text())["fp16"] == (wanted == "float16")
 
+    def test_a_bfloat16_run_says_how_it_goes_on_where_the_card_has_none(self, job):
+        become("H100")
+        settings = job(rows=[toys.chat("Q", "A")], max_steps=2, save_strategy="steps", save_steps=1)
+        run = seetune.train(settings).output_dir
+        shutil.rmtree(run / "checkpoint-2")
+        become("T4")
+        with pytest.raises(seetune.ConfigError, match="which the T4 lacks.*fp16: true and force_resume: true"):
+            seetune.train(settings)
+        seetune.train(settings, fp16=True, force_resume=True)
+        assert json_of(run, "run.json")["first_step"] == 1
+
     def test_a_run_from_before_the_default_changed_stays_in_float32(self, tmp_path, monkeypatch):
         monkeypatch.chdir(shutil.copytree(ROOT / "tests/format1", tmp_path / "copy"))
         unset = dict.fromkeys(("bf16", "fp16", "use_cpu"))

@@ -15,6 +15,7 @@ import seetune
 from seetune.core.batch import Segments
 from seetune.core.device import CPU
 from seetune.model import attention, self_check
+from seetune.model.safe_attention import attend_in_blocks
 
 
 def leaky(query, key, value, segments, *rest):
@@ -45,6 +46,17 @@ def test_a_kernel_that_disagrees_with_the_plain_one_is_not_used(kernel, fault):
 def test_the_safe_kernel_gives_the_same_in_blocks_of_any_size(monkeypatch, scores):
     monkeypatch.setattr(attention, "scores_at_once", lambda _: scores)
     assert self_check.kernel_error(attention.plain, [8], CPU, torch.float32) < 1e-5
+
+
+@pytest.mark.parametrize("scores", [1, 300, 2**20])
+@pytest.mark.parametrize("shape", [(3, 1, 9, 9), (3, 1, 1, 9), (1, 4, 9, 9)], ids=str)
+@pytest.mark.parametrize("added", [False, True])
+def test_the_safe_kernel_takes_the_masks_that_sdpa_takes(shape, added, scores):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(3, heads, 9, 8) for heads in (4, 2, 2))
+    mask = torch.randn(shape) if added else (torch.rand(shape) < 0.6) | (torch.arange(9) == 0)
+    wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(attend_in_blocks(query, key, value, mask, False, 0.3, 0.0, scores), wanted)
 
 
 def larger_epsilon(forward):

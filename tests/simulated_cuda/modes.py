@@ -107,6 +107,8 @@ class _AsPythonSeesIt(TorchFunctionMode):
 def _as_cuda_takes_them(name, args, kwargs):
     if name in ("numpy", "__array__"):
         raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
+    if name == "index_copy" and args[0].dtype != args[3].dtype:  # only the CPU's autocast makes them equal
+        raise RuntimeError("index_copy_(): self and source expected to have the same dtype")
     if name == "tolist":
         gpu.wait("tolist")
     if name == "scaled_dot_product_attention" and gpu.capability >= (9, 0) and args[0].dtype in kernels.HALF:

@@ -110,6 +110,7 @@ def replace_cuda():
     # A build of torch for the CPU alone knows of no accelerator.
     torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
     torch.accelerator.current_stream = torch.cuda.current_stream
+    torch.backends.cuda.is_flash_attention_available = lambda: True
     torch.backends.cudnn.version = lambda: 92400
     torch._C._is_cudnn_attention_decode_disabled = lambda: False
     # On the class, since the loader's threads have no modes.

@@ -62,6 +62,8 @@ def run_estimate(
         console(Working("tracing the model"))
         question = _Question(family, workload, device, budget)
         planner = question.planner(config, gpus, ignore if plan else console)
+        kernel = f"{planner.kernel} attention" if family.known else "its own attention"
+        console(Note(f"The estimate is for {planner.precision} and {kernel}."))
         choice = planner.fastest_within(budget)
         if not planner.traceable:
             console(Note("This model cannot run without weights, so its activations are left out.", warning=True))
@@ -95,7 +97,9 @@ def _machine(config: RunConfig, on_cpu: bool, gpu_memory: float | None, report: 
         device = CPU if on_cpu else open_device(use_cpu=False)
         return spec_of(device), given or usable_bytes(device)
     if not given:
-        report(Note(f"There is no GPU here, so one of {ASSUMED_GPU_MEMORY} GB is assumed. --gpu-memory names another."))
+        report(
+            Note(f"torch has no GPU here, so one of {ASSUMED_GPU_MEMORY} GB is assumed. --gpu-memory names another.")
+        )
     return MODERN_GPU, given or MODERN_GPU.usable_share * ASSUMED_GPU_MEMORY * GB
 
 

@@ -18,7 +18,7 @@ from seetune.api.preparation import own_console
 from seetune.api.running import family_of, stored_precision
 from seetune.core import files
 from seetune.core.conversation import Turn, Visual
-from seetune.core.device import CPU, open_device, release_cached_memory
+from seetune.core.device import open_device, release_cached_memory
 from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.memory import out_of_memory_explained
@@ -48,7 +48,7 @@ _WRITES_PROMPTS = (
 
 def export_run(run: OpenedRun, folder: Path) -> ExportResult:
     config, staging = run.tuned, folder / files.STAGING
-    device = open_device(config.hardware.use_cpu) if config.export.export_device == "auto" else CPU
+    device = open_device(config.hardware.use_cpu or config.export.export_device == "cpu")
     with own_console() as report:
         for note in run.notes:
             report(note)

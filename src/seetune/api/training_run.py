@@ -90,7 +90,13 @@ def run_rank(config: RunConfig, notes: Iterable[Note], output: Path, ranks: Rank
 def _with_precision(config: RunConfig, checkpoint: Checkpoint | None, ranks: Ranks) -> RunConfig:
     """The run stores what was chosen, so that it resumes, answers and is exported alike on any machine."""
     oldest = min(ranks.gather(spec_of(ranks.device)), key=lambda device: device.has_bf16)
-    return config.with_changes(**precision_keys(config.hardware, oldest, checkpoint.identity if checkpoint else None))
+    keys = precision_keys(config.hardware, oldest, checkpoint.identity if checkpoint else None)
+    if checkpoint and checkpoint.identity["bf16"] and keys["bf16"] and oldest.is_gpu and not oldest.has_bf16:
+        raise ConfigError(
+            f"{checkpoint.folder} is from a run in bfloat16, which the {oldest.name} lacks. To go on in float16, set "
+            "fp16: true and force_resume: true, without bf16."
+        )
+    return config.with_changes(**keys)
 
 
 class _Run:

@@ -38,7 +38,7 @@ def contradictions(config: RunConfig, for_real: bool) -> Iterator[str]:
     if data.interleave_probs and data.dataset and len(data.interleave_probs) != len(data.dataset):
         yield f"interleave_probs has {len(data.interleave_probs)} values for {len(data.dataset)} data sets."
     if hardware.fp16 and (hardware.bf16 or hardware.pure_bf16):
-        yield "fp16 and bf16 exclude each other. Remove one; bf16 is the safer."
+        yield "fp16 and bf16 exclude each other. Set one of them to false; bf16 is the safer where the GPU has it."
     if hardware.offload == "cpu" and hardware.zero_stage == 0:
         yield "offload: cpu moves what is sharded, and zero_stage is 0. Set zero_stage to 2 or 3."
     if for_real and hardware.engine == "deepspeed" and not find_spec("deepspeed"):

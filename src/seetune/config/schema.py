@@ -477,7 +477,8 @@ class GenerationSettings(Section):
     length_penalty: float = 1
     """For beams."""
     infer_dtype: Annotated[Literal["auto", "float16", "bfloat16", "float32"], Word] = "auto"
-    """For `eval`, `chat` and `export`. `auto` is the precision that the run was trained in."""
+    """For `eval`, `chat` and `export`. `auto` is the run's precision, or the nearest that the device has. A float16 run
+    is exported in the model's own type."""
 
     @property
     def samples(self) -> bool:

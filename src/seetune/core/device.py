@@ -5,7 +5,6 @@ import os
 import platform
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from seetune.core.errors import ConfigError, ResourceError
 from seetune.core.hubs import switched_on
+from seetune.core.processes import is_rank
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
@@ -53,11 +53,12 @@ def is_gpu(device: torch.device) -> bool:
 
 def spec_of(device: torch.device) -> DeviceSpec:
     if is_gpu(device):
+        built_with_flash = torch.backends.cuda.is_flash_attention_available()  # builds for Windows have lacked it
         return replace(
             MODERN_GPU,
             name=torch.cuda.get_device_name(device),
             has_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
-            has_flash_attention=torch.cuda.get_device_capability(device) >= (8, 0),
+            has_flash_attention=built_with_flash and torch.cuda.get_device_capability(device) >= (8, 0),
         )
     # Older releases of torch cannot tell, and float32 is never wrong.
     features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -84,7 +85,8 @@ def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.devi
     if not use_cpu:
         refuse_unreachable_gpus()
     if use_cpu or not gpu_count():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        if is_rank() or not gpu_count():  # else a later run from this process may want DeepSpeed on the GPU
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
         return CPU
     if index >= gpu_count():
         raise ConfigError(f"NPROC_PER_NODE is above this node's {gpu_count()} visible GPUs. Lower it.")
@@ -115,15 +117,21 @@ def _use_built_kernels_only() -> None:
 
 def refuse_unreachable_gpus() -> None:
     """Else the run would go to the CPU and take a hundred times as long."""
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-            return
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
     cards, counted = _listed_gpus(), torch.cuda.device_count()
     if cards and not counted and torch.version.cuda and (named := os.environ.get("CUDA_VISIBLE_DEVICES")):
         raise ConfigError(f"CUDA_VISIBLE_DEVICES is '{named}', which names no GPU here. Fix it, or set use_cpu: true.")
     if cards or counted:
-        raise _unusable(cards, str(said[0].message).partition(". ")[0] if said else "CUDA does not start")
+        raise _unusable(cards, _why_cuda_fails())
+
+
+def _why_cuda_fails() -> str:
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).partition(". ")[0]
+    return "CUDA does not start"
 
 
 def _listed_gpus() -> list[list[str]]:
@@ -143,7 +151,7 @@ def _unusable(cards: list[list[str]], cause: str) -> ConfigError:
         f"torch {torch.__version__}, {build}, cannot use {card}: {cause}. CUDA 13 needs driver 580 or later and a "
         "card from the T4 on. For an older driver or card, install the build for CUDA 12: `pip install "
         "--force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126`. For a newer one, "
-        "write cu130 there. To run on the CPU, set use_cpu: true."
+        "write cu130 there. To run on the CPU, set use_cpu: true, or the variable CUDA_VISIBLE_DEVICES to -1."
     )
 
 

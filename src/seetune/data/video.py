@@ -58,6 +58,9 @@ class _Worker:
             raise
         finally:
             alarm.cancel()
+            alarm.join()
+            if late.is_set():  # perhaps just after the answer came, and the next file must not be blamed
+                process.wait()
 
 
 def _close(*pipes: Any) -> None:

@@ -43,7 +43,9 @@ def asked_precision(hardware: HardwareSettings) -> Precision:
 def training_precision(hardware: HardwareSettings, device: DeviceSpec, report: Reporter) -> Precision:
     precision = asked_precision(hardware.model_copy(update=precision_keys(hardware, device)))
     if device.is_gpu and precision.compute == torch.float32:
-        report(Note("Computing in float32. On a GPU, half precision is several times faster and needs less memory."))
+        report(
+            Note("Computing in float32, since bf16 or fp16 is false. Half precision is faster and needs less memory.")
+        )
     if device.is_gpu and precision.compute == torch.bfloat16 and not device.has_bf16:
         key = "pure_bf16" if hardware.pure_bf16 else "bf16"
         raise ConfigError(f"{key}: the {device.name} has no bfloat16. Replace that key with fp16: true.")

@@ -29,22 +29,22 @@ def visible_keys(queries: int, keys: int, device: torch.device, later: int = 0) 
 def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, p: float, room: int
 ) -> Tensor:
-    """Each as [batch, heads, length, width]. `room` is the most scores of a block, and `mask` is true where visible."""
+    """Each as [batch, heads, length, width]. `room` is the most scores of a block."""
     key_heads, keys = key.shape[1:3]
     groups, length, width = query.shape[1] // key_heads, *query.shape[2:]
     rows = max(room // (groups * keys), 1)
     heads = max(rows // max(length, width), 1)
     entries = max(heads // key_heads, 1)
+
+    def pieces(tensor: Tensor, per_key_head: int = 1) -> list[Tensor]:
+        return [piece for some in tensor.split(entries) for piece in some.split(heads * per_key_head, dim=1)]
+
+    queries = pieces(query, groups)
+    masks = [None] * len(queries) if mask is None else pieces(mask.expand(*query.shape[:3], keys), groups)
     attend = partial(_recomputed, _some_heads, p, causal=causal, scale=scale, rows=rows)
-    outputs = []
-    for first, *batch in zip(
-        range(0, len(query), entries), *(t.split(entries) for t in (query, key, value)), strict=True
-    ):
-        own_mask = mask if mask is None or len(mask) == 1 else mask[first : first + entries]
-        q, k, v = batch
-        pieces = zip(q.split(groups * heads, dim=1), k.split(heads, dim=1), v.split(heads, dim=1), strict=True)
-        outputs.append(torch.cat([attend(*piece, own_mask) for piece in pieces], dim=1))
-    return torch.cat(outputs)
+    outputs = [attend(*piece) for piece in zip(queries, pieces(key), pieces(value), masks, strict=True)]
+    # A piece is whole entries or some heads of one, so they follow each other in the order of both.
+    return torch.cat([output.flatten(0, 1) for output in outputs]).unflatten(0, query.shape[:2])
 
 
 def _recomputed(work: Any, p: float, *tensors: Tensor | None, **options: Any) -> Tensor:
@@ -73,7 +73,7 @@ def _some_heads(
 def textbook(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, p: float, later: int = 0
 ) -> Tensor:
-    """It holds all scores at once."""
+    """It holds all scores at once. A mask is true where a key is visible, or else is added to the scores."""
     batch, heads, length, width = query.shape
     with torch.autocast(query.device.type, enabled=False):
         # The heads that share keys count as more queries of one head.
@@ -82,7 +82,7 @@ def textbook(
         if causal:
             mask = visible_keys(length, key.shape[2], query.device, later)
         if mask is not None:
-            scores = scores.masked_fill_(~mask, -math.inf)
+            scores = scores.add_(mask) if mask.is_floating_point() else scores.masked_fill_(~mask, -math.inf)
         weights = dropout(scores.softmax(-1), p).view(batch, key.shape[1], -1, key.shape[2])
         return (weights @ value.float()).view(batch, heads, length, -1).to(query.dtype)
 

@@ -58,7 +58,7 @@ class ConsoleReporter:
     def __call__(self, event: Event) -> None:
         match event:
             case Note(text, warning):
-                self._warnings += [text.splitlines()[0]] * warning
+                self._warnings += [text.splitlines()[0].removesuffix(":")] * warning
                 self._line(Text.assemble(("warning: ", "bold yellow") if warning else ("note: ", "cyan"), text))
             case Working():
                 self._working(event)
