@@ -28,8 +28,11 @@ test-full: install
 	$(call run_tests,$(BIN),)
 
 # `make test` at the two ends of the version ranges in pyproject.toml, each in an environment of its own.
-test-oldest test-newest: test-%: .ranges/%
-	$(call run_tests,.ranges/$*/bin,not full and)
+test-oldest: .ranges/oldest
+	$(call run_tests,$</bin,not full and)
+
+test-newest: .ranges/newest
+	$(call run_tests,$</bin,not full and)
 
 .ranges/oldest: RESOLUTION = lowest-direct
 .ranges/newest: RESOLUTION = highest
