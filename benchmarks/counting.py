@@ -5,23 +5,34 @@ from itertools import accumulate
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
-
-aten = torch.ops.aten
+from torch.utils.flop_counter import flop_registry
 
 
-def _shapes(tensors):
-    return [tensor.shape for tensor in tensors]
+def _scores(query, key, offsets=None, key_offsets=None):
+    if offsets is None:
+        return query.shape[:3].numel() * key.shape[2]
+    lengths = zip(offsets.diff().tolist(), key_offsets.diff().tolist(), strict=True)
+    return query.shape[1] * sum(own * keys for own, keys in lengths)
 
 
+def _forward(query, key, value, *offsets):
+    return 2 * _scores(query, key, *offsets) * (query.shape[-1] + value.shape[-1])
+
+
+def _backward(query, key, value, *offsets):
+    """It computes the scores again."""
+    return 2 * _scores(query, key, *offsets) * (3 * query.shape[-1] + 2 * value.shape[-1])
+
+
+_SDPA = [f"_scaled_dot_product_{name}" for name in ("flash_attention", "flash_attention_for_cpu", "cudnn_attention")]
 FORMULAS = {
-    aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right.shape[1],
-    aten._scaled_dot_product_flash_attention_for_cpu: lambda *a, **_: sdpa_flop_count(*_shapes(a[:3])),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *a, **_: sdpa_backward_flop_count(
-        *_shapes(a[:4])
-    ),
+    "addmm_": lambda _, left, right, **__: 2 * left.numel() * right.shape[1],
+    **dict.fromkeys(_SDPA, lambda *a, **_: _forward(*a[:3])),
+    **dict.fromkeys((f"{name}_backward" for name in _SDPA), lambda *a, **_: _backward(*a[1:4])),
+    "_varlen_attn": lambda *a, **_: _forward(*a[:5]),
+    "_varlen_attn_backward": lambda *a, **_: _backward(*a[1:4], *a[6:8]),
 }
-"""Those that torch lacks."""
+"""Those that torch 2.11 lacks, or has only for as many key heads as query heads."""
 
 
 class _FlopCounter(TorchDispatchMode):
@@ -36,7 +47,7 @@ class _FlopCounter(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if formula := FORMULAS.get(func.overloadpacket) or flop_registry.get(func.overloadpacket):
+        if formula := FORMULAS.get(func.overloadpacket.__name__) or flop_registry.get(func.overloadpacket):
             self.flops += formula(*args, **kwargs, out_val=result)
         return result
 

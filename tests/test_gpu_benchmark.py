@@ -7,14 +7,18 @@ from dataclasses import replace
 import pytest
 import reference
 import torch
-from cards import CUDA, become, is_modern
+from cards import CUDA, become, is_modern, need_modern
 from contenders import contenders
+from counting import counting
 from packed_tower import pack_tower
 from peft import LoraConfig, get_peft_model
 from sizing import Fit, fit, needed_bytes
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 from transformers.utils import generic
 from workloads import GPU_SCALE, WORKLOADS, write_qwen, write_rows
+
+from seetune.core.batch import Segments
+from seetune.model import attention
 
 pytestmark = pytest.mark.gpu
 GB = 2**30
@@ -44,6 +48,21 @@ def test_the_tuned_peers_vision_encoder_gives_the_stock_result(checkpoint, mixed
 
 def counted(calls, eager=modeling_qwen2_5_vl.eager_attention_forward):
     return lambda *arguments, **options: calls.append(1) or eager(*arguments, **options)
+
+
+@pytest.mark.parametrize("kernel", ["varlen", "sdpa", "the peers'"])
+def test_attention_counts_the_same_on_every_kernel(kernel):
+    need_modern()
+    inputs = [torch.randn(48, heads, 16).to(CUDA, torch.bfloat16).requires_grad_() for heads in (4, 2, 2)]
+    segments = Segments.of([24, 24]).to(CUDA)
+    with counting(cuda=True) as found:
+        if kernel in attention.KERNELS:
+            output = attention.KERNELS[kernel](*inputs, segments, True, 1.0, 0.0)
+        else:
+            (batch,) = attention.by_length(segments, *inputs)
+            output = torch.nn.functional.scaled_dot_product_attention(*batch, is_causal=True, enable_gqa=True)
+        output.sum().backward()
+    assert found["flops"] == (2 + 5) * 2 * (2 * 4 * 24 * 24) * 16  # two products forward, and five backward
 
 
 @pytest.mark.parametrize("gigabytes", [15, 24, 40, 80])

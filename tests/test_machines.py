@@ -62,12 +62,14 @@ class TestAGpuThatTorchCannotUse:
 
 
 AS_ON_WINDOWS = """
-import importlib, multiprocessing, os, pkgutil, signal, subprocess, sys
+import importlib, multiprocessing, os, pkgutil, signal, subprocess, sys, types
 
 # The libraries have builds for Windows, so they are imported as they are here.
 import av, matplotlib.figure, peft, psutil, sklearn.datasets, torch.distributed.fsdp, transformers.core_model_loading
-import deepspeed, bitsandbytes, torch.distributed.checkpoint, torch.distributed.optim, torchvision, typer.main
+import deepspeed, bitsandbytes, rich.console, torch.distributed.checkpoint, torch.distributed.optim, torchvision
+import threadpoolctl, typer.main
 from transformers import AutoProcessor, Qwen2_5_VLForConditionalGeneration, Qwen2_5_VLProcessor
+threadpoolctl.sys = types.SimpleNamespace(**vars(sys))  # it asks for the platform at each call
 
 class Popen(subprocess.Popen):
     def __init__(self, command, *, pass_fds=(), **options):
@@ -95,7 +97,7 @@ def test_one_process_trains_without_what_windows_lacks(job, tmp_path):
     """Enough rows for several workers, a video and a checkpoint. macOS has all that is taken away here."""
     rows = [toys.chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 10))])]
     settings = job(rows=rows + [toys.chat(f"Q{n}", "A") for n in range(600)], max_steps=1, save_strategy="epoch")
-    result = in_new_python(AS_ON_WINDOWS, "train", *flags(settings), "disable_shuffling=true")
+    result = in_new_python(AS_ON_WINDOWS, "train", *flags(settings), "disable_shuffling=true", DS_ACCELERATOR="cpu")
     assert json.loads(result.stdout)["train_loss"] > 0
     assert (tmp_path / "run/checkpoint-1/seetune_files.json").exists()
 

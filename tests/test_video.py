@@ -2,6 +2,7 @@
 
 import os
 import resource
+import struct
 import sys
 import threading
 
@@ -94,12 +95,10 @@ def test_a_list_of_frames_keeps_its_declared_rate(taken, tmp_path):
 
 
 def test_a_phones_rotation_is_applied(tmp_path):
-    with av.open(str(clip(tmp_path / "a.mp4", 5))) as source, av.open(str(tmp_path / "turned.mp4"), "w") as turned:
-        stream = turned.add_stream("mpeg4", rate=10, width=84, height=56)
-        stream.set_display_rotation(90)  # counter-clockwise, so the bright corner goes to the lower left
-        for frame in source.decode(video=0):
-            turned.mux(stream.encode(av.VideoFrame.from_image(frame.to_image())))
-        turned.mux(stream.encode())
+    video = bytearray(clip(tmp_path / "a.mp4", 5).read_bytes())
+    # The track header's matrix, for a quarter turn counter-clockwise. So the bright corner goes to the lower left.
+    struct.pack_into(">9i", video, video.index(b"tkhd") + 44, 0, -(2**16), 0, 2**16, 0, 0, 0, 0, 2**30)
+    (tmp_path / "turned.mp4").write_bytes(video)
     width, height, times, _ = probe_video(str(tmp_path / "turned.mp4"), 2, (1, 8), timeout=60)
     (frame,) = decode_video(str(tmp_path / "turned.mp4"), times, (width, height), (width, height), timeout=60)
     assert (frame.size, frame.getpixel((2, 81))[0] > 200, frame.getpixel((2, 2))[0] < 50) == ((56, 84), True, True)
