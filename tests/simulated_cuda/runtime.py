@@ -18,6 +18,7 @@ class _Stream(contextlib.nullcontext):
     def __init__(self, *_, **__):
         super().__init__()
         self.device = gpu.device
+        self.stream_id, self.device_index, self.device_type = 0, gpu.index, int(torch.autograd.DeviceType.CUDA)
 
     def synchronize(self):
         gpu.wait("synchronize")
