@@ -35,18 +35,22 @@ def _longest_row(workload):
 
 def needed_bytes(workload, size, depth, rows, recompute):
     shape, (tokens, patches) = SHAPES[size], _longest_row(workload)
-    hidden, layers, tower_layers = shape["hidden"], shape["layers"] * depth, TOWER["layers"] * depth
+    hidden, layers, tower_layers = shape["hidden"], round(shape["layers"] * depth), round(TOWER["layers"] * depth)
     weights = layers * hidden * (3 * shape["mlp"] + 2 * hidden * (1 + shape["shared"] / shape["heads"]))
     weights += tower_layers * TOWER["hidden"] * (3 * TOWER["mlp"] + 4 * TOWER["hidden"])
-    weights += hidden * shape["vocabulary"] * (1 if shape["tied"] else 2)
+    weights += 4 * TOWER["hidden"] * (4 * TOWER["hidden"] + hidden)
+    head = hidden * shape["vocabulary"]
+    weights += head * (1 if shape["tied"] else 2)
     # Trained in full: float32 weights, gradients and two moments, and autocast's copy.
     fixed = weights * (2 if workload.lora else 18)
+    # The backward pass ends with a tied head's two gradients and their sum, when the activations are gone.
+    at_the_end = 3 * 4 * head if shape["tied"] and not workload.lora else 0
     # PEFT keeps each adapter's input once more.
     per_layer = 2 * tokens * (10 * hidden + 8 * shape["mlp"] if workload.lora else 16 * hidden + 4 * shape["mlp"])
     per_tower_layer = 2 * patches * (20 * TOWER["hidden"] + 4 * TOWER["mlp"])
     held = per_layer * (2 if recompute else layers)
     held += per_tower_layer * (2 if recompute or workload.lora else tower_layers)
-    return fixed + rows * (held + tokens * shape["vocabulary"] * BYTES_PER_LOGIT)
+    return fixed + max(rows * (held + tokens * shape["vocabulary"] * BYTES_PER_LOGIT), at_the_end)
 
 
 def fit(workload, size, memory):
