@@ -67,7 +67,7 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
     matrix(
         [(family, plan) for family in ("qwen2_5_vl", "kimi_vl", "llava") for plan in ("fastest", "recomputed")]
         + [("qwen2_5_vl", "frugal")],
-        quick=[("qwen2_5_vl", "fastest"), ("qwen2_5_vl", "frugal"), ("llava", "fastest")],
+        quick=[("qwen2_5_vl", "fastest"), ("qwen2_5_vl", "frugal"), ("llava", "fastest"), ("kimi_vl", "recomputed")],
     ),
 )
 def test_the_retry_after_a_nan_fits_where_the_steps_do(job, monkeypatch, request, family, plan):

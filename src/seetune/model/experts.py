@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 Routing = tuple[Tensor, Tensor, Tensor]
 """A router's logits, and the weights and numbers of the experts that it chose."""
@@ -19,6 +20,14 @@ def expert_banks(model: nn.Module) -> dict[str, list[str]]:
         if path.endswith(".experts")
     }
     return {path: names for path, names in banks.items() if names}
+
+
+def group_tokens_by_expert(stock: Any) -> None:
+    """Left to choose, transformers copies an expert's weights for each of its tokens in a GPU's passes without
+    gradients, which the memory plan has no room for."""
+    for module in stock.modules():
+        if isinstance(module, PreTrainedModel) and module.config._experts_implementation == "auto":
+            module.config._experts_implementation_internal = "grouped_mm"
 
 
 def routers(model: nn.Module) -> list[nn.Module]:

@@ -51,6 +51,7 @@ class PackedModel(nn.Module):
         self._balance_weight, self._routers = balance_weight, experts.routers(stock) if balance_weight else []
         self._compiled = False
         self.use_kernel(kernels.attention)
+        experts.group_tokens_by_expert(stock)
         for module in stock.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 # PEFT would cast each adapter's input up to float32, only for autocast to cast it down again.
