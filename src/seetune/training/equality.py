@@ -1,14 +1,16 @@
 """For a model that no family knows: proof that our forward pass is the stock one, and whether rows may be packed."""
 
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from seetune.config.schema import DataSettings
-from seetune.core.batch import Batch
 from seetune.core.conversation import Conversation, Origin, Turn, Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Working
@@ -16,11 +18,53 @@ from seetune.core.protocols import Family
 from seetune.core.sample import Sample
 from seetune.data.collation import collate
 from seetune.data.encoding import encode
+from seetune.model.attention import SAFE, stock_implementation
 from seetune.training.passes import ForwardPasses
 
 SIZE = (168, 112)
 ANSWER = "Seven violet otters, 4096 lanterns and a quince."
 """Hard to guess, and the same in both rows: a model that saw the first would do far better on the second."""
+EXACT, ROUNDED = 1e-4, 0.1
+"""Bounds on the mean difference of log-probabilities. The second allows for half precision, and so can hide a wrong
+mask. It never decides alone."""
+EMBEDDING_ERROR = 3e-2
+"""Relative, for each token."""
+
+Probe = tuple[Sample, Tensor]
+"""A row and its image's pixels."""
+
+
+@dataclass
+class _Calls:
+    """Of the language model and the head: first in the stock pass, and then in ours."""
+
+    inputs: list[list[Tensor]] = field(default_factory=list)
+    positions: Tensor | None = None
+    logits: list[Tensor] = field(default_factory=list)
+    """The head's output, and then what the stock model returns."""
+
+    def note_inputs(self, _: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
+        self.inputs.append([leaf.clone() for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)])
+        self.positions = options.get("position_ids")
+
+    def differ_only_by_rounding(self) -> bool:
+        stock, ours = self.inputs[0], self.inputs[-1]
+        return (
+            len(stock) == len(ours) and all(map(_alike, stock, ours)) and torch.equal(self.logits[0], self.logits[-1])
+        )
+
+    def count_positions(self) -> bool:
+        """As a pack does, in place of whatever the model would work out."""
+        return self.positions is None or bool((self.positions.diff() == 1).all())
+
+
+def _alike(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape or not one.is_floating_point():
+        return torch.equal(one, other)
+    if one.ndim == 4:  # an additive mask
+        return torch.equal(one == 0, other == 0)
+    one, other = one.float(), other.float()
+    return bool(((one - other).norm(dim=-1) <= EMBEDDING_ERROR * one.norm(dim=-1)).all())
 
 
 def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> bool:
@@ -28,25 +72,12 @@ def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> 
     if family.known:
         return True
     passes.report(Working("comparing with the stock model", slow=True))
-    samples, pixels = zip(*(_probe(family, number) for number in range(2)), strict=True)
-    alone = [collate([sample], [image], family) for sample, image in zip(samples, pixels, strict=True)]
-    input_ids, device = alone[0].input_ids[None], passes.ranks.device
-    stock = {"input_ids": input_ids, **family.stock_inputs(samples[:1], input_ids, pixels[:1])}
-
-    def by_stock(model: Any) -> Tensor:
-        logits = model(**{name: value.to(device) for name, value in stock.items()}, use_cache=False).logits
-        return logits[0].float().log_softmax(-1)[alone[0].predictors, alone[0].targets]
-
-    def log_probs(batch: Batch) -> Tensor:
-        return passes.engine.forward(batch.to(device)).log_probs
-
-    def equal(one: Tensor, other: Tensor) -> bool:
-        tolerance = 1e-4 if dtype == torch.float32 else 0.1
-        return all(passes.ranks.gather(bool((one - other).abs().mean() < tolerance)))
-
+    probes, calls = [_probe(family, number) for number in range(2)], _Calls()
+    bound = EXACT if dtype == torch.float32 else ROUNDED
     try:
-        ours = [log_probs(batch) for batch in alone]
-        fault = "" if equal(ours[0], passes.engine.with_stock(by_stock)) else "gives other logits"
+        difference = _difference_from_stock(passes, family, probes[0], calls)
+        is_stock = difference < EXACT or (difference < bound and calls.differ_only_by_rounding())
+        fault = "" if all(passes.ranks.gather(is_stock)) else "gives other logits"
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         fault = f"fails ({error})"
     if fault:
@@ -55,7 +86,7 @@ def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> 
             f"language model and head one by one {fault}. It needs a family of its own; docs/models.md shows how."
         )
     try:
-        packs = equal(torch.cat(ours), log_probs(collate(samples, pixels, family)))
+        packs = all(passes.ranks.gather(_rows_stay_apart(passes, family, probes, bound) and calls.count_positions()))
     except (ValueError, TypeError, IndexError):
         packs = False
     family.pads = not packs
@@ -64,10 +95,50 @@ def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> 
     return packs
 
 
-def _probe(family: Family, number: int) -> tuple[Sample, Tensor]:
-    """The second row has an exchange before its image, so that nothing stands at the same place in both."""
-    greeting = [Turn("user", ("Hello.",)), Turn("assistant", ("Hi.",))] * number
-    turns = (*greeting, Turn("user", (Visual("image", (), *SIZE), "What is here?")), Turn("assistant", (ANSWER,)))
+def _log_probs(passes: ForwardPasses, family: Family, *probes: Probe) -> Tensor:
+    samples, pixels = zip(*probes, strict=True)
+    return passes.engine.forward(collate(samples, pixels, family).to(passes.ranks.device)).log_probs
+
+
+def _difference(one: Tensor, other: Tensor) -> float:
+    return float((one - other).abs().mean())
+
+
+def _difference_from_stock(passes: ForwardPasses, family: Family, probe: Probe, calls: _Calls) -> float:
+    sample, pixels = probe
+    batch = collate([sample], [pixels], family)
+    inputs = {"input_ids": batch.input_ids[None], **family.stock_inputs([sample], batch.input_ids[None], [pixels])}
+
+    def note_logits(output: Tensor) -> None:
+        calls.logits.append(output[0, batch.predictors].float())
+
+    def by_stock(model: Any) -> Tensor:
+        if model.config._attn_implementation == "eager":  # so that both passes build the same masks and round alike
+            model.set_attn_implementation(stock_implementation(model, SAFE, for_training=True))
+        hooks.enter_context(model.get_decoder().register_forward_pre_hook(calls.note_inputs, with_kwargs=True))
+        with model.get_output_embeddings().register_forward_hook(lambda _, __, output: note_logits(output)):
+            placed = {name: value.to(passes.ranks.device) for name, value in inputs.items()}
+            note_logits(model(**placed, use_cache=False).logits)
+        return calls.logits[-1].log_softmax(-1)[torch.arange(len(batch.targets)), batch.targets]
+
+    with ExitStack() as hooks:
+        return _difference(passes.engine.with_stock(by_stock), _log_probs(passes, family, probe))
+
+
+def _rows_stay_apart(passes: ForwardPasses, family: Family, probes: list[Probe], bound: float) -> bool:
+    """Behind either of two equally long rows, a row meets the same rounding. So the exact bound holds between them."""
+    first, second = probes
+    alone = [_log_probs(passes, family, probe) for probe in probes]
+    packed, behind_itself = (_log_probs(passes, family, before, second) for before in (first, second))
+    last = slice(-len(alone[1]), None)
+    return _difference(packed, torch.cat(alone)) < bound and _difference(packed[last], behind_itself[last]) < EXACT
+
+
+def _probe(family: Family, number: int) -> Probe:
+    """The two rows have the same exchanges in another order, so that nothing stands at the same place in both."""
+    greeting = Turn("user", ("Hello.",)), Turn("assistant", ("Hi.",))
+    question = Turn("user", (Visual("image", (), *SIZE), "What is here?")), Turn("assistant", (ANSWER,))
+    turns = (*greeting, *question) if number else (*question, *greeting)
     row = family.arrange(Conversation(Origin("", "a probe", number + 1), turns), lambda *_: None)
     sample = encode(row, family.render(row), family, DataSettings(cutoff_len=2**20), lambda *_: None)
     noise = np.random.default_rng(number).integers(256, size=(*SIZE[::-1], 3), dtype=np.uint8)
