@@ -36,7 +36,7 @@ SETTINGS = {
     "its logits in small chunks": ("wordy", ALL_FULL | {"train_on_prompt": True, "memory_budget": 0.06}),
     **{family: (family, ALL_FULL) for family in ("qwen_vl", "qwen3_vl_moe", "qwen3_5", "kimi_vl", "smolvlm", "llava")},
 }
-QUICK = ("LoRA", "full, half recomputed", "its logits in small chunks", "kimi_vl")
+QUICK = ("LoRA", "full, half recomputed", "safe kernel", "its logits in small chunks", "kimi_vl")
 
 
 @pytest.fixture(scope="module")

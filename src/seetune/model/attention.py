@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
@@ -142,6 +143,13 @@ def implementation(kernel: str, compiled: bool) -> str:
         name, attend = f"{name}_apart", torch.compiler.disable(attend)
     AttentionInterface.register(name, attend)
     return name
+
+
+def like_safe_in_memory() -> str:
+    """For tracing. It keeps only its inputs, as the safe kernel does, whose many blocks can take a minute to trace."""
+    recomputed = partial(checkpoint, sdpa, use_reentrant=False, preserve_rng_state=False)
+    AttentionInterface.register("seetune_recomputed", partial(_attend, recomputed))
+    return "seetune_recomputed"
 
 
 def stock_implementation(model: Any, kernel: str, for_training: bool) -> str:

@@ -19,6 +19,7 @@ from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
 from seetune.core.protocols import Family
 from seetune.model import adapters
+from seetune.model.attention import SAFE, like_safe_in_memory
 from seetune.model.frugal import split_mlps
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import Blueprint
@@ -124,7 +125,10 @@ class Tracer:
             parameter.requires_grad_(adapters.is_adapter_weight(name) or name in blueprint.selection.full)
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self._make_fake(stock, precision)
-        self._model = PackedModel(stock, family, precision, Kernels(kernel), config.optimizer.moe_aux_loss_coef)
+        kernels = Kernels("sdpa" if kernel == SAFE else kernel)
+        self._model = PackedModel(stock, family, precision, kernels, config.optimizer.moe_aux_loss_coef)
+        if kernel == SAFE and family.known:
+            stock.set_attn_implementation(like_safe_in_memory())
 
     def _thin_out(self, stock: Any, family: Family, blueprint: Blueprint) -> list[int]:
         """For each layer, the number of the one that runs in its place."""

@@ -18,7 +18,7 @@ from seetune.core.sample import Sample
 from seetune.data.collation import blank_pixels, collate
 from seetune.engines import Sharding
 from seetune.engines.footprint import Footprint, Group, footprint
-from seetune.model.attention import fast_kernels
+from seetune.model.attention import SAFE, fast_kernels
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import Blueprint
 from seetune.model.packed import blocks_of
@@ -71,7 +71,9 @@ class Planner:
 
     @property
     def kernel(self) -> str:
-        """The fastest. The safe one holds no more than this does, and is slow to trace."""
+        """The one that the run starts on. A later change to the safe one needs no more memory."""
+        if self.config.hardware.safe_attention:
+            return SAFE
         return next(iter(fast_kernels(self.device, self.precision.compute)))
 
     @cached_property
