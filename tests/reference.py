@@ -21,6 +21,8 @@ PART_PATTERNS = {
     "language": "",
 }
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+# Qwen's answers mark places in a picture with these special tokens.
+GROUNDING = re.compile(r"<\|(object_ref|box|quad)_(start|end)\|>")
 
 
 def part_of(name):
@@ -111,7 +113,9 @@ def greedy(model, processor, row, tokens):
     whole = inputs["input_ids"].shape
     inputs = {name: value[:, :start] if value.shape == whole else value for name, value in inputs.items()}
     ids = model.generate(**inputs, do_sample=False, max_new_tokens=tokens)[0, start:].tolist()
-    return processor.decode(ids, skip_special_tokens=True).strip(), len(ids) < tokens, inputs
+    added = processor.tokenizer.added_tokens_decoder
+    hidden = {index for index, token in added.items() if token.special and not GROUNDING.fullmatch(token.content)}
+    return processor.decode([index for index in ids if index not in hidden]).strip(), len(ids) < tokens, inputs
 
 
 def train(model, processor, steps, rates, loss_of, max_norm=None):
