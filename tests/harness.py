@@ -124,10 +124,14 @@ def assert_same_update(start, got, wanted, tolerance=1e-5):
     # A tiny update may round one stored value the other way.
     errors = {name: max(errors[name] - torch.finfo().eps * wanted[name].abs().max(), 0) for name in meaningful}
     # The vision encoder and the projector are a few hundredths of the whole, which half precision's bound would hide.
-    for part in {reference.part_of(name) for name in meaningful}:
+    # One wrong part drags the others along, so all that are off are named.
+    off = []
+    for part in sorted({reference.part_of(name) for name in meaningful}):
         own = [name for name in meaningful if reference.part_of(name) == part]
         error = joined(errors, own) / joined(updates, own)
-        assert error < max(tolerance, 1e-3), f"relative error {error:.1e} in the {part} part"
+        if not error < max(tolerance, 1e-3):
+            off.append(f"{error:.1e} in the {part} part")
+    assert not off, f"relative error {', '.join(off)}"
     worst = max(meaningful, key=lambda name: errors[name] / updates[name])
     bound = min(100 * tolerance, 0.9)  # a tensor that did not train at all has an error of 1
     assert errors[worst] < bound * updates[worst], f"{worst}: {errors[worst]:.1e} of {updates[worst]:.1e}"
