@@ -53,8 +53,8 @@ class _Calls:
             len(stock) == len(ours) and all(map(_alike, stock, ours)) and torch.equal(self.logits[0], self.logits[-1])
         )
 
-    def count_positions(self) -> bool:
-        """As a pack does, in place of whatever the model would work out."""
+    def positions_are_consecutive(self) -> bool:
+        """As a pack's are, in place of whatever the model would work out."""
         return self.positions is None or bool((self.positions.diff() == 1).all())
 
 
@@ -75,7 +75,8 @@ def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> 
     probes, calls = [_probe(family, number) for number in range(2)], _Calls()
     bound = EXACT if dtype == torch.float32 else ROUNDED
     try:
-        difference = _difference_from_stock(passes, family, probes[0], calls)
+        stock, ours = _stock_and_ours(passes, family, probes[0], calls)
+        difference = _difference(stock, ours)
         is_stock = difference < EXACT or (difference < bound and calls.differ_only_by_rounding())
         fault = "" if all(passes.ranks.gather(is_stock)) else "gives other logits"
     except (ValueError, TypeError, IndexError, AttributeError) as error:
@@ -86,7 +87,8 @@ def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> 
             f"language model and head one by one {fault}. It needs a family of its own; docs/models.md shows how."
         )
     try:
-        packs = all(passes.ranks.gather(_rows_stay_apart(passes, family, probes, bound) and calls.count_positions()))
+        stay_apart = _rows_stay_apart(passes, family, probes, ours, bound)
+        packs = all(passes.ranks.gather(stay_apart and calls.positions_are_consecutive()))
     except (ValueError, TypeError, IndexError):
         packs = False
     family.pads = not packs
@@ -104,7 +106,8 @@ def _difference(one: Tensor, other: Tensor) -> float:
     return float((one - other).abs().mean())
 
 
-def _difference_from_stock(passes: ForwardPasses, family: Family, probe: Probe, calls: _Calls) -> float:
+def _stock_and_ours(passes: ForwardPasses, family: Family, probe: Probe, calls: _Calls) -> tuple[Tensor, Tensor]:
+    """The row's log-probabilities by both passes."""
     sample, pixels = probe
     batch = collate([sample], [pixels], family)
     inputs = {"input_ids": batch.input_ids[None], **family.stock_inputs([sample], batch.input_ids[None], [pixels])}
@@ -122,13 +125,15 @@ def _difference_from_stock(passes: ForwardPasses, family: Family, probe: Probe, 
         return calls.logits[-1].log_softmax(-1)[torch.arange(len(batch.targets)), batch.targets]
 
     with ExitStack() as hooks:
-        return _difference(passes.engine.with_stock(by_stock), _log_probs(passes, family, probe))
+        return passes.engine.with_stock(by_stock), _log_probs(passes, family, probe)
 
 
-def _rows_stay_apart(passes: ForwardPasses, family: Family, probes: list[Probe], bound: float) -> bool:
+def _rows_stay_apart(
+    passes: ForwardPasses, family: Family, probes: list[Probe], first_alone: Tensor, bound: float
+) -> bool:
     """Behind either of two equally long rows, a row meets the same rounding. So the exact bound holds between them."""
     first, second = probes
-    alone = [_log_probs(passes, family, probe) for probe in probes]
+    alone = [first_alone, _log_probs(passes, family, second)]
     packed, behind_itself = (_log_probs(passes, family, before, second) for before in (first, second))
     last = slice(-len(alone[1]), None)
     return _difference(packed, torch.cat(alone)) < bound and _difference(packed[last], behind_itself[last]) < EXACT
