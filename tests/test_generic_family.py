@@ -49,77 +49,71 @@ def test_moved_images_are_counted_and_video_is_refused(job, tmp_path):
 PRECISIONS = pytest.mark.parametrize("precision", [{}, {"fp16": True}], ids=["float32", "float16"])
 
 
+def wrap_forward(monkeypatch, wrapper, model=transformers.LlavaModel):
+    """`wrapper` takes the stock forward pass before that pass's own arguments."""
+    stock = model.forward
+    monkeypatch.setattr(model, "forward", wraps(stock)(lambda *given, **options: wrapper(stock, *given, **options)))
+
+
+def assert_refused(settings):
+    with pytest.raises(seetune.ConfigError, match="one by one gives other logits"):
+        seetune.train(settings)
+
+
 @PRECISIONS
 @pytest.mark.parametrize("factor", [0.9, 0.99])
 def test_a_model_that_does_more_than_the_common_calls_is_refused(job, monkeypatch, precision, factor):
-    stock = transformers.LlavaForConditionalGeneration.forward
-
-    def with_scaled_logits(*arguments, **options):
+    def with_scaled_logits(stock, *arguments, **options):
         output = stock(*arguments, **options)
         output.logits *= factor
         return output
 
-    monkeypatch.setattr(transformers.LlavaForConditionalGeneration, "forward", with_scaled_logits)
-    with pytest.raises(seetune.ConfigError, match="one by one gives other logits"):
-        seetune.train(job("llava", **precision))
+    wrap_forward(monkeypatch, with_scaled_logits, transformers.LlavaForConditionalGeneration)
+    assert_refused(job("llava", **precision))
 
 
 @PRECISIONS
 def test_a_model_whose_positions_depend_on_the_pixels_is_refused(job, monkeypatch, precision):
-    stock = transformers.LlavaModel.forward
-
-    @wraps(stock)
-    def with_a_gap(self, input_ids, **options):
+    def with_a_gap(stock, self, input_ids, **options):
         gap = (input_ids == self.config.image_token_id).cumsum(1).clamp(max=1)
         places = torch.arange(input_ids.shape[1]) + gap * (options.get("pixel_values") is not None)
         return stock(self, input_ids, **options | {"position_ids": places, "attention_mask": torch.ones_like(gap)})
 
-    monkeypatch.setattr(transformers.LlavaModel, "forward", with_a_gap)
-    with pytest.raises(seetune.ConfigError, match="one by one gives other logits"):
-        seetune.train(job("llava", **precision))
+    wrap_forward(monkeypatch, with_a_gap)
+    assert_refused(job("llava", **precision))
 
 
 @PRECISIONS
 def test_a_model_that_changes_the_features_on_their_way_is_refused(job, monkeypatch, precision):
-    stock = transformers.LlavaModel.forward
-
-    @wraps(stock)
-    def with_scaled_features(self, *arguments, **options):
+    def with_scaled_features(stock, self, *arguments, **options):
         with self.multi_modal_projector.register_forward_hook(lambda _, __, features: 0.9 * features):
             return stock(self, *arguments, **options)
 
-    monkeypatch.setattr(transformers.LlavaModel, "forward", with_scaled_features)
-    with pytest.raises(seetune.ConfigError, match="one by one gives other logits"):
-        seetune.train(job("llava", **precision))
+    wrap_forward(monkeypatch, with_scaled_features)
+    assert_refused(job("llava", **precision))
 
 
 @PRECISIONS
 def test_a_model_with_positions_of_its_own_is_not_packed(job, monkeypatch, capsys, precision):
-    stock = transformers.LlavaModel.forward
-
-    @wraps(stock)
-    def with_own_positions(self, input_ids, **options):
+    def with_own_positions(stock, self, input_ids, **options):
         if options.get("position_ids") is None:
             slots = input_ids == self.config.image_token_id
             places = torch.arange(input_ids.shape[1]) - slots * (slots.cumsum(1) % 2)
             options |= {"position_ids": places, "attention_mask": torch.ones_like(places)}
         return stock(self, input_ids, **options)
 
-    monkeypatch.setattr(transformers.LlavaModel, "forward", with_own_positions)
+    wrap_forward(monkeypatch, with_own_positions)
     seetune.train(job("llava", max_steps=1, **precision))
     assert "each has a pass of its own" in capsys.readouterr().err
 
 
 def test_rounding_alone_refuses_no_model(job, monkeypatch):
-    stock = transformers.LlavaModel.forward
-
-    @wraps(stock)
-    def rounding_otherwise(*arguments, **options):
+    def rounding_otherwise(stock, *arguments, **options):
         if options.get("pixel_values") is not None:
             options["pixel_values"] = options["pixel_values"].bfloat16().float()
         return stock(*arguments, **options)
 
-    monkeypatch.setattr(transformers.LlavaModel, "forward", rounding_otherwise)
+    wrap_forward(monkeypatch, rounding_otherwise)
     assert seetune.train(job("llava", fp16=True, max_steps=1)).metrics["skipped_steps"] == 0
 
 
