@@ -20,13 +20,13 @@ from seetune.api.preparation import Prepared, own_console, prepare
 from seetune.api.referencing import Referencing
 from seetune.api.running import checked_kernels
 from seetune.config.schema import RunConfig
+from seetune.core.cache import cache_folder
 from seetune.core.device import heap_kept, spec_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Working, broadcast
 from seetune.core.files import TRAINER_STATE, check_writable, write_json
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Engine, Ranks
-from seetune.data.cache import cache_folder
 from seetune.data.features import FeatureCache
 from seetune.data.loader import Loader
 from seetune.data.plan import Plan

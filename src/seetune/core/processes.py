@@ -7,6 +7,12 @@ import sys
 
 VERDICT_FOLDER = "SEETUNE_VERDICTS"
 """Set for the ranks by our launcher, which prints the result or the verdict itself, after everything else."""
+STOP_SIGNALS = tuple(
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGXCPU")
+    if hasattr(signal, name)
+)
+"""What terminals and schedulers send to end a job. A run saves before it obeys."""
 _PR_SET_PDEATHSIG = 1
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from seetune.core.cache import cache_folder, cache_writing
 from seetune.core.errors import BadRow
-from seetune.data.cache import cache_folder, cache_writing
 
 MAX_DOWNLOAD_BYTES = 512 * 2**20
 _PIECE = 2**20

@@ -18,10 +18,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from seetune.core.batch import Batch
+from seetune.core.cache import cache_folder
 from seetune.core.events import Note, Reporter
 from seetune.core.protocols import Ranks
 from seetune.core.sample import Media
-from seetune.data.cache import cache_folder
 from seetune.data.media_files import content_digest, file_stamp
 
 ABANDONED_SECONDS = 3600

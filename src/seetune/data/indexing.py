@@ -20,12 +20,12 @@ from filelock import FileLock, Timeout
 
 from seetune.config.datasets import DatasetSpec
 from seetune.config.schema import RunConfig
+from seetune.core.cache import cache_folder, cache_writing
 from seetune.core.conversation import Origin
 from seetune.core.errors import BadRow
 from seetune.core.events import Alive, Reporter, Working
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.core.protocols import Family
-from seetune.data.cache import cache_folder, cache_writing
 from seetune.data.conversations import placeholder_tags, to_conversations
 from seetune.data.encoding import LeftOut, encode, encode_pair, length_of, prefix_length, shared_tokens
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch

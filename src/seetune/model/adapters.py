@@ -17,10 +17,10 @@ from transformers.core_model_loading import WeightRenaming, apply_renamings
 
 from seetune.config.schema import ModelSettings, TuningSettings
 from seetune.core.errors import ConfigError
-from seetune.core.hubs import model_source
 from seetune.core.outside_code import preload_bitsandbytes
 from seetune.core.protocols import Family
 from seetune.model.experts import expert_banks
+from seetune.model.source import adapter_folder
 
 _PREFIX = "base_model.model."
 _LORA_KEY = re.compile(r"(.+)\.(lora_A\.weight|lora_B\.weight|lora_magnitude_vector)")
@@ -58,11 +58,10 @@ class StoredAdapter:
 
 def read_adapter(name: str, settings: ModelSettings) -> StoredAdapter:
     name = str(Path(name).expanduser())
-    hub = {"subfolder": settings.adapter_folder, "cache_dir": settings.cache_dir, "token": settings.hf_hub_token}
-    source = model_source(name, settings.cache_dir, settings.ms_hub_token, "main", with_weights=True)
+    source = str(adapter_folder(name, settings))
     try:
-        config = PeftConfig.from_pretrained(source, **hub)
-        tensors = load_peft_weights(source, device="cpu", **hub)
+        config = PeftConfig.from_pretrained(source)
+        tensors = load_peft_weights(source, device="cpu")
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise ConfigError(
             f"adapter_name_or_path: cannot load '{name}' ({error}). Name a folder with adapter_config.json and "

@@ -1,0 +1,34 @@
+"""Which weights a model rests on."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from seetune.config.schema import ModelSettings
+from seetune.core.errors import ConfigError
+from seetune.core.hubs import model_source
+
+ADAPTER_PATTERNS = ("*.json", "*.safetensors", "*.bin")
+
+
+def adapter_folder(name: str, settings: ModelSettings) -> Path:
+    """The folder that holds the adapter's files. A hub name may end in `@` and a revision, and is fetched."""
+    subfolder = settings.adapter_folder or ""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser() / subfolder
+    repository, _, revision = name.partition("@")
+    source = model_source(repository, settings.cache_dir, settings.ms_hub_token, revision or "main", with_weights=True)
+    if not Path(source).is_dir():
+        try:
+            source = snapshot_download(
+                source,
+                allow_patterns=[Path(subfolder, pattern).as_posix() for pattern in ADAPTER_PATTERNS],
+                ignore_patterns=Path(subfolder, "*/*").as_posix(),
+                **settings.hub_options | {"revision": revision or "main"},
+            )
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"adapter_name_or_path: cannot load '{name}' ({error}). Name a folder with adapter_config.json and "
+                "adapter_model.safetensors."
+            ) from None
+    return Path(source, subfolder)
