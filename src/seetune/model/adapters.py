@@ -23,6 +23,9 @@ from seetune.model.experts import expert_banks
 from seetune.model.source import adapter_folder
 
 _PREFIX = "base_model.model."
+_PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_SIDE_FILES = ("non_lora_state_dict.bin", "non_lora_trainables.bin", "vit.safetensors")
+"""Where Qwen-VL-Series-Finetune, LLaVA and ms-swift keep the parts that trained in full."""
 _LORA_KEY = re.compile(r"(.+)\.(lora_A\.weight|lora_B\.weight|lora_magnitude_vector)")
 
 
@@ -54,6 +57,12 @@ class StoredAdapter:
     def whole(self) -> list[str]:
         """The model's own parameters that the adapter replaces."""
         return [key for key in self.tensors if not _LORA_KEY.fullmatch(key)]
+
+
+def adapter_weight_files(folder: Path) -> list[Path]:
+    """Every file whose tensors are loaded for the adapter in `folder`. PEFT's own comes first."""
+    own = [folder / name for name in _PEFT_FILES if (folder / name).is_file()]
+    return [*own[:1], *(folder / name for name in _SIDE_FILES if (folder / name).is_file())]
 
 
 def read_adapter(name: str, settings: ModelSettings) -> StoredAdapter:

@@ -119,6 +119,8 @@ class Tuned:
         if self.adapter_config:
             base = Path(family.source)
             self.adapter_config.base_model_name_or_path = str(base.resolve() if base.is_dir() else base)
+            revision = config.model.model_revision
+            self.adapter_config.revision = None if base.is_dir() or revision == "main" else revision
         family.adapt(model)
         generation = model.generation_config
         stops = generation.eos_token_id

@@ -32,31 +32,45 @@ _ENTRY_FILES = (
 _UNREADABLE = (OSError, SafetensorError, RuntimeError, ValueError, EOFError)
 
 
+def _refusal(source: str, cause: object) -> ConfigError:
+    return ConfigError(f"model_name_or_path: cannot load the weights of {source}: {cause}")
+
+
+def weight_files(source: str, settings: ModelSettings) -> list[Path]:
+    """The files that hold the tensors of `source`, which is a family's. They are fetched if need be."""
+    # ModelScope adds the weights to the folder that the family was read from.
+    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    model_source(settings.model_name_or_path, *access, with_weights=True)
+    hub = settings.hub_options
+    try:
+        for name in _ENTRY_FILES:
+            if file := cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub):
+                found = get_checkpoint_shard_files(source, file, **hub)[0] if name.endswith(".json") else [file]
+                break
+        else:
+            raise _refusal(source, "it has neither model.safetensors nor pytorch_model.bin, whole or in shards")
+    except (*_UNREADABLE, KeyError) as error:
+        raise _refusal(source, error) from None
+    files = [Path(file) for file in found]
+    if absent := [file.name for file in files if not file.is_file()]:
+        raise _refusal(source, f"{absent[0]} is missing. Download it again.")
+    return files
+
+
 class BaseWeights:
     def __init__(self, settings: ModelSettings, family: Family) -> None:
         self._family, self._hub = family, settings.hub_options
-        # ModelScope adds the weights to the folder that the family was read from.
-        access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
-        model_source(settings.model_name_or_path, *access, with_weights=True)
+        files = weight_files(family.source, settings)
         try:
-            headers = {file: load_state_dict(file, map_location="meta") for file in self._files()}
+            headers = {file: load_state_dict(str(file), map_location="meta") for file in files}
         except pickle.UnpicklingError:
-            raise self._refusal("a .bin file holds more than tensors, and a model's own code is never run") from None
+            cause = "a .bin file holds more than tensors, and a model's own code is never run"
+            raise _refusal(family.source, cause) from None
         except _UNREADABLE as error:
-            raise self._refusal(error) from None
-        self._file_of = {name: file for file, tensors in headers.items() for name in tensors}
+            raise _refusal(family.source, error) from None
+        self._file_of = {name: str(file) for file, tensors in headers.items() for name in tensors}
         self._stored = {name: tensor for tensors in headers.values() for name, tensor in tensors.items()}
         self._conversions: Any = None
-
-    def _refusal(self, cause: object) -> ConfigError:
-        return ConfigError(f"model_name_or_path: cannot load the weights of {self._family.source}: {cause}")
-
-    def _files(self) -> list[str]:
-        source = self._family.source
-        for name in _ENTRY_FILES:
-            if file := cached_file(source, name, _raise_exceptions_for_missing_entries=False, **self._hub):
-                return get_checkpoint_shard_files(source, file, **self._hub)[0] if name.endswith(".json") else [file]
-        raise self._refusal("it has neither model.safetensors nor pytorch_model.bin, whole or in shards")
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
         """In the type that most values are stored in, weights stay mapped from their files, and ranks share them."""
@@ -73,7 +87,7 @@ class BaseWeights:
                 **self._hub,
             )
         except _UNREADABLE as error:
-            raise self._refusal(error) from None
+            raise _refusal(family.source, error) from None
         for kind, fault in (("missing_keys", "lacks"), ("unexpected_keys", "has no place for")):
             if names := sorted(found[kind]):
                 raise ConfigError(
