@@ -56,7 +56,7 @@ def test_duplicates_and_rows_shared_with_evaluation(job, tmp_path, capsys):
     settings = job(rows=[a, other, copy, chat("Q", "A"), a], eval_dataset=held_out)
     shared = (2, "warning", "shared_with_training")
     assert problems_of(settings) == [(3, "warning", "duplicate"), (5, "warning", "duplicate"), shared]
-    assert problems_of(settings, quick=True) == [(5, "warning", "duplicate"), shared]
+    assert problems_of(settings, quick=True) == problems_of(settings)
     seetune.train(settings, max_steps=1)
     assert "test.jsonl row 2: the row is also trained on" in capsys.readouterr().err
 

@@ -146,15 +146,16 @@ def test_a_full_cache_says_so_and_the_rest_is_computed(job, images, capsys):
     assert capsys.readouterr().err.count("The feature cache is full") == 1
 
 
-def test_an_image_whose_content_changes_is_seen_anew(job, images):
+def test_a_picture_that_is_replaced_during_a_run_is_never_trained_on(job, images, tmp_path):
     def repaint(module, arguments):
         if isinstance(module, PackedModel) and any(arguments[0].keep_as):
             shutil.copy(images[1], images[2])
             Path(images[2]).replace(images[0])
 
-    with watching() as batches, register_module_forward_pre_hook(repaint):
-        seetune.train(job(rows=[chat("<image>Q", "A", images=images[:1])], num_train_epochs=5))
-    assert sum(batch.fresh for batch in batches) == 2
+    settings = job(rows=[chat("<image>Q", "A", images=images[:1])], num_train_epochs=5)
+    undisturbed = seetune.train(settings, output_dir=tmp_path / "undisturbed").output_dir
+    with register_module_forward_pre_hook(repaint):
+        assert_identical(seetune.train(settings).output_dir, undisturbed)
 
 
 def test_evaluations_reuse_their_features(job, images, checkpoint):

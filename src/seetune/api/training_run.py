@@ -75,7 +75,7 @@ def run_rank(config: RunConfig, notes: Iterable[Note], output: Path, ranks: Rank
         ranks.leader_only(lambda: check_writable(output))
         prepared = prepare(config, notes, report)
         corpus = prepared.corpus
-        admit(corpus, [*corpus.problems(), *twins(corpus, read_media=False, shared_only=True)], config, report)
+        admit(corpus, [*corpus.problems(), *twins(corpus, shared_only=True)], config, report)
         checkpoint = ranks.leader_only(lambda: find_checkpoint(config, output, report))
         config = _with_precision(config, checkpoint, ranks)
         loader = Loader(corpus, prepared.family, config, ranks.device, report)

@@ -38,6 +38,8 @@ class Visual:
     """The row's own limits, in place of the run's."""
     captioned: bool = False
     """Written in Qwen-VL's own notation, in which the row supplies any text around it."""
+    digests: tuple[str, ...] = ()
+    """Of the content of each file. A made-up probe has none."""
 
     @property
     def frames(self) -> int:

@@ -36,8 +36,9 @@ class Media:
 
     @property
     def identity(self) -> Identity:
-        """Equal for media that give the same pixels. The files come first."""
-        return self.source.files, self.source.kind, self.source.times, self.canvas, self.size, self.grid
+        """Equal for media that give the same pixels, whatever their files are called, and on any machine."""
+        source = self.source
+        return source.digests or source.files, source.kind, source.times, self.canvas, self.size, self.grid
 
     def place(self, box: Box) -> tuple[float, ...]:
         """The box in fractions of what the model sees, which may have been padded."""

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Origin
-from seetune.core.errors import BadRow
 from seetune.core.protocols import Family
 from seetune.core.sample import Media, Sample
 from seetune.data.images import decode_image, fitted, on_canvas
+from seetune.data.media_files import require_unchanged
 from seetune.data.sharing import place_tokens
 from seetune.data.video import decode_video
 
@@ -23,13 +23,13 @@ def decode(media: Media, timeout: float) -> list[Image]:
     """An image at its own size, or a video's frames at their final size. Raises `BadRow`."""
     source = media.source
     if source.times:
-        return decode_video(source.files[0], source.times, media.canvas, media.size, timeout)
-    if source.kind == "video":
-        return [fitted(decode_image(file), media.canvas, media.size) for file in source.files]
-    image = decode_image(source.files[0])
-    if image.size != (source.width, source.height):
-        raise BadRow("damaged_media", f"{source.files[0]} is no longer of the size that was planned; start again")
-    return [on_canvas(image, media.canvas)]
+        frames = decode_video(source.files[0], source.times, media.canvas, media.size, timeout)
+    elif source.kind == "video":
+        frames = [fitted(decode_image(file), media.canvas, media.size) for file in source.files]
+    else:
+        frames = [on_canvas(decode_image(source.files[0]), media.canvas)]
+    require_unchanged(source)
+    return frames
 
 
 def load_pixels(sample: Sample, family: Family, timeout: float) -> list[Tensor]:

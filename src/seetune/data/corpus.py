@@ -108,7 +108,7 @@ class Corpus:
         return np.concatenate([self.train[:0], *self.evaluation.values()])
 
     def digest(self, ids: np.ndarray) -> str:
-        """Of those rows' tokens and media sizes, in order."""
+        """Of those rows' tokens and media, in order."""
         return hashlib.sha256(self.column("digest")[ids].tobytes()).hexdigest()[:16]
 
     def problems(self) -> Iterator[Problem]:

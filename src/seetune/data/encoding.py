@@ -70,7 +70,7 @@ def encode_pair(
         for conversation, rendering, length in zip(conversations, renderings, lengths, strict=True)
     )
     if shared_tokens(chosen, rejected) == len(chosen) == len(rejected):
-        if renderings[0] == renderings[1]:
+        if renderings[0] == renderings[1] or max(lengths) <= data.cutoff_len:
             raise LeftOut("identical_answers", "the chosen and the rejected answer are identical; change or remove one")
         raise LeftOut(
             "identical_after_cut",

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -22,7 +21,6 @@ from seetune.core.cache import cache_folder
 from seetune.core.events import Note, Reporter
 from seetune.core.protocols import Ranks
 from seetune.core.sample import Media
-from seetune.data.media_files import content_digest, file_stamp
 
 ABANDONED_SECONDS = 3600
 """Another run's features are removed once it has not used them for this long."""
@@ -37,11 +35,6 @@ class Use:
     """Training and evaluation keep theirs apart, so that evaluating cannot change the weights' last bits."""
     needed_later: Callable[[int], bool]
     """By sample id."""
-
-
-@lru_cache(maxsize=2**16)
-def _digest(file: str, stamp: str) -> str:
-    return content_digest(file)
 
 
 class FeatureCache:
@@ -59,8 +52,7 @@ class FeatureCache:
         self._room = min(ranks.gather(min(limit - held, shutil.disk_usage(self._folder).free / 2)))
 
     def name(self, media: Media, use: Use) -> str:
-        contents = [_digest(file, file_stamp(file)) for file in media.source.files]
-        return xxhash.xxh3_128_hexdigest(repr((use.purpose, contents, media.identity[1:])).encode())
+        return xxhash.xxh3_128_hexdigest(repr((use.purpose, media.identity)).encode())
 
     def expects(self, name: str, step: int) -> bool:
         """A guess, for a step that is loaded ahead: the step before it may still be computing them."""

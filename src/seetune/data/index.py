@@ -13,7 +13,7 @@ import xxhash
 from seetune.core.conversation import Origin, Visual
 from seetune.core.findings import Problem, Severity
 from seetune.core.sample import Media, Sample
-from seetune.data.media_files import file_stamp
+from seetune.data.media_files import Sighting, is_as_seen
 
 SCHEMA = pa.schema(
     [
@@ -24,8 +24,9 @@ SCHEMA = pa.schema(
         ("media_tokens", pa.int32()),
         ("patches", pa.int32()),
         ("targets", pa.int32()),
-        # Of the tokens, and the media's shapes and file sizes. It is equal on machines that keep the files elsewhere.
+        # Of the tokens, and the media's shapes and content. It is equal on machines that keep the files elsewhere.
         ("digest", pa.uint64()),
+        ("content", pa.uint64()),  # of the row as written, for any model and settings; 0 if it could not be read
         ("first_media", pa.uint64()),
         ("prefix", pa.uint64()),
         ("prefix_tokens", pa.int32()),
@@ -45,6 +46,7 @@ class Entry:
     file: int
     row: int
     sample: Sample | None = None
+    content: int = 0
     full_length: int = 0
     prefix_tokens: int = 0
     """Up to the end of its first image or video."""
@@ -52,16 +54,15 @@ class Entry:
     """By the two sides of a pair."""
     findings: list[tuple[Severity, str, str]] = field(default_factory=list)
     """Severity, kind and message. If the row was left out, the last one says why."""
-    looked_at: dict[str, str] = field(default_factory=dict)
-
-    def bytes_of(self, media: Media) -> list[str]:
-        return [self.looked_at[file].partition(":")[0] for file in media.source.files]
+    looked_at: dict[str, Sighting] = field(default_factory=dict)
 
 
-def _portable(entry: Entry, media: Media) -> bytes:
-    """Without the folders, since all nodes must group the rows alike. A false match only puts two rows side by side."""
-    names = [file.rpartition("/")[2] for file in media.source.files]
-    return repr((names, entry.bytes_of(media), media.identity[1:])).encode()
+def _computed_media(sample: Sample) -> list[Media]:
+    """Those that both sides of a pair show count once."""
+    if sample.rejected is None:
+        return list(sample.media)
+    chosen = {media.identity for media in sample.media}
+    return [*sample.media, *(media for media in sample.rejected.media if media.identity not in chosen)]
 
 
 def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
@@ -69,10 +70,10 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
     for entry in entries:
         sample = entry.sample
         sides = sample.sequences if sample else ()
-        media = [*sample.media, *(m for m in sample.all_media if m not in sample.media)] if sample else []
+        media = _computed_media(sample) if sample else []
         ids = b"".join(side.input_ids.tobytes() for side in sides)
         learned = b"".join(side.learned.tobytes() for side in sides)
-        shapes = repr([(item.canvas, item.grid, item.source.times, entry.bytes_of(item)) for item in media]).encode()
+        identities = repr([item.identity for side in sides for item in side.media]).encode()
         rows.append(
             {
                 "file": entry.file,
@@ -81,9 +82,10 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "full_length": entry.full_length,
                 "media_tokens": sum(item.tokens for item in media),
                 "patches": sum(item.patches for item in media),
-                "digest": xxhash.xxh3_64_intdigest(ids + learned + shapes),
+                "digest": xxhash.xxh3_64_intdigest(ids + learned + identities),
+                "content": entry.content,
                 "targets": learned.count(1),
-                "first_media": xxhash.xxh3_64_intdigest(_portable(entry, media[0])) if media else 0,
+                "first_media": xxhash.xxh3_64_intdigest(repr(media[0].identity).encode()) if media else 0,
                 "prefix": xxhash.xxh3_64_intdigest(ids[: 4 * entry.prefix_tokens]),
                 "prefix_tokens": entry.prefix_tokens,
                 "answer_start": sample.answer_start if sample else 0,
@@ -145,9 +147,9 @@ class Index:
                         yield position, [Problem(*place, *finding) for finding in json.loads(entry["findings"])]
             start += len(batch)
 
-    def media_unchanged(self) -> Iterator[bool]:
+    def media_unchanged(self, read_touched: bool = False) -> Iterator[bool]:
         """One answer per chunk of rows, so that the caller can show progress."""
         for chunk in self._table["looked_at"].chunks:
-            stamps = json.loads(f"[{','.join(chunk.drop_null().to_pylist())}]")
-            distinct = {path: stamp for row in stamps for path, stamp in row.items()}
-            yield all(file_stamp(path) == stamp for path, stamp in distinct.items())
+            rows = json.loads(f"[{','.join(chunk.drop_null().to_pylist())}]")
+            distinct = {(path, *seen) for row in rows for path, seen in row.items()}
+            yield all(is_as_seen(path, Sighting(*seen), read_touched) for path, *seen in distinct)

@@ -26,6 +26,7 @@ from seetune.core.errors import BadRow
 from seetune.core.events import Alive, Reporter, Working
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.core.protocols import Family
+from seetune.data.content import content_of
 from seetune.data.conversations import placeholder_tags, to_conversations
 from seetune.data.encoding import LeftOut, encode, encode_pair, length_of, prefix_length, shared_tokens
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
@@ -117,6 +118,7 @@ class _Encoder:
                 raise record
             family, data, pairs = self.family, self.config.data, self.config.preference.pairs
             read = to_conversations(record, Origin(spec.name, file, row), spec, finder, warn, pairs)
+            entry.content = content_of(read)
             sides = [family.arrange(conversation, warn) for conversation in read]
             renderings = list(map(family.render, sides))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)

@@ -1,40 +1,66 @@
-"""From the way a row names its media to a file on this machine."""
+"""From the way a row names its media to a file on this machine, which is then known by its content."""
 
-import hashlib
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from stat import S_ISREG
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from seetune.config.schema import MediaSettings
 from seetune.core.conversation import Visual
+from seetune.core.digests import SMALL_BYTES, file_digest, file_stamp, is_settled, remembered_digest
 from seetune.core.errors import BadRow
 from seetune.data.downloads import download, store_bytes, store_data_uri
 from seetune.data.formats.message import Slot
 from seetune.data.images import image_size
 from seetune.data.video import probe_video
 
-NEVER_CURRENT = {"": "retry"}
-"""A stamp that no file has. A time-out or a failed download may pass, so it must not stay in the index."""
+
+class Sighting(NamedTuple):
+    """What was at a path. The stamp is empty if no file was, and the digest also if it could not be read."""
+
+    stamp: str
+    settled: bool
+    digest: str
 
 
-def file_stamp(path: str) -> str:
-    """Changes when the file does, or when it appears or goes. Only a plain file has one: reading a pipe could hang."""
+NEVER_CURRENT = {"": Sighting("retry", True, "retry")}
+"""No file is like this. A time-out or a failed download may pass, so it must not stay in the index."""
+
+
+def look_at(path: str) -> Sighting:
+    stamp = file_stamp(path)
+    if not stamp:
+        return Sighting("", True, "")
+    settled = is_settled(stamp)
     try:
-        status = os.stat(path)  # noqa: PTH116 (called millions of times)
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}" if S_ISREG(status.st_mode) else ""
+        return Sighting(stamp, settled, _digest_once(path, stamp) if settled else _digest(path, stamp))
+    except OSError:  # decoding it will name the fault
+        return Sighting(stamp, False, "")
 
 
-def content_digest(path: str) -> str:
-    """A file that cannot be read stands for itself. Decoding it will name the fault."""
-    with suppress(OSError), Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-    return path
+def _digest(path: str, stamp: str) -> str:
+    size = int(stamp.partition(":")[0])
+    return file_digest(path) if size <= SMALL_BYTES else remembered_digest(path)
+
+
+_digest_once = lru_cache(maxsize=2**17)(_digest)
+
+
+def is_as_seen(path: str, seen: Sighting, read_touched: bool) -> bool:
+    """A file with another stamp counts as changed, unless `read_touched` lets its content decide."""
+    same_stamp = file_stamp(path) == seen.stamp
+    if same_stamp and seen.settled:
+        return True
+    return (same_stamp or read_touched) and look_at(path).digest == seen.digest
+
+
+def require_unchanged(source: Visual) -> None:
+    """Call it after reading the files, so that a change during the reading is seen too."""
+    for file, digest in zip(source.files, source.digests, strict=False):
+        if look_at(file).digest != digest:
+            raise BadRow("damaged_media", f"{file} has changed since it was first read; put it back or start again")
 
 
 class MediaFinder:
@@ -42,16 +68,17 @@ class MediaFinder:
 
     def __init__(self, roots: Sequence[str], settings: MediaSettings) -> None:
         self._roots, self._settings = roots, settings
-        self.looked_at: dict[str, str] = {}
-        """Every path tried, with its stamp. The index is stale once one of them differs."""
+        self.looked_at: dict[str, Sighting] = {}
+        """Every path tried. The index is stale once one of them differs."""
 
     def measure(self, slot: Slot) -> Visual:
         try:
-            return self._measure(slot)
+            visual = self._measure(slot)
         except BadRow as bad:
             if bad.kind in ("download_failed", "timeout"):
                 self.looked_at |= NEVER_CURRENT
             raise
+        return replace(visual, digests=tuple(self.looked_at[file].digest for file in visual.files))
 
     def _measure(self, slot: Slot) -> Visual:
         settings, options = self._settings, slot.options
@@ -89,8 +116,8 @@ class MediaFinder:
     def _first_found(self, candidates: list[str], written: str) -> str:
         for path in candidates:
             if path not in self.looked_at:
-                self.looked_at[path] = file_stamp(path)
-            if self.looked_at[path]:
+                self.looked_at[path] = look_at(path)
+            if self.looked_at[path].stamp:
                 return path
         tried = ", ".join(dict.fromkeys(map(os.path.normpath, candidates)))
         raise BadRow(

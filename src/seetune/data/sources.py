@@ -12,7 +12,7 @@ from seetune.core.errors import DataError
 from seetune.core.events import Reporter, Working
 from seetune.core.hubs import from_modelscope, import_extra
 from seetune.data.formats.layouts import known_fields
-from seetune.data.media_files import file_stamp
+from seetune.data.media_files import look_at
 from seetune.data.readers import read_records, rows_of
 
 
@@ -36,7 +36,8 @@ def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> 
         # LLaMA-Factory never looks beside the file, so for its sets that comes last.
         beside = str(Path(file).absolute().parent)
         own_roots = (*roots, beside) if spec.registered else (beside, *roots)
-        stamp = f"{Path(file).resolve()} {file_stamp(file)}"
+        report(Working(f"reading {file}", slow=True))
+        stamp = f"{Path(file).resolve()} {look_at(file).digest}"
         sources.append(Source(stamp, partial(read_records, file, known_fields(spec)), own_roots))
     return sources
 
@@ -61,4 +62,4 @@ def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSe
         rows = rows_of(batch for chunk in table.with_format("arrow").iter(64) for batch in chunk.to_batches())
         return ((row, number / len(table)) for number, row in enumerate(rows, start=1))
 
-    return Source(repr([(file, file_stamp(file["filename"])) for file in table.cache_files]), records, roots)
+    return Source(repr([(file, look_at(file["filename"]).digest) for file in table.cache_files]), records, roots)
