@@ -1,5 +1,6 @@
 """Fine-tune vision-language models. The names in `__all__` are the public API; the subpackages are not."""
 
+from seetune import _safe_path  # noqa: F401
 from seetune.api.chat import Chat, chat
 from seetune.api.check import CheckResult, check
 from seetune.api.demo import DemoResult, demo

@@ -3,8 +3,8 @@
 import gc
 import shutil
 import subprocess
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from seetune.core.device import open_device, release_cached_memory
 from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.memory import out_of_memory_explained
+from seetune.core.processes import child_environment, python_command
 from seetune.core.protocols import Family
 from seetune.core.sample import Sample
 from seetune.dialects.runs import OpenedRun
@@ -152,17 +153,10 @@ def _write_merged(
 def _reloaded(folder: Path, probe: dict[str, Tensor], device: torch.device, stock: bool) -> dict[str, Tensor]:
     with tempfile.TemporaryDirectory(prefix="seetune-") as scratch:
         save_file({name: tensor.contiguous() for name, tensor in probe.items()}, Path(scratch, "probe"))
-        command = [
-            sys.executable,
-            "-m",
-            reloading.__name__,
-            str(folder),
-            scratch,
-            device.type,
-            "stock" if stock else "ours",
-        ]
+        command = python_command(reloading.__name__, str(folder), scratch, device.type, "stock" if stock else "ours")
+        run = partial(subprocess.run, env=child_environment(), stdin=subprocess.DEVNULL, capture_output=True)
         try:
-            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=RELOAD_SECONDS)
+            run(command, check=True, timeout=RELOAD_SECONDS)
         except subprocess.SubprocessError as error:
             said = (getattr(error, "stderr", None) or str(error).encode()).decode(errors="replace").strip()
             raise ConfigError(f"The merged model does not load again, so nothing was exported: {said[-600:]}") from None

@@ -4,6 +4,8 @@ import ctypes
 import os
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 VERDICT_FOLDER = "SEETUNE_VERDICTS"
 """Set for the ranks by our launcher, which prints the result or the verdict itself, after everything else."""
@@ -28,6 +30,21 @@ def is_leader() -> bool:
 def prints_results() -> bool:
     """A rank leaves that to our launcher or, under torchrun, to rank 0."""
     return VERDICT_FOLDER not in os.environ and is_leader()
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Run with `child_environment`, it imports nothing from the working directory, which may be a stranger's."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def child_environment() -> dict[str, str]:
+    """Python reads an empty entry of PYTHONPATH, as `PYTHONPATH=$PYTHONPATH:more` leaves one, as that directory."""
+    entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    own_folder = Path(__file__).parents[2]
+    with suppress(OSError):  # the working directory is gone
+        if own_folder.samefile(os.curdir):  # seetune itself came from there
+            entries.insert(0, str(own_folder))
+    return os.environ | {"PYTHONPATH": os.pathsep.join(entries)}
 
 
 def usable_cores() -> int:

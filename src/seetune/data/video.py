@@ -3,7 +3,6 @@
 import os
 import pickle
 import subprocess
-import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,8 +12,9 @@ from typing import Any
 from PIL.Image import Image
 
 from seetune.core.errors import BadRow
+from seetune.core.processes import child_environment, python_command
 
-WORKER = [sys.executable, "-m", "seetune.data.video_worker"]
+WORKER = python_command("seetune.data.video_worker")
 START_SECONDS = 60
 
 _threads = threading.local()
@@ -26,7 +26,7 @@ class _Worker:
     def __init__(self) -> None:
         self.owner = os.getpid()
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(WORKER, **pipes, start_new_session=True)
+        self.process = subprocess.Popen(WORKER, **pipes, env=child_environment(), start_new_session=True)
         weakref.finalize(self, _close, self.process.stdin, self.process.stdout)
         try:
             self.ask(("greet",), START_SECONDS)

@@ -94,7 +94,7 @@ def custom_metrics(written: str | None) -> dict[str, Metric]:
     if not place or name in (*GENERATED, "loss"):
         raise ConfigError(f"custom_metric: '{written}' must be file.py:function or module:function, with a new name.")
     try:
-        found = runpy.run_path(str(Path(place).expanduser())) if place.endswith(".py") else _imported(place)
+        found = _loaded(place)
     except Exception as error:  # it is the user's code
         raise ConfigError(f"custom_metric: cannot load {place}: {type(error).__name__}: {error}") from None
     if not callable(function := found.get(name)):
@@ -113,9 +113,9 @@ def custom_metrics(written: str | None) -> dict[str, Metric]:
     return {name: metric}
 
 
-def _imported(module: str) -> dict[str, Any]:
+def _loaded(place: str) -> dict[str, Any]:
     sys.path.append("")  # the working directory, as under `python -m`
     try:
-        return vars(import_module(module))
+        return runpy.run_path(str(Path(place).expanduser())) if place.endswith(".py") else vars(import_module(place))
     finally:
         sys.path.pop()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from seetune.config.values import to_yaml
 from seetune.core.errors import ConfigError
-from seetune.core.processes import VERDICT_FOLDER, usable_cores
+from seetune.core.processes import STOP_SIGNALS, VERDICT_FOLDER, child_environment, python_command, usable_cores
 from seetune.engines.board import Board, Verdict
 from seetune.engines.joining import connect
 from seetune.engines.watchdog import briefly
@@ -46,9 +46,9 @@ def run_ranks(arguments: list[str], layout: NodeLayout, variables: dict[str, str
     """Runs `seetune` with those arguments in each of this node's ranks."""
     with tempfile.TemporaryDirectory(prefix="seetune-") as name:
         threads = {"OMP_NUM_THREADS": str(max(usable_cores() // layout.per_node, 1))}
-        environment = threads | os.environ | (variables or {}) | {VERDICT_FOLDER: name}
+        environment = threads | child_environment() | (variables or {}) | {VERDICT_FOLDER: name}
         run = _run_elastic if "RDZV_ID" in os.environ else _run_fixed
-        return run(["-m", "seetune", *arguments], environment, layout, Path(name))
+        return run(python_command("seetune", *arguments), environment, layout, Path(name))
 
 
 def _run_fixed(command: list[str], environment: dict[str, str], layout: NodeLayout, folder: Path) -> Verdict | None:
@@ -87,11 +87,13 @@ def _run_fixed(command: list[str], environment: dict[str, str], layout: NodeLayo
 def _run_elastic(command: list[str], environment: dict[str, str], layout: NodeLayout, folder: Path) -> Verdict | None:
     """A changing set of nodes is torchrun's trade. Each restart resumes from the newest checkpoint."""
     torchrun = [
-        *("-m", "torch.distributed.run", "--rdzv-backend=c10d", f"--rdzv-id={os.environ['RDZV_ID']}"),
+        *python_command("torch.distributed.run", "--rdzv-backend=c10d", f"--rdzv-id={os.environ['RDZV_ID']}"),
         f"--rdzv-endpoint={layout.host}:{layout.port}",
         f"--nnodes={number('MIN_NNODES', layout.nodes, lowest=1)}:{number('MAX_NNODES', layout.nodes, lowest=1)}",
         f"--nproc-per-node={layout.per_node}",
         f"--max-restarts={number('MAX_RESTARTS', 0)}",
+        f"--signals-to-handle={','.join(kind.name for kind in STOP_SIGNALS)}",
+        "--no-python",  # the command names it, with its options
     ]
     with _children([*torchrun, *command], [environment]) as ((child,), _):
         if child.wait() == 0:
@@ -140,12 +142,14 @@ def _children(
         for child in children:
             child.send_signal(kind)
 
-    kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {kind: signal.signal(kind, forward) for kind in kinds}
+    kinds = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    # What is ignored, as under nohup, stays so, in the children too. A handler set outside Python cannot be restored.
+    heeded = [kind for kind in kinds if signal.getsignal(kind) not in (signal.SIG_IGN, None)]
+    previous = {kind: signal.signal(kind, forward) for kind in heeded}
     try:
         for environment in environments:
             options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": 2, "start_new_session": True}
-            children.append(subprocess.Popen([sys.executable, *command], env=environment, **options))
+            children.append(subprocess.Popen(command, env=environment, **options))
         yield children, forwarded
     finally:
         for child in children:
