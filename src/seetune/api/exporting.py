@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from seetune.api.export import ExportResult
+from seetune.api.export_rounding import type_that_keeps_the_update
 from seetune.api.preparation import own_console
 from seetune.api.running import family_of, stored_precision
 from seetune.core import files
@@ -54,8 +55,8 @@ def export_run(run: OpenedRun, folder: Path) -> ExportResult:
         for note in run.notes:
             report(note)
         family = family_of(config, report)
-        blueprint = finished_blueprint(config, family)
-        dtype = _export_dtype(run, family, report)
+        blueprint = finished_blueprint(config, family, report)
+        dtype = _export_dtype(run, family, blueprint, report)
         _remarks(run, family, blueprint, dtype, report)
         probe = _probe(family)
         shutil.rmtree(staging, ignore_errors=True)
@@ -78,22 +79,21 @@ def export_run(run: OpenedRun, folder: Path) -> ExportResult:
     return result
 
 
-def _export_dtype(run: OpenedRun, family: Family, report: Reporter) -> torch.dtype:
+def _export_dtype(run: OpenedRun, family: Family, blueprint: Blueprint, report: Reporter) -> torch.dtype:
     dtype = (stored_precision(run, family) or asked_precision(run.tuned.hardware)).compute
-    own = family.config.dtype or torch.float32
-    if dtype != torch.float16 or own == dtype or run.tuned.generation.infer_dtype == "float16":
-        return dtype
-    # Training kept the vision encoder from overflowing, which the programs that load an export do not.
-    name = str(own).removeprefix("torch.")
-    report(Note(f"The export is in the model's own {name}, since float16 can overflow. See infer_dtype."))
-    return own
-
-
-def _remarks(run: OpenedRun, family: Family, blueprint: Blueprint, dtype: torch.dtype, report: Reporter) -> None:
-    if dtype == torch.float32 and family.config.dtype not in (None, dtype):
+    own, named = family.config.dtype or torch.float32, run.tuned.generation.infer_dtype != "auto"
+    if dtype == torch.float32 and own != dtype and not named:
         report(
             Note("The export is in float32, as the run was. infer_dtype=bfloat16 halves it, and rounds the weights.")
         )
+    if dtype == torch.float16 and own != dtype and not named:
+        # Training kept the vision encoder from overflowing, which the programs that load an export do not.
+        name, dtype = str(own).removeprefix("torch."), own
+        report(Note(f"The export is in the model's own {name}, since float16 can overflow. See infer_dtype."))
+    return type_that_keeps_the_update(run, family, blueprint, dtype, report)
+
+
+def _remarks(run: OpenedRun, family: Family, blueprint: Blueprint, dtype: torch.dtype, report: Reporter) -> None:
     if bits := run.tuned.model.quantization_bit:
         report(Note(f"Merging into the {bits}-bit values of training. quantization_bit=null takes the original ones."))
     held = [name for adapter in filter(None, (*blueprint.merged, blueprint.continued)) for name in adapter.tensors]
@@ -133,7 +133,7 @@ def _write_merged(
     report(Working("loading the model"))
     tuned = Tuned(run.tuned, family, blueprint, device, dtype, unpacked=True)
     for name, parameter in tuned.stock.named_parameters():
-        # Adapters stay in float32, so that each merged weight is rounded once.
+        # Adapters stay in float32. Merging starts from the files again, so it does not see this rounding.
         parameter.data = parameter.data.to(device, torch.float32 if is_adapter_weight(name) else dtype)
     report(Working("merging"))
     apart = reloading.probe_logits(tuned.stock.to(device), probe)

@@ -59,9 +59,11 @@ def checked_kernels(
 def hold(config: RunConfig, family: Family, precision: Precision, ranks: Ranks, report: Reporter) -> Holder:
     gc.collect()  # a model that was held before has reference cycles
     report(Working("loading the model", slow=True))
-    blueprint, safe = finished_blueprint(config, family), config.hardware.safe_attention
+    blueprint, safe = finished_blueprint(config, family, report), config.hardware.safe_attention
     with out_of_memory_explained("loading the model", ranks.rank, "Use half precision, or quantize it to 4 bits."):
-        stock = Tuned(config, family, blueprint, ranks.device, precision.compute).stock.requires_grad_(False)
+        tuned = Tuned(config, family, blueprint, ranks.device, precision.compute, report=report)
+        stock = tuned.stock.requires_grad_(False)
+        del tuned  # it holds the weights as they were loaded
         kernels = checked_kernels(stock, family, blueprint.skeleton, precision.compute, safe, ranks, report)
         model = PackedModel(stock, family, precision, kernels)
         model.after_each_layer(lambda: report(Alive()))

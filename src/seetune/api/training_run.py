@@ -240,7 +240,7 @@ class _Run:
             out_of_memory_explained, "loading the model", ranks.rank, "`seetune estimate` lists the settings that fit."
         )
         with explained():
-            tuned = Tuned(config, self.family, self.blueprint, ranks.device, self.precision.compute)
+            tuned = Tuned(config, self.family, self.blueprint, ranks.device, self.precision.compute, report=self.report)
         safe, dtype = safe_kernel or hardware.safe_attention, self.precision.compute
         kernels = checked_kernels(tuned.stock, self.family, self.blueprint.skeleton, dtype, safe, ranks, self.report)
         model = PackedModel(tuned.stock, self.family, self.precision, kernels, config.optimizer.moe_aux_loss_coef)

@@ -1,31 +1,46 @@
 """LoRA adapters in PEFT's format: read strictly, attached in place, and written so that stock PEFT loads them."""
 
 import copy
+import pickle
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model
-from peft.utils import load_peft_weights
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, apply_renamings
+from transformers.modeling_utils import load_state_dict
 
 from seetune.config.schema import ModelSettings, TuningSettings
 from seetune.core.errors import ConfigError
+from seetune.core.events import Note, Reporter
+from seetune.core.files import MANIFEST
 from seetune.core.outside_code import preload_bitsandbytes
 from seetune.core.protocols import Family
 from seetune.model.experts import expert_banks
 from seetune.model.source import adapter_folder
+from seetune.model.strays import name_strays, stray_weights
 
 _PREFIX = "base_model.model."
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _SIDE_FILES = ("non_lora_state_dict.bin", "non_lora_trainables.bin", "vit.safetensors")
 """Where Qwen-VL-Series-Finetune, LLaVA and ms-swift keep the parts that trained in full."""
+_SECOND_SET = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+_LLAVA_NAMES = {
+    r"^model\.mm_projector\.0\.": "multi_modal_projector.linear_1.",
+    r"^model\.mm_projector\.2\.": "multi_modal_projector.linear_2.",
+    r"^model\.vision_tower\.vision_tower\.": "vision_tower.",
+    r"^model\.(layers|embed_tokens|norm)\.": r"language_model.model.\1.",
+}
+"""From the names in LLaVA's own code to those of its checkpoints for transformers."""
 _LORA_KEY = re.compile(r"(.+)\.(lora_A\.weight|lora_B\.weight|lora_magnitude_vector)")
 
 
@@ -38,6 +53,11 @@ def adapted_layer(name: str) -> str:
     return name.partition(".lora_")[0].removesuffix(".base_layer")
 
 
+def plain_name(name: str) -> str:
+    """What one of the model's own parameters is called while no adapter wraps its layer."""
+    return name.replace(".base_layer", "")
+
+
 def stored_key(name: str) -> str:
     """A parameter's name in an adapter file, less the prefix."""
     return name.replace(".default.", ".").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
@@ -48,8 +68,10 @@ class StoredAdapter:
     name: str
     config: Any
     tensors: dict[str, Tensor]
+    beside: frozenset[str] = frozenset()
+    """The keys that only a file beside PEFT's has."""
 
-    @property
+    @cached_property
     def targets(self) -> list[str]:
         return list(dict.fromkeys(adapted_layer(key) for key in self.tensors if _LORA_KEY.fullmatch(key)))
 
@@ -58,6 +80,9 @@ class StoredAdapter:
         """The model's own parameters that the adapter replaces."""
         return [key for key in self.tensors if not _LORA_KEY.fullmatch(key)]
 
+    def without_lora(self) -> "StoredAdapter":
+        return replace(self, tensors={key: self.tensors[key] for key in self.whole})
+
 
 def adapter_weight_files(folder: Path) -> list[Path]:
     """Every file whose tensors are loaded for the adapter in `folder`. PEFT's own comes first."""
@@ -65,13 +90,53 @@ def adapter_weight_files(folder: Path) -> list[Path]:
     return [*own[:1], *(folder / name for name in _SIDE_FILES if (folder / name).is_file())]
 
 
-def read_adapter(name: str, settings: ModelSettings) -> StoredAdapter:
-    name = str(Path(name).expanduser())
-    source = str(adapter_folder(name, settings))
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    """By the model's own names, and LoRA's by the names in PEFT's file."""
+    refusal = ConfigError(
+        f"adapter_name_or_path: {file} holds more than tensors, and code in a pickle is never run. Save a plain "
+        "dictionary of tensors in its place."
+    )
     try:
-        config = PeftConfig.from_pretrained(source)
-        tensors = load_peft_weights(source, device="cpu")
-    except (OSError, ValueError, TypeError, SafetensorError) as error:
+        stored = load_state_dict(str(file))
+    except pickle.UnpicklingError:
+        raise refusal from None
+    except (OSError, ValueError, RuntimeError, EOFError, LookupError, SafetensorError) as error:
+        raise ConfigError(f"adapter_name_or_path: cannot load {file} ({error}). Copy or download it again.") from None
+    if not (isinstance(stored, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in stored.items())):
+        raise refusal
+    tensors = {}
+    for key, tensor in stored.items():
+        # A trainer that saves frozen parameters too also saves the packed ones, and those that PEFT has replaced.
+        frozen = ".original_module." in key or (file.name in _SIDE_FILES and tensor.dtype in (torch.uint8, torch.int8))
+        if not frozen:
+            own = stored_key(key.removeprefix(_PREFIX)).replace(".modules_to_save.", ".")
+            tensors[own if is_adapter_weight(own) else plain_name(own)] = tensor.detach()
+    return tensors
+
+
+def _review_folder(folder: Path, files: list[Path], report: Reporter) -> None:
+    loaded = [file.name for file in files]
+    strays = stray_weights(folder, loaded)
+    # Of its own folders seetune knows that the adapter is complete.
+    if not (folder / MANIFEST).exists() and (unknown := [name for name in strays if not _SECOND_SET.fullmatch(name)]):
+        raise ConfigError(
+            f"adapter_name_or_path: {folder} holds {', '.join(unknown)}, which may be trained weights that seetune "
+            "cannot place. Merge the adapter with the tool that made it, or move that away if it is no part of it."
+        )
+    name_strays(folder, strays, " with ".join(loaded), report)
+    if loaded[1:]:
+        report(Note(f"{folder}: the weights in {', '.join(loaded[1:])} are loaded with the adapter."))
+
+
+def read_adapter(name: str, settings: ModelSettings, report: Reporter) -> StoredAdapter:
+    name = str(Path(name).expanduser())
+    folder = adapter_folder(name, settings)
+    files = adapter_weight_files(folder)
+    try:
+        if not (files and files[0].name in _PEFT_FILES and (folder / "adapter_config.json").is_file()):
+            raise FileNotFoundError("a file is missing")
+        config = PeftConfig.from_pretrained(str(folder))
+    except (OSError, ValueError, TypeError) as error:
         raise ConfigError(
             f"adapter_name_or_path: cannot load '{name}' ({error}). Name a folder with adapter_config.json and "
             "adapter_model.safetensors."
@@ -80,27 +145,61 @@ def read_adapter(name: str, settings: ModelSettings) -> StoredAdapter:
         raise ConfigError(
             f"adapter_name_or_path: {name} is not a plain LoRA or DoRA adapter. Merge it with PEFT first."
         )
-    return StoredAdapter(name, config, {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()})
+    _review_folder(folder, files, report)
+    own = _read_tensors(files[0])
+    tensors = dict(own)
+    for file in files[1:]:
+        for key, tensor in _read_tensors(file).items():
+            if tensors.setdefault(key, tensor) is not tensor and not torch.equal(tensors[key], tensor):
+                raise ConfigError(
+                    f"adapter_name_or_path: {file} and another file in that folder hold different values of {key}. "
+                    "Move away the one that is not from this adapter's run."
+                )
+    return StoredAdapter(name, config, tensors, frozenset(tensors.keys() - own.keys()))
 
 
-def fitted(adapter: StoredAdapter, skeleton: nn.Module, family: Family) -> StoredAdapter:
+def fitted(adapter: StoredAdapter, skeleton: Any, family: Family) -> StoredAdapter:
     """In the model's present names. PEFT only warns about tensors that match nothing, and then ignores them."""
     layers = {path for path, module in skeleton.named_modules() if isinstance(module, nn.Linear)}
     layers |= expert_banks(skeleton).keys()
-    names = skeleton.state_dict().keys()
-
-    def fits(key: str) -> bool:
-        return adapted_layer(key) in layers if _LORA_KEY.fullmatch(key) else key in names
-
+    held = skeleton.state_dict(keep_vars=True)
     # An adapter from an older transformers has the names that checkpoints still have on disk.
     renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
-    renamed = {key if fits(key) else apply_renamings(key, renamings): value for key, value in adapter.tensors.items()}
-    adapter = replace(adapter, tensors=family.split_adapter(renamed))
-    if strays := [adapted_layer(key) for key in adapter.tensors if not fits(key)]:
+
+    def fits(key: str) -> bool:
+        return adapted_layer(key) in layers if _LORA_KEY.fullmatch(key) else key in held
+
+    def present_name(key: str) -> str:
+        if fits(key):
+            return key
+        if skeleton.config.model_type.startswith("llava"):
+            for old, new in _LLAVA_NAMES.items():
+                key = re.sub(old, new, key)
+        return apply_renamings(key, renamings)
+
+    own, beside = (
+        family.split_adapter({present_name(k): t for k, t in adapter.tensors.items() if (k in adapter.beside) == side})
+        for side in (False, True)
+    )
+    if strays := sorted(adapted_layer(key) for key in own | beside if not fits(key)):
         raise _misfit(adapter, f"the model has no {strays[0]}")
+    # Those tools train a tied weight in place, and save it under one of its names.
+    shared = {id(held[key]): tensor for key, tensor in beside.items() if key in held}
+    beside = {name: shared[id(tensor)] for name, tensor in held.items() if id(tensor) in shared} | beside
+    adapter = replace(adapter, tensors=beside | own, beside=frozenset(beside.keys() - own.keys()))
+    if misshapen := [key for key in adapter.whole if adapter.tensors[key].shape != held[key].shape]:
+        raise _misfit(adapter, f"{misshapen[0]} has another shape")
     if not adapter.targets:
         raise _misfit(adapter, "it holds no LoRA weights")
     return adapter
+
+
+def without_unchanged(adapter: StoredAdapter, model: nn.Module) -> StoredAdapter:
+    """Some checkpoints of Qwen-VL-Series-Finetune hold the whole model beside the adapter, frozen or not."""
+    held = model.state_dict()
+    same = {key for key in adapter.beside if key in held and torch.equal(adapter.tensors[key], held[key])}
+    tensors = {key: tensor for key, tensor in adapter.tensors.items() if key not in same}
+    return replace(adapter, tensors=tensors, beside=adapter.beside - same)
 
 
 def _misfit(adapter: StoredAdapter, cause: str) -> ConfigError:
@@ -139,6 +238,10 @@ def attach(model: Any, config: Any, targets: list[str]) -> Any:
     if banks and not config.target_parameters:
         config.target_parameters = [f"{path}.{name}" for path, names in banks.items() for name in names]
     config.modules_to_save, config.ensure_weight_tying, config.inference_mode = None, False, False
+    config.base_model_name_or_path = None  # PEFT warns if it differs from the model's
+    if not hasattr(model, "config"):  # a single layer
+        config.task_type = None
+        config.target_parameters = config.target_parameters if banks else None
     preload_bitsandbytes()
     handle = get_peft_model(model, config)
     # PEFT shortens the paths, and would take a short `gate_proj` for the routed experts' when it loads them again.
@@ -146,12 +249,25 @@ def attach(model: Any, config: Any, targets: list[str]) -> Any:
     return handle
 
 
+def attach_new(model: Any, tuning: TuningSettings, targets: list[str]) -> Any:
+    handle = attach(model, new_config(tuning), targets)
+    for layer in model.modules():
+        if tuning.use_dora and isinstance(layer, LoraLayer):
+            # PEFT takes the norms in the weight's type. Rounded, they would change the model before step 1.
+            weight = dequantize_module_weight(layer.get_base_layer()).detach()
+            layer.lora_magnitude_vector["default"].weight.data = weight.float().norm(dim=1)
+    return handle
+
+
 def attach_stored(model: Any, adapter: StoredAdapter) -> Any:
-    _untie_if_apart(model, adapter)
+    """Its LoRA layers. The tensors that it holds whole must be in the model already."""
+    if str(adapter.config.init_lora_weights).lower().startswith(("pissa", "olora")):
+        for layer in map(model.get_submodule, adapter.targets):
+            if type(layer) is nn.Linear:  # PEFT takes the adapter's start out of the weight again
+                layer.weight.data = layer.weight.data.float()
     handle = attach(model, adapter.config, adapter.targets)
-    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
-    parameters = {stored_key(name): tensor for name, tensor in named}
-    for key in sorted({*filter(is_adapter_weight, parameters), *adapter.tensors}):
+    parameters = {stored_key(name): tensor for name, tensor in model.named_parameters() if is_adapter_weight(name)}
+    for key in sorted({*parameters, *filter(is_adapter_weight, adapter.tensors)}):
         if key not in adapter.tensors or key not in parameters:
             raise _misfit(adapter, f"only one of the two has {key}")
         if adapter.tensors[key].shape != parameters[key].shape:
@@ -160,25 +276,19 @@ def attach_stored(model: Any, adapter: StoredAdapter) -> Any:
     return handle
 
 
-def _untie_if_apart(model: Any, adapter: StoredAdapter) -> None:
-    """PEFT trains separate copies of a tied embedding and head."""
-    head = model.get_output_embeddings()
-    stored = [
-        adapter.tensors.get(name) for name, p in model.named_parameters(remove_duplicate=False) if p is head.weight
-    ]
-    present = [tensor for tensor in stored if tensor is not None]
-    if len(stored) > 1 and present and not (len(present) == len(stored) and torch.equal(*present)):
-        head.weight = nn.Parameter(head.weight.detach().clone())
-
-
 def write_adapter(folder: Path, config: Any, tensors: dict[str, Tensor]) -> None:
-    """`tensors` are by parameter name. Those that are not LoRA's make their modules `modules_to_save`."""
+    """`tensors` are by parameter name. Those that are not LoRA's make their modules `modules_to_save`.
+
+    A weight under a LoRA layer cannot be one of those. PEFT loads it by its `base_layer` name.
+    """
     config = copy.deepcopy(config)
     config.inference_mode = True
-    owners = {name.rpartition(".")[0] for name in tensors if not is_adapter_weight(name)}
+    owners = {name.rpartition(".")[0] for name in tensors if not is_adapter_weight(name) and name == plain_name(name)}
     outermost = [path for path in owners if not path.startswith(tuple(f"{other}." for other in owners))]
     config.modules_to_save = sorted(outermost) or None
-    config.target_modules = sorted(config.target_modules)
+    for key, value in list(vars(config).items()):
+        if isinstance(value, set):  # its order differs between processes
+            setattr(config, key, sorted(value))
     config.save_pretrained(folder)
     # Cloned, because safetensors refuses the two names of a tied weight otherwise.
     stored = {_PREFIX + stored_key(name): tensor.clone() for name, tensor in tensors.items()}

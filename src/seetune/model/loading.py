@@ -1,6 +1,7 @@
 """From settings to a model with the chosen parts trainable, and from its trained tensors back to a folder."""
 
 import copy
+import gc
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,13 @@ from torch import Tensor
 from seetune.config.schema import RunConfig
 from seetune.core.events import Note, Reporter, ignore
 from seetune.core.protocols import Family
-from seetune.model import adapters, experts
+from seetune.model import adapters, experts, merging
 from seetune.model.adapters import StoredAdapter
 from seetune.model.quantization import Quantized, choose_quantized, quantize, round_as_quantized
+from seetune.model.rounding import LEAST_OF_LORA, Survival
 from seetune.model.selection import Selection, select
 from seetune.model.vocabulary import grow_config, grow_weights
-from seetune.model.weights import BaseWeights, change_config
+from seetune.model.weights import BaseWeights, change_config, review_folder
 
 
 @dataclass(frozen=True)
@@ -47,27 +49,28 @@ class Blueprint:
 
 
 def _skeleton_and_adapters(
-    config: RunConfig, family: Family, report: Reporter
+    config: RunConfig, family: Family, report: Reporter, report_words: Reporter
 ) -> tuple[Any, list[StoredAdapter], bool]:
     model_config = copy.deepcopy(family.config)
-    new_words = grow_config(model_config, family, config, report)
+    new_words = grow_config(model_config, family, config, report_words)
     with torch.device("meta"):
         skeleton = family.model_class._from_config(model_config)
-    given = (adapters.read_adapter(name, config.model) for name in config.model.adapter_name_or_path)
+    review_folder(family.source, report)
+    given = (adapters.read_adapter(name, config.model, report) for name in config.model.adapter_name_or_path)
     return skeleton, [adapters.fitted(adapter, skeleton, family) for adapter in given], new_words
 
 
-def finished_blueprint(config: RunConfig, family: Family) -> Blueprint:
+def finished_blueprint(config: RunConfig, family: Family, report: Reporter = ignore) -> Blueprint:
     """Of a model that is only to be run. Its last adapter stays apart, as it was while it trained."""
-    skeleton, merged, _ = _skeleton_and_adapters(config, family, ignore)
+    skeleton, merged, _ = _skeleton_and_adapters(config, family, report, ignore)
     last = merged.pop() if merged else None
-    selection = Selection(last.targets if last else [], last.whole if last else [], frozenset())
-    quantized = choose_quantized(skeleton, family, config.model, selection, ignore)
+    selection = Selection(last.targets if last else [], [], frozenset())
+    quantized = choose_quantized(skeleton, family, config.model, selection, last.whole if last else [], ignore)
     return Blueprint(skeleton, merged, last, selection, quantized)
 
 
 def draw_blueprint(config: RunConfig, family: Family, report: Reporter) -> Blueprint:
-    skeleton, merged, new_words = _skeleton_and_adapters(config, family, report)
+    skeleton, merged, new_words = _skeleton_and_adapters(config, family, report, report)
     continued = merged.pop() if merged and not config.model.create_new_adapter else None
     if merged:
         names = ", ".join(adapter.name for adapter in merged)
@@ -83,8 +86,32 @@ def draw_blueprint(config: RunConfig, family: Family, report: Reporter) -> Bluep
     selection = select(skeleton, family, config.tuning, continued.targets if continued else None, new_words, report)
     if config.optimizer.moe_aux_loss_coef and not experts.routers(skeleton):
         report(Note("moe_aux_loss_coef: no effect, because the model has no router that seetune knows."))
-    quantized = choose_quantized(skeleton, family, config.model, selection, report)
+    kept = continued.whole if continued else []
+    quantized = choose_quantized(skeleton, family, config.model, selection, kept, report)
     return Blueprint(skeleton, merged, continued, selection, quantized)
+
+
+def _modules_of(parameters: list[str]) -> tuple[str, ...]:
+    """As prefixes of names. PEFT loads a saved module only with all of its tensors."""
+    return tuple({f"{name.rpartition('.')[0]}." for name in parameters})
+
+
+def _adapt(model: Any, family: Family) -> None:
+    family.adapt(model)
+    generation = model.generation_config
+    stops = generation.eos_token_id
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if family.stop_id not in stops:  # else the tuned model would write its end token and go on
+        generation.eos_token_id = [family.stop_id, *stops]
+
+
+def _lost_in_merge(merged: list[StoredAdapter], share: float, dtype: torch.dtype) -> Note:
+    names, name = ", ".join(adapter.name for adapter in merged), str(dtype).removeprefix("torch.")
+    return Note(
+        f"{names}: the update is so small that {name} weights keep only {share:.0%} of it once it is merged. To keep "
+        "all of it, continue that adapter without create_new_adapter, or compute in float32.",
+        warning=True,
+    )
 
 
 class Tuned:
@@ -98,38 +125,30 @@ class Tuned:
         device: torch.device,
         dtype: torch.dtype,
         unpacked: bool = False,
+        report: Reporter = ignore,
     ) -> None:
         """Only quantized layers go to `device` here. If `unpacked`, they stay plain layers with the same values."""
-        self._family, self._skeleton = family, blueprint.skeleton
+        self._config, self._family, self._blueprint, self._skeleton = config, family, blueprint, blueprint.skeleton
+        self._device, self._dtype, self._unpacked = device, dtype, unpacked
         selection = blueprint.selection
         self._base = BaseWeights(config.model, family)
-        model = self._base.load()
-        grow_weights(model, family, blueprint.skeleton.get_input_embeddings().num_embeddings, config.schedule.seed)
-        for adapter in blueprint.merged:
-            model = adapters.attach_stored(model, adapter).merge_and_unload()
-        if config.model.quantization_bit:
-            (round_as_quantized if unpacked else quantize)(model, blueprint.quantized, config.model, device, dtype)
+        model, continued = self._load(merge_last=False, report=report)
         torch.manual_seed(config.schedule.seed)
         handle = None
-        if blueprint.continued:
-            handle = adapters.attach_stored(model, blueprint.continued)
+        if continued:
+            handle = adapters.attach_stored(model, continued)
         elif selection.lora:
-            handle = adapters.attach(model, adapters.new_config(config.tuning), selection.lora)
+            handle = adapters.attach_new(model, config.tuning, selection.lora)
         self.adapter_config = handle and handle.peft_config["default"]
         if self.adapter_config:
             base = Path(family.source)
             self.adapter_config.base_model_name_or_path = str(base.resolve() if base.is_dir() else base)
             revision = config.model.model_revision
             self.adapter_config.revision = None if base.is_dir() or revision == "main" else revision
-        family.adapt(model)
-        generation = model.generation_config
-        stops = generation.eos_token_id
-        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        if family.stop_id not in stops:  # else the tuned model would write its end token and go on
-            generation.eos_token_id = [family.stop_id, *stops]
+        _adapt(model, family)
 
         lora, full = set(selection.lora), set(selection.full)
-        kept = set(blueprint.continued.whole if blueprint.continued else ())
+        saved_modules = _modules_of([*full, *(continued.whole if continued else ())])
         first_names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._trained: dict[str, str] = {}
         """Each trained tensor's name, and the name that engines know it by. They differ for a tied weight."""
@@ -140,16 +159,53 @@ class Tuned:
             parameter.requires_grad_(adapters.adapted_layer(name) in lora if in_adapter else name in full)
             if parameter.requires_grad:
                 self._trained[name] = first_names[id(parameter)]
-            elif in_adapter or name in kept or not handle:
+            elif in_adapter or name.startswith(saved_modules) or not handle:
                 self._resting[name] = parameter.data
-        persistent, owners = blueprint.skeleton.state_dict().keys(), {name.rpartition(".")[0] for name in full | kept}
+        persistent = blueprint.skeleton.state_dict().keys()
         for name, buffer in model.named_buffers():
-            if name in persistent and (not handle or name.rpartition(".")[0] in owners):
+            if name in persistent and (not handle or name.startswith(saved_modules)):
                 self._resting[name] = buffer
         self._aliases = {
             name for name, p in model.named_parameters(remove_duplicate=False) if name != first_names[id(p)]
         }
-        self.stock, self._handle = model, handle
+        self.stock: Any = model
+
+    def _load(self, merge_last: bool, report: Reporter) -> tuple[Any, StoredAdapter | None]:
+        """The model with all that is merged into it, and the last adapter. No weight is rounded more than once."""
+        blueprint, settings, selection = self._blueprint, self._config.model, self._blueprint.selection
+        model = self._base.load()
+        if self._unpacked:
+            self._base.verify(model)
+        rows = blueprint.skeleton.get_input_embeddings().num_embeddings
+        grow_weights(model, self._family, rows, self._config.schedule.seed)
+        last = blueprint.continued
+        if last and not blueprint.merged:
+            last = adapters.without_unchanged(last, model)
+        stack = [*blueprint.merged, *filter(None, [last])]
+        merging.replace_whole(model, stack)
+        kept = last.whole if last else []
+        quantized = choose_quantized(blueprint.skeleton, self._family, settings, selection, kept, ignore)
+        # The last adapter stands in the stack for what it replaces. Its LoRA layers come on top of the quantized ones.
+        below = [*blueprint.merged, *([last.without_lora()] if last else [])]
+        on_top = [last] if last and merge_last else []
+        saved_modules = _modules_of([*selection.full, *kept])
+        survival, merged_layers = Survival(self._dtype), set(merging.layers_of(below))
+        top_layers, quantized_layers = set(merging.layers_of(on_top)), quantized.paths
+        for path in sorted(merged_layers | top_layers | quantized_layers):
+            merged = merging.merge_layer(model, path, below) if path in merged_layers else []
+            if path in quantized_layers:
+                convert = round_as_quantized if self._unpacked else quantize
+                convert(model, quantized.only(path), settings, self._device, self._dtype)
+                merged = []
+            if path in top_layers:
+                merged = merging.merge_layer(model, path, on_top)
+            for name, parameter, before in merged:
+                if merge_last or not name.startswith(saved_modules):
+                    survival.add(before, parameter)
+                    parameter.data = parameter.data.to(self._dtype)
+        if (share := survival.share) is not None and share < LEAST_OF_LORA:
+            report(_lost_in_merge(blueprint.merged, share, self._dtype))
+        return model, last
 
     def save(self, folder: Path, trained: dict[str, Tensor]) -> None:
         tensors = self._resting | {name: trained[known_as] for name, known_as in self._trained.items()}
@@ -160,8 +216,16 @@ class Tuned:
         self._save_side_files(folder)
 
     def merge(self) -> None:
-        if self._handle:
-            self._handle.merge_and_unload()
+        """From the files again, since `stock` may have been rounded. It is left on the device, in the given type."""
+        if not self._blueprint.continued:
+            return
+        self.stock, self._resting = None, {}
+        gc.collect()
+        model, _ = self._load(merge_last=True, report=ignore)
+        _adapt(model, self._family)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(self._device, self._dtype)
+        self.stock = model.to(self._device)
 
     def save_merged(self, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
         head, embedding = self.stock.get_output_embeddings().weight, self.stock.get_input_embeddings().weight

@@ -1,6 +1,7 @@
 """QLoRA: the frozen matrices of the language model in bitsandbytes' formats. They are converted one at a time."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,27 @@ class Quantized:
         banks = {f"{path}.{name}" for path, names in self.experts.items() for name in names}
         return banks | {f"{path}.weight" for path in self.linears}
 
+    @property
+    def paths(self) -> set[str]:
+        return {*self.linears, *self.experts}
+
+    def only(self, path: str) -> "Quantized":
+        return Quantized([p for p in self.linears if p == path], {p: n for p, n in self.experts.items() if p == path})
+
 
 def choose_quantized(
-    skeleton: Any, family: Family, settings: ModelSettings, selection: Selection, report: Reporter
+    skeleton: Any,
+    family: Family,
+    settings: ModelSettings,
+    selection: Selection,
+    kept: Collection[str],
+    report: Reporter,
 ) -> Quantized:
+    """`kept` are the parameters that the last adapter holds whole. They stay plain, unless under LoRA."""
     if settings.quantization_bit is None:
         return Quantized([], {})
     head, whole = skeleton.get_output_embeddings(), {name.rpartition(".")[0] for name in selection.full}
+    whole |= {name.rpartition(".")[0] for name in kept} - set(selection.lora)
     linears = [
         path
         for path, module in skeleton.named_modules()
@@ -65,11 +80,14 @@ def quantize(model: Any, chosen: Quantized, settings: ModelSettings, device: tor
             layer.weight = bnb.nn.Int8Params(plain.weight.data, requires_grad=False, has_fp16_weights=False)
         layer.bias = plain.bias
         model.set_submodule(path, layer.to(device))
+        if settings.quantization_bit == 4:
+            layer.weight.quant_state.dtype = dtype  # or it is unpacked to the stored type first, and rounded twice
     parametrize = import_extra("bitsandbytes.nn.parametrize", "quantization_bit")
     for path, names in chosen.experts.items():
-        bank = model.get_submodule(path).to(device, dtype)
+        bank = model.get_submodule(path).to(device)
         for name in names:
             parametrize.replace_parameter_4bit(bank, name, **four_bits)
+            bank.parametrizations[name][0].quant_state.dtype = dtype
     setattr(model, f"is_loaded_in_{settings.quantization_bit}bit", True)  # PEFT picks its layers by this
 
 
@@ -81,9 +99,11 @@ def round_as_quantized(
     four_bits = {"compress_statistics": settings.double_quantization, "quant_type": settings.quantization_type}
     for name in chosen.names():
         weight = model.get_parameter(name)
-        plain = weight.data.to(device, dtype if weight.ndim == 3 else weight.dtype)
+        plain = weight.data.to(device)
         if settings.quantization_bit == 4:
-            rounded = functional.dequantize_4bit(*functional.quantize_4bit(plain, **four_bits))
+            packed, state = functional.quantize_4bit(plain, **four_bits)
+            state.dtype = dtype
+            rounded = functional.dequantize_4bit(packed, state)
         else:
             rounded = functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(plain.half())[:2])
         weight.data = rounded.to("cpu", dtype)

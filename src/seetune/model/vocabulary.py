@@ -48,6 +48,8 @@ def grow_weights(model: Any, family: Family, rows: int, seed: int) -> None:
     end = rows if rows > old_rows else first_new + len(family.new_token_ids)
     if end == first_new:
         return
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data = layer.weight.data.float()  # half precision would round the new rows
     model.resize_token_embeddings(rows, mean_resizing=False)
     random = torch.Generator().manual_seed(seed)
     for weight in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):

@@ -4,23 +4,27 @@ import copy
 import pickle
 import re
 import shutil
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from seetune.config.schema import ModelSettings
 from seetune.core.errors import ConfigError
+from seetune.core.events import Reporter
 from seetune.core.files import read_json, write_json
 from seetune.core.hubs import model_source
 from seetune.core.outside_code import OWN_CODE_ONLY
 from seetune.core.protocols import Family
+from seetune.model.strays import name_strays, stray_weights
 
 SHARD_BYTES = 5 * 10**9
 _ENTRY_FILES = (
@@ -29,11 +33,33 @@ _ENTRY_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 _UNREADABLE = (OSError, SafetensorError, RuntimeError, ValueError, EOFError)
 
 
 def _refusal(source: str, cause: object) -> ConfigError:
     return ConfigError(f"model_name_or_path: cannot load the weights of {source}: {cause}")
+
+
+def _holds_adapter(source: str) -> ConfigError:
+    """transformers would apply it unasked, and nothing tells whether the weights beside it hold it already."""
+    return ConfigError(
+        f"model_name_or_path: {source} holds an adapter (adapter_config.json and adapter_model.*). Name a folder with "
+        "only the model, and the adapter's folder as adapter_name_or_path if it is to be applied."
+    )
+
+
+def review_folder(source: str, report: Reporter) -> None:
+    """Names the weight files in a model's folder that are not loaded. It fetches nothing."""
+    folder = Path(source)
+    if (folder / "adapter_config.json").is_file():
+        raise _holds_adapter(source)
+    if entry := next((name for name in _ENTRY_FILES if (folder / name).is_file()), None):
+        try:
+            loaded = set(read_json(folder / entry)["weight_map"].values()) if entry.endswith(".json") else {entry}
+        except (KeyError, AttributeError):
+            raise _refusal(source, f"{entry} is damaged. Download it again.") from None
+        name_strays(folder, stray_weights(folder, loaded), entry, report)
 
 
 def weight_files(source: str, settings: ModelSettings) -> list[Path]:
@@ -43,6 +69,8 @@ def weight_files(source: str, settings: ModelSettings) -> list[Path]:
     model_source(settings.model_name_or_path, *access, with_weights=True)
     hub = settings.hub_options
     try:
+        if cached_file(source, "adapter_config.json", _raise_exceptions_for_missing_entries=False, **hub):
+            raise _holds_adapter(source)
         for name in _ENTRY_FILES:
             if file := cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub):
                 found = get_checkpoint_shard_files(source, file, **hub)[0] if name.endswith(".json") else [file]
@@ -71,21 +99,49 @@ class BaseWeights:
         self._file_of = {name: str(file) for file, tensors in headers.items() for name in tensors}
         self._stored = {name: tensor for tensors in headers.values() for name, tensor in tensors.items()}
         self._conversions: Any = None
+        self._widened: set[str] = set()
+        if (named := getattr(family.config, "transformers_weights", None)) and named not in _ENTRY_FILES:
+            raise _refusal(family.source, f"config.json names {named} as transformers_weights. Remove that key.")
+
+    def _stored_types(self, model: Any) -> dict[str, torch.dtype]:
+        """Patterns of the parameters that are stored in half precision. One that fuses two types is left out."""
+        rules, names = get_model_conversion_mapping(model), model.state_dict()
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        sources = defaultdict(list)
+        for name in self._stored:
+            target = rename_source_key(name, renamings, converters, model.base_model_prefix, names)[0]
+            sources[target if target in names else name].append(name)
+        parameters, plan = dict(model.named_parameters(remove_duplicate=False)), defaultdict(list)
+        for target, group in sources.items():
+            dtype, *others = {self._stored[name].dtype for name in group}
+            if target in parameters and dtype in _HALF_TYPES and not others:
+                plan[dtype].append(re.escape(target))
+            else:
+                self._widened.update(name for name in group if self._stored[name].dtype != torch.float32)
+        return {f"^(?:{'|'.join(targets)})$": dtype for dtype, targets in plan.items()}
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
-        """In the type that most values are stored in, weights stay mapped from their files, and ranks share them."""
-        family, values = self._family, Counter[torch.dtype]()
-        for tensor in self._stored.values():
-            values[tensor.dtype] += tensor.numel()
+        """Without `dtype`, each parameter keeps its stored type. It then stays mapped from its file, for all ranks.
+
+        The model is built in float32 all the same, or the constants that it computes would be rounded.
+        """
+        family = self._family
+
+        def plan(model: Any, _: torch.dtype) -> dict[str, torch.dtype]:
+            return {} if dtype else self._stored_types(model)
+
         try:
-            model, found = family.model_class.from_pretrained(
-                family.source,
-                config=copy.deepcopy(family.config),
-                dtype=dtype or max(values, key=values.__getitem__),
-                output_loading_info=True,
-                **OWN_CODE_ONLY,
-                **self._hub,
-            )
+            # Private. It is the only way to give transformers a type for each tensor.
+            with patch.object(family.model_class, "_get_dtype_plan", plan):
+                model, found = family.model_class.from_pretrained(
+                    family.source,
+                    config=copy.deepcopy(family.config),
+                    dtype=dtype or torch.float32,
+                    output_loading_info=True,
+                    **OWN_CODE_ONLY,
+                    **self._hub,
+                )
         except _UNREADABLE as error:
             raise _refusal(family.source, error) from None
         for kind, fault in (("missing_keys", "lacks"), ("unexpected_keys", "has no place for")):
@@ -98,6 +154,25 @@ class BaseWeights:
         self._conversions = model._weight_conversions
         return model
 
+    def _as_stored(self, skeleton: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Under the checkpoint's names, and in its layout."""
+        skeleton._weight_conversions = self._conversions
+        tensors = revert_weight_conversion(skeleton, tensors)
+        for name in tensors.keys() & self._stored.keys():
+            tensor = tensors[name]
+            if tensor.ndim == 3 and tensor.shape != self._stored[name].shape == tensor.mT.shape:  # Qwen3-VL's experts
+                tensors[name] = tensor.mT.contiguous()
+        return tensors
+
+    def verify(self, model: Any) -> None:
+        """Compares a model that has just been loaded with its files, which are read again for this."""
+        tensors = self._as_stored(model, model.state_dict())
+        for file in sorted(set(self._file_of.values())):
+            for name, stored in load_state_dict(file).items():
+                loaded = tensors.get(name, stored)
+                if not (torch.equal(loaded, stored) or torch.equal(loaded.nan_to_num(), stored.nan_to_num())):
+                    raise _refusal(self._family.source, f"{name} no longer has its stored values once it is loaded.")
+
     def save(
         self,
         folder: Path,
@@ -108,22 +183,16 @@ class BaseWeights:
     ) -> None:
         """The skeleton writes the tensors, since the live model may be sharded.
 
-        Unless `as_given`, one that was only rounded while it was loaded gets its stored values back.
+        Unless `as_given`, one that was only widened while it was loaded gets its stored type back.
         """
-        skeleton._weight_conversions = self._conversions
-        tensors = revert_weight_conversion(skeleton, tensors)
+        tensors = self._as_stored(skeleton, tensors)
         carried = {name for name in self._stored if re.search(self._family.carried_tensors, name)}
-        rounded = set()
-        for name in tensors.keys() & self._stored.keys():
-            tensor, stored = tensors[name], self._stored[name]
-            if tensor.ndim == 3 and tensor.shape != stored.shape == tensor.mT.shape:  # Qwen3-VL's experts
-                tensors[name] = tensor.mT.contiguous()
-            if tensor.dtype.itemsize < stored.dtype.itemsize and not as_given:
-                rounded.add(name)
-        for file in {self._file_of[name] for name in carried | rounded}:
+        widened = set() if as_given else self._widened & tensors.keys()
+        for file in {self._file_of[name] for name in carried | widened}:
             for name, stored in load_state_dict(file).items():
-                if name in carried or (name in rounded and torch.equal(stored.to(tensors[name].dtype), tensors[name])):
+                if name in carried or (name in widened and torch.equal(stored, tensors[name])):
                     tensors[name] = stored.clone()
+        tensors = dict(sorted(tensors.items()))  # their order decides which shard each goes to
         skeleton.save_pretrained(folder, state_dict=tensors, max_shard_size=shard_bytes, save_original_format=False)
         # transformers writes a config in its own newest layout, which serving engines may not know yet.
         shutil.copyfile(cached_file(self._family.source, "config.json", **self._hub), folder / "config.json")
