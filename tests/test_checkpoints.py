@@ -138,7 +138,8 @@ def test_a_half_written_checkpoint_is_passed_over(resumable, tmp_path, capsys):
     settings = resumable()
     output = seetune.train(settings).output_dir
     shutil.copytree(output, tmp_path / "unbroken")
-    os.truncate(next(output.glob("checkpoint-8/state/*/*.distcp")), 100)
+    os.truncate(output / "checkpoint-8/state/0.safetensors", 100)
+    (output / "adapter_model.safetensors").unlink()
     (output / "checkpoint-6/seetune_files.json").unlink()
     seetune.train(settings)
     assert json_of(output, "run.json")["first_step"] == 3
@@ -186,7 +187,7 @@ def test_checkpoints_of_an_overwritten_run_are_not_resumed(resumable):
 
 def test_save_only_model(resumable):
     settings = resumable(save_only_model=True)
-    assert not list(seetune.train(settings).output_dir.rglob("*.distcp"))
+    assert not list(seetune.train(settings).output_dir.glob("checkpoint-*/state"))
     with pytest.raises(seetune.ConfigError, match="save_only_model"):
         seetune.train(settings)
 
@@ -207,13 +208,11 @@ def test_the_best_checkpoint_is_kept_chosen_and_stops_the_run_early(resumable, t
 def test_a_lost_best_checkpoint_is_not_replaced_by_nothing(resumable, tmp_path):
     settings = resumable(val_size=2, eval_strategy="steps", eval_steps=3, greater_is_better=True)
     output = seetune.train(settings, load_best_model_at_end=True).output_dir
+    branch = settings | {"load_best_model_at_end": True, "resume_from_checkpoint": output / "checkpoint-6"}
+    assert_identical(seetune.train(branch, output_dir=tmp_path / "branch").output_dir, output / "checkpoint-3")
+    shutil.rmtree(output / "checkpoint-3")
     with pytest.raises(seetune.ConfigError, match="checkpoint-3, is missing"):
-        seetune.train(
-            settings,
-            load_best_model_at_end=True,
-            resume_from_checkpoint=output / "checkpoint-6",
-            output_dir=tmp_path / "new",
-        )
+        seetune.train(branch, output_dir=tmp_path / "new")
 
 
 @pytest.mark.parametrize("writer", ["seetune.model.adapters.save_file", "os.fsync"])
@@ -235,8 +234,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(resumable, tmp_path, monk
 def test_a_later_format_is_refused(resumable):
     settings = resumable(max_steps=3)
     state = seetune.train(settings).output_dir / "checkpoint-3/seetune_state.json"
-    assert json.loads(state.read_text())["format_version"] == 1
-    state.write_text(state.read_text().replace('"format_version": 1', '"format_version": 2'))
+    assert json.loads(state.read_text())["format_version"] == 2
+    state.write_text(state.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(seetune.ConfigError, match="later release"):
         seetune.train(settings)
 

@@ -25,7 +25,10 @@ def test_a_huge_learning_rate_exits_3(job):
     assert result.returncode == 3
     assert "Traceback" not in result.stderr
     assert "Lower learning_rate" in result.stderr.splitlines()[-1]
-    assert [file.parent.name for file in assert_only_finite_weights(settings["output_dir"])] == ["checkpoint-1"]
+    assert [file.parent.name for file in assert_only_finite_weights(settings["output_dir"])] == [
+        "checkpoint-1",
+        "state",
+    ]
     assert not list(Path(settings["output_dir"]).glob("*.safetensors"))
 
 

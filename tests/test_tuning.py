@@ -181,7 +181,7 @@ def test_the_output_folder(job, tmp_path):
     assert [line["current_steps"] for line in log_of(output) if "eval_loss" in line] == [2, 4]
     assert json_of(output, "trainer_state.json")["global_step"] == 4
     run = json_of(output, "run.json")
-    assert (run["format_version"], run["engine"], run["zero_stage"], run["first_step"]) == (1, "torch", 0, 0)
+    assert (run["format_version"], run["engine"], run["zero_stage"], run["first_step"]) == (2, "torch", 0, 0)
     assert not any(b"hf_secret" in path.read_bytes() for path in output.iterdir())
     assert_identical(output, seetune.train(output / "seetune_config.yaml", output_dir=tmp_path / "again").output_dir)
 

@@ -3,7 +3,9 @@
 import torch
 
 from seetune.api.running import family_of, hold, precision_of
+from seetune.api.sources import checked_source, pinned_run
 from seetune.core.device import open_device
+from seetune.core.errors import system_failures_explained
 from seetune.core.events import Reporter
 from seetune.dialects.runs import OpenedRun
 from seetune.engines.ranks import ProcessRanks
@@ -11,12 +13,16 @@ from seetune.inference.dialogue import Dialogue
 from seetune.inference.generation import Generator
 
 
+@system_failures_explained()
 def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
-    config = run.tuned
-    ranks = ProcessRanks(open_device(config.hardware.use_cpu, tf32=config.hardware.tf32))
+    ranks = ProcessRanks(open_device(run.tuned.hardware.use_cpu, tf32=run.tuned.hardware.tf32))
     for note in run.notes:
         report(note)
+    run = pinned_run(run, ranks)
+    config = run.tuned
     family = family_of(config, report)
+    if config.model.adapter_name_or_path or run.record:
+        checked_source(run, ranks, report)
     holder = hold(config, family, precision_of(run, family, ranks.device, report), ranks, report)
     torch.manual_seed(config.schedule.seed)
     return Dialogue(Generator(holder, family, config.generation, ranks.device), config, report)

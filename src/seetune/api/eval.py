@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seetune.core.answers import Answer
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, system_failures_explained
 from seetune.core.files import EVALUATION_FILE, read_json
 from seetune.dialects.arguments import ConfigSource, merge
 from seetune.dialects.runs import open_run
@@ -23,8 +23,11 @@ class EvalResult:
     """The tuned model's, worst first."""
     base_answers: list[Answer]
     """In the same order."""
+    trained_on: int | None = None
+    """How many of the rows the model was trained on. None if nothing says what it was trained on."""
 
 
+@system_failures_explained()
 def eval(
     run: ConfigSource = None, /, *, rows: int | None = None, base: bool = True, loss: bool = True, **overrides: Any
 ) -> EvalResult:
@@ -56,4 +59,4 @@ def eval(
         stored = read_json(output / EVALUATION_FILE)
     metrics, answered = stored.get("metrics", {}), stored.get("rows", [])
     tuned, untuned = ([Answer(**row[model]) for row in answered if model in row] for model in ("tuned", "base"))
-    return EvalResult(metrics.get("tuned", {}), metrics.get("base", {}), tuned, untuned)
+    return EvalResult(metrics.get("tuned", {}), metrics.get("base", {}), tuned, untuned, stored.get("trained_on"))

@@ -1,5 +1,6 @@
 """One rank's part of `eval`: the tuned model, and then the base model, on the same rows."""
 
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -8,20 +9,26 @@ import numpy as np
 from seetune.api.planning import sizes_at
 from seetune.api.preparation import own_console
 from seetune.api.running import family_of, hold, precision_of
-from seetune.api.scoring import answerer_of, write_evaluation
-from seetune.core.errors import ConfigError, DataError
+from seetune.api.scoring import Evaluated, answerer_of, answering_settings, write_evaluation
+from seetune.api.sources import check_base, checked_source, folders_of, pinned_run
+from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter, Working, broadcast
-from seetune.core.files import check_writable
+from seetune.core.files import EVALUATION_FILE, WEIGHT_FILES, matching
 from seetune.core.findings import counted
+from seetune.core.output import OutputFolder
 from seetune.core.protocols import Ranks
+from seetune.core.source import ModelSource
 from seetune.data.corpus import Corpus
+from seetune.data.known_rows import read_known_rows, trained_in
 from seetune.data.loader import Loader
 from seetune.data.verdict import admit
 from seetune.dialects.runs import OpenedRun
 from seetune.inference.metrics import custom_metrics, summary
+from seetune.model.source import digest_ahead
 from seetune.objectives.preference import Likelihood
 from seetune.objectives.sft import Supervised
 from seetune.reporting.page import write_report
+from seetune.training import format1
 from seetune.training.equality import packs_exactly
 from seetune.training.evaluation import Evaluation
 from seetune.training.feed import Feed
@@ -29,14 +36,16 @@ from seetune.training.passes import ForwardPasses
 
 
 def evaluate_run(
-    run: OpenedRun, rows: int | None, with_base: bool, with_loss: bool, output: Path, ranks: Ranks, watchdog: Reporter
+    run: OpenedRun, rows: int | None, with_base: bool, with_loss: bool, folder: Path, ranks: Ranks, watchdog: Reporter
 ) -> None:
-    with own_console() as console:
+    with system_failures_explained(), own_console() as console, closing(OutputFolder(folder, console)) as output:
         report = broadcast([watchdog, console] if ranks.rank == 0 else [watchdog])
         for note in run.notes:
             report(note)
+        ranks.leader_only(lambda: _claim(output, run))
+        run = pinned_run(run, ranks)
         config = run.tuned
-        ranks.leader_only(lambda: check_writable(output))
+        await_digests = digest_ahead(config.model)
         custom = custom_metrics(config.output.custom_metric)
         models = {"tuned": (config, family_of(config, report))}
         if with_base and run.base:
@@ -48,8 +57,16 @@ def evaluate_run(
         report(Working("reading the data", slow=True))
         corpus = Corpus(config, family, report, language_trains=True)
         admit(corpus, list(corpus.problems()), config, report)
-        ids = _chosen_rows(run, corpus, rows, report)
-        if len(set(ranks.gather(corpus.digest(ids)))) > 1:
+        ids = ranks.leader_only(lambda: _chosen_rows(run, corpus, rows, report))
+        report(Working("checking the model's weights", slow=True))
+        await_digests()
+        source = checked_source(run, ranks, report)
+        if "base" in models:
+            try:
+                check_base(run, ranks, report)
+            except ConfigError as error:
+                raise ConfigError(f"{error}\nOr leave the base model out, with --no-base.") from None
+        if len(set(ranks.gather(corpus.digest(corpus.kept())))) > 1:
             raise DataError("The ranks have different rows to evaluate on. Use the same files on every node.")
         precision = precision_of(run, family, ranks.device, report)
         objective = Likelihood("sample") if config.preference.pairs else Supervised(config.optimizer.loss_average)
@@ -68,17 +85,71 @@ def evaluate_run(
                 metrics[name] = metrics.get(name, {}) | summary(list(answers[name].values()))
                 del passes
         report(Working("writing the results", slow=True))
-        ranks.leader_only(lambda: write_evaluation(output, metrics, answers, feed, config.media.media_timeout))
-        page = ranks.leader_only(lambda: write_report(output))
+        evaluated = Evaluated(config, source, _trained_rows(run), _changed_keys(run, source))
+        ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus))
+        page = ranks.leader_only(lambda: write_report(folder))
         if run.folder:
             report(Note(f"The answers, worst first, are in {page}."))
 
 
+def _claim(output: OutputFolder, run: OpenedRun) -> None:
+    model = run.tuned.model
+    own = Path((model.model_name_or_path, *model.adapter_name_or_path)[-1]).expanduser()
+    if matching(output.path, WEIGHT_FILES) and output.path.resolve() != own.resolve():
+        raise ConfigError(
+            f"output_dir: {output.path} holds another model, whose evaluation this would seem to be. Choose another "
+            "output_dir."
+        )
+    output.lock()
+    output.require_free([EVALUATION_FILE])
+
+
 def _chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Reporter) -> np.ndarray:
-    ids = corpus.held_out()
-    if run.tuned.data.val_size and run.record.get("held_out_digest", corpus.digest(ids)) != corpus.digest(ids):
-        changed = "The data or its settings have changed since training, so these rows may have been trained on."
-        report(Note(changed, warning=True))
+    ids = _held_out_in_training(run, corpus, report) if run.uses_own_split else corpus.held_out()
     if not len(ids):
         raise DataError("No held-out row is left to evaluate on. Name some, such as eval_dataset=test.jsonl.")
-    return np.sort(np.random.default_rng(run.tuned.schedule.seed).permutation(ids)[:rows])
+    ids = np.sort(np.random.default_rng(run.tuned.schedule.seed).permutation(ids)[:rows])
+    trained = _trained_rows(run)
+    if trained is not None and (seen := int(np.isin(corpus.column("content")[ids], trained).sum())):
+        report(Note(f"The model was trained on {seen:,} of these rows, so its scores are too good.", warning=True))
+    return ids
+
+
+def _held_out_in_training(run: OpenedRun, corpus: Corpus, report: Reporter) -> np.ndarray:
+    """`val_size` would draw other rows from a file that has changed, so they are looked up by their content."""
+    ids, content = corpus.held_out(), corpus.column("content")
+    known = read_known_rows(run.folder) if run.folder else None
+    if known is None:
+        then = run.record.run.get("held_out_digest") if run.record else None
+        if then and then != format1.data_digest(corpus, ids):
+            raise DataError(
+                "The data or its settings have changed since training, so val_size would now draw rows that were "
+                "trained on. Put the data back, or name other rows as eval_dataset."
+            )
+        return ids
+    if np.array_equal(content[ids], known.held_out):
+        return ids
+    wanted, found = Counter(known.held_out.tolist()), []
+    for sample_id in np.flatnonzero(np.isin(content, known.held_out) & (corpus.lengths > 0)).tolist():
+        if wanted[int(content[sample_id])]:
+            wanted[int(content[sample_id])] -= 1
+            found.append(sample_id)
+    text = f"The data has changed since training. {len(found):,} of the run's {len(known.held_out):,} held-out rows are"
+    report(Note(f"{text} still in it, and are scored.", warning=len(found) < len(known.held_out)))
+    return np.array(found, dtype=np.int64)
+
+
+def _trained_rows(run: OpenedRun) -> np.ndarray | None:
+    folders = folders_of(run.tuned.model)
+    return trained_in(folders) if read_known_rows(folders[-1]) else None
+
+
+def _changed_keys(run: OpenedRun, source: ModelSource) -> list[str]:
+    if run.record is None:
+        return []
+    stored, now = run.record.settings, answering_settings(run.tuned)
+    now["quantization_bit"] = run.tuned.model.quantization_bit
+    changed = [key for key, value in now.items() if stored.get(key, value) != value]
+    if source.adapters and run.record.rests_on:
+        changed += [difference.key for difference in run.record.rests_on.differences(source.with_first(-1))]
+    return changed

@@ -1,14 +1,18 @@
 """`seetune export`."""
 
 import os
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seetune.core.errors import ConfigError
-from seetune.core.files import EXPORT_FILE, MANIFEST, check_writable, read_json
+from seetune.config.rules import local_inputs
+from seetune.core.errors import ConfigError, system_failures_explained
+from seetune.core.files import EXPORT_FILE, WEIGHT_FILES
+from seetune.core.manifest import MANIFEST, read_manifest
+from seetune.core.output import LEDGER, OutputFolder
 from seetune.dialects.arguments import ConfigSource
-from seetune.dialects.runs import open_run
+from seetune.dialects.runs import OpenedRun, open_run
 
 
 @dataclass(frozen=True)
@@ -21,21 +25,29 @@ class ExportResult:
     """The same between the merged model and the folder, as a fresh process loads it."""
 
 
+@system_failures_explained()
 def export(run: ConfigSource = None, /, to: str | os.PathLike[str] | None = None, **overrides: Any) -> ExportResult:
     """A merged, standalone model. The folder gets its files only once they are verified."""
     opened = open_run(run, overrides)
     if not (named := to or opened.tuned.export.export_dir):
         raise ConfigError("export_dir is missing. Name the new folder with --to DIR.")
-    folder, model = Path(named).expanduser(), opened.tuned.model
-    if folder.resolve() in [
-        Path(name).expanduser().resolve() for name in (model.model_name_or_path, *model.adapter_name_or_path)
-    ]:
-        raise ConfigError(f"export_dir: {folder} is what is being exported. Choose another folder.")
-    check_writable(folder, "export_dir")
-    ours = {Path(name).parts[0] for name in read_json(folder / MANIFEST)} if (folder / EXPORT_FILE).exists() else set()
-    if others := sorted({path.name for path in folder.iterdir() if not path.name.startswith(".")} - ours - {MANIFEST}):
-        raise ConfigError(f"export_dir: {folder} holds {others[0]}, which no export wrote. Choose an empty folder.")
 
     from seetune.api.exporting import export_run
+    from seetune.api.preparation import own_console
 
-    return export_run(opened, folder)
+    with own_console() as console, closing(OutputFolder(Path(named).expanduser(), console, "export_dir")) as output:
+        _claim(output, opened)
+        return export_run(opened, output, console)
+
+
+def _claim(output: OutputFolder, run: OpenedRun) -> None:
+    """The folder must be empty, or hold an export that is as we wrote it and that this one does not rest on."""
+    folder = output.path
+    if folder.resolve() in [path.resolve() for _, path in local_inputs(run.tuned)]:
+        raise ConfigError(f"export_dir: {folder} is what is being exported. Choose another folder.")
+    output.refuse_inputs([*local_inputs(run.tuned), *(local_inputs(run.base) if run.base else ())], WEIGHT_FILES)
+    output.lock()
+    earlier = {Path(name).parts[0] for name in read_manifest(folder)} if (folder / EXPORT_FILE).exists() else set()
+    if others := sorted({path.name for path in folder.glob("[!.]*")} - earlier - {MANIFEST, LEDGER}):
+        raise ConfigError(f"export_dir: {folder} holds {others[0]}, which no export wrote. Choose an empty folder.")
+    output.require_free([*earlier, MANIFEST])

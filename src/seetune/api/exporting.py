@@ -1,7 +1,6 @@
 """Merging, writing and verifying an export."""
 
 import gc
-import shutil
 import subprocess
 import tempfile
 from functools import partial
@@ -14,19 +13,23 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from seetune.api.export import ExportResult
+from seetune.api.export_record import evaluations_of, write_export_record
 from seetune.api.export_rounding import type_that_keeps_the_update
-from seetune.api.preparation import own_console
 from seetune.api.running import family_of, stored_precision
+from seetune.api.sources import checked_source, pinned_run
 from seetune.core import files
 from seetune.core.conversation import Turn, Visual
 from seetune.core.device import open_device, release_cached_memory
 from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.memory import out_of_memory_explained
+from seetune.core.output import OutputFolder
 from seetune.core.processes import child_environment, python_command
 from seetune.core.protocols import Family
 from seetune.core.sample import Sample
+from seetune.core.source import ModelSource
 from seetune.dialects.runs import OpenedRun
+from seetune.engines.ranks import ProcessRanks
 from seetune.inference import reloading
 from seetune.inference.dialogue import next_prompt
 from seetune.inference.generation import stock_inputs
@@ -38,44 +41,33 @@ from seetune.reporting.card import model_card
 TOLERANCES = {"merge": (1e-3, 0.2), "reload": (1e-5, 2e-2)}
 """In float32, and in half precision, where merging rounds every weight."""
 RELOAD_SECONDS = 3600
-_WRITES_PROMPTS = (
-    "template",
-    "default_system",
-    "strip_text",
-    "enable_thinking",
-    "preserve_thinking",
-    "add_special_tokens",
-)
 
 
-def export_run(run: OpenedRun, folder: Path) -> ExportResult:
-    config, staging = run.tuned, folder / files.STAGING
-    device = open_device(config.hardware.use_cpu or config.export.export_device == "cpu")
-    with own_console() as report:
-        for note in run.notes:
-            report(note)
-        family = family_of(config, report)
-        blueprint = finished_blueprint(config, family, report)
-        dtype = _export_dtype(run, family, blueprint, report)
-        _remarks(run, family, blueprint, dtype, report)
-        probe = _probe(family)
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            with out_of_memory_explained("merging", 0, "Set infer_dtype=bfloat16 and export_device=cpu."):
-                apart, merged = _write_merged(run, family, blueprint, probe, staging, device, dtype, report)
-            gc.collect()
-            release_cached_memory(device)
-            report(Working("loading the result in a fresh process"))
-            reloaded = _reloaded(staging, probe, device, family.stock)
-            errors = _compared("merge", merged, apart, dtype), _compared("reload", reloaded["logits"], merged, dtype)
-            if "input_ids" in reloaded:
-                _compare_prompts(family, reloaded["input_ids"].tolist(), report)
-            result = ExportResult(folder, str(dtype).removeprefix("torch."), *errors)
-            _describe(run, family, staging, result)
-            with files.writing(folder):
-                files.move_in(staging, folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportResult:
+    device = open_device(run.tuned.hardware.use_cpu or run.tuned.export.export_device == "cpu")
+    for note in run.notes:
+        report(note)
+    run = pinned_run(run, ProcessRanks(device))
+    config = run.tuned
+    family = family_of(config, report)
+    blueprint = finished_blueprint(config, family, report)
+    source = checked_source(run, ProcessRanks(device), report)
+    dtype = _export_dtype(run, family, blueprint, report)
+    _remarks(run, family, blueprint, dtype, report)
+    probe = _probe(family)
+    with output.staged() as staging:
+        with out_of_memory_explained("merging", 0, "Set infer_dtype=bfloat16 and export_device=cpu."):
+            apart, merged = _write_merged(run, family, blueprint, probe, staging, device, dtype, report)
+        gc.collect()
+        release_cached_memory(device)
+        report(Working("loading the result in a fresh process"))
+        reloaded = _reloaded(staging, probe, device, family.stock)
+        errors = _compared("merge", merged, apart, dtype), _compared("reload", reloaded["logits"], merged, dtype)
+        if "input_ids" in reloaded:
+            _compare_prompts(family, reloaded["input_ids"].tolist(), report)
+        result = ExportResult(output.path, str(dtype).removeprefix("torch."), *errors)
+        _describe(run, source, family, staging, result)
+        output.commit()
     return result
 
 
@@ -145,7 +137,6 @@ def _write_merged(
         )
     report(Working("writing the weights"))
     with files.writing(staging):
-        staging.mkdir()
         tuned.save_merged(staging, dtype, round(run.tuned.export.export_size * 10**9))
     return apart, merged
 
@@ -183,14 +174,9 @@ def _compare_prompts(family: Family, theirs: list[int], report: Reporter) -> Non
         report(Note(f"{text} Serve it with the system prompt and image size of training.", warning=True))
 
 
-def _describe(run: OpenedRun, family: Family, staging: Path, result: ExportResult) -> None:
-    config = run.tuned
+def _describe(run: OpenedRun, source: ModelSource, family: Family, staging: Path, result: ExportResult) -> None:
+    write_export_record(staging, run, source, result.dtype)
     base = run.base.model.model_name_or_path if run.base else None
-    settings = config.model.model_dump(mode="json", include=set(_WRITES_PROMPTS)) | config.media.model_dump(mode="json")
-    settings |= {"model_name_or_path": base and (str(Path(base).resolve()) if Path(base).is_dir() else base)}
-    settings |= {"infer_dtype": result.dtype}
-    files.write_json(staging / files.EXPORT_FILE, {"format_version": files.FORMAT_VERSION, "settings": settings})
-    files.write_text(
-        staging / "README.md",
-        model_card(result.folder.resolve().name, base, family.name, family.stock, result.dtype, run.folder),
-    )
+    parts, evaluations = run.record.run.get("parts", []) if run.record else [], evaluations_of(run, source)
+    card = model_card(result.folder.resolve().name, base, family.name, family.stock, result.dtype, parts, evaluations)
+    files.write_text(staging / "README.md", card)

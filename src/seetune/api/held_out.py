@@ -1,17 +1,20 @@
 """What a run does with its held-out rows: evaluations while it trains, and answers at its end."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from seetune.api.preparation import Prepared
-from seetune.api.scoring import answerer_of, generated_names, write_evaluation, write_predictions
+from seetune.api.scoring import Evaluated, answerer_of, generated_names, write_evaluation, write_predictions
+from seetune.config.model_record import model_in
 from seetune.config.schema import RunConfig
 from seetune.core.answers import Answer
 from seetune.core.events import Working
+from seetune.core.output import OutputFolder
+from seetune.data.known_rows import KnownRows
 from seetune.data.spreading import Sizes
 from seetune.inference.metrics import summary
+from seetune.model.source import identify
 from seetune.training.evaluation import Evaluation
 from seetune.training.feed import Feed
 from seetune.training.passes import TEACHER_FORCED, Passes
@@ -40,7 +43,8 @@ class HeldOut:
             score_answers=(lambda ids: summary(list(self._answers(ids).values()))) if generates else None,
         )
 
-    def predict(self, folder: Path) -> dict[str, float]:
+    def predict(self, output: OutputFolder, rows: KnownRows | None) -> dict[str, float]:
+        """With `rows`, the model is the result in that folder, and the answers are its evaluation too."""
         config, feed = self.config, self.feed
         if not config.output.do_predict:
             return {}
@@ -48,9 +52,11 @@ class HeldOut:
         metrics = summary(list(answers.values()))
 
         def write() -> None:
-            write_predictions(folder, answers)
-            if config.output.do_train:
-                write_evaluation(folder, {"tuned": metrics}, {"tuned": answers}, feed, config.media.media_timeout)
+            write_predictions(output, answers)
+            if rows:
+                result = config.with_changes(**model_in(output.path, config.model))
+                model = Evaluated(config, identify(result.model), rows.trained)
+                write_evaluation(output, model, {"tuned": metrics}, {"tuned": answers}, feed.corpus)
 
         feed.report(Working("writing the results", slow=True))
         feed.ranks.leader_only(write)

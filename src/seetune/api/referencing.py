@@ -11,7 +11,9 @@ from seetune.api.running import family_of, hold
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.files import FORMAT_VERSION
 from seetune.core.findings import counted
+from seetune.core.output import OutputFolder
 from seetune.core.protocols import Family
 from seetune.data.features import Use
 from seetune.data.loader import Loader
@@ -43,26 +45,22 @@ class Referencing:
     """Fills in `Corpus.reference` for the pairs that need it, from an earlier start of the same run if it can."""
 
     config: RunConfig
+    other: RunConfig | None
     feed: Feed
     sizes: Sizes
     ids: np.ndarray
-    run_id: str
+    keys: dict[int, str]
+    """What stands for the run and the reference model, by format."""
     folders: list[Path]
-    """Where to look. It is written to the first, if there is one."""
+    """Where to look."""
 
     def __post_init__(self) -> None:
-        corpus = self.feed.corpus
-        self._other = other_reference(self.config)
-        weights = (self._other or self.config).model
-        self._key = repr(
-            (self.run_id, weights.model_name_or_path, weights.adapter_name_or_path, weights.quantization_bit)
-        )
-        self._scores = self.feed.ranks.leader_only(lambda: read_scores(self.folders, corpus, self._key))
+        self._scores = self.feed.ranks.leader_only(lambda: read_scores(self.folders, self.feed.corpus, self.keys))
         self._missing = self.ids[np.isnan(self._scores[self.ids, 0])]
 
     def before_loading(self, family: Family, precision: Precision) -> None:
         """Another model is loaded, run and freed before the one that trains takes its memory."""
-        other, feed = self._other, self.feed
+        other, feed = self.other, self.feed
         if other is None or not len(self._missing):
             return
         if not self.config.preference.changed("ref_model", "ref_model_adapters"):
@@ -91,9 +89,10 @@ class Referencing:
             self._score(passes, feed, pack_tokens)
         else:
             feed.report(Note(f"The reference log-probabilities of {counted(len(self.ids), 'pair')} are ready."))
-        if self.folders:
-            feed.ranks.leader_only(lambda: write_scores(self.folders[0], self._scores, feed.corpus, self._key))
         feed.corpus.reference = self._scores
+
+    def keep(self, output: OutputFolder) -> None:
+        write_scores(output, self._scores, self.feed.corpus, self.keys[FORMAT_VERSION])
 
     def _score(self, passes: ForwardPasses, feed: Feed, pack_tokens: int) -> None:
         trains = set(feed.corpus.train.tolist())

@@ -3,14 +3,15 @@
 import os
 from pathlib import Path
 
-from seetune.core.errors import ConfigError
-from seetune.core.files import EVALUATION_FILE, RUN_FILE, records_of
+from seetune.core.errors import ConfigError, system_failures_explained
+from seetune.core.files import EVALUATION_FILE, RUN_FILE, STATE_FILE
 
 
+@system_failures_explained()
 def report(run: str | os.PathLike[str], /, to: str | os.PathLike[str] | None = None) -> Path:
     """Writes one self-contained HTML page about a run, finished or not, and returns its path. It needs no model."""
     folder = Path(run).expanduser()
-    if not (records_of(folder) / RUN_FILE).exists() and not (folder / EVALUATION_FILE).exists():
+    if not any((folder / name).exists() for name in (RUN_FILE, STATE_FILE, EVALUATION_FILE)):
         raise ConfigError(f"{folder} holds no run of seetune's: it has no {RUN_FILE}. Name the run's output_dir.")
 
     from seetune.reporting.page import write_report

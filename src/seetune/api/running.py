@@ -27,7 +27,7 @@ def family_of(config: RunConfig, report: Reporter) -> Family:
 
 def stored_precision(run: OpenedRun, family: Family) -> Precision | None:
     """The checkpoint's own, if neither a run nor the user has named one."""
-    named = run.tuned.hardware.names_precision or run.record
+    named = run.tuned.hardware.names_precision or (run.from_folder and run.record and run.record.run)
     return None if named else Precision(family.config.dtype or torch.float32)
 
 

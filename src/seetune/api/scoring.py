@@ -3,24 +3,33 @@
 import base64
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from seetune.config.paths import name_only
 from seetune.config.schema import OutputSettings, RunConfig
 from seetune.core.answers import Answer
+from seetune.core.digests import digest_of
 from seetune.core.errors import BadRow
-from seetune.core.files import EVALUATION_FILE, FORMAT_VERSION, weights_stamp, write_json, write_text
+from seetune.core.files import PREDICTIONS_FILE, encoded
+from seetune.core.output import OutputFolder
 from seetune.core.protocols import Family, Runner
 from seetune.core.sample import Sample
+from seetune.core.source import ModelSource
 from seetune.data.collation import decode
+from seetune.data.corpus import Corpus
 from seetune.inference.answering import Answerer
 from seetune.inference.generation import Generator
 from seetune.inference.metrics import GENERATED, Metric
+from seetune.reporting.evaluations import add_evaluation
 from seetune.training.feed import Feed
 
+PROMPT_KEYS = ("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_special_tokens")
 PICTURED_ROWS = 50
 PICTURES_PER_ROW = 4
 PICTURE_SIDE = 320
@@ -35,18 +44,37 @@ def generated_names(output: OutputSettings) -> tuple[str, ...]:
     return (*GENERATED, *([output.custom_metric.rpartition(":")[2]] if output.custom_metric else []))
 
 
-def write_predictions(folder: Path, answers: Mapping[int, Answer]) -> None:
+def write_predictions(output: OutputFolder, answers: Mapping[int, Answer]) -> None:
     """LLaMA-Factory's three fields, and ours after them."""
     lines = ({"prompt": a.prompt, "predict": a.predict, "label": a.label} | asdict(a) for a in answers.values())
-    write_text(folder / "generated_predictions.jsonl", "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in lines))
+    output.write(PREDICTIONS_FILE, encoded("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)))
+
+
+def answering_settings(config: RunConfig) -> dict[str, Any]:
+    """With the weights, they decide an answer's words."""
+    prompt = config.model.model_dump(mode="json", include=set(PROMPT_KEYS))
+    media = config.media.model_dump(mode="json", exclude={"media_timeout", "allow_media_hosts"})
+    return prompt | media | config.generation.model_dump(mode="json", exclude={"max_new_tokens", "infer_dtype"})
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The model that has answered."""
+
+    config: RunConfig
+    source: ModelSource
+    trained_rows: np.ndarray | None
+    """None if nothing says what it was trained on."""
+    changed: Sequence[str] = ()
+    """The keys in which it is not the model that its run saved."""
 
 
 def write_evaluation(
-    folder: Path,
+    output: OutputFolder,
+    model: Evaluated,
     metrics: dict[str, dict[str, float]],
     answers: dict[str, dict[int, Answer]],
-    feed: Feed,
-    timeout: float,
+    corpus: Corpus,
 ) -> None:
     """Both are by model, `base` and `tuned`. The rows are worst first, and the first ones have their pictures."""
 
@@ -54,13 +82,27 @@ def write_evaluation(
         scores = answers["tuned"][sample_id].scores
         return scores.get("box_iou", scores["rouge-l"] / 100), scores["exact_match"], -scores["cer"]
 
+    config, ids = model.config, sorted(answers["tuned"], key=goodness)
+    content = corpus.column("content")[ids]
+    trained = None if model.trained_rows is None else np.isin(content, model.trained_rows).tolist()
     rows: list[dict[str, Any]] = []
-    for sample_id in sorted(answers["tuned"], key=goodness):
-        pictures = _thumbnails(feed.corpus.sample(sample_id), timeout) if len(rows) < PICTURED_ROWS else []
-        said = {model: asdict(own[sample_id]) for model, own in answers.items() if sample_id in own}
-        rows.append(said | {"pictures": pictures})
-    stored = {"format_version": FORMAT_VERSION, "weights": weights_stamp(folder), "metrics": metrics, "rows": rows}
-    write_json(folder / EVALUATION_FILE, stored)
+    for number, sample_id in enumerate(ids):
+        pictures = _thumbnails(corpus.sample(sample_id), config.media.media_timeout) if number < PICTURED_ROWS else []
+        said = {name: asdict(own[sample_id]) for name, own in answers.items() if sample_id in own}
+        rows.append(said | {"pictures": pictures, "trained_on": trained[number] if trained else None})
+    sets, split = config.eval_sets or config.train_sets, "" if config.eval_sets else "val_size of "
+    evaluation = {
+        "weights": model.source.fingerprint(),
+        "settings": answering_settings(config),
+        "changed": list(model.changed),
+        "data": split + ", ".join(name_only(spec.name) for spec in sets),
+        "data_files": digest_of([split, sorted(str(Path(file).resolve()) for spec in sets for file in spec.files)]),
+        "rows_digest": digest_of(np.sort(content).tolist()),
+        "trained_on": None if trained is None else sum(trained),
+        "metrics": metrics,
+        "rows": rows,
+    }
+    add_evaluation(output, evaluation)
 
 
 def _thumbnails(sample: Sample, timeout: float) -> list[str]:

@@ -1,13 +1,13 @@
 """`seetune train`."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seetune.config.rules import output_folder
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, system_failures_explained
+from seetune.core.files import read_json
 from seetune.dialects.arguments import ConfigSource, merge
 from seetune.dialects.llamafactory import resolve
 
@@ -19,6 +19,7 @@ class TrainResult:
     """The contents of all_results.json. Empty on a node that does not see rank 0's folder."""
 
 
+@system_failures_explained()
 def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
     """Checks, plans and trains, on all visible GPUs.
 
@@ -43,5 +44,4 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
             from seetune.api.training_run import run_rank
 
             run_rank(run_config, notes, output, ranks, watchdog)
-    results = output / "all_results.json"
-    return TrainResult(output, json.loads(results.read_bytes()) if results.exists() else {})
+    return TrainResult(output, read_json(output / "all_results.json"))

@@ -1,7 +1,5 @@
 """One rank's whole run: prepare, agree, load, rehearse, loop, save."""
 
-import hashlib
-import uuid
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -17,15 +15,20 @@ from seetune.api.held_out import HeldOut
 from seetune.api.overview import differences_that_apply, facts, part_summaries
 from seetune.api.planning import best_metric, plot_course, sizes_of
 from seetune.api.preparation import Prepared, own_console, prepare
-from seetune.api.referencing import Referencing
+from seetune.api.referencing import Referencing, other_reference
+from seetune.api.resuming import Resuming
 from seetune.api.running import checked_kernels
+from seetune.api.sources import TrainingSources
+from seetune.api.starting import Start, find_start, protect_files
 from seetune.config.schema import RunConfig
 from seetune.core.cache import cache_folder
 from seetune.core.device import heap_kept, spec_of
-from seetune.core.errors import ConfigError
+from seetune.core.digests import digest_of
+from seetune.core.errors import ConfigError, system_failures_explained
 from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Working, broadcast
-from seetune.core.files import TRAINER_STATE, check_writable, write_json
+from seetune.core.files import SCORE_RECORDS, TRAINER_STATE
 from seetune.core.memory import out_of_memory_explained
+from seetune.core.output import OutputFolder
 from seetune.core.protocols import Engine, Ranks
 from seetune.data.features import FeatureCache
 from seetune.data.loader import Loader
@@ -36,7 +39,7 @@ from seetune.engines.optimizer import OptimizerRecipe
 from seetune.model.checkpointing import checkpointing_verified
 from seetune.model.loading import Tuned
 from seetune.model.packed import PackedModel
-from seetune.model.precision import precision_keys, training_precision
+from seetune.model.precision import training_precision
 from seetune.objectives import choose_objective
 from seetune.preflight.disk import check_disk, disk_need
 from seetune.preflight.machine import check_machine
@@ -46,16 +49,19 @@ from seetune.reporting.log_file import LogFile
 from seetune.reporting.page import write_report
 from seetune.reporting.plots import draw_plots
 from seetune.reporting.trackers import Trackers
-from seetune.training import records
+from seetune.training import format1, records
+from seetune.training.checkpoint import Checkpoint
 from seetune.training.equality import packs_exactly
 from seetune.training.feed import Feed
 from seetune.training.guard import Guard
-from seetune.training.loop import Loop
+from seetune.training.history import History
+from seetune.training.loop import Loop, stopped
 from seetune.training.passes import Passes
 from seetune.training.progress import Progress
 from seetune.training.rehearsal import rehearse
-from seetune.training.resume import Checkpoint, check_resumable, differences, find_checkpoint, identity, read_checkpoint
-from seetune.training.saving import STATE_FOLDER, Saver
+from seetune.training.resume import NAME_WEIGHTS, differences, identity
+from seetune.training.saving import Saver
+from seetune.training.signals import StopRequest
 from seetune.training.state_store import StateStore
 
 PER_NODE = {
@@ -65,45 +71,36 @@ PER_NODE = {
 """Nodes may keep their files in different places. The data itself is compared by its digest."""
 
 
-def run_rank(config: RunConfig, notes: Iterable[Note], output: Path, ranks: Ranks, watchdog: Reporter) -> None:
+def run_rank(config: RunConfig, notes: Iterable[Note], folder: Path, ranks: Ranks, watchdog: Reporter) -> None:
     with (
+        system_failures_explained(),
         own_console() as console,
-        closing(Trackers(config.trackers, output, broadcast([watchdog, console]))) as trackers,
+        closing(Trackers(config.trackers, folder, broadcast([watchdog, console]))) as trackers,
+        closing(OutputFolder(folder, console)) as output,
     ):
-        shown: list[Reporter] = [trackers, console, LogFile(output), *[draw_plots] * config.output.plot_loss]
-        report = broadcast([watchdog, *shown] if ranks.rank == 0 else [watchdog])
-        ranks.leader_only(lambda: check_writable(output))
+        report = broadcast([watchdog, trackers, console, LogFile(output, console)] if ranks.rank == 0 else [watchdog])
+        ranks.leader_only(output.lock)
+        start = find_start(config, output, ranks, report)
+        config = start.config
         prepared = prepare(config, notes, report)
         corpus = prepared.corpus
+        ranks.leader_only(lambda: protect_files(config, prepared.family, output))
         admit(corpus, [*corpus.problems(), *twins(corpus, shared_only=True)], config, report)
-        checkpoint = ranks.leader_only(lambda: find_checkpoint(config, output, report))
-        config = _with_precision(config, checkpoint, ranks)
         loader = Loader(corpus, prepared.family, config, ranks.device, report)
         with closing(loader), heap_kept(ranks.device):
-            run = _Run(config, prepared, loader, output, ranks, report)
+            run = _Run(start, prepared, loader, output, ranks, report)
             if config.output.do_train:
-                run.train(checkpoint)
+                run.train()
             else:
                 run.evaluate()
 
 
-def _with_precision(config: RunConfig, checkpoint: Checkpoint | None, ranks: Ranks) -> RunConfig:
-    """The run stores what was chosen, so that it resumes, answers and is exported alike on any machine."""
-    oldest = min(ranks.gather(spec_of(ranks.device)), key=lambda device: device.has_bf16)
-    keys = precision_keys(config.hardware, oldest, checkpoint.identity if checkpoint else None)
-    if checkpoint and checkpoint.identity["bf16"] and keys["bf16"] and oldest.is_gpu and not oldest.has_bf16:
-        raise ConfigError(
-            f"{checkpoint.folder} is from a run in bfloat16, which the {oldest.name} lacks. To go on in float16, set "
-            "fp16: true and force_resume: true, without bf16."
-        )
-    return config.with_changes(**keys)
-
-
 class _Run:
     def __init__(
-        self, config: RunConfig, prepared: Prepared, loader: Loader, output: Path, ranks: Ranks, report: Reporter
+        self, start: Start, prepared: Prepared, loader: Loader, output: OutputFolder, ranks: Ranks, report: Reporter
     ) -> None:
-        self.config, self.output, self.ranks, self.report = config, output, ranks, report
+        config = start.config
+        self.start, self.config, self.output, self.ranks, self.report = start, config, output, ranks, report
         self.family, self.blueprint, self.corpus = prepared.family, prepared.blueprint, prepared.corpus
         self.prepared, self.sizes = prepared, sizes_of(prepared)
         self.precision = training_precision(config.hardware, spec_of(ranks.device), report)
@@ -112,86 +109,118 @@ class _Run:
         self.objective = choose_objective(config)
         self.feed = Feed(self.corpus, loader, self.objective, ranks, config.data, report, [])
 
-    def train(self, checkpoint: Checkpoint | None) -> None:
+    def train(self) -> None:
         config, ranks, report, output = self.config, self.ranks, self.report, self.output
         course = plot_course(config, self.prepared, self.sizes, ranks.count)
         plan = course.plan
         run_identity = identity(config, plan.step_size, self.corpus.digest(self.corpus.train))
         self._agree(run_identity | {"the steps": plan.total_steps})
-        if checkpoint:
-            check_resumable(checkpoint, config, run_identity, report)
-        progress = checkpoint.progress if checkpoint else Progress(ranks.leader_only(lambda: uuid.uuid4().hex))
+        resuming = Resuming(self.start, self.corpus, course, ranks, report)
+        progress = resuming.progress()
         self.feed.broken_rows = progress.broken_rows
         disk = disk_need(
             config, self.blueprint, plan.total_steps - progress.step, plan.total_steps, plan.steps_per_epoch
         )
-        ranks.leader_only(lambda: check_disk(disk, output, report))
+        ranks.leader_only(lambda: check_disk(disk, output.path, report))
         report(Working("planning the memory", slow=True))
         fitting = Fitting(self._planner(plan), ranks, report)
+        sources = self.start.sources(ranks, report)
+        resuming.check(run_identity, sources)
+        if resuming.has_finished(output.path):
+            return
+        lost_best = resuming.outdate_evaluations(progress)
 
-        kept_in = [output, *([checkpoint.folder.parent] if checkpoint else [])]
-        referencing = self._referencing(plan.used_rows(), progress.run_id, kept_in)
+        checkpoint = self.start.checkpoint
+        referencing = self._referencing(plan.used_rows(), sources, progress.run_id)
         tuned, model, passes = self._load(progress.safe_kernel)
         if not packs_exactly(passes, self.family, self.precision.compute):
             fitting.forbid_packing()
-        if cache := self._feature_cache(plan, progress):
+        if cache := self._feature_cache(plan, progress, sources):
             self.feed.loader.cache, model.collect, passes = cache, cache.collect, replace(passes, cache=cache)
         if referencing:
             referencing.after_loading(passes, fitting.choice.pack_tokens)
+            ranks.leader_only(lambda: referencing.keep(output))
         if checkpoint:
-            self._restore(checkpoint, passes.engine)
-            passes.engine.set_update_count(progress.updates)
+            self._restore(passes.engine, checkpoint)
             report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
         fitting.settle(partial(self._rehearse, plan, model, passes), lambda: passes.engine.step(0, 1, allowed=False))
-        writers = self._announce(plan, fitting, progress, passes.engine, model.kernel)
 
+        # The weights are compared by their digests from now on.
+        kept_identity = {key: value for key, value in run_identity.items() if key not in NAME_WEIGHTS}
+        described, writers = self._announce(plan, fitting, progress, passes.engine, model.kernel, kept_identity)
         store = StateStore(passes.engine, ranks, writers, report)
-        saver = Saver(output, config.output, tuned, store, run_identity, progress, plan)
-        guard = Guard(passes, model, config, progress)
+        record, rows = self.start.record_of_run(sources, described), resuming.known_rows()
+        saver = Saver(output, config.output, tuned, store, kept_identity, record, rows, progress, plan, checkpoint)
         held_out = HeldOut(config, self.prepared, self.feed, passes)
         evaluation = held_out.evaluation(self.sizes, plan.pack_tokens, course.best_metric)
-        loop = Loop(course, self.feed, guard, evaluation, saver)
+        history = History(progress, config.output, plan.steps_per_epoch, course.best_metric, evaluation.run, report)
+        loop = Loop(course, self.feed, Guard(passes, model, config, progress), history, saver)
+        if checkpoint and lost_best:
+            earlier = ranks.leader_only(lambda: resuming.contenders(saver.earlier_checkpoints()))
+            history.choose_again(earlier, partial(self._restore, passes.engine))
+            self._restore(passes.engine, checkpoint)
         self.feed.waited = 0
-        loop.run()
-        saver.final()
-        evaluated = loop.final_evaluation() if config.output.do_eval and self.corpus.evaluation else {}
-
-        report(Working("writing the results", slow=True))
-        trained = records.train_results(progress, plan.steps_per_epoch, max(ranks.gather(self.feed.waited)))
-        ranks.leader_only(lambda: write_json(output / TRAINER_STATE, saver.trainer_state()))
-        if config.output.do_predict and config.output.load_best_model_at_end and progress.best_step is not None:
-            best = ranks.leader_only(partial(read_checkpoint, saver.checkpoint_folder(progress.best_step)))
-            assert best is not None  # its files have just become the result
-            self._restore(best, passes.engine)
-        predicted = held_out.predict(output)
-        ranks.leader_only(lambda: records.write_results(output, train=trained, eval=evaluated, predict=predicted))
-        self._write_accounts(progress)
-        ranks.leader_only(lambda: write_report(output))
+        with StopRequest() as stop:
+            loop.run(stop)
+            saver.final()
+            self._write_results(saver)
+            stopped_by = max(ranks.gather(stop.signal_number))
+        if stopped_by and self.corpus.evaluation:
+            raise stopped(stopped_by, f"before the last evaluation. The result is saved in {output.path}")
+        self._score_result(saver, history, held_out)
+        ranks.leader_only(lambda: records.mark_finished(output, progress.step, resuming.asked))
+        ranks.leader_only(lambda: write_report(output.path))
         if cache and (config.output.save_strategy == "no" or config.output.save_only_model):
             cache.remove()
-        report(Finished(output, progress.history))
+        report(Finished(output.path))
+
+    def _score_result(self, saver: Saver, history: History, held_out: HeldOut) -> None:
+        settings, ranks = self.config.output, self.ranks
+        evaluated = history.final_evaluation() if settings.do_eval and self.corpus.evaluation else {}
+        if settings.do_predict and settings.load_best_model_at_end and saver.progress.best_step is not None:
+            self._restore(saver.store.engine, ranks.leader_only(saver.best_checkpoint))
+        self._write_results(saver, eval=evaluated, predict=held_out.predict(self.output, saver.rows))
+        if settings.plot_loss:
+            ranks.leader_only(lambda: draw_plots(self.output, saver.progress.history))
+
+    def _write_results(self, saver: Saver, **scores: dict[str, float]) -> None:
+        ranks, output, progress = self.ranks, self.output, saver.progress
+        self.report(Working("writing the results", slow=True))
+        trained = records.train_results(progress, saver.plan.steps_per_epoch, max(ranks.gather(self.feed.waited)))
+        ranks.leader_only(lambda: output.write_json(TRAINER_STATE, saver.trainer_state()))
+        ranks.leader_only(lambda: records.write_results(output, train=trained, **scores))
+        self._write_accounts(progress)
 
     def evaluate(self) -> None:
-        """With `do_train: false`. It leaves the files of any run in the folder alone."""
+        """With `do_train: false`."""
         config = self.config
         best = best_metric(config, self.corpus)
         self._agree({})
-        referencing = self._referencing(self.corpus.train[:0], "", []) if config.output.do_eval else None
+        sources = self.start.sources(self.ranks, self.report)
+        referencing = self._referencing(self.corpus.train[:0], sources, None) if config.output.do_eval else None
         _, _, passes = self._load(safe_kernel=False)
         held_out = HeldOut(config, self.prepared, self.feed, passes)
         packs = packs_exactly(passes, self.family, self.precision.compute)
         evaluation = held_out.evaluation(self.sizes, config.hardware.pack_tokens if packs else 1, best)
         if referencing:
             referencing.after_loading(passes, evaluation.pack_tokens)
-        evaluated, predicted = evaluation.run(0) if config.output.do_eval else {}, held_out.predict(self.output)
+        self.ranks.leader_only(lambda: self.output.remove(SCORE_RECORDS))
+        evaluated, predicted = evaluation.run(0) if config.output.do_eval else {}, held_out.predict(self.output, None)
         self.ranks.leader_only(lambda: records.write_results(self.output, eval=evaluated, predict=predicted))
         self.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
 
-    def _referencing(self, trained: np.ndarray, run_id: str, kept_in: list[Path]) -> Referencing | None:
+    def _referencing(self, trained: np.ndarray, sources: TrainingSources, run_id: str | None) -> Referencing | None:
+        """Without a run, the scores are not kept."""
         if not self.config.preference.needs_reference:
             return None
-        ids = np.concatenate([trained, np.unique(self.corpus.held_out())])
-        referencing = Referencing(self.config, self.feed, self.sizes, ids, run_id, kept_in)
+        ids, checkpoint = np.concatenate([trained, np.unique(self.corpus.held_out())]), self.start.checkpoint
+        folders = [self.output.path, *([checkpoint.folder.parent] if checkpoint else [])] if run_id else []
+        other = self.start.reference
+        keys = {
+            1: format1.reference_key(run_id, (other_reference(self.start.asked) or self.start.asked).model),
+            2: digest_of([run_id, (sources.reference or sources.start).fingerprint(), str(self.precision)]),
+        }
+        referencing = Referencing(self.config, other, self.feed, self.sizes, ids, keys, folders)
         referencing.before_loading(self.family, self.precision)
         return referencing
 
@@ -208,7 +237,7 @@ class _Run:
         with checkpointing_verified(model.blocks(), memory.recomputed, memory.frugal):
             rehearse(passes, self.feed, self.family, costliest, self.blueprint.selection.parts, loss_scale)
 
-    def _feature_cache(self, plan: Plan, progress: Progress) -> FeatureCache | None:
+    def _feature_cache(self, plan: Plan, progress: Progress, sources: TrainingSources) -> FeatureCache | None:
         """Only for a frozen tower, and only if some image comes up again."""
         config, parts = self.config, self.blueprint.selection.parts
         if "vision" in parts or not self.family.known or not config.hardware.feature_cache_size:
@@ -217,20 +246,25 @@ class _Run:
         seen_twice = config.preference.needs_reference or (evaluates_media and config.output.evaluates_again)
         if not (seen_twice or plan.repeats_media()):
             return None
-        weights = config.model.model_dump(include={"model_name_or_path", "model_revision", "adapter_name_or_path"})
-        key = progress.run_id, weights, self.family.fingerprint, str(self.precision), "projector" in parts
+        key = (
+            progress.run_id,
+            sources.start.fingerprint(),
+            self.family.fingerprint,
+            str(self.precision),
+            "projector" in parts,
+        )
         limit = config.hardware.feature_cache_size * GB
-        return FeatureCache(hashlib.sha256(repr(key).encode()).hexdigest()[:32], limit, self.ranks, self.report)
+        return FeatureCache(digest_of(key), limit, self.ranks, self.report)
 
     def _agree(self, planned: dict[str, Any]) -> None:
         """Ranks that differ in any of this would run different collectives, or silently train on different things."""
         own = {key: value for key, value in self.config.flat().items() if key not in PER_NODE} | planned
         own |= {"the tokenizer and processor": self.family.fingerprint[:16], "the precision": str(self.precision)}
-        own |= {"the evaluation rows": [len(ids) for ids in self.corpus.evaluation.values()]}
+        own |= {"the evaluation rows": [self.corpus.digest(ids) for ids in self.corpus.evaluation.values()]}
         self.report(Working("waiting for the other ranks to read the data"))
         everyone = self.ranks.gather(own)
         for rank, theirs in enumerate(everyone):
-            if found := differences(everyone[0], theirs, "on rank 0", f"on rank {rank}"):
+            if found := "\n".join(differences(everyone[0], theirs, "on rank 0", f"on rank {rank}")):
                 raise ConfigError(f"rank {rank} differs from rank 0:\n{found}\nUse the same files on every node.")
 
     def _load(self, safe_kernel: bool) -> tuple[Tuned, PackedModel, Passes]:
@@ -252,11 +286,14 @@ class _Run:
             engine = start_engine(self.sharding, model, recipe, ranks)
         return tuned, model, Passes(engine, self.objective, ranks, self.report)
 
-    def _restore(self, checkpoint: Checkpoint, engine: Engine) -> None:
-        StateStore(engine, self.ranks, [0], self.report).load(checkpoint.folder / STATE_FOLDER, checkpoint.pieces)
+    def _restore(self, engine: Engine, checkpoint: Checkpoint) -> None:
+        StateStore(engine, self.ranks, [0], self.report).load(checkpoint)
+        engine.set_update_count(checkpoint.progress.updates)
 
-    def _announce(self, plan: Plan, fitting: Fitting, progress: Progress, engine: Engine, kernel: str) -> list[int]:
-        """Shows and saves what really runs. Returns the ranks that share the output folder."""
+    def _announce(
+        self, plan: Plan, fitting: Fitting, progress: Progress, engine: Engine, kernel: str, identity: dict[str, Any]
+    ) -> tuple[dict[str, Any], list[int]]:
+        """Shows and saves what really runs. Returns that, and the ranks that share the output folder."""
         config, ranks, report, sharding = self.config, self.ranks, self.report, self.sharding
         for note in differences_that_apply(config, self.corpus, self.blueprint.selection):
             report(note)
@@ -273,10 +310,13 @@ class _Run:
         parts = part_summaries(config, self.family, self.blueprint, engine.shapes, report)
         shown = facts(fitting.planner, plan, memory, fitting.budget, kernel, ranks)
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}
-        chosen["held_out_digest"] = self.corpus.digest(self.corpus.held_out())
-        writers = records.announce(self.output, config, progress, chosen, ranks)
+        chosen["identity"] = digest_of(identity)
+        if checkpoint := self.start.checkpoint:
+            chosen["resumed_from"] = str(checkpoint.folder.resolve())
+        described = records.describe_start(progress, chosen)
+        writers = records.announce(self.output, config, described, ranks, report)
         report(Planned(progress.run_id, config.flat(), shown, parts, progress.step, plan.total_steps, progress.history))
-        return writers
+        return described, writers
 
     def _write_accounts(self, progress: Progress) -> None:
         accounts, problems = self.corpus.accounts, self.corpus.problems()

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from seetune.api.estimate import EstimateResult, estimate
 from seetune.cli.arguments import Settings
-from seetune.config.values import to_yaml
+from seetune.config.stored_yaml import to_yaml
 from seetune.core.findings import counted, gigabytes
 from seetune.dialects.arguments import split_arguments
 from seetune.reporting.console import plain_console

@@ -8,10 +8,11 @@ from rich.table import Table
 
 from seetune.api.eval import EvalResult, eval
 from seetune.cli.arguments import Run
-from seetune.core.findings import counted
+from seetune.config.stored_yaml import escaped
 from seetune.core.processes import prints_results
 from seetune.dialects.arguments import merge, split_arguments
 from seetune.reporting.console import plain_console
+from seetune.reporting.evaluations import rows_described
 from seetune.reporting.labels import metric_label, metric_value
 
 
@@ -28,16 +29,25 @@ def command(
     The rows are the run's own, or those of eval_dataset=FILE. The answers go into the run's report.
     """
     source, settings = split_arguments(run or [], options=("rows", "base", "loss"))
-    result = eval(source, rows=rows, base=base, loss=loss, **(merge(overrides, {}) if overrides else settings))
+    result = eval(source, rows=rows, base=base, loss=loss, **(escaped(merge(overrides, {})) if overrides else settings))
     if prints_results() and as_json:
-        print(json.dumps({"rows": len(result.answers), "base": result.base, "tuned": result.tuned}))
+        print(
+            json.dumps(
+                {
+                    "rows": len(result.answers),
+                    "base": result.base,
+                    "tuned": result.tuned,
+                    "trained_on": result.trained_on,
+                }
+            )
+        )
     elif prints_results():
         _print(result)
 
 
 def _print(result: EvalResult) -> None:
     models = {name: metrics for name, metrics in (("Base", result.base), ("Tuned", result.tuned)) if metrics}
-    table = Table(f"On {counted(len(result.answers), 'row')}", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(f"On {rows_described(len(result.answers), result.trained_on)}", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in models:
         table.add_column(name, justify="right")
     for metric in result.tuned:

@@ -155,7 +155,21 @@ def output_folder(config: RunConfig) -> Path:
     if config.output.output_dir is None:
         raise ConfigError("output_dir is missing. Name the folder for the result, such as output_dir: saves/my-run.")
     folder = Path(config.output.output_dir).expanduser()
-    for source in (config.model.model_name_or_path, *config.model.adapter_name_or_path):
-        if folder.resolve() == Path(source).expanduser().resolve():
-            raise ConfigError(f"output_dir is {folder}, which the run also starts from. Choose another folder.")
+    if folder.resolve() in [path.resolve() for _, path in local_inputs(config)]:
+        raise ConfigError(f"output_dir is {folder}, which the run also starts from. Choose another folder.")
     return folder
+
+
+def local_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
+    """The models and data files on this machine that the settings name, each with its key."""
+    model, preference = config.model, config.preference
+    named = {
+        "model_name_or_path": [model.model_name_or_path],
+        "adapter_name_or_path": [f"{name}/{model.adapter_folder or ''}" for name in model.adapter_name_or_path],
+        "ref_model": [preference.ref_model] if preference.ref_model else [],
+        "ref_model_adapters": list(preference.ref_model_adapters),
+        "dataset": [file for spec in config.train_sets for file in spec.files],
+        "eval_dataset": [file for spec in config.eval_sets for file in spec.files],
+    }
+    for key, names in named.items():
+        yield from ((key, path) for name in names if (path := Path(name).expanduser()).exists())

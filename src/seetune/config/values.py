@@ -5,7 +5,6 @@ import re
 from typing import Annotated, Any, Literal
 
 import yaml
-from omegaconf import OmegaConf
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from seetune.core.errors import ConfigError
@@ -51,12 +50,6 @@ def as_switch(key: str, value: Any) -> bool:
 def in_steps(value: float, total_steps: int) -> int:
     """Below 1, a value is a share of the run."""
     return math.ceil(value * total_steps) if value < 1 else int(value)
-
-
-def to_yaml(settings: dict[str, Any]) -> str:
-    """Resolved settings, quoted and escaped so that they read back the same."""
-    escaped = {key: value.replace("${", "\\${") if isinstance(value, str) else value for key, value in settings.items()}
-    return OmegaConf.to_yaml(escaped)
 
 
 Word = BeforeValidator(_word)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
@@ -59,6 +60,11 @@ def remembered_digest(path: str | Path) -> str:
     stamp = file_stamp(path)
     if not stamp or path.stat().st_size <= SMALL_BYTES or not is_settled(stamp):
         return file_digest(path)
+    return _digest_at(path, stamp)
+
+
+@lru_cache(maxsize=4096)
+def _digest_at(path: Path, stamp: str) -> str:
     try:
         note = cache_folder("digests") / digest_of(str(path))
     except ConfigError:  # a read-only cache only makes it slower

@@ -1,7 +1,9 @@
 """Failures that a user can act on. Each has an exit code and is shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class SeetuneError(Exception):
@@ -54,6 +56,22 @@ def error_for(exit_code: int, message: str) -> SeetuneError:
     error = kind(message)
     error.exit_code = exit_code
     return error
+
+
+@contextmanager
+def system_failures_explained() -> Iterator[None]:
+    """Around a whole command, for the failures of a file or of memory that nothing nearer has explained."""
+    try:
+        yield
+    except BrokenPipeError:  # the reader of our output has left, which the command line takes quietly
+        raise
+    except OSError as error:
+        place = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EAGAIN):
+            raise ResourceError(f"{place}. Free some of it, and start the same command again.") from error
+        raise ConfigError(f"{place}. Check that file and its disk, and start the same command again.") from error
+    except MemoryError as error:
+        raise ResourceError("Host memory ran out. Close other programs, or lower memory_budget.") from error
 
 
 class BadRow(Exception):

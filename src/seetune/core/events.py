@@ -81,7 +81,6 @@ class Logged:
 @dataclass(frozen=True)
 class Finished:
     folder: Path
-    history: list[dict[str, Any]]
 
 
 Event = Note | Working | Alive | DataCounted | Planned | StepDone | Logged | Finished

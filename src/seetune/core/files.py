@@ -1,12 +1,10 @@
-"""The files of a run: folders that are whole or absent, from which only our own files are ever deleted."""
+"""The names of a run's files, and how a small one is read and written."""
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +12,32 @@ from safetensors import SafetensorError
 
 from seetune.core.errors import ConfigError, ResourceError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 CONFIG_FILE = "seetune_config.yaml"
 ACCOUNTS_FILE = "data_accounts.json"
 LOG_FILE = "trainer_log.jsonl"
+REFERENCE_FILE = "reference_log_probs.npz"
+"""Not safetensors, since some loaders take every such file in a folder for weights."""
 TRAINER_STATE = "trainer_state.json"
 STATE_FILE = "seetune_state.json"
+MODEL_FILE = "seetune_model.json"
+ROWS_FILE = "seetune_rows.npz"
 EVALUATION_FILE = "evaluation.json"
+PREDICTIONS_FILE = "generated_predictions.jsonl"
 EXPORT_FILE = "seetune_export.json"
-MANIFEST = "seetune_files.json"
-"""Written last, with the size of every file that we put in its folder."""
-STAGING = ".seetune-partial"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("*model*.safetensors", "*model*.bin")
+
+RUN_RECORDS = (RUN_FILE, ACCOUNTS_FILE, LOG_FILE)
+"""Written before the first step."""
+SCORE_RECORDS = ("eval_results.json", "predict_results.json", "all_results.json", PREDICTIONS_FILE)
+RESULT_RECORDS = (TRAINER_STATE, "train_results.json", "training_*loss.png", "training_rewards_*.png", *SCORE_RECORDS)
+"""They describe the result, and go when it does."""
+
+
+def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
 def check_writable(folder: Path, key: str = "output_dir") -> None:
@@ -41,97 +52,63 @@ def check_writable(folder: Path, key: str = "output_dir") -> None:
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        # The tokenizers package raises a bare Exception.
+        if not isinstance(error, OSError | SafetensorError) and "(os error " not in str(error):
+            raise
         raise ResourceError(
             f"Cannot write {path}: {error}. Earlier checkpoints are intact. Free some disk space, or lower "
             "save_total_limit, and start the same command again."
         ) from None
 
 
-def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+def write_bytes(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, also after a power cut."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+        try:
+            with partial.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def encoded(text: str) -> bytes:
+    """A file name that is not UTF-8 leaves surrogates in a message. They become escapes, which JSON reads back."""
+    return text.encode("utf-8", "backslashreplace")
+
+
+def json_bytes(value: Any) -> bytes:
+    return encoded(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, encoded(text))
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_bytes(path, json_bytes(value))
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or torn."""
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    """Empty also if the file is not one of ours."""
     stored = read_json(path)
-    if stored.get("format_version", 0) > FORMAT_VERSION:
-        raise ConfigError(f"{path.parent} was written by a later release of seetune. Upgrade to open it.")
+    version = stored.get("format_version")
+    if not isinstance(version, int):
+        return {}
+    if version > FORMAT_VERSION:
+        raise ConfigError(f"{path} was written by a later release of seetune. Upgrade to open it.")
     return stored
-
-
-def records_of(folder: Path) -> Path:
-    """The folder that says how a model was trained: for a checkpoint, its run's."""
-    return folder.resolve().parent if (folder / STATE_FILE).exists() else folder
-
-
-def weights_stamp(folder: Path) -> list[Any]:
-    """Changes when the folder is trained into again."""
-    return [
-        read_json(records_of(folder) / RUN_FILE).get("run_id"),
-        read_json(folder / TRAINER_STATE).get("global_step"),
-    ]
-
-
-def seal(folder: Path) -> None:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    write_json(folder / MANIFEST, {path.relative_to(folder).as_posix(): path.stat().st_size for path in files})
-    # Without this, a power cut could keep the rename that follows and lose the contents.
-    for path in (*files, folder / MANIFEST):
-        with path.open("r+b") as file:  # Windows syncs only a file that is open for writing
-            os.fsync(file.fileno())
-
-
-def is_whole(folder: Path) -> bool:
-    sizes = read_json(folder / MANIFEST)
-    return bool(sizes) and all(
-        (folder / n).is_file() and (folder / n).stat().st_size == size for n, size in sizes.items()
-    )
-
-
-def remove_own_files(folder: Path) -> None:
-    """The manifest goes first, so that an interrupted removal leaves nothing that looks whole."""
-    names = [
-        name for name in read_json(folder / MANIFEST) if (folder / name).resolve().is_relative_to(folder.resolve())
-    ]
-    for name in (MANIFEST, *names):
-        (folder / name).unlink(missing_ok=True)
-    for inner in sorted({parent for name in names for parent in Path(name).parents}, reverse=True):
-        with suppress(OSError):  # it holds files of someone else's
-            (folder / inner).rmdir()
-
-
-def move_in(staging: Path, folder: Path) -> list[str]:
-    """The staged files take the place of those that we wrote there before. Returns their names."""
-    seal(staging)
-    remove_own_files(folder)
-    names = [*read_json(staging / MANIFEST), MANIFEST]
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (staging / name).replace(folder / name)
-    shutil.rmtree(staging)
-    return names
-
-
-def make_room(folder: Path) -> Path | None:
-    """Frees the name. Whatever we did not write is moved aside, and its new place returned."""
-    remove_own_files(folder)
-    if not folder.exists():
-        return None
-    aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.old-{n}")).exists())
-    return folder.rename(aside)

@@ -27,6 +27,10 @@ def is_leader() -> bool:
     return not is_rank() or os.environ["RANK"] == "0"
 
 
+def leads_node() -> bool:
+    return is_leader() or os.environ["LOCAL_RANK"] == "0"
+
+
 def prints_results() -> bool:
     """A rank leaves that to our launcher or, under torchrun, to rank 0."""
     return VERDICT_FOLDER not in os.environ and is_leader()

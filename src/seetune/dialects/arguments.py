@@ -9,7 +9,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from seetune.config.stored_yaml import escaped, unescaped
 from seetune.core.errors import ConfigError
+from seetune.core.files import CONFIG_FILE
 
 MAX_FILE_BYTES = 1_000_000
 TAKE_SEVERAL = ("lora_target_modules", "report_to")
@@ -96,4 +98,6 @@ def _read(path: Path) -> Mapping[Any, Any]:
     settings = OmegaConf.to_container(parsed)
     if not isinstance(parsed, DictConfig) or not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold 'key: value' lines, not a list.")
+    if path.name == CONFIG_FILE:  # it may be somebody else's, and must not read this machine's environment
+        return escaped(unescaped(settings))
     return settings

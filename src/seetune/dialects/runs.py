@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seetune.config.model_record import ModelRecord, model_in, read_record
+from seetune.config.paths import INPUT_KEYS
 from seetune.config.schema import SECTION_OF, SECTIONS, RunConfig
+from seetune.config.stored_yaml import escaped
 from seetune.config.values import as_switch
 from seetune.core import files
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.source import last_seen_at
 from seetune.dialects.arguments import ConfigSource, merge
 from seetune.dialects.llamafactory import resolve
 
@@ -22,7 +26,17 @@ KEPT_KEYS = {
     *("stage", "loss_average", "seed", "custom_metric"),
 } - {"packing"}
 """The others only concern training."""
-_PATH_KEYS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "dataset_dir", "media_dir")
+_AS_TRAINED = {
+    *SECTIONS["media"].model_fields.keys() - {"media_timeout", "allow_media_hosts"},
+    *("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_tokens", "add_special_tokens"),
+    "resize_vocab",
+}
+_NOT_FROM_A_FOLDER = {
+    "custom_metric": "Code that a folder names is not run.",
+    "allow_media_hosts": "Hosts that a folder names are not contacted.",
+    "use_cpu": "",
+}
+"""A folder may be somebody else's, and from another machine."""
 _PRECISIONS = {"float32": {}, "bfloat16": {"bf16": True}, "float16": {"fp16": True}}
 
 
@@ -34,8 +48,14 @@ class OpenedRun:
     base: RunConfig | None
     """None if nothing says what the model was made from."""
     notes: list[Note]
-    record: dict[str, Any]
-    """Its run.json, if it has one."""
+    record: ModelRecord | None
+    """What the tuned model says about itself, if it is one of ours."""
+    from_folder: bool = False
+    """Whether the models under it are named by that record, and not by the user."""
+    named_on_purpose: frozenset[str] = frozenset()
+    """Those of model_name_or_path and adapter_name_or_path that replace the record's."""
+    uses_own_split: bool = False
+    """Whether the rows to evaluate on are those that `val_size` held out in training."""
 
 
 def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool = False) -> OpenedRun:
@@ -49,10 +69,24 @@ def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool
         return _from_folder(Path(str(written["output_dir"])).expanduser(), given, with_data, fallback=_flat(written)[0])
     settings, notes = _flat(written | given)
     folder = Path(settings["output_dir"]).expanduser() if settings.get("output_dir") else None
+    record = _record_of_last(settings)
+    if record:  # what the file leaves open is as in training
+        named = {key for key, value in (written | given).items() if value is not None or key in _AS_TRAINED}
+        trained = {key: value for key, value in _changed(record.settings).items() if key in _AS_TRAINED - named}
+        if settings.get("enable_thinking") is None and "enable_thinking" not in named:
+            settings.pop("enable_thinking", None)
+        settings = trained | settings
     settings, unused = _with_overrides(settings, given, with_data)
     tuned, own_notes = _resolved(settings, with_data)
     base = tuned.with_changes(adapter_name_or_path=()) if tuned.model.adapter_name_or_path else None
-    return OpenedRun(folder, tuned, base, list(dict.fromkeys([*notes, *own_notes, *unused])), {})
+    return OpenedRun(folder, tuned, base, list(dict.fromkeys([*notes, *own_notes, *unused])), record)
+
+
+def _record_of_last(settings: Mapping[str, Any]) -> ModelRecord | None:
+    """Of the last adapter or, without one, of the model."""
+    adapters = [Path(name, settings.get("adapter_folder") or "") for name in settings.get("adapter_name_or_path", [])]
+    folder = (adapters or [Path(settings["model_name_or_path"])])[-1].expanduser()
+    return read_record(folder) if folder.is_dir() else None
 
 
 def _trains(written: Mapping[str, Any]) -> bool:
@@ -80,38 +114,64 @@ def _changed(flat: Mapping[str, Any]) -> dict[str, Any]:
 def _from_folder(
     folder: Path, given: dict[str, Any], with_data: bool, fallback: Mapping[str, Any] | None = None
 ) -> OpenedRun:
-    adapter = files.read_json(folder / "adapter_config.json")
-    if not adapter and not any(any(folder.glob(kind)) for kind in files.WEIGHT_FILES):
+    adapter = files.read_json(folder / files.ADAPTER_CONFIG)
+    if not files.matching(folder, files.WEIGHT_FILES):
         newest = max(folder.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime, default=None)
         fix = f"Its run has not finished; name {newest}." if newest else "Name the output_dir of a finished run."
         raise ConfigError(f"{folder} holds no trained model. {fix}")
-    home = files.records_of(folder)
-    record, notes = files.read_versioned(home / files.RUN_FILE), []
-    if (home / files.CONFIG_FILE).exists():
-        stored = merge(home / files.CONFIG_FILE, {})
-    else:
-        stored = files.read_versioned(folder / files.EXPORT_FILE).get("settings") or dict(fallback or {})
-        stored = stored or files.read_versioned(folder / files.STATE_FILE).get("identity", {})
-    started_in = Path(record.get("working_directory", "."))
-    settings = _changed(stored) | {key: _found_from(started_in, stored[key]) for key in _PATH_KEYS if stored.get(key)}
-    settings.pop("use_cpu", None)
-    if settings.pop("custom_metric", None) and with_data and "custom_metric" not in given:
-        notes.append(Note("Code that a folder names is not run. For the run's custom_metric, give that key again."))
-    if adapter:
-        settings.setdefault("model_name_or_path", adapter.get("base_model_name_or_path"))
+    record = read_record(folder)
+    had_adapters = bool(record and record.settings.get("adapter_name_or_path"))
+    if given.get("adapter_name_or_path") and not (adapter and had_adapters):
+        return _with_adapters_on(folder, given, with_data)
+    settings, notes = _stored_settings(folder, record, fallback or {}, given, with_data)
+    if adapter and "model_name_or_path" not in settings:
+        settings["model_name_or_path"] = adapter.get("base_model_name_or_path")
+    if given.get("model_name_or_path") not in (None, settings.get("model_name_or_path")):
+        settings.pop("model_revision", None)  # it is a commit of the other repository
     has_base = bool(settings.get("model_name_or_path") or given.get("model_name_or_path"))
     settings, unused = _with_overrides({"model_name_or_path": str(folder)} | settings, given, with_data)
-    config, own_notes = _resolved(settings, with_data, started_in)
-
+    config, own_notes = _resolved(settings, with_data, Path(record.working_directory if record else "."))
     base = config.with_changes(adapter_name_or_path=(), adapter_folder=None, create_new_adapter=False)
-    model = config.model
-    if adapter:
-        merged = model.adapter_name_or_path[: None if model.create_new_adapter else -1]
-        below = [str(Path(name, model.adapter_folder or "")) for name in merged]
-        tuned = base.with_changes(adapter_name_or_path=(*below, str(folder)))
-    else:
-        tuned = base.with_changes(model_name_or_path=str(folder))
-    return OpenedRun(folder, tuned, base if has_base else None, [*notes, *own_notes, *unused], record)
+    named = {"model_name_or_path"} if given.keys() & {"model_name_or_path", "model_revision"} else set()
+    return OpenedRun(
+        folder,
+        config.with_changes(**model_in(folder, config.model)),
+        base if has_base else None,
+        [*notes, *own_notes, *unused],
+        record,
+        from_folder=True,
+        named_on_purpose=frozenset(named | given.keys() & {"adapter_name_or_path"}),
+        uses_own_split=bool(config.data.val_size) and not given.keys() & {"val_size", "seed"},
+    )
+
+
+def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> OpenedRun:
+    """`adapter_name_or_path` beside a folder: the folder's model, with those adapters on top."""
+    on_top = _flat({"model_name_or_path": str(folder)} | given)[0]
+    below = _from_folder(
+        folder, {k: v for k, v in given.items() if k in ("model_name_or_path", "model_revision")}, False
+    )
+    adapters = [f"{name}/{on_top.get('adapter_folder', '')}".rstrip("/") for name in on_top["adapter_name_or_path"]]
+    model = below.tuned.model
+    stack = {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
+    stack_adapters = {"adapter_name_or_path": [*model.adapter_name_or_path, *adapters]}
+    rest = {key: value for key, value in given.items() if key not in ("adapter_folder", *stack, *stack_adapters)}
+    return open_run(escaped(stack | stack_adapters), escaped(rest), with_data)
+
+
+def _stored_settings(
+    folder: Path, record: ModelRecord | None, fallback: Mapping[str, Any], given: dict[str, Any], with_data: bool
+) -> tuple[dict[str, Any], list[Note]]:
+    stored, started_in = (record.settings, Path(record.working_directory)) if record else (fallback, Path())
+    settings = _changed(stored) | {key: _found_from(started_in, stored[key]) for key in INPUT_KEYS if stored.get(key)}
+    if record and record.source and (folder / files.EXPORT_FILE).exists() and not record.source.commit:
+        settings["model_name_or_path"] = last_seen_at(record.source)  # an export names no folder
+    settings = {key: value for key, value in settings.items() if value is not None or key == "enable_thinking"}
+    notes = []
+    for key, reason in _NOT_FROM_A_FOLDER.items():
+        if settings.pop(key, None) and reason and with_data and key not in given:
+            notes.append(Note(f"{reason} For the run's {key}, give that key again."))
+    return settings, notes
 
 
 def _found_from(started_in: Path, value: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from seetune.config.values import to_yaml
+from seetune.config.stored_yaml import to_yaml
 from seetune.core.errors import ConfigError
 from seetune.core.processes import STOP_SIGNALS, VERDICT_FOLDER, child_environment, python_command, usable_cores
 from seetune.engines.board import Board, Verdict

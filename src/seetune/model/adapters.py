@@ -22,11 +22,11 @@ from transformers.modeling_utils import load_state_dict
 from seetune.config.schema import ModelSettings, TuningSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
-from seetune.core.files import MANIFEST
+from seetune.core.manifest import MANIFEST
 from seetune.core.outside_code import preload_bitsandbytes
 from seetune.core.protocols import Family
+from seetune.model.adapter_folder import adapter_folder
 from seetune.model.experts import expert_banks
-from seetune.model.source import adapter_folder
 from seetune.model.strays import name_strays, stray_weights
 
 _PREFIX = "base_model.model."

@@ -1,34 +1,166 @@
-"""Which weights a model rests on."""
+"""Finds out which weights the settings stand for, and whether they are those that an adapter was trained on."""
 
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+from seetune.config.model_record import read_record
 from seetune.config.schema import ModelSettings
+from seetune.core.digests import digest_of, remembered_digest, remembered_digests
 from seetune.core.errors import ConfigError
-from seetune.core.hubs import model_source
+from seetune.core.events import Note, Reporter
+from seetune.core.files import ADAPTER_CONFIG, read_json
+from seetune.core.hubs import model_source, uses_modelscope
+from seetune.core.manifest import MANIFEST, read_manifest
+from seetune.core.source import AdapterSource, Difference, ModelSource
+from seetune.model.adapter_folder import adapter_folder
+from seetune.model.adapters import adapter_weight_files
+from seetune.model.weights import weight_files
 
-ADAPTER_PATTERNS = ("*.json", "*.safetensors", "*.bin")
+SIDE_FILES = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+_ONLY_DESCRIBE = ("base_model_name_or_path", "revision", "peft_version", "inference_mode")
+"""Keys of an adapter's config that do not change what it computes."""
 
 
-def adapter_folder(name: str, settings: ModelSettings) -> Path:
-    """The folder that holds the adapter's files. A hub name may end in `@` and a revision, and is fetched."""
-    subfolder = settings.adapter_folder or ""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser() / subfolder
-    repository, _, revision = name.partition("@")
-    source = model_source(repository, settings.cache_dir, settings.ms_hub_token, revision or "main", with_weights=True)
-    if not Path(source).is_dir():
-        try:
-            source = snapshot_download(
-                source,
-                allow_patterns=[Path(subfolder, pattern).as_posix() for pattern in ADAPTER_PATTERNS],
-                ignore_patterns=Path(subfolder, "*/*").as_posix(),
-                **settings.hub_options | {"revision": revision or "main"},
-            )
-        except (OSError, ValueError) as error:
+def _on_the_hub(name: str) -> bool:
+    return not Path(name).expanduser().is_dir() and not uses_modelscope()
+
+
+def _is_commit(revision: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision))
+
+
+def _commit_of(name: str, file: str, revision: str, settings: ModelSettings) -> str:
+    """If the hub cannot say, the revision stays as it is, and whoever loads the model explains why."""
+    with suppress(OSError, ValueError):
+        path = Path(
+            hf_hub_download(name, file, revision=revision, cache_dir=settings.cache_dir, token=settings.hf_hub_token)
+        )
+        return path.parents[file.count("/")].name
+    return revision
+
+
+def pinned(settings: ModelSettings, earlier: ModelSource | None = None) -> ModelSettings:
+    """With a commit in place of each hub branch: that of `earlier`, if it is from the same repository, or today's."""
+    then = [adapter.name for adapter in earlier.adapters] if earlier else []
+    config_file = Path(settings.adapter_folder or "", ADAPTER_CONFIG).as_posix()
+    adapters = []
+    for name in settings.adapter_name_or_path:
+        repository, _, revision = name.partition("@")
+        if _on_the_hub(name) and not _is_commit(revision[:40]):
+            known = next((other for other in then if other.startswith(f"{repository}@")), None)
+            commit = _commit_of(repository, config_file, revision or "main", settings)
+            name = known or (f"{repository}@{commit}" if _is_commit(commit) else name)
+        adapters.append(name)
+    base, revision = settings.model_name_or_path, settings.model_revision
+    if _on_the_hub(base) and not _is_commit(revision):
+        if earlier and earlier.commit and earlier.base == base and revision in ("main", earlier.revision):
+            revision = earlier.commit
+        else:
+            revision = _commit_of(base, "config.json", revision, settings)
+    return settings.model_copy(update={"model_revision": revision, "adapter_name_or_path": tuple(adapters)})
+
+
+def pinned_for_its_adapters(settings: ModelSettings) -> ModelSettings:
+    """A base whose revision is not named is taken at the commit that its first adapter was trained on."""
+    if not settings.adapter_name_or_path:
+        return pinned(settings)
+    folder = adapter_folder(settings.adapter_name_or_path[0], settings)
+    record, stated = read_record(folder), read_json(folder / ADAPTER_CONFIG)
+    if record and record.source:
+        return pinned(settings, record.source.with_first(0))
+    same_base = stated.get("base_model_name_or_path") == settings.model_name_or_path
+    if same_base and isinstance(stated.get("revision"), str) and not settings.changed("model_revision"):
+        settings = settings.model_copy(update={"model_revision": stated["revision"]})
+    return pinned(settings)
+
+
+def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
+    """Reads the weights that are on this machine in the background. The result waits until that is done."""
+    folder = Path(settings.model_name_or_path).expanduser()
+    if _on_the_hub(settings.model_name_or_path):
+        with suppress(ValueError):
+            access = settings.cache_dir, settings.model_revision
+            if isinstance(found := try_to_load_from_cache(settings.model_name_or_path, "config.json", *access), str):
+                folder = Path(found).parent
+
+    def read() -> None:
+        with suppress(OSError, RuntimeError):  # `identify` meets it again, or the process is ending
+            remembered_digests(folder.glob("model*.safetensors"))
+
+    thread = threading.Thread(target=read, name="seetune-digest", daemon=True)
+    thread.start()
+    return thread.join
+
+
+def identify(settings: ModelSettings, revision: str = "main") -> ModelSource:
+    """`settings` are pinned, and `revision` is what they said before. It fetches the weights if need be."""
+    name = settings.model_name_or_path
+    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    weights = weight_files(model_source(name, *access, with_weights=True), settings)
+    folder, local = weights[0].parent, Path(name).expanduser().is_dir()
+    four_bits = (
+        f" {settings.quantization_type} {settings.double_quantization}" if settings.quantization_bit == 4 else ""
+    )
+    return ModelSource(
+        base=str(folder.resolve()) if local else name,
+        revision=revision,
+        commit=settings.model_revision if not local and _is_commit(settings.model_revision) else None,
+        weights=_digest_of_weights(weights, local),
+        side_files={file: _digest_of_side_file(folder / file) for file in SIDE_FILES if (folder / file).is_file()},
+        adapters=tuple(_identified_adapters(settings)),
+        quantization=f"{settings.quantization_bit} bits{four_bits}" if settings.quantization_bit else None,
+    )
+
+
+def _identified_adapters(settings: ModelSettings) -> Iterator[AdapterSource]:
+    for name in settings.adapter_name_or_path:
+        folder, local = adapter_folder(name, settings), Path(name).expanduser().is_dir()
+        config = {key: value for key, value in read_json(folder / ADAPTER_CONFIG).items() if key not in _ONLY_DESCRIBE}
+        digest = digest_of([_digest_of_weights(adapter_weight_files(folder), local), config])
+        yield AdapterSource(name=str(folder.resolve()) if local else name, digest=digest)
+
+
+def _digest_of_side_file(path: Path) -> str:
+    """A small JSON file may be laid out anew and stay the same."""
+    parsed = read_json(path) if path.name.endswith("config.json") else None
+    return digest_of(parsed) if parsed else remembered_digest(path)
+
+
+def _digest_of_weights(files: list[Path], local: bool) -> str:
+    digests = remembered_digests(files)
+    listed = read_manifest(files[0].parent) if files and local else {}
+    for file, digest in zip(files, digests, strict=True):
+        if file.name in listed and listed[file.name].xxh128 not in (None, digest):
             raise ConfigError(
-                f"adapter_name_or_path: cannot load '{name}' ({error}). Name a folder with adapter_config.json and "
-                "adapter_model.safetensors."
-            ) from None
-    return Path(source, subfolder)
+                f"{file} has changed since seetune wrote it. Copy it again, or name another checkpoint. If you have "
+                f"changed it on purpose, delete the {MANIFEST} beside it."
+            )
+    return digest_of(sorted(digests))
+
+
+def check_adapters(
+    settings: ModelSettings, source: ModelSource, meant: Callable[[Difference], bool], fix: str, report: Reporter
+) -> None:
+    """An adapter on other weights than it was trained on is refused, unless those are `meant`."""
+    for number, name in enumerate(settings.adapter_name_or_path):
+        record = read_record(adapter_folder(name, settings))
+        if record and record.rests_on:
+            check_source(name, record.rests_on, source.with_first(number), meant, fix, report)
+
+
+def check_source(
+    name: str, then: ModelSource, now: ModelSource, meant: Callable[[Difference], bool], fix: str, report: Reporter
+) -> None:
+    for difference in then.differences(now):
+        text = f"{name} was trained on another model: {difference.text}."
+        if not meant(difference):
+            raise ConfigError(f"{difference.key}: {text} Put it back, or name a copy. {fix}")
+        report(Note(text, warning=True))

@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from seetune.core import VERSION
+from seetune.reporting.evaluations import Evaluation, heading
 from seetune.reporting.labels import metric_label, metric_value
-from seetune.reporting.records import current_evaluation, run_record
 
 USAGE = """\
 ```python
@@ -22,7 +23,15 @@ def _text(value: object) -> str:
     return re.sub(r"([\\`*_<>\[\]|#&])", r"\\\1", " ".join(str(value).split()))
 
 
-def model_card(name: str, base: str | None, family: str, stock: bool, dtype: str, run: Path | None) -> str:
+def model_card(
+    name: str,
+    base: str | None,
+    family: str,
+    stock: bool,
+    dtype: str,
+    parts: list[dict[str, Any]],
+    evaluations: list[Evaluation],
+) -> str:
     """It names no folder of this machine, since cards get published."""
     on_hub = bool(base) and not Path(str(base)).is_dir()
     about = {"library_name": "transformers", "pipeline_tag": "image-text-to-text", "tags": ["seetune"]}
@@ -34,14 +43,14 @@ def model_card(name: str, base: str | None, family: str, stock: bool, dtype: str
         USAGE if stock else "It has the base model's layout and code. `seetune chat FOLDER` runs it without that code."
     ]
     lines += ["", "The processor holds the pixel limits and the chat template of training."]
-    if run and (parts := run_record(run).get("parts")):
+    if parts:
         lines += ["", "## Training", "", "| Part | Trained | Trainable parameters |", "|---|---|--:|"]
         lines += [f"| {_text(part['part'])} | {_text(part['how'])} | {part['trainable']:,} |" for part in parts]
-    if run and (evaluation := current_evaluation(run)):
+    for evaluation in evaluations:
         base_metrics, tuned = evaluation["metrics"].get("base", {}), evaluation["metrics"]["tuned"]
         lines += [
             "",
-            f"## Results on {len(evaluation['rows']):,} held-out rows",
+            f"## Results on {_text(heading(evaluation))}",
             "",
             "| | Base | Tuned |",
             "|---|--:|--:|",

@@ -2,35 +2,40 @@
 
 import json
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from seetune.core.errors import ResourceError
-from seetune.core.events import Event, Logged, Planned
-from seetune.core.files import LOG_FILE
+from seetune.core.events import Event, Logged, Note, Planned, Reporter
+from seetune.core.files import LOG_FILE, encoded
+from seetune.core.output import OutputFolder
 
 THEIR_NAMES = {"step": "current_steps", "learning_rate": "lr", "num_input_tokens_seen": "total_tokens"}
 
 
 class LogFile:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / LOG_FILE
+    """A line that cannot be written does not end the run. The next checkpoint has the whole history."""
+
+    def __init__(self, output: OutputFolder, report: Reporter) -> None:
+        self._output, self._report = output, report
         self._total_steps = 0
+        self._has_failed = False
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Planned):
-            self._total_steps = event.total_steps
-            # From the checkpoint's history, so that steps which a resume repeats do not stand twice.
-            self._write("w", event.history)
-        elif isinstance(event, Logged):
-            self._write("a", [event.entry])
-
-    def _write(self, mode: str, entries: list[dict[str, Any]]) -> None:
         try:
-            with self._path.open(mode, encoding="utf-8") as file:
-                file.writelines(json.dumps(self._line(entry), ensure_ascii=False) + "\n" for entry in entries)
-        except OSError as error:
-            raise ResourceError(f"Cannot write {self._path}: {error.strerror}. Free some disk space.") from None
+            if isinstance(event, Planned):
+                self._total_steps = event.total_steps
+                # From the checkpoint's history, so that steps which a resume repeats do not stand twice.
+                self._output.write(LOG_FILE, self._lines(event.history))
+            elif isinstance(event, Logged):
+                self._output.append(LOG_FILE, self._lines([event.entry]))
+        except ResourceError:
+            if not self._has_failed:
+                text = f"Cannot write {self._output.path / LOG_FILE}. Free some disk space before the next checkpoint."
+                self._report(Note(text, warning=True))
+            self._has_failed = True
+
+    def _lines(self, entries: list[dict[str, Any]]) -> bytes:
+        return encoded("".join(json.dumps(self._line(entry), ensure_ascii=False) + "\n" for entry in entries))
 
     def _line(self, entry: dict[str, Any]) -> dict[str, Any]:
         step, seconds, total = entry["step"], entry["seconds"], self._total_steps

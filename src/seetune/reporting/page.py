@@ -1,20 +1,24 @@
 """The report: one HTML page with no script and no outside file, made from the output folder alone."""
 
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
+import xxhash
+import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from seetune.config.paths import name_only, shareable, without_folders
 from seetune.core import VERSION, files
-from seetune.core.errors import ConfigError
 from seetune.core.parts import PARTS
 from seetune.reporting import charts
+from seetune.reporting.evaluations import current_evaluations, heading
 from seetune.reporting.labels import metric_label, metric_value
-from seetune.reporting.records import current_evaluation, history, run_record
+from seetune.reporting.records import history, holds_its_result, records_of, run_record, run_settings
 
 REPORT_FILE = "report.html"
-SIGNATURE = '<meta name="generator" content="seetune'
+SIGNATURE = b'<meta name="generator" content="seetune'
+CHECKSUM = b"<!-- checksum "
 MOST_LISTED = 50
 LONGEST_TEXT = 2000
 
@@ -26,41 +30,54 @@ _PAGES = Environment(
     lstrip_blocks=True,
 )
 _PAGES.filters |= {"label": metric_label, "shortened": lambda text: _shortened(str(text))}
+_PAGES.filters |= {"heading": heading, "name_only": name_only, "without_folders": without_folders}
 _PAGES.globals |= {"value_of": metric_value, "width": charts.WIDTH, "height": charts.HEIGHT, "most": MOST_LISTED}
 
 
 def write_report(folder: Path, path: Path | None = None) -> Path:
+    """The page carries its own checksum, so it needs no lock and can be written while the run goes on."""
     path = path or folder / REPORT_FILE
     if _is_foreign(path):
         path = _beside(path)
     files.check_writable(path.parent, "--to")
-    entries, home = history(folder), files.records_of(folder)
-    config = home / files.CONFIG_FILE
+    entries, run, settings = history(folder), run_record(folder), run_settings(folder)
+    own_result = holds_its_result(folder)
     page = _PAGES.get_template("page.html.jinja").render(
         name=folder.resolve().name,
         version=VERSION,
-        run=run_record(folder),
+        run=run,
         last_step=max((entry["step"] for entry in entries), default=0),
-        finished=(folder / files.MANIFEST).exists(),
+        finished=own_result,
+        earlier_result=bool(run) and not own_result,
         charts=list(filter(None, _charts(entries))),
         skipped=[entry for entry in entries if entry.get("skipped")],
-        accounts=files.read_json(home / files.ACCOUNTS_FILE),
-        evaluation=current_evaluation(folder),
-        settings=config.read_text("utf-8") if config.exists() else "",
+        accounts=files.read_json(records_of(folder) / files.ACCOUNTS_FILE),
+        evaluations=current_evaluations(folder),
+        settings=yaml.safe_dump(shareable(settings), allow_unicode=True, sort_keys=False) if settings else "",
     )
-    files.write_text(path, page)
+    content = files.encoded(page)
+    files.write_bytes(path, content + _checksum(content))
     return path
 
 
+def _checksum(content: bytes) -> bytes:
+    return CHECKSUM + xxhash.xxh3_128_hexdigest(content).encode() + b" -->\n"
+
+
 def _is_foreign(path: Path) -> bool:
-    return path.exists() and not (path.is_file() and SIGNATURE.encode() in path.read_bytes())
+    """Also a report that somebody has edited. Those of format 1 have no checksum."""
+    if not path.is_file():
+        return path.exists()
+    content = path.read_bytes()
+    if CHECKSUM not in content:
+        return SIGNATURE not in content
+    page = content.rpartition(CHECKSUM)[0]
+    return content != page + _checksum(page)
 
 
 def _beside(path: Path) -> Path:
-    other = path.with_name(f"seetune-{path.name}")
-    if _is_foreign(other):
-        raise ConfigError(f"{path} and {other.name} are not reports of seetune's. Move one of them away.")
-    return other
+    names = (f"seetune-{path.name}" if n == 1 else f"seetune-{n}-{path.name}" for n in count(1))
+    return next(other for name in names if not _is_foreign(other := path.with_name(name)))
 
 
 def _shortened(text: str) -> str:
@@ -72,15 +89,15 @@ def _shortened(text: str) -> str:
 
 
 def _charts(entries: list[dict[str, Any]]) -> list[charts.Chart | None]:
-    sound = [entry for entry in entries if not entry.get("skipped")]
+    sound = [entry for entry in entries if not entry.get("skipped") and not entry.get("outdated")]
 
     def series(name: str) -> charts.Points:
         return [(entry["step"], entry[name]) for entry in sound if name in entry]
 
-    def with_held_out(name: str) -> dict[str, charts.Points]:
+    def with_evaluation(name: str) -> dict[str, charts.Points]:
         groups = [key for key in evaluated if key.endswith(f"_{name}")]
         return {"training": series(name)} | {
-            "held out" + key[4 : -len(name) - 1].replace("_", " ", 1): series(key) for key in groups
+            "evaluation" + key[4 : -len(name) - 1].replace("_", " ", 1): series(key) for key in groups
         }
 
     evaluated = list(dict.fromkeys(name for entry in sound for name in entry if name.startswith("eval_")))
@@ -92,10 +109,14 @@ def _charts(entries: list[dict[str, Any]]) -> list[charts.Chart | None]:
     rewards = ("rewards/margins", "rewards/accuracies", "preference_accuracy")
     others = [name for name in evaluated if not name.endswith(("_loss", *rewards)) and "rewards/" not in name]
     return [
-        charts.chart("Loss", with_held_out("loss"), [entry["step"] for entry in entries if entry.get("skipped")]),
-        *(charts.chart(metric_label(name), with_held_out(name)) for name in rewards),
+        charts.chart("Loss", with_evaluation("loss"), [entry["step"] for entry in entries if entry.get("skipped")]),
+        *(charts.chart(metric_label(name), with_evaluation(name)) for name in rewards),
         charts.chart("Gradient norm", {part: series(f"grad_norm_{part}") for part in PARTS}),
         charts.chart("Learning rate", {"": series("learning_rate")}),
         charts.chart("Tokens a second", {"": speed}),
-        *(charts.chart(metric_label(name[5:]), {"held out": series(name)}) for name in others if len(series(name)) > 1),
+        *(
+            charts.chart(metric_label(name[5:]), {"evaluation": series(name)})
+            for name in others
+            if len(series(name)) > 1
+        ),
     ]

@@ -1,26 +1,22 @@
 """Loss and reward curves, as PNG files under LLaMA-Factory's names."""
 
+import io
 import math
 import re
-from pathlib import Path
 from typing import Any
 
-from seetune.core.events import Event, Finished
+from seetune.core.output import OutputFolder
 
 
-def draw_plots(event: Event) -> None:
-    if isinstance(event, Finished):
-        for metric in {
-            name
-            for entry in event.history
-            for name in entry
-            if re.fullmatch(r"(eval_.*)?loss|rewards/(margins|accuracies)", name)
-        }:
+def draw_plots(output: OutputFolder, history: list[dict[str, Any]]) -> None:
+    current = [entry for entry in history if not entry.get("outdated")]
+    for metric in {name for entry in current for name in entry}:
+        if re.fullmatch(r"(eval_.*)?loss|rewards/(margins|accuracies)", metric):
             file_name = re.sub(r"[^\w.-]", "_", f"training_{metric}.png")
-            _draw([entry for entry in event.history if metric in entry], metric, event.folder / file_name)
+            output.write(file_name, _drawn([entry for entry in current if metric in entry], metric))
 
 
-def _draw(entries: list[dict[str, Any]], metric: str, path: Path) -> None:
+def _drawn(entries: list[dict[str, Any]], metric: str) -> bytes:
     from matplotlib.figure import Figure  # half a second, which only the end of a run need pay
     from matplotlib.ticker import MaxNLocator
 
@@ -35,4 +31,5 @@ def _draw(entries: list[dict[str, Any]], metric: str, path: Path) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=120)
+    figure.savefig(file := io.BytesIO(), dpi=120, format="png")
+    return file.getvalue()

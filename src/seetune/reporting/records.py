@@ -1,24 +1,50 @@
 """What an output folder says about its run, which may have ended at any moment."""
 
 import json
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from seetune.config.model_record import read_record
 from seetune.core import files
+from seetune.core.lineage import is_on, line_of
 from seetune.reporting.log_file import THEIR_NAMES
 
 _OUR_NAMES = {theirs: ours for ours, theirs in THEIR_NAMES.items()}
 
 
 def run_record(folder: Path) -> dict[str, Any]:
-    return files.read_versioned(files.records_of(folder) / files.RUN_FILE)
+    """An output folder's is that of its last start, and a checkpoint's is its own."""
+    run = files.read_versioned(folder / files.RUN_FILE)
+    if run:
+        return run
+    record = read_record(folder)
+    return record.run if record else {}
 
 
-def current_evaluation(folder: Path) -> dict[str, Any]:
-    """Empty if the folder has been trained into since."""
-    stored = files.read_versioned(folder / files.EVALUATION_FILE)
-    return stored if stored.get("weights") == files.weights_stamp(folder) else {}
+def records_of(folder: Path) -> Path:
+    """Where the run's accounts are: for a checkpoint, in the output folder, as long as that is its run's."""
+    home = folder.resolve().parent
+    if not (folder / files.STATE_FILE).exists():
+        return folder
+    return home if files.read_json(home / files.RUN_FILE).get("run_id") == run_record(folder).get("run_id") else folder
+
+
+def holds_its_result(folder: Path) -> bool:
+    """Whether the model in the folder is from the run that `run_record` describes, and not from one before it."""
+    record, line = read_record(folder), line_of(run_record(folder))
+    if record is None or not files.matching(folder, files.WEIGHT_FILES):
+        return False
+    return is_on(line, line_of(record.run), record.run.get("step", sys.maxsize))
+
+
+def run_settings(folder: Path) -> dict[str, Any]:
+    run = files.read_versioned(folder / files.RUN_FILE)
+    if "settings" in run:
+        return run["settings"]
+    record = read_record(folder)
+    return record.settings if record else {}
 
 
 def history(folder: Path) -> list[dict[str, Any]]:

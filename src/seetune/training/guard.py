@@ -36,7 +36,7 @@ class Outcome:
         return "; ".join(f"rank {rank}: {name_rows(rows)}" for rank, rows in self.suspects.items())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Guard:
     """Every decision here rests on values that all ranks share, so all ranks take the same path."""
 
@@ -44,6 +44,8 @@ class Guard:
     model: PackedModel
     config: RunConfig
     progress: Progress
+    updating: bool = False
+    """From the moment that the weights may change until the loop has counted the step. They cannot be saved then."""
 
     def step(self, step: int, share: Share, rate_factor: float) -> Outcome:
         outcome = self._with_safe_kernel(step, share, rate_factor)
@@ -96,7 +98,9 @@ class Guard:
         passes.report(Working("updating the weights", step, share.rows[ranks.rank]))
         results = ranks.gather(own)
         loss = sum(part for part, _, _ in results)
+        self.updating = math.isfinite(loss)
         grad_norm = passes.engine.step(rate_factor, loss_scale, allowed=math.isfinite(loss))
+        self.updating = self.updating and math.isfinite(grad_norm)
         culprits = {rank: rows for rank, (_, rows, _) in enumerate(results) if rows}
         suspects = culprits or {rank: list(rows) for rank, rows in enumerate(share.rows) if rows}
         return Outcome(loss, grad_norm, passes.engine.part_norms, means(totals for *_, totals in results), suspects)

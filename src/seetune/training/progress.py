@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from seetune.core.lineage import Start
+
 
 @dataclass
 class Progress:
     run_id: str
+    line: list[Start] = field(default_factory=list)
     step: int = 0
     updates: int = 0
     """The steps that were applied, not skipped."""
@@ -27,4 +30,9 @@ class Progress:
     best_metric: float | None = None
     best_step: int | None = None
     evaluations_since_best: int = 0
+    best_by: str = ""
+    """The metric and the direction by which the best was chosen."""
+    measured_with: str = ""
+    """The digest of the rows and settings of the history's evaluations, less those marked `outdated`."""
+    stopped_early: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)

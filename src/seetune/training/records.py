@@ -8,41 +8,67 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from seetune.config.model_record import read_record
 from seetune.config.schema import RunConfig
-from seetune.config.values import to_yaml
-from seetune.core import VERSION
-from seetune.core.files import ACCOUNTS_FILE, CONFIG_FILE, FORMAT_VERSION, RUN_FILE, read_json, write_json, write_text
+from seetune.config.stored_yaml import to_yaml
+from seetune.core import VERSION, files
+from seetune.core.events import Note, Reporter
 from seetune.core.findings import Account, Problem
+from seetune.core.output import OutputFolder
 from seetune.core.protocols import Ranks
 from seetune.training.progress import Progress
 
 
-def announce(output: Path, config: RunConfig, progress: Progress, chosen: dict[str, Any], ranks: Ranks) -> list[int]:
-    """Writes what really runs. Returns the ranks that can see it, and so share rank 0's disk."""
-    run = {
-        "format_version": FORMAT_VERSION,
+def describe_start(progress: Progress, chosen: dict[str, Any]) -> dict[str, Any]:
+    """What run.json and each model's own record say alike."""
+    return {
         "run_id": progress.run_id,
+        "line": progress.line,
         **chosen,
         "first_step": progress.step,
-        "working_directory": str(Path.cwd()),
-        "ranks": ranks.gather({"rank": ranks.rank, "host": socket.gethostname(), "pid": os.getpid()}),
         "versions": {"seetune": VERSION} | {package: version(package) for package in ("torch", "transformers", "peft")},
     }
 
+
+def announce(
+    output: OutputFolder, config: RunConfig, start: dict[str, Any], ranks: Ranks, report: Reporter
+) -> list[int]:
+    """Writes what really runs. Returns the ranks that can see it, and so share rank 0's disk."""
+    run = {"format_version": files.FORMAT_VERSION, **start, "working_directory": str(Path.cwd())}
+    run["settings"] = config.flat()
+    run["ranks"] = ranks.gather({"rank": ranks.rank, "host": socket.gethostname(), "pid": os.getpid()})
+
     def write() -> None:
-        write_text(output / CONFIG_FILE, to_yaml(config.flat()))
-        write_json(output / RUN_FILE, run)
+        _migrate_result(output)
+        if output.is_foreign(files.CONFIG_FILE):  # people edit it and run it
+            report(Note(f"{output.path / files.CONFIG_FILE} has been edited, so it is left as it is."))
+        else:
+            output.write(files.CONFIG_FILE, files.encoded(to_yaml(config.flat())))
+        output.write_json(files.RUN_FILE, run)
 
     ranks.leader_only(write)
-    sees = ranks.gather(read_json(output / RUN_FILE).get("ranks") == run["ranks"])
+    sees = ranks.gather(files.read_json(output.path / files.RUN_FILE).get("ranks") == run["ranks"])
     return [rank for rank in range(ranks.count) if sees[rank]]
 
 
+def _migrate_result(output: OutputFolder) -> None:
+    """A result of format 1 gets a record of its own, since the files that describe it are about to be replaced."""
+    of_format_1 = files.read_versioned(output.path / files.RUN_FILE).get("format_version") == 1
+    if of_format_1 and files.matching(output.path, files.WEIGHT_FILES) and (record := read_record(output.path)):
+        output.write_json(files.MODEL_FILE, record.model_dump(mode="json"))
+
+
+def mark_finished(output: OutputFolder, step: int, asked: str) -> None:
+    """`asked` is the digest of all that the command asked for."""
+    run = files.read_json(output.path / files.RUN_FILE)
+    output.write_json(files.RUN_FILE, run | {"finished": {"step": step, "asked": asked}})
+
+
 def write_accounts(
-    output: Path, accounts: tuple[Account, ...], problems: Iterable[Problem], broken_rows: list[str]
+    output: OutputFolder, accounts: tuple[Account, ...], problems: Iterable[Problem], broken_rows: list[str]
 ) -> None:
-    write_json(
-        output / ACCOUNTS_FILE,
+    output.write_json(
+        files.ACCOUNTS_FILE,
         {
             "datasets": [asdict(account) for account in accounts],
             "problems": [asdict(problem) for problem in problems],
@@ -66,8 +92,8 @@ def train_results(progress: Progress, steps_per_epoch: int, waited: float) -> di
     }
 
 
-def write_results(output: Path, **phases: dict[str, Any]) -> None:
+def write_results(output: OutputFolder, **phases: dict[str, Any]) -> None:
     union = {name: value for results in phases.values() for name, value in results.items()}
     for phase, results in (*phases.items(), ("all", union)):
         if results:
-            write_json(output / f"{phase}_results.json", results)
+            output.write_json(f"{phase}_results.json", results)

@@ -1,5 +1,6 @@
 """The reference model's log-probabilities of each pair. They are computed once, and kept with the run."""
 
+import io
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +11,15 @@ import numpy as np
 from seetune.core.conversation import Origin
 from seetune.core.errors import NonFiniteError
 from seetune.core.events import Working, name_rows
-from seetune.core.files import FORMAT_VERSION, writing
+from seetune.core.files import FORMAT_VERSION, REFERENCE_FILE
+from seetune.core.output import OutputFolder
 from seetune.data.corpus import Corpus
 from seetune.data.features import Use
 from seetune.data.spreading import Sizes
+from seetune.training import format1
 from seetune.training.evaluation import in_rounds
 from seetune.training.feed import Feed
 from seetune.training.passes import ForwardPasses
-
-REFERENCE_FILE = "reference_log_probs.npz"
-"""Not safetensors, since some loaders take every such file in a folder for weights."""
 
 
 def score_rows(
@@ -42,13 +42,19 @@ def score_rows(
     return np.array([scores.get(feed.corpus.origin(i), (np.nan, np.nan)) for i in ids.tolist()], dtype=np.float32)
 
 
-def read_scores(folders: Iterable[Path], corpus: Corpus, key: str) -> np.ndarray:
-    """By sample id, and NaN for a row that is not the one which was scored. `key` stands for the run and the model."""
+def read_scores(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str]) -> np.ndarray:
+    """By sample id, and NaN for a row that is not the one which was scored.
+
+    A key stands for the run and the model. There is one for each format.
+    """
     digests = corpus.column("digest")
     scores = np.full((len(digests), 2), np.nan, dtype=np.float32)
     for folder in folders:
-        with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(folder / REFERENCE_FILE) as file:
-            if str(file["key"]) == key:
+        with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(folder / REFERENCE_FILE) as file:
+            if str(file["key"]) == keys[int(file["format_version"])]:
+                if int(file["format_version"]) == 1:
+                    digests = digests.copy()
+                    digests[corpus.kept()] = format1.row_digests(corpus, corpus.kept())
                 stored = file["digests"][: len(digests)]
                 same = np.flatnonzero(stored == digests[: len(stored)])
                 scores[same] = file["log_probs"][same]
@@ -56,8 +62,7 @@ def read_scores(folders: Iterable[Path], corpus: Corpus, key: str) -> np.ndarray
     return scores
 
 
-def write_scores(folder: Path, scores: np.ndarray, corpus: Corpus, key: str) -> None:
-    partial = folder / f".partial-{REFERENCE_FILE}"
-    with writing(folder / REFERENCE_FILE):
-        np.savez(partial, format_version=FORMAT_VERSION, key=key, log_probs=scores, digests=corpus.column("digest"))
-        partial.replace(folder / REFERENCE_FILE)
+def write_scores(output: OutputFolder, scores: np.ndarray, corpus: Corpus, key: str) -> None:
+    file = io.BytesIO()
+    np.savez(file, format_version=FORMAT_VERSION, key=key, log_probs=scores, digests=corpus.column("digest"))
+    output.write(REFERENCE_FILE, file.getvalue())

@@ -1,23 +1,32 @@
 """Whether a run starts anew or goes on, and from where."""
 
-import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seetune.config.schema import RunConfig
+from seetune.config.model_record import read_record
+from seetune.config.schema import OutputSettings, RunConfig
+from seetune.core import files
+from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError
-from seetune.core.events import Note, Reporter
-from seetune.core.files import RUN_FILE, STATE_FILE, WEIGHT_FILES, is_whole, read_json, read_versioned
-from seetune.training.progress import Progress
+from seetune.core.events import Note, Reporter, Working
+from seetune.core.lineage import line_of
+from seetune.core.manifest import MANIFEST, damage
+from seetune.training.checkpoint import Checkpoint, checkpoint_folders, read_checkpoint
 
 FREE_TO_CHANGE = {
     *("cache_dir", "media_timeout", "template", "enable_thinking", "print_param_status", "max_nonfinite_steps"),
     # Their effect is in the step size and the data's digest, which are compared instead.
     *("per_device_train_batch_size", "gradient_accumulation_steps", "dataset", "dataset_dir", "media_dir"),
-    *("eval_dataset", "eval_on_each_dataset", "on_bad_row", "max_bad_share"),
+    *("eval_dataset", "eval_on_each_dataset", "on_bad_row", "max_bad_share", "allow_media_hosts"),
     *("dataloader_num_workers", "preprocessing_num_workers", "overwrite_cache"),
 }
+NAME_WEIGHTS = {
+    *("model_name_or_path", "model_revision", "adapter_name_or_path", "adapter_folder"),
+    *("ref_model", "ref_model_adapters"),
+}
+"""The weights themselves are compared, so these may change. Only format 1 has nothing but the names."""
+THE_DATA = "the data"
+START_AGAIN = "set overwrite_output_dir: true or another output_dir to start again"
 
 
 def identity(config: RunConfig, step_size: int, data_digest: str) -> dict[str, Any]:
@@ -36,81 +45,102 @@ def identity(config: RunConfig, step_size: int, data_digest: str) -> dict[str, A
     }
     precision = config.hardware.model_dump(include={"bf16", "fp16", "pure_bf16"})
     return (
-        settings | precision | {"the step size (batch size x accumulation x ranks)": step_size, "the data": data_digest}
+        settings | precision | {"the step size (batch size x accumulation x ranks)": step_size, THE_DATA: data_digest}
     )
 
 
-def differences(one: dict[str, Any], other: dict[str, Any], one_is: str, other_is: str) -> str:
+def differences(one: dict[str, Any], other: dict[str, Any], one_is: str, other_is: str) -> list[str]:
     """A key that only one side knows was added by a later release, and is no difference."""
     changed = [key for key in one if key in other and one[key] != other[key]]
-    return "\n".join(f"  {key}: {one[key]} {one_is}, {other[key]} {other_is}" for key in changed)
+    return [f"  {key}: {one[key]} {one_is}, {other[key]} {other_is}" for key in changed]
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    progress: Progress
-    identity: dict[str, Any]
-    pieces: list[list[str]]
-    """The parameters in each piece of the stored state. Empty if only the model was saved."""
+def check_resumable(checkpoint: Checkpoint, changes: list[str], settings: OutputSettings, report: Reporter) -> None:
+    if not checkpoint.pieces:
+        raise ConfigError(
+            f"{checkpoint.folder} was saved with save_only_model, so it cannot be resumed; {START_AGAIN}."
+        )
+    changed = "\n".join(changes)
+    if changed and not settings.force_resume:
+        raise ConfigError(
+            f"{checkpoint.folder} is from a run with other settings:\n{changed}\n"
+            f"Set force_resume: true to go on with the new ones, or {START_AGAIN}."
+        )
+    if changed:
+        report(Note(f"force_resume: going on with changed settings:\n{changed}", warning=True))
 
 
-def read_checkpoint(folder: Path) -> Checkpoint | None:
-    state = read_versioned(folder / STATE_FILE)
-    if not state or not is_whole(folder):
-        return None
-    return Checkpoint(folder, Progress(**state["progress"]), state["identity"], state["pieces"])
-
-
-def checkpoint_folders(output: Path) -> list[Path]:
-    """Oldest first."""
-    named = [path for path in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-    return sorted(named, key=lambda path: int(path.name.split("-")[1]))
-
-
-def find_checkpoint(config: RunConfig, output: Path, report: Reporter) -> Checkpoint | None:
-    settings = config.output
-    if not settings.do_train:
-        return None
+def find_checkpoint(settings: OutputSettings, output: Path, report: Reporter) -> Checkpoint | None:
+    """The one to go on from. It has been read in full, and is whole."""
+    report(Working("checking the checkpoint", slow=True))
     if settings.resume_from_checkpoint:
-        checkpoint = read_checkpoint(Path(settings.resume_from_checkpoint).expanduser())
-        if checkpoint is None:
-            raise ConfigError(
-                f"resume_from_checkpoint: {settings.resume_from_checkpoint} is not a whole checkpoint of seetune's. "
-                "To start from its weights alone, name it as model_name_or_path or adapter_name_or_path."
-            )
+        checkpoint = _named(Path(settings.resume_from_checkpoint).expanduser())
+        if not settings.overwrite_output_dir:
+            _refuse_another_runs_folder(checkpoint, settings, output)
         return checkpoint
     return None if settings.overwrite_output_dir else _newest(output, report)
 
 
-def check_resumable(checkpoint: Checkpoint, config: RunConfig, now: dict[str, Any], report: Reporter) -> None:
-    fresh = "set overwrite_output_dir: true or another output_dir to start again"
-    if not checkpoint.pieces:
-        raise ConfigError(f"{checkpoint.folder} was saved with save_only_model, so it cannot be resumed; {fresh}.")
-    if changed := differences(checkpoint.identity, now, "then", "now"):
-        if not config.output.force_resume:
-            raise ConfigError(
-                f"{checkpoint.folder} is from a run with other settings:\n{changed}\n"
-                f"Set force_resume: true to go on with the new ones, or {fresh}."
-            )
-        report(Note(f"force_resume: going on with changed settings:\n{changed}", warning=True))
+def _named(folder: Path) -> Checkpoint:
+    checkpoint = read_checkpoint(folder)
+    fault = damage(folder) if checkpoint else f"it has no readable {files.STATE_FILE}"
+    if checkpoint is None or fault:
+        raise ConfigError(
+            f"resume_from_checkpoint: {folder} is not a whole checkpoint of seetune's: {fault}. To start from its "
+            "weights alone, name it as model_name_or_path or adapter_name_or_path."
+        )
+    return checkpoint
+
+
+def _refuse_another_runs_folder(checkpoint: Checkpoint, settings: OutputSettings, output: Path) -> None:
+    """Going back within a folder replaces what came after, as is meant. A branch must not replace another branch."""
+    run = files.read_versioned(output / files.RUN_FILE)
+    inside = checkpoint.folder.resolve().parent == output.resolve()
+    if inside:
+        belongs = run.get("run_id") in (None, checkpoint.progress.run_id)
+    else:
+        same_settings = run.get("identity") == digest_of(checkpoint.identity) and not settings.force_resume
+        belongs = checkpoint.is_on(line_of(run)) and same_settings
+    result = files.matching(output, files.WEIGHT_FILES)
+    if result and belongs:
+        record = read_record(output)
+        belongs = record is not None and record.run.get("run_id") == checkpoint.progress.run_id
+    others = [folder for folder in checkpoint_folders(output) if folder.resolve() != checkpoint.folder.resolve()]
+    if not belongs and (held := result or others):
+        raise ConfigError(
+            f"output_dir: {output} holds {held[0].name} of another run than {checkpoint.folder}. Choose another "
+            "folder, or set overwrite_output_dir: true to replace it."
+        )
 
 
 def _newest(output: Path, report: Reporter) -> Checkpoint | None:
-    run_id = read_json(output / RUN_FILE).get("run_id")
-    foreign = []
-    for folder in reversed(checkpoint_folders(output)):
-        checkpoint = read_checkpoint(folder)
-        if checkpoint and run_id in (None, checkpoint.progress.run_id):
-            return checkpoint
-        if (folder / "training_args.bin").exists():
+    run = files.read_versioned(output / files.RUN_FILE)
+    found = {folder: read_checkpoint(folder) for folder in reversed(checkpoint_folders(output))}
+    last_saved = max(filter(None, found.values()), key=lambda one: one.saved_at, default=None)
+    line = line_of(run) or (last_saved.progress.line if last_saved else [])
+    # A start that has saved nothing yet may have gone on from a checkpoint in another folder.
+    if run.get("resumed_from") and Path(run["resumed_from"]).parent != output.resolve():
+        found[Path(run["resumed_from"])] = read_checkpoint(Path(run["resumed_from"]))
+    damaged, foreign = list[str](), list[Path]()
+    for folder, checkpoint in found.items():
+        if checkpoint and not checkpoint.is_on(line):
+            same_run = checkpoint.progress.run_id == line[0][0]
+            whose = "from before the run went back" if same_run else "from an earlier run in this folder"
+            report(Note(f"{folder} is {whose}, and is passed over."))
+        elif checkpoint or (folder / files.STATE_FILE).exists() or (folder / MANIFEST).exists():
+            fault = damage(folder) if checkpoint else f"{files.STATE_FILE} cannot be read"
+            if not fault:
+                for text in damaged:
+                    report(Note(f"{text}. It is passed over.", warning=True))
+                return checkpoint
+            damaged.append(f"{folder} is not whole: {fault}")
+        elif (folder / "training_args.bin").exists():
             foreign.append(folder)
-        else:
-            why = "is from an earlier run in this folder" if checkpoint else "is not whole"
-            report(Note(f"{folder} {why}, and is passed over.", warning=True))
-    if found := foreign or [path for pattern in WEIGHT_FILES for path in output.glob(pattern)]:
+    if damaged:
+        raise ConfigError(f"{damaged[0]}. No other checkpoint can be resumed. Restore that file, or {START_AGAIN}.")
+    if held := foreign or files.matching(output, files.WEIGHT_FILES):
         raise ConfigError(
-            f"output_dir: {output} holds {found[0].name}, but no checkpoint that seetune can resume. "
+            f"output_dir: {output} holds {held[0].name}, but no checkpoint that seetune can resume. "
             "Choose another folder, or set overwrite_output_dir: true."
         )
     return None

@@ -1,71 +1,87 @@
 """Checkpoints and the final model. Each is put together in a hidden folder, and gets its name only when whole."""
 
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from seetune.config.model_record import ModelRecord
 from seetune.config.schema import OutputSettings
+from seetune.core import files
 from seetune.core.errors import ConfigError, NonFiniteError
-from seetune.core.events import Note, Working
-from seetune.core.files import (
-    FORMAT_VERSION,
-    MANIFEST,
-    STAGING,
-    STATE_FILE,
-    TRAINER_STATE,
-    WEIGHT_FILES,
-    is_whole,
-    make_room,
-    move_in,
-    read_json,
-    remove_own_files,
-    seal,
-    write_json,
-    writing,
-)
+from seetune.core.events import Working
+from seetune.core.manifest import damage, read_manifest, remove_listed_files
+from seetune.core.output import OutputFolder
+from seetune.data.known_rows import KnownRows
 from seetune.data.plan import Plan
 from seetune.model.loading import Tuned
+from seetune.training.checkpoint import STATE_FOLDER, Checkpoint, checkpoint_id, checkpoints_on
 from seetune.training.progress import Progress
-from seetune.training.resume import checkpoint_folders, read_checkpoint
 from seetune.training.state_store import StateStore
 
-STATE_FOLDER = "state"
 
-
-@dataclass(frozen=True)
+@dataclass
 class Saver:
-    output: Path
+    output: OutputFolder
     settings: OutputSettings
     tuned: Tuned
     store: StateStore
     identity: dict[str, Any]
+    record: ModelRecord
+    rows: KnownRows
     progress: Progress
     plan: Plan
+    resumed: Checkpoint | None
+
+    def __post_init__(self) -> None:
+        self._parent = checkpoint_id(self.progress) if self.resumed else None
+        self.saved_step = self.progress.step
+        """Of the newest checkpoint that can be resumed."""
 
     def checkpoint_folder(self, step: int) -> Path:
-        return self.output / f"checkpoint-{step}"
+        return self.output.path / f"checkpoint-{step}"
 
-    def checkpoint(self, resumable: bool) -> None:
-        step = self.progress.step
+    def checkpoint(self, resumable: bool, rotate: bool = True) -> None:
+        step, ranks = self.progress.step, self.store.ranks
         weights = self._weights()
         with self._staging() as staging:
-            if resumable:
-                self.store.save(staging / STATE_FOLDER, step)
+            digests = self.store.save(staging, step) if resumable else {}
             self.store.report(Working("saving", step, slow=True))
-            self.store.ranks.leader_only(lambda: self._complete_checkpoint(staging, weights, resumable))
+            ranks.leader_only(lambda: self._complete_checkpoint(staging, weights, digests))
+        self._parent = checkpoint_id(self.progress)
+        if resumable:
+            self.saved_step = step
+        if rotate:
+            ranks.leader_only(self._rotate)
 
     def final(self) -> None:
         """The last weights or, with `load_best_model_at_end`, those of the best checkpoint."""
-        best = self.progress.best_step if self.settings.load_best_model_at_end else None
-        weights = self._weights() if best is None else {}
+        from_best = self.settings.load_best_model_at_end and self.progress.best_step is not None
+        weights = None if from_best else self._weights()
         self.store.report(Working("saving", self.progress.step, slow=True))
         with self._staging() as staging:
-            self.store.ranks.leader_only(lambda: self._complete_final(staging, weights, best))
+            self.store.ranks.leader_only(lambda: self._complete_final(staging, weights))
+
+    def earlier_checkpoints(self) -> list[Checkpoint]:
+        """Those on the way to the present weights, by step. A branch has some in the folder that it came from."""
+        homes = [*([self.resumed.folder.parent] if self.resumed else []), self.output.path]
+        found = {one.progress.step: one for home in homes for one in checkpoints_on(self.progress.line, home)}
+        return [found[step] for step in sorted(found) if step <= self.progress.step]
+
+    def best_checkpoint(self) -> Checkpoint:
+        step = self.progress.best_step or 0
+        best = next((one for one in self.earlier_checkpoints() if one.progress.step == step), None)
+        if best is None or damage(best.folder):
+            raise ConfigError(
+                f"load_best_model_at_end: the best checkpoint, {self.checkpoint_folder(step)}, is missing or damaged. "
+                "Put it there, or run again without that key to save the last weights."
+            )
+        return best
 
     def trainer_state(self) -> dict[str, Any]:
         """In transformers' format, for the tools that read it."""
@@ -102,74 +118,54 @@ class Saver:
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
-        staging = self.output / STAGING
+        with ExitStack() as on_rank_0:
+            self.store.ranks.leader_only(lambda: on_rank_0.enter_context(self.output.staged()))
+            yield self.output.staging
 
-        def clear() -> None:
-            shutil.rmtree(staging, ignore_errors=True)
+    def _write_records(self, staging: Path, step: int) -> None:
+        record = self.record.model_copy(update={"run": self.record.run | {"step": step}})
+        files.write_json(staging / files.MODEL_FILE, record.model_dump(mode="json"))
+        self.rows.write(staging)
 
-        def begin() -> None:
-            clear()
-            with writing(staging):
-                staging.mkdir()
-
-        self.store.ranks.leader_only(begin)
-        try:
-            yield staging
-        finally:
-            if self.store.ranks.rank == 0:
-                clear()
-
-    def _complete_checkpoint(self, staging: Path, weights: dict[str, Tensor], resumable: bool) -> None:
+    def _complete_checkpoint(self, staging: Path, weights: dict[str, Tensor], digests: dict[Path, str]) -> None:
         folder = self.checkpoint_folder(self.progress.step)
         state = {
-            "format_version": FORMAT_VERSION,
+            "format_version": files.FORMAT_VERSION,
+            "id": checkpoint_id(self.progress),
+            "parent": self._parent,
+            "saved_at": time.time(),
             "identity": self.identity,
-            "pieces": self.store.pieces() if resumable else [],
+            "pieces": self.store.pieces() if digests else [],
             "progress": asdict(self.progress),
         }
-        with writing(folder):
+        with files.writing(folder):
             self.tuned.save(staging, weights)
-            write_json(staging / TRAINER_STATE, self.trainer_state())
-            write_json(staging / STATE_FILE, state)
-            seal(staging)
-            if aside := make_room(folder):
-                self.store.report(Note(f"{folder} held files that seetune did not write. They are now in {aside}."))
-            staging.rename(folder)
-            self._rotate()
+            self._write_records(staging, self.progress.step)
+            files.write_json(staging / files.TRAINER_STATE, self.trainer_state())
+            files.write_json(staging / files.STATE_FILE, state)
+        self.output.commit_as(folder.name, digests)
 
     def _rotate(self) -> None:
         limit, progress = self.settings.save_total_limit, self.progress
         if limit is None:
             return
-        found = filter(None, map(read_checkpoint, checkpoint_folders(self.output)))
-        steps = [
-            c.progress.step for c in found if c.progress.run_id == progress.run_id and c.progress.step <= progress.step
-        ]
-        spare = [step for step in steps if step not in (progress.step, progress.best_step)]
-        for step in spare[: max(len(steps) - limit, 0)]:
-            remove_own_files(self.checkpoint_folder(step))
+        own = checkpoints_on(progress.line, self.output.path)
+        spare = [one for one in own if one.progress.step not in (progress.step, progress.best_step)]
+        for checkpoint in spare[: max(len(own) - limit, 0)]:
+            with files.writing(checkpoint.folder):
+                remove_listed_files(checkpoint.folder)
 
-    def _complete_final(self, staging: Path, weights: dict[str, Tensor], best: int | None) -> None:
-        with writing(self.output):
-            if best is None:
-                self.tuned.save(staging, weights)
-            else:
-                source = self.checkpoint_folder(best)
-                if not is_whole(source):
-                    raise ConfigError(
-                        f"load_best_model_at_end: the best checkpoint, {source}, is missing or damaged. Put it there, "
-                        "or run again without that key to save the last weights."
-                    )
-                for name in read_json(source / MANIFEST).keys() - {TRAINER_STATE, STATE_FILE}:
+    def _complete_final(self, staging: Path, weights: dict[str, Tensor] | None) -> None:
+        with files.writing(self.output.path):
+            if weights is None:
+                best = self.best_checkpoint()
+                self._write_records(staging, best.progress.step)  # a checkpoint of format 1 has none of its own
+                for name in read_manifest(best.folder).keys() - {files.TRAINER_STATE, files.STATE_FILE}:
                     if not name.startswith(f"{STATE_FOLDER}/"):
                         (staging / name).parent.mkdir(exist_ok=True)
-                        shutil.copyfile(source / name, staging / name)
-            names = move_in(staging, self.output)
-        if strays := [path.name for kind in WEIGHT_FILES for path in self.output.glob(kind) if path.name not in names]:
-            self.store.report(
-                Note(
-                    f"{self.output} also holds {', '.join(strays)} from another tool. Move that away, or loaders may "
-                    "take it for this run's result.",
-                    warning=True,
-                )
-            )
+                        shutil.copyfile(best.folder / name, staging / name)
+            else:
+                self.tuned.save(staging, weights)
+                self._write_records(staging, self.progress.step)
+        self.output.remove(files.RESULT_RECORDS)
+        self.output.commit()

@@ -1,9 +1,11 @@
-"""SIGTERM and Ctrl-C as a request to stop at the next step boundary."""
+"""Signals that would end the process, as a request to save and stop at the next step boundary."""
 
 import signal
 import threading
 from types import FrameType, TracebackType
 from typing import Any, Self
+
+from seetune.core.processes import STOP_SIGNALS
 
 
 class StopRequest:
@@ -15,7 +17,12 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
+            # The others stay as they are if somebody has chosen so, as nohup does.
+            always = signal.SIGTERM, signal.SIGINT
+            taken = [
+                number for number in STOP_SIGNALS if number in always or signal.getsignal(number) == signal.SIG_DFL
+            ]
+            self._previous = {number: signal.signal(number, self._note) for number in taken}
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:

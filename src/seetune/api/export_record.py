@@ -1,0 +1,46 @@
+"""What an export says about where it comes from. Exports get published, so it names no folder of this machine."""
+
+from pathlib import Path
+
+from seetune.api.scoring import PROMPT_KEYS, answering_settings
+from seetune.config.model_record import ModelRecord
+from seetune.config.paths import name_only
+from seetune.core.files import EXPORT_FILE, write_json
+from seetune.core.source import ModelSource, remember_place
+from seetune.dialects.runs import OpenedRun
+from seetune.reporting.evaluations import Evaluation, current_evaluations
+
+
+def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtype: str) -> None:
+    """`source` is what was merged. A model without adapters was made from what its own record names."""
+    config = run.tuned
+    made_from = source if source.adapters or run.record is None else run.record.source
+    settings = config.model.model_dump(mode="json", include={"template", *PROMPT_KEYS})
+    settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
+    settings |= config.generation.model_dump(mode="json", exclude_defaults=True, exclude={"infer_dtype"})
+    if made_from and run.base:
+        if made_from.commit:
+            settings |= {"model_name_or_path": made_from.base, "model_revision": made_from.commit}
+        else:
+            base = Path(run.base.model.model_name_or_path).expanduser()
+            remember_place(made_from, str(base.resolve() if base.is_dir() else base))
+    record = ModelRecord(settings=settings, source=made_from and _without_folders(made_from))
+    write_json(staging / EXPORT_FILE, record.model_dump(mode="json", include={"format_version", "settings", "source"}))
+
+
+def _without_folders(source: ModelSource) -> ModelSource:
+    adapters = tuple(adapter.model_copy(update={"name": name_only(adapter.name)}) for adapter in source.adapters)
+    return source.model_copy(update={"base": name_only(source.base), "adapters": adapters})
+
+
+def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
+    """Those of the very weights and settings that are exported."""
+    if run.folder is None:
+        return []
+    wanted = {"weights": source.fingerprint(), "settings": answering_settings(run.tuned)}
+    return [
+        one
+        for one in current_evaluations(run.folder)
+        # Format 1 knows only that they are of the folder's weights.
+        if one.items() >= wanted.items() or ("settings" not in one and not run.named_on_purpose)
+    ]

@@ -1,0 +1,105 @@
+"""What a result, a checkpoint or an export says about itself. It is data: nothing in it is interpolated or run."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from seetune.config.schema import SECTION_OF, SECTIONS, ModelSettings, RunConfig
+from seetune.core import files
+from seetune.core.errors import ConfigError
+from seetune.core.manifest import read_manifest
+from seetune.core.source import ModelSource
+
+FORMAT_1_DEFAULTS = {"cutoff_len": 2048, "logging_steps": 500}
+"""Format 1 does not say which of its values were defaults. A key whose default changes must stand here."""
+
+
+class ModelRecord(BaseModel):
+    format_version: int = files.FORMAT_VERSION
+    settings: dict[str, Any]
+    defaults: list[str] = []
+    """The keys whose value was the default of its time."""
+    working_directory: str = "."
+    """Relative paths in the settings start there."""
+    source: ModelSource | None = None
+    """What training started from. Format 1 does not know."""
+    reference: ModelSource | None = None
+    """The reference model of a preference run, if it was another."""
+    run: dict[str, Any] = {}
+    """As in run.json. An export has none."""
+
+    @property
+    def rests_on(self) -> ModelSource | None:
+        """For an adapter: the source, less the adapter that it continued."""
+        if self.source is None or self.settings.get("create_new_adapter"):
+            return self.source
+        return self.source.with_first(-1)
+
+    def with_its_defaults(self, config: RunConfig) -> RunConfig:
+        """A default that has changed since the run began does not change the run."""
+        sections = {}
+        for name, kind in SECTIONS.items():
+            section = getattr(config, name)
+            unset = (kind.model_fields.keys() - section.model_fields_set) & {*self.defaults} & self.settings.keys()
+            stored = kind.model_validate(section.model_dump() | {key: self.settings[key] for key in unset})
+            changed = {key: getattr(stored, key) for key in unset if getattr(stored, key) != getattr(section, key)}
+            sections[name] = section.model_copy(update=changed)
+        return config.model_copy(update=sections)
+
+
+def keys_at_default(config: RunConfig) -> list[str]:
+    return [key for key in config.flat() if not getattr(config, SECTION_OF[key]).changed(key)]
+
+
+def model_in(folder: Path, trained_with: ModelSettings) -> dict[str, Any]:
+    """The keys that name the model which a run with those settings has saved in the folder."""
+    plain = {"adapter_folder": None, "create_new_adapter": False}
+    if not (folder / files.ADAPTER_CONFIG).exists():
+        return plain | {"model_name_or_path": str(folder), "model_revision": "main", "adapter_name_or_path": ()}
+    merged = trained_with.adapter_name_or_path[: None if trained_with.create_new_adapter else -1]
+    below = [f"{name}/{trained_with.adapter_folder}" if trained_with.adapter_folder else name for name in merged]
+    return plain | {"adapter_name_or_path": (*below, str(folder))}
+
+
+def read_record(folder: Path) -> ModelRecord | None:
+    """None for a folder that another tool wrote."""
+    path = next((folder / n for n in (files.MODEL_FILE, files.EXPORT_FILE) if (folder / n).exists()), None)
+    try:
+        if path is None and files.MODEL_FILE not in read_manifest(folder):
+            return _record_of_format_1(folder)
+        return ModelRecord.model_validate(files.read_versioned(path or folder / files.MODEL_FILE))
+    except (ValidationError, TypeError, AttributeError):
+        raise ConfigError(
+            f"{path or folder / files.MODEL_FILE} is missing or damaged, so nothing says how this model was trained. "
+            "Restore it, or name another checkpoint."
+        ) from None
+
+
+def _record_of_format_1(folder: Path) -> ModelRecord | None:
+    """Its settings lie once in the output folder, and are those of the last run that started there."""
+    state = files.read_versioned(folder / files.STATE_FILE)
+    home = folder.resolve().parent if state else folder
+    run = files.read_versioned(home / files.RUN_FILE)
+    same_run = not state or run.get("run_id") == state.get("progress", {}).get("run_id")
+    has_config = run and same_run and (home / files.CONFIG_FILE).exists()
+    settings = _settings_of_format_1(home / files.CONFIG_FILE) if has_config else {}
+    settings |= {key: value for key, value in state.get("identity", {}).items() if key in SECTION_OF}
+    if not settings:
+        return None
+    return ModelRecord(
+        format_version=1,
+        settings=settings,
+        defaults=[key for key, value in FORMAT_1_DEFAULTS.items() if settings.get(key) == value],
+        working_directory=run.get("working_directory", "."),
+        run=run if same_run else {},
+    )
+
+
+def _settings_of_format_1(path: Path) -> dict[str, Any]:
+    try:
+        stored = dict(yaml.safe_load(path.read_bytes()))
+    except (OSError, yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}, which says how the model was trained: {error}\nRestore it.") from None
+    return {key: value.replace("\\${", "${") if isinstance(value, str) else value for key, value in stored.items()}

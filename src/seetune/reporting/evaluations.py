@@ -1,0 +1,61 @@
+"""evaluation.json: the newest evaluation of a folder's model and, under `earlier`, one for each other data set."""
+
+from pathlib import Path
+from typing import Any
+
+from seetune.core import files
+from seetune.core.digests import digest_of, remembered_digests
+from seetune.core.findings import counted
+from seetune.core.output import OutputFolder
+
+Evaluation = dict[str, Any]
+
+
+def weights_in(folder: Path) -> str:
+    """Changes when the folder is trained into again."""
+    return digest_of(sorted(remembered_digests(files.matching(folder, files.WEIGHT_FILES))))
+
+
+def current_evaluations(folder: Path) -> list[Evaluation]:
+    """Those of the weights that the folder holds now, the newest first."""
+    newest = files.read_versioned(folder / files.EVALUATION_FILE)
+    if not newest:
+        return []
+    if newest["format_version"] == 1:
+        return [newest] if newest.get("weights") == _stamp_of_format_1(folder) else []
+    earlier = newest.pop("earlier", [])
+    return [newest, *earlier] if newest.get("folder_weights") == weights_in(folder) else []
+
+
+def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
+    """It takes the place of one on the same data set."""
+    earlier = [
+        one
+        for one in current_evaluations(output.path)
+        if one.get("data_files") != evaluation["data_files"] and one.get("rows_digest") != evaluation["rows_digest"]
+    ]
+    own = {"format_version": files.FORMAT_VERSION, "folder_weights": weights_in(output.path)}
+    output.write_json(files.EVALUATION_FILE, own | evaluation | {"earlier": earlier})
+
+
+def rows_described(rows: int, trained_on: int | None) -> str:
+    """Rows are called held out only if it is known that the model was trained on none of them."""
+    if trained_on is None:
+        return counted(rows, "row")
+    if trained_on:
+        return f"{counted(rows, 'row')}, {trained_on:,} of which the model was trained on"
+    return counted(rows, "held-out row")
+
+
+def heading(evaluation: Evaluation) -> str:
+    described = rows_described(len(evaluation["rows"]), evaluation.get("trained_on"))
+    return f"{described} ({evaluation['data']})" if evaluation.get("data") else described
+
+
+def _stamp_of_format_1(folder: Path) -> list[Any] | None:
+    """The run's id and the last step."""
+    if files.read_versioned(folder / files.MODEL_FILE).get("format_version", 1) > 1:
+        return None
+    state = files.read_json(folder / files.STATE_FILE).get("progress")
+    run = state or files.read_json(folder / files.MODEL_FILE).get("run") or files.read_json(folder / files.RUN_FILE)
+    return [run.get("run_id"), files.read_json(folder / files.TRAINER_STATE).get("global_step")]

@@ -1,0 +1,70 @@
+"""The migration from format 1, whose state is a PyTorch distributed checkpoint and whose rows are known by sizes."""
+
+import hashlib
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from seetune.config.schema import ModelSettings
+from seetune.data.corpus import Corpus
+
+
+class _Fields:
+    """Stands in for every class and function that the pickle names, and only keeps the values that it is given."""
+
+    def __init__(self, *_: Any) -> None:
+        self.values: Any = None
+
+    def __setstate__(self, values: Any) -> None:
+        self.values = values
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Fields
+
+
+def read_piece(folder: Path) -> dict[str, Tensor]:
+    """PyTorch's own reader would run whatever the metadata names. Each tensor is whole, at a place that it gives."""
+    tensors = {}
+    try:
+        metadata = _DataOnly(io.BytesIO((folder / ".metadata").read_bytes())).load()
+        for index, place in metadata.values["storage_data"].items():
+            with (folder / Path(place.values["relative_path"]).name).open("rb") as file:
+                file.seek(place.values["offset"])
+                stored = io.BytesIO(file.read(place.values["length"]))
+            tensors[index.values["fqn"]] = torch.load(stored, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise OSError(f"it is damaged ({type(error).__name__})") from None
+    return tensors
+
+
+def row_digests(corpus: Corpus, ids: np.ndarray) -> np.ndarray:
+    """Of each row's tokens, and its media's shapes and file sizes."""
+    distinct, places = np.unique(ids, return_inverse=True)
+    digests = []
+    for sample in map(corpus.sample, distinct.tolist()):
+        first_side = set(sample.media)
+        media = [*sample.media, *(item for item in sample.all_media if item not in first_side)]
+        shapes = [
+            (item.canvas, item.grid, item.source.times, [str(Path(file).stat().st_size) for file in item.source.files])
+            for item in media
+        ]
+        tokens = [side.input_ids.tobytes() for side in sample.sequences]
+        learned = [side.learned.tobytes() for side in sample.sequences]
+        digests.append(xxhash.xxh3_64_intdigest(b"".join([*tokens, *learned, repr(shapes).encode()])))
+    return np.array(digests, dtype=np.uint64)[places]
+
+
+def data_digest(corpus: Corpus, ids: np.ndarray) -> str:
+    return hashlib.sha256(row_digests(corpus, ids).tobytes()).hexdigest()[:16]
+
+
+def reference_key(run_id: str | None, model: ModelSettings) -> str:
+    return repr((run_id, model.model_name_or_path, model.adapter_name_or_path, model.quantization_bit))

@@ -1,0 +1,48 @@
+"""The last sound step, saved before an error ends the run."""
+
+import copy
+import time
+import traceback
+from dataclasses import replace
+
+from seetune.core.errors import ConfigError, DataError, NonFiniteError, SeetuneError
+from seetune.core.events import Note
+from seetune.engines.ranks import ProcessRanks
+from seetune.training.saving import Saver
+
+
+def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None:
+    """The error's message then names the checkpoint. If the state is `replicated`, each rank holds all of it.
+
+    Older checkpoints stay, since the model that is saved here has not been tried.
+    """
+    progress, store = saver.progress, saver.store
+    if progress.step <= saver.saved_step or not progress.updates:
+        return
+    alone = store.ranks.count > 1 and not _on_all_ranks(error)
+    if alone:
+        # The others wait in a collective. Any other error than ours may only be the echo of a rank that is gone.
+        if not (replicated and store.ranks.rank in store.writers and isinstance(error, SeetuneError)):
+            return
+        saver = copy.copy(saver)
+        saver.store = replace(store, ranks=ProcessRanks(store.ranks.device), writers=[0])
+    traceback.clear_frames(error.__traceback__)  # their tensors may be why memory ran out
+    folder = saver.checkpoint_folder(progress.step)
+    try:
+        saver.checkpoint(resumable=True, rotate=False)
+    except Exception as second:  # the first error is the one to report
+        while alone and saver.output.staging.exists():  # another rank is saving, and our leaving would end it
+            time.sleep(0.1)
+        if not (alone and folder.exists()):
+            store.report(Note(f"Step {progress.step} could not be saved: {second}", warning=True))
+            return
+    saved = f"The run up to step {progress.step} is saved in {folder}."
+    if isinstance(error, SeetuneError):
+        error.args = (f"{error}\n{saved}",)
+    else:
+        error.add_note(saved)
+
+
+def _on_all_ranks(error: Exception) -> bool:
+    """The ranks agree on these before they raise them."""
+    return isinstance(error, DataError | NonFiniteError | ConfigError)
