@@ -1,6 +1,7 @@
 """Where a row's boxes fall on the images that the model sees. Boxes in plain text are read, never rewritten."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 from seetune.core.conversation import Box, Conversation, Warn
@@ -25,7 +26,7 @@ def with_boxes(conversation: Conversation, media: list[Media], family: Family, w
         return tuple(media)
     content = [item for turn in conversation.turns for item in turn.content]
     written = [box for text in content if isinstance(text, str) for box in boxes_in(text).items()]
-    scales = [family.box_scale(image) for image in images]
+    scales = list(dict.fromkeys(family.box_scale(image) for image in images))
     for text, (_, _, right, bottom) in written:
         if max(right, bottom) <= 1 < scales[0][0] or all(right > width or bottom > height for width, height in scales):
             warn(
@@ -35,8 +36,13 @@ def with_boxes(conversation: Conversation, media: list[Media], family: Family, w
             )
             break
 
+    by_image = defaultdict(list)
+    for box in content:
+        if isinstance(box, Box):
+            by_image[id(box.image)].append(box)
+
     def boxes_on(item: Media) -> tuple[tuple[float, ...], ...]:
-        boxes = [item.place(box) for box in content if isinstance(box, Box) and box.image is item.source]
+        boxes = [item.place(box) for box in by_image[id(item.source)]]
         if len(images) == 1 and item is images[0]:  # with more, the text does not say which image is meant
             boxes += [tuple(v / scales[0][n % 2] for n, v in enumerate(corners)) for _, corners in written]
         return tuple(boxes)

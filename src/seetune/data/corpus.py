@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -37,6 +38,15 @@ class _Set:
     """Per entry, whether `num_samples` and `max_samples` let it in."""
 
 
+def _by_name(groups: list[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """A data set may be named twice."""
+    named = defaultdict(list)
+    for name, ids in groups:
+        if len(ids):
+            named[name].append(ids)
+    return {name: np.concatenate(parts) for name, parts in named.items()}
+
+
 class Corpus:
     def __init__(self, config: RunConfig, family: Family, report: Reporter, language_trains: bool) -> None:
         not_before = time.time() if config.data.overwrite_cache else 0
@@ -58,8 +68,7 @@ class Corpus:
             self._drop_text_only(training)
         self.train = self._mix(training)
         """The sample ids of one epoch."""
-        groups = {one.index.name: one.ids for one in evaluation} or held_out
-        groups = {name: ids for name, ids in groups.items() if len(ids)}
+        groups = _by_name([(one.index.name, one.ids) for one in evaluation] or held_out)
         if groups and not config.data.eval_on_each_dataset:
             groups = {"": np.concatenate(list(groups.values()))}
         self.evaluation = groups
@@ -139,21 +148,23 @@ class Corpus:
                 account.drop(found[-1].kind, 1)
         return _Set(index, start, account, start + positions[usable[positions]], chosen)
 
-    def _hold_out(self, training: list[_Set]) -> dict[str, np.ndarray]:
+    def _hold_out(self, training: list[_Set]) -> list[tuple[str, np.ndarray]]:
         """The rows that `datasets` would split off for the same seed, so LLaMA-Factory's losses are comparable."""
         size = self._config.data.val_size
         if not size or not training:
-            return {}
+            return []
         ids = np.unique(np.concatenate([one.ids for one in training]))
         count = int(size) if size >= 1 else math.ceil(size * len(ids))
         if count >= len(ids) > 0:
             raise DataError(f"val_size: {size:g} holds out all {len(ids):,} usable rows. Lower it.")
-        held = ids[np.random.default_rng(self._config.schedule.seed).permutation(len(ids))[:count]]
-        groups = {}
+        held = np.zeros(len(self.lengths), dtype=bool)
+        held[ids[np.random.default_rng(self._config.schedule.seed).permutation(len(ids))[:count]]] = True
+        groups = []
         for one in training:
-            groups[one.index.name] = np.intersect1d(one.ids, held)
-            one.account.held_out = len(groups[one.index.name])
-            one.ids = one.ids[~np.isin(one.ids, held)]
+            own = np.unique(one.ids[held[one.ids]])
+            groups.append((one.index.name, own))
+            one.account.held_out = len(own)
+            one.ids = one.ids[~held[one.ids]]
         return groups
 
     def _drop_text_only(self, training: list[_Set]) -> None:
@@ -169,11 +180,12 @@ class Corpus:
             return np.empty(0, dtype=np.int64)
         shares = [data.interleave_probs[number] for number in filled] if data.interleave_probs else []
         epoch = mix([training[number].ids for number in filled], data.mix_strategy, shares, self._config.order_seed)
+        all_uses = np.bincount(epoch, minlength=len(self.lengths))
         for one in training:
-            uses = epoch[(epoch >= one.start) & (epoch < one.start + len(one.index))]
-            used = len(np.unique(uses))
+            uses = all_uses[one.start : one.start + len(one.index)]
+            used = int(np.count_nonzero(uses))
             one.account.drop(data.mix_strategy, len(np.unique(one.ids)) - used)
-            one.account.repeated = len(uses) - used
+            one.account.repeated = int(uses.sum()) - used
         return epoch
 
     def _count_changes(self) -> None:

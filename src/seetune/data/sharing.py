@@ -18,11 +18,13 @@ def place_tokens(marks: Sequence[np.ndarray], share: bool) -> tuple[list[int], l
         order.sort(key=lambda row: marks[row].tobytes())
     places: list[np.ndarray] = []
     new: list[int] = []
+    filled = 0
     for before, row in zip([None, *order], order, strict=False):
         common = _common_start(marks[before], marks[row]) if share and before is not None else 0
-        own = sum(new) + np.arange(len(marks[row]) - common)
+        own = filled + np.arange(len(marks[row]) - common)
         places.append(np.concatenate([places[-1][:common], own]) if common else own)
         new.append(len(own))
+        filled += len(own)
     return order, places, new
 
 

@@ -43,17 +43,19 @@ def bundles(ids: Sequence[int] | np.ndarray, sizes: Sizes, most_tokens: float, m
     for row, media in zip(np.asarray(ids).tolist(), sizes.first_media[ids].tolist(), strict=True):
         by_media[media].append(row)
     for media, rows in by_media.items():
-        bundle = Bundle(0.0, 0, [])
+        cost, tokens = 0.0, 0
+        held: Pack = []
         for row in sorted(rows, key=sizes.prefix.__getitem__):
-            alone = Bundle(float(sizes.cost[row]), int(sizes.tokens[row]), [row])
-            shares = bundle.rows and sizes.prefix[row] == sizes.prefix[bundle.rows[-1]]
-            more = alone.tokens - (int(sizes.prefix_tokens[row]) if shares else 0)
-            joined = Bundle(bundle.cost + alone.cost * more / alone.tokens, bundle.tokens + more, [*bundle.rows, row])
-            if bundle.rows and not (media and joined.tokens <= most_tokens and joined.cost <= most_cost):
-                yield bundle
-                joined = alone
-            bundle = joined
-        yield bundle
+            own_cost, own_tokens = float(sizes.cost[row]), int(sizes.tokens[row])
+            shares = held and sizes.prefix[row] == sizes.prefix[held[-1]]
+            more = own_tokens - (int(sizes.prefix_tokens[row]) if shares else 0)
+            joined = cost + own_cost * more / own_tokens, tokens + more
+            if held and not (media and joined[1] <= most_tokens and joined[0] <= most_cost):
+                yield Bundle(cost, tokens, held)
+                joined, held = (own_cost, own_tokens), []
+            cost, tokens = joined
+            held.append(row)
+        yield Bundle(cost, tokens, held)
 
 
 def spread(ids: Sequence[int] | np.ndarray, sizes: Sizes, ranks: int, pack_tokens: int) -> Layout:
@@ -89,7 +91,8 @@ def _fill(units: list[Bundle], packs: int, pack_tokens: int) -> list[tuple[float
         if not heap:
             return None
         load, number, used, pack = heap[0]
-        heapq.heapreplace(heap, (load + cost, number, used + tokens, [*pack, *rows]))
+        pack += rows
+        heapq.heapreplace(heap, (load + cost, number, used + tokens, pack))
         for entry in too_full:
             heapq.heappush(heap, entry)
     return [(load, pack) for load, _, _, pack in sorted(heap, reverse=True)]

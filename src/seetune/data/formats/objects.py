@@ -31,9 +31,11 @@ def place_objects(turns: list[Turn], objects: Any) -> list[Turn]:
             found = counted(tags.count(tag), f"{tag} tag")
             raise BadRow("placeholder_count", f"the row has {found} but objects has {len(items)}; give one for each")
 
+    remaining = {tag: iter(items) for tag, items in fillings.items()}
+
     def filled(item: Content) -> list[Content]:
         pieces = _TAGS.split(item) if isinstance(item, str) else [item]
-        return [fillings[str(piece)].pop(0) if number % 2 else piece for number, piece in enumerate(pieces)]
+        return [next(remaining[str(piece)]) if number % 2 else piece for number, piece in enumerate(pieces)]
 
     return [replace(turn, content=tuple(piece for item in turn.content for piece in filled(item))) for turn in turns]
 

@@ -52,7 +52,7 @@ def place_media(messages: list[Message], kind: MediaKind, tag: str, listed: list
         next(message for message in messages if message.role != "system").parts[:0] = [Slot(kind)] * len(listed)
         warn("placeholder_added", f"the text has no {tag}, so the {kind}s go before the first question")
 
-    remaining = iter(sources)
+    remaining, holding = iter(sources), set(map(id, holders))
     for message in messages:
         parts: list[Piece] = []
         for part in message.parts:
@@ -61,8 +61,7 @@ def place_media(messages: list[Message], kind: MediaKind, tag: str, listed: list
             if not isinstance(part, str):
                 parts.append(part)
                 continue
-            holds = any(message is holder for holder in holders)
-            for index, text in enumerate(placeholder.split(part) if holds else [part]):
+            for index, text in enumerate(placeholder.split(part) if id(message) in holding else [part]):
                 parts += [Slot(kind, next(remaining))] if index else []
                 parts += [text.replace(f"\\{tag}", tag)] if text else []
         message.parts = parts

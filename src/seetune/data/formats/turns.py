@@ -55,16 +55,18 @@ def read_messages(items: list[Any], tags: dict[str, str]) -> list[Message]:
         parts = _parts_of(speaker, fields, first_of(fields, tags.get("content_tag", "value"), "value", "content"))
         # Calls belong to the answer before them, and parallel calls or results make one turn.
         if (previous, speaker) in (("assistant", "function"), ("function", "function"), ("observation", "observation")):
-            messages[-1].parts = _joined(messages[-1].parts, parts)
+            _append(messages[-1].parts, parts)
         else:
             messages.append(Message(_ROLE_OF[speaker], parts, learn=_learns(fields)))
         previous = speaker
     return messages
 
 
-def _joined(first: list[Piece], second: list[Piece]) -> list[Piece]:
+def _append(parts: list[Piece], more: list[Piece]) -> None:
     """The space before a call is the family's to write."""
-    return first + ["\n"] * (bool(first) and isinstance(second[0], str)) + second
+    if parts and isinstance(more[0], str):
+        parts.append("\n")
+    parts += more
 
 
 def _parts_of(speaker: str, fields: dict[str, Any], content: Any) -> list[Piece]:
@@ -74,7 +76,7 @@ def _parts_of(speaker: str, fields: dict[str, Any], content: Any) -> list[Piece]
         return tools.as_result([tools.as_json(content)] if isinstance(content, dict) else read_parts(content))
     parts = read_parts(content)
     if calls := first_of(fields, "tool_calls", "function_call"):
-        parts = _joined(parts, tools.read_calls(calls))
+        _append(parts, tools.read_calls(calls))
     if thought := first_of(fields, "reasoning_content", "thinking"):
         parts.insert(0, Thought(as_text(thought)))
     return parts
