@@ -97,7 +97,15 @@ def test_each_picture_is_read_once_and_a_second_start_reads_none(job, tmp_path, 
     assert reads == ["jsonl", "a.bmp", "b.bmp"]
     media_files._digest_once.cache_clear()  # as in a new process
     corpus_of(settings)
-    assert reads[3:] == ["jsonl"]
+    assert reads[3:] == ["jsonl", "arrow"]
+
+
+def test_a_video_that_rows_share_is_read_once(job, tmp_path, monkeypatch, settled, reads):
+    probed, probe = [], media_files.probe_video
+    monkeypatch.setattr(media_files, "probe_video", lambda *arguments: probed.append(arguments) or probe(*arguments))
+    toys.clip(tmp_path / "a.mp4", 5)
+    corpus_of(job(rows=[chat("<video>", str(number), videos=["a.mp4"]) for number in range(3)]))
+    assert (reads.count("a.mp4"), len(probed)) == (1, 1)
 
 
 def test_a_rows_content_is_the_same_for_any_model_and_settings(job, tmp_path):

@@ -1,11 +1,5 @@
 """Pictures as they really come: turned, transparent, deep, thin, huge, broken, or far away."""
 
-import io
-import threading
-import time
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import numpy as np
 import pytest
 import toys
@@ -126,59 +120,3 @@ def test_skipping_it_gives_the_update_without_that_row(job, with_half_a_jpeg, en
     assert_matches_reference(settings, with_half_a_jpeg[:5] + with_half_a_jpeg[6:], train_on(2))
     (failure,) = json_of(settings["output_dir"], "data_accounts.json")["failed_to_decode"]
     assert "rows.jsonl row 6: " in failure
-
-
-class Site(BaseHTTPRequestHandler):
-    def __init__(self, requests, *arguments):
-        self.requests = requests
-        super().__init__(*arguments)
-
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        self.requests.append(self.path)
-        png = io.BytesIO()
-        Image.new("RGB", (112, 56)).save(png, "PNG")
-        flaky = self.path == "/flaky" and self.requests.count("/flaky") == 1
-        redirect = {"/moved": "/a.png", "/escape": f"ftp://127.0.0.1:{self.server.server_port}/a.png"}.get(self.path)
-        self.send_response(302 if redirect else 404 if self.path == "/absent" else 503 if flaky else 200)
-        if redirect:
-            self.send_header("Location", redirect)
-        if self.path in ("/huge", "/short"):
-            self.send_header("Content-Length", str(2**40 if self.path == "/huge" else 5000))
-        self.end_headers()
-        try:
-            self.wfile.write(b"<html>" if self.path == "/page" else png.getvalue())
-            while self.path in ("/drip", "/endless"):
-                self.wfile.write(bytes(1 if self.path == "/drip" else 2**20))
-                time.sleep(0.05 * (self.path == "/drip"))
-        except ConnectionError:
-            pass
-
-
-@pytest.fixture
-def site(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    requests = []
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Site, requests)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
-
-
-def test_a_url_is_fetched_once(shown, site):
-    address, requests = site
-    rows = [picture_row(f"{address}/{name}") for name in ("a.png", "a.png", "图 片.png", "moved")]
-    for _ in range(2):
-        assert [row.image_grid_thw for row in shown(*rows, overwrite_cache=True)] == [[[1, 4, 8]]] * 4
-    assert requests == ["/a.png", "/%E5%9B%BE%20%E7%89%87.png", "/moved", "/a.png"]
-
-
-def test_downloads_have_limits_and_a_failure_is_not_remembered(job, site, monkeypatch):
-    monkeypatch.setattr("seetune.data.downloads.MAX_DOWNLOAD_BYTES", 2**22)
-    wanted = dict.fromkeys(("absent", "drip", "short", "escape"), "download_failed")
-    wanted |= {"huge": "limit", "endless": "limit", "page": "damaged_media", "flaky": "download_failed"}
-    settings = job(rows=[picture_row(f"{site[0]}/{name}") for name in wanted], media_timeout=2)
-    assert [kind for _, _, kind in problems_of(settings)] == list(wanted.values())
-    assert [kind for _, _, kind in problems_of(settings)] == list(wanted.values())[:-1]

@@ -11,6 +11,8 @@ from seetune.core.parts import PARTS, Mode, Part
 Interval = Annotated[Literal["no", "steps", "epoch"], Word]
 THINKING_TEMPLATES = ("qwen3_vl", "qwen3_5", "qwen3_6", "kimi_vl")
 """LLaMA-Factory's templates that give every answer a thinking block."""
+FETCHING_KEYS = {"media_timeout", "allow_media_hosts"}
+"""The media settings that change no pixel."""
 
 
 class Section(BaseModel):
@@ -106,6 +108,9 @@ class MediaSettings(Section):
     """The most frames taken from a video file."""
     media_timeout: PositiveFloat = 120
     """Seconds that one download, or the decoding of one video, may take before its row counts as bad."""
+    allow_media_hosts: Names = ()
+    """Hosts that rows may fetch from although they are not public: a name or an address, with or without a port.
+    `*.example.com` is all hosts of that domain, and `*` is any host."""
 
 
 class DataSettings(Section):
@@ -158,7 +163,7 @@ class DataSettings(Section):
     preprocessing_num_workers: Annotated[int, Field(ge=0)] = 0
     """Processes that index the data, at most one per core. 0 uses all cores."""
     overwrite_cache: bool = False
-    """Index the data again although nothing has changed."""
+    """Index the data and fetch its URLs again, although nothing has changed."""
 
 
 class TuningSettings(Section):

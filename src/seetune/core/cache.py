@@ -2,20 +2,28 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from seetune.core.errors import ConfigError, ResourceError
 
 
-def cache_folder(kind: str) -> Path:
+def cache_place(kind: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "seetune"
-    folder = Path(os.environ.get("SEETUNE_CACHE") or default).expanduser().absolute() / kind
+    return Path(os.environ.get("SEETUNE_CACHE") or default).expanduser().absolute() / kind
+
+
+def cache_folder(kind: str) -> Path:
+    folder = cache_place(kind)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"Cannot create {folder}: {error.strerror}. Set SEETUNE_CACHE to a folder you own.") from None
     return folder
+
+
+def written_since(path: Path, moment: float) -> bool:
+    return path.exists() and path.stat().st_mtime >= moment
 
 
 @contextmanager
@@ -24,7 +32,12 @@ def cache_writing(partial: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
         if isinstance(error, OSError):
-            raise ResourceError(f"Cannot write {partial}: {error}. Free some space, or move SEETUNE_CACHE.") from None
+            raise unwritable(partial, error) from None
         raise
+
+
+def unwritable(path: Path, error: OSError) -> ResourceError:
+    return ResourceError(f"Cannot write {path}: {error}. Set SEETUNE_CACHE to a folder that you own and that has room.")

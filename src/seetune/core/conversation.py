@@ -40,6 +40,8 @@ class Visual:
     """Written in Qwen-VL's own notation, in which the row supplies any text around it."""
     digests: tuple[str, ...] = ()
     """Of the content of each file. A made-up probe has none."""
+    urls: tuple[str, ...] = ()
+    """If any file was downloaded, each one's URL without its secrets, or else nothing. Messages name these."""
 
     @property
     def frames(self) -> int:

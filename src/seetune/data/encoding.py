@@ -54,7 +54,8 @@ def encode(
     media = with_boxes(conversation, [item for passage, _ in passages for item in passage.media], family, warn)
     for item in media:
         if item.canvas != (item.source.width, item.source.height):
-            warn("padded", f"{item.source.files[0]} is too thin for the model, so it is padded with white")
+            name = next(filter(None, item.source.urls), item.source.files[0])
+            warn("padded", f"{name} is too thin for the model, so it is padded with white")
     return Sample(conversation.origin, input_ids, learned, media, len(input_ids) - len(exchanges[-1].answer.ids))
 
 

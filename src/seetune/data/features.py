@@ -5,25 +5,30 @@ one bit for bit.
 """
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from seetune.core.batch import Batch
-from seetune.core.cache import cache_folder
+from seetune.core.cache import cache_place
+from seetune.core.digests import digest_of
 from seetune.core.events import Note, Reporter
 from seetune.core.protocols import Ranks
 from seetune.core.sample import Media
 
 ABANDONED_SECONDS = 3600
 """Another run's features are removed once it has not used them for this long."""
+_OWN_FOLDER = re.compile("seetune-[0-9a-f]{32}")
+_OWN_FILE = re.compile(r"[0-9a-f]{32}(\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,19 @@ class Use:
 class FeatureCache:
     def __init__(self, key: str, limit: float, ranks: Ranks, report: Reporter) -> None:
         """`key` stands for the run, the weights and the settings."""
-        self._folder = cache_folder(f"features/{key}")
+        self._folder = cache_place("features") / f"seetune-{digest_of(key)}"
         self._ranks, self._report = ranks, report
         self._promised: dict[str, int] = {}
         self._collected: dict[str, Tensor] = {}
-        for other in self._folder.parent.iterdir():
-            with suppress(OSError):  # another rank is removing it too
-                if other != self._folder and time.time() - other.stat().st_mtime > ABANDONED_SECONDS:
-                    shutil.rmtree(other)
-        held = sum(file.stat().st_size for file in os.scandir(self._folder))
-        self._room = min(ranks.gather(min(limit - held, shutil.disk_usage(self._folder).free / 2)))
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(beside=self._folder)
+            held = sum(file.stat().st_size for file in os.scandir(self._folder))
+            room = min(limit - held, shutil.disk_usage(self._folder).free / 2)
+        except OSError as error:
+            report(Note(f"Images are seen anew each time, since {self._folder} cannot be used: {error.strerror}."))
+            room = 0
+        self._room = min(ranks.gather(room))
 
     def name(self, media: Media, use: Use) -> str:
         return xxhash.xxh3_128_hexdigest(repr((use.purpose, media.identity)).encode())
@@ -102,8 +110,26 @@ class FeatureCache:
     def _write(self, name: str, tensor: Tensor, step: int) -> None:
         partial = self._folder / f"{name}.partial"
         with suppress(OSError, SafetensorError):  # they are then computed again
-            save_file({"features": tensor.contiguous()}, partial, metadata={"step": str(step)})
+            # `save_file` would ignore the umask.
+            partial.write_bytes(save({"features": tensor.contiguous()}, metadata={"step": str(step)}))
             partial.replace(self._folder / name)
 
     def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        _remove(self._folder)
+
+
+def _remove_abandoned(beside: Path) -> None:
+    for other in beside.parent.iterdir():
+        with suppress(OSError):  # another rank is removing it too
+            is_ours = _OWN_FOLDER.fullmatch(other.name) and not other.is_symlink()
+            if is_ours and other != beside and time.time() - other.stat().st_mtime > ABANDONED_SECONDS:
+                _remove(other)
+
+
+def _remove(folder: Path) -> None:
+    """The folder stays if it holds anything that we did not write."""
+    with suppress(OSError):
+        for file in folder.iterdir():
+            if _OWN_FILE.fullmatch(file.name):
+                file.unlink(missing_ok=True)
+        folder.rmdir()

@@ -1,6 +1,5 @@
 """Builds a data set's index in parallel, or finds that the one on disk still holds."""
 
-import hashlib
 import mmap
 import multiprocessing
 import pickle
@@ -8,9 +7,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -19,23 +20,41 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.schema import RunConfig
-from seetune.core.cache import cache_folder, cache_writing
+from seetune.config.schema import FETCHING_KEYS, RunConfig
+from seetune.core.cache import cache_folder, cache_writing, unwritable, written_since
 from seetune.core.conversation import Origin
-from seetune.core.errors import BadRow
+from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
+from seetune.core.errors import BadRow, DataError, ResourceError
 from seetune.core.events import Alive, Reporter, Working
+from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.core.protocols import Family
+from seetune.data.addresses import without_secrets_in
 from seetune.data.content import content_of
 from seetune.data.conversations import placeholder_tags, to_conversations
 from seetune.data.encoding import LeftOut, encode, encode_pair, length_of, prefix_length, shared_tokens
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
-from seetune.data.media_files import MediaFinder
+from seetune.data.media_files import NEVER_CURRENT, MediaFinder
+from seetune.data.readers import UNREADABLE
 from seetune.data.sources import Source, open_sources
 
 CHUNK_ROWS = 256
 CHUNK_BYTES = 8 * 2**20
-TOKEN_SETTINGS = {"cutoff_len", "on_overlong", "train_on_prompt", "mask_history"}
+LESS_MEMORY = "Lower preprocessing_num_workers, or give the job more memory."
+LIBRARIES = ("transformers", "tokenizers", "pillow", "av", "pyarrow")
+NOT_IN_KEY = {
+    # Where the model is and how it is held. The family's fingerprint and config say what it is.
+    *("model_name_or_path", "model_revision", "cache_dir", "adapter_name_or_path", "adapter_folder"),
+    *("create_new_adapter", "quantization_bit", "quantization_method", "quantization_type", "double_quantization"),
+    # The data set's own description, its sources and the limit on its rows stand for these.
+    *("dataset", "eval_dataset", "dataset_dir", "media_dir", "max_samples"),
+    # What is done with the rows afterwards.
+    *("on_bad_row", "max_bad_share", "val_size", "eval_on_each_dataset", "mix_strategy", "interleave_probs"),
+    *("packing", "group_by_media", "disable_shuffling", "data_seed", "dataloader_drop_last"),
+    # How the work is done. An index in which a download failed is never used again.
+    *("dataloader_num_workers", "preprocessing_num_workers", "overwrite_cache", *FETCHING_KEYS),
+}
+"""Every other setting of the model, the media and the data makes another index, so a new one cannot be forgotten."""
 
 Chunk = list[bytes]
 """Rows as file number, row number and record. They are pickled already, which tells their size."""
@@ -46,32 +65,50 @@ def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Rep
     sources = open_sources(spec, config.model, report)
     # num_samples draws from all rows, and max_samples then applies to the draw.
     limit = None if spec.num_samples or spec.share < 1 else config.data.max_samples
-    key = (
-        _code_fingerprint(),
-        family.fingerprint,
-        spec.model_dump(exclude={"name", "num_samples", "share"}),
-        [source.stamp for source in sources],
-        [str(Path(root).resolve()) for root in spec.media_roots],
-        config.data.model_dump(include=TOKEN_SETTINGS),
-        config.media.model_dump(include={"video_fps", "video_minlen", "video_maxlen"}),
-        config.preference.pairs,
-        placeholder_tags(),
-        limit,
-    )
-    path = cache_folder("index") / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
+    report(Working(f"reading {spec.name}", slow=True))
+    encoder = _Encoder(spec, sources, _digests(sources), family, config, not_before)
+    path = cache_folder("index") / f"{_key(encoder, limit)}.arrow"
     lock = FileLock(path.with_suffix(".lock"))
     while not lock.is_locked:
         try:
             lock.acquire(timeout=1)
         except Timeout:
             report(Working(f"waiting for another process to index {spec.name}"))
+        except OSError as error:
+            # A read-only cache is often a copy, and the media beside it then have new stamps.
+            if _is_current(path, spec, not_before, report, read_touched=True):
+                return Index(path, spec.name, spec.files)
+            raise unwritable(path, error) from None
     try:
-        fresh = path.exists() and path.stat().st_mtime >= not_before
-        if not fresh or not _still_holds(Index(path, spec.name, spec.files), report):
-            _build(_Encoder(spec, sources, family, config), limit, path, report)
+        if not _is_current(path, spec, not_before, report):
+            _build(encoder, limit, path, report)
         return Index(path, spec.name, spec.files)
     finally:
         lock.release()
+
+
+def _digests(sources: list[Source]) -> list[list[str]]:
+    with ThreadPoolExecutor(READERS, "seetune-digest") as pool:
+        return list(pool.map(Source.digests, sources))
+
+
+def _key(encoder: "_Encoder", limit: int | None) -> str:
+    """All that an index is made from, except for the media files, which it lists itself."""
+    config, family = encoder.config, encoder.family
+    sections = config.model, config.media, config.data
+    return digest_of(
+        {
+            "code": _code_fingerprint(),
+            "model": (family.fingerprint, family.config.to_json_string()),
+            "settings": [section.model_dump(mode="json", exclude=NOT_IN_KEY) for section in sections],
+            "pairs": config.preference.pairs,
+            "tags": placeholder_tags(),
+            "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
+            "sources": [(source.files, source.media_roots) for source in encoder.sources],
+            "content": encoder.digests,
+            "rows": limit,
+        }
+    )
 
 
 @cache
@@ -79,23 +116,37 @@ def _code_fingerprint() -> str:
     """An index is only as current as the code that wrote it."""
     package = Path(__file__).parents[1]
     sources = sorted(chain.from_iterable((package / part).rglob("*.py") for part in ("core", "data", "families")))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    return digest_of([*map(file_digest, sources), *map(version, LIBRARIES)])
 
 
-def _still_holds(index: Index, report: Reporter) -> bool:
-    for number, unchanged in enumerate(index.media_unchanged()):
+def _is_current(path: Path, spec: DatasetSpec, not_before: float, report: Reporter, read_touched: bool = False) -> bool:
+    """A power cut or a broken copy can leave an index short or with a stretch of zeros, so it has a checksum."""
+    try:
+        if not written_since(path, not_before) or remembered_digest(path).encode() != _checksum(path).read_bytes():
+            return False
+    except OSError:
+        return False
+    index = Index(path, spec.name, spec.files)
+    for number, unchanged in enumerate(index.media_unchanged(read_touched)):
         report(Working(f"checking the media of {index.name}", done=number * CHUNK_ROWS, total=len(index)))
         if not unchanged:
             return False
     return True
 
 
+def _checksum(path: Path) -> Path:
+    return path.with_suffix(".digest")
+
+
 @dataclass(frozen=True)
 class _Encoder:
     spec: DatasetSpec
     sources: list[Source]
+    digests: list[list[str]]
+    """Of the sources, before they were read."""
     family: Family
     config: RunConfig
+    not_before: float
 
     def __call__(self, chunk: Chunk, after_each_row: Callable[[], None]) -> pa.RecordBatch:
         entries = []
@@ -106,13 +157,13 @@ class _Encoder:
 
     def _entry(self, file_number: int, row: int, record: Any) -> Entry:
         spec, file = self.spec, self.spec.files[file_number]
-        finder = MediaFinder(self.sources[file_number].media_roots, self.config.media)
-        entry = Entry(file_number, row, looked_at=finder.looked_at)
+        warnings: dict[tuple[Severity, str, str], None] = {}  # each once, though both sides of a pair have it
 
         def warn(kind: str, message: str) -> None:
-            if ("warning", kind, message) not in entry.findings:  # both sides of a pair have it
-                entry.findings.append(("warning", kind, message))
+            warnings["warning", kind, message] = None
 
+        entry = Entry(file_number, row)
+        finder = MediaFinder(self.sources[file_number].media_roots, self.config.media, warn, self.not_before)
         try:
             if isinstance(record, BadRow):
                 raise record
@@ -128,8 +179,15 @@ class _Encoder:
             else:
                 entry.sample = encode(sides[0], renderings[0], family, data, warn)
             entry.prefix_tokens = prefix_length(entry.sample, family)
+            entry.findings = list(warnings)
         except BadRow as bad:
-            entry.findings = [("warning" if isinstance(bad, LeftOut) else "error", bad.kind, bad.message)]
+            severity: Severity = "warning" if isinstance(bad, LeftOut) else "error"
+            entry.findings = [(severity, bad.kind, without_secrets_in(bad.message))]
+            if bad.kind == UNREADABLE:  # the disk may have been at fault
+                finder.looked_at |= NEVER_CURRENT
+        except MemoryError:
+            raise ResourceError(f"Host memory ran out at {file} row {row}. {LESS_MEMORY}") from None
+        entry.looked_at = finder.looked_at
         return entry
 
 
@@ -139,6 +197,8 @@ class _Rows:
     def __init__(self, sources: list[Source]) -> None:
         self._sources = sources
         self.read = 0
+        self.last = 0, 1
+        """The file number and row number of the latest."""
         self.expected: int | None = None
         """Estimated from the bytes read, since a stream's rows are only known at its end."""
 
@@ -146,29 +206,44 @@ class _Rows:
         for file_number, source in enumerate(self._sources):
             for row, (record, share) in enumerate(source.records(), start=1):
                 self.read += 1
+                self.last = file_number, row
                 self.expected = round(self.read * len(self._sources) / (file_number + share)) if share else None
                 yield file_number, row, record
 
 
 def _build(encoder: _Encoder, limit: int | None, path: Path, report: Reporter) -> None:
-    name, tally = encoder.spec.name, _Rows(encoder.sources)
-    rows = iter(tally)
     partial = path.with_suffix(".partial")
+    with cache_writing(partial):
+        with pa.ipc.new_file(str(partial), SCHEMA) as writer:
+            _write(encoder, limit, writer, report)
+        report(Working(f"saving the index of {encoder.spec.name}", slow=True))
+        if _digests(encoder.sources) != encoder.digests:
+            raise DataError(f"{encoder.spec.name} changed while it was being read. Start again once it is complete.")
+        _checksum(path).write_text(file_digest(partial), "ascii")
+        partial.replace(path)
+
+
+def _write(encoder: _Encoder, limit: int | None, writer: pa.ipc.RecordBatchFileWriter, report: Reporter) -> None:
+    name, tally = encoder.spec.name, _Rows(encoder.sources)
+    rows, reached = iter(tally), tally.last
     done = 0
     # Made first, because Arrow imports pandas on its first use, and each forked worker would do so again.
     closing_batch = to_record_batch([])
-    with cache_writing(partial), pa.ipc.new_file(str(partial), SCHEMA) as writer:
+    try:
         for batch in _encode_all(encoder, _chunks(islice(rows, limit)), report):
             writer.write_batch(batch)
             done += len(batch)
-            report(
-                Working(f"indexing {name}", done=done, total=min(filter(None, (limit, tally.expected)), default=None))
-            )
+            reached = batch["file"][-1].as_py(), batch["row"][-1].as_py()
+            total = min(filter(None, (limit, tally.expected)), default=None)
+            report(Working(f"indexing {name}", done=done, total=total))
         for _ in rows:
             if tally.read % 10_000 == 0:
                 report(Working(f"counting the rows of {name}", done=tally.read, total=tally.expected))
-        writer.write_batch(closing_batch, custom_metadata={"rows_in_files": str(tally.read)})
-    partial.replace(path)
+    except (BrokenProcessPool, MemoryError) as error:
+        cause = "Host memory ran out" if isinstance(error, MemoryError) else "A worker crashed or was killed for memory"
+        first, last = (Origin(name, encoder.spec.files[file], row) for file, row in (reached, tally.last))
+        raise ResourceError(f"{cause} while indexing from {first} to {last}. {LESS_MEMORY}") from None
+    writer.write_batch(closing_batch, custom_metadata={"rows_in_files": str(tally.read)})
 
 
 def _chunks(rows: Iterable[tuple[int, int, Any]]) -> Iterator[Chunk]:

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import islice
@@ -48,7 +49,9 @@ def read_records(file: str, known_fields: Collection[str]) -> Iterator[tuple[Any
     except UnicodeError:
         yield BadRow(UNREADABLE, "the file is not UTF-8 text from about here on; save it as UTF-8"), 1
     except (OSError, ValueError, ArithmeticError, csv.Error, ijson.JSONError, pa.ArrowException) as error:
-        cause = " ".join(str(error).replace("(right here) ------^", "").split())
+        # The parser's further lines quote the file, which may be in the middle of a signed URL there.
+        text = re.split(r"\n|\\n", str(error))[0] if isinstance(error, ijson.JSONError) else str(error)
+        cause = " ".join(text.split())
         yield BadRow(UNREADABLE, f"the file cannot be read from this row on: {cause}"), 1
 
 

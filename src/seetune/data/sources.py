@@ -18,12 +18,15 @@ from seetune.data.readers import read_records, rows_of
 
 @dataclass(frozen=True)
 class Source:
-    stamp: str
-    """Changes with the content."""
+    files: tuple[str, ...]
+    """On this machine."""
     records: Callable[[], Iterator[tuple[Any, float]]]
     """Each with the share of the source that has been read."""
     media_roots: tuple[str, ...]
     """Absolute."""
+
+    def digests(self) -> list[str]:
+        return [look_at(file).digest for file in self.files]
 
 
 def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> list[Source]:
@@ -36,9 +39,7 @@ def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> 
         # LLaMA-Factory never looks beside the file, so for its sets that comes last.
         beside = str(Path(file).absolute().parent)
         own_roots = (*roots, beside) if spec.registered else (beside, *roots)
-        report(Working(f"reading {file}", slow=True))
-        stamp = f"{Path(file).resolve()} {look_at(file).digest}"
-        sources.append(Source(stamp, partial(read_records, file, known_fields(spec)), own_roots))
+        sources.append(Source((str(Path(file).resolve()),), partial(read_records, file, known_fields(spec)), own_roots))
     return sources
 
 
@@ -62,4 +63,4 @@ def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSe
         rows = rows_of(batch for chunk in table.with_format("arrow").iter(64) for batch in chunk.to_batches())
         return ((row, number / len(table)) for number, row in enumerate(rows, start=1))
 
-    return Source(repr([(file, look_at(file["filename"]).digest) for file in table.cache_files]), records, roots)
+    return Source(tuple(file["filename"] for file in table.cache_files), records, roots)

@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from seetune.core.errors import BadRow
+from seetune.core.errors import BadRow, ResourceError
 from seetune.core.processes import child_environment, python_command
 
 WORKER = python_command("seetune.data.video_worker")
@@ -31,7 +31,7 @@ class _Worker:
         try:
             self.ask(("greet",), START_SECONDS)
         except (TimeoutError, EOFError):
-            raise RuntimeError("the video decoder did not start") from None
+            raise ResourceError("The video decoder did not start. Check the free memory, and `import av`.") from None
 
     def ask(self, request: tuple[Any, ...], timeout: float) -> Any:
         """Raises `TimeoutError`, or `EOFError` if the process has died. Either way it is gone then."""
@@ -80,6 +80,8 @@ def _ask(task: str, path: str, *arguments: Any, timeout: float) -> Any:
         raise BadRow("timeout", message) from None
     except EOFError:
         raise BadRow("damaged_media", f"{path} crashes the video decoder; re-encode it or remove the row") from None
+    if isinstance(answer, MemoryError):
+        raise ResourceError(f"Host memory ran out while decoding {path}. Lower video_maxlen or video_max_pixels.")
     if isinstance(answer, BadRow):
         raise answer
     return answer

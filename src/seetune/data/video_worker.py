@@ -35,6 +35,8 @@ def _opened(path: str) -> Iterator[tuple[Any, Any]]:
             if stream.width * stream.height > MAX_PIXELS:
                 raise BadRow("limit", f"{path} has frames above the limit of {MAX_PIXELS:,} pixels; scale it down")
             yield container, stream
+    except MemoryError:  # FFmpeg's is an FFmpegError too, and says nothing about the file
+        raise
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadRow(
@@ -108,6 +110,8 @@ def serve() -> None:
                 answer = tasks[task](*arguments)
             except BadRow as bad:
                 answer = bad
+            except MemoryError:
+                answer = MemoryError()
             pickle.dump(answer, answers)
             answers.flush()
 

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import FETCHING_KEYS, RunConfig
 from seetune.core.batch import Batch
 from seetune.core.conversation import Box, Content, Conversation, Label, Turn, Visual, Warn
 from seetune.core.errors import ConfigError
@@ -93,7 +93,7 @@ class BaseFamily(ABC):
         thinking = choose_thinking(config, self.marks, self._framing.thinks, report)
         self._arranger = Arranger(self._framing, thinking, tool_format(self._template, self._own_framing))
         described = (
-            *(self.name, self._framing, thinking, config.media.model_dump(exclude={"media_timeout"})),
+            *(self.name, self._framing, thinking, config.media.model_dump(exclude=FETCHING_KEYS)),
             *(processor.chat_template, processor.to_json_string(), self.tokenizer.backend_tokenizer.to_str()),
         )
         self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()

@@ -15,7 +15,7 @@ from seetune.core.sample import Identity, Sample
 from seetune.data.collation import decode
 from seetune.data.conversations import to_conversations
 from seetune.data.encoding import encode
-from seetune.data.media_files import MediaFinder
+from seetune.data.media_files import PromptFinder
 from seetune.inference.generation import Generator, prompt_of
 
 _ORIGIN = Origin("", "the prompt", 1)
@@ -36,7 +36,7 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], confi
         raise DataError("The prompt is empty. Give some text, an image or a video.")
     messages = [{"role": "user", "content": text}, {"role": "assistant", "content": "..."}]
     record = {"messages": messages, "images": list(images), "videos": list(videos)}
-    spec, finder = DatasetSpec(name="", files=(), media_roots=()), MediaFinder(["."], config.media)
+    spec, finder = DatasetSpec(name="", files=(), media_roots=()), PromptFinder(["."], config.media, _silent)
     try:
         return to_conversations(record, _ORIGIN, spec, finder, _silent)[0].turns[0]
     except BadRow as bad:

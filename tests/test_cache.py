@@ -1,0 +1,148 @@
+"""What is kept in SEETUNE_CACHE: that it is current, that its faults are explained, and that it harms nothing."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from harness import assert_identical
+from test_content import corpus_of
+from torch.nn.modules.module import register_module_forward_pre_hook
+from toys import chat, noise
+
+import seetune
+from seetune.config.schema import SECTION_OF
+from seetune.core.errors import DataError, ResourceError
+from seetune.data import indexing
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's forks and capabilities")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def settings(job, tmp_path):
+    """Its second step has the first one's features."""
+    noise(tmp_path / "a.png", 56, 56)
+    return job(rows=[chat("<image>Q", "A <|vision_pad|>", images=["a.png"])], num_train_epochs=2)
+
+
+def ids(settings, **overrides):
+    return [row.input_ids for row in seetune.show(settings, **overrides)]
+
+
+@contextmanager
+def read_only(folder):
+    """Root may write anywhere, so this thread gives up its capabilities meanwhile."""
+    paths, libc = [folder, *folder.rglob("*")], ctypes.CDLL(None)
+    header, own = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    libc.capget(header, own)
+    for path in paths:
+        path.chmod(0o555)
+    libc.capset(header, (ctypes.c_uint32 * 6)(0, *own[1:]))
+    try:
+        yield
+    finally:
+        libc.capset(header, own)
+        for path in paths:
+            path.chmod(0o755)
+
+
+def test_a_special_token_that_the_tokenizer_has_already_makes_another_index(settings):
+    before = ids(settings)
+    after = ids(settings, add_special_tokens="<|vision_pad|>")
+    assert before != after == ids(settings, add_special_tokens="<|vision_pad|>", overwrite_cache=True)
+
+
+def test_what_the_key_leaves_out_are_settings_of_its_sections():
+    assert {SECTION_OF[key] for key in indexing.NOT_IN_KEY} == {"model", "media", "data"}
+
+
+@pytest.mark.parametrize("damage", ["cut off", "empty", "zeroed tokens"])
+def test_a_damaged_index_is_rebuilt(settings, cache, damage):
+    wanted, tokens = ids(settings), corpus_of(settings).sample(0).input_ids.tobytes()
+    (index,) = cache.glob("index/*.arrow")
+    whole = index.read_bytes()
+    index.unlink()
+    index.write_bytes({"cut off": whole[:-100], "empty": b""}.get(damage, whole.replace(tokens, bytes(len(tokens)))))
+    assert ids(settings) == wanted
+
+
+@on_linux
+def test_a_read_only_cache_serves_a_current_index_and_explains_a_stale_one(settings, cache, tmp_path):
+    wanted = seetune.train(settings, feature_cache_size=0, output_dir=tmp_path / "wanted").output_dir
+    (tmp_path / "a.png").touch()
+    with read_only(cache):
+        assert_identical(seetune.train(settings).output_dir, wanted)
+        noise(tmp_path / "a.png", 60, 60)
+        with pytest.raises(ResourceError, match="Permission denied.*SEETUNE_CACHE"):
+            ids(settings)
+
+
+def test_a_data_file_that_changes_while_it_is_read_is_not_indexed(settings, monkeypatch):
+    def append(sides):
+        with Path(settings["dataset"]).open("a") as file:
+            file.write("\n")
+        return 1
+
+    monkeypatch.setattr(indexing, "content_of", append)
+    with pytest.raises(DataError, match="rows.jsonl changed while it was being read"):
+        corpus_of(settings)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), r"killed for memory while indexing from \S+ row \d+ to \S+ row"),
+        (lambda: bytearray(2**60), r"memory ran out at \S+rows.jsonl row 300\b"),
+    ],
+)
+def test_a_worker_that_fails_is_explained(job, cache, monkeypatch, fault, message):
+    parent = os.getpid()
+
+    def at_row_300(sides):
+        if sides[0].origin.row == 300 and os.getpid() != parent:
+            fault()
+        return 1
+
+    monkeypatch.setattr(indexing, "content_of", at_row_300)
+    monkeypatch.setattr(indexing, "usable_cores", lambda: 2)
+    with pytest.raises(ResourceError, match=message):
+        corpus_of(job(rows=[chat("Q", "A")] * 600))
+    assert not [*cache.glob("index/*.arrow"), *cache.glob("index/*.partial")]
+
+
+def test_only_our_own_features_are_removed(settings, cache):
+    name = "0" * 32
+    ours = [f"seetune-{name}/{name}", f"seetune-{'1' * 32}/{name}.partial"]
+    theirs = ["mine/notes.txt", f"{name}/{name}", f"seetune-{name}/notes.txt"]
+    for file in (cache / "features" / file for file in ours + theirs):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+        os.utime(file.parent, (0, 0))
+    seetune.train(settings)
+    assert {str(file.relative_to(cache / "features")) for file in cache.glob("features/*/*")} == set(theirs)
+
+
+def test_files_follow_the_umask(settings, cache):
+    modes = {}
+
+    def note(*_):
+        modes.update({path: path.stat().st_mode & 0o666 for path in cache.rglob("*") if path.is_file()})
+
+    before = os.umask(0o002)
+    try:
+        with register_module_forward_pre_hook(note):
+            seetune.train(settings)
+    finally:
+        os.umask(before)
+    assert {path.relative_to(cache).parts[0] for path in modes} >= {"index", "features"}
+    assert set(modes.values()) == {0o664}
