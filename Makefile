@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
 PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets]'
 
-.PHONY: install demo test test-full test-oldest test-newest gpu-check lint soak bench bench-gpu bench-index memory-table
+.PHONY: install demo test test-full test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index memory-table
 
 install: .venv/installed
 
@@ -42,6 +42,14 @@ test-newest: .ranges/newest
 		--extra deepspeed --extra bitsandbytes --extra datasets pyproject.toml --output-file $@/versions.txt
 	$(BIN)/uv pip install --quiet --python $@ --constraint $@/versions.txt $(PACKAGE)
 	cat $@/versions.txt
+
+# Exports, read by the transformers that llama.cpp's converter and SGLang pin. Each is laid over .venv's own.
+OTHER_TRANSFORMERS := .ranges/transformers/4.57.6 .ranges/transformers/5.19.0
+test-transformers: install
+	for folder in $(OTHER_TRANSFORMERS); do \
+		$(BIN)/uv pip install --quiet --python $(BIN)/python --target $$folder transformers==$${folder##*/} || exit; \
+	done
+	SEETUNE_OTHER_TRANSFORMERS='$(OTHER_TRANSFORMERS)' $(BIN)/python $(PYTEST) tests/test_serving.py -k other_versions
 
 # The GPU targets install nothing and need no network. Without .venv they run this checkout in $(PYTHON)'s environment.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

@@ -77,10 +77,11 @@ def assert_stock_agrees(folder, run, lessons):
 @pytest.mark.parametrize(
     "family", [pytest.param(f, marks=() if f == "qwen2_5_vl" else pytest.mark.full) for f in FAMILIES]
 )
-def test_an_export_answers_as_chat_does(taught, lessons, checkpoint, tmp_path, family):
+def test_an_export_answers_as_chat_does(taught, lessons, checkpoint, tmp_path, capsys, family):
     run = taught(family)
     assert answers_of(run, lessons) == labels_of(lessons)
     folder = seetune.export(run, tmp_path / "merged").folder
+    assert "saved processor writes" not in capsys.readouterr().err
     assert stored_tensors(folder).keys() == stored_tensors(checkpoint(family)).keys()
     assert json_of(folder, "config.json").keys() >= json_of(checkpoint(family), "config.json").keys()
     assert answers_of(folder, lessons) == labels_of(lessons)

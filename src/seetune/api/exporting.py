@@ -1,10 +1,12 @@
 """Merging, writing and verifying an export."""
 
 import gc
+import json
 import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from seetune.api.export import ExportResult
 from seetune.api.export_record import evaluations_of, write_export_record
 from seetune.api.export_rounding import type_that_keeps_the_update
 from seetune.api.running import family_of, stored_precision
+from seetune.api.serving import licence_of, prepare_serving, with_trained_thinking
 from seetune.api.sources import checked_source, pinned_run
 from seetune.core import files
 from seetune.core.conversation import Turn, Visual
@@ -26,13 +29,13 @@ from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
 from seetune.core.processes import child_environment, python_command
 from seetune.core.protocols import Family
-from seetune.core.sample import Sample
 from seetune.core.source import ModelSource
 from seetune.dialects.runs import OpenedRun
 from seetune.engines.ranks import ProcessRanks
 from seetune.inference import reloading
 from seetune.inference.dialogue import next_prompt
 from seetune.inference.generation import stock_inputs
+from seetune.inference.prompt_check import QUESTION, differences, probe_prompts
 from seetune.model.adapters import is_adapter_weight
 from seetune.model.loading import Blueprint, Tuned, finished_blueprint
 from seetune.model.precision import asked_precision
@@ -41,6 +44,7 @@ from seetune.reporting.card import model_card
 TOLERANCES = {"merge": (1e-3, 0.2), "reload": (1e-5, 2e-2)}
 """In float32, and in half precision, where merging rounds every weight."""
 RELOAD_SECONDS = 3600
+PROBE_SIZE = 112, 84
 
 
 def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportResult:
@@ -48,7 +52,7 @@ def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> Export
     for note in run.notes:
         report(note)
     run = pinned_run(run, ProcessRanks(device))
-    config = run.tuned
+    config = with_trained_thinking(run)
     family = family_of(config, report)
     blueprint = finished_blueprint(config, family, report)
     source = checked_source(run, ProcessRanks(device), report)
@@ -60,13 +64,15 @@ def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> Export
             apart, merged = _write_merged(run, family, blueprint, probe, staging, device, dtype, report)
         gc.collect()
         release_cached_memory(device)
+        serving = prepare_serving(run, family, staging, report)
+        prompts = probe_prompts(family, config.media, staging)
         report(Working("loading the result in a fresh process"))
-        reloaded = _reloaded(staging, probe, device, family.stock)
+        reloaded = _reloaded(staging, probe, {name: p.request for name, p in prompts.items()}, device, family.stock)
         errors = _compared("merge", merged, apart, dtype), _compared("reload", reloaded["logits"], merged, dtype)
-        if "input_ids" in reloaded:
-            _compare_prompts(family, reloaded["input_ids"].tolist(), report)
+        for difference in differences(prompts, reloaded, family):
+            report(Note(difference, warning=True))
         result = ExportResult(output.path, str(dtype).removeprefix("torch."), *errors)
-        _describe(run, source, family, staging, result)
+        _describe(run, source, family, staging, result, serving)
         output.commit()
     return result
 
@@ -97,13 +103,9 @@ def _remarks(run: OpenedRun, family: Family, blueprint: Blueprint, dtype: torch.
         report(Note(text, warning=True))
 
 
-def _prompt_with(size: tuple[int, int], family: Family) -> Sample:
-    return next_prompt([Turn("user", (Visual("image", ("a probe",), *size), reloading.QUESTION))], family)
-
-
 def _probe(family: Family) -> dict[str, Tensor]:
-    width, height = reloading.IMAGE_SIZES["small"]
-    prompt = _prompt_with((width, height), family)
+    width, height = PROBE_SIZE
+    prompt = next_prompt([Turn("user", (Visual("image", ("a probe",), width, height), QUESTION))], family)
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
     return {
         name: tensor.clone()
@@ -141,9 +143,12 @@ def _write_merged(
     return apart, merged
 
 
-def _reloaded(folder: Path, probe: dict[str, Tensor], device: torch.device, stock: bool) -> dict[str, Tensor]:
+def _reloaded(
+    folder: Path, probe: dict[str, Tensor], prompts: dict[str, Any], device: torch.device, stock: bool
+) -> dict[str, Tensor]:
     with tempfile.TemporaryDirectory(prefix="seetune-") as scratch:
         save_file({name: tensor.contiguous() for name, tensor in probe.items()}, Path(scratch, "probe"))
+        Path(scratch, "prompts").write_text(json.dumps(prompts))
         command = python_command(reloading.__name__, str(folder), scratch, device.type, "stock" if stock else "ours")
         run = partial(subprocess.run, env=child_environment(), stdin=subprocess.DEVNULL, capture_output=True)
         try:
@@ -165,18 +170,21 @@ def _compared(stage: str, got: Tensor, wanted: Tensor, dtype: torch.dtype) -> fl
     return error
 
 
-def _compare_prompts(family: Family, theirs: list[int], report: Reporter) -> None:
-    ours = _prompt_with(reloading.IMAGE_SIZES["large"], family).input_ids.tolist()
-    shorter = min(len(ours), len(theirs))  # one may go on with the start of a thinking block
-    if ours[:shorter] != theirs[:shorter]:
-        one, other = (f"{len(ids):,} tokens, {family.text_of(ids)!r:.200}" for ids in (ours, theirs))
-        text = f"For a large image and a question, training writes {one}, but the saved processor writes {other}."
-        report(Note(f"{text} Serve it with the system prompt and image size of training.", warning=True))
-
-
-def _describe(run: OpenedRun, source: ModelSource, family: Family, staging: Path, result: ExportResult) -> None:
+def _describe(
+    run: OpenedRun, source: ModelSource, family: Family, staging: Path, result: ExportResult, serving: list[str]
+) -> None:
     write_export_record(staging, run, source, result.dtype)
     base = run.base.model.model_name_or_path if run.base else None
     parts, evaluations = run.record.run.get("parts", []) if run.record else [], evaluations_of(run, source)
-    card = model_card(result.folder.resolve().name, base, family.name, family.stock, result.dtype, parts, evaluations)
+    card = model_card(
+        result.folder.resolve().name,
+        base,
+        family.name,
+        family.stock,
+        result.dtype,
+        parts,
+        evaluations,
+        serving,
+        licence_of(run),
+    )
     files.write_text(staging / "README.md", card)

@@ -41,8 +41,12 @@ class Family(Protocol):
     stop_id: int
     new_token_ids: list[int]
     """Tokens that this run adds to the vocabulary."""
+    written_specials: list[str]
+    """The special tokens that an answer may hold."""
     shows_grid: bool
     """Whether the stock model takes `image_grid_thw`."""
+    takes_video: bool
+    """Whether a video is a kind of its own to the model, not a series of images."""
     known: bool
     """False for the generic family, which keeps the model's own attention and is checked at the start of each run."""
     shares_prefixes: bool
@@ -121,6 +125,12 @@ class Family(Protocol):
 
     def save_serving_files(self, folder: Path) -> None:
         """What other programs need besides, to write a prompt as training did."""
+
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+        """Makes the saved processor take training's frames. Returns the flags for engines that take their own."""
+
+    def serving_notes(self) -> list[str]:
+        """What the saved files cannot tell an engine, as sentences for the model card."""
 
 
 class Objective(Protocol):

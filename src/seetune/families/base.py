@@ -1,7 +1,6 @@
 """What all families have in common. The `Family` protocol says what each method is for."""
 
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -23,7 +22,9 @@ from seetune.core.outside_code import forget_kernel_names
 from seetune.core.parts import Part
 from seetune.core.sample import Exchange, Media, Passage, Sample
 from seetune.families.arrangement import Arranger
-from seetune.families.framing import Frame, Framing, message, probe_framing
+from seetune.families.framing import Frame, Framing, probe_framing, takes_system
+from seetune.families.saved_template import as_trained, taken_apart
+from seetune.families.side_files import OWN_FILES, remove_local_paths, use_older_tokenizer_keys
 from seetune.families.thinking import Marks, choose_thinking
 from seetune.families.tokens import Markup, TokenWriter
 from seetune.families.tools import tool_format
@@ -38,6 +39,7 @@ QWEN_VL_NAMES = {
     "wte": ("embed_tokens",),
 }
 """Its fine-tuning script names layers so, and people go on using that script's flags with later models."""
+FRAMES_AS_IMAGES = "A video was trained as one image per frame, so send its frames as images."
 
 
 class BaseFamily(ABC):
@@ -53,7 +55,7 @@ class BaseFamily(ABC):
     text_tokens: ClassVar[tuple[str, ...]] = ()
     """Special tokens that users may write."""
     marks = Marks()
-    shows_grid = False
+    shows_grid = takes_video = False
     known = shares_prefixes = stock = True
     pads = False
     carried_tensors = r"rotary_emb\.inv_freq$|^mtp\."
@@ -85,10 +87,12 @@ class BaseFamily(ABC):
         self.tokenizer.add_tokens(list(settings.add_special_tokens), special_tokens=True)
         self.new_token_ids = list(range(known, len(self.tokenizer)))
         self._writer = TokenWriter(self.tokenizer, {*self.text_tokens, *settings.add_special_tokens})
+        self.written_specials = self._writer.written_specials
 
-        self._template = partial(processor.apply_chat_template, tokenize=False)
+        self._own_template, inherited = taken_apart(processor.chat_template)
+        self._template = partial(processor.apply_chat_template, tokenize=False, chat_template=self._own_template)
         self._own_framing = probe_framing(self._template, self.tokenizer.bos_token or "")
-        self._framing = self._as_asked(self._own_framing, config, report)
+        self._framing = self._as_asked(replace(self._own_framing, **inherited), config, report)
         self.stop_id = self._writer.first_special(self._framing.frames["assistant"].footer) or 0
         thinking = choose_thinking(config, self.marks, self._framing.thinks, report)
         self._arranger = Arranger(self._framing, thinking, tool_format(self._template, self._own_framing))
@@ -255,16 +259,28 @@ class BaseFamily(ABC):
     def expert_shares(self, router_logits: Tensor) -> Tensor:
         return router_logits.float().softmax(-1)
 
+    # Saving
+
     def save_side_files(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
-
-    def save_serving_files(self, folder: Path) -> None:
-        # Programs on an older transformers look for each processor in a file of its own.
-        for name in ("image_processor", "video_processor"):
+        for name in OWN_FILES:
             if part := getattr(self.processor, name, None):
                 part.save_pretrained(folder)
-        system, template = self._framing.default_system, folder / "chat_template.jinja"
-        if system and system != self._own_framing.default_system and template.exists():
-            turn = json.dumps(message("system", system), ensure_ascii=False)
-            opening = f"{{%- set messages = messages if messages[0].role == 'system' else [{turn}] + messages -%}}"
-            template.write_text(opening + template.read_text("utf-8"), "utf-8")
+        use_older_tokenizer_keys(folder, self.tokenizer.model_input_names)
+
+    def save_serving_files(self, folder: Path) -> None:
+        self._save_template(folder)
+        remove_local_paths(folder)
+
+    def _save_template(self, folder: Path) -> None:
+        own = self._own_template or self.processor.chat_template
+        own = own["default"] if isinstance(own, dict) else own
+        thinking = self._arranger.thinking
+        template = as_trained(own, self._own_framing, self._framing, thinking, takes_system(self._template))
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+        return {}
+
+    def serving_notes(self) -> list[str]:
+        return []

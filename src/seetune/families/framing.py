@@ -65,6 +65,13 @@ def probe_framing(template: Template, bos: str) -> Framing:
         ) from None
 
 
+def takes_system(template: Template) -> bool:
+    try:
+        return template([message("system"), message("user")]).count(MARKER) == 2
+    except TEMPLATE_ERRORS:
+        return False
+
+
 def _after(start: str, whole: str) -> str:
     if not whole.startswith(start):
         raise ValueError("a later turn changes the text of an earlier one")

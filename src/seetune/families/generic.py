@@ -136,6 +136,14 @@ class Generic(BaseFamily):
             ):
                 self._refuse("its token types mark more than the images")
 
+    def serving_notes(self) -> list[str]:
+        limits = [f"{word} {area:,}" for word, area in zip(("at least", "at most"), self._limits, strict=True) if area]
+        if not limits:
+            return []
+        return [
+            f"Scale each image to {' and '.join(limits)} pixels before you send it. The processor has no such limit."
+        ]
+
     def _start(self) -> tuple[list[Content], list[Content]]:
         """Some tokenizers add the first token and a space themselves, where others leave that to the template."""
         bos, opening = self.tokenizer.bos_token or "", self._framing.opening

@@ -20,7 +20,7 @@ from seetune.core.batch import Segments
 from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
 from seetune.core.sample import Media, Sample
-from seetune.families.base import DEFAULT_MAX_PIXELS, BaseFamily
+from seetune.families.base import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, BaseFamily
 from seetune.families.published import (
     CONTRACTION,
     SIGNS_AND_SPACE,
@@ -217,3 +217,7 @@ class KimiVL(BaseFamily):
         published = self.processor.folder
         config = published.read_json("config.json")
         published.copy_to(folder, {"config.json": config, "preprocessor_config.json": self.processor.image_settings})
+
+    def serving_notes(self) -> list[str]:
+        pixels = round(self._most_patches["video"] * self._patch**2)
+        return [f"{FRAMES_AS_IMAGES} Each had at most {pixels:,} pixels."]

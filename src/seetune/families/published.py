@@ -78,8 +78,9 @@ class PublishedProcessor:
     chat_template: str
     image_settings: dict[str, Any]
 
-    def apply_chat_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        return self.tokenizer.apply_chat_template(messages, chat_template=self.chat_template, **options)
+    def apply_chat_template(self, messages: list[dict[str, Any]], chat_template: str | None, **options: Any) -> str:
+        template = chat_template or self.chat_template
+        return self.tokenizer.apply_chat_template(messages, chat_template=template, **options)
 
     def to_json_string(self) -> str:
         return json.dumps(self.image_settings)

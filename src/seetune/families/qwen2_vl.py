@@ -1,7 +1,9 @@
 """Qwen2-VL and Qwen2.5-VL: images at their own aspect ratio, and three rotary positions per token."""
 
+import json
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -23,6 +25,7 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
 from seetune.core.sample import Media, Sample
 from seetune.families.base import DEFAULT_MAX_PIXELS, BaseFamily
+from seetune.families.side_files import change_processor
 
 MAX_ASPECT_RATIO = 200
 """transformers' resize rule refuses thinner images, so those are padded."""
@@ -34,7 +37,7 @@ class Qwen2VL(BaseFamily):
     part_paths = {"model.visual.merger": "projector", "model.visual": "vision"}
     tower_layers_path = "model.visual.blocks"
     text_tokens = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
-    shows_grid = True
+    shows_grid = takes_video = True
     video_processor_class: ClassVar[Any] = Qwen2VLVideoProcessor
 
     @classmethod
@@ -157,6 +160,24 @@ class Qwen2VL(BaseFamily):
     def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
         return model.model.visual.merger(seen)
 
+    def save_side_files(self, folder: Path) -> None:
+        super().save_side_files(folder)
+        # Where these keys are missing, transformers 4 takes its own defaults in place of `size`.
+        for name, part in (("image_processor", self._images), ("video_processor", self._videos)):
+            if isinstance(part, Qwen2VLImageProcessor | Qwen2VLVideoProcessor):
+                change_processor(folder, name, _area_keys(part.size))
+
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+        # Its processor drops an odd frame, which training doubles.
+        step, videos = self._videos.temporal_patch_size, self._videos
+        fewest, most = (math.ceil(count / step) * step for count in (videos.min_frames, videos.max_frames))
+        frames = {"fps": videos.fps, "min_frames": fewest, "max_frames": most}
+        # Engines hand the processor frames that they have sampled, and fail if it samples again. So the switch is left
+        # alone for a model that saw no video.
+        change_processor(folder, "video_processor", frames | ({"do_sample_frames": True} if saw_video else {}))
+        flags = engine_flags(frames, _area_keys(videos.size) | {"do_sample_frames": False})
+        return flags | {"vLLM": flags["vLLM"] + """ --mm-processor-kwargs '{"do_sample_frames": false}'"""}
+
 
 class Qwen25VL(Qwen2VL):
     """Most of its tower's layers attend within windows, not whole frames."""
@@ -202,6 +223,17 @@ class Qwen25VL(Qwen2VL):
             segments = inputs["frames" if number in tower.fullatt_block_indexes else "windows"]
             hidden = run_block(block, hidden, rotary, segments)
         return hidden[inputs["unsort"]]
+
+
+def _area_keys(size: Any) -> dict[str, Any]:
+    return {"min_pixels": size.shortest_edge, "max_pixels": size.longest_edge}
+
+
+def engine_flags(frames: dict[str, Any], for_sglang: dict[str, Any]) -> dict[str, str]:
+    return {
+        "vLLM": f"--media-io-kwargs '{json.dumps({'video': frames})}'",
+        "SGLang": f"--mm-process-config '{json.dumps({'video': frames | for_sglang})}'",
+    }
 
 
 def pixel_limits(own: Any, smallest: int, largest: int) -> Any:

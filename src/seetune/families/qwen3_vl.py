@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +18,8 @@ from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Visual
 from seetune.core.sample import Media
 from seetune.families.base import BaseFamily
-from seetune.families.qwen2_vl import Qwen2VL, pixel_limits, run_block
+from seetune.families.qwen2_vl import Qwen2VL, engine_flags, pixel_limits, run_block
+from seetune.families.side_files import change_processor
 
 
 class Qwen3VL(Qwen2VL):
@@ -93,6 +95,29 @@ class Qwen3VL(Qwen2VL):
             levels = added.index_copy(0, batch.media_slots, features).unbind(1)[1:]
             options = {"visual_pos_masks": batch.input_ids.new_zeros(1), "deepstack_visual_embeds": levels}
         return super().read(model, batch, features[:, 0], **options)
+
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+        videos = self._videos
+        # Its processor refuses a single frame, which training doubles.
+        fewest, most = (max(count, videos.temporal_patch_size) for count in (videos.min_frames, videos.max_frames))
+        frames = {"fps": videos.fps, "min_frames": fewest, "max_frames": most}
+        change_processor(folder, "video_processor", frames | {"do_sample_frames": True})
+        areas = {"min_pixels": videos.size.shortest_edge // fewest, "max_pixels": self._largest_frame()}
+        return engine_flags(frames, areas)
+
+    def _largest_frame(self) -> int:
+        videos = self._videos
+        if videos.cap_pixels_per_frame:
+            return videos.max_video_tokens * (videos.patch_size * self._merge) ** 2
+        return videos.size.longest_edge
+
+    def serving_notes(self) -> list[str]:
+        if not self._videos.cap_pixels_per_frame:
+            return []
+        return [
+            f"transformers 4 knows no limit per frame. There, give the processor a `size` for each video whose "
+            f"`longest_edge` is {self._largest_frame()} times its sampled frames."
+        ]
 
 
 class Qwen35(Qwen3VL):

@@ -19,7 +19,7 @@ from seetune.core.conversation import Content, Conversation, Visual, Warn
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.sample import Media, Sample
-from seetune.families.base import BaseFamily
+from seetune.families.base import FRAMES_AS_IMAGES, BaseFamily
 from seetune.families.published import (
     CONTRACTION,
     SIGNS_AND_SPACE,
@@ -155,3 +155,12 @@ class QwenVL(BaseFamily):
     def save_side_files(self, folder: Path) -> None:
         published = self.processor.folder
         published.copy_to(folder, {"config.json": published.read_json("config.json") | {"visual": self.config.visual}})
+
+    def _save_template(self, folder: Path) -> None:
+        """The published code writes its prompts itself, and reads no template."""
+
+    def serving_notes(self) -> list[str]:
+        notes = ["vLLM runs Qwen-VL up to version 0.23, and SGLang does not.", FRAMES_AS_IMAGES]
+        if (system := self._framing.default_system) != self._own_framing.default_system:
+            notes.append(f"The model's code reads no chat template. Give it the system prompt of training, {system!r}.")
+        return notes

@@ -1,8 +1,10 @@
 """SmolVLM and Idefics3: an image is cut into square tiles, and one overview tile is added."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,13 +13,16 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers import Idefics3ImageProcessor
 from transformers.image_utils import SizeDict
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddings
 
 from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.conversation import Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
+from seetune.core.files import read_json, write_json
 from seetune.core.sample import Media, Sample
-from seetune.families.base import BaseFamily
+from seetune.families.base import FRAMES_AS_IMAGES, BaseFamily
+from seetune.families.side_files import change_processor, change_tensor
 
 MAX_TILES_PER_SIDE = 6
 """The vocabulary has position markers for this many."""
@@ -111,3 +116,29 @@ class SmolVLM(BaseFamily):
 
     def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
         return model.model.connector(seen.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)
+
+    def save_serving_files(self, folder: Path) -> None:
+        """Engines demand tiles of the size in config.json, so a tower that trained on smaller ones is cut to fit."""
+        super().save_serving_files(folder)
+        if self._tile >= self.config.vision_config.image_size:
+            return
+        used = self._positions_used()
+        change_tensor(folder, "vision_model.embeddings.position_embedding.weight", lambda table: table[used])
+        config, tile = read_json(folder / "config.json"), {"longest_edge": self._tile}
+        tower = config["vision_config"]
+        tower |= {"image_size": self._tile} | {key: tile for key in ("size", "max_image_size") if key in tower}
+        write_json(folder / "config.json", config)
+        change_processor(folder, "video_processor", {"max_image_size": tile})
+
+    def _positions_used(self) -> Tensor:
+        """The row of the position embedding for each patch of a tile. The stock module picks them, from row numbers."""
+        tower, patches = copy.copy(self.config.vision_config), self._tile // self._patch
+        tower.hidden_size = 1
+        embeddings = Idefics3VisionEmbeddings(tower).requires_grad_(False)
+        embeddings.patch_embedding.bias.zero_()
+        embeddings.position_embedding.weight[:, 0] = torch.arange(embeddings.num_positions)
+        black, whole = torch.zeros(1, 3, self._tile, self._tile), torch.ones(1, patches, patches, dtype=torch.bool)
+        return embeddings(black, whole).flatten().long()
+
+    def serving_notes(self) -> list[str]:
+        return ["SGLang has no model of its own for SmolVLM.", f"{FRAMES_AS_IMAGES} Each was a single tile."]

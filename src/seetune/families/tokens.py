@@ -28,7 +28,8 @@ class TokenWriter:
         added = self._plain.get_added_tokens_decoder()
         self._special = {token.content: index for index, token in added.items() if token.special}
         self._in_markup = _any_of(self._special)
-        self._in_text = _any_of(self._special.keys() & allowed_in_text)
+        self.written_specials = sorted(self._special.keys() & allowed_in_text)
+        self._in_text = _any_of(self.written_specials)
         self._unwritable = {index for token, index in self._special.items() if token not in allowed_in_text}
         # An image's markup has thousands of tokens, and few different values.
         self._split_markup = lru_cache(maxsize=4096)(lambda markup: self._split(markup, self._in_markup))

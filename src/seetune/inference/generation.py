@@ -17,6 +17,14 @@ SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
 """LLaMA-Factory's."""
 
 
+def decoding_options(settings: GenerationSettings) -> dict[str, Any]:
+    """Each is named, or the checkpoint's own sampling settings would apply."""
+    options = settings.model_dump(include={"num_beams", "repetition_penalty", "length_penalty"})
+    if settings.samples:
+        options |= SAMPLING_DEFAULTS | settings.model_dump(include=set(SAMPLING_DEFAULTS), exclude_none=True)
+    return options | {"do_sample": settings.samples}
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str
@@ -69,13 +77,8 @@ class Generator:
         return [reply_in(ids, stops, self.family) for ids in answers.tolist()]
 
     def _options(self) -> dict[str, Any]:
-        """Each is named, or the checkpoint's own sampling settings would apply."""
-        settings = self.settings
-        options = settings.model_dump(include={"max_new_tokens", "num_beams", "repetition_penalty", "length_penalty"})
-        if settings.samples:
-            options |= SAMPLING_DEFAULTS | settings.model_dump(include=set(SAMPLING_DEFAULTS), exclude_none=True)
-        return options | {
-            "do_sample": settings.samples,
+        return decoding_options(self.settings) | {
+            "max_new_tokens": self.settings.max_new_tokens,
             "use_cache": True,
             "pad_token_id": self.family.stop_id,
             "suppress_tokens": sorted(self.family.slot_ids),  # a model would take one for the place of an image

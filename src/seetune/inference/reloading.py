@@ -3,22 +3,21 @@
 Only the two families that transformers lacks go through seetune's loader.
 """
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import VideoMetadata
 
 from seetune.core.device import open_device
 from seetune.core.outside_code import OWN_CODE_ONLY, forget_kernel_names
-
-QUESTION = "What is this?"
-IMAGE_SIZES = {"small": (112, 84), "large": (1920, 1080)}
-"""The first goes through the model. The second shows whether the saved pixel limits hold."""
 
 
 def probe_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
@@ -29,12 +28,22 @@ def probe_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     return logits[0, -32:].float().cpu()
 
 
-def _stock(folder: str) -> tuple[Any, dict[str, Tensor]]:
-    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
-    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+def written_by(processor: Any, prompt: dict[str, Any]) -> list[int]:
+    """A prompt has `messages`, and may have the size of an `image`, or the size, frames and rate of a `video`."""
+    text = processor.apply_chat_template(prompt["messages"], add_generation_prompt=True)
+    media: dict[str, Any] = {}
+    if "image" in prompt:
+        media["images"] = [Image.new("RGB", tuple(prompt["image"]))]
+    if "video" in prompt:
+        width, height, frames, rate = prompt["video"]
+        media["videos"] = [np.zeros((frames, height, width, 3), dtype=np.uint8)]
+        media["video_metadata"] = [VideoMetadata(frames, rate, frames_indices=list(range(frames)))]
     has_start = text.startswith(processor.tokenizer.bos_token or "\0")
-    inputs = processor(text=[text], images=[Image.new("RGB", IMAGE_SIZES["large"])], add_special_tokens=not has_start)
+    return list(processor(text=[text], **media, add_special_tokens=not has_start)["input_ids"][0])
+
+
+def _stock(folder: str, prompts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     forget_kernel_names(config)
     model, found = AutoModelForImageTextToText.from_pretrained(
@@ -42,10 +51,10 @@ def _stock(folder: str) -> tuple[Any, dict[str, Tensor]]:
     )
     if faults := [*found["missing_keys"], *found["unexpected_keys"]]:
         raise SystemExit(f"the tensor {faults[0]} is missing or unexpected")
-    return model, {"input_ids": torch.tensor(list(inputs["input_ids"][0]))}
+    return model, {name: torch.tensor(written_by(processor, prompt)) for name, prompt in prompts.items()}
 
 
-def _ours(folder: str) -> tuple[Any, dict[str, Tensor]]:
+def _ours(folder: str, prompts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     from seetune.config.schema import SECTIONS, RunConfig
     from seetune.core.events import ignore
     from seetune.families import load_family
@@ -57,6 +66,7 @@ def _ours(folder: str) -> tuple[Any, dict[str, Tensor]]:
 
 if __name__ == "__main__":
     folder, scratch, device, loader = sys.argv[1:]
-    model, written = (_stock if loader == "stock" else _ours)(folder)
+    prompts = json.loads(Path(scratch, "prompts").read_bytes())
+    model, written = (_stock if loader == "stock" else _ours)(folder, prompts)
     logits = probe_logits(model.to(open_device(use_cpu=device == "cpu")), load_file(Path(scratch, "probe")))
     save_file(written | {"logits": logits.contiguous()}, Path(scratch, "result"))

@@ -10,6 +10,7 @@ from seetune.core import VERSION
 from seetune.reporting.evaluations import Evaluation, heading
 from seetune.reporting.labels import metric_label, metric_value
 
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 USAGE = """\
 ```python
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -31,10 +32,12 @@ def model_card(
     dtype: str,
     parts: list[dict[str, Any]],
     evaluations: list[Evaluation],
+    serving: list[str],
+    licence: dict[str, str],
 ) -> str:
     """It names no folder of this machine, since cards get published."""
-    on_hub = bool(base) and not Path(str(base)).is_dir()
-    about = {"library_name": "transformers", "pipeline_tag": "image-text-to-text", "tags": ["seetune"]}
+    on_hub = bool(HUB_NAME.fullmatch(base or "")) and not Path(str(base)).exists()
+    about = {"library_name": "transformers", "pipeline_tag": "image-text-to-text", "tags": ["seetune"]} | licence
     origin = f", fine-tuned from {_text(base if on_hub else Path(base).name)}" if base else ""
     lines = ["---", yaml.safe_dump(about | ({"base_model": base} if on_hub else {})).strip(), "---", ""]
     lines += [f"# {_text(name)}", "", f"A {family} model{origin}, in {dtype}. It was exported by seetune {VERSION}."]
@@ -42,7 +45,7 @@ def model_card(
     lines += [
         USAGE if stock else "It has the base model's layout and code. `seetune chat FOLDER` runs it without that code."
     ]
-    lines += ["", "The processor holds the pixel limits and the chat template of training."]
+    lines += ["", "## Serving", "", *(f"- {sentences}" for sentences in serving)]
     if parts:
         lines += ["", "## Training", "", "| Part | Trained | Trainable parameters |", "|---|---|--:|"]
         lines += [f"| {_text(part['part'])} | {_text(part['how'])} | {part['trainable']:,} |" for part in parts]
