@@ -290,6 +290,13 @@ def test_an_export_is_in_half_precision_only_if_that_keeps_the_update(half_job, 
     assert int(said[1]) == pytest.approx(100 * sum(kept) / sum(u.numel() for u in updates.values()), abs=1)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("family", [*toys.FAMILIES])
+def test_every_family_is_exported_in_bfloat16(half_job, tmp_path, family):
+    run = seetune.train(half_job(family, max_steps=2, learning_rate=1e-2, **modes("lora", "full", "lora"))).output_dir
+    assert seetune.export(run, tmp_path / "out", infer_dtype="bfloat16").reload_error < 1e-2
+
+
 SAVING = """
 import sys, seetune
 base, rows, adapter, folder = sys.argv[1:]

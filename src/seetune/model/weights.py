@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
+from transformers.utils import find_adapter_config_file
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from seetune.config.schema import ModelSettings
@@ -69,7 +70,7 @@ def weight_files(source: str, settings: ModelSettings) -> list[Path]:
     model_source(settings.model_name_or_path, *access, with_weights=True)
     hub = settings.hub_options
     try:
-        if cached_file(source, "adapter_config.json", _raise_exceptions_for_missing_entries=False, **hub):
+        if find_adapter_config_file(source, **hub):
             raise _holds_adapter(source)
         for name in _ENTRY_FILES:
             if file := cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub):
