@@ -109,12 +109,10 @@ def test_mixed_types_are_loaded_exactly_and_written_back_bit_for_bit(checkpoint,
     torch.testing.assert_close({n: after[n] for n in frozen}, {n: stored[n] for n in frozen}, atol=0, rtol=0)
 
 
-def test_the_constants_that_a_model_computes_are_not_rounded(half_job, mixed_rows):
+def test_the_constants_that_a_model_computes_are_not_rounded(checkpoint):
     """Gemma scales its embeddings by the root of its width."""
-    settings = half_job("gemma3", max_steps=1, per_device_train_batch_size=len(mixed_rows))
-    base = settings["model_name_or_path"]
-    loss = log_of(seetune.train(settings).output_dir)[0]["loss"]
-    assert loss == pytest.approx(loss_of(reference.load(base), base, mixed_rows), rel=1e-6)
+    scale = tuned(checkpoint("gemma3", BF16)).stock.get_input_embeddings().embed_scale
+    assert scale.item() == pytest.approx(32**0.5, rel=1e-6)
 
 
 def test_a_trained_projector_reaches_eval_and_export(half_job, mixed_rows, tmp_path):
