@@ -221,6 +221,7 @@ class TestSecrets:
         seetune.train(settings)
         for output in (str(problems), capsys.readouterr().err):
             assert "SECRET" not in output
+            assert f"{site.url}/half.jpg is not a readable image" in "".join(output.splitlines())
         written = [*(tmp_path / "cache").rglob("*"), *Path(settings["output_dir"]).rglob("*")]
         assert [file for file in written if file.is_file() and b"SECRET" in file.read_bytes()] == []
 

@@ -14,13 +14,18 @@ from seetune.core.conversation import Origin
 from seetune.core.protocols import Family
 from seetune.core.sample import Media, Sample
 from seetune.data.images import decode_image, fitted, on_canvas
-from seetune.data.media_files import require_unchanged
+from seetune.data.media_files import named_by_url, require_unchanged
 from seetune.data.sharing import place_tokens
 from seetune.data.video import decode_video
 
 
 def decode(media: Media, timeout: float) -> list[Image]:
     """An image at its own size, or a video's frames at their final size. Raises `BadRow`."""
+    with named_by_url(media.source.files, media.source.urls):
+        return _decode(media, timeout)
+
+
+def _decode(media: Media, timeout: float) -> list[Image]:
     source = media.source
     if source.times:
         frames = decode_video(source.files[0], source.times, media.canvas, media.size, timeout)
