@@ -1,10 +1,14 @@
 """Faults, put into a real run through PyTorch's hooks on the model's forward pass."""
 
 import math
+import os
+import signal
+from contextlib import contextmanager
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
+from seetune.config.schema import RunConfig
 from seetune.model.packed import PackedModel
 from seetune.preflight.memory import Planner
 
@@ -19,6 +23,55 @@ def on_row(row, act):
         return None
 
     return register_module_forward_hook(hook)
+
+
+def _loop_runs():
+    """The rehearsal takes rows too. Only the loop handles signals."""
+    return signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+
+
+def in_step_of(row, act):
+    """Like `on_row`, but not before the first step."""
+    return on_row(row, lambda *given: act(*given) if _loop_runs() else None)
+
+
+def in_step(step, act, ranks, rank):
+    """For ranks that have one pack in each step."""
+    passes = []
+
+    def hook(module, *_):
+        if isinstance(module, PackedModel) and module.training and _loop_runs():
+            passes.append(None)
+            if len(passes) == step and rank in ranks:
+                act()
+
+    register_module_forward_hook(hook)
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+def send(number):
+    return lambda *_: os.kill(os.getpid(), number)
+
+
+@contextmanager
+def another_default(section, key, value):
+    """As a later release would have it."""
+    field = section.model_fields[key]
+
+    def use(default):
+        field.default = default
+        section.model_rebuild(force=True)
+        RunConfig.model_rebuild(force=True)
+
+    before = field.default
+    use(value)
+    try:
+        yield
+    finally:
+        use(before)
 
 
 def nan_gradient(model, batch, log_probs):

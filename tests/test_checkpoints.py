@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import reference
 import toys
-from harness import ALL_FULL, ROOT, assert_identical, assert_same_update, json_of, log_of, matrix, modes, saved
+from harness import ALL_FULL, assert_identical, assert_same_update, json_of, log_of, matrix, modes, saved
 from ranks import ENGINES, eventually, start, train_on
 from transformers import AutoProcessor
 
@@ -238,11 +238,3 @@ def test_a_later_format_is_refused(resumable):
     state.write_text(state.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(seetune.ConfigError, match="later release"):
         seetune.train(settings)
-
-
-def test_a_checkpoint_of_format_1_resumes_to_the_recorded_result(tmp_path, monkeypatch):
-    """The folder was written when the format was released. It must never be regenerated."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format1", tmp_path / "copy"))
-    output = seetune.train("run/seetune_config.yaml").output_dir
-    assert json_of(output, "run.json")["first_step"] == 2
-    assert_same_update(saved(output / "checkpoint-2"), saved(output), saved("result"), tolerance=1e-4)

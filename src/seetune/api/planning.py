@@ -53,8 +53,10 @@ def best_metric(config: RunConfig, corpus: Corpus) -> str:
     output = config.output
     metrics = ("loss", TEACHER_FORCED, *choose_objective(config).measure_names, *generated_names(output))
     names = {metric_name(group, metric): metric for group in corpus.evaluation for metric in metrics}
-    written = output.metric_for_best_model.removeprefix("eval_")  # `accuracy` is LLaMA-Factory's name
-    wanted = f"eval_{TEACHER_FORCED if written == 'accuracy' else written}"
+    written = output.metric_for_best_model.removeprefix("eval_")
+    wanted = f"eval_{written}"
+    if written == "accuracy" and "accuracy" not in metrics:  # LLaMA-Factory's name, unless it is the user's metric
+        wanted = f"eval_{TEACHER_FORCED}"
     if names.get(wanted) == "box_iou" and not any(
         m.boxes for i in corpus.held_out().tolist() for m in corpus.sample(i).media
     ):

@@ -116,8 +116,10 @@ def protect_files(config: RunConfig, family: Family, output: OutputFolder) -> No
         )
     written = _names_written(config, family, output)
     output.refuse_inputs(local_inputs(config), [*written, *(["checkpoint-[0-9]*"] if settings.do_train else [])])
-    replaces_a_trainers = settings.overwrite_output_dir and output.foreign(_OF_A_TRAINER)
-    if not replaces_a_trainers:  # whose files are renamed when their names are needed
+    another_trainers = not all(map(output.once_wrote, files.matching(output.path, _OF_A_TRAINER)))
+    if not (
+        another_trainers and settings.overwrite_output_dir
+    ):  # its files are then renamed when their names are needed
         output.require_free(written)
 
 

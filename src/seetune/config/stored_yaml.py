@@ -7,6 +7,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
+_MISSING_MARK = re.compile(r"\\+\?\?\?")
+"""OmegaConf takes one backslash away from it."""
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -19,7 +21,13 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 def escaped(settings: dict[str, Any]) -> dict[str, Any]:
     """Interpolating the result gives the settings back."""
-    return _each_text(settings, lambda text: _INTERPOLATION.sub(lambda found: found[1] * 2 + "\\${", text))
+
+    def escape(text: str) -> str:
+        if _MISSING_MARK.fullmatch(text):
+            return f"\\{text}"
+        return _INTERPOLATION.sub(lambda found: found[1] * 2 + "\\${", text)
+
+    return _each_text(settings, escape)
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
@@ -29,7 +37,9 @@ def to_yaml(settings: dict[str, Any]) -> str:
 def unescaped(settings: dict[Any, Any]) -> dict[str, Any]:
     """Undoes `escaped`, and leaves every interpolation as the text that it is."""
 
-    def plain(found: re.Match[str]) -> str:
-        return found[1][: len(found[1]) // 2] + "${"
+    def unescape(text: str) -> str:
+        if _MISSING_MARK.fullmatch(text):
+            return text.removeprefix("\\")
+        return _INTERPOLATION.sub(lambda found: found[1][: len(found[1]) // 2] + "${", text)
 
-    return _each_text(settings, lambda text: _INTERPOLATION.sub(plain, text))
+    return _each_text(settings, unescape)

@@ -58,7 +58,7 @@ class OutputFolder:
     def close(self) -> None:
         with suppress(OSError, ResourceError):
             for name in [name for name, digests in self._ledger.items() if GROWING in digests]:
-                self._note({name: [file_digest(self.path / name)]})
+                self._note({name: [file_digest(self.path / name)] if (self.path / name).is_file() else []})
         if self._lock.is_locked:
             with suppress(OSError):
                 (self.path / LOCK).unlink()
@@ -80,10 +80,14 @@ class OutputFolder:
     def foreign(self, patterns: Iterable[str]) -> list[Path]:
         return [path for path in files.matching(self.path, tuple(patterns)) if self.is_foreign(path.name)]
 
+    def once_wrote(self, path: Path) -> bool:
+        return path.name in self._ledger or path.name in read_manifest(self.path)
+
     def require_free(self, patterns: Iterable[str]) -> None:
         for path in self.foreign(patterns):
-            ours_once = path.name in self._ledger or path.name in read_manifest(self.path)
-            whose = "which has changed since seetune wrote it" if ours_once else "which seetune did not write"
+            whose = (
+                "which has changed since seetune wrote it" if self.once_wrote(path) else "which seetune did not write"
+            )
             raise ConfigError(
                 f"{self._key}: {self.path} holds {path.name}, {whose}, and this command would replace it. Move that "
                 f"file away, or choose another {self._key}."

@@ -44,8 +44,9 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
             loaded.check_slots()
         return loaded
     except (OSError, ValueError, ImportError) as error:
+        revision = f" at {settings.model_revision}" if settings.changed("model_revision") else ""
         raise ConfigError(
-            f"model_name_or_path: cannot load '{name}'. Give a model folder or a hub name.\n{error}"
+            f"model_name_or_path: cannot load '{name}'{revision}. Give a model folder or a hub name.\n{error}"
         ) from None
 
 

@@ -1,0 +1,105 @@
+"""An evaluation belongs to its weights and its rows, and rows that were trained on are never called held out."""
+
+import json
+from pathlib import Path
+
+import pytest
+import toys
+from harness import command, json_of
+from toys import chat
+
+import seetune
+
+ROWS = [chat(f"Question {number}", f"Answer {number}") for number in range(30)]
+
+
+@pytest.fixture
+def settings(job):
+    return job(rows=ROWS[:20], num_train_epochs=1, learning_rate=1e-2, max_new_tokens=1)
+
+
+def labels(result):
+    return sorted(answer.label for answer in result.answers)
+
+
+def test_the_rows_that_were_held_out_are_scored_after_the_file_has_changed(settings):
+    trained = seetune.train(settings, val_size=5)
+    first = seetune.eval(trained.output_dir, base=False)
+    toys.write_rows(Path(settings["dataset"]), ROWS[::-1])
+    again = seetune.eval(trained.output_dir, base=False)
+    assert (labels(again), again.trained_on) == (labels(first), 0)
+    assert again.tuned["loss"] == pytest.approx(trained.metrics["eval_loss"], rel=1e-5)
+    assert "On 5 held-out rows" in (trained.output_dir / "report.html").read_text()
+
+    toys.write_rows(
+        Path(settings["dataset"]), [row for row in ROWS if row["messages"][1]["content"] != labels(first)[0]]
+    )
+    assert labels(seetune.eval(trained.output_dir, base=False)) == labels(first)[1:]
+
+
+def test_trained_rows_are_named_in_console_report_and_card(settings, tmp_path):
+    run = seetune.train(settings).output_dir
+    mixed, fresh = (
+        toys.write_rows(tmp_path / "mixed.jsonl", ROWS[17:22]),
+        toys.write_rows(tmp_path / "new.jsonl", ROWS[25:]),
+    )
+    headings = "5 rows, 3 of which the model was trained on", "5 held-out rows"
+    for file, heading in zip((mixed, fresh), headings, strict=True):
+        assert f"On {heading}" in command("eval", run, f"eval_dataset={file}", "--no-base").stdout
+    other_prompt = seetune.eval(run, eval_dataset=settings["dataset"], base=False, default_system="Other.")
+    assert other_prompt.trained_on == 20
+    page, card = (
+        (run / "report.html").read_text(),
+        (seetune.export(run, tmp_path / "out").folder / "README.md").read_text(),
+    )
+    for text in (page, card):
+        assert f"{headings[0]} (mixed.jsonl)" in text
+        assert f"{headings[1]} (new.jsonl)" in text
+    assert ("20 rows" in page, "20 rows" in card) == (True, False)  # the export has not that system prompt
+
+
+def test_rows_of_an_earlier_stage_count_as_trained(settings, tmp_path):
+    first = seetune.train(settings, finetuning_type="full", output_dir=tmp_path / "first").output_dir
+    later = toys.write_rows(tmp_path / "later.jsonl", ROWS[25:])
+    second = seetune.train(settings, model_name_or_path=first, dataset=later).output_dir
+    assert seetune.eval(second, eval_dataset=settings["dataset"], base=False).trained_on == 20
+
+
+def test_nothing_is_called_held_out_for_another_tools_model(settings):
+    result = command(
+        "eval", *(f"{key}={settings[key]}" for key in ("model_name_or_path", "dataset", "max_new_tokens")), "--json"
+    )
+    assert json.loads(result.stdout)["trained_on"] is None
+
+
+def test_one_evaluation_is_kept_for_each_data_set(settings, tmp_path):
+    run = seetune.train(settings, val_size=2).output_dir
+    test = toys.write_rows(tmp_path / "test.jsonl", ROWS[25:])
+    for options in ({}, {"eval_dataset": test}, {"eval_dataset": test, "rows": 3}):
+        seetune.eval(run, base=False, **options)
+    stored = json_of(run, "evaluation.json")
+    assert [(one["data"], len(one["rows"])) for one in (stored, *stored["earlier"])] == [
+        ("test.jsonl", 3),
+        ("val_size of rows.jsonl", 2),
+    ]
+
+
+def test_answers_go_when_a_rollback_changes_the_weights(settings):
+    settings |= {"val_size": 2, "save_strategy": "steps", "save_steps": 1}
+    run = seetune.train(settings).output_dir
+    seetune.eval(run, base=False)
+    seetune.train(settings)
+    assert "<article>" in (run / "report.html").read_text()
+    seetune.train(settings, resume_from_checkpoint=run / "checkpoint-1", learning_rate=1e-3, force_resume=True)
+    assert "<article>" not in (run / "report.html").read_text()
+
+
+def test_the_users_own_metric_picks_the_best_whatever_it_is_called(settings, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "calls = []\ndef accuracy(answer, label):\n    calls.append(1)\n    return 7 - len(calls)\n"
+    )
+    watching = {"val_size": 1, "eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "accuracy"}
+    state = json_of(
+        seetune.train(settings | watching, custom_metric=f"{tmp_path}/own.py:accuracy").output_dir, "trainer_state.json"
+    )
+    assert (state["best_metric"], state["best_global_step"]) == (6, 1)
