@@ -121,8 +121,9 @@ def machine_for(toy, home, seen):
         def start(self, kind, before, ending, force=False, **given):
             now = Step(self.base, self.data, self.rate)
             given = self.settings | given | {"learning_rate": self.rate, "force_resume": force}
-            if before and before[-1] != now and not force:
-                with pytest.raises(seetune.ConfigError, match="other settings"):
+            nothing_on_that_base = len(before) == STEPS and before[-1].base != now.base
+            if (before and before[-1] != now and not force) or nothing_on_that_base:
+                with pytest.raises(seetune.ConfigError, match="other settings|no step is left"):
                     seetune.train(given)
                 seen[f"{kind} refused"] += 1
                 return
@@ -230,10 +231,20 @@ def machine_for(toy, home, seen):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("sequences", [4, pytest.param(30, marks=pytest.mark.full)])
+@pytest.mark.parametrize("sequences", [4, pytest.param(40, marks=pytest.mark.full)])
 def test_any_sequence(checkpoint, tmp_path, sequences):
     seen = Counter()
     machine = machine_for(checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path, seen)
     limits = {"max_examples": sequences, "stateful_step_count": 14, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(machine, settings=settings(phases=[Phase.generate], **limits))
-    print(seen)
+    print(dict(seen))
+    may_be_refused = ("resume", "roll back", "evaluate", "export")
+    everything = {
+        "train",
+        "overwrite",
+        "signal",
+        "error",
+        *may_be_refused,
+        *(f"{kind} refused" for kind in may_be_refused),
+    }
+    assert len(everything & seen.keys()) >= (len(everything) if sequences > 4 else len(everything) / 2)

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. Each folder was written when its format was new, and is never regenerated."""
+"""What earlier releases stored still opens. A format's folders are written by its release, and never again."""
 
 import pickle
 import shutil
@@ -59,7 +59,7 @@ def test_a_run_chats_evaluates_and_exports(stored, version):
     export = seetune.export(run, "export").folder
     assert "## Results on 2" in (export / "README.md").read_text()
     losses = [
-        reference.step_loss(reference.load(*model), reference.processor_of(run), [ROW]).item()
+        reference.step_loss(reference.load(*model), reference.processor_of(export), [ROW]).item()
         for model in ((export,), ("model", run))
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)

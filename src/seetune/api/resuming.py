@@ -11,6 +11,7 @@ from seetune.api.sources import TrainingSources, folders_of
 from seetune.api.starting import Start
 from seetune.config.schema import SECTIONS
 from seetune.core.digests import digest_of
+from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.files import RUN_FILE, read_json
 from seetune.core.findings import counted
@@ -22,7 +23,7 @@ from seetune.training import format1
 from seetune.training.checkpoint import Checkpoint
 from seetune.training.history import choice_of_best, outdate
 from seetune.training.progress import Progress
-from seetune.training.resume import THE_DATA, check_resumable, differences
+from seetune.training.resume import START_AGAIN, THE_DATA, check_resumable, differences
 from seetune.training.schedule import Calendar, Course
 
 MEASURE_KEYS = (
@@ -58,8 +59,13 @@ class Resuming:
             )
             identity = identity | as_asked | {THE_DATA: format1.data_digest(self.corpus, self.corpus.train)}
         changes = differences(checkpoint.identity, identity, "then", "now")
-        changes += sources.changes_since(record) if record else []
-        check_resumable(checkpoint, changes, self.start.config.output, self.report)
+        other_weights = sources.changes_since(record) if record else []
+        check_resumable(checkpoint, changes + other_weights, self.start.config.output, self.report)
+        if other_weights and checkpoint.progress.step >= self.course.plan.total_steps:
+            raise ConfigError(
+                f"force_resume: no step is left after {checkpoint.folder}, so nothing would be trained on the other "
+                f"model. Name an earlier checkpoint, or {START_AGAIN}."
+            )
 
     @property
     def asked(self) -> str:

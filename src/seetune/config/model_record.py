@@ -70,7 +70,7 @@ def read_record(folder: Path) -> ModelRecord | None:
         if path is None and files.MODEL_FILE not in read_manifest(folder):
             return _record_of_format_1(folder)
         return ModelRecord.model_validate(files.read_versioned(path or folder / files.MODEL_FILE))
-    except (ValidationError, TypeError, AttributeError):
+    except (ValidationError, TypeError, AttributeError, KeyError):
         raise ConfigError(
             f"{path or folder / files.MODEL_FILE} is missing or damaged, so nothing says how this model was trained. "
             "Restore it, or name another checkpoint."
@@ -80,21 +80,29 @@ def read_record(folder: Path) -> ModelRecord | None:
 def _record_of_format_1(folder: Path) -> ModelRecord | None:
     """Its settings lie once in the output folder, and are those of the last run that started there."""
     state = files.read_versioned(folder / files.STATE_FILE)
-    home = folder.resolve().parent if state else folder
-    run = files.read_versioned(home / files.RUN_FILE)
-    same_run = not state or run.get("run_id") == state.get("progress", {}).get("run_id")
-    has_config = run and same_run and (home / files.CONFIG_FILE).exists()
-    settings = _settings_of_format_1(home / files.CONFIG_FILE) if has_config else {}
-    settings |= {key: value for key, value in state.get("identity", {}).items() if key in SECTION_OF}
-    if not settings:
+    if not state:
+        return run_of_format_1(folder)
+    record = run_of_format_1(folder.resolve().parent) or ModelRecord(format_version=1, settings={})
+    if record.run.get("run_id") != state["progress"]["run_id"]:
+        record = ModelRecord(format_version=1, settings={}, working_directory=record.working_directory)
+    own = {key: value for key, value in state["identity"].items() if key in SECTION_OF}
+    return _with_settings(record, record.settings | own)
+
+
+def run_of_format_1(output: Path) -> ModelRecord | None:
+    """From the run's own files or, once a later start has replaced those, from the copy that it made."""
+    if copy := files.read_versioned(output / files.FORMAT_1_RUN):
+        return ModelRecord.model_validate(copy)
+    run = files.read_versioned(output / files.RUN_FILE)
+    if run.get("format_version") != 1 or not (output / files.CONFIG_FILE).exists():
         return None
-    return ModelRecord(
-        format_version=1,
-        settings=settings,
-        defaults=[key for key, value in FORMAT_1_DEFAULTS.items() if settings.get(key) == value],
-        working_directory=run.get("working_directory", "."),
-        run=run if same_run else {},
-    )
+    record = ModelRecord(format_version=1, settings={}, working_directory=run.get("working_directory", "."), run=run)
+    return _with_settings(record, _settings_of_format_1(output / files.CONFIG_FILE))
+
+
+def _with_settings(record: ModelRecord, settings: dict[str, Any]) -> ModelRecord:
+    defaults = [key for key, value in FORMAT_1_DEFAULTS.items() if settings.get(key) == value]
+    return record.model_copy(update={"settings": settings, "defaults": defaults})
 
 
 def _settings_of_format_1(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from seetune.config.model_record import read_record
 from seetune.core import files
 from seetune.core.digests import digest_of, remembered_digests
 from seetune.core.findings import counted
@@ -54,8 +55,7 @@ def heading(evaluation: Evaluation) -> str:
 
 def _stamp_of_format_1(folder: Path) -> list[Any] | None:
     """The run's id and the last step."""
-    if files.read_versioned(folder / files.MODEL_FILE).get("format_version", 1) > 1:
+    record = read_record(folder)
+    if record and record.format_version > 1:
         return None
-    state = files.read_json(folder / files.STATE_FILE).get("progress")
-    run = state or files.read_json(folder / files.MODEL_FILE).get("run") or files.read_json(folder / files.RUN_FILE)
-    return [run.get("run_id"), files.read_json(folder / files.TRAINER_STATE).get("global_step")]
+    return [record and record.run.get("run_id"), files.read_json(folder / files.TRAINER_STATE).get("global_step")]

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from seetune.config.model_record import read_record
+from seetune.config.model_record import run_of_format_1
 from seetune.config.schema import RunConfig
 from seetune.config.stored_yaml import to_yaml
 from seetune.core import VERSION, files
@@ -39,7 +39,7 @@ def announce(
     run["ranks"] = ranks.gather({"rank": ranks.rank, "host": socket.gethostname(), "pid": os.getpid()})
 
     def write() -> None:
-        _migrate_result(output)
+        _keep_format_1(output)
         if output.is_foreign(files.CONFIG_FILE):  # people edit it and run it
             report(Note(f"{output.path / files.CONFIG_FILE} has been edited, so it is left as it is."))
         else:
@@ -51,11 +51,10 @@ def announce(
     return [rank for rank in range(ranks.count) if sees[rank]]
 
 
-def _migrate_result(output: OutputFolder) -> None:
-    """A result of format 1 gets a record of its own, since the files that describe it are about to be replaced."""
-    of_format_1 = files.read_versioned(output.path / files.RUN_FILE).get("format_version") == 1
-    if of_format_1 and files.matching(output.path, files.WEIGHT_FILES) and (record := read_record(output.path)):
-        output.write_json(files.MODEL_FILE, record.model_dump(mode="json"))
+def _keep_format_1(output: OutputFolder) -> None:
+    """Its result and its checkpoints have no records of their own, and the folder's are about to be replaced."""
+    if record := run_of_format_1(output.path):
+        output.write_json(files.FORMAT_1_RUN, record.model_dump(mode="json"))
 
 
 def mark_finished(output: OutputFolder, step: int, asked: str) -> None:

@@ -62,10 +62,11 @@ class Saver:
     def final(self) -> None:
         """The last weights or, with `load_best_model_at_end`, those of the best checkpoint."""
         from_best = self.settings.load_best_model_at_end and self.progress.best_step is not None
-        weights = None if from_best else self._weights()
+        has_trained = self.resumed is None or self.progress.step > self.resumed.progress.step
+        weights = self._weights() if has_trained and not from_best else None
         self.store.report(Working("saving", self.progress.step, slow=True))
         with self._staging() as staging:
-            self.store.ranks.leader_only(lambda: self._complete_final(staging, weights))
+            self.store.ranks.leader_only(lambda: self._complete_final(staging, weights, from_best))
 
     def earlier_checkpoints(self) -> list[Checkpoint]:
         """Those on the way to the present weights, by step. A branch has some in the folder that it came from."""
@@ -155,15 +156,17 @@ class Saver:
             with files.writing(checkpoint.folder):
                 remove_listed_files(checkpoint.folder)
 
-    def _complete_final(self, staging: Path, weights: dict[str, Tensor] | None) -> None:
+    def _complete_final(self, staging: Path, weights: dict[str, Tensor] | None, from_best: bool) -> None:
+        """Without `weights` it is a copy of a checkpoint, with the settings that this was trained with."""
         with files.writing(self.output.path):
             if weights is None:
-                best = self.best_checkpoint()
-                self._write_records(staging, best.progress.step)  # a checkpoint of format 1 has none of its own
-                for name in read_manifest(best.folder).keys() - {files.TRAINER_STATE, files.STATE_FILE}:
+                source = self.best_checkpoint() if from_best else self.resumed
+                assert source is not None
+                self._write_records(staging, source.progress.step)  # a checkpoint of format 1 has none of its own
+                for name in read_manifest(source.folder).keys() - {files.TRAINER_STATE, files.STATE_FILE}:
                     if not name.startswith(f"{STATE_FOLDER}/"):
                         (staging / name).parent.mkdir(exist_ok=True)
-                        shutil.copyfile(best.folder / name, staging / name)
+                        shutil.copyfile(source.folder / name, staging / name)
             else:
                 self.tuned.save(staging, weights)
                 self._write_records(staging, self.progress.step)
