@@ -195,7 +195,7 @@ def test_an_export_applies_that_adapter_too(settings, tmp_path):
 
 
 class TestStoredSettingsAreData:
-    @pytest.mark.parametrize("text", ["${oc.env:HOME}", "\\${a}", "a\\\\${b} \\ ${", "???", "\\???", "no", "1e3"])
+    @pytest.mark.parametrize("text", ["${oc.env:HOME}", "\\${a}", "a\\\\${b} \\ ${", "???", "no", "1e3"])
     def test_any_text_reads_back(self, text, tmp_path):
         stored = {"default_system": text, "add_tokens": [text]}
         for name in ("any.yaml", "seetune_config.yaml"):

@@ -230,21 +230,22 @@ def machine_for(toy, home, seen):
     return Folder
 
 
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("sequences", [4, pytest.param(40, marks=pytest.mark.full)])
-def test_any_sequence(checkpoint, tmp_path, sequences):
+def run_sequences(count, toy, home):
+    """Returns how often each kind of step came up."""
     seen = Counter()
-    machine = machine_for(checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path, seen)
-    limits = {"max_examples": sequences, "stateful_step_count": 14, "suppress_health_check": list(HealthCheck)}
-    run_state_machine_as_test(machine, settings=settings(phases=[Phase.generate], **limits))
+    limits = {"max_examples": count, "stateful_step_count": 14, "suppress_health_check": list(HealthCheck)}
+    run_state_machine_as_test(machine_for(toy, home, seen), settings=settings(phases=[Phase.generate], **limits))
+    return seen
+
+
+def test_a_few_sequences(checkpoint, tmp_path):
+    assert run_sequences(5, checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path)["train"] >= 5
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_many_sequences(checkpoint, tmp_path):
+    seen = run_sequences(40, checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path)
     print(dict(seen))
     may_be_refused = ("resume", "roll back", "evaluate", "export")
-    everything = {
-        "train",
-        "overwrite",
-        "signal",
-        "error",
-        *may_be_refused,
-        *(f"{kind} refused" for kind in may_be_refused),
-    }
-    assert len(everything & seen.keys()) >= (len(everything) if sequences > 4 else len(everything) / 2)
+    assert seen.keys() >= {"overwrite", "signal", "error", *may_be_refused, *(f"{k} refused" for k in may_be_refused)}

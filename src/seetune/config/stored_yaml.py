@@ -7,8 +7,6 @@ from typing import Any
 from omegaconf import OmegaConf
 
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
-_MISSING_MARK = re.compile(r"\\+\?\?\?")
-"""OmegaConf takes one backslash away from it."""
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -21,13 +19,7 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 def escaped(settings: dict[str, Any]) -> dict[str, Any]:
     """Interpolating the result gives the settings back."""
-
-    def escape(text: str) -> str:
-        if _MISSING_MARK.fullmatch(text):
-            return f"\\{text}"
-        return _INTERPOLATION.sub(lambda found: found[1] * 2 + "\\${", text)
-
-    return _each_text(settings, escape)
+    return _each_text(settings, lambda text: _INTERPOLATION.sub(lambda found: found[1] * 2 + "\\${", text))
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
@@ -38,8 +30,6 @@ def unescaped(settings: dict[Any, Any]) -> dict[str, Any]:
     """Undoes `escaped`, and leaves every interpolation as the text that it is."""
 
     def unescape(text: str) -> str:
-        if _MISSING_MARK.fullmatch(text):
-            return text.removeprefix("\\")
         return _INTERPOLATION.sub(lambda found: found[1][: len(found[1]) // 2] + "${", text)
 
     return _each_text(settings, unescape)

@@ -49,7 +49,7 @@ def run_settings(folder: Path) -> dict[str, Any]:
 
 def history(folder: Path) -> list[dict[str, Any]]:
     """From the log, which is written at each step. A checkpoint has none, but has the history up to itself."""
-    if not (folder / files.LOG_FILE).exists():
+    if not (folder / files.LOG_FILE).is_file():
         return files.read_json(folder / files.TRAINER_STATE).get("log_history", [])
     entries = []
     for line in (folder / files.LOG_FILE).read_bytes().splitlines():
