@@ -80,6 +80,21 @@ def test_a_signal_to_the_launcher_reaches_its_ranks(job, tmp_path, number):
     assert len(list(Path(settings["output_dir"]).glob("checkpoint-*"))) == (number == signal.SIGINT)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("elastic", [False, True])
+def test_the_launcher_passes_on_a_schedulers_signal_but_not_one_that_it_ignores(job, tmp_path, elastic):
+    settings = job(**ENDLESS)
+    variables = {"RDZV_ID": "test", "MASTER_PORT": str(free_port())} if elastic else {"FORCE_TORCHRUN": "1"}
+    with running(["nohup", *SEETUNE, *flags(settings)], tmp_path / "log", **variables) as launcher:
+        training_pids(output := settings["output_dir"])
+        launcher.send_signal(signal.SIGHUP)
+        steps = len(log_of(output))
+        eventually(lambda: launcher.poll() is not None or len(log_of(output)) > steps + 5)
+        launcher.send_signal(signal.SIGUSR1)
+        assert launcher.wait(60) == 128 + signal.SIGUSR1, (tmp_path / "log").read_text()
+    assert len(list(Path(output).glob("checkpoint-*"))) == 1
+
+
 def test_under_torchrun(job):
     settings = job(max_steps=2, zero_stage=3)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}", *SEETUNE[1:]]
@@ -138,11 +153,17 @@ def two_nodes():
         yield first, second
 
 
+def with_hosts(file):
+    return ["unshare", "-m", "sh", "-ec", f'mount --bind {file} /etc/hosts; exec "$@"', "sh"]
+
+
 def test_two_nodes_find_their_interface_for_gloo(two_nodes, tmp_path):
-    """Node 0 knows itself by loopback, as a Debian host does by its own name."""
+    """Node 0 knows its name as loopback, as a Debian host does."""
+    (hosts := tmp_path / "hosts").write_text("127.0.1.1 node0\n")
+    two_nodes = [*two_nodes[0], *with_hosts(hosts)], two_nodes[1]
     with ExitStack() as stack:
         doctors = []
-        for number, (node, master) in enumerate(zip(two_nodes, ("127.0.1.1", "10.0.0.1"), strict=True)):
+        for number, (node, master) in enumerate(zip(two_nodes, ("node0", "10.0.0.1"), strict=True)):
             variables = {"NNODES": "2", "NODE_RANK": str(number), "MASTER_ADDR": master, "MASTER_PORT": "29500"}
             variables |= {"CUDA_VISIBLE_DEVICES": ""}
             arguments = [*node, *SEETUNE[:-1], "doctor", "--timeout=60"]

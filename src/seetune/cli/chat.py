@@ -1,5 +1,6 @@
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -7,8 +8,8 @@ import typer
 from seetune.api.chat import Chat
 from seetune.cli.arguments import Run
 from seetune.core.errors import DataError
+from seetune.core.terminal import say
 from seetune.dialects.arguments import split_arguments
-from seetune.reporting.console import printable
 
 HELP = "/image PATH and /video PATH attach to the next question. `clear` forgets the conversation, and `exit` ends it."
 
@@ -28,7 +29,7 @@ def command(
     if prompt is not None:
         _answer(chat, prompt, attached)
         return
-    print(HELP, file=sys.stderr)
+    say(HELP, stderr=True)
     with suppress(EOFError):
         while (line := _next_line()).lstrip("/").lower() not in ("exit", "quit"):
             word, _, path = line.partition(" ")
@@ -50,11 +51,8 @@ def _next_line() -> str:
 
 
 def _answer(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
-    def show(text: str) -> None:
-        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
-
-    chat.ask(prompt, image=attached["image"], video=attached["video"], on_text=show)
-    print()
+    chat.ask(prompt, image=attached["image"], video=attached["video"], on_text=partial(say, end=""))
+    say()
 
 
 def _answer_or_explain(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
@@ -64,4 +62,4 @@ def _answer_or_explain(chat: Chat, prompt: str, attached: dict[str, list[str]]) 
     except (DataError, KeyboardInterrupt) as error:
         if not sys.stdin.isatty():
             raise
-        print(f"error: {error}" if str(error) else "", file=sys.stderr)
+        say(f"error: {error}" if str(error) else "", stderr=True)

@@ -9,6 +9,7 @@ from seetune.api.check import CheckResult, check
 from seetune.cli.arguments import Settings
 from seetune.core.errors import DataError
 from seetune.core.findings import describe
+from seetune.core.terminal import say
 from seetune.dialects.arguments import split_arguments
 from seetune.reporting.console import accounts_table, plain_console
 
@@ -28,7 +29,7 @@ def command(
     file, overrides = split_arguments(settings or [], options=("quick",))
     result = check(file, quick=quick, **overrides)
     if as_json:
-        print(json.dumps(result, default=vars))
+        say(json.dumps(result, default=vars))
     elif result.datasets:
         _print(result)
     if result.refusal:

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from seetune.api.demo import demo
+from seetune.core.terminal import say
 
 
 def command(
@@ -11,7 +12,7 @@ def command(
 ) -> None:
     """Teach a real model handwritten digits, on whatever device there is."""
     result = demo(output_dir)
-    print(
+    say(
         f"Accuracy on {result.test_rows} held-out digits: {result.accuracy_before:.0%} before, "
         f"{result.accuracy_after:.0%} after.\n"
         "The digits are E. Alpaydin's and C. Kaynak's (UCI Machine Learning Repository, CC BY 4.0).\n"

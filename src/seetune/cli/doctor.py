@@ -8,6 +8,7 @@ from rich.text import Text
 from seetune.api.doctor import DoctorResult, doctor
 from seetune.core.errors import ConfigError, RankError
 from seetune.core.processes import prints_results
+from seetune.core.terminal import say
 from seetune.reporting.console import plain_console
 
 STYLES = {"ok": "green", "warning": "bold yellow", "error": "bold red"}
@@ -23,7 +24,7 @@ def command(
     """
     result = doctor(timeout)
     if prints_results():
-        print(json.dumps(result, default=vars)) if as_json else _print(result)
+        say(json.dumps(result, default=vars)) if as_json else _print(result)
     if errors := [finding for finding in result.findings if finding.status == "error"]:
         raise (ConfigError if errors[0].name == "GPU" else RankError)(errors[0].detail)
 

@@ -9,6 +9,7 @@ from seetune.api.estimate import EstimateResult, estimate
 from seetune.cli.arguments import Settings
 from seetune.config.stored_yaml import to_yaml
 from seetune.core.findings import counted, gigabytes
+from seetune.core.terminal import say
 from seetune.dialects.arguments import split_arguments
 from seetune.reporting.console import plain_console
 
@@ -22,7 +23,7 @@ def command(
     """Say how much memory a run needs per device, and what to change if it does not fit."""
     file, overrides = split_arguments(settings or [], options=("gpus", "gpu_memory"))
     result = estimate(file, gpus=gpus, gpu_memory=gpu_memory, **overrides)
-    print(json.dumps(result, default=vars)) if as_json else _print(result)
+    say(json.dumps(result, default=vars)) if as_json else _print(result)
 
 
 def _print(result: EstimateResult) -> None:

@@ -6,6 +6,7 @@ import typer
 from seetune.api.export import export
 from seetune.cli.arguments import Run
 from seetune.core.processes import is_leader
+from seetune.core.terminal import say
 from seetune.dialects.arguments import split_arguments
 
 
@@ -16,7 +17,7 @@ def command(
     source, overrides = split_arguments(run or [], options=("to",))
     if is_leader():
         result = export(source, to, **overrides)
-        print(
+        say(
             f"Exported to {result.folder}, in {result.dtype}. Logits differ by {result.merge_error:.0e} after merging, "
             f"and by {result.reload_error:.0e} after reloading."
         )

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from seetune.cli import chat, check, demo, doctor, estimate, eval, export, repor
 from seetune.core import VERSION
 from seetune.core.errors import ConfigError, SeetuneError
 from seetune.core.processes import is_rank
+from seetune.core.terminal import Outlet, fill_closed_streams, harmless_output, say
 from seetune.reporting.console import plain_console
 
 TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -34,16 +36,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("train", context_settings=TAKES_SETTINGS)(train.command)
+# A command whose result is on disk must not fail for what it prints.
+app.command("train", context_settings=TAKES_SETTINGS)(harmless_output()(train.command))
 app.command("check", context_settings=TAKES_SETTINGS)(check.command)
 app.command("show", context_settings=TAKES_SETTINGS)(show.command)
 app.command("estimate", context_settings=TAKES_SETTINGS)(estimate.command)
 app.command("doctor")(doctor.command)
-app.command("eval", context_settings=TAKES_SETTINGS)(eval.command)
+app.command("eval", context_settings=TAKES_SETTINGS)(harmless_output()(eval.command))
 app.command("chat", context_settings=TAKES_SETTINGS)(chat.command)
-app.command("export", context_settings=TAKES_SETTINGS)(export.command)
-app.command("report")(report.command)
-app.command("demo")(demo.command)
+app.command("export", context_settings=TAKES_SETTINGS)(harmless_output()(export.command))
+app.command("report")(harmless_output()(report.command))
+app.command("demo")(harmless_output()(demo.command))
 app.command("schema")(schema.command)
 
 
@@ -57,7 +60,7 @@ for foreign in INSTEAD_OF:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"seetune {VERSION}")
+        say(f"seetune {VERSION}")
         raise typer.Exit
 
 
@@ -70,6 +73,9 @@ def _options(
 
 def main() -> None:
     gc.set_threshold(YOUNG_OBJECTS)
+    fill_closed_streams()
+    sys.stdout, sys.stderr = Outlet(sys.stdout, needed=True), Outlet(sys.stderr)
+    sys.excepthook = lambda *error: say("".join(traceback.format_exception(*error)), stderr=True, end="")
     try:
         app(prog_name="seetune")
     except SeetuneError as error:
@@ -85,6 +91,6 @@ def main() -> None:
 
 def _leave(exit_code: int) -> None:
     """At once: a normal exit would wait for a stuck decoder thread or on the teardown of a process group."""
-    sys.stdout.flush()
+    Outlet(sys.stdout).flush()
     sys.stderr.flush()
     os._exit(exit_code)

@@ -5,6 +5,7 @@ import typer
 
 from seetune.api.report import report
 from seetune.core.processes import is_leader
+from seetune.core.terminal import say
 
 
 def command(
@@ -13,4 +14,4 @@ def command(
 ) -> None:
     """Write one HTML page about a run, finished or not."""
     if is_leader():
-        print(report(run, to))
+        say(str(report(run, to)))

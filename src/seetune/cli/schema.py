@@ -1,8 +1,9 @@
 import json
 
+from seetune.core.terminal import say
 from seetune.dialects.json_schema import json_schema
 
 
 def command() -> None:
     """Print a JSON Schema of config files, for an editor to complete and check keys with."""
-    print(json.dumps(json_schema(), indent=2))
+    say(json.dumps(json_schema(), indent=2))

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.text import Text
 
 from seetune.api.show import ShownRow, show
 from seetune.cli.arguments import Settings
 from seetune.core.errors import ConfigError
+from seetune.core.terminal import say
 from seetune.dialects.arguments import split_arguments
-from seetune.reporting.console import printable
+from seetune.reporting.console import plain_console
 
 _SLOT_RUN = re.compile(r"(<[^<>\s]+>)\1{2,}")
 
@@ -28,10 +28,11 @@ def command(
     if every and row is not None:
         raise ConfigError("--row and --all exclude each other.")
     file, overrides = split_arguments(settings or [], options=("row", "first_only", "pictures"))
-    console = Console(highlight=False, soft_wrap=True)
+    console = plain_console(stderr=False)
+    console.soft_wrap = True
     for shown in show(file, row=row, first_only=not every and row is None, pictures=pictures, **overrides):
         if as_json:
-            print(json.dumps(asdict(shown, dict_factory=lambda fields: {k: v for k, v in fields if k != "spans"})))
+            say(json.dumps(asdict(shown, dict_factory=lambda fields: {k: v for k, v in fields if k != "spans"})))
         elif shown.rejected:
             console.print(_marked(shown, ", chosen"), _marked(shown.rejected, ", rejected"), sep="\n")
         else:
@@ -44,6 +45,5 @@ def _marked(shown: ShownRow, side: str = "") -> Text:
     text.append(f"{shown.file} row {shown.row}{side}: {len(shown.labels)} tokens, {learned} learned, in ⟦ ⟧\n", "bold")
     for span, is_learned in shown.spans:
         span = _SLOT_RUN.sub(lambda run: f"{run[1]} x{len(run[0]) // len(run[1])} ", span)
-        span = printable(span)
         text.append(f"⟦{span}⟧" if is_learned else span, "bold green" if is_learned else None)
     return text.append("".join(f"\nsaved {picture}" for picture in shown.pictures) + "\n", "dim")

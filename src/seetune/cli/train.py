@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 from seetune.api.train import train
 from seetune.cli.arguments import Settings
 from seetune.core.processes import prints_results
+from seetune.core.terminal import say
 from seetune.dialects.arguments import split_arguments
 
 
@@ -17,4 +18,4 @@ def command(settings: Settings = None) -> None:
     with redirect_stdout(sys.stderr):  # trackers print there, and it is for the result alone
         result = train(file, **overrides)
     if prints_results():
-        print(json.dumps(result.metrics))
+        say(json.dumps(result.metrics))

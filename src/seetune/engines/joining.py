@@ -19,20 +19,31 @@ from seetune.core.device import collective_backend, is_gpu, open_device
 from seetune.core.errors import RankError, SeetuneError
 from seetune.core.events import Reporter
 from seetune.core.processes import VERDICT_FOLDER, die_with_parent, is_rank
+from seetune.core.terminal import harmless_output, say
 from seetune.engines.board import Board, LocalStore, Verdict
 from seetune.engines.judge import START_GRACE
-from seetune.engines.network import choose_gloo_interface
+from seetune.engines.network import choose_gloo_interface, listen, master_address
 from seetune.engines.ranks import ProcessRanks
 from seetune.engines.watchdog import Watchdog, briefly
 
 NEVER = timedelta(days=7)
 """The watchdog keeps the deadlines. A group's own would blame the rank that waits."""
 
+_servers: dict[tuple[str, int], Any] = {}
+"""Those of a rank 0. The process group needs its store until the process ends."""
 
-def connect(host: str, port: int, patience: float, hosting: bool = False) -> Any:
+
+def host_store(host: str, port: int) -> Any:
+    """The server of the run's store, which lasts as long as this object. Port 0 takes any free one."""
+    listener = listen(host, port)
+    address, port = listener.getsockname()[:2]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def connect(host: str, port: int, patience: float) -> Any:
     """The run's store. Each thread that uses it needs a connection of its own."""
     deadline = time.monotonic() + patience
-    while not hosting:
+    while True:
         try:
             socket.create_connection((host, port), timeout=2).close()
             break
@@ -43,7 +54,7 @@ def connect(host: str, port: int, patience: float, hosting: bool = False) -> Any
                     "and check MASTER_ADDR, MASTER_PORT and the firewall."
                 ) from None
             time.sleep(0.2)
-    store = dist.TCPStore(host, port, is_master=hosting, timeout=NEVER, wait_for_workers=False)
+    store = dist.TCPStore(host, port, timeout=NEVER, wait_for_workers=False)
     # torchrun keeps its store when it restarts the ranks.
     return dist.PrefixStore(f"seetune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
@@ -51,7 +62,7 @@ def connect(host: str, port: int, patience: float, hosting: bool = False) -> Any
 @contextmanager
 def join(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
     """Yields the ranks, and the watchdog, which must hear all events."""
-    with _among_others(hardware) if is_rank() else _alone(hardware) as joined:
+    with harmless_output(), _among_others(hardware) if is_rank() else _alone(hardware) as joined:
         yield joined
 
 
@@ -90,10 +101,15 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Re
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if VERDICT_FOLDER in os.environ:
         die_with_parent()
-    hosting = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosting = False
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        host = master_address(host, several_nodes=os.environ.get("LOCAL_WORLD_SIZE") != str(count))
+        hosting = rank == 0
+    if hosting and (host, port) not in _servers:
+        _servers[host, port] = host_store(host, port)
     patience = hardware.stall_timeout + START_GRACE
     try:
-        store = connect(host, port, patience, hosting)
+        store = connect(host, port, patience)
     except RankError as error:
         raise _handed_over(Verdict(str(error)), speak=True) from None
     board = Board(connect(host, port, patience))
@@ -138,5 +154,5 @@ def _handed_over(verdict: Verdict, speak: bool) -> SeetuneError:
 def _exit(verdict: Verdict, speak: bool) -> None:
     """The main thread may be stuck for good, so nothing is unwound."""
     if not _handed_over(verdict, speak).shown_elsewhere:
-        print(f"\nerror: {verdict.message}", file=sys.stderr, flush=True)
+        say(f"\nerror: {verdict.message}", stderr=True)
     os._exit(verdict.exit_code)

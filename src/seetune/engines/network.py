@@ -1,11 +1,15 @@
-"""The network interface for gloo. By itself gloo takes the address of the host's name, which is often loopback."""
+"""Where the ranks listen. By itself, the store takes every address, and gloo that of the host's name."""
 
+import errno
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 from typing import Any
 
 import psutil
+
+from seetune.core.errors import ConfigError
 
 
 def choose_gloo_interface(store: Any, master: str, rank: int, count: int) -> None:
@@ -52,3 +56,50 @@ def _address_towards(host: str) -> str:
 
 def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def master_address(host: str, several_nodes: bool) -> str:
+    """Debian gives a host's own name a loopback address. The other nodes know it by the one on its interface."""
+    if not several_nodes or host == "localhost" or not _names_only_loopback(host):
+        return host
+    outward = {name: own for name, own in _addresses_by_interface().items() if not any(map(_is_loopback, own))}
+    named = f"={chosen}" if (chosen := os.environ.get("GLOO_SOCKET_IFNAME")) else os.environ.get("NCCL_SOCKET_IFNAME")
+    interfaces = named_for_nccl(named or "", list(outward)) or list(outward)
+    addresses = [address for name in interfaces for address in outward[name]]
+    addresses = [address for address in addresses if ":" not in address] or addresses
+    if len(addresses) > 1:
+        raise ConfigError(
+            f"MASTER_ADDR is {host}, which on this node means loopback, where no other node can reach it. Set it to "
+            f"the address that they reach: {' or '.join(addresses)}."
+        )
+    return addresses[0] if addresses else host
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """On that address alone, because ranks trust whoever connects. Of a name's addresses, IPv4 comes first."""
+    try:
+        places = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"MASTER_ADDR is {host}, which has no address: {error}. Correct it.") from None
+    places.sort(key=lambda one: (_is_loopback(str(one[4][0])), one[0] != socket.AF_INET))
+    for family, _, _, _, place in places:
+        try:
+            return socket.create_server(place, family=family, backlog=4096)
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise ConfigError(f"MASTER_PORT {port} cannot be used: {error.strerror}. Choose another.") from None
+    raise ConfigError(
+        f"MASTER_ADDR is {host}, which is not an address of node 0, so it cannot listen there. Behind NAT or a "
+        "Kubernetes service, set MASTER_ADDR on node 0 alone to its own address, the one that is forwarded to."
+    )
+
+
+def _names_only_loopback(host: str) -> bool:
+    """An address that is written in numbers means just that."""
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    try:
+        return all(_is_loopback(str(place[0])) for *_, place in socket.getaddrinfo(host, 1))
+    except (OSError, UnicodeError):  # whoever listens or connects will say so
+        return False

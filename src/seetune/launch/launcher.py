@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,13 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from seetune.config.stored_yaml import to_yaml
-from seetune.core.errors import ConfigError
 from seetune.core.processes import STOP_SIGNALS, VERDICT_FOLDER, child_environment, python_command, usable_cores
+from seetune.core.terminal import harmless_output, say
 from seetune.engines.board import Board, Verdict
-from seetune.engines.joining import connect
+from seetune.engines.joining import connect, host_store
+from seetune.engines.network import master_address
 from seetune.engines.watchdog import briefly
 from seetune.launch.layout import NodeLayout, number
 
@@ -27,6 +25,7 @@ LINGER = 2.0
 """After a failure, the seconds that the other ranks and nodes get to read the verdict."""
 
 
+@harmless_output()
 def launch(command: list[str], settings: dict[str, Any], layout: NodeLayout) -> None:
     """The settings follow `command` as a file. Raises the run's own error once all ranks are gone, so it comes last."""
     while True:
@@ -38,7 +37,7 @@ def launch(command: list[str], settings: dict[str, Any], layout: NodeLayout) -> 
             return
         if verdict.retry_with is None:
             raise verdict.error()
-        print(f"note: {verdict.message} All ranks start again with that.", file=sys.stderr, flush=True)
+        say(f"note: {verdict.message} All ranks start again with that.", stderr=True)
         settings = settings | verdict.retry_with
 
 
@@ -53,8 +52,9 @@ def run_ranks(arguments: list[str], layout: NodeLayout, variables: dict[str, str
 
 def _run_fixed(command: list[str], environment: dict[str, str], layout: NodeLayout, folder: Path) -> Verdict | None:
     # The store lives here, not in rank 0, so that it still answers when rank 0 is the one that hangs.
-    store = _host_store(layout) if layout.node == 0 else None
-    host, port = layout.host if layout.nodes > 1 else "127.0.0.1", store.port if store else layout.port
+    host = master_address(layout.host, several_nodes=True) if layout.nodes > 1 else "127.0.0.1"
+    store = host_store(host, layout.port) if layout.node == 0 else None
+    host, port = (store.host, store.port) if store else (host, layout.port)
     shared = environment | {
         "MASTER_ADDR": host,
         "MASTER_PORT": str(port),
@@ -95,20 +95,11 @@ def _run_elastic(command: list[str], environment: dict[str, str], layout: NodeLa
         f"--signals-to-handle={','.join(kind.name for kind in STOP_SIGNALS)}",
         "--no-python",  # the command names it, with its options
     ]
-    with _children([*torchrun, *command], [environment]) as ((child,), _):
+    # A line left in torchrun's buffer by a dead pipe would change its exit code.
+    with _children([*torchrun, *command], [environment | {"PYTHONUNBUFFERED": "1"}]) as ((child,), _):
         if child.wait() == 0:
             return None
     return _written_verdict(folder) or Verdict("A rank died; torchrun's report above names it.")
-
-
-def _host_store(layout: NodeLayout) -> Any:
-    try:
-        # With one node, nothing outside this machine has any business here.
-        listener = socket.create_server(("127.0.0.1" if layout.nodes == 1 else "", layout.port), backlog=4096)
-    except OSError as error:
-        raise ConfigError(f"MASTER_PORT {layout.port} cannot be used: {error.strerror}. Choose another.") from None
-    port = listener.getsockname()[1]
-    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _written_verdict(folder: Path) -> Verdict | None:
@@ -146,10 +137,12 @@ def _children(
     # What is ignored, as under nohup, stays so, in the children too. A handler set outside Python cannot be restored.
     heeded = [kind for kind in kinds if signal.getsignal(kind) not in (signal.SIG_IGN, None)]
     previous = {kind: signal.signal(kind, forward) for kind in heeded}
+    # If Python started without standard error, its number may be some file's by now.
+    output = 2 if sys.__stderr__ else subprocess.DEVNULL
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
     try:
         for environment in environments:
-            options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": 2, "start_new_session": True}
-            children.append(subprocess.Popen(command, env=environment, **options))
+            children.append(subprocess.Popen(command, env=environment, start_new_session=True, **streams))
         yield children, forwarded
     finally:
         for child in children:

@@ -1,7 +1,6 @@
 """The run on standard error: the plan, one progress bar, and notes. Redirected, it is plain lines."""
 
 import math
-import re
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -9,15 +8,17 @@ from datetime import timedelta
 from typing import Any
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
+from rich.segment import Segment
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
 from seetune.core.events import DataCounted, Event, Finished, Logged, Note, Planned, StepDone, Working
 from seetune.core.findings import Account, counted
+from seetune.core.terminal import outlet, printable
 
 SPEED_WINDOW = 20
 """The steps that speed and time left are averaged over."""
@@ -26,17 +27,23 @@ QUIET_SECONDS = 30
 LONG_TASK = 5000
 
 
+class _PlainConsole(Console):
+    """The only control characters that it prints are its own."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)  # before a table measures it
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+
 def plain_console(stderr: bool = True) -> Console:
     """No markup, so that users' text stays text."""
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _PlainConsole(file=outlet(stderr), markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
     return console
-
-
-def printable(text: str) -> str:
-    """Control characters are spelled out, so that text cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
 
 
 class ConsoleReporter:
