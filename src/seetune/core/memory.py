@@ -1,11 +1,19 @@
 """An error that says what to change when memory runs out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 
+from seetune.core.conversation import Origin
 from seetune.core.errors import ResourceError
+from seetune.core.events import name_rows
+
+
+def _is_shortage(error: Exception) -> bool:
+    """The texts are those of torch's allocators for host memory, ordinary and pinned."""
+    said = any(words in str(error) for words in ("can't allocate memory", "CUDA error: out of memory"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @contextmanager
@@ -13,6 +21,24 @@ def out_of_memory_explained(phase: str, rank: int, fix: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not _is_shortage(error):
             raise
         raise ResourceError(f"rank {rank} ran out of memory while {phase}. {fix}") from None
+
+
+@contextmanager
+def host_memory_explained(phase: str, rows: Iterable[Origin] = ()) -> Iterator[None]:
+    """An outer one adds its rows to what an inner one has said."""
+    rows = tuple(rows)
+    place = f"{name_rows(rows)}: " if rows else ""
+    try:
+        yield
+    except ResourceError as error:
+        raise ResourceError(f"{place}{error}") from None
+    except (RuntimeError, MemoryError) as error:
+        if not _is_shortage(error):
+            raise
+        raise ResourceError(
+            f"{place}Host memory ran out while {phase}. Scale the media down, or lower dataloader_num_workers, "
+            "image_max_pixels or pack_tokens."
+        ) from None

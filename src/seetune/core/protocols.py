@@ -80,6 +80,12 @@ class Family(Protocol):
 
     def pixels(self, media: Media, frames: Sequence[Image]) -> Tensor: ...
 
+    def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
+        """The first half of `pixels`: the form in which media wait for their pack, best as bytes."""
+
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        """The second half."""
+
     def stand_in(self) -> tuple[Media, Tensor]:
         """The smallest input that the tower accepts. It is not all zeros."""
 

@@ -1,7 +1,9 @@
 """Samples and their pixels to one packed `Batch`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,12 +13,15 @@ from torch import Tensor
 
 from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Origin
+from seetune.core.memory import host_memory_explained
 from seetune.core.protocols import Family
 from seetune.core.sample import Media, Sample
 from seetune.data.images import decode_image, fitted, on_canvas
 from seetune.data.media_files import named_by_url, require_unchanged
 from seetune.data.sharing import place_tokens
 from seetune.data.video import decode_video
+
+T = TypeVar("T")
 
 
 def decode(media: Media, timeout: float) -> list[Image]:
@@ -27,18 +32,20 @@ def decode(media: Media, timeout: float) -> list[Image]:
 
 def _decode(media: Media, timeout: float) -> list[Image]:
     source = media.source
-    if source.times:
-        frames = decode_video(source.files[0], source.times, media.canvas, media.size, timeout)
-    elif source.kind == "video":
-        frames = [fitted(decode_image(file), media.canvas, media.size) for file in source.files]
-    else:
-        frames = [on_canvas(decode_image(source.files[0]), media.canvas)]
+    with host_memory_explained(f"decoding {source.files[0]}"):
+        if source.times:
+            frames = decode_video(source.files[0], source.times, media.canvas, media.size, timeout)
+        elif source.kind == "video":
+            frames = [fitted(decode_image(file), media.canvas, media.size) for file in source.files]
+        else:
+            frames = [on_canvas(decode_image(source.files[0]), media.canvas, media.size)]
     require_unchanged(source)
     return frames
 
 
 def load_pixels(sample: Sample, family: Family, timeout: float) -> list[Tensor]:
-    return [family.pixels(media, decode(media, timeout)) for media in sample.media]
+    with host_memory_explained("resizing its media", [sample.origin]):
+        return [family.pixels(media, decode(media, timeout)) for media in sample.media]
 
 
 def blank_pixels(media: Media, family: Family) -> Tensor:
@@ -50,6 +57,17 @@ def collate(samples: Sequence[Sample], pixels: Sequence[Tensor | None], family: 
 
     Without samples the batch is filler. Without fresh media its tower gets a stand-in that fills no slot.
     """
+    return with_pixels(*outline(samples, pixels, family), family)
+
+
+def with_pixels(batch: Batch, pixels: Sequence[Tensor], family: Family) -> Batch:
+    """`pixels` go with the batch's fresh media."""
+    media, pixels = zip(*(list(zip(batch.media, pixels, strict=False)) or [family.stand_in()]), strict=True)
+    return replace(batch, tower_inputs=family.tower_inputs(media, pixels))
+
+
+def outline(samples: Sequence[Sample], pixels: Sequence[T | None], family: Family) -> tuple[Batch, list[T]]:
+    """The batch without its tower's inputs, and those of `pixels` that they are to be made from."""
     rows = samples
     filler = Sample(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
     owners = np.array(
@@ -65,9 +83,8 @@ def collate(samples: Sequence[Sample], pixels: Sequence[Tensor | None], family: 
     learned = [np.flatnonzero(sample.learned) for sample in samples]
     target_rows, target_sides = np.repeat(owners[order], [len(at) for at in learned], axis=0).T
     key_places = np.concatenate(places)
-    fresh = [(item, tensor) for item, tensor in distinct if tensor is not None]
-    seen_media, seen_pixels = zip(*(fresh or [family.stand_in()]), strict=True)
-    return Batch(
+    fresh = [own for _, own in distinct if own is not None]
+    batch = Batch(
         rows=tuple(row.origin for row in rows),
         input_ids=_indices(held[:, 0]),
         positions=_indices(positions if len(positions) > 1 else positions[0]),
@@ -76,13 +93,14 @@ def collate(samples: Sequence[Sample], pixels: Sequence[Tensor | None], family: 
         slot_rows=_indices(held[slots, 1]),
         media=tuple(item for item, _ in distinct),
         fresh=len(fresh),
-        tower_inputs=family.tower_inputs(seen_media, seen_pixels),
+        tower_inputs={},
         predictors=_indices(np.concatenate([own[at - 1] for own, at in zip(places, learned, strict=True)])),
         targets=_indices(np.concatenate([sample.input_ids[sample.learned] for sample in samples])),
         target_rows=_indices(target_rows),
         target_sides=_indices(target_sides),
         reference=torch.tensor([row.reference for row in rows], dtype=torch.float32).view(-1, 2),
     )
+    return batch, fresh
 
 
 def _indices(values: np.ndarray) -> Tensor:
@@ -90,8 +108,8 @@ def _indices(values: np.ndarray) -> Tensor:
 
 
 def _distinct(
-    media: list[Media], pixels: Sequence[Tensor | None], family: Family
-) -> tuple[list[tuple[Media, Tensor | None]], Iterator[np.ndarray]]:
+    media: list[Media], pixels: Sequence[T | None], family: Family
+) -> tuple[list[tuple[Media, T | None]], Iterator[np.ndarray]]:
     """Each image once, the fresh ones first, and for each of `media` in turn the rows of its features."""
     # A model that we do not know may count its images, so it sees every one.
     keys = [item.identity if family.known else number for number, item in enumerate(media)]

@@ -19,16 +19,20 @@ from safetensors.torch import save
 from torch import Tensor
 
 from seetune.core.batch import Batch
-from seetune.core.cache import cache_place
+from seetune.core.cache import cache_place, cache_writing
+from seetune.core.device import synchronize
 from seetune.core.digests import digest_of
+from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
 from seetune.core.protocols import Ranks
 from seetune.core.sample import Media
 
 ABANDONED_SECONDS = 3600
 """Another run's features are removed once it has not used them for this long."""
+IN_MEMORY = 64 * 2**20
+"""The bytes of new features that a step may hold beside those of one pack."""
 _OWN_FOLDER = re.compile("seetune-[0-9a-f]{32}")
-_OWN_FILE = re.compile(r"[0-9a-f]{32}(\.partial)?")
+_OWN_FILE = re.compile(r"[0-9a-f]{32}((\.\d+)?\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class FeatureCache:
         self._ranks, self._report = ranks, report
         self._promised: dict[str, int] = {}
         self._collected: dict[str, Tensor] = {}
+        self._new: dict[str, int] = {}
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(beside=self._folder)
@@ -69,11 +74,18 @@ class FeatureCache:
     def promise(self, name: str, step: int) -> None:
         self._promised.setdefault(name, step)
 
-    def read(self, name: str, step: int) -> Tensor | None:
+    def holds(self, name: str, step: int) -> bool:
         """What this step or a later one wrote, before a resume, does not count."""
         try:
             with safe_open(self._folder / name, "pt") as file:
-                return file.get_tensor("features") if int(file.metadata()["step"]) < step else None
+                return int(file.metadata()["step"]) < step
+        except (OSError, SafetensorError):
+            return False
+
+    def read(self, name: str) -> Tensor | None:
+        try:
+            with safe_open(self._folder / name, "pt") as file:
+                return file.get_tensor("features")
         except (OSError, SafetensorError):
             return None
 
@@ -83,18 +95,27 @@ class FeatureCache:
             if name and self._room > 0:
                 self._collected[name] = tensor.detach().to("cpu", non_blocking=True, copy=True)
 
+    def set_aside(self, step: int) -> None:
+        """Between two packs. Features beyond the bound wait on disk for the step's end."""
+        if sum(tensor.nbytes for tensor in self._collected.values()) > IN_MEMORY:
+            synchronize(self._ranks.device)  # they must have reached the host
+            self._write_collected(step)
+
     def flush(self, step: int) -> None:
-        """All ranks call it, once their devices are done. Of several that hold the same features, the first writes."""
-        collected, self._collected = self._collected, {}
-        new = {name: t.nbytes for name, t in collected.items() if not (self._folder / name).exists()}
+        """All ranks call it, once their devices are done. Of several that hold the same features, the first's stay."""
+        self._write_collected(step)
+        new, self._new = self._new, {}
         writers: dict[str, int] = {}
         for rank, sizes in enumerate(self._ranks.gather(new)):
             for name, size in sizes.items():
                 if name not in writers and self._take(size):
                     writers[name] = rank
-        for name, tensor in collected.items():
-            if writers.get(name) == self._ranks.rank and tensor.isfinite().all():
-                self._write(name, tensor, step)
+        for name in new:
+            with suppress(OSError):  # they were not written, and are computed again
+                if writers.get(name) == self._ranks.rank:
+                    self._partial(name).replace(self._folder / name)
+                else:
+                    self._partial(name).unlink()
             self._promised.pop(name, None)
         with suppress(OSError):
             os.utime(self._folder)
@@ -107,12 +128,23 @@ class FeatureCache:
         self._room = self._room - size if size <= self._room else 0
         return self._room > 0
 
-    def _write(self, name: str, tensor: Tensor, step: int) -> None:
-        partial = self._folder / f"{name}.partial"
-        with suppress(OSError, SafetensorError):  # they are then computed again
-            # `save_file` would ignore the umask.
-            partial.write_bytes(save({"features": tensor.contiguous()}, metadata={"step": str(step)}))
-            partial.replace(self._folder / name)
+    def _partial(self, name: str) -> Path:
+        return self._folder / f"{name}.{self._ranks.rank}.partial"
+
+    def _write_collected(self, step: int) -> None:
+        """A later attempt at the step replaces what an earlier one has written."""
+        collected, self._collected = self._collected, {}
+        for name, tensor in collected.items():
+            if (self._folder / name).exists():
+                self._promised.pop(name, None)
+                continue
+            has_room = name in self._new or sum(self._new.values()) < self._room
+            self._new[name], partial = tensor.nbytes, self._partial(name)
+            with suppress(OSError, SafetensorError, ResourceError):
+                partial.unlink(missing_ok=True)
+                if has_room and tensor.isfinite().all():
+                    with cache_writing(partial):  # `save_file` would ignore the umask
+                        partial.write_bytes(save({"features": tensor.contiguous()}, metadata={"step": str(step)}))
 
     def remove(self) -> None:
         _remove(self._folder)

@@ -1,5 +1,6 @@
 """The one way that an image file becomes pixels, in training and in inference."""
 
+import math
 import struct
 import warnings
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ def _opened(path: str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadRow("limit", f"{path} is above the limit of {MAX_PIXELS:,} pixels; scale it down") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+        if "out of memory" in str(error).partition("'")[0]:  # a decoder's words, not a quoted path's
+            raise MemoryError from None
         raise BadRow(
             "damaged_media", f"{path} is not a readable image ({error}); replace it or remove the row"
         ) from None
@@ -60,10 +63,16 @@ def decode_image(path: str) -> Image.Image:
         return image.convert("RGB")
 
 
-def on_canvas(image: Image.Image, canvas: tuple[int, int]) -> Image.Image:
-    """Pads with white on the right or below, which leaves coordinates as they are."""
+def on_canvas(image: Image.Image, canvas: tuple[int, int], size: tuple[int, int]) -> Image.Image:
+    """Pads with white on the right or below, which leaves coordinates as they are.
+
+    A canvas may have thousands of times the picture's pixels. One that is larger than `size` is drawn at that size.
+    """
     if image.size == canvas:
         return image
+    if math.prod(canvas) > math.prod(size):
+        width, height = (max(round(own * new / old), 1) for own, new, old in zip(image.size, size, canvas, strict=True))
+        image, canvas = image.resize((width, height), Image.Resampling.BICUBIC), size
     padded = Image.new("RGB", canvas, "white")
     padded.paste(image)
     return padded
@@ -72,4 +81,4 @@ def on_canvas(image: Image.Image, canvas: tuple[int, int]) -> Image.Image:
 def fitted(frame: Image.Image, canvas: tuple[int, int], size: tuple[int, int]) -> Image.Image:
     """One frame of a video. A frame of another size than the first is scaled, not cut."""
     thin = frame.width <= canvas[0] and frame.height <= canvas[1] and max(frame.size) == max(canvas)
-    return (on_canvas(frame, canvas) if thin else frame).resize(size, Image.Resampling.BICUBIC)
+    return (on_canvas(frame, canvas, size) if thin else frame).resize(size, Image.Resampling.BICUBIC)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
 
@@ -215,6 +216,16 @@ class BaseFamily(ABC):
 
     def without_thought(self, answer: str) -> str:
         return answer.rpartition(self.marks.end.strip())[2].strip()
+
+    def pixels(self, media: Media, frames: Sequence[Image]) -> Tensor:
+        """A family writes either this, or its two halves."""
+        return self.expanded(media, self.resized(media, frames))
+
+    def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
+        return self.pixels(media, frames)
+
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        return resized
 
     def positions(self, sample: Sample) -> np.ndarray:
         return np.arange(len(sample))

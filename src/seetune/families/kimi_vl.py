@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
 from transformers import Kimi_K25Config, Kimi_K25ForConditionalGeneration, Kimi_K25ImageProcessor
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Chunk, PermuteForRope, WeightConverter, WeightRenaming
@@ -159,9 +160,11 @@ class KimiVL(BaseFamily):
     def write_box(self, corners: list[float]) -> str:
         return str([round(value, 3) for value in corners])
 
-    def pixels(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
-        resized = [frame.resize(media.size, Image.Resampling.BICUBIC) for frame in frames]
-        return self._images(images=resized, return_tensors="pt")["pixel_values"]
+    def resized(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
+        return torch.stack([pil_to_tensor(frame.resize(media.size, Image.Resampling.BICUBIC)) for frame in frames])
+
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        return self._images(images=list(resized), return_tensors="pt")["pixel_values"]
 
     def stand_in(self) -> tuple[Media, Tensor]:
         side = self._patch * self._merge

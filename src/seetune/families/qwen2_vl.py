@@ -114,14 +114,17 @@ class Qwen2VL(BaseFamily):
         positions[:, written:] = following + np.arange(len(sample) - written)
         return positions
 
-    def pixels(self, media: Media, frames: Sequence[Image]) -> Tensor:
+    def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
         if media.source.kind == "video":  # its frames come at their final size
-            clip = torch.stack([pil_to_tensor(frame) for frame in frames])
-            patches = self._videos(videos=[clip], do_resize=False, do_sample_frames=False, return_tensors="pt")
-            return patches["pixel_values_videos"]
+            return torch.stack([pil_to_tensor(frame) for frame in frames])
         size = SizeDict(width=media.size[0], height=media.size[1])
         # The processor's own filter, but to the size that was planned.
-        resized = TorchvisionBackend.resize(self._images, pil_to_tensor(frames[0]), size, self._images.resample)
+        return TorchvisionBackend.resize(self._images, pil_to_tensor(frames[0]), size, self._images.resample)
+
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        if media.source.kind == "video":
+            patches = self._videos(videos=[resized], do_resize=False, do_sample_frames=False, return_tensors="pt")
+            return patches["pixel_values_videos"]
         return self._images(images=[resized], do_resize=False, return_tensors="pt")["pixel_values"]
 
     def stand_in(self) -> tuple[Media, Tensor]:

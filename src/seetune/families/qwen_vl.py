@@ -120,9 +120,11 @@ class QwenVL(BaseFamily):
     def write_label(self, text: str) -> str:
         return f"<ref>{text}</ref>"
 
-    def pixels(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
-        squares = torch.stack([pil_to_tensor(frame.resize(media.size, Image.Resampling.BICUBIC)) for frame in frames])
-        return normalize(squares / 255, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+    def resized(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
+        return torch.stack([pil_to_tensor(frame.resize(media.size, Image.Resampling.BICUBIC)) for frame in frames])
+
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        return normalize(resized / 255, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
 
     def stand_in(self) -> tuple[Media, Tensor]:
         side = 2 * self._patch

@@ -91,12 +91,18 @@ class SmolVLM(BaseFamily):
         media = Media(source, (source.width, source.height), size, (tiles, patches, patches), tokens)
         return media, self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0) * source.frames
 
-    def pixels(self, media: Media, frames: Sequence[Image]) -> Tensor:
+    def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
         side = self._images.size.longest_edge
         if self._images.do_image_splitting:
             side = min(side, max(media.size))
-        tiles = self._images(images=list(frames), size={"longest_edge": side}, do_pad=False, return_tensors="pt")
+        as_bytes = {"do_pad": False, "do_rescale": False, "do_normalize": False}
+        tiles = self._images(images=list(frames), size={"longest_edge": side}, return_tensors="pt", **as_bytes)
         return tiles["pixel_values"][0]
+
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        own = self._images
+        mean, deviation = tuple(own.image_mean), tuple(own.image_std)
+        return own.rescale_and_normalize(resized, own.do_rescale, own.rescale_factor, own.do_normalize, mean, deviation)
 
     def stand_in(self) -> tuple[Media, Tensor]:
         side, patches = self._token_side, self._token_side // self._patch

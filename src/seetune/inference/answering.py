@@ -44,9 +44,7 @@ class Answerer:
         for own, wanted in self._batches(np.unique(ids)):
             samples = [self._prompt(sample_id) for sample_id in own]
             self._report(Working("answering", None, tuple(s.origin for s in samples), len(answers), len(ids)))
-            with decoder_pool(self._config) as pool:
-                pixels, failures = zip(*pool.map(self._pixels, samples), strict=True)
-            self._on_failures([one for theirs in ranks.gather(failures[:wanted]) for one in theirs if one])
+            pixels, failures = self._decoded(samples, wanted)
             with out_of_memory_explained(
                 "answering", ranks.rank, "Lower per_device_eval_batch_size or max_new_tokens."
             ):
@@ -74,6 +72,18 @@ class Answerer:
 
     def _prompt(self, sample_id: int) -> Sample:
         return prompt_of(self._corpus.sample(sample_id), self._family)
+
+    def _decoded(self, prompts: list[Sample], wanted: int) -> tuple[list[list[Tensor]], list[Problem | None]]:
+        """All ranks learn of the failures among the rows that count, and of memory that ran out."""
+        found: list[tuple[list[Tensor], Problem | None]] = []
+
+        def own_failures() -> list[Problem]:
+            with decoder_pool(self._config) as pool:
+                found.extend(pool.map(self._pixels, prompts))
+            return [failure for _, failure in found[:wanted] if failure]
+
+        self._on_failures([one for theirs in self._ranks.together(own_failures) for one in theirs])
+        return [pixels for pixels, _ in found], [failure for _, failure in found]
 
     def _pixels(self, prompt: Sample) -> tuple[list[Tensor], Problem | None]:
         try:

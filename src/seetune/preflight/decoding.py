@@ -7,6 +7,7 @@ from seetune.config.schema import RunConfig
 from seetune.core.errors import BadRow
 from seetune.core.events import Reporter, Working
 from seetune.core.findings import Problem
+from seetune.core.memory import host_memory_explained
 from seetune.core.sample import Media
 from seetune.data.collation import decode
 from seetune.data.corpus import Corpus
@@ -29,7 +30,8 @@ def undecodable(corpus: Corpus, config: RunConfig, report: Reporter) -> Iterator
 
     def problem_of(sample_id: int) -> Problem | None:
         sample = corpus.sample(sample_id)
-        fault = next(filter(None, map(fault_of, sample.all_media)), None)
+        with host_memory_explained("decoding its media", [sample.origin]):
+            fault = next(filter(None, map(fault_of, sample.all_media)), None)
         return Problem(sample.origin.file, sample.origin.row, "error", *fault) if fault else None
 
     kept = corpus.kept()

@@ -1,7 +1,9 @@
 """Hands the loop its batches, once all ranks agree on what they really hold."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import tee
 from typing import Any
@@ -15,15 +17,15 @@ from seetune.core.findings import Problem, describe
 from seetune.core.protocols import Objective, Ranks
 from seetune.data.corpus import Corpus
 from seetune.data.features import Use
-from seetune.data.loader import Loader
-from seetune.data.spreading import Layout
+from seetune.data.loader import Loaded, Loader
+from seetune.data.spreading import Layout, Pack
 
 
 @dataclass(frozen=True)
 class Share:
     """One rank's batches of a step, and that step's totals over all ranks."""
 
-    batches: list[Batch]
+    batches: Sequence[Batch]
     divisor: float
     tokens: int
     rows: list[tuple[Origin, ...]]
@@ -46,22 +48,34 @@ class Feed:
         """Outside a step there is no `Use`, and the feature cache is left alone."""
         to_load, to_name = tee((layout[self.ranks.rank], use) for layout, use in layouts)
         for (packs, use), loading in zip(to_name, self.loader.one_ahead(to_load), strict=True):
-            step, started = use.step if use else None, time.monotonic()
+            yield self._share(packs, use, loading)
+
+    def _share(self, packs: list[Pack], use: Use | None, loading: Future[list[Loaded]]) -> Share:
+        step, loaded = use.step if use else None, list[Loaded]()
+
+        def own_totals() -> tuple[Any, ...]:
             self.report(Working("decoding media", step, tuple(self.corpus.origin(i) for pack in packs for i in pack)))
-            loaded = [self.loader.complete(one, use) for one in loading.result()]
-            self.waited += time.monotonic() - started
-            batches = [one.batch for one in loaded]
-            rows = tuple(origin for batch in batches for origin in batch.rows)
-            own = (
-                sum(map(self.objective.weight, batches)),
-                sum(batch.tokens for batch in batches),
+            with self.waiting():
+                loaded.extend(self.loader.complete(one, use) for one in loading.result())
+            outlines = [one.outline for one in loaded]
+            rows = tuple(origin for batch in outlines for origin in batch.rows)
+            self.report(Working("waiting for the other ranks' data", step, rows))
+            return (
+                sum(map(self.objective.weight, outlines)),
+                sum(batch.tokens for batch in outlines),
                 rows,
                 [failure for one in loaded for failure in one.failures],
             )
-            self.report(Working("waiting for the other ranks' data", step, rows))
-            totals: list[Any] = list(zip(*self.ranks.gather(own), strict=True))
-            self.handle([failure for failures in totals[3] for failure in failures])
-            yield Share(batches, sum(totals[0]), sum(totals[1]), list(totals[2]))
+
+        totals: list[Any] = list(zip(*self.ranks.together(own_totals), strict=True))
+        self.handle([failure for failures in totals[3] for failure in failures])
+        return Share(Batches(loaded, self), sum(totals[0]), sum(totals[1]), list(totals[2]))
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.waited += time.monotonic() - started
 
     def handle(self, failures: list[Problem]) -> None:
         """All ranks call it with the same rows."""
@@ -76,3 +90,27 @@ class Feed:
                 f"The media of {len(self.broken_rows):,} rows have failed to decode, which is above max_bad_share: "
                 f"{self.settings.max_bad_share:g}. The last was {failures[-1]}"
             )
+
+
+@dataclass(frozen=True)
+class Batches(Sequence[Batch]):
+    """Each is expanded when it is asked for, and not kept. In a loop, the next one is expanded in the background."""
+
+    packs: list[Loaded]
+    feed: Feed
+
+    def __len__(self) -> int:
+        return len(self.packs)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Batches(self.packs[index], self.feed)
+        return self.feed.loader.expand(self.packs[index])
+
+    def __iter__(self) -> Iterator[Batch]:
+        upcoming: Future[Batch] | None = None
+        for number, pack in enumerate(self.packs, start=1):
+            with self.feed.waiting():
+                batch = upcoming.result() if upcoming else self.feed.loader.expand(pack)
+            upcoming = self.feed.loader.expand_soon(self.packs[number]) if number < len(self) else None
+            yield batch

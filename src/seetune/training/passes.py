@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -44,7 +44,7 @@ class ForwardPasses:
     report: Reporter
     cache: FeatureCache | None = None
 
-    def predictions(self, phase: str, step: int | None, batches: list[Batch]) -> list[tuple[Prediction, Batch]]:
+    def predictions(self, phase: str, step: int | None, batches: Sequence[Batch]) -> list[tuple[Prediction, Batch]]:
         """Without gradients. The batches that come back are on the device, and have lost their pixels."""
         found = []
         for host_batch in batches:
@@ -56,7 +56,7 @@ class ForwardPasses:
         self.store_features(step)
         return found
 
-    def measure(self, phase: str, step: int | None, batches: list[Batch]) -> tuple[float, list[Totals]]:
+    def measure(self, phase: str, step: int | None, batches: Sequence[Batch]) -> tuple[float, list[Totals]]:
         """Over all ranks: the summed loss, and the measures."""
         loss, measures = 0.0, []
         for prediction, batch in self.predictions(phase, step, batches):
@@ -79,6 +79,8 @@ class ForwardPasses:
             f"{phase} on {batch.tokens:,} tokens ({name_rows(batch.rows)})", self.ranks.rank, fix
         ):
             yield batch.to(self.ranks.device)
+        if self.cache and step is not None:
+            self.cache.set_aside(step)
 
 
 @dataclass(frozen=True)
@@ -86,24 +88,24 @@ class Passes(ForwardPasses):
     engine: Engine
 
     def accumulate(
-        self, phase: str, step: int | None, batches: list[Batch], divisor: float, loss_scale: float
+        self, phase: str, step: int | None, batches: Sequence[Batch], divisor: float, loss_scale: float
     ) -> tuple[float, list[Origin], Totals]:
         """This rank's part of the step's loss, its rows whose own loss is not finite, and its measures."""
         losses = []
-        seen: list[tuple[Batch, Tensor]] = []
+        seen: list[tuple[tuple[Origin, ...], Tensor, Tensor]] = []
         measures: list[dict[str, Tensor]] = []
-        for host_batch in batches:
+        for number, host_batch in enumerate(batches, start=1):
             with self._running(phase, step, host_batch) as batch:
 
                 def loss(prediction: Prediction, batch: Batch = batch, host_batch: Batch = host_batch) -> Tensor:
-                    seen.append((host_batch, prediction.log_probs.detach()))
+                    seen.append((host_batch.rows, host_batch.target_rows, prediction.log_probs.detach()))
                     measures.append(self.objective.measures(prediction.log_probs.detach(), batch))
                     penalty = prediction.penalty * self.objective.weight(batch)
                     return (self.objective.loss(prediction.log_probs, batch) + penalty) / divisor
 
-                losses.append(self.engine.accumulate(batch, loss, loss_scale, last=host_batch is batches[-1]))
+                losses.append(self.engine.accumulate(batch, loss, loss_scale, last=number == len(batches)))
         total = float(torch.stack(losses).sum())
         if math.isfinite(total):
             return total, [], _totals(measures)
-        culprits = [(batch, batch.target_rows[~log_probs.isfinite().cpu()].unique()) for batch, log_probs in seen]
-        return total, [batch.rows[row] for batch, rows in culprits for row in rows], {}
+        culprits = [(rows, owners[~log_probs.isfinite().cpu()].unique()) for rows, owners, log_probs in seen]
+        return total, [rows[row] for rows, own in culprits for row in own], {}

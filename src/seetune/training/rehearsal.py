@@ -24,7 +24,7 @@ def rehearse(
     with_media = corpus.train[corpus.patches[corpus.train] > 0]
 
     def load(pack: Pack) -> list[Batch]:
-        return next(feed.shares([([[pack]] * passes.ranks.count, None)])).batches
+        return list(next(feed.shares([([[pack]] * passes.ranks.count, None)])).batches)
 
     # The costliest comes last, when the gradients already take their memory.
     batches = []
