@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
 PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets]'
 
-.PHONY: install demo test test-full test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index memory-table
+.PHONY: install demo test test-full test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests memory-table
 
 install: .venv/installed
 
@@ -67,6 +67,9 @@ bench-gpu:
 
 bench-index: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/indexing.py
+
+bench-digests: install
+	PYTHONPATH=tests $(BIN)/python benchmarks/digests.py $(ARGS)
 
 memory-table: install
 	$(BIN)/python benchmarks/memory_table.py

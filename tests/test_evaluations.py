@@ -65,6 +65,15 @@ def test_rows_of_an_earlier_stage_count_as_trained(settings, tmp_path):
     assert seetune.eval(second, eval_dataset=settings["dataset"], base=False).trained_on == 20
 
 
+def test_a_stage_that_has_left_no_rows_may_have_been_trained_on_any(settings, tmp_path):
+    first = seetune.train(settings, finetuning_type="full", output_dir=tmp_path / "first").output_dir
+    (first / "seetune_rows.npz").unlink()  # as in an export
+    later = toys.write_rows(tmp_path / "later.jsonl", ROWS[25:])
+    second = seetune.train(settings, model_name_or_path=first, dataset=later).output_dir
+    assert seetune.eval(second, eval_dataset=settings["dataset"], base=False).trained_on is None
+    assert "On 20 rows (rows.jsonl)" in (second / "report.html").read_text()
+
+
 def test_nothing_is_called_held_out_for_another_tools_model(settings):
     result = command(
         "eval", *(f"{key}={settings[key]}" for key in ("model_name_or_path", "dataset", "max_new_tokens")), "--json"

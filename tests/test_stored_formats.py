@@ -12,8 +12,11 @@ from harness import ROOT, assert_same_update, json_of, saved
 from toys import chat
 
 import seetune
+from seetune.api.preparation import prepare
 from seetune.config.model_record import FORMAT_1_DEFAULTS
+from seetune.core.events import ignore
 from seetune.dialects.llamafactory import resolve
+from seetune.training import format1
 
 ROW = chat("<image>Which?", "No. 0", images=["pictures/0.png"])
 
@@ -79,6 +82,17 @@ def test_format_1_notices_other_data(stored):
         seetune.train(run / "seetune_config.yaml")
     with pytest.raises(seetune.DataError, match="changed since training"):
         seetune.eval(run)
+
+
+def test_format_1_notices_that_pictures_would_be_grouped_anew(stored):
+    stored(1)
+    shutil.copy("pictures/0.png", "pictures/copy.png")
+    found = []
+    for names in (("0", "0", "1"), ("0", "copy", "1")):
+        rows = toys.write_rows(Path("grouped.jsonl"), [ROW | {"images": [f"pictures/{name}.png"]} for name in names])
+        config, _ = resolve({"model_name_or_path": "model", "dataset": str(rows)})
+        found.append(format1.regroups(prepare(config, [], ignore).corpus))
+    assert found == [False, True]
 
 
 def test_a_result_of_format_1_keeps_its_settings_when_the_folder_is_used_again(stored):

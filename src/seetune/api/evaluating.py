@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from seetune.core.output import OutputFolder
 from seetune.core.protocols import Ranks
 from seetune.core.source import ModelSource
 from seetune.data.corpus import Corpus
-from seetune.data.known_rows import read_known_rows, trained_in
+from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.data.loader import Loader
 from seetune.data.verdict import admit
 from seetune.dialects.runs import OpenedRun
@@ -109,8 +110,7 @@ def _chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Repor
     if not len(ids):
         raise DataError("No held-out row is left to evaluate on. Name some, such as eval_dataset=test.jsonl.")
     ids = np.sort(np.random.default_rng(run.tuned.schedule.seed).permutation(ids)[:rows])
-    trained = _trained_rows(run)
-    if trained is not None and (seen := int(np.isin(corpus.column("content")[ids], trained).sum())):
+    if seen := _trained_rows(run).count_trained(corpus.column("content")[ids]):
         report(Note(f"The model was trained on {seen:,} of these rows, so its scores are too good.", warning=True))
     return ids
 
@@ -139,9 +139,11 @@ def _held_out_in_training(run: OpenedRun, corpus: Corpus, report: Reporter) -> n
     return np.array(found, dtype=np.int64)
 
 
-def _trained_rows(run: OpenedRun) -> np.ndarray | None:
+def _trained_rows(run: OpenedRun) -> KnownRows:
+    """If another tool has trained the model last, it may have been on anything."""
     folders = folders_of(run.tuned.model)
-    return trained_in(folders) if read_known_rows(folders[-1]) else None
+    known = trained_in(folders)
+    return known if read_known_rows(folders[-1]) else replace(known, complete=False)
 
 
 def _changed_keys(run: OpenedRun, source: ModelSource) -> list[str]:

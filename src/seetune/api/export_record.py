@@ -4,7 +4,7 @@ from pathlib import Path
 
 from seetune.api.scoring import PROMPT_KEYS, answering_settings
 from seetune.config.model_record import ModelRecord
-from seetune.config.paths import name_only
+from seetune.config.paths import model_name_only
 from seetune.core.files import EXPORT_FILE, write_json
 from seetune.core.source import ModelSource, remember_place
 from seetune.dialects.runs import OpenedRun
@@ -29,8 +29,8 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
 
 
 def _without_folders(source: ModelSource) -> ModelSource:
-    adapters = tuple(adapter.model_copy(update={"name": name_only(adapter.name)}) for adapter in source.adapters)
-    return source.model_copy(update={"base": name_only(source.base), "adapters": adapters})
+    adapters = tuple(adapter.model_copy(update={"name": model_name_only(adapter.name)}) for adapter in source.adapters)
+    return source.model_copy(update={"base": model_name_only(source.base), "adapters": adapters})
 
 
 def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:

@@ -55,7 +55,7 @@ class HeldOut:
             write_predictions(output, answers)
             if rows:
                 result = config.with_changes(**model_in(output.path, config.model))
-                model = Evaluated(config, identify(result.model), rows.trained)
+                model = Evaluated(config, identify(result.model), rows)
                 write_evaluation(output, model, {"tuned": metrics}, {"tuned": answers}, feed.corpus)
 
         feed.report(Working("writing the results", slow=True))

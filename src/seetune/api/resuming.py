@@ -59,6 +59,8 @@ class Resuming:
             )
             identity = identity | as_asked | {THE_DATA: format1.data_digest(self.corpus, self.corpus.train)}
         changes = differences(checkpoint.identity, identity, "then", "now")
+        if checkpoint.format_version == 1 and self.start.config.data.group_by_media and format1.regroups(self.corpus):
+            changes.append("  group_by_media: pictures are now grouped by their content, which gives another order")
         other_weights = sources.changes_since(record) if record else []
         check_resumable(checkpoint, changes + other_weights, self.start.config.output, self.report)
         if other_weights and checkpoint.progress.step >= self.course.plan.total_steps:
@@ -111,10 +113,10 @@ class Resuming:
 
         def known() -> KnownRows:
             before = trained_in([*folders_of(self.start.config.model), *([checkpoint.folder] if checkpoint else [])])
-            if seen := int(np.isin(held_out, np.setdiff1d(before, own)).sum()):
+            if seen := int(np.isin(held_out, np.setdiff1d(before.trained, own)).sum()):
                 text = f"The model was trained on {counted(seen, 'evaluation row')} before, so its scores are too good."
                 self.report(Note(text, warning=True))
-            return KnownRows(np.union1d(own, before), held_out)
+            return KnownRows(np.union1d(own, before.trained), held_out, before.complete)
 
         return self.ranks.leader_only(known)
 

@@ -23,6 +23,7 @@ from seetune.core.sample import Sample
 from seetune.core.source import ModelSource
 from seetune.data.collation import decode
 from seetune.data.corpus import Corpus
+from seetune.data.known_rows import KnownRows
 from seetune.inference.answering import Answerer
 from seetune.inference.generation import Generator
 from seetune.inference.metrics import GENERATED, Metric
@@ -63,8 +64,7 @@ class Evaluated:
 
     config: RunConfig
     source: ModelSource
-    trained_rows: np.ndarray | None
-    """None if nothing says what it was trained on."""
+    rows: KnownRows
     changed: Sequence[str] = ()
     """The keys in which it is not the model that its run saved."""
 
@@ -84,12 +84,12 @@ def write_evaluation(
 
     config, ids = model.config, sorted(answers["tuned"], key=goodness)
     content = corpus.column("content")[ids]
-    trained = None if model.trained_rows is None else np.isin(content, model.trained_rows).tolist()
+    trained = np.isin(content, model.rows.trained).tolist()
     rows: list[dict[str, Any]] = []
     for number, sample_id in enumerate(ids):
         pictures = _thumbnails(corpus.sample(sample_id), config.media.media_timeout) if number < PICTURED_ROWS else []
         said = {name: asdict(own[sample_id]) for name, own in answers.items() if sample_id in own}
-        rows.append(said | {"pictures": pictures, "trained_on": trained[number] if trained else None})
+        rows.append(said | {"pictures": pictures, "trained_on": trained[number]})
     sets, split = config.eval_sets or config.train_sets, "" if config.eval_sets else "val_size of "
     evaluation = {
         "weights": model.source.fingerprint(),
@@ -98,7 +98,7 @@ def write_evaluation(
         "data": split + ", ".join(name_only(spec.name) for spec in sets),
         "data_files": digest_of([split, sorted(str(Path(file).resolve()) for spec in sets for file in spec.files)]),
         "rows_digest": digest_of(np.sort(content).tolist()),
-        "trained_on": None if trained is None else sum(trained),
+        "trained_on": model.rows.count_trained(content),
         "metrics": metrics,
         "rows": rows,
     }

@@ -1,25 +1,29 @@
 """The settings that name files, and how files that are meant to be shared leave this machine's folders out."""
 
 import re
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 INPUT_KEYS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "dataset_dir", "media_dir")
 """What a finished run needs again."""
-PATH_KEYS = (
+_MODEL_KEYS = {"model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters"}
+PATH_KEYS = {
     *INPUT_KEYS,
-    *("ref_model", "ref_model_adapters", "cache_dir", "output_dir", "resume_from_checkpoint", "custom_metric"),
-    *("logging_dir", "export_dir"),
-)
+    *_MODEL_KEYS,
+    *("cache_dir", "output_dir", "resume_from_checkpoint", "custom_metric", "logging_dir", "export_dir"),
+}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w+)?")
 # A folder's name may hold single spaces. The last part of the path is kept.
 _FOLDERS = re.compile(r"""(?<![\w:/.~-])(?:~|\.\.|[A-Za-z]:)?(?:[/\\]+(?:[^\s/\\'",;]| (?![\s/\\]))+)+[/\\]+""")
 
 
 def name_only(path: str) -> str:
-    """A hub name such as maker/model stays whole, and so does a short relative path, which looks the same."""
-    pure = PurePath(path)
-    hidden = pure.is_absolute() or len(pure.parts) > 2 or path.startswith(("~", ".."))
-    return pure.name if hidden else path
+    return PurePath(path).name or path
+
+
+def model_name_only(name: str) -> str:
+    """A hub name stays whole."""
+    return name if _HUB_NAME.fullmatch(name) and not Path(name).exists() else name_only(name)
 
 
 def without_folders(message: str) -> str:
@@ -27,9 +31,8 @@ def without_folders(message: str) -> str:
 
 
 def shareable(settings: dict[str, Any]) -> dict[str, Any]:
-    def hidden(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(hidden, value))
-        return name_only(value) if isinstance(value, str) else value
-
-    return {key: hidden(value) if key in PATH_KEYS else value for key, value in settings.items()}
+    shown = dict(settings)
+    for key in PATH_KEYS & settings.keys():
+        hide, value = model_name_only if key in _MODEL_KEYS else name_only, settings[key]
+        shown[key] = [hide(str(item)) for item in value] if isinstance(value, list) else value and hide(str(value))
+    return shown

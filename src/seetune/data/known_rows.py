@@ -1,6 +1,6 @@
 """Which rows a model was trained on and which were held out, by their content. It is kept beside the weights."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from seetune.config.model_record import read_record
 from seetune.core.files import FORMAT_VERSION, ROWS_FILE
 
 
@@ -16,18 +17,27 @@ class KnownRows:
     trained: np.ndarray
     """The run's training rows, with those of the runs that it went on from."""
     held_out: np.ndarray
+    complete: bool
+    """False if one of those runs has left no rows, as an export and format 1 do."""
 
     def write(self, folder: Path) -> None:
-        np.savez(folder / ROWS_FILE, format_version=FORMAT_VERSION, trained=self.trained, held_out=self.held_out)
+        np.savez(folder / ROWS_FILE, format_version=FORMAT_VERSION, **vars(self))
+
+    def count_trained(self, rows: np.ndarray) -> int | None:
+        """None if none is known to have been trained on, but some may have been."""
+        count = int(np.isin(rows, self.trained).sum())
+        return count if count or self.complete else None
 
 
 def read_known_rows(folder: Path) -> KnownRows | None:
     with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(folder / ROWS_FILE) as file:
-        return KnownRows(file["trained"].astype(np.uint64), file["held_out"].astype(np.uint64))
+        return KnownRows(file["trained"].astype(np.uint64), file["held_out"].astype(np.uint64), bool(file["complete"]))
     return None
 
 
-def trained_in(folders: Iterable[Path]) -> np.ndarray:
-    """The rows that any of the models in those folders is known to have been trained on."""
-    found = [rows.trained for rows in map(read_known_rows, folders) if rows]
-    return np.unique(np.concatenate([np.empty(0, dtype=np.uint64), *found]))
+def trained_in(folders: Sequence[Path]) -> KnownRows:
+    """What the models in those folders were trained on. What others did before seetune does not count."""
+    nothing, found = np.empty(0, dtype=np.uint64), {folder: read_known_rows(folder) for folder in folders}
+    trained = np.unique(np.concatenate([nothing, *(rows.trained for rows in found.values() if rows)]))
+    complete = all(rows.complete if rows else read_record(folder) is None for folder, rows in found.items())
+    return KnownRows(trained, nothing, complete)

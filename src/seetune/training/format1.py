@@ -66,5 +66,15 @@ def data_digest(corpus: Corpus, ids: np.ndarray) -> str:
     return hashlib.sha256(row_digests(corpus, ids).tobytes()).hexdigest()[:16]
 
 
+def regroups(corpus: Corpus) -> bool:
+    """Format 1 took the first media of two rows for the same if their names and sizes were."""
+    pairs = set()
+    for sample in map(corpus.sample, np.unique(corpus.train).tolist()):
+        for media in sample.media[:1]:
+            files = tuple((Path(file).name, Path(file).stat().st_size) for file in media.source.files)
+            pairs.add(((files, media.identity[1:]), media.identity))
+    return not len(pairs) == len({then for then, _ in pairs}) == len({now for _, now in pairs})
+
+
 def reference_key(run_id: str | None, model: ModelSettings) -> str:
     return repr((run_id, model.model_name_or_path, model.adapter_name_or_path, model.quantization_bit))
