@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
@@ -190,6 +191,12 @@ class TestTheLastSoundStepIsSaved:
         assert "The run up to step 3 is saved" in running.output
         train_on(count)(settings | {"on_bad_row": "skip"})
         assert json_of(settings["output_dir"], "run.json")["first_step"] == 3
+
+    def test_when_a_single_process_stalls(self, settings, monkeypatch):
+        save = Tuned.save
+        monkeypatch.setattr(Tuned, "save", lambda *given: time.sleep(4) or save(*given))  # a large model takes a while
+        with faults.in_step_of(4, lambda *_: time.sleep(100)), pytest.raises(seetune.RankError, match="checkpoint-3"):
+            seetune.train(settings, stall_timeout=3)
 
     def test_but_not_one_that_was_half_applied(self, settings, monkeypatch):
         breaks = faults.in_step_of(4, lambda *_: monkeypatch.setattr(torch.optim.AdamW, "step", a_bug))

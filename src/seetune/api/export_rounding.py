@@ -29,17 +29,14 @@ def type_that_keeps_the_update(
         rounding.survival_of_adapters(BaseWeights(settings, family).load(), stack, lora, full)
     elif run.base and (base := _files_at_hand(run.base.model)):
         rounding.survival_of_model(base, weight_files(family.source, settings), full)
-    kinds = (
-        ("LoRA layers", lora.share, rounding.LEAST_OF_LORA),
-        ("fully trained weights", full.share, rounding.LEAST_OF_FULL),
-    )
-    measured = [(kind, share, least) for kind, share, least in kinds if share is not None]
+    kinds = {"LoRA layers": lora.share, "fully trained weights": full.share}
+    measured = {kind: share for kind, share in kinds.items() if share is not None}
     if not measured:
         return dtype
     name = str(dtype).removeprefix("torch.")
-    shares = " and ".join(f"{share:.0%} of the update to the {kind}" for kind, share, _ in measured)
+    shares = " and ".join(f"{share:.0%} of the update to the {kind}" for kind, share in measured.items())
     text = f"Rounding to {name} keeps {shares}."
-    if all(share >= least for _, share, least in measured):
+    if min(measured.values()) >= rounding.LEAST_KEPT:
         report(Note(text))
         return dtype
     if run.tuned.generation.infer_dtype != "auto":

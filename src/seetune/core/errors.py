@@ -12,6 +12,8 @@ class SeetuneError(Exception):
     exit_code = 1
     shown_elsewhere = False
     """Another process of the same run prints this error."""
+    on_all_ranks = False
+    """The ranks have agreed on it, so they can still work together."""
     retry_with: dict[str, float] | None = None
     """Settings with which a new start may succeed."""
 

@@ -28,7 +28,7 @@ EVALUATION_FILE = "evaluation.json"
 PREDICTIONS_FILE = "generated_predictions.jsonl"
 EXPORT_FILE = "seetune_export.json"
 ADAPTER_CONFIG = "adapter_config.json"
-WEIGHT_FILES = ("*model*.safetensors", "*model*.bin")
+WEIGHT_FILES = ("*model*.safetensors", "*model*.bin", "non_lora_*.bin", "vit.safetensors")
 
 RUN_RECORDS = (RUN_FILE, ACCOUNTS_FILE, LOG_FILE)
 """Written before the first step."""

@@ -21,7 +21,7 @@ from seetune.core.events import Reporter
 from seetune.core.processes import VERDICT_FOLDER, die_with_parent, is_rank
 from seetune.core.terminal import harmless_output, say
 from seetune.engines.board import Board, LocalStore, Verdict
-from seetune.engines.judge import START_GRACE
+from seetune.engines.judge import SLOW_AT_LEAST, SLOW_FACTOR, START_GRACE
 from seetune.engines.network import choose_gloo_interface, listen, master_address
 from seetune.engines.ranks import ProcessRanks
 from seetune.engines.watchdog import Watchdog, briefly
@@ -71,17 +71,20 @@ def _alone(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]
     """The caller may be a notebook, so a stall is raised in it. The process is ended only if that does not work."""
     ranks = ProcessRanks(open_device(hardware.use_cpu, tf32=hardware.tf32))
     verdicts: list[Verdict] = []
-    left = threading.Event()
+    interrupted, left = threading.Event(), threading.Event()
     interruptible = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
 
     def interrupt(*_: Any) -> None:
+        interrupted.set()
         raise verdicts[0].error()
 
     def end(verdict: Verdict) -> None:
         verdicts.append(verdict)
         if interruptible:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-        if not left.wait(3):
+        # A main thread that can be interrupted gets the time to save its last step.
+        saving_time = max(hardware.stall_timeout * SLOW_FACTOR, SLOW_AT_LEAST)
+        if not left.wait(3) and not (interrupted.is_set() and left.wait(saving_time)):
             _exit(verdict, speak=True)
 
     previous = signal.signal(signal.SIGUSR2, interrupt) if interruptible else None

@@ -49,7 +49,9 @@ class ProcessRanks:
         results = []
         for rank, result in enumerate(self.gather(outcome)):
             if isinstance(result, SeetuneError):
-                raise result if rank == 0 else type(result)(f"On rank {rank}: {result}")
+                shared = result if rank == 0 else type(result)(f"On rank {rank}: {result}")
+                shared.on_all_ranks = True
+                raise shared
             results.append(result)
         return results
 

@@ -16,7 +16,7 @@ from seetune.core.protocols import Family
 from seetune.model import adapters, experts, merging
 from seetune.model.adapters import StoredAdapter
 from seetune.model.quantization import Quantized, choose_quantized, quantize, round_as_quantized
-from seetune.model.rounding import LEAST_OF_LORA, Survival
+from seetune.model.rounding import LEAST_KEPT, Survival
 from seetune.model.selection import Selection, select
 from seetune.model.vocabulary import grow_config, grow_weights
 from seetune.model.weights import BaseWeights, change_config, review_folder
@@ -203,7 +203,7 @@ class Tuned:
                 if merge_last or not name.startswith(saved_modules):
                     survival.add(before, parameter)
                     parameter.data = parameter.data.to(self._dtype)
-        if (share := survival.share) is not None and share < LEAST_OF_LORA:
+        if (share := survival.share) is not None and share < LEAST_KEPT:
             report(_lost_in_merge(blueprint.merged, share, self._dtype))
         return model, last
 

@@ -16,9 +16,8 @@ from seetune.model.adapters import StoredAdapter
 
 SAMPLED_VALUES = 2**20
 """Of each tensor."""
-LEAST_OF_LORA = 0.9
-LEAST_OF_FULL = 0.5
-"""Lower, since a run in half precision also computes with these weights rounded."""
+LEAST_KEPT = 0.5
+"""The largest changes survive first, so a model keeps more of its gain in loss than of its update."""
 
 
 class Survival:

@@ -5,7 +5,7 @@ import time
 import traceback
 from dataclasses import replace
 
-from seetune.core.errors import ConfigError, DataError, NonFiniteError, SeetuneError
+from seetune.core.errors import DataError, NonFiniteError, SeetuneError
 from seetune.core.events import Note
 from seetune.engines.ranks import ProcessRanks
 from seetune.training.saving import Saver
@@ -44,5 +44,5 @@ def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None
 
 
 def _on_all_ranks(error: Exception) -> bool:
-    """The ranks agree on these before they raise them."""
-    return isinstance(error, DataError | NonFiniteError | ConfigError)
+    """A row that is bad and a step that is not finite are always decided on together."""
+    return isinstance(error, DataError | NonFiniteError) or (isinstance(error, SeetuneError) and error.on_all_ranks)
