@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -17,9 +18,11 @@ import transformers
 import yaml
 import zoo
 from harness import ALL_FULL, json_of, matrix, stored_tensors
+from safetensors.torch import save_file
 from toys import chat
 
 import seetune
+from seetune.api.exporting import _export_dtype
 from seetune.api.preparation import prepare
 from seetune.api.serving import licence_of, prepare_serving, traits_of, with_trained_thinking
 from seetune.config.model_record import ModelRecord
@@ -31,6 +34,7 @@ from seetune.families import load_family
 from seetune.inference.dialogue import next_prompt, read_question
 from seetune.inference.prompt_check import differences, probe_prompts
 from seetune.inference.reloading import written_by
+from seetune.model.loading import finished_blueprint
 from seetune.reporting.card import model_card
 
 ONE_STEP = {"max_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "save_strategy": "no", "plot_loss": False}
@@ -290,6 +294,15 @@ def test_the_bases_licence(tmp_path, card, wanted):
     assert licence_of(opened(tmp_path)) == wanted
 
 
+@pytest.mark.parametrize(("settings", "noted"), [({}, True), ({"bf16": True, "infer_dtype": "float32"}, False)])
+def test_only_a_float32_run_is_called_one(checkpoint, settings, noted):
+    run, notes = opened(checkpoint("qwen2_vl", torch.bfloat16), **settings), []
+    run = replace(run, tuned=run.tuned.with_changes(bf16=False))  # as infer_dtype leaves it
+    family = load_family(run.tuned, ignore)
+    assert _export_dtype(run, family, finished_blueprint(run.tuned, family, ignore), notes.append) == torch.float32
+    assert any("as the run was" in note.text for note in notes) == noted
+
+
 def test_the_card_names_no_base_folder_that_is_gone():
     assert "/home" not in model_card("mine", "/home/me/gone", "SmolVLM", True, "float32", [], [], [], {})
 
@@ -349,6 +362,7 @@ class TestSmallTiles:
         card = (made[1] / "README.md").read_text()
         assert yaml.safe_load(card.split("---")[1])["license"] == "apache-2.0"
         assert "send its frames as images" in card
+        assert "--dtype float32" in card
         place = str(made[1].parent).encode()
         assert [file.name for file in made[1].iterdir() if place in file.read_bytes()] == []
 
@@ -361,14 +375,20 @@ def other_versions():
 
 
 def in_published_layout(base, folder):
-    """The toys' configs are in the layout of transformers 5, and the releases in that of 4."""
-    config = json_of(shutil.copytree(base, folder), "config.json")
+    """The toys are in the layout of transformers 5, and the releases in that of 4."""
+    config, tensors = json_of(shutil.copytree(base, folder), "config.json"), stored_tensors(base)
     if "qwen" in config["model_type"]:
         rotary = config["text_config"].pop("rope_parameters")
         config["text_config"] |= {"rope_theta": rotary.pop("rope_theta"), "rope_scaling": rotary}
         config["text_config"]["tie_word_embeddings"] = config["tie_word_embeddings"]
         config["vision_config"].pop("rope_parameters", None)
+    if config["model_type"] in ("llava", "gemma3"):
+        tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in tensors.items()}
+    if config["model_type"] == "qwen3_vl_moe":
+        config["text_config"]["num_experts"] = config["text_config"].pop("num_local_experts")
+        tensors = {name: t.mT.contiguous() if ".experts." in name else t for name, t in tensors.items()}
     (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -400,7 +420,7 @@ def test_other_versions_of_transformers_read_the_same(checkpoint, tmp_path, requ
             (ids,) = found["video"]
             del ids[ids.index(start)], ids[-1 - ids[::-1].index(end)]
         assert {key: found[key] for key in wanted} == wanted | {"version": found["version"]}
-        # transformers 4 computes these two otherwise, for the base too.
-        if not (is_4 and name.startswith(("smolvlm", "real", "gemma3"))):
+        # transformers 4 numbers the positions of SmolVLM's tower otherwise, for the base too.
+        if not (is_4 and name.startswith(("smolvlm", "real"))):
             assert (torch.tensor(found["logits"]) - logits).norm() < 1e-4 * logits.norm()
             assert found["answer"] == answer

@@ -46,6 +46,8 @@ def model_card(
         USAGE if stock else "It has the base model's layout and code. `seetune chat FOLDER` runs it without that code."
     ]
     lines += ["", "## Serving", "", *(f"- {sentences}" for sentences in serving)]
+    if dtype == "float32":
+        lines += ["- vLLM and SGLang cast the weights to half precision unless they get `--dtype float32`."]
     if parts:
         lines += ["", "## Training", "", "| Part | Trained | Trainable parameters |", "|---|---|--:|"]
         lines += [f"| {_text(part['part'])} | {_text(part['how'])} | {part['trainable']:,} |" for part in parts]
