@@ -93,6 +93,15 @@ def test_one_evaluation_is_kept_for_each_data_set(settings, tmp_path):
     ]
 
 
+def test_a_folder_of_its_own_keeps_only_the_evaluations_of_one_model(settings, tmp_path):
+    test = toys.write_rows(tmp_path / "test.jsonl", ROWS[25:])
+    run = seetune.train(settings, val_size=2).output_dir
+    seetune.eval(run, base=False, output_dir=tmp_path / "scores")
+    seetune.train(settings, val_size=2, seed=1, overwrite_output_dir=True)
+    seetune.eval(run, base=False, output_dir=tmp_path / "scores", eval_dataset=test)
+    assert json_of(tmp_path, "scores/evaluation.json")["earlier"] == []
+
+
 def test_answers_go_when_a_rollback_changes_the_weights(settings):
     settings |= {"val_size": 2, "save_strategy": "steps", "save_steps": 1}
     run = seetune.train(settings).output_dir

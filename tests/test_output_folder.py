@@ -150,7 +150,9 @@ def test_exports_follow_the_umask_and_replace_neither_a_base_nor_an_edited_card(
     files = [path for folder in (run, export) for path in folder.rglob("*") if path.is_file()]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o640}
     assert [name for name, content in contents(export).items() if str(tmp_path).encode() in content] == []
-    assert seetune.eval(export, eval_dataset=settings["dataset"], output_dir=tmp_path / "scores").base
+    assert seetune.eval(export, eval_dataset=settings["dataset"]).base
+    assert [path.parent.name for path in tmp_path.rglob("evaluation.json")] == ["export-evaluation"]
+    assert json_of(export, "seetune_export.json")["run"] == {"traits": {"video": False, "always_thinks": False}}
 
     tuned = seetune.train(settings, model_name_or_path=export, finetuning_type="full", output_dir=tmp_path / "second")
     with pytest.raises(seetune.ConfigError, match="reads as model_name_or_path"):

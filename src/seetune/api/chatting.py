@@ -3,6 +3,7 @@
 import torch
 
 from seetune.api.running import family_of, hold, precision_of
+from seetune.api.serving import with_trained_thinking
 from seetune.api.sources import checked_source, pinned_run
 from seetune.core.device import open_device
 from seetune.core.errors import system_failures_explained
@@ -19,7 +20,7 @@ def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
     for note in run.notes:
         report(note)
     run = pinned_run(run, ranks)
-    config = run.tuned
+    config = with_trained_thinking(run)
     family = family_of(config, report)
     if config.model.adapter_name_or_path or run.record:
         checked_source(run, ranks, report)

@@ -9,9 +9,9 @@ from typing import Any
 
 from seetune.core.answers import Answer
 from seetune.core.errors import ConfigError, system_failures_explained
-from seetune.core.files import EVALUATION_FILE, read_json
+from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, read_json
 from seetune.dialects.arguments import ConfigSource, merge
-from seetune.dialects.runs import open_run
+from seetune.dialects.runs import OpenedRun, open_run
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def eval(
     from seetune.launch.layout import node_layout
 
     with ExitStack() as scratch:
-        named = given.get("output_dir") or opened.folder or scratch.enter_context(tempfile.TemporaryDirectory())
+        named = given.get("output_dir") or _own_folder(opened) or scratch.enter_context(tempfile.TemporaryDirectory())
         output = Path(named).expanduser()
         if layout := node_layout(opened.tuned.hardware):
             source = [os.fspath(run)] if isinstance(run, str | os.PathLike) else []
@@ -60,3 +60,10 @@ def eval(
     metrics, answered = stored.get("metrics", {}), stored.get("rows", [])
     tuned, untuned = ([Answer(**row[model]) for row in answered if model in row] for model in ("tuned", "base"))
     return EvalResult(metrics.get("tuned", {}), metrics.get("base", {}), tuned, untuned, stored.get("trained_on"))
+
+
+def _own_folder(run: OpenedRun) -> Path | None:
+    """An export gets published, and an evaluation holds the user's rows, so that goes beside it."""
+    if run.folder and (run.folder / EXPORT_FILE).exists():
+        return Path(f"{run.folder.resolve()}-evaluation")
+    return run.folder

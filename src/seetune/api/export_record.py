@@ -17,6 +17,7 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
     made_from = source if source.adapters or run.record is None else run.record.source
     settings = config.model.model_dump(mode="json", include={"template", *PROMPT_KEYS})
     settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
+    settings["mask_history"] = config.data.mask_history
     settings |= config.generation.model_dump(mode="json", exclude_defaults=True, exclude={"infer_dtype"})
     if made_from and run.base:
         if made_from.commit:
@@ -24,8 +25,11 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
         else:
             base = Path(run.base.model.model_name_or_path).expanduser()
             remember_place(made_from, str(base.resolve() if base.is_dir() else base))
-    record = ModelRecord(settings=settings, source=made_from and _without_folders(made_from))
-    write_json(staging / EXPORT_FILE, record.model_dump(mode="json", include={"format_version", "settings", "source"}))
+    traits = {key: value for key, value in run.record.run.items() if key == "traits"} if run.record else {}
+    record = ModelRecord(settings=settings, source=made_from and _without_folders(made_from), run=traits)
+    write_json(
+        staging / EXPORT_FILE, record.model_dump(mode="json", include={"format_version", "settings", "source", "run"})
+    )
 
 
 def _without_folders(source: ModelSource) -> ModelSource:

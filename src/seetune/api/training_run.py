@@ -18,6 +18,7 @@ from seetune.api.preparation import Prepared, own_console, prepare
 from seetune.api.referencing import Referencing, other_reference
 from seetune.api.resuming import Resuming
 from seetune.api.running import checked_kernels
+from seetune.api.serving import traits_of
 from seetune.api.sources import TrainingSources
 from seetune.api.starting import Start, find_start, protect_files
 from seetune.config.schema import RunConfig
@@ -310,6 +311,7 @@ class _Run:
         parts = part_summaries(config, self.family, self.blueprint, engine.shapes, report)
         shown = facts(fitting.planner, plan, memory, fitting.budget, kernel, ranks)
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}
+        chosen["traits"] = traits_of(self.corpus, self.family)
         chosen["identity"] = digest_of(identity)
         if checkpoint := self.start.checkpoint:
             chosen["resumed_from"] = str(checkpoint.folder.resolve())

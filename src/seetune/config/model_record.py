@@ -28,7 +28,7 @@ class ModelRecord(BaseModel):
     reference: ModelSource | None = None
     """The reference model of a preference run, if it was another."""
     run: dict[str, Any] = {}
-    """As in run.json. An export has none."""
+    """As in run.json. An export has only the `traits` of its rows."""
 
     @property
     def rests_on(self) -> ModelSource | None:

@@ -35,6 +35,8 @@ def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
         for one in current_evaluations(output.path)
         if one.get("data_files") != evaluation["data_files"] and one.get("rows_digest") != evaluation["rows_digest"]
     ]
+    if not files.matching(output.path, files.WEIGHT_FILES):  # a folder of its own has seen any model
+        earlier = [one for one in earlier if one.get("weights") == evaluation["weights"]]
     own = {"format_version": files.FORMAT_VERSION, "folder_weights": weights_in(output.path)}
     output.write_json(files.EVALUATION_FILE, own | evaluation | {"earlier": earlier})
 

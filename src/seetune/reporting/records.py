@@ -20,7 +20,7 @@ def run_record(folder: Path) -> dict[str, Any]:
     if run:
         return run
     record = read_record(folder)
-    return record.run if record else {}
+    return record.run if record and "run_id" in record.run else {}
 
 
 def records_of(folder: Path) -> Path:
