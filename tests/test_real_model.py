@@ -57,3 +57,10 @@ def test_the_demos_steps_on_a_toy(checkpoint, tmp_path, monkeypatch):
     assert seetune.demo(tmp_path).test_rows == 100
     assert json.loads((tmp_path / "demo_results.json").read_text()).keys() >= {"accuracy_before", "accuracy_after"}
     assert (tmp_path / "report.html").read_text().count("<img") == 50
+
+
+def test_the_demo_does_not_replace_a_file_that_was_edited(tmp_path):
+    (tmp_path / "digits.yaml").write_text("dataset: mine.jsonl")
+    with pytest.raises(seetune.ConfigError, match="would replace .*digits.yaml"):
+        seetune.demo(tmp_path)
+    assert (tmp_path / "digits.yaml").read_text() == "dataset: mine.jsonl"

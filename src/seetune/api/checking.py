@@ -8,7 +8,7 @@ from seetune.api.check import CheckResult
 from seetune.api.planning import gain_of_grouping, plot_course, sizes_of
 from seetune.api.preparation import own_console, prepare
 from seetune.config.schema import RunConfig
-from seetune.core.errors import ConfigError, DataError
+from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Working
 from seetune.core.findings import Problem
 from seetune.data.verdict import refusal_of_rows, require_rows
@@ -17,6 +17,7 @@ from seetune.preflight.histogram import histogram
 from seetune.preflight.twins import twins
 
 
+@system_failures_explained()
 def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_name: str) -> CheckResult:
     with own_console() as console:
         prepared = prepare(config, notes, console)

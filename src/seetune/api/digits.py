@@ -12,7 +12,8 @@ from sklearn.datasets import load_digits
 from seetune.api.demo import DemoResult
 from seetune.api.eval import eval as evaluate
 from seetune.api.train import train
-from seetune.core.files import check_writable, write_json
+from seetune.core.errors import ConfigError, system_failures_explained
+from seetune.core.files import check_writable, write_json, write_text
 
 TRAIN_PER_DIGIT, TEST_PER_DIGIT = 32, 10
 MARGIN = 8
@@ -53,6 +54,13 @@ def digit_in(text: str) -> int | None:
     return named.pop() if len(named) == 1 else None
 
 
+def _write_new(path: Path, text: str) -> None:
+    """People go on from the demo by editing its files."""
+    if path.exists() and path.read_text("utf-8", "replace") != text:
+        raise ConfigError(f"The demo would replace {path}, which has other content. Give the demo another folder.")
+    write_text(path, text)
+
+
 def write_digits(folder: Path) -> None:
     """train.jsonl and test.jsonl, each with as many of every digit, and with no image in both."""
     digits = load_digits()
@@ -64,23 +72,25 @@ def write_digits(folder: Path) -> None:
         rows = []
         for number in np.sort(np.concatenate([numbers[share] for numbers in by_digit])):
             ink = np.pad(digits.images[number], MARGIN) / 16
-            Image.fromarray((255 - 255 * ink).round().astype(np.uint8)).save(folder / f"images/{number}.png")
+            if not (path := folder / f"images/{number}.png").exists():
+                Image.fromarray((255 - 255 * ink).round().astype(np.uint8)).save(path)
             messages = [
                 {"role": "user", "content": QUESTION},
                 {"role": "assistant", "content": str(digits.target[number])},
             ]
             rows.append(json.dumps({"messages": messages, "images": [f"images/{number}.png"]}) + "\n")
-        (folder / f"{split}.jsonl").write_text("".join(rows))
-    (folder / "CREDIT.txt").write_text(CREDIT)
+        _write_new(folder / f"{split}.jsonl", "".join(rows))
+    _write_new(folder / "CREDIT.txt", CREDIT)
 
 
+@system_failures_explained()
 def run_demo(output: Path) -> DemoResult:
     check_writable(output)
     data, config_file = output / "data", output / "digits.yaml"
     write_digits(data)
     paths = {"dataset": [str(data / "train.jsonl")], "output_dir": str(output)}
     text = CONFIG.format(**{key: json.dumps(value, ensure_ascii=False) for key, value in paths.items()})
-    config_file.write_text(text, encoding="utf-8")
+    _write_new(config_file, text)
 
     train(config_file)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, system_failures_explained
 from seetune.dialects.arguments import ConfigSource, merge
 from seetune.dialects.llamafactory import resolve
 
@@ -37,6 +37,7 @@ class EstimateResult:
     """If it does not fit: the nearest settings that do, fastest first."""
 
 
+@system_failures_explained()
 def estimate(
     config: ConfigSource = None, /, *, gpus: int | None = None, gpu_memory: float | None = None, **overrides: Any
 ) -> EstimateResult:
