@@ -84,10 +84,11 @@ def test_nothing_is_called_held_out_for_another_tools_model(settings):
 def test_one_evaluation_is_kept_for_each_data_set(settings, tmp_path):
     run = seetune.train(settings, val_size=2).output_dir
     test = toys.write_rows(tmp_path / "test.jsonl", ROWS[25:])
-    for options in ({}, {"eval_dataset": test}, {"eval_dataset": test, "rows": 3}):
+    for options in ({}, {"eval_dataset": test}, {"eval_dataset": test, "rows": 3}, {"default_system": "A trial."}):
         seetune.eval(run, base=False, **options)
     stored = json_of(run, "evaluation.json")
     assert [(one["data"], len(one["rows"])) for one in (stored, *stored["earlier"])] == [
+        ("val_size of rows.jsonl", 2),
         ("test.jsonl", 3),
         ("val_size of rows.jsonl", 2),
     ]

@@ -187,6 +187,28 @@ def test_an_adapter_named_beside_a_model_folder_is_applied(settings, tmp_path):
     assert tuned_loss(base, **given) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
 
 
+def test_an_adapter_named_beside_a_continued_run_is_applied(settings, tmp_path):
+    first = seetune.train(settings, output_dir=tmp_path / "first").output_dir
+    second = seetune.train(settings, adapter_name_or_path=first, output_dir=tmp_path / "second").output_dir
+    third = seetune.train(settings, adapter_name_or_path=second, create_new_adapter=True)
+    given = {"adapter_name_or_path": third.output_dir, "eval_dataset": settings["dataset"], "max_new_tokens": 1}
+    assert tuned_loss(second, **given) == pytest.approx(third.metrics["eval_loss"], rel=1e-5)
+    moved = shutil.move(second, tmp_path / "moved")
+    assert tuned_loss(third.output_dir, adapter_name_or_path=moved) == pytest.approx(
+        third.metrics["eval_loss"], rel=1e-5
+    )
+
+
+def test_a_link_that_points_elsewhere_is_a_changed_base(settings, tmp_path):
+    (link := tmp_path / "latest").symlink_to(settings["model_name_or_path"])
+    run = seetune.train(settings, model_name_or_path=link).output_dir
+    change_weights(other := shutil.copytree(link, tmp_path / "other"))
+    link.unlink()
+    link.symlink_to(other)
+    with pytest.raises(seetune.ConfigError, match="has other weights"):
+        seetune.train(settings, model_name_or_path=link, adapter_name_or_path=run, output_dir=tmp_path / "next")
+
+
 @pytest.mark.full
 def test_an_export_applies_that_adapter_too(settings, tmp_path):
     base, run = settings["model_name_or_path"], seetune.train(settings).output_dir

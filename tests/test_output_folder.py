@@ -199,7 +199,9 @@ def test_the_report_names_no_folder(settings, tmp_path):
     rows = [chat("Q", "A"), chat("<image>Q", "A", images=[str(tmp_path / "my secret/absent.png")]), chat("R", "B")]
     data = toys.write_rows(tmp_path / "my secret/rows.jsonl", rows)
     with faults.on_row(1, faults.nan_loss(1)):
-        run = seetune.train(settings, dataset=data, eval_dataset=data, on_bad_row="skip").output_dir
+        run = seetune.train(
+            settings, dataset=data, eval_dataset=data, on_bad_row="skip", eval_on_each_dataset=True
+        ).output_dir
     seetune.eval(run)
     page = (run / "report.html").read_text()
     assert [word for word in ("secret", *tmp_path.parts[2:]) if word in page] == []

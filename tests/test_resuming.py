@@ -12,7 +12,7 @@ import faults
 import pytest
 import torch
 import toys
-from harness import assert_identical, json_of, log_of
+from harness import assert_identical, json_of, log_of, matrix
 from ranks import start, train_on
 from toys import chat
 
@@ -115,6 +115,17 @@ class TestAFinishedRun:
         seetune.train(settings | again)
         assert_identical(output, first)
 
+    def test_takes_no_new_settings_without_a_step_to_train_with_them(self, settings):
+        seetune.train(settings)
+        with pytest.raises(seetune.ConfigError, match="no step is left"):
+            seetune.train(settings, default_system="Other.", force_resume=True)
+
+    def test_is_measured_again_once_its_metric_is_edited(self, watched, tmp_path):
+        for value in (1, 2):
+            (tmp_path / "own.py").write_text(f"f = lambda answer, label: {value}")
+            result = seetune.train(watched[0], custom_metric=f"{tmp_path}/own.py:f", max_new_tokens=1)
+            assert result.metrics["eval_f"] == value
+
     def test_is_not_trained_again_from_an_older_checkpoint(self, settings, capsys):
         first = seetune.train(settings)
         shutil.rmtree(first.output_dir / "checkpoint-8")
@@ -174,10 +185,20 @@ class TestTheLastSoundStepIsSaved:
             seetune.train(settings, max_nonfinite_steps=1)
         self.assert_resumes_to_the_unbroken_run(settings, saved_step, tmp_path)
 
-    @pytest.mark.parametrize("ranks", [(1,), pytest.param((0, 1), marks=pytest.mark.full)])
-    def test_when_replicas_run_out_of_memory(self, settings, tmp_path, ranks):
-        running = start(settings, 2, partial(faults.in_step, 3, faults.out_of_memory, ranks))
-        assert set(running.finish()) == {5}, running.output
+    @pytest.mark.parametrize(
+        ("fault", "ranks", "code"),
+        matrix(
+            [
+                (fault, ranks, code)
+                for fault, code in ((faults.out_of_memory, 5), (a_bug, 4))
+                for ranks in ((1,), (0, 1))
+            ],
+            quick=[(faults.out_of_memory, (1,), 5)],
+        ),
+    )
+    def test_when_replicas_fail(self, settings, tmp_path, fault, ranks, code):
+        running = start(settings, 2, partial(faults.in_step, 3, fault, ranks))
+        assert set(running.finish()) == {code}, running.output
         self.assert_resumes_to_the_unbroken_run(settings, 2, tmp_path, train_on(2))
 
     @pytest.mark.parametrize("count", [0, 2])

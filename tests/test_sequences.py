@@ -121,8 +121,7 @@ def machine_for(toy, home, seen):
         def start(self, kind, before, ending, force=False, **given):
             now = Step(self.base, self.data, self.rate)
             given = self.settings | given | {"learning_rate": self.rate, "force_resume": force}
-            nothing_on_that_base = len(before) == STEPS and before[-1].base != now.base
-            if (before and before[-1] != now and not force) or nothing_on_that_base:
+            if before and before[-1] != now and (not force or len(before) == STEPS):
                 with pytest.raises(seetune.ConfigError, match="other settings|no step is left"):
                     seetune.train(given)
                 seen[f"{kind} refused"] += 1

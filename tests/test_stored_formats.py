@@ -74,14 +74,14 @@ def test_a_run_chats_evaluates_and_exports(stored, version):
     assert "Costs ${5}." in result.answers[0].prompt
 
 
-def test_format_1_notices_other_data(stored):
+def test_format_1_notices_other_data(stored, capsys):
     run = stored(1)
     for number in range(6):
         toys.noise(Path(f"pictures/{number}.png"), 9, 9)
     with pytest.raises(seetune.ConfigError, match="the data: "):
         seetune.train(run / "seetune_config.yaml")
-    with pytest.raises(seetune.DataError, match="changed since training"):
-        seetune.eval(run)
+    assert seetune.eval(run, base=False).trained_on is None
+    assert "changed since training" in capsys.readouterr().err
 
 
 def test_format_1_notices_that_pictures_would_be_grouped_anew(stored):

@@ -122,10 +122,8 @@ def _held_out_in_training(run: OpenedRun, corpus: Corpus, report: Reporter) -> n
     if known is None:
         then = run.record.run.get("held_out_digest") if run.record else None
         if then and then != format1.data_digest(corpus, ids):
-            raise DataError(
-                "The data or its settings have changed since training, so val_size would now draw rows that were "
-                "trained on. Put the data back, or name other rows as eval_dataset."
-            )
+            changed = "The data or its settings have changed since training, so these rows may have been trained on."
+            report(Note(changed, warning=True))
         return ids
     if np.array_equal(content[ids], known.held_out):
         return ids

@@ -8,7 +8,7 @@ from typing import Any
 
 from seetune.config.rules import local_inputs
 from seetune.core.errors import ConfigError, system_failures_explained
-from seetune.core.files import EXPORT_FILE, WEIGHT_FILES
+from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, WEIGHT_FILES
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.output import LEDGER, OutputFolder
 from seetune.dialects.arguments import ConfigSource
@@ -48,6 +48,11 @@ def _claim(output: OutputFolder, run: OpenedRun) -> None:
     output.refuse_inputs([*local_inputs(run.tuned), *(local_inputs(run.base) if run.base else ())], WEIGHT_FILES)
     output.lock()
     earlier = {Path(name).parts[0] for name in read_manifest(folder)} if (folder / EXPORT_FILE).exists() else set()
-    if others := sorted({path.name for path in folder.glob("[!.]*")} - earlier - {MANIFEST, LEDGER}):
+    # An export that was killed while its files were moved in has no manifest yet.
+    interrupted = not any(
+        (folder / name).exists() for name in (MANIFEST, RUN_FILE, EVALUATION_FILE, "all_results.json")
+    )
+    half_moved = {path.name for path in folder.iterdir() if interrupted and not output.is_foreign(path.name)}
+    if others := sorted({path.name for path in folder.glob("[!.]*")} - earlier - {MANIFEST, LEDGER} - half_moved):
         raise ConfigError(f"export_dir: {folder} holds {others[0]}, which no export wrote. Choose an empty folder.")
     output.require_free([*earlier, MANIFEST])

@@ -10,7 +10,7 @@ import numpy as np
 from seetune.api.sources import TrainingSources, folders_of
 from seetune.api.starting import Start
 from seetune.config.schema import SECTIONS
-from seetune.core.digests import digest_of
+from seetune.core.digests import digest_of, file_digest
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.files import RUN_FILE, read_json
@@ -61,12 +61,15 @@ class Resuming:
         changes = differences(checkpoint.identity, identity, "then", "now")
         if checkpoint.format_version == 1 and self.start.config.data.group_by_media and format1.regroups(self.corpus):
             changes.append("  group_by_media: pictures are now grouped by their content, which gives another order")
-        other_weights = sources.changes_since(record) if record else []
-        check_resumable(checkpoint, changes + other_weights, self.start.config.output, self.report)
-        if other_weights and checkpoint.progress.step >= self.course.plan.total_steps:
+        changes += sources.changes_since(record) if record else []
+        check_resumable(checkpoint, changes, self.start.config.output, self.report)
+        shortened = ("  max_steps:", "  num_train_epochs:")
+        if checkpoint.progress.step >= self.course.plan.total_steps and not all(
+            c.startswith(shortened) for c in changes
+        ):
             raise ConfigError(
-                f"force_resume: no step is left after {checkpoint.folder}, so nothing would be trained on the other "
-                f"model. Name an earlier checkpoint, or {START_AGAIN}."
+                f"force_resume: no step is left after {checkpoint.folder}, so nothing would be trained with the new "
+                f"settings. Name an earlier checkpoint, raise max_steps, or {START_AGAIN}."
             )
 
     @property
@@ -123,7 +126,10 @@ class Resuming:
     def _measured_with(self) -> str:
         settings, corpus = self.start.config.flat(), self.corpus
         rows = {name: corpus.digest(ids) for name, ids in corpus.evaluation.items()}
-        return digest_of([rows, {key: settings[key] for key in MEASURE_KEYS}])
+        measure = {key: settings[key] for key in MEASURE_KEYS}
+        if (code := Path((settings["custom_metric"] or "").rpartition(":")[0]).expanduser()).is_file():
+            measure["custom_metric"] += file_digest(code)
+        return digest_of([rows, measure])
 
     def _measures_as_format_1_did(self) -> bool:
         record, settings = self.start.record, self.start.config.flat()

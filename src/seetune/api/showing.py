@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from seetune.api.preparation import own_console, prepare
 from seetune.api.show import ShownRow
 from seetune.config.schema import RunConfig
-from seetune.core.errors import BadRow, ConfigError, DataError
+from seetune.core.errors import BadRow, ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note
 from seetune.core.protocols import Family
 from seetune.core.sample import IGNORE, Media, Sample
@@ -23,7 +23,7 @@ from seetune.data.verdict import admit
 def shown_rows(
     config: RunConfig, notes: Iterable[Note], row: int | None, first_only: bool, pictures: str | os.PathLike[str] | None
 ) -> Iterator[ShownRow]:
-    with own_console() as console:
+    with system_failures_explained(), own_console() as console:
         prepared = prepare(config, notes, console)
         admit(prepared.corpus, list(prepared.corpus.problems()), config, console)
     corpus = prepared.corpus

@@ -17,7 +17,6 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter, Working
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.output import LEDGER, LOCK, OutputFolder
-from seetune.core.processes import leads_node
 from seetune.core.protocols import Family, Ranks
 from seetune.core.source import ModelSource
 from seetune.model.precision import precision_keys
@@ -91,7 +90,7 @@ def find_start(config: RunConfig, output: OutputFolder, ranks: Ranks, report: Re
         if own.model_name_or_path != model.model_name_or_path:
             own = own.model_copy(update={"model_revision": asked.model.model_revision})
         reference = with_model(reference, ranks.leader_only(lambda: pinned(own, earlier_reference)))
-    return Start(asked, chosen, reference, checkpoint, record, digest_ahead(model) if leads_node() else lambda: None)
+    return Start(asked, chosen, reference, checkpoint, record, digest_ahead(model))
 
 
 def _with_precision(config: RunConfig, checkpoint: Checkpoint | None, ranks: Ranks) -> RunConfig:

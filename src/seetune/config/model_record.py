@@ -33,9 +33,13 @@ class ModelRecord(BaseModel):
     @property
     def rests_on(self) -> ModelSource | None:
         """For an adapter: the source, less the adapter that it continued."""
-        if self.source is None or self.settings.get("create_new_adapter"):
-            return self.source
-        return self.source.with_first(-1)
+        return self.source and self.source.with_first(self.merged_adapters)
+
+    @property
+    def merged_adapters(self) -> int:
+        """How many adapters lie under this one."""
+        given = len(self.settings.get("adapter_name_or_path") or ())
+        return given if self.settings.get("create_new_adapter") else max(given - 1, 0)
 
     def with_its_defaults(self, config: RunConfig) -> RunConfig:
         """A default that has changed since the run began does not change the run."""

@@ -1,6 +1,7 @@
 """The settings that name files, and how files that are meant to be shared leave this machine's folders out."""
 
 import re
+from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -28,6 +29,18 @@ def model_name_only(name: str) -> str:
 
 def without_folders(message: str) -> str:
     return _FOLDERS.sub("", message)
+
+
+def entry_without_folders(entry: dict[str, Any]) -> dict[str, Any]:
+    """With `eval_on_each_dataset`, a metric's name holds its file's path. Files of the same name get a number."""
+    shown: dict[str, Any] = {}
+    for name, value in entry.items():
+        if name.startswith("eval_") and not name.startswith("eval_rewards/"):
+            path, rewards, reward = name.removeprefix("eval_").partition("_rewards/")
+            names = (f"eval_{f'({n}) ' if n > 1 else ''}{name_only(path)}{rewards}{reward}" for n in count(1))
+            name = next(other for other in names if other not in shown)
+        shown[name] = value
+    return shown
 
 
 def shareable(settings: dict[str, Any]) -> dict[str, Any]:

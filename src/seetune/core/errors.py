@@ -34,6 +34,7 @@ class NonFiniteError(SeetuneError):
     """Training stopped on NaN or infinite values."""
 
     exit_code = 3
+    on_all_ranks = True
 
 
 class RankError(SeetuneError):

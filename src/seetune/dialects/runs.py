@@ -120,8 +120,7 @@ def _from_folder(
         fix = f"Its run has not finished; name {newest}." if newest else "Name the output_dir of a finished run."
         raise ConfigError(f"{folder} holds no trained model. {fix}")
     record = read_record(folder)
-    had_adapters = bool(record and record.settings.get("adapter_name_or_path"))
-    if given.get("adapter_name_or_path") and not (adapter and had_adapters):
+    if given.get("adapter_name_or_path") and not (adapter and record and record.merged_adapters):
         return _with_adapters_on(folder, given, with_data)
     settings, notes = _stored_settings(folder, record, fallback or {}, given, with_data)
     if adapter and "model_name_or_path" not in settings:
@@ -132,6 +131,12 @@ def _from_folder(
     settings, unused = _with_overrides({"model_name_or_path": str(folder)} | settings, given, with_data)
     config, own_notes = _resolved(settings, with_data, Path(record.working_directory if record else "."))
     base = config.with_changes(adapter_name_or_path=(), adapter_folder=None, create_new_adapter=False)
+    if (
+        given.get("adapter_name_or_path")
+        and record
+        and len(config.model.adapter_name_or_path) == record.merged_adapters
+    ):
+        config = config.with_changes(create_new_adapter=True)  # only those under it are named, and none is left out
     named = {"model_name_or_path"} if given.keys() & {"model_name_or_path", "model_revision"} else set()
     return OpenedRun(
         folder,

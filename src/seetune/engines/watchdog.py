@@ -41,6 +41,11 @@ def briefly(work: Callable[[], T], otherwise: T) -> T:
     return otherwise
 
 
+def is_echo(error: Exception) -> bool:
+    """Whether it only says that another rank is gone."""
+    return isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_PEER)
+
+
 class Watchdog:
     """A reporter. One thread talks to the store and another judges, so a blocked store cannot block the verdict."""
 
@@ -87,7 +92,7 @@ class Watchdog:
         else:
             frames = traceback.extract_tb(error.__traceback__)
             verdict = Verdict(self._beat(frames).describe(self._rank, f"raised {type(error).__name__}: {error}"))
-            if isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_PEER):
+            if is_echo(error):
                 verdict = self._cause_elsewhere() or verdict
         self._stopped.set()
         return briefly(lambda: self._board.post(verdict), otherwise=verdict)

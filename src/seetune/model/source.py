@@ -16,6 +16,7 @@ from seetune.core.events import Note, Reporter
 from seetune.core.files import ADAPTER_CONFIG, read_json
 from seetune.core.hubs import model_source, uses_modelscope
 from seetune.core.manifest import MANIFEST, read_manifest
+from seetune.core.processes import leads_node
 from seetune.core.source import AdapterSource, Difference, ModelSource
 from seetune.model.adapter_folder import adapter_folder
 from seetune.model.adapters import adapter_weight_files
@@ -55,7 +56,7 @@ def pinned(settings: ModelSettings, earlier: ModelSource | None = None) -> Model
     for name in settings.adapter_name_or_path:
         repository, _, revision = name.partition("@")
         if _on_the_hub(name) and not _is_commit(revision[:40]):
-            known = next((other for other in then if other.startswith(f"{repository}@")), None)
+            known = next((other for other in then if other.startswith(f"{repository}@") and not revision), None)
             commit = _commit_of(repository, config_file, revision or "main", settings)
             name = known or (f"{repository}@{commit}" if _is_commit(commit) else name)
         adapters.append(name)
@@ -84,6 +85,8 @@ def pinned_for_its_adapters(settings: ModelSettings) -> ModelSettings:
 
 def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
     """Reads the weights that are on this machine in the background. The result waits until that is done."""
+    if not leads_node():
+        return lambda: None
     folder = Path(settings.model_name_or_path).expanduser()
     if _on_the_hub(settings.model_name_or_path):
         with suppress(ValueError):
@@ -153,7 +156,10 @@ def check_adapters(
     for number, name in enumerate(settings.adapter_name_or_path):
         record = read_record(adapter_folder(name, settings))
         if record and record.rests_on:
-            check_source(name, record.rests_on, source.with_first(number), meant, fix, report)
+            now = source.with_first(number)
+            if record.settings.get("model_name_or_path") == settings.model_name_or_path and not now.commit:
+                now = now.model_copy(update={"base": record.rests_on.base})  # the same name, though a link has moved
+            check_source(name, record.rests_on, now, meant, fix, report)
 
 
 def check_source(

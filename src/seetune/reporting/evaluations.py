@@ -30,15 +30,17 @@ def current_evaluations(folder: Path) -> list[Evaluation]:
 
 def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
     """It takes the place of one on the same data set."""
-    earlier = [
-        one
-        for one in current_evaluations(output.path)
-        if one.get("data_files") != evaluation["data_files"] and one.get("rows_digest") != evaluation["rows_digest"]
-    ]
+    earlier = [one for one in current_evaluations(output.path) if not _is_replaced(one, evaluation)]
     if not files.matching(output.path, files.WEIGHT_FILES):  # a folder of its own has seen any model
         earlier = [one for one in earlier if one.get("weights") == evaluation["weights"]]
     own = {"format_version": files.FORMAT_VERSION, "folder_weights": weights_in(output.path)}
     output.write_json(files.EVALUATION_FILE, own | evaluation | {"earlier": earlier})
+
+
+def _is_replaced(old: Evaluation, new: Evaluation) -> bool:
+    """A trial with another base or prompt leaves the evaluation of the run as it is."""
+    same_rows = old.get("data_files") == new["data_files"] or old.get("rows_digest") == new["rows_digest"]
+    return same_rows and bool(old.get("changed")) == bool(new["changed"])
 
 
 def rows_described(rows: int, trained_on: int | None) -> str:

@@ -8,7 +8,7 @@ import xxhash
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from seetune.config.paths import name_only, shareable, without_folders
+from seetune.config.paths import entry_without_folders, name_only, shareable, without_folders
 from seetune.core import VERSION, files
 from seetune.core.parts import PARTS
 from seetune.reporting import charts
@@ -89,7 +89,9 @@ def _shortened(text: str) -> str:
 
 
 def _charts(entries: list[dict[str, Any]]) -> list[charts.Chart | None]:
-    sound = [entry for entry in entries if not entry.get("skipped") and not entry.get("outdated")]
+    sound = [
+        entry_without_folders(entry) for entry in entries if not entry.get("skipped") and not entry.get("outdated")
+    ]
 
     def series(name: str) -> charts.Points:
         return [(entry["step"], entry[name]) for entry in sound if name in entry]

@@ -5,11 +5,12 @@ import math
 import re
 from typing import Any
 
+from seetune.config.paths import entry_without_folders
 from seetune.core.output import OutputFolder
 
 
 def draw_plots(output: OutputFolder, history: list[dict[str, Any]]) -> None:
-    current = [entry for entry in history if not entry.get("outdated")]
+    current = [entry_without_folders(entry) for entry in history if not entry.get("outdated")]
     for metric in {name for entry in current for name in entry}:
         if re.fullmatch(r"(eval_.*)?loss|rewards/(margins|accuracies)", metric):
             file_name = re.sub(r"[^\w.-]", "_", f"training_{metric}.png")

@@ -80,16 +80,22 @@ class Feed:
     def handle(self, failures: list[Problem]) -> None:
         """All ranks call it with the same rows."""
         if failures and self.settings.on_bad_row == "stop":
-            raise DataError(f"Media failed to decode.\n{describe(failures)}\nFix them, or set on_bad_row: skip.")
+            raise _on_all_ranks(f"Media failed to decode.\n{describe(failures)}\nFix them, or set on_bad_row: skip.")
         for failure in failures:
             if str(failure) not in self.broken_rows:
                 self.broken_rows.append(str(failure))
                 self.report(Note(f"Skipped: {failure}", warning=True))
         if failures and len(self.broken_rows) > self.settings.max_bad_share * len(self.corpus.kept()):
-            raise DataError(
+            raise _on_all_ranks(
                 f"The media of {len(self.broken_rows):,} rows have failed to decode, which is above max_bad_share: "
                 f"{self.settings.max_bad_share:g}. The last was {failures[-1]}"
             )
+
+
+def _on_all_ranks(message: str) -> DataError:
+    error = DataError(message)
+    error.on_all_ranks = True
+    return error
 
 
 @dataclass(frozen=True)

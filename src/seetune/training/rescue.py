@@ -5,9 +5,10 @@ import time
 import traceback
 from dataclasses import replace
 
-from seetune.core.errors import DataError, NonFiniteError, SeetuneError
+from seetune.core.errors import SeetuneError
 from seetune.core.events import Note
 from seetune.engines.ranks import ProcessRanks
+from seetune.engines.watchdog import is_echo
 from seetune.training.saving import Saver
 
 
@@ -19,10 +20,10 @@ def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None
     progress, store = saver.progress, saver.store
     if progress.step <= saver.saved_step or not progress.updates:
         return
-    alone = store.ranks.count > 1 and not _on_all_ranks(error)
+    alone = store.ranks.count > 1 and not (isinstance(error, SeetuneError) and error.on_all_ranks)
     if alone:
-        # The others wait in a collective. Any other error than ours may only be the echo of a rank that is gone.
-        if not (replicated and store.ranks.rank in store.writers and isinstance(error, SeetuneError)):
+        # The others wait in a collective.
+        if not replicated or store.ranks.rank not in store.writers or is_echo(error):
             return
         saver = copy.copy(saver)
         saver.store = replace(store, ranks=ProcessRanks(store.ranks.device), writers=[0])
@@ -41,8 +42,3 @@ def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None
         error.args = (f"{error}\n{saved}",)
     else:
         error.add_note(saved)
-
-
-def _on_all_ranks(error: Exception) -> bool:
-    """A row that is bad and a step that is not finite are always decided on together."""
-    return isinstance(error, DataError | NonFiniteError) or (isinstance(error, SeetuneError) and error.on_all_ranks)
