@@ -84,14 +84,22 @@ def test_nothing_is_called_held_out_for_another_tools_model(settings):
 def test_one_evaluation_is_kept_for_each_data_set(settings, tmp_path):
     run = seetune.train(settings, val_size=2).output_dir
     test = toys.write_rows(tmp_path / "test.jsonl", ROWS[25:])
-    for options in ({}, {"eval_dataset": test}, {"eval_dataset": test, "rows": 3}, {"default_system": "A trial."}):
+    for options in ({}, {"eval_dataset": test, "rows": 4}, {"eval_dataset": test}, {"eval_dataset": test}):
         seetune.eval(run, base=False, **options)
+    for trial in ({"eval_dataset": test, "rows": 3}, {"default_system": "A trial."}):
+        seetune.eval(run, base=False, **trial)
     stored = json_of(run, "evaluation.json")
     assert [(one["data"], len(one["rows"])) for one in (stored, *stored["earlier"])] == [
-        ("val_size of rows.jsonl", 2),
-        ("test.jsonl", 3),
-        ("val_size of rows.jsonl", 2),
+        *(("val_size of rows.jsonl", 2), ("test.jsonl", 3), ("test.jsonl", 5), ("val_size of rows.jsonl", 2))
     ]
+
+
+def test_a_training_row_whose_picture_was_saved_anew_is_not_held_out(job, tmp_path):
+    picture = toys.noise(tmp_path / "a.jpg", 60, 60)
+    settings = job(rows=[chat("<image>Q", "A", images=[str(picture)])], max_steps=1, max_new_tokens=1)
+    run = seetune.train(settings).output_dir
+    toys.Image.open(picture).save(picture, quality=20)
+    assert seetune.eval(run, eval_dataset=settings["dataset"], base=False).trained_on is None
 
 
 def test_a_folder_of_its_own_keeps_only_the_evaluations_of_one_model(settings, tmp_path):

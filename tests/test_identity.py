@@ -114,6 +114,9 @@ def test_a_base_that_has_changed_is_refused_unless_it_is_named(settings, tmp_pat
     assert tuned_loss(run, model_name_or_path=base) == pytest.approx(loss_of(base, run), rel=1e-5)
     assert "was trained on another model" in capsys.readouterr().err
     assert "With another model_name_or_path" in (run / "report.html").read_text()
+    shutil.rmtree(base)
+    with pytest.raises(seetune.ConfigError, match="base, which is gone. Add model_name_or_path="):
+        tuned_loss(run)
 
 
 def test_a_bases_template_counts_and_its_layout_does_not(settings):

@@ -69,6 +69,21 @@ def test_a_run_whose_only_checkpoint_has_changed_does_not_start_again(settings, 
             seetune.train(settings, resume_from_checkpoint=named)
 
 
+def test_a_copy_of_a_run_does_not_reach_back_into_the_original(settings, tmp_path):
+    for _ in range(2):
+        output = seetune.train(settings).output_dir
+    copy = shutil.copytree(output, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoint-*"))
+    with pytest.raises(seetune.ConfigError, match="no checkpoint that seetune can resume"):
+        seetune.train(settings, output_dir=copy)
+
+
+def test_changed_rows_are_named(settings):
+    seetune.train(settings)
+    toys.write_rows(Path(settings["dataset"]), [*ROWS[:2], chat("Q", "A"), *ROWS[3:]])
+    with pytest.raises(seetune.ConfigError, match="New or changed: 1 row, such as .*rows.jsonl row 3"):
+        seetune.train(settings)
+
+
 def test_a_checkpoint_holds_no_pickle(settings):
     checkpoint = seetune.train(settings).output_dir / "checkpoint-2"
     assert {path.suffix for path in checkpoint.rglob("*") if path.is_file()} == {

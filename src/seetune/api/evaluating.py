@@ -58,7 +58,7 @@ def evaluate_run(
         report(Working("reading the data", slow=True))
         corpus = Corpus(config, family, report, language_trains=True)
         admit(corpus, list(corpus.problems()), config, report)
-        ids = ranks.leader_only(lambda: _chosen_rows(run, corpus, rows, report))
+        ids, drawn = ranks.leader_only(lambda: _chosen_rows(run, corpus, rows, report))
         report(Working("checking the model's weights", slow=True))
         await_digests()
         source = checked_source(run, ranks, report)
@@ -87,7 +87,7 @@ def evaluate_run(
                 del passes
         report(Working("writing the results", slow=True))
         evaluated = Evaluated(config, source, _trained_rows(run), _changed_keys(run, source))
-        ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus))
+        ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus, drawn))
         page = ranks.leader_only(lambda: write_report(folder))
         if run.folder:
             report(Note(f"The answers, worst first, are in {page}."))
@@ -105,14 +105,19 @@ def _claim(output: OutputFolder, run: OpenedRun) -> None:
     output.require_free([EVALUATION_FILE])
 
 
-def _chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Reporter) -> np.ndarray:
+def _chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Reporter) -> tuple[np.ndarray, bool]:
+    """Their ids, and whether they are only some of all."""
     ids = _held_out_in_training(run, corpus, report) if run.uses_own_split else corpus.held_out()
     if not len(ids):
         raise DataError("No held-out row is left to evaluate on. Name some, such as eval_dataset=test.jsonl.")
+    drawn = rows is not None and rows < len(ids)
     ids = np.sort(np.random.default_rng(run.tuned.schedule.seed).permutation(ids)[:rows])
-    if seen := _trained_rows(run).count_trained(corpus.column("content")[ids]):
+    seen = _trained_rows(run).count_trained(corpus, ids)
+    if seen is None and run.record:
+        report(Note("It is not known whether the model was trained on these rows."))
+    elif seen:
         report(Note(f"The model was trained on {seen:,} of these rows, so its scores are too good.", warning=True))
-    return ids
+    return ids, drawn
 
 
 def _held_out_in_training(run: OpenedRun, corpus: Corpus, report: Reporter) -> np.ndarray:
@@ -133,7 +138,7 @@ def _held_out_in_training(run: OpenedRun, corpus: Corpus, report: Reporter) -> n
             wanted[int(content[sample_id])] -= 1
             found.append(sample_id)
     text = f"The data has changed since training. {len(found):,} of the run's {len(known.held_out):,} held-out rows are"
-    report(Note(f"{text} still in it, and are scored.", warning=len(found) < len(known.held_out)))
+    report(Note(f"{text} still in it.", warning=len(found) < len(known.held_out)))
     return np.array(found, dtype=np.int64)
 
 

@@ -42,9 +42,11 @@ def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
     if run.folder is None:
         return []
     wanted = {"weights": source.fingerprint(), "settings": answering_settings(run.tuned)}
-    return [
+    found = [
         one
         for one in current_evaluations(run.folder)
         # Format 1 knows only that they are of the folder's weights.
         if one.items() >= wanted.items() or ("settings" not in one and not run.named_on_purpose)
     ]
+    whole = {one.get("data_files") for one in found if not one.get("drawn")}
+    return [one for one in found if not (one.get("drawn") and one["data_files"] in whole)]

@@ -176,6 +176,9 @@ def _describe(
     write_export_record(staging, run, source, result.dtype)
     base = run.base.model.model_name_or_path if run.base else None
     parts, evaluations = run.record.run.get("parts", []) if run.record else [], evaluations_of(run, source)
+    rests_on = run.record.rests_on if run.record and source.adapters else None
+    if rests_on and any(rests_on.differences(source.with_first(-1))):
+        serving = [*serving, "The adapter was trained on another model than the one that it is merged into here."]
     card = model_card(
         result.folder.resolve().name,
         base,

@@ -18,7 +18,7 @@ from seetune.core.findings import counted
 from seetune.core.manifest import damage
 from seetune.core.protocols import Ranks
 from seetune.data.corpus import Corpus
-from seetune.data.known_rows import KnownRows, trained_in
+from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.training import format1
 from seetune.training.checkpoint import Checkpoint
 from seetune.training.history import choice_of_best, outdate
@@ -58,7 +58,9 @@ class Resuming:
                 mode="json", include={"model_revision", "adapter_name_or_path"}
             )
             identity = identity | as_asked | {THE_DATA: format1.data_digest(self.corpus, self.corpus.train)}
-        changes = differences(checkpoint.identity, identity, "then", "now")
+        changes = differences(checkpoint.identity, {**identity, THE_DATA: checkpoint.identity[THE_DATA]}, "then", "now")
+        if identity[THE_DATA] != checkpoint.identity[THE_DATA]:
+            changes.append(f"  {THE_DATA}: the training rows now have other tokens or media{self._new_rows()}")
         if checkpoint.format_version == 1 and self.start.config.data.group_by_media and format1.regroups(self.corpus):
             changes.append("  group_by_media: pictures are now grouped by their content, which gives another order")
         changes += sources.changes_since(record) if record else []
@@ -71,6 +73,15 @@ class Resuming:
                 f"force_resume: no step is left after {checkpoint.folder}, so nothing would be trained with the new "
                 f"settings. Name an earlier checkpoint, raise max_steps, or {START_AGAIN}."
             )
+
+    def _new_rows(self) -> str:
+        checkpoint, corpus = self.start.checkpoint, self.corpus
+        then = self.ranks.leader_only(lambda: read_known_rows(checkpoint.folder) if checkpoint else None)
+        if then is None:
+            return ""
+        used = self.course.plan.used_rows()
+        new = np.sort(used[~np.isin(corpus.column("content")[used], then.trained)])
+        return f". New or changed: {counted(len(new), 'row')}, such as {corpus.origin(int(new[0]))}" if len(new) else ""
 
     @property
     def asked(self) -> str:
@@ -112,14 +123,20 @@ class Resuming:
 
     def known_rows(self) -> KnownRows:
         checkpoint, content = self.start.checkpoint, self.corpus.column("content")
-        own, held_out = np.unique(content[self.course.plan.used_rows()]), content[self.corpus.held_out()]
+        used = self.course.plan.used_rows()
+        own, held_out = np.unique(content[used]), content[self.corpus.held_out()]
 
         def known() -> KnownRows:
             before = trained_in([*folders_of(self.start.config.model), *([checkpoint.folder] if checkpoint else [])])
             if seen := int(np.isin(held_out, np.setdiff1d(before.trained, own)).sum()):
                 text = f"The model was trained on {counted(seen, 'evaluation row')} before, so its scores are too good."
                 self.report(Note(text, warning=True))
-            return KnownRows(np.union1d(own, before.trained), held_out, before.complete)
+            then = read_known_rows(checkpoint.folder) if checkpoint else None
+            if then and (moved := int(np.isin(then.held_out, np.setdiff1d(own, then.trained)).sum())):
+                text = f"Training now takes {moved:,} of the rows that were held out, since the split has changed."
+                self.report(Note(text, warning=True))
+            places = np.union1d(self.corpus.column("place")[used], before.places)
+            return KnownRows(np.union1d(own, before.trained), places, held_out, before.complete)
 
         return self.ranks.leader_only(known)
 

@@ -75,8 +75,12 @@ def write_evaluation(
     metrics: dict[str, dict[str, float]],
     answers: dict[str, dict[int, Answer]],
     corpus: Corpus,
+    drawn: bool = False,
 ) -> None:
-    """Both are by model, `base` and `tuned`. The rows are worst first, and the first ones have their pictures."""
+    """Both are by model, `base` and `tuned`. The rows are worst first, and the first ones have their pictures.
+
+    If they were `drawn`, they are only some of the data set's.
+    """
 
     def goodness(sample_id: int) -> tuple[float, ...]:
         scores = answers["tuned"][sample_id].scores
@@ -95,10 +99,11 @@ def write_evaluation(
         "weights": model.source.fingerprint(),
         "settings": answering_settings(config),
         "changed": list(model.changed),
+        "drawn": drawn,
         "data": split + ", ".join(name_only(spec.name) for spec in sets),
         "data_files": digest_of([split, sorted(str(Path(file).resolve()) for spec in sets for file in spec.files)]),
         "rows_digest": digest_of(np.sort(content).tolist()),
-        "trained_on": model.rows.count_trained(content),
+        "trained_on": model.rows.count_trained(corpus, np.array(ids, dtype=np.int64)),
         "metrics": metrics,
         "rows": rows,
     }

@@ -61,7 +61,7 @@ def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSourc
     """Of the tuned model of a pinned run."""
     settings = run.tuned.model
     source = identified(settings, ranks, report)
-    fix = "To use it as it is, name the run's folder, and give that key on the command line."
+    fix = "With a run's folder, {key}=FOLDER on the command line takes any model, changed or not."
     ranks.leader_only(lambda: check_adapters(settings, source, _meant_in(run), fix, report))
     return source
 
@@ -69,7 +69,7 @@ def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSourc
 def check_base(run: OpenedRun, ranks: Ranks, report: Reporter) -> None:
     """A full model does not need its base, but is compared with it."""
     if run.base and run.record and run.record.source and not run.tuned.model.adapter_name_or_path:
-        fix = "To use it as it is, give that key on the command line."
+        fix = "{key}=FOLDER on the command line takes any model, changed or not."
         then, now = run.record.source.with_first(0), identified(run.base.model, ranks, report)
         check_source(str(run.folder), then, now, _meant_in(run), fix, report)
 

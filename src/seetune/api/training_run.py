@@ -313,7 +313,8 @@ class _Run:
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}
         chosen["traits"] = traits_of(self.corpus, self.family)
         chosen["identity"] = digest_of(identity)
-        if checkpoint := self.start.checkpoint:
+        checkpoint = self.start.checkpoint
+        if checkpoint and checkpoint.folder.resolve().parent != self.output.path.resolve():
             chosen["resumed_from"] = str(checkpoint.folder.resolve())
         described = records.describe_start(progress, chosen)
         writers = records.announce(self.output, config, described, ranks, report)

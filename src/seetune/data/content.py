@@ -3,33 +3,36 @@
 import json
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
 from seetune.core.conversation import Box, Content, Conversation, Turn, Visual
 
 
-def content_of(sides: Sequence[Conversation]) -> int:
-    """Takes the conversations as they were read, before a family has arranged them."""
-    written = [(side.tools, [(turn.role, _items(turn)) for turn in side.turns]) for side in sides]
+def content_of(sides: Sequence[Conversation], media_by: Literal["digests", "files"] = "digests") -> int:
+    """Takes the conversations as they were read, before a family has arranged them.
+
+    With its media known by their `files` instead, a row stays the same when its pictures are saved anew.
+    """
+    written = [(side.tools, [(turn.role, _items(turn, media_by)) for turn in side.turns]) for side in sides]
     return xxhash.xxh3_64_intdigest(json.dumps(written).encode())
 
 
-def _items(turn: Turn) -> list[Any]:
+def _items(turn: Turn, media_by: str) -> list[Any]:
     """Neighbouring texts are joined, since layouts cut the same text into different pieces."""
     items: list[Any] = []
     for are_texts, run in groupby(filter(None, turn.content), key=lambda item: isinstance(item, str)):
         if are_texts:
             items.append("".join(map(str, run)))
         else:
-            items += map(_described, run)
+            items += [_described(item, media_by) for item in run]
     return items
 
 
-def _described(item: Content) -> Any:
+def _described(item: Content, media_by: str) -> Any:
     if isinstance(item, Visual):
-        return item.kind, item.digests
+        return item.kind, getattr(item, media_by)
     if isinstance(item, Box):
-        return "box", item.image.digests, item.corners
+        return "box", getattr(item.image, media_by), item.corners
     return type(item).__name__, *vars(item).values()

@@ -27,6 +27,7 @@ SCHEMA = pa.schema(
         # Of the tokens, and the media's shapes and content. It is equal on machines that keep the files elsewhere.
         ("digest", pa.uint64()),
         ("content", pa.uint64()),  # of the row as written, for any model and settings; 0 if it could not be read
+        ("place", pa.uint64()),  # the same, with the paths of its media for their content
         ("first_media", pa.uint64()),
         ("prefix", pa.uint64()),
         ("prefix_tokens", pa.int32()),
@@ -47,6 +48,7 @@ class Entry:
     row: int
     sample: Sample | None = None
     content: int = 0
+    place: int = 0
     full_length: int = 0
     prefix_tokens: int = 0
     """Up to the end of its first image or video."""
@@ -84,6 +86,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "patches": sum(item.patches for item in media),
                 "digest": xxhash.xxh3_64_intdigest(ids + learned + identities),
                 "content": entry.content,
+                "place": entry.place,
                 "targets": learned.count(1),
                 "first_media": xxhash.xxh3_64_intdigest(repr(media[0].identity).encode()) if media else 0,
                 "prefix": xxhash.xxh3_64_intdigest(ids[: 4 * entry.prefix_tokens]),

@@ -169,7 +169,7 @@ class _Encoder:
                 raise record
             family, data, pairs = self.family, self.config.data, self.config.preference.pairs
             read = to_conversations(record, Origin(spec.name, file, row), spec, finder, warn, pairs)
-            entry.content = content_of(read)
+            entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             sides = [family.arrange(conversation, warn) for conversation in read]
             renderings = list(map(family.render, sides))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)

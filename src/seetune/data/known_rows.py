@@ -10,12 +10,15 @@ import numpy as np
 
 from seetune.config.model_record import read_record
 from seetune.core.files import FORMAT_VERSION, ROWS_FILE
+from seetune.data.corpus import Corpus
 
 
 @dataclass(frozen=True)
 class KnownRows:
     trained: np.ndarray
     """The run's training rows, with those of the runs that it went on from."""
+    places: np.ndarray
+    """The same rows, known by their text and the paths of their media."""
     held_out: np.ndarray
     complete: bool
     """False if one of those runs has left no rows, as an export and format 1 do."""
@@ -23,15 +26,17 @@ class KnownRows:
     def write(self, folder: Path) -> None:
         np.savez(folder / ROWS_FILE, format_version=FORMAT_VERSION, **vars(self))
 
-    def count_trained(self, rows: np.ndarray) -> int | None:
+    def count_trained(self, corpus: Corpus, ids: np.ndarray) -> int | None:
         """None if none is known to have been trained on, but some may have been."""
-        count = int(np.isin(rows, self.trained).sum())
-        return count if count or self.complete else None
+        count = int(np.isin(corpus.column("content")[ids], self.trained).sum())
+        saved_anew = np.isin(corpus.column("place")[ids], self.places).any()
+        return count if count or (self.complete and not saved_anew) else None
 
 
 def read_known_rows(folder: Path) -> KnownRows | None:
     with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(folder / ROWS_FILE) as file:
-        return KnownRows(file["trained"].astype(np.uint64), file["held_out"].astype(np.uint64), bool(file["complete"]))
+        trained, places, held_out = (file[name].astype(np.uint64) for name in ("trained", "places", "held_out"))
+        return KnownRows(trained, places, held_out, bool(file["complete"]))
     return None
 
 
@@ -39,5 +44,6 @@ def trained_in(folders: Sequence[Path]) -> KnownRows:
     """What the models in those folders were trained on. What others did before seetune does not count."""
     nothing, found = np.empty(0, dtype=np.uint64), {folder: read_known_rows(folder) for folder in folders}
     trained = np.unique(np.concatenate([nothing, *(rows.trained for rows in found.values() if rows)]))
+    places = np.unique(np.concatenate([nothing, *(rows.places for rows in found.values() if rows)]))
     complete = all(rows.complete if rows else read_record(folder) is None for folder, rows in found.items())
-    return KnownRows(trained, nothing, complete)
+    return KnownRows(trained, places, nothing, complete)

@@ -125,6 +125,13 @@ def _from_folder(
     settings, notes = _stored_settings(folder, record, fallback or {}, given, with_data)
     if adapter and "model_name_or_path" not in settings:
         settings["model_name_or_path"] = adapter.get("base_model_name_or_path")
+    if adapter and record and record.source and not given.get("model_name_or_path"):
+        was_a_folder = Path(record.source.base).is_absolute()
+        if was_a_folder and not Path(settings["model_name_or_path"]).expanduser().is_dir():
+            raise ConfigError(
+                f"{folder} was trained on {record.source.base}, which is gone. Add model_name_or_path=FOLDER with its "
+                "new place."
+            )
     if given.get("model_name_or_path") not in (None, settings.get("model_name_or_path")):
         settings.pop("model_revision", None)  # it is a commit of the other repository
     has_base = bool(settings.get("model_name_or_path") or given.get("model_name_or_path"))

@@ -168,5 +168,5 @@ def check_source(
     for difference in then.differences(now):
         text = f"{name} was trained on another model: {difference.text}."
         if not meant(difference):
-            raise ConfigError(f"{difference.key}: {text} Put it back, or name a copy. {fix}")
+            raise ConfigError(f"{difference.key}: {text} Put it back, or name a copy. {fix.format(key=difference.key)}")
         report(Note(text, warning=True))

@@ -38,9 +38,10 @@ def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
 
 
 def _is_replaced(old: Evaluation, new: Evaluation) -> bool:
-    """A trial with another base or prompt leaves the evaluation of the run as it is."""
+    """A trial with another base or prompt, or on fewer rows, leaves the run's evaluation as it is."""
     same_rows = old.get("data_files") == new["data_files"] or old.get("rows_digest") == new["rows_digest"]
-    return same_rows and bool(old.get("changed")) == bool(new["changed"])
+    fewer = new["drawn"] and not old.get("drawn")
+    return same_rows and not fewer and bool(old.get("changed")) == bool(new["changed"])
 
 
 def rows_described(rows: int, trained_on: int | None) -> str:
@@ -54,7 +55,11 @@ def rows_described(rows: int, trained_on: int | None) -> str:
 
 def heading(evaluation: Evaluation) -> str:
     described = rows_described(len(evaluation["rows"]), evaluation.get("trained_on"))
-    return f"{described} ({evaluation['data']})" if evaluation.get("data") else described
+    return (
+        f"{described} ({'drawn from ' if evaluation.get('drawn') else ''}{evaluation['data']})"
+        if evaluation.get("data")
+        else described
+    )
 
 
 def _stamp_of_format_1(folder: Path) -> list[Any] | None:

@@ -5,7 +5,7 @@ import time
 import traceback
 from dataclasses import replace
 
-from seetune.core.errors import SeetuneError
+from seetune.core.errors import DataError, SeetuneError
 from seetune.core.events import Note
 from seetune.engines.ranks import ProcessRanks
 from seetune.engines.watchdog import is_echo
@@ -38,6 +38,8 @@ def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None
             store.report(Note(f"Step {progress.step} could not be saved: {second}", warning=True))
             return
     saved = f"The run up to step {progress.step} is saved in {folder}."
+    if isinstance(error, DataError):
+        saved += " To go on from there with other rows or media, set force_resume: true."
     if isinstance(error, SeetuneError):
         error.args = (f"{error}\n{saved}",)
     else:

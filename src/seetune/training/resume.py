@@ -61,10 +61,11 @@ def check_resumable(checkpoint: Checkpoint, changes: list[str], settings: Output
             f"{checkpoint.folder} was saved with save_only_model, so it cannot be resumed; {START_AGAIN}."
         )
     changed = "\n".join(changes)
+    start_again = "remove resume_from_checkpoint to start again" if settings.resume_from_checkpoint else START_AGAIN
     if changed and not settings.force_resume:
         raise ConfigError(
             f"{checkpoint.folder} is from a run with other settings:\n{changed}\n"
-            f"Set force_resume: true to go on with the new ones, or {START_AGAIN}."
+            f"Set force_resume: true to go on with the new ones, or {start_again}."
         )
     if changed:
         report(Note(f"force_resume: going on with changed settings:\n{changed}", warning=True))
@@ -77,6 +78,10 @@ def find_checkpoint(settings: OutputSettings, output: Path, report: Reporter) ->
         checkpoint = _named(Path(settings.resume_from_checkpoint).expanduser())
         if not settings.overwrite_output_dir:
             _refuse_another_runs_folder(checkpoint, settings, output)
+        folders = checkpoint_folders(output)
+        if checkpoint.folder.resolve() in [folder.resolve() for folder in folders[:-1]]:
+            text = f"Going back: the later checkpoints and the result in {output} are replaced as the run reaches them."
+            report(Note(f"{text} Another output_dir would keep them."))
         return checkpoint
     return None if settings.overwrite_output_dir else _newest(output, report)
 
