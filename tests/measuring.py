@@ -18,8 +18,8 @@ def recording(found):
     profile = torch.autograd.profiler.profile(profile_memory=True)
     cuda = torch.cuda.is_available() and found.get("cuda")
 
-    def load(*arguments):
-        loaded = tuned(*arguments)
+    def load(*arguments, **options):
+        loaded = tuned(*arguments, **options)
         gc.collect()
         found["older"] = [parameter.data for parameter in loaded.stock.parameters()]  # freed now, they would count
         if cuda:
@@ -31,8 +31,8 @@ def recording(found):
             parameter.data = parameter.data.clone()
         return loaded
 
-    def run_then_stop(loop):
-        run(loop)
+    def run_then_stop(loop, stop):
+        run(loop, stop)
         if cuda:
             found["peak"] = torch.cuda.max_memory_allocated() - found["before"]
             return

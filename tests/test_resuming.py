@@ -195,7 +195,9 @@ class TestTheLastSoundStepIsSaved:
             (faults.send(signal.SIGUSR1), seetune.Interrupted, 4),
         ],
     )
-    def test_whatever_ends_the_run(self, settings, tmp_path, fault, kind, saved_step):
+    def test_whatever_ends_the_run(self, settings, tmp_path, fault, kind, saved_step, request):
+        inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+        request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
         with faults.in_step_of(4, fault), pytest.raises(kind, match=f"checkpoint-{saved_step}"):
             seetune.train(settings, max_nonfinite_steps=1)
         self.assert_resumes_to_the_unbroken_run(settings, saved_step, tmp_path)

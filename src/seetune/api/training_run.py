@@ -81,7 +81,11 @@ def run_rank(config: RunConfig, notes: Iterable[Note], folder: Path, ranks: Rank
     ):
         report = broadcast([watchdog, trackers, console, LogFile(output, console)] if ranks.rank == 0 else [watchdog])
         ranks.leader_only(output.lock)
-        start = find_start(config, output, ranks, report)
+        try:
+            start = find_start(config, output, ranks, report)
+        except ConfigError:
+            prepare(config, notes, report)  # a mistake in the settings is named before what is in the folder
+            raise
         config = start.config
         prepared = prepare(config, notes, report)
         corpus = prepared.corpus

@@ -141,7 +141,9 @@ def _digest_of_weights(files: list[Path], local: bool) -> str:
     digests = remembered_digests(files)
     listed = read_manifest(files[0].parent) if files and local else {}
     for file, digest in zip(files, digests, strict=True):
-        if file.name in listed and listed[file.name].xxh128 not in (None, digest):
+        # A broken copy keeps the size, or cannot be loaded. A file of another size was written anew on purpose.
+        entry = listed.get(file.name)
+        if entry and entry.bytes == file.stat().st_size and entry.xxh128 not in (None, digest):
             raise ConfigError(
                 f"{file} has changed since seetune wrote it. Copy it again, or name another checkpoint. If you have "
                 f"changed it on purpose, delete the {MANIFEST} beside it."

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from seetune.core.errors import DataError, SeetuneError
 from seetune.core.events import Note
+from seetune.core.terminal import say
 from seetune.engines.ranks import ProcessRanks
 from seetune.engines.watchdog import is_echo
 from seetune.training.saving import Saver
 
 
 def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None:
-    """The error's message then names the checkpoint. If the state is `replicated`, each rank holds all of it.
+    """If the state is `replicated`, each rank holds all of it.
 
     Older checkpoints stay, since the model that is saved here has not been tried.
     """
@@ -40,7 +41,6 @@ def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None
     saved = f"The run up to step {progress.step} is saved in {folder}."
     if isinstance(error, DataError):
         saved += " To go on from there with other rows or media, set force_resume: true."
-    if isinstance(error, SeetuneError):
-        error.args = (f"{error}\n{saved}",)
-    else:
-        error.add_note(saved)
+    error.add_note(saved)
+    if saver.store.ranks.rank == 0:  # a rank that has saved alone has no console
+        say(f"note: {saved}", stderr=True)
