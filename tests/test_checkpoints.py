@@ -139,7 +139,6 @@ def test_a_half_written_checkpoint_is_passed_over(resumable, tmp_path, capsys):
     output = seetune.train(settings).output_dir
     shutil.copytree(output, tmp_path / "unbroken")
     os.truncate(output / "checkpoint-8/state/0.safetensors", 100)
-    (output / "adapter_model.safetensors").unlink()
     (output / "checkpoint-6/seetune_files.json").unlink()
     seetune.train(settings)
     assert json_of(output, "run.json")["first_step"] == 3

@@ -49,7 +49,8 @@ def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path
     assert f"{'sdpa' if card == 'T4' else 'varlen'} attention" in facts["Packs"]
     assert seetune.eval(run, eval_dataset=dataset, max_new_tokens=4).tuned["exact_match"] == 1
     assert seetune.chat(run, "Q") == "No"
-    assert "warning" not in capsys.readouterr().err
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert warnings == ["warning: The model was trained on 3 of these rows, so its scores are too good."]
 
 
 @pytest.mark.parametrize("family", matrix([(f,) for f in FAMILIES], quick=[("qwen2_5_vl",), ("llava",), ("gemma3",)]))

@@ -142,8 +142,10 @@ class TestAFinishedRun:
             assert result.metrics["eval_f"] == value
 
     def test_is_not_trained_again_from_an_older_checkpoint(self, settings, capsys):
+        settings |= {"save_strategy": "no"}
+        with faults.in_step_of(3, faults.send(signal.SIGTERM)), pytest.raises(seetune.Interrupted):
+            seetune.train(settings)
         first = seetune.train(settings)
-        shutil.rmtree(first.output_dir / "checkpoint-8")
         assert seetune.train(settings) == first
         assert "has finished at step 8" in capsys.readouterr().err
 

@@ -90,9 +90,14 @@ class Resuming:
         return digest_of([settings, self._measured_with()])
 
     def has_finished(self, output: Path) -> bool:
-        """Whether the folder holds the result of this very command, from a later step than its newest checkpoint."""
+        """Whether the folder holds the result of this very command, and no checkpoint of its end was asked for.
+
+        Otherwise that checkpoint ends the run, and whoever deletes it means to train those steps again.
+        """
         checkpoint, settings = self.start.checkpoint, self.start.config.output
         if checkpoint is None or settings.resume_from_checkpoint or settings.force_resume:
+            return False
+        if settings.save_strategy != "no":
             return False
 
         def last_step() -> int:

@@ -111,12 +111,12 @@ class Batches(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return Batches(self.packs[index], self.feed)
-        return self.feed.loader.expand(self.packs[index])
+        return self.feed.loader.expand_soon(self.packs[index]).result()
 
     def __iter__(self) -> Iterator[Batch]:
         upcoming: Future[Batch] | None = None
         for number, pack in enumerate(self.packs, start=1):
             with self.feed.waiting():
-                batch = upcoming.result() if upcoming else self.feed.loader.expand(pack)
+                batch = (upcoming or self.feed.loader.expand_soon(pack)).result()
             upcoming = self.feed.loader.expand_soon(self.packs[number]) if number < len(self) else None
             yield batch

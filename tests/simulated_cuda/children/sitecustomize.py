@@ -2,7 +2,7 @@
 
 import sys
 
-if {"seetune", "seetune.inference.reloading"} & set(sys.orig_argv[1:3]):
+if {"seetune", "seetune.inference.reloading"} & set(sys.orig_argv[1:4]):
     import simulated_cuda
 
     simulated_cuda.install()
