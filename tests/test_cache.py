@@ -87,7 +87,7 @@ def test_a_read_only_cache_serves_a_current_index_and_explains_a_stale_one(setti
 
 
 def test_a_data_file_that_changes_while_it_is_read_is_not_indexed(settings, monkeypatch):
-    def append(sides):
+    def append(sides, **_):
         with Path(settings["dataset"]).open("a") as file:
             file.write("\n")
         return 1
@@ -108,7 +108,7 @@ def test_a_data_file_that_changes_while_it_is_read_is_not_indexed(settings, monk
 def test_a_worker_that_fails_is_explained(job, cache, monkeypatch, fault, message):
     parent = os.getpid()
 
-    def at_row_300(sides):
+    def at_row_300(sides, **_):
         if sides[0].origin.row == 300 and os.getpid() != parent:
             fault()
         return 1
