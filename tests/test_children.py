@@ -51,7 +51,8 @@ def test_ranks_load_only_the_metric_that_is_named(job, theirs, elastic):
 
 
 def test_the_program_as_a_module(theirs):
-    result = subprocess.run([sys.executable, "-m", "seetune", "--version"], cwd=theirs[0], capture_output=True)
+    arguments = [sys.executable, "-m", "seetune", "--version"]
+    result = subprocess.run(arguments, cwd=theirs[0], env=theirs[1], capture_output=True)
     assert result.stdout.startswith(b"seetune 0."), result.stderr
 
 

@@ -7,4 +7,5 @@ import sys
 
 # Until the module has been found, `-m` stands in its place among the arguments.
 if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in ("seetune", "-mseetune") and not sys.flags.safe_path:
-    del sys.path[0]
+    # An empty entry of PYTHONPATH puts it there a second time.
+    sys.path[:] = [entry for entry in sys.path if entry != sys.path[0]]
