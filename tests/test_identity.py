@@ -90,6 +90,18 @@ def test_a_hub_adapter_under_a_run_stays_at_its_commit(settings, publish, tmp_pa
     assert tuned_loss(result.output_dir) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize(("exported", "trained_on"), [(True, None), (False, 0)])
+def test_rows_are_not_held_out_from_an_export_on_the_hub(settings, publish, tmp_path, exported, trained_on):
+    base = settings["model_name_or_path"]
+    if exported:
+        base = seetune.export(seetune.train(settings).output_dir, tmp_path / "export").folder
+    publish("maker/model", FIRST, base)
+    later = toys.write_rows(tmp_path / "later.jsonl", [chat("Other", "rows")])
+    hub = {"model_name_or_path": "maker/model", "cache_dir": tmp_path / "hub"}
+    run = seetune.train(settings | hub, dataset=later, output_dir=tmp_path / "second").output_dir
+    assert seetune.eval(run, base=False).trained_on == trained_on
+
+
 def test_a_base_that_has_changed_is_refused_unless_it_is_named(settings, tmp_path, capsys):
     base, run = settings["model_name_or_path"], seetune.train(settings).output_dir
     moved = shutil.copytree(base, tmp_path / "moved")

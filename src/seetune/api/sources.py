@@ -13,7 +13,7 @@ from seetune.core.protocols import Ranks
 from seetune.core.source import Difference, ModelSource
 from seetune.dialects.runs import OpenedRun
 from seetune.model.adapter_folder import adapter_folder
-from seetune.model.source import check_adapters, check_source, identify, pinned, pinned_for_its_adapters
+from seetune.model.source import base_folder, check_adapters, check_source, identify, pinned, pinned_for_its_adapters
 
 
 def with_model(config: RunConfig, settings: ModelSettings) -> RunConfig:
@@ -23,7 +23,7 @@ def with_model(config: RunConfig, settings: ModelSettings) -> RunConfig:
 def folders_of(settings: ModelSettings) -> list[Path]:
     """Where the base and each adapter would keep their records."""
     adapters = [adapter_folder(name, settings) for name in settings.adapter_name_or_path]
-    return [Path(settings.model_name_or_path).expanduser(), *adapters]
+    return [base_folder(settings), *adapters]
 
 
 def identified(settings: ModelSettings, ranks: Ranks, report: Reporter, revision: str = "main") -> ModelSource:

@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from transformers.utils.hub import cached_file
 
 from seetune.config.model_record import read_record
 from seetune.config.schema import ModelSettings
 from seetune.core.digests import digest_of, remembered_digest, remembered_digests
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
-from seetune.core.files import ADAPTER_CONFIG, read_json
+from seetune.core.files import ADAPTER_CONFIG, EXPORT_FILE, MODEL_FILE, read_json
 from seetune.core.hubs import model_source, uses_modelscope
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.processes import leads_node
@@ -81,6 +82,17 @@ def pinned_for_its_adapters(settings: ModelSettings) -> ModelSettings:
     if same_base and isinstance(stated.get("revision"), str) and not settings.changed("model_revision"):
         settings = settings.model_copy(update={"model_revision": stated["revision"]})
     return pinned(settings)
+
+
+def base_folder(settings: ModelSettings) -> Path:
+    """Where the base would keep seetune's record of it. For a hub's model, that record is fetched."""
+    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    source = model_source(settings.model_name_or_path, *access, with_weights=False)
+    for name in (MODEL_FILE, EXPORT_FILE):
+        with suppress(OSError):
+            if file := cached_file(source, name, **settings.hub_options):
+                return Path(file).parent
+    return Path(source)
 
 
 def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
