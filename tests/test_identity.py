@@ -214,6 +214,21 @@ def test_an_adapter_named_beside_a_continued_run_is_applied(settings, tmp_path):
     )
 
 
+def test_an_adapter_named_beside_a_stacked_run_never_goes_under_it(settings, tmp_path):
+    stack = []
+    for name in "abc":
+        result = seetune.train(
+            settings, adapter_name_or_path=stack, create_new_adapter=True, output_dir=tmp_path / name
+        )
+        stack.append(str(result.output_dir))
+    given = {"adapter_name_or_path": stack[2], "eval_dataset": settings["dataset"], "max_new_tokens": 1}
+    assert tuned_loss(stack[1], **given) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
+    (tmp_path / "c/seetune_model.json").unlink()  # as another tool's, which may be meant for either place
+    (tmp_path / "c/seetune_files.json").unlink()
+    with pytest.raises(seetune.ConfigError, match="adapters under it were .*/a, and are now .*/c"):
+        tuned_loss(stack[1], **given)
+
+
 def test_a_link_that_points_elsewhere_is_a_changed_base(settings, tmp_path):
     (link := tmp_path / "latest").symlink_to(settings["model_name_or_path"])
     run = seetune.train(settings, model_name_or_path=link).output_dir

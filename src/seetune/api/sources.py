@@ -54,14 +54,22 @@ def pinned_run(run: OpenedRun, ranks: Ranks) -> OpenedRun:
 
 
 def _meant_in(run: OpenedRun) -> Callable[[Difference], bool]:
-    return lambda difference: difference.key in run.named_on_purpose or (difference.renamed and not run.from_folder)
+    def meant(difference: Difference) -> bool:
+        if difference.renamed and difference.key == "adapter_name_or_path":
+            return not run.from_folder  # beside a folder, another adapter may be meant to lie under it or on it
+        return difference.key in run.named_on_purpose or (difference.renamed and not run.from_folder)
+
+    return meant
 
 
 def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSource:
     """Of the tuned model of a pinned run."""
     settings = run.tuned.model
     source = identified(settings, ranks, report)
-    fix = "With a run's folder, {key}=FOLDER on the command line takes any model, changed or not."
+    fix = (
+        "To take a changed one as it is, give {key}=FOLDER beside the run's folder. For other adapters, name the base "
+        "and all adapters in their order, in place of that folder."
+    )
     ranks.leader_only(lambda: check_adapters(settings, source, _meant_in(run), fix, report))
     return source
 

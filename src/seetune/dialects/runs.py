@@ -120,7 +120,7 @@ def _from_folder(
         fix = f"Its run has not finished; name {newest}." if newest else "Name the output_dir of a finished run."
         raise ConfigError(f"{folder} holds no trained model. {fix}")
     record = read_record(folder)
-    if given.get("adapter_name_or_path") and not (adapter and record and record.merged_adapters):
+    if given.get("adapter_name_or_path") and not (adapter and record and _lie_under(record, folder, given)):
         return _with_adapters_on(folder, given, with_data)
     settings, notes = _stored_settings(folder, record, fallback or {}, given, with_data)
     if adapter and "model_name_or_path" not in settings:
@@ -155,6 +155,13 @@ def _from_folder(
         named_on_purpose=frozenset(named | given.keys() & {"adapter_name_or_path"}),
         uses_own_split=bool(config.data.val_size) and not given.keys() & {"val_size", "seed"},
     )
+
+
+def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool:
+    """Whether the adapters that are named stand for those under the record's, which have moved or changed."""
+    settings = _flat({"model_name_or_path": str(folder)} | given)[0]
+    first = _record_of_last(settings | {"adapter_name_or_path": settings["adapter_name_or_path"][:1]})
+    return record.merged_adapters > (first.merged_adapters if first else 0)
 
 
 def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> OpenedRun:
