@@ -199,9 +199,8 @@ def test_the_report_names_no_folder(settings, tmp_path):
     rows = [chat("Q", "A"), chat("<image>Q", "A", images=[str(tmp_path / "my secret/absent.png")]), chat("R", "B")]
     data = toys.write_rows(tmp_path / "my secret/rows.jsonl", rows)
     with faults.on_row(1, faults.nan_loss(1)):
-        run = seetune.train(
-            settings, dataset=data, eval_dataset=data, on_bad_row="skip", eval_on_each_dataset=True
-        ).output_dir
+        each = {"eval_on_each_dataset": True, "metric_for_best_model": f"eval_{data}_loss"}
+        run = seetune.train(settings | each, dataset=data, eval_dataset=data, on_bad_row="skip").output_dir
     seetune.eval(run)
     page = (run / "report.html").read_text()
     assert [word for word in ("secret", *tmp_path.parts[2:]) if word in page] == []

@@ -48,4 +48,7 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
     for key in PATH_KEYS & settings.keys():
         hide, value = model_name_only if key in _MODEL_KEYS else name_only, settings[key]
         shown[key] = [hide(str(item)) for item in value] if isinstance(value, list) else value and hide(str(value))
+    if best := settings.get("metric_for_best_model"):
+        path, rewards, reward = best.partition("rewards/")
+        shown["metric_for_best_model"] = f"{name_only(path)}{rewards}{reward}"
     return shown
