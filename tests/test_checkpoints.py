@@ -22,6 +22,7 @@ from transformers import AutoProcessor
 import seetune
 import seetune.data.collation
 import seetune.training.state_store
+from seetune.families.base import BaseFamily
 
 
 @pytest.fixture
@@ -139,6 +140,7 @@ def test_a_half_written_checkpoint_is_passed_over(resumable, tmp_path, capsys):
     output = seetune.train(settings).output_dir
     shutil.copytree(output, tmp_path / "unbroken")
     os.truncate(output / "checkpoint-8/state/0.safetensors", 100)
+    (output / "adapter_model.safetensors").unlink()  # a run with its result would stay finished
     (output / "checkpoint-6/seetune_files.json").unlink()
     seetune.train(settings)
     assert json_of(output, "run.json")["first_step"] == 3
@@ -228,6 +230,16 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(resumable, tmp_path, monk
     assert (steps_in(output), (output / ".seetune-partial").exists()) == ([3], False)
     seetune.train(settings)
     assert_identical(output, seetune.train(settings, output_dir=tmp_path / "unbroken").output_dir)
+
+
+def fill_disk_at_the_tokenizer(rank):
+    BaseFamily.save_side_files = lambda self, folder: self.tokenizer.backend_tokenizer.save("/dev/full")
+
+
+def test_a_full_disk_ends_every_rank_with_its_exit_code(resumable):
+    running = start(resumable(), 2, fill_disk_at_the_tokenizer)
+    assert running.finish() == [5, 5], running.output
+    assert "No space left" in running.output
 
 
 def test_a_later_format_is_refused(resumable):

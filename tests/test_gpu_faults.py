@@ -147,6 +147,7 @@ class TestPrecision:
         settings = job(rows=[toys.chat("Q", "A")], max_steps=2, save_strategy="steps", save_steps=1)
         run = seetune.train(settings | before).output_dir
         shutil.rmtree(run / "checkpoint-2")
+        (run / "adapter_model.safetensors").unlink()
         become("H100")
         seetune.train(settings)
         assert json_of(run, "run.json")["first_step"] == 1
@@ -158,6 +159,7 @@ class TestPrecision:
         settings = job(rows=[toys.chat("Q", "A")], max_steps=2, save_strategy="steps", save_steps=1)
         run = seetune.train(settings).output_dir
         shutil.rmtree(run / "checkpoint-2")
+        (run / "adapter_model.safetensors").unlink()
         become("T4")
         with pytest.raises(seetune.ConfigError, match="which the T4 lacks.*fp16: true and force_resume: true"):
             seetune.train(settings)

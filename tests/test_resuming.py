@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -140,6 +141,21 @@ class TestAFinishedRun:
             (tmp_path / "own.py").write_text(f"f = lambda answer, label: {value}")
             result = seetune.train(watched[0], custom_metric=f"{tmp_path}/own.py:f", max_new_tokens=1)
             assert result.metrics["eval_f"] == value
+
+    def test_is_measured_again_once_the_module_of_its_metric_is_edited(self, watched, tmp_path, monkeypatch):
+        monkeypatch.syspath_prepend(tmp_path)
+        for value in (1, 22):
+            (tmp_path / "edited_metric.py").write_text(f"f = lambda answer, label: {value}")
+            result = seetune.train(watched[0], custom_metric="edited_metric:f", max_new_tokens=1)
+            del sys.modules["edited_metric"]
+            assert result.metrics["eval_f"] == value
+
+    @pytest.mark.parametrize("lose", [shutil.rmtree, lambda folder: (folder / "state/0.safetensors").write_bytes(b"")])
+    def test_stays_finished_without_its_last_checkpoint(self, settings, capsys, lose):
+        first = seetune.train(settings)
+        lose(first.output_dir / "checkpoint-8")
+        assert seetune.train(settings) == first
+        assert "has finished at step 8" in capsys.readouterr().err
 
     def test_is_not_trained_again_from_an_older_checkpoint(self, settings, capsys):
         settings |= {"save_strategy": "no"}

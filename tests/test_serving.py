@@ -191,11 +191,25 @@ def test_tools_pass_through_the_saved_template(base, tmp_path):
 @pytest.mark.parametrize(("answers", "end"), [((THOUGHT, THOUGHT), "assistant\n"), ((THOUGHT, ""), "</think>\n\n")])
 def test_rows_that_all_think_make_thinking_the_default(job, checkpoint, tmp_path, answers, end):
     prepared = prepare(resolve(job("qwen3_5", [chat("Q", thought + "A") for thought in answers]))[0], [], ignore)
-    traits = traits_of(prepared.corpus, prepared.family)
+    traits = traits_of(prepared.corpus, prepared.family, [])
     assert not traits["video"]
     side_files(checkpoint("qwen3_5"), tmp_path / "out", {"traits": traits})
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "out")
     assert processor.apply_chat_template(as_messages(["Q"])[0], add_generation_prompt=True).endswith(end)
+
+
+def test_traits_miss_no_kind_of_row_in_a_large_file(job, tmp_path):
+    rows = [chat("Q", THOUGHT + "A"), chat("Q", "A")] * 500
+    rows[1] = chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 4))])
+    prepared = prepare(resolve(job("qwen3_5", rows))[0], [], ignore)
+    assert traits_of(prepared.corpus, prepared.family, []) == {"video": True, "always_thinks": False}
+
+
+def test_video_of_an_earlier_stage_counts(job, tmp_path):
+    rows = [chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 4))])]
+    first = seetune.train(job(rows=rows, max_steps=1), output_dir=tmp_path / "first").output_dir
+    second = seetune.train(job(rows=[chat("Q", "A")], max_steps=1), adapter_name_or_path=first).output_dir
+    assert json_of(second, "run.json")["traits"]["video"]
 
 
 def test_the_check_names_what_differs(checkpoint, tmp_path):
@@ -268,9 +282,15 @@ def test_special_tokens_that_answers_hold_are_kept(checkpoint, tmp_path, name, a
 
 
 def test_a_results_files_have_the_keys_that_transformers_4_reads(checkpoint, tmp_path):
-    load_family(opened(checkpoint("qwen2_vl"), image_max_pixels=9000).tuned, ignore).save_side_files(tmp_path)
+    qwen = shutil.copytree(checkpoint("qwen2_vl"), tmp_path / "base")
+    as_published = json_of(qwen, "tokenizer_config.json") | {"additional_special_tokens": ["<|vision_start|>"]}
+    (qwen / "tokenizer_config.json").write_text(json.dumps(as_published))
+    load_family(opened(qwen, image_max_pixels=9000).tuned, ignore).save_side_files(tmp_path)
     assert json_of(tmp_path, "preprocessor_config.json").items() >= {"min_pixels": 3136, "max_pixels": 9000}.items()
     assert json_of(tmp_path, "video_preprocessor_config.json")["max_pixels"] == 65536
+    tokenizer = json_of(tmp_path, "tokenizer_config.json")
+    assert tokenizer["additional_special_tokens"] == ["<|vision_start|>"]
+    assert isinstance(tokenizer.get("extra_special_tokens", {}), dict)
     load_family(opened(checkpoint("gemma3")).tuned, ignore).save_side_files(tmp_path)
     tokenizer = json_of(tmp_path, "tokenizer_config.json")
     assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast"

@@ -17,23 +17,34 @@ from seetune.reporting.console import ConsoleReporter
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedModel:
     family: Family
     blueprint: Blueprint
-    corpus: Corpus
     custom_metrics: dict[str, Metric]
 
 
+@dataclass(frozen=True)
+class Prepared(PreparedModel):
+    corpus: Corpus
+
+
 def prepare(config: RunConfig, notes: Iterable[Note], report: Reporter) -> Prepared:
+    return prepare_data(config, prepare_model(config, notes, report), report)
+
+
+def prepare_model(config: RunConfig, notes: Iterable[Note], report: Reporter) -> PreparedModel:
     for note in notes:
         report(note)
     custom = custom_metrics(config.output.custom_metric)
     report(Working("reading the model's config and tokenizer", slow=True))
     family = load_family(config, report)
-    blueprint = draw_blueprint(config, family, report)
+    return PreparedModel(family, draw_blueprint(config, family, report), custom)
+
+
+def prepare_data(config: RunConfig, model: PreparedModel, report: Reporter) -> Prepared:
     report(Working("reading the data", slow=True))
-    corpus = Corpus(config, family, report, language_trains="language" in blueprint.selection.parts)
-    return Prepared(family, blueprint, corpus, custom)
+    corpus = Corpus(config, model.family, report, language_trains="language" in model.blueprint.selection.parts)
+    return Prepared(model.family, model.blueprint, model.custom_metrics, corpus)
 
 
 @contextmanager

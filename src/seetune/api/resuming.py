@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seetune.api.sources import TrainingSources, folders_of
+from seetune.api.sources import TrainingSources
 from seetune.api.starting import Start
 from seetune.config.schema import SECTIONS
 from seetune.core.digests import digest_of, file_digest
@@ -19,6 +19,7 @@ from seetune.core.manifest import damage
 from seetune.core.protocols import Ranks
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
+from seetune.inference.metrics import metric_file
 from seetune.training import format1
 from seetune.training.checkpoint import Checkpoint
 from seetune.training.history import choice_of_best, outdate
@@ -90,14 +91,9 @@ class Resuming:
         return digest_of([settings, self._measured_with()])
 
     def has_finished(self, output: Path) -> bool:
-        """Whether the folder holds the result of this very command, and no checkpoint of its end was asked for.
-
-        Otherwise that checkpoint ends the run, and whoever deletes it means to train those steps again.
-        """
+        """Whether the folder holds the result of this very command, from a later step than its newest checkpoint."""
         checkpoint, settings = self.start.checkpoint, self.start.config.output
         if checkpoint is None or settings.resume_from_checkpoint or settings.force_resume:
-            return False
-        if settings.save_strategy != "no":
             return False
 
         def last_step() -> int:
@@ -132,7 +128,7 @@ class Resuming:
         own, held_out = np.unique(content[used]), content[self.corpus.held_out()]
 
         def known() -> KnownRows:
-            before = trained_in([*folders_of(self.start.config.model), *([checkpoint.folder] if checkpoint else [])])
+            before = trained_in(self.start.earlier_folders())
             if seen := int(np.isin(held_out, np.setdiff1d(before.trained, own)).sum()):
                 text = f"The model was trained on {counted(seen, 'evaluation row')} before, so its scores are too good."
                 self.report(Note(text, warning=True))
@@ -149,7 +145,7 @@ class Resuming:
         settings, corpus = self.start.config.flat(), self.corpus
         rows = {name: corpus.digest(ids) for name, ids in corpus.evaluation.items()}
         measure = {key: settings[key] for key in MEASURE_KEYS}
-        if (code := Path((settings["custom_metric"] or "").rpartition(":")[0]).expanduser()).is_file():
+        if code := metric_file(settings["custom_metric"]):
             measure["custom_metric"] += file_digest(code)
         return digest_of([rows, measure])
 

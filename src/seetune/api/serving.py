@@ -1,5 +1,6 @@
 """What makes an engine answer from an export as `eval` did, and what it must be told besides."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 from huggingface_hub import metadata_load
 from transformers.utils.hub import cached_file
 
+from seetune.config.model_record import ModelRecord, read_record
 from seetune.config.schema import GenerationSettings, RunConfig
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
@@ -23,24 +25,33 @@ ROWS_LOOKED_AT = 1000
 _ONLY_ENGINES_APPLY = ("presence_penalty", "frequency_penalty")
 
 
-def traits_of(corpus: Corpus, family: Family) -> dict[str, bool]:
-    """What serving must know of a run's rows and no setting tells. It is kept in run.json, under `traits`."""
+def traits_of(corpus: Corpus, family: Family, earlier: Sequence[Path]) -> dict[str, bool]:
+    """What serving must know of a run's rows and no setting tells. It is kept in run.json, under `traits`.
+
+    `earlier` are the folders of the models that the run goes on from.
+    """
     ids = np.unique(corpus.train)
-    samples = [corpus.sample(sample_id) for sample_id in ids[:: len(ids) // ROWS_LOOKED_AT + 1].tolist()]
+    samples = map(corpus.sample, np.random.default_rng(0).permutation(ids)[:ROWS_LOOKED_AT].tolist())
     answers = (family.text_of(sample.input_ids[sample.answer_start :].tolist()).strip() for sample in samples)
+    records = filter(None, map(read_record, earlier))
     return {
-        "video": any(media.source.kind == "video" for sample in samples for media in sample.media),
+        "video": bool(corpus.column("videos")[ids].any()) or any(map(_saw_video, records)),
         "always_thinks": all(family.without_thought(answer) != answer for answer in answers),
     }
 
 
-def _traits(run: OpenedRun) -> dict[str, bool]:
-    return run.record.run.get("traits", {}) if run.record else {}
+def _traits(record: ModelRecord | None) -> dict[str, bool]:
+    return record.run.get("traits", {}) if record else {}
+
+
+def _saw_video(record: ModelRecord | None) -> bool:
+    """If nothing says, it may have."""
+    return _traits(record).get("video", True)
 
 
 def with_trained_thinking(run: OpenedRun) -> RunConfig:
     """Unset, `enable_thinking` follows each row. If all of them think, the model never saw a prompt that does not."""
-    if run.tuned.model.enable_thinking is None and _traits(run).get("always_thinks"):
+    if run.tuned.model.enable_thinking is None and _traits(run.record).get("always_thinks"):
         return run.tuned.with_changes(enable_thinking=True)
     return run.tuned
 
@@ -56,7 +67,7 @@ def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Report
             f"Answers may hold special tokens, such as `{family.written_specials[0]}`. vLLM keeps them, and SGLang "
             'needs `"skip_special_tokens": false` in each request.'
         )
-    saw_video = _traits(run).get("video", True)
+    saw_video = _saw_video(run.record)
     for engine, flags in family.save_video_sampling(folder, saw_video).items():
         notes.append(f"To sample video as in training, start {engine} with `{flags}`.")
         if saw_video:

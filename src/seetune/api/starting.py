@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from seetune.api.referencing import other_reference
-from seetune.api.sources import TrainingSources, identified, with_model
+from seetune.api.sources import TrainingSources, folders_of, identified, with_model
 from seetune.config.model_record import ModelRecord, keys_at_default, read_record
 from seetune.config.rules import local_inputs
 from seetune.config.schema import RunConfig
@@ -39,6 +39,10 @@ class Start:
     record: ModelRecord | None
     """The checkpoint's."""
     await_digests: Callable[[], None]
+
+    def earlier_folders(self) -> list[Path]:
+        """Of the models that this start goes on from."""
+        return [*folders_of(self.config.model), *([self.checkpoint.folder] if self.checkpoint else [])]
 
     def record_of_run(self, sources: TrainingSources, run: dict[str, Any]) -> ModelRecord:
         earlier = self.record or ModelRecord(settings={})

@@ -14,7 +14,7 @@ from seetune.api.fitting import Fitting, workload_of
 from seetune.api.held_out import HeldOut
 from seetune.api.overview import differences_that_apply, facts, part_summaries
 from seetune.api.planning import best_metric, plot_course, sizes_of
-from seetune.api.preparation import Prepared, own_console, prepare
+from seetune.api.preparation import Prepared, own_console, prepare_data, prepare_model
 from seetune.api.referencing import Referencing, other_reference
 from seetune.api.resuming import Resuming
 from seetune.api.running import checked_kernels
@@ -84,12 +84,13 @@ def run_rank(config: RunConfig, notes: Iterable[Note], folder: Path, ranks: Rank
         try:
             start = find_start(config, output, ranks, report)
         except ConfigError:
-            prepare(config, notes, report)  # a mistake in the settings is named before what is in the folder
+            prepare_model(config, notes, report)  # a mistake in the settings is named before what is in the folder
             raise
         config = start.config
-        prepared = prepare(config, notes, report)
+        model = prepare_model(config, notes, report)
+        ranks.leader_only(lambda: protect_files(config, model.family, output))
+        prepared = prepare_data(config, model, report)
         corpus = prepared.corpus
-        ranks.leader_only(lambda: protect_files(config, prepared.family, output))
         admit(corpus, [*corpus.problems(), *twins(corpus, shared_only=True)], config, report)
         loader = Loader(corpus, prepared.family, config, ranks.device, report)
         with closing(loader), heap_kept(ranks.device):
@@ -315,7 +316,7 @@ class _Run:
         parts = part_summaries(config, self.family, self.blueprint, engine.shapes, report)
         shown = facts(fitting.planner, plan, memory, fitting.budget, kernel, ranks)
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}
-        chosen["traits"] = traits_of(self.corpus, self.family)
+        chosen["traits"] = ranks.leader_only(lambda: traits_of(self.corpus, self.family, self.start.earlier_folders()))
         chosen["identity"] = digest_of(identity)
         checkpoint = self.start.checkpoint
         if checkpoint and checkpoint.folder.resolve().parent != self.output.path.resolve():

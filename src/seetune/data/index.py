@@ -23,6 +23,7 @@ SCHEMA = pa.schema(
         ("full_length", pa.int32()),
         ("media_tokens", pa.int32()),
         ("patches", pa.int32()),
+        ("videos", pa.int32()),
         ("targets", pa.int32()),
         # Of the tokens, and the media's shapes and content. It is equal on machines that keep the files elsewhere.
         ("digest", pa.uint64()),
@@ -84,6 +85,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "full_length": entry.full_length,
                 "media_tokens": sum(item.tokens for item in media),
                 "patches": sum(item.patches for item in media),
+                "videos": sum(item.source.kind == "video" for item in media),
                 "digest": xxhash.xxh3_64_intdigest(ids + learned + identities),
                 "content": entry.content,
                 "place": entry.place,

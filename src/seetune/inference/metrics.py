@@ -113,6 +113,13 @@ def custom_metrics(written: str | None) -> dict[str, Metric]:
     return {name: metric}
 
 
+def metric_file(written: str | None) -> Path | None:
+    """Where the function of a `custom_metric` that has been loaded is written."""
+    place = (written or "").rpartition(":")[0]
+    file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
+    return Path(file).expanduser() if file and Path(file).expanduser().is_file() else None
+
+
 def _loaded(place: str) -> dict[str, Any]:
     sys.path.append("")  # the working directory, as under `python -m`
     try:
