@@ -6,6 +6,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 import gc
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from simulated_cuda import gpu
 
 import seetune
 
+# A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 faults.cpu_without_bfloat16()
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")

@@ -17,6 +17,7 @@ from harness import ROOT, command, flags, json_of, log_of
 from ranks import eventually, free_port
 
 import seetune
+from seetune.core.manifest import damage
 
 SEETUNE = [sys.executable, "-m", "seetune", "train"]
 STALL = 15
@@ -195,5 +196,6 @@ def test_two_nodes_without_a_shared_disk_end_when_the_link_is_cut(two_nodes, che
     assert (tmp_path / "log0").read_text().splitlines()[-1].startswith("rank 1 on")
     assert (tmp_path / "log1").read_text().splitlines()[-1].startswith("rank 0 on")
     assert gone(pids)
-    assert (tmp_path / "node0/run/checkpoint-1/state/0/.metadata").exists()
+    assert (tmp_path / "node0/run/checkpoint-1/state/0.safetensors").exists()
+    assert damage(tmp_path / "node0/run/checkpoint-1") is None
     assert not (tmp_path / "node1/run").exists()

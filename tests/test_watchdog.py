@@ -74,7 +74,7 @@ def ended(running, ranks=None):
     ("fault", "engine"),
     matrix(
         [(fault, engine) for fault in FAULTS for engine in ("ddp", "fsdp3", "deepspeed2", "deepspeed3")],
-        quick=[("sleeps", "deepspeed3"), ("is stopped", "fsdp3"), ("is killed", "ddp"), ("raises", "deepspeed2")],
+        quick=[("sleeps", "deepspeed3"), ("is stopped", "fsdp3"), ("is killed", "deepspeed2"), ("raises", "ddp")],
     ),
 )
 def test_one_rank_fails(watched, fault, engine):

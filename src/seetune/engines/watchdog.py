@@ -69,6 +69,8 @@ class Watchdog:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Working):
+            if error := sys.exception():  # what is done on the way out, such as saving, is not where it failed
+                vars(error).setdefault("raised_while", self._working)
             self._working = event
             self._position += event.step is not None
         self._progress += isinstance(event, Working | Alive)
@@ -90,8 +92,8 @@ class Watchdog:
                 error.retry_with,
             )
         else:
-            frames = traceback.extract_tb(error.__traceback__)
-            verdict = Verdict(self._beat(frames).describe(self._rank, f"raised {type(error).__name__}: {error}"))
+            beat = self._beat(vars(error).get("raised_while", self._working), traceback.extract_tb(error.__traceback__))
+            verdict = Verdict(beat.describe(self._rank, f"raised {type(error).__name__}: {error}"))
             if is_echo(error):
                 verdict = self._cause_elsewhere() or verdict
         self._stopped.set()
@@ -105,8 +107,7 @@ class Watchdog:
             time.sleep(self._tick)
         return self._news[1] or self._store_verdict() or self._judge.silent(self._now, STORE_PATIENCE, grace=0)
 
-    def _beat(self, frames: traceback.StackSummary) -> Beat:
-        working = self._working
+    def _beat(self, working: Working, frames: traceback.StackSummary) -> Beat:
         return Beat(
             host=socket.gethostname(),
             pulse=self._pulse,
@@ -135,7 +136,7 @@ class Watchdog:
             moved, before = data_moved(), moved
             self._progress += self._working.slow and moved != before
             try:
-                self._board.publish(self._rank, self._beat(self._stack()))
+                self._board.publish(self._rank, self._beat(self._working, self._stack()))
                 self._news = self._board.beats(self._count), self._board.verdict()
             except RuntimeError:
                 self._refused = True
