@@ -1,14 +1,36 @@
 """The peak of tensor bytes in a real run, by the allocator's own record. It shares no code with the estimate."""
 
 import gc
+from bisect import bisect_left, bisect_right
 from contextlib import contextmanager
-from itertools import accumulate
 from pathlib import Path
 
 import torch
 
 import seetune
 from seetune.api import fitting, training_run
+
+
+def allocations(events):
+    for event in events:
+        if event.name == "[memory]":
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        inside = list(allocations(event.children))
+        yield from inside
+        if event.name.startswith("c10d::"):  # gloo's scratch copies end with the collective
+            yield from ((event.end_time_ns, address, -size) for _, address, size in inside if size > 0)
+
+
+def peak_of(profile):
+    """By address. A free on one of gloo's threads goes unrecorded, and shows when its place is given out again."""
+    starts, ends, held, peak = [], [], 0, 0
+    for _, address, size in sorted(allocations(profile.kineto_results.experimental_event_tree())):
+        end = address + abs(size)
+        gone = slice(bisect_right(ends, address), bisect_left(starts, end))
+        held += max(size, 0) - (sum(ends[gone]) - sum(starts[gone]))
+        starts[gone], ends[gone] = ([address], [end]) if size > 0 else ([], [])
+        peak = max(peak, held)
+    return peak
 
 
 @contextmanager
@@ -37,8 +59,7 @@ def recording(found):
             found["peak"] = torch.cuda.max_memory_allocated() - found["before"]
             return
         profile.__exit__(None, None, None)
-        events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-        found["peak"] = max(accumulate(size for _, size in events))
+        found["peak"] = peak_of(profile)
         if "file" in found:
             found["file"].write_text(str(found["peak"]))
 

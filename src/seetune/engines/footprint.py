@@ -50,8 +50,9 @@ def footprint(
     if sharding.engine == "deepspeed" and stage:
         whole, bucket = frozen + trained * compute, min(trained, DEEPSPEED_BUCKET) * compute
         weights = whole if stage < 3 else whole * share + min(whole, DEEPSPEED_LIVE_VALUES * compute)
-        # At stage 3, a bucket's gradients are also held apart until they are reduced.
-        gradients = trained * compute * (1 if stage == 1 else share) + bucket * (2 if stage == 3 else 1)
+        # Stage 3 copies a bucket to reduce it. That adds to the peak only if one fills while activations are held.
+        buckets = 2 if stage == 3 and trained > DEEPSPEED_BUCKET else 1
+        gradients = trained * compute * (1 if stage == 1 else share) + bucket * buckets
         held = weights, gradients, (4 * trained + moments * 4 / master) * share
     elif stage > 1:
         largest = max(layers, key=gathered, default=Group(0, 0))
