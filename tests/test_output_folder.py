@@ -13,6 +13,7 @@ from harness import assert_identical, command, flags, json_of, saved
 from toys import chat
 
 import seetune
+from seetune.config.paths import entry_without_folders, shareable
 from seetune.families.base import BaseFamily
 
 
@@ -193,6 +194,16 @@ def test_any_other_failure_of_a_file_names_it(settings, code, kind):
 
     with faults.on_row(2, fail), pytest.raises(kind, match=f"some/file: {os.strerror(code)}"):
         seetune.train(settings)
+
+
+@pytest.mark.parametrize("folder", ["/home/secret", "/home/rewards/secret", "/home/my_rewards/secret", "rewards"])
+@pytest.mark.parametrize("measure", ["loss", "rewards/margins"])
+def test_a_metric_is_shared_without_the_folder_of_its_rows(folder, measure):
+    name = f"eval_{folder}/rows.jsonl_{measure}"
+    plain = {measure: 1, f"eval_{measure}": 2}
+    assert entry_without_folders(plain | {name: 3}) == plain | {f"eval_rows.jsonl_{measure}": 3}
+    for best, shown in ((name, f"rows.jsonl_{measure}"), (measure, measure)):
+        assert shareable({"metric_for_best_model": best}) == {"metric_for_best_model": shown}
 
 
 def test_the_report_names_no_folder(settings, tmp_path):

@@ -31,13 +31,19 @@ def without_folders(message: str) -> str:
     return _FOLDERS.sub("", message)
 
 
+def _metric_name_only(name: str) -> str:
+    """The slash of a measure such as rewards/margins is no folder's."""
+    path = re.sub(r"rewards/[a-z]+$", "", name)
+    return name_only(path) + name.removeprefix(path)
+
+
 def entry_without_folders(entry: dict[str, Any]) -> dict[str, Any]:
     """With `eval_on_each_dataset`, a metric's name holds its file's path. Files of the same name get a number."""
     shown: dict[str, Any] = {}
     for name, value in entry.items():
-        if name.startswith("eval_") and not name.startswith("eval_rewards/"):
-            path, rewards, reward = name.removeprefix("eval_").partition("_rewards/")
-            names = (f"eval_{f'({n}) ' if n > 1 else ''}{name_only(path)}{rewards}{reward}" for n in count(1))
+        if name.startswith("eval_"):
+            metric = _metric_name_only(name.removeprefix("eval_"))
+            names = (f"eval_{f'({n}) ' if n > 1 else ''}{metric}" for n in count(1))
             name = next(other for other in names if other not in shown)
         shown[name] = value
     return shown
@@ -49,6 +55,5 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
         hide, value = model_name_only if key in _MODEL_KEYS else name_only, settings[key]
         shown[key] = [hide(str(item)) for item in value] if isinstance(value, list) else value and hide(str(value))
     if best := settings.get("metric_for_best_model"):
-        path, rewards, reward = best.partition("rewards/")
-        shown["metric_for_best_model"] = f"{name_only(path)}{rewards}{reward}"
+        shown["metric_for_best_model"] = _metric_name_only(best)
     return shown
