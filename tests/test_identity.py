@@ -229,6 +229,22 @@ def test_an_adapter_named_beside_a_stacked_run_never_goes_under_it(settings, tmp
         tuned_loss(stack[1], **given)
 
 
+def test_adapters_named_beside_a_stacked_run_are_never_dropped_or_applied_twice(settings, tmp_path):
+    def trained(name, *below, new=True):
+        result = seetune.train(settings, adapter_name_or_path=below, create_new_adapter=new, output_dir=tmp_path / name)
+        return str(result.output_dir)
+
+    bottom = trained("bottom")
+    middle = trained("middle", bottom)
+    continued = trained("continued", bottom, middle, new=False)
+    top, moved = trained("top", bottom, continued), str(shutil.copytree(bottom, tmp_path / "moved"))
+    for names in ([moved], [moved, middle]):
+        assert tuned_loss(continued, adapter_name_or_path=names) == pytest.approx(tuned_loss(continued), rel=1e-5)
+    for run, names in ((continued, [moved, top]), (middle, [continued])):
+        with pytest.raises(seetune.ConfigError, match="was trained on another model: the adapters under it were"):
+            tuned_loss(run, adapter_name_or_path=names)
+
+
 def test_a_link_that_points_elsewhere_is_a_changed_base(settings, tmp_path):
     (link := tmp_path / "latest").symlink_to(settings["model_name_or_path"])
     run = seetune.train(settings, model_name_or_path=link).output_dir

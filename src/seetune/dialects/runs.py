@@ -138,12 +138,10 @@ def _from_folder(
     settings, unused = _with_overrides({"model_name_or_path": str(folder)} | settings, given, with_data)
     config, own_notes = _resolved(settings, with_data, Path(record.working_directory if record else "."))
     base = config.with_changes(adapter_name_or_path=(), adapter_folder=None, create_new_adapter=False)
-    if (
-        given.get("adapter_name_or_path")
-        and record
-        and len(config.model.adapter_name_or_path) == record.merged_adapters
-    ):
-        config = config.with_changes(create_new_adapter=True)  # only those under it are named, and none is left out
+    if given.get("adapter_name_or_path") and record:
+        # Only the adapter that the run continued is left out, since the run's own has taken its place.
+        continued = record.settings["adapter_name_or_path"][record.merged_adapters :]
+        config = config.with_changes(create_new_adapter=[config.model.adapter_name_or_path[-1]] != continued)
     named = {"model_name_or_path"} if given.keys() & {"model_name_or_path", "model_revision"} else set()
     return OpenedRun(
         folder,
@@ -161,7 +159,8 @@ def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool
     """Whether the adapters that are named stand for those under the record's, which have moved or changed."""
     settings = _flat({"model_name_or_path": str(folder)} | given)[0]
     first = _record_of_last(settings | {"adapter_name_or_path": settings["adapter_name_or_path"][:1]})
-    return record.merged_adapters > (first.merged_adapters if first else 0)
+    trained_on_top = first is not None and first.merged_adapters > record.merged_adapters
+    return record.merged_adapters > 0 and not trained_on_top
 
 
 def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> OpenedRun:
