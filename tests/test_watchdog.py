@@ -1,8 +1,10 @@
 """Each way that a run can hang ends it on every rank, soon, and with the culprit named last."""
 
+import linecache
 import os
 import re
 import signal
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -105,6 +107,14 @@ def test_all_ranks_are_stuck_at_once(watched):
     running = start(watched(), 2, all_sleep)
     assert ended(running) == "All ranks are stuck at once."
     assert re.findall(r"rank (\d) on .* at step 3", running.output) == ["0", "1"]
+
+
+def test_a_look_at_the_stack_keeps_no_tensor_from_being_freed(watched, monkeypatch):
+    """While a thread reads a source file, the run goes on, and leaves frames that this thread still holds."""
+    readers = set()
+    monkeypatch.setattr(linecache, "checkcache", lambda *_: readers.add(threading.current_thread().name))
+    seetune.train(watched(max_steps=1))
+    assert [name for name in readers if "_exchange" in name] == []
 
 
 def stuck_decoder(rank):

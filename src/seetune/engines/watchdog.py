@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import islice
 from typing import TypeVar
 
 from seetune.core.errors import ConfigError, SeetuneError
@@ -122,11 +123,10 @@ class Watchdog:
         )
 
     def _stack(self) -> traceback.StackSummary:
-        """No frame may outlive this call: it would keep its tensors alive."""
-        innermost = traceback.walk_stack(sys._current_frames().get(self._watched))
-        frames = traceback.StackSummary.extract(innermost, limit=STACK_FRAMES, lookup_lines=False)
-        frames.reverse()
-        return frames
+        """A frame keeps its tensors alive, so none is held while files are read, as `StackSummary.extract` does."""
+        innermost = islice(traceback.walk_stack(sys._current_frames().get(self._watched)), STACK_FRAMES)
+        places = [(frame.f_code.co_filename, line, frame.f_code.co_name, "") for frame, line in innermost]
+        return traceback.StackSummary.from_list(places[::-1])
 
     def _exchange(self) -> None:
         moved = 0
