@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from seetune.core.conversation import Box, Conversation, Warn
 from seetune.core.protocols import Family
@@ -14,10 +15,17 @@ _WRITTEN = re.compile(
 )
 
 
-def boxes_in(text: str) -> dict[str, list[float]]:
-    """Their corners, by how they are written."""
-    found = {match[0]: [float(number) for number in match.groups() if number] for match in _WRITTEN.finditer(text)}
-    return {written: box for written, box in found.items() if box[0] < box[2] and box[1] < box[3]}
+class WrittenBox(NamedTuple):
+    corners: list[float]
+    start: int
+    end: int
+    """Its place in the text, with its brackets."""
+
+
+def boxes_in(text: str) -> list[WrittenBox]:
+    """Those with an area, in order, and each as often as it is written."""
+    found = (WrittenBox([float(n) for n in match.groups() if n], *match.span()) for match in _WRITTEN.finditer(text))
+    return [box for box in found if box.corners[0] < box.corners[2] and box.corners[1] < box.corners[3]]
 
 
 def with_boxes(conversation: Conversation, media: list[Media], family: Family, warn: Warn) -> tuple[Media, ...]:
@@ -25,7 +33,8 @@ def with_boxes(conversation: Conversation, media: list[Media], family: Family, w
     if not images:
         return tuple(media)
     content = [item for turn in conversation.turns for item in turn.content]
-    written = [box for text in content if isinstance(text, str) for box in boxes_in(text).items()]
+    texts = [item for item in content if isinstance(item, str)]
+    written = [(text[box.start : box.end], box.corners) for text in texts for box in boxes_in(text)]
     scales = list(dict.fromkeys(family.box_scale(image) for image in images))
     for text, (_, _, right, bottom) in written:
         if max(right, bottom) <= 1 < scales[0][0] or all(right > width or bottom > height for width, height in scales):

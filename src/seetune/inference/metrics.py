@@ -44,7 +44,7 @@ def score(answer: str, label: str) -> dict[str, float]:
         "rouge-l": 200 * LCSseq.similarity(said, meant) / max(len(said) + len(meant), 1),
     }
     if wanted := boxes_in(label):
-        scores["box_iou"] = _overlap(list(boxes_in(answer).values()), list(wanted.values()))
+        scores["box_iou"] = _overlap([box.corners for box in boxes_in(answer)], [box.corners for box in wanted])
     return scores
 
 
