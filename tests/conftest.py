@@ -116,3 +116,10 @@ def reference_folder():
     if not os.environ.get("SEETUNE_REFERENCE"):
         pytest.skip("SEETUNE_REFERENCE does not name the folder of reference tokens and model configs")
     return Path(os.environ["SEETUNE_REFERENCE"]).resolve()
+
+
+@pytest.fixture
+def data_folder():
+    if not (folder := os.environ.get("SEETUNE_DATA")):
+        pytest.skip("SEETUNE_DATA does not name the folder of published data sets")
+    return Path(folder).resolve()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.values import Bits, Fraction, Names, Options, Seed, Shares, Text, Word
+from seetune.config.values import Bits, Columns, Fraction, Names, Options, Seed, Shares, Text, Word
 from seetune.core.parts import PARTS, Mode, Part
 
 Interval = Annotated[Literal["no", "steps", "epoch"], Word]
@@ -124,6 +124,17 @@ class DataSettings(Section):
     """The folder of dataset_info.json."""
     media_dir: str | None = None
     """The base of relative media paths. Unset, it is `dataset_dir`."""
+    encoding: Text = "utf-8"
+    """Of text files without a byte order mark, such as `gbk` or `cp1252`. Nothing is guessed."""
+    columns: Columns = {}
+    """For data named by path: the field that holds each column, as in `{prompt: q, images: meta.photo}`. What it
+    names wins, and a name that no row has is an error."""
+    ignore_columns: Names = ()
+    """Fields that are left out on purpose, such as `mask` or `meta.source_image`."""
+    prompt: Text | None = None
+    """The question for rows that have none, such as captions."""
+    box_frame: Annotated[Literal["pixels", "fractions", "thousandths", "model"], Word] | None = None
+    """What the numbers of boxes in plain text mean. They are converted, except for `model`."""
     cutoff_len: Annotated[int, Field(ge=2)] = 2048
     """The most tokens in a row, media included."""
     on_overlong: Annotated[Literal["trim", "skip", "shrink", "stop"], Word] = "trim"
@@ -136,6 +147,9 @@ class DataSettings(Section):
     """Use only the first rows of each data set."""
     val_size: NonNegativeFloat = 0
     """Rows held out for evaluation: a count from 1 up, else a fraction."""
+    split_by: Text = "media"
+    """What `val_size` keeps on one side: with `media`, equal rows and rows that share a picture or video; with a
+    field's name, rows that have the same value there; with `row`, nothing."""
     eval_on_each_dataset: bool = False
     """Report `eval_<name>_loss` for each data set."""
     train_on_prompt: bool = False

@@ -30,6 +30,10 @@ def _items(value: Any) -> Any:
     return [item.strip() for item in str(value).replace("\uff0c", ",").split(",") if item.strip()]
 
 
+def _field_names(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 def _word(value: Any) -> Any:
     # YAML reads a bare `no` as false.
     return "no" if value is False else str(value).strip().lower().replace("-", "_")
@@ -57,6 +61,13 @@ Bits = Annotated[Literal[4, 8] | None, BeforeValidator(_bits)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_items)]
 Shares = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_items)]
 Options = Annotated[dict[str, Any], BeforeValidator(_parsed)]
+Column = Literal[
+    "prompt", "query", "response", "history", "messages", "system", "tools", "images", "videos", "audios",
+    "objects", "options", "answer_index", "chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag",
+]  # fmt: skip
+FieldNames = Annotated[str, BeforeValidator(_field_names)]
+"""The field of a row that holds a column. Media and options may have several, with commas between."""
+Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_parsed)]
 Text = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -101,3 +101,7 @@ class Conversation:
     turns: tuple[Turn, ...]
     tools: tuple[str, ...] = ()
     """The tools on offer, each as JSON."""
+    accepted: tuple[str, ...] = ()
+    """Answers that are as right as the last turn's, but are not learned."""
+    group: str | None = None
+    """The value of the field that `split_by` names."""

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from seetune.config.datasets import DatasetSpec
@@ -9,7 +10,8 @@ from seetune.core.conversation import Content, Conversation, MediaKind, Origin, 
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
 from seetune.data.formats.layouts import Row
-from seetune.data.formats.message import Message, Piece, Slot, as_list, folded, media_options
+from seetune.data.formats.media_options import media_options
+from seetune.data.formats.message import Message, Piece, Slot, as_list, first_of, folded
 from seetune.data.formats.objects import place_objects
 from seetune.data.formats.pairs import both_sides, is_pair, read_row
 from seetune.data.formats.placeholders import place_inline_images, place_media
@@ -51,12 +53,14 @@ def _conversation(
     slots = [part for message in messages for part in message.parts if isinstance(part, Slot)]
     if sum(len(slot.source) if isinstance(slot.source, list) else 1 for slot in slots) > MAX_MEDIA:
         raise BadRow("limit", f"the row is above the limit of {MAX_MEDIA:,} media files; split it")
-    options = media_options(row.fields | _template_arguments(row, warn))
+    take = partial(first_of, row.fields | _template_arguments(row, warn))
 
-    def content(part: Piece) -> Content:
-        return finder.measure(replace(part, options=options | part.options)) if isinstance(part, Slot) else part
+    def content(part: Piece) -> list[Content]:
+        if not isinstance(part, Slot):
+            return [part]
+        return [*finder.measure(replace(part, options=media_options(take, part.kind) | part.options))]
 
-    turns = [Turn(message.role, tuple(map(content, message.parts)), message.learn) for message in messages]
+    turns = [Turn(m.role, tuple(item for part in m.parts for item in content(part)), m.learn) for m in messages]
     return Conversation(origin, tuple(place_objects(turns, row["objects"])), offered)
 
 
@@ -73,7 +77,9 @@ def _listed(row: Row, kind: MediaKind, side: str, spec: DatasetSpec, warn: Warn)
 def _template_arguments(row: Row, warn: Warn) -> dict[str, Any]:
     """Where ms-swift keeps a row's own media settings."""
     arguments = folded(row.fields.get("chat_template_kwargs", {}), "chat_template_kwargs")
-    if unused := [name for name, value in arguments.items() if not media_options({name: value})]:
+    if unused := [
+        name for name, value in arguments.items() if not media_options(partial(first_of, {name: value}), "video")
+    ]:
         warn(
             "unused_setting", f"chat_template_kwargs {unused!r:.100} have no effect; fps, max_pixels and min_pixels do"
         )

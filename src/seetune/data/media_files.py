@@ -94,7 +94,7 @@ class MediaFinder:
         self.looked_at: dict[str, Sighting] = {}
         """Every path tried. The index is stale once one of them differs."""
 
-    def measure(self, slot: Slot) -> Visual:
+    def measure(self, slot: Slot) -> list[Visual]:
         settings, options = self._settings, slot.options
         limits: dict[str, Any] = {name: int(options[name]) for name in ("max_pixels", "min_pixels") if name in options}
         rate = options.get("fps", settings.video_fps)
@@ -109,7 +109,7 @@ class MediaFinder:
             file, measures = self._measured(slot.source, probe_video, rate, counts, settings.media_timeout)
             visual = Visual("video", (file,), *measures, **limits)
         urls = tuple(self._urls.get(file, "") for file in visual.files) if self._urls else ()
-        return replace(visual, digests=tuple(self.looked_at[file].digest for file in visual.files), urls=urls)
+        return [replace(visual, digests=tuple(self.looked_at[file].digest for file in visual.files), urls=urls)]
 
     def _measured(self, source: Any, measure: Callable[..., Any], *options: Any) -> tuple[str, Any]:
         file = self._locate(source, lambda download: measure(download, *options))

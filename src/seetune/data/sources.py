@@ -39,6 +39,7 @@ def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> 
         # LLaMA-Factory never looks beside the file, so for its sets that comes last.
         beside = str(Path(file).absolute().parent)
         own_roots = (*roots, beside) if spec.registered else (beside, *roots)
+        own_roots += (str(Path(beside, "images")),)  # published sets often give a picture's name without its folder
         sources.append(Source((str(Path(file).resolve()),), partial(read_records, file, known_fields(spec)), own_roots))
     return sources
 

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, Va
 
 from seetune.config.datasets import DatasetSpec, HubSource
 from seetune.config.schema import RunConfig
-from seetune.config.values import Word
+from seetune.config.values import Column, FieldNames, Word
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.hubs import uses_modelscope
 
@@ -19,10 +19,6 @@ DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".t
 # Written beside the data by `datasets.save_to_disk`.
 NOT_DATA = (REGISTRY, "state.json", "dataset_dict.json")
 
-Column = Literal[
-    "prompt", "query", "response", "history", "messages", "system", "tools",
-    "images", "videos", "audios", "chosen", "rejected", "kto_tag",
-]  # fmt: skip
 Tag = Literal["role_tag", "content_tag", "user_tag", "assistant_tag", "system_tag", "function_tag", "observation_tag"]
 
 
@@ -45,7 +41,7 @@ class Entry(BaseModel):
     folder: str | None = None
     file_sha1: str | None = None
     num_samples: PositiveInt | None = None
-    columns: dict[Column, str | None] = {}
+    columns: dict[Column, FieldNames | None] = {}
     tags: dict[Tag, str | None] = {}
 
 
@@ -64,7 +60,7 @@ def find_datasets(key: Literal["dataset", "eval_dataset"], config: RunConfig) ->
         if name in registry:
             spec = _registered(name, registry[name], registry_file, roots, config.preference.pairs)
         elif os.path.exists(path := Path(name).expanduser()):  # noqa: PTH110 (Path raises on long text)
-            spec = DatasetSpec(name=name, files=_files(path), media_roots=roots)
+            spec = DatasetSpec(name=name, files=_files(path), media_roots=roots, columns={**data.columns})
         else:
             where = f"a name in {registry_file}" if registry else f"a registered name ({registry_file} is missing)"
             hint = did_you_mean(name, registry) or " For a hub set, set dataset_dir: ONLINE." * (name.count("/") == 1)

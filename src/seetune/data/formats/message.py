@@ -18,7 +18,7 @@ class Slot:
     kind: MediaKind
     source: Any = None
     options: dict[str, float] = field(default_factory=dict)
-    """Its own `fps`, `max_pixels` and `min_pixels`."""
+    """Its own settings, such as `fps`."""
     captioned: bool = False
 
 
@@ -84,10 +84,3 @@ def as_number(value: Any, what: str, lowest: float = 0) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise BadRow("invalid_row", f"{what} must be a number from {lowest:g} up, not {value!r:.60}")
-
-
-def media_options(fields: dict[str, Any]) -> dict[str, float]:
-    """A row's or a part's own settings for its media."""
-    given = {"fps": first_of(fields, "fps", "sample_fps", "video_fps")}
-    given |= {name: fields.get(name) for name in ("max_pixels", "min_pixels")}
-    return {name: as_number(v, name, lowest=1e-6 if name == "fps" else 1) for name, v in given.items() if v is not None}

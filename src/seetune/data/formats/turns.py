@@ -1,10 +1,12 @@
 """A list of messages, in the vocabulary of ShareGPT, OpenAI, TRL or ms-swift."""
 
+from functools import partial
 from typing import Any
 
 from seetune.core.conversation import MediaKind, Role, Thought
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
+from seetune.data.formats.media_options import media_options
 from seetune.data.formats.message import (
     Message,
     Piece,
@@ -14,7 +16,6 @@ from seetune.data.formats.message import (
     first_of,
     folded,
     is_blank,
-    media_options,
 )
 
 SPEAKERS = {
@@ -106,7 +107,8 @@ def _part(item: Any) -> list[Piece]:
     kind = str(fields.get("type") or next((key for key in ("text", *_PART_KINDS) if key in fields), None)).casefold()
     if kind in _PART_KINDS:
         media = _PART_KINDS[kind]
-        return [Slot(media, first_of(fields, media, f"{media}_url", "url", "path", "value"), media_options(fields))]
+        options = media_options(partial(first_of, fields), media)
+        return [Slot(media, first_of(fields, media, f"{media}_url", "url", "path", "value"), options)]
     value = first_of(fields, kind, "text", "value")
     if kind in ("text", "input_text", "output_text"):
         return ["" if value is None else as_text(value)]
