@@ -92,7 +92,7 @@ def licence_of(run: OpenedRun) -> dict[str, Any]:
     """The keys of the base's model card that state it. A base without a readable card has none."""
     settings, stated = (run.base or run.tuned).model, None
     with suppress(OSError, ValueError, yaml.YAMLError, ConfigError):
-        access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+        access = *settings.modelscope_access, settings.model_revision
         source = model_source(settings.model_name_or_path, *access, with_weights=False)
         stated = metadata_load(cached_file(source, "README.md", **settings.hub_options) or "")
     if not stated or not stated.get("license"):

@@ -37,12 +37,14 @@ class ModelSettings(Section):
     """A folder or a hub name."""
     model_revision: str = "main"
     """The hub branch, tag or commit."""
+    model_hub: Annotated[Literal["huggingface", "modelscope"], Word] | None = None
+    """Where hub names of models and adapters are looked up. Unset, `USE_MODELSCOPE_HUB=1` selects ModelScope."""
     cache_dir: str | None = None
     """Where hub downloads go."""
     hf_hub_token: str | None = Field(None, exclude=True, repr=False)
     """For private hub models. It is never written to the output folder."""
     ms_hub_token: str | None = Field(None, exclude=True, repr=False)
-    """The same for ModelScope, which `USE_MODELSCOPE_HUB=1` selects."""
+    """The same for ModelScope."""
     add_tokens: Names = ()
     """New ordinary tokens. The embedding and the head then train in full."""
     add_special_tokens: Names = ()
@@ -80,6 +82,10 @@ class ModelSettings(Section):
         return {"hf_hub_token": self.hf_hub_token, "ms_hub_token": self.ms_hub_token}
 
     @property
+    def modelscope_access(self) -> tuple[str | None, str | None, str | None]:
+        return self.model_hub, self.cache_dir, self.ms_hub_token
+
+    @property
     def hub_options(self) -> dict[str, Any]:
         return {"revision": self.model_revision, "cache_dir": self.cache_dir, "token": self.hf_hub_token}
 
@@ -106,6 +112,9 @@ class MediaSettings(Section):
     """The fewest frames taken from a video file that has as many."""
     video_maxlen: PositiveInt = 128
     """The most frames taken from a video file."""
+    box_tokens: bool | None = None
+    """Qwen2-VL and later: write `objects` with box and reference tokens, not as `cat[1, 2, 3, 4]`. Unset, only
+    Qwen2-VL does."""
     media_timeout: PositiveFloat = 120
     """Seconds that one download, or the decoding of one video, may take before its row counts as bad."""
     allow_media_hosts: Names = ()

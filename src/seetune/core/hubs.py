@@ -1,4 +1,4 @@
-"""ModelScope in place of the Hugging Face hub, by LLaMA-Factory's switch."""
+"""ModelScope in place of the Hugging Face hub, by `model_hub` or by LLaMA-Factory's switch."""
 
 import os
 from importlib import import_module
@@ -17,7 +17,9 @@ def switched_on(variable: str, default: str = "") -> bool:
     return os.environ.get(variable, default).strip().lower() in ("1", "true", "y")
 
 
-def uses_modelscope() -> bool:
+def uses_modelscope(hub: str | None = None) -> bool:
+    if hub:
+        return hub == "modelscope"
     if switched_on("USE_OPENMIND_HUB"):
         raise ConfigError("USE_OPENMIND_HUB: that hub is not supported. Download the files, and name their folder.")
     return switched_on("USE_MODELSCOPE_HUB")
@@ -52,10 +54,12 @@ def from_modelscope(
     return str(folder)
 
 
-def model_source(name: str, cache_dir: str | None, token: str | None, revision: str, with_weights: bool) -> str:
+def model_source(
+    name: str, hub: str | None, cache_dir: str | None, token: str | None, revision: str, with_weights: bool
+) -> str:
     """What transformers and PEFT are to load: a folder, or a name on the Hugging Face hub."""
     name = os.path.expanduser(name)  # noqa: PTH111 (or a hub name)
-    if not uses_modelscope() or Path(name).is_dir():
+    if not uses_modelscope(hub) or Path(name).is_dir():
         return name
     without = OTHER_WEIGHTS if with_weights else [*OTHER_WEIGHTS, "*.safetensors", "*.bin"]
     return from_modelscope(name, "model", cache_dir, token, revision, without)

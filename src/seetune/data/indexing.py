@@ -44,7 +44,7 @@ LESS_MEMORY = "Lower preprocessing_num_workers, or give the job more memory."
 LIBRARIES = ("transformers", "tokenizers", "pillow", "av", "pyarrow")
 NOT_IN_KEY = {
     # Where the model is and how it is held. The family's fingerprint and config say what it is.
-    *("model_name_or_path", "model_revision", "cache_dir", "adapter_name_or_path", "adapter_folder"),
+    *("model_name_or_path", "model_revision", "model_hub", "cache_dir", "adapter_name_or_path", "adapter_folder"),
     *("create_new_adapter", "quantization_bit", "quantization_method", "quantization_type", "double_quantization"),
     # The data set's own description, its sources and the limit on its rows stand for these.
     *("dataset", "eval_dataset", "dataset_dir", "media_dir", "max_samples"),

@@ -32,7 +32,7 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
     With `geometry_only`, config.json is enough for a known family, which can then size media but not write text.
     """
     settings = config.model
-    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    access = *settings.modelscope_access, settings.model_revision
     name = model_source(settings.model_name_or_path, *access, with_weights=False)
     try:
         stored = PreTrainedConfig.get_config_dict(name, **settings.hub_options)[0]
@@ -40,6 +40,8 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
         family = _family_class(FAMILIES.get(stored["model_type"], GENERIC))
         _check_template(settings.template, family, name, report)
         loaded = family.load(name, config, report, geometry_only)
+        if config.media.box_tokens is not None and not hasattr(loaded, "box_tokens"):
+            report(Note(f"box_tokens: no effect, because {loaded.name} has one way to write a box."))
         if loaded.tokenizer is not None:
             loaded.check_slots()
         return loaded

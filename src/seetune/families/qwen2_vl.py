@@ -37,7 +37,7 @@ class Qwen2VL(BaseFamily):
     part_paths = {"model.visual.merger": "projector", "model.visual": "vision"}
     tower_layers_path = "model.visual.blocks"
     text_tokens = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
-    shows_grid = takes_video = True
+    shows_grid = takes_video = box_tokens = True
     video_processor_class: ClassVar[Any] = Qwen2VLVideoProcessor
 
     @classmethod
@@ -55,6 +55,8 @@ class Qwen2VL(BaseFamily):
         images.size = pixel_limits(images.size, media.image_min_pixels, media.image_max_pixels or DEFAULT_MAX_PIXELS)
         videos.fps, videos.min_frames, videos.max_frames = media.video_fps, media.video_minlen, media.video_maxlen
         self._limit_videos(videos, media)
+        if media.box_tokens is not None:
+            self.box_tokens = media.box_tokens
         super().__init__(source, model_config, processor, config, report)
         self._images, self._videos = images, videos
         self._merge: int = images.merge_size
@@ -87,11 +89,13 @@ class Qwen2VL(BaseFamily):
         return f"<|vision_start|>{f'<|{media.source.kind}_pad|>' * media.tokens}<|vision_end|>"
 
     def write_box(self, corners: list[float]) -> str:
+        if not self.box_tokens:
+            return super().write_box(corners)
         points = ",".join(f"({round(x)},{round(y)})" for x, y in zip(corners[::2], corners[1::2], strict=True))
         return f"<|box_start|>{points}<|box_end|>"
 
     def write_label(self, text: str) -> str:
-        return f"<|object_ref_start|>{text}<|object_ref_end|>"
+        return f"<|object_ref_start|>{text}<|object_ref_end|>" if self.box_tokens else text
 
     def _slot_runs(self, media: Media) -> list[np.ndarray]:
         """For each unbroken run of its slots, the times of the steps in it."""
@@ -186,12 +190,10 @@ class Qwen25VL(Qwen2VL):
     """Most of its tower's layers attend within windows, not whole frames."""
 
     name = "Qwen2.5-VL"
+    box_tokens = False  # it answers in JSON
 
     def box_scale(self, media: Media) -> tuple[float, float]:
         return media.size
-
-    # It answers in JSON, not with box tokens.
-    write_box, write_label = BaseFamily.write_box, BaseFamily.write_label
 
     def _slot_runs(self, media: Media) -> list[np.ndarray]:
         """Times follow the clock. The product is in float32, as in the stock model, so that it rounds down alike."""

@@ -17,7 +17,6 @@ from seetune.config.schema import MediaSettings
 from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Visual
 from seetune.core.sample import Media
-from seetune.families.base import BaseFamily
 from seetune.families.qwen2_vl import Qwen2VL, engine_flags, pixel_limits, run_block
 from seetune.families.side_files import change_processor
 
@@ -29,7 +28,7 @@ class Qwen3VL(Qwen2VL):
     templates: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_nothink")
     part_paths = {"model.visual.deepstack_merger_list": "projector", **Qwen2VL.part_paths}
     video_processor_class = Qwen3VLVideoProcessor
-    write_box, write_label = BaseFamily.write_box, BaseFamily.write_label
+    box_tokens = False
 
     def _limit_videos(self, videos: Any, media: MediaSettings) -> None:
         """The processor's `size` is for a whole clip. It has a cap per frame too, which it counts in tokens."""

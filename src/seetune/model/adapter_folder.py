@@ -20,7 +20,7 @@ def adapter_folder(name: str, settings: ModelSettings) -> Path:
     repository, _, revision = name.partition("@")
     if inside := re.fullmatch(r"([0-9a-f]{40})/(.+)", revision):
         revision, subfolder = inside.groups()
-    source = model_source(repository, settings.cache_dir, settings.ms_hub_token, revision or "main", with_weights=True)
+    source = model_source(repository, *settings.modelscope_access, revision or "main", with_weights=True)
     if not Path(source).is_dir():
         try:
             source = snapshot_download(

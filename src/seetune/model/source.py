@@ -31,8 +31,8 @@ _ONLY_DESCRIBE = ("base_model_name_or_path", "revision", "peft_version", "infere
 """Keys of an adapter's config that do not change what it computes."""
 
 
-def _on_the_hub(name: str) -> bool:
-    return not Path(name).expanduser().is_dir() and not uses_modelscope()
+def _on_the_hub(name: str, settings: ModelSettings) -> bool:
+    return not Path(name).expanduser().is_dir() and not uses_modelscope(settings.model_hub)
 
 
 def _is_commit(revision: str) -> bool:
@@ -56,13 +56,13 @@ def pinned(settings: ModelSettings, earlier: ModelSource | None = None) -> Model
     adapters = []
     for name in settings.adapter_name_or_path:
         repository, _, revision = name.partition("@")
-        if _on_the_hub(name) and not _is_commit(revision[:40]):
+        if _on_the_hub(name, settings) and not _is_commit(revision[:40]):
             known = next((other for other in then if other.startswith(f"{repository}@") and not revision), None)
             commit = _commit_of(repository, config_file, revision or "main", settings)
             name = known or (f"{repository}@{commit}" if _is_commit(commit) else name)
         adapters.append(name)
     base, revision = settings.model_name_or_path, settings.model_revision
-    if _on_the_hub(base) and not _is_commit(revision):
+    if _on_the_hub(base, settings) and not _is_commit(revision):
         if earlier and earlier.commit and earlier.base == base and revision in ("main", earlier.revision):
             revision = earlier.commit
         else:
@@ -86,7 +86,7 @@ def pinned_for_its_adapters(settings: ModelSettings) -> ModelSettings:
 
 def base_folder(settings: ModelSettings) -> Path:
     """Where the base would keep seetune's record of it. For a hub's model, that record is fetched."""
-    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    access = *settings.modelscope_access, settings.model_revision
     source = model_source(settings.model_name_or_path, *access, with_weights=False)
     for name in (MODEL_FILE, EXPORT_FILE):
         with suppress(OSError):
@@ -100,7 +100,7 @@ def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
     if not leads_node():
         return lambda: None
     folder = Path(settings.model_name_or_path).expanduser()
-    if _on_the_hub(settings.model_name_or_path):
+    if _on_the_hub(settings.model_name_or_path, settings):
         with suppress(ValueError):
             access = settings.cache_dir, settings.model_revision
             if isinstance(found := try_to_load_from_cache(settings.model_name_or_path, "config.json", *access), str):
@@ -118,7 +118,7 @@ def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
 def identify(settings: ModelSettings, revision: str = "main") -> ModelSource:
     """`settings` are pinned, and `revision` is what they said before. It fetches the weights if need be."""
     name = settings.model_name_or_path
-    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    access = *settings.modelscope_access, settings.model_revision
     weights = weight_files(model_source(name, *access, with_weights=True), settings)
     folder, local = weights[0].parent, Path(name).expanduser().is_dir()
     four_bits = (

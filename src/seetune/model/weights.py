@@ -66,7 +66,7 @@ def review_folder(source: str, report: Reporter) -> None:
 def weight_files(source: str, settings: ModelSettings) -> list[Path]:
     """The files that hold the tensors of `source`, which is a family's. They are fetched if need be."""
     # ModelScope adds the weights to the folder that the family was read from.
-    access = settings.cache_dir, settings.ms_hub_token, settings.model_revision
+    access = *settings.modelscope_access, settings.model_revision
     model_source(settings.model_name_or_path, *access, with_weights=True)
     hub = settings.hub_options
     try:

@@ -21,7 +21,7 @@ FREE_TO_CHANGE = {
     *("dataloader_num_workers", "preprocessing_num_workers", "overwrite_cache"),
 }
 NAME_WEIGHTS = {
-    *("model_name_or_path", "model_revision", "adapter_name_or_path", "adapter_folder"),
+    *("model_name_or_path", "model_revision", "model_hub", "adapter_name_or_path", "adapter_folder"),
     *("ref_model", "ref_model_adapters"),
 }
 """The weights themselves are compared, so these may change. Only format 1 has nothing but the names."""
