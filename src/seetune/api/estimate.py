@@ -44,7 +44,7 @@ def estimate(
     """Memory per device, without weights or a GPU. `gpu_memory` is in GB; unset, both are this machine's."""
     if (gpus is not None and gpus < 1) or (gpu_memory is not None and not 0 < gpu_memory < 2**20):
         raise ConfigError("--gpus and --gpu-memory must be above 0.")
-    run_config, notes = resolve(merge(config, overrides), for_real=False)
+    run_config, notes = resolve(merge(config, overrides), for_real=False, ranks=gpus)
 
     from seetune.api.estimating import run_estimate
 

@@ -10,6 +10,7 @@ from seetune.core.errors import ConfigError, system_failures_explained
 from seetune.core.files import read_json
 from seetune.dialects.arguments import ConfigSource, merge
 from seetune.dialects.llamafactory import resolve
+from seetune.dialects.swift_start import start_swift
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
 
     `config` is a YAML file or a mapping, and `overrides` replace its keys. A failure raises a `SeetuneError`.
     """
-    settings = merge(config, overrides)
+    settings, starting_notes = start_swift(merge(config, overrides))
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
         settings["overwrite_output_dir"] = False  # the first start has done so, and a restart is to resume
     run_config, notes = resolve(settings)
@@ -43,5 +44,5 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
         with join(run_config.hardware) as (ranks, watchdog):
             from seetune.api.training_run import run_rank
 
-            run_rank(run_config, notes, output, ranks, watchdog)
+            run_rank(run_config, notes + starting_notes, output, ranks, watchdog)
     return TrainResult(output, read_json(output / "all_results.json"))

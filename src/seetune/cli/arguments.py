@@ -16,7 +16,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [key=value | --key value]...",
-        help="A LLaMA-Factory YAML file, settings that override it, or both.",
+        help="A LLaMA-Factory or ms-swift YAML file, settings that override it, or both.",
         show_default=False,
         autocompletion=_keys,
     ),

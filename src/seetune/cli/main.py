@@ -25,8 +25,16 @@ INSTEAD_OF = {
     "env": "Use `seetune doctor`.",
     "version": "Use `seetune --version`.",
     "help": "Use `seetune --help`.",
+    "infer": "Use `seetune chat RUN`, or `seetune eval RUN eval_dataset=FILE` for rows with answers.",
+    "deploy": "Run `seetune export RUN --to DIR`, and serve that folder with vLLM or SGLang.",
+    "merge-lora": "Run `seetune export RUN --to DIR`.",
+    "web-ui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
+    "app": "Use `seetune chat RUN --image PATH`.",
+    "pt": "It does not pre-train. `seetune sft` learns answers, and with `--loss_scale all` their prompts too.",
+    "sample": "For sampled answers to your rows, run `seetune eval RUN eval_dataset=FILE do_sample=true`.",
+    "rollout": "It trains on given answers, with `seetune sft`, or on pairs of them, with `seetune rlhf`.",
 }
-"""LLaMA-Factory's other sub-commands."""
+"""LLaMA-Factory's other sub-commands, and then ms-swift's."""
 YOUNG_OBJECTS = 100_000
 """Between two garbage collections. At Python's 700, they slow the import of torch and transformers down."""
 
@@ -38,6 +46,10 @@ app = typer.Typer(
 )
 # A command whose result is on disk must not fail for what it prints.
 app.command("train", context_settings=TAKES_SETTINGS)(harmless_output()(train.command))
+app.command("sft", context_settings=TAKES_SETTINGS, help="Train, under ms-swift's name for that.")(
+    harmless_output()(train.command)
+)
+app.command("rlhf", context_settings=TAKES_SETTINGS)(harmless_output()(train.rlhf_command))
 app.command("check", context_settings=TAKES_SETTINGS)(check.command)
 app.command("show", context_settings=TAKES_SETTINGS)(show.command)
 app.command("estimate", context_settings=TAKES_SETTINGS)(estimate.command)

@@ -1,12 +1,14 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 from seetune.api.train import train
 from seetune.cli.arguments import Settings
+from seetune.config.stored_yaml import escaped
 from seetune.core.processes import prints_results
 from seetune.core.terminal import say
-from seetune.dialects.arguments import split_arguments
+from seetune.dialects.arguments import ConfigSource, merge, split_arguments
 
 
 def command(settings: Settings = None) -> None:
@@ -14,8 +16,16 @@ def command(settings: Settings = None) -> None:
 
     Three keys are enough: model_name_or_path, dataset and output_dir. The metrics go to standard output as JSON.
     """
-    file, overrides = split_arguments(settings or [])
+    _train(*split_arguments(settings or []))
+
+
+def rlhf_command(settings: Settings = None) -> None:
+    """Train on pairs, with the flags of ms-swift's `swift rlhf --rlhf_type dpo`."""
+    _train(escaped({"rlhf_type": "dpo"} | merge(*split_arguments(settings or []))), {})
+
+
+def _train(config: ConfigSource, overrides: dict[str, Any]) -> None:
     with redirect_stdout(sys.stderr):  # trackers print there, and it is for the result alone
-        result = train(file, **overrides)
+        result = train(config, **overrides)
     if prints_results():
         say(json.dumps(result.metrics))

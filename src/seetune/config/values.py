@@ -51,6 +51,14 @@ def as_switch(key: str, value: Any) -> bool:
         raise ConfigError(f"{key}: {value!r} is not allowed. Write true or false.") from None
 
 
+def as_type(key: str, kind: Any, value: Any) -> Any:
+    """For a value that is needed before the schema has checked it."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as invalid:
+        raise ConfigError(f"{key}: {value!r:.200} is not allowed. {invalid.errors()[0]['msg']}.") from None
+
+
 def in_steps(value: float, total_steps: int) -> int:
     """Below 1, a value is a share of the run."""
     return math.ceil(value * total_steps) if value < 1 else int(value)

@@ -11,10 +11,11 @@ from seetune.core.outside_code import preload_bitsandbytes
 
 OTHER_WEIGHTS = ["*.pt", "*.pth", "*.gguf", "*.onnx", "*.onnx_data"]
 """Formats that some repositories hold too, and that are never read."""
+SWITCHED_ON = ("1", "true", "y", "yes", "on")
 
 
 def switched_on(variable: str, default: str = "") -> bool:
-    return os.environ.get(variable, default).strip().lower() in ("1", "true", "y")
+    return os.environ.get(variable, default).strip().lower() in SWITCHED_ON
 
 
 def uses_modelscope(hub: str | None = None) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,19 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from seetune.config.schema import SECTION_OF, SECTIONS
 from seetune.config.stored_yaml import escaped, unescaped
 from seetune.core.errors import ConfigError
 from seetune.core.files import CONFIG_FILE
+from seetune.dialects import swift_flags
+from seetune.dialects.keys import NOTED, REFUSED, TRANSLATED
+from seetune.dialects.scripts import SCRIPTS
 
 MAX_FILE_BYTES = 1_000_000
 TAKE_SEVERAL = ("lora_target_modules", "report_to")
 """Flags whose values follow each other with spaces between, as argparse has them."""
+
+_SCRIPT_FLAGS = {flag for script in SCRIPTS for flag in script.flags}
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -28,14 +35,23 @@ def split_arguments(arguments: Sequence[str], options: Sequence[str] = ()) -> tu
     file = None
     overrides: dict[str, Any] = {}
     pending = list(arguments)
+    is_swift = any(argument.partition("=")[0] == f"--{swift_flags.SIGN}" for argument in arguments)
     while pending:
         argument = pending.pop(0)
         key, equals, value = argument.removeprefix("--").partition("=")
+        flag = key.replace("-", "_")
         if equals and not (file is None and os.path.exists(argument)):  # noqa: PTH110 (Path raises on long text)
             overrides[key] = value
+        elif argument.startswith("--") and _is_negated_switch(flag):
+            overrides[flag.removeprefix("no_")] = "false"
+        elif argument.startswith("--") and flag in swift_flags.LISTS and (file or is_swift):
+            # Only here is it certain that no config file or run follows the values.
+            values = list(takewhile(_is_value, pending))
+            del pending[: len(values)]
+            overrides[key] = values[0] if len(values) == 1 else values
         elif argument.startswith("--"):
             overrides[key] = pending.pop(0) if pending and _is_value(pending[0]) else "true"
-            while key.replace("-", "_") in TAKE_SEVERAL and pending and _is_further_item(pending[0]):
+            while flag in TAKE_SEVERAL and pending and _is_further_item(pending[0]):
                 overrides[key] += f",{pending.pop(0)}"
         elif file is None:
             file = argument
@@ -44,6 +60,14 @@ def split_arguments(arguments: Sequence[str], options: Sequence[str] = ()) -> tu
     if stray := next((key for key in overrides if key in options), None):
         raise ConfigError(f"{stray} is not a setting. See --help for the command's own options.")
     return file, {key: None if value in ("null", "None") else value for key, value in overrides.items()}
+
+
+def _is_negated_switch(flag: str) -> bool:
+    """transformers' parser gives a `--no_` form to every switch that is on by default."""
+    key = flag.removeprefix("no_")
+    if key in SECTION_OF and key != flag:
+        return SECTIONS[SECTION_OF[key]].model_fields[key].annotation in (bool, bool | None)
+    return key != flag and key in {*TRANSLATED, *NOTED, *REFUSED, *swift_flags.FLAGS, *_SCRIPT_FLAGS}
 
 
 def _is_value(argument: str) -> bool:

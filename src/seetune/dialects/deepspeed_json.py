@@ -23,8 +23,14 @@ MEANS = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 OFFLOAD_DEVICES = ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device")
+OFFLOAD_SWITCHES = tuple(f"zero_optimization.cpu_offload{end}" for end in ("", "_param", "_params"))
+PRESETS: dict[str, dict[str, Any]] = {
+    **{f"zero{stage}": {"stage": stage} for stage in range(4)},
+    **{f"zero{stage}_offload": {"stage": stage, "offload_optimizer": {"device": "cpu"}} for stage in (2, 3)},
+}
+"""ms-swift's names for the files that it ships."""
 TUNING = (
-    *("fp16.*", "bf16.*", "steps_per_print", "wall_clock_breakdown", "dump_state", "memory_breakdown"),
+    *("fp16.*", "bf16.*", "aio.*", "steps_per_print", "wall_clock_breakdown", "dump_state", "memory_breakdown"),
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "prescale_gradients"),
     *("flops_profiler.*", "comms_logger.*", "tensorboard.*", "wandb.*", "csv_monitor.*", "activation_checkpointing.*"),
     *("optimizer.params.torch_adam", "optimizer.params.adam_w_mode"),
@@ -33,7 +39,13 @@ TUNING = (
         for key in (
             *("allgather_*", "reduce_*", "overlap_comm", "contiguous_gradients", "round_robin_gradients"),
             *("sub_group_size", "stage3_*", "offload_*.pin_memory", "offload_*.buffer_*", "offload_*.fast_init"),
-            *("ignore_unused_parameters", "memory_efficient_linear"),
+            *("ignore_unused_parameters", "memory_efficient_linear", "use_multi_rank_bucket_allreduce"),
+            # DeepSpeed's own names for the keys that begin with stage3_.
+            *("gather_16bit_weights_on_model_save", "prefetch_bucket_size", "*_persistence_threshold"),
+            *("max_live_parameters", "max_reuse_distance", "module_granularity_threshold"),
+            *("use_all_reduce_for_fetch_params", "zero_hpz_partition_size", "load_from_fp32_weights"),
+            *("cpu_offload_use_pin_memory", "offload_*.max_in_cpu", "offload_*.pipeline*", "offload_*.ratio"),
+            *("offload_*.nvme_path", "leaf_module.*", "log_trace_cache_warnings"),
         )
     ),
 )
@@ -60,7 +72,7 @@ def read_deepspeed(source: Any) -> DeepSpeedFile:
             file.implied.append((place, MEANS[place], value))
         elif place == "optimizer.params.betas" and isinstance(value, list) and len(value) == 2:
             file.implied += [(place, "adam_beta1", value[0]), (place, "adam_beta2", value[1])]
-        elif (place in OFFLOAD_DEVICES and value == "cpu") or (place == "zero_optimization.cpu_offload" and value):
+        elif (place in OFFLOAD_DEVICES and value == "cpu") or (place in OFFLOAD_SWITCHES and value):
             file.implied.append((place, "offload", "cpu"))
         elif place == "optimizer.type" and str(value).lower() in ("adam", "adamw"):
             file.notes.append(Note(f"{file.name}: the optimizer is PyTorch's, as optim says, so nothing is compiled."))
@@ -84,8 +96,11 @@ def read_deepspeed(source: Any) -> DeepSpeedFile:
 def _parse(source: Any) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
+    text = str(source).strip()
+    if text in PRESETS:
+        return {"zero_optimization": PRESETS[text]}
     try:
-        parsed = json.loads(Path(str(source)).expanduser().read_bytes())
+        parsed = json.loads(text if text.startswith("{") else Path(text).expanduser().read_bytes())
     except OSError as error:
         raise ConfigError(
             f"deepspeed: cannot read {source}: {error.strerror}. Fix the path, or replace the key with zero_stage: 2 "

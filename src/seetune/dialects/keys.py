@@ -22,10 +22,19 @@ TRANSLATED = {
     "train_mm_proj_only": "Only the projector trains, in full.",
     "image_resolution": "`image_max_pixels`. A value up to 4,096 is a side, and is squared.",
     "video_resolution": "`video_max_pixels`, in the same way.",
-    "deepspeed": "A DeepSpeed JSON file. It sets `zero_stage` and `offload`.",
+    "deepspeed": "A DeepSpeed JSON file, or a name such as `zero3_offload`. It sets `zero_stage` and `offload`.",
     "neat_packing": "`packing`, which always isolates rows.",
     "train_sampling_strategy": "`sequential` is `disable_shuffling`. Grouping by length is refused.",
 }
+
+OTHER_VALUES = {
+    "export_device": {"cuda*": "auto", "gpu": "auto"},
+    "flash_attn": {"true": "auto", "false": "auto", "flash_attention_2": "fa2", "flash_attention_3": "fa3"},
+    "infer_dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"},
+}
+"""By key, the patterns of values that mean one of ours."""
+ZERO_IS_UNSET = ("save_total_limit", "eval_steps")
+"""In transformers' trainer, as is any number below zero."""
 
 _NOTED = {
     "a model's own code is never run": "trust_remote_code",
@@ -84,10 +93,13 @@ NOTED = {key: reason for reason, keys in _NOTED.items() for key in keys.split()}
 """Accepted with a note, because they cannot change the trained weights."""
 
 
+OFF = ("false", "0", "0.0", "", "none", "[]", "{}")
+
+
 @dataclass(frozen=True)
 class Refusal:
     reason: str
-    harmless: tuple[str, ...] = ("false", "0", "0.0", "", "none", "[]", "{}")
+    harmless: tuple[str, ...] = OFF
     """The values that leave the feature off."""
 
     def applies_to(self, value: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,10 +15,15 @@ from seetune.config.values import as_switch
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note
 from seetune.core.parts import Part
+from seetune.dialects import swift_flags
 from seetune.dialects.dataset_info import find_datasets
 from seetune.dialects.deepspeed_json import read_deepspeed
-from seetune.dialects.keys import NOTED, REFUSED, RENAMED, TRANSLATED
+from seetune.dialects.keys import NOTED, OTHER_VALUES, REFUSED, RENAMED, TRANSLATED, ZERO_IS_UNSET
+from seetune.dialects.other_tools import refuse_other_tools
+from seetune.dialects.reading import Reading
 from seetune.dialects.scripts import SCRIPTS, read_script
+from seetune.dialects.swift import read_swift
+from seetune.dialects.swift_variables import unread_variables
 
 FREEZE_KEY: dict[Part, str] = {
     "vision": "freeze_vision_tower",
@@ -28,9 +34,11 @@ LARGEST_OLD_SIDE = 4096
 """`image_resolution` was first a side and then an area. No real side is above this, and no real area below."""
 
 
-def resolve(settings: Mapping[str, Any], for_real: bool = True, find_data: bool = True) -> tuple[RunConfig, list[Note]]:
+def resolve(
+    settings: Mapping[str, Any], for_real: bool = True, find_data: bool = True, ranks: int | None = None
+) -> tuple[RunConfig, list[Note]]:
     """Each key is honoured, noted or refused. All refusals of one stage are reported together."""
-    translation = _Translation(settings)
+    translation = _Translation(_read_dialect(settings, ranks))
     config = translation.to_config()
     _refuse(list(contradictions(config, for_real)))
     datasets = {}
@@ -47,18 +55,27 @@ def resolve(settings: Mapping[str, Any], for_real: bool = True, find_data: bool 
     return config.model_copy(update=datasets), [*translation.notes, *idle_settings(config)]
 
 
+def _read_dialect(given: Mapping[str, Any], ranks: int | None) -> Reading:
+    refuse_other_tools(given)
+    if given.get(swift_flags.SIGN) is not None:
+        return read_swift(given, ranks)
+    reading = read_script(given)
+    reading.notes += unread_variables()
+    return reading
+
+
 def _refuse(reasons: list[str]) -> None:
     if reasons:
         raise ConfigError("\n".join(reasons))
 
 
 class _Translation:
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        reading = read_script(given)
+    def __init__(self, reading: Reading) -> None:
         settings, self.written_as, self.notes = reading.settings, reading.written_as, reading.notes
         if str(settings.get("template")).strip().lower().replace("-", "_") in THINKING_TEMPLATES:
             settings.setdefault("enable_thinking", True)  # null is a choice of its own
-        self.refusals = [self._unknown(key) for key in settings if key not in _known_keys()]
+        unknown = [self._unknown(key, reading.flags) for key in settings if key not in _known_keys()]
+        self.refusals = reading.refusals + unknown
         self.settings = {key: value for key, value in settings.items() if value is not None}
 
     def to_config(self) -> RunConfig:
@@ -70,6 +87,7 @@ class _Translation:
             self.settings.setdefault("do_eval", False)
         if "deepspeed" in self.settings:
             self._take_deepspeed(self.settings["deepspeed"])
+        self._take_other_values()
         sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
         for key in self.settings.keys() & SECTION_OF.keys():
             sections[SECTION_OF[key]][key] = self.settings[key]
@@ -81,15 +99,18 @@ class _Translation:
         return config
 
     @staticmethod
-    def _unknown(key: str) -> str:
+    def _unknown(key: str, own_flags: frozenset[str]) -> str:
         if ":" in key or "=" in key or "\uff1a" in key:
             return f"Cannot read '{key[:80]}'. In a file, write 'key: value', with a plain colon and a space."
+        if key in swift_flags.FLAGS and not own_flags:
+            return f"Unknown key '{key}'. It is a flag of ms-swift, and is read only beside --{swift_flags.SIGN}."
         flags = {flag for script in SCRIPTS for flag in script.flags}
         if key in flags:
             signs = " or ".join(f"--{script.sign}" for script in SCRIPTS if key in script.flags)
             hint = did_you_mean(key, _known_keys())
             return f"Unknown key '{key}'.{hint} It is a Qwen script's flag, and is read only beside {signs}."
-        return f"Unknown key '{key}'.{did_you_mean(key, _known_keys()) or did_you_mean(key, flags) or ' Remove it.'}"
+        hint = did_you_mean(key, {*_known_keys(), *own_flags} - {key}) or did_you_mean(key, flags)
+        return f"Unknown key '{key}'.{hint or ' Remove it.'}"
 
     def _invalid(self, error: Mapping[str, Any]) -> str:
         key = error["loc"][1]
@@ -103,7 +124,7 @@ class _Translation:
         if key not in self.settings:
             return None
         try:
-            return as_switch(key, self.settings[key])
+            return as_switch(self.written_as.get(key, key), self.settings[key])
         except ConfigError as error:
             self.refusals.append(str(error))
             return None
@@ -139,6 +160,27 @@ class _Translation:
         if str(self.settings.get("resume_from_checkpoint")).lower() in ("true", "false"):
             del self.settings["resume_from_checkpoint"]
 
+    def _take_other_values(self) -> None:
+        """Values that the schema has no place for, but that transformers' trainer or LLaMA-Factory takes."""
+        settings = self.settings
+        for key, spellings in OTHER_VALUES.items():
+            word = str(settings.get(key)).strip().lower()
+            if meant := next((own for pattern, own in spellings.items() if fnmatchcase(word, pattern)), None):
+                settings[key] = meant
+        for key in ZERO_IS_UNSET:
+            if _at_most_zero(settings.get(key)):
+                del settings[key]
+        if _at_most_zero(settings.get("max_grad_norm")):
+            settings["max_grad_norm"] = 0
+        for key, strategy in (("save_steps", "save_strategy"), ("logging_steps", "logging_strategy")):
+            if _at_most_zero(settings.get(key)):
+                del settings[key]
+                if str(settings.get(strategy, "steps")).strip().lower() == "steps":
+                    settings[strategy] = "no"
+        counts_epochs = self._switch("do_train") is not False and _at_most_zero(settings.get("max_steps", 0))
+        if _at_most_zero(settings.get("num_train_epochs")) and not counts_epochs:
+            del settings["num_train_epochs"]
+
     def _take_resolution(self, old: str, new: str) -> None:
         value = self.settings[old]
         if str(value).isdecimal() and int(value) <= LARGEST_OLD_SIDE:
@@ -168,7 +210,7 @@ class _Translation:
             elif frozen is not None and frozen != (str(self.settings[key]).strip().lower() == "frozen"):
                 self.refusals.append(
                     f"{self.written_as.get(key, key)} makes the {part} part {self.settings[key]}, which contradicts "
-                    f"{freeze_key}: {str(frozen).lower()}. Remove one of them."
+                    f"{self.written_as.get(freeze_key, freeze_key)}: {str(frozen).lower()}. Remove one of them."
                 )
 
 
@@ -178,6 +220,11 @@ def _comparable(value: Any) -> float | str:
         return float(str(value))
     except ValueError:
         return str(value).strip().lower()
+
+
+def _at_most_zero(value: Any) -> bool:
+    number = _comparable(value)
+    return isinstance(number, float) and number <= 0
 
 
 def _known_keys() -> set[str]:

@@ -1,6 +1,7 @@
 """An output folder, an export or a LLaMA-Factory file, as the settings with which its model is run."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from seetune.core import files
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.source import last_seen_at
+from seetune.dialects import swift_flags
 from seetune.dialects.arguments import ConfigSource, merge
 from seetune.dialects.llamafactory import resolve
 
@@ -60,11 +62,13 @@ class OpenedRun:
 
 def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool = False) -> OpenedRun:
     given = merge(None, overrides)
+    _refuse_swift(given)
     if not isinstance(source, Mapping | None) and (path := Path(source).expanduser()).is_dir():
         return _from_folder(path, given, with_data)
     if not isinstance(source, Mapping | None) and not path.exists():
         raise ConfigError(f"{source} does not exist. Name an output folder or a YAML file, or model_name_or_path=...")
     written = merge(source, {})
+    _refuse_swift(written)
     if _trains(written):
         return _from_folder(Path(str(written["output_dir"])).expanduser(), given, with_data, fallback=_flat(written)[0])
     settings, notes = _flat(written | given)
@@ -80,6 +84,14 @@ def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool
     tuned, own_notes = _resolved(settings, with_data)
     base = tuned.with_changes(adapter_name_or_path=()) if tuned.model.adapter_name_or_path else None
     return OpenedRun(folder, tuned, base, list(dict.fromkeys([*notes, *own_notes, *unused])), record)
+
+
+def _refuse_swift(settings: Mapping[str, Any]) -> None:
+    if signs := sorted(settings.keys() & {swift_flags.SIGN, "adapters"}):
+        raise ConfigError(
+            f"{signs[0]}: ms-swift's flags are read by sft, rlhf, train, check, show and estimate. This command takes "
+            "the folder of a run or an adapter first, as in `seetune export output/v0-20260101-120000 --to DIR`."
+        )
 
 
 def _record_of_last(settings: Mapping[str, Any]) -> ModelRecord | None:
@@ -118,6 +130,8 @@ def _from_folder(
     if not files.matching(folder, files.WEIGHT_FILES):
         newest = max(folder.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime, default=None)
         fix = f"Its run has not finished; name {newest}." if newest else "Name the output_dir of a finished run."
+        if version := max(folder.glob("v[0-9]*-[0-9]*"), key=lambda path: path.stat().st_mtime, default=None):
+            fix = f"Its runs lie in folders of their own, and the newest is {version}."
         raise ConfigError(f"{folder} holds no trained model. {fix}")
     record = read_record(folder)
     if given.get("adapter_name_or_path") and not (adapter and record and _lie_under(record, folder, given)):
@@ -196,8 +210,9 @@ def _found_from(started_in: Path, value: Any) -> Any:
     """Relative paths were meant from where the run started."""
     if isinstance(value, list):
         return [_found_from(started_in, item) for item in value]
+    place = re.sub("[%#][0-9]+$", "", value)
     moved = not os.path.isabs(value) and started_in.resolve() != Path.cwd()  # noqa: PTH117
-    return str(started_in / value) if moved and os.path.exists(started_in / value.partition("%")[0]) else value  # noqa: PTH110
+    return str(started_in / value) if moved and os.path.exists(started_in / place) else value  # noqa: PTH110
 
 
 def _with_overrides(

@@ -1,12 +1,12 @@
 """The flags of Qwen's two fine-tuning scripts, with their defaults, as LLaMA-Factory's keys."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from seetune.config.values import as_switch
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.dialects.reading import Reading
 
 
 @dataclass(frozen=True)
@@ -19,23 +19,11 @@ class Script:
     switches: dict[str, bool]
     """Flags that decide what trains, with their defaults."""
     noted: dict[str, str]
-    choose_parts: Callable[[dict[str, bool], "Reading"], None]
+    choose_parts: Callable[[dict[str, bool], Reading], None]
 
     @property
     def flags(self) -> set[str]:
         return {*self.renamed, *self.switches, *self.noted}
-
-
-@dataclass
-class Reading:
-    settings: dict[str, Any]
-    written_as: dict[str, str] = field(default_factory=dict)
-    """The user's own flag for a key, to name in errors."""
-    notes: list[Note] = field(default_factory=list)
-
-    def default(self, **values: Any) -> None:
-        """A key of ours that is given beside the script's flags wins."""
-        self.settings = values | self.settings
 
 
 def _qwen_vl_parts(on: dict[str, bool], reading: Reading) -> None:
@@ -128,17 +116,12 @@ def read_script(given: Mapping[str, Any]) -> Reading:
     if script is None:
         return reading
     reading.notes.append(Note(f"--{script.sign}: the flags are read as those of {script.name}, with its defaults."))
-    settings = reading.settings = {key: value for key, value in given.items() if value is not None}
+    reading.settings = {key: value for key, value in given.items() if value is not None}
+    reading.flags = frozenset(script.flags)
     for flag, (key, _) in script.renamed.items():
-        if flag in settings and flag != key:
-            if key in settings:
-                raise ConfigError(f"--{flag} and {key} mean the same. Remove one of them.")
-            settings[key], reading.written_as[key] = settings.pop(flag), f"--{flag}"
-    for flag in sorted(script.noted.keys() & settings.keys()):
-        del settings[flag]
-        reading.notes.append(Note(f"--{flag}: no effect, because {script.noted[flag]}."))
-    on = {flag: as_switch(f"--{flag}", settings.pop(flag, default)) for flag, default in script.switches.items()}
-    script.choose_parts(on, reading)
+        reading.rename(flag, key)
+    reading.note_idle(script.noted)
+    script.choose_parts({flag: reading.switch(flag, default) for flag, default in script.switches.items()}, reading)
     with_lora = "lora" in reading.settings.values()
     defaults = {key: value for key, value in script.renamed.values() if with_lora or not key.startswith("lora_")}
     reading.default(**defaults)

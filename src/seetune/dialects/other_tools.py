@@ -1,0 +1,110 @@
+"""Tools whose settings are recognised, but not read. Naming the tool helps more than a hint for each key would."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from seetune.core.errors import ConfigError
+
+LEAST_SIGNS = 2
+"""One key alone may be a slip in a file of ours."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    signs: str
+    """Keys that none of our dialects has."""
+    ours: dict[str, str]
+    """Our key for some of its keys. They count as signs too, except for the shared ones."""
+    advice: str = "Write the settings in seetune's keys."
+
+
+_SHARED = {"model", "data_path", "freeze_llm", "max_length", "lora_r", "lora_target_modules", "lora_enable"}
+TOOLS = (
+    Tool(
+        "Axolotl",
+        "sample_packing saves_per_epoch evals_per_epoch dataset_prepared_path lora_target_linear load_in_4bit",
+        {
+            "base_model": "model_name_or_path",
+            "datasets": "dataset",
+            "sequence_len": "cutoff_len",
+            "val_set_size": "val_size",
+            "adapter": "finetuning_type",
+            "lora_r": "lora_rank",
+            "lora_target_modules": "lora_target",
+            "micro_batch_size": "per_device_train_batch_size",
+            "num_epochs": "num_train_epochs",
+            "lr_scheduler": "lr_scheduler_type",
+        },
+    ),
+    Tool(
+        "LLaMA-Factory's v1 trainer",
+        "model_class kernel_config init_config optim_config sample_backend batching_strategy",
+        {
+            "model": "model_name_or_path",
+            "train_dataset": "dataset",
+            "micro_batch_size": "per_device_train_batch_size",
+            "peft_config": "finetuning_type and the lora_ keys",
+            "dist_config": "zero_stage",
+            "quant_config": "quantization_bit",
+        },
+        "Its other files, those with model_name_or_path, are read as they are.",
+    ),
+    Tool(
+        "Qwen-VL-Series-Finetune",
+        "disable_flash_attn2 use_liger lora_namespan_exclude num_lora_modules vision_lora eval_image_folder",
+        {
+            "model_id": "model_name_or_path",
+            "data_path": "dataset",
+            "eval_path": "eval_dataset",
+            "image_folder": "media_dir",
+            "lora_enable": "finetuning_type",
+            "freeze_llm": "freeze_language_model",
+            "freeze_merger": "freeze_multi_modal_projector",
+            "vision_lr": "vision_learning_rate",
+            "merger_lr": "projector_learning_rate",
+        },
+    ),
+    Tool(
+        "TRL's scripts",
+        """dataset_config dataset_train_split dataset_test_split dataset_streaming datasets dtype attn_implementation
+        eos_token assistant_only_loss completion_only_loss load_in_4bit""",
+        {
+            "dataset_name": "dataset, as hf::ORG/NAME for a hub set",
+            "use_peft": "finetuning_type",
+            "lora_r": "lora_rank",
+            "lora_target_modules": "lora_target",
+            "max_length": "cutoff_len",
+        },
+    ),
+    Tool(
+        "ms-swift's Megatron trainer",
+        """micro_batch_size global_batch_size tensor_model_parallel_size pipeline_model_parallel_size
+        expert_model_parallel_size recompute_granularity lr_warmup_fraction no_save_optim mcore_model""",
+        {},
+        "The flags of `swift sft` are read.",
+    ),
+    Tool(
+        "ms-swift 2",
+        "dataset_test_ratio check_dataset_strategy use_flash_attn lora_dropout_p train_dataset_sample dtype",
+        {"model_id_or_path": "model", "sft_type": "tuner_type", "batch_size": "per_device_train_batch_size"},
+        "The flags of its releases 3 and 4 are read.",
+    ),
+)
+
+
+def refuse_other_tools(settings: Mapping[str, Any]) -> None:
+    def signs(tool: Tool) -> list[str]:
+        own = {*tool.signs.split(), *tool.ours} - _SHARED
+        return [key for key in settings if key in own]
+
+    tool = max(TOOLS, key=lambda tool: len(signs(tool)))
+    # TRL's scripts can do with transformers' keys and this one.
+    if len(signs(tool)) < LEAST_SIGNS and not (signs(tool) == ["dataset_name"] and "dataset" not in settings):
+        return
+    renames = "".join(f"\n  {key} is {own}" for key, own in tool.ours.items() if key in settings)
+    raise ConfigError(
+        f"These are settings for {tool.name} (they have {', '.join(signs(tool)[:3])}), which seetune does not read. "
+        f"{tool.advice}{' Here,' if renames else ''}{renames}"
+    )
