@@ -171,7 +171,7 @@ def test_a_config_as_people_save_it(tmp_path, saved):
     [
         (b"My run\n" + CLEAN.encode(), "start a title with '#'"),
         (CLEAN.encode() + b"learning_rate: 1\n", "duplicate key learning_rate"),
-        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        ("# 训练\n".encode("gbk") + CLEAN.encode(), "Save it as UTF-8"),
         (b"- a\n- b\n", "not a list"),
         (b"dataset:rows.jsonl\n", "with a plain colon and a space"),
         (b"a: " + b"[" * 5000, "not valid YAML"),

@@ -4,15 +4,39 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from PIL.Image import Image
+
+from seetune.core.errors import DataError
 from seetune.dialects.arguments import ConfigSource
 from seetune.dialects.runs import open_run
 
-Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Medium = str | os.PathLike[str] | bytes | Image
+Files = Medium | Sequence[Medium]
 
 
-def _listed(files: Files) -> list[str]:
-    listed = [files] if isinstance(files, str | os.PathLike) else files
-    return [os.path.expanduser(file) for file in listed]  # noqa: PTH111 (or a URL)
+def _listed(files: Files) -> list[Any]:
+    return [
+        _source(one)
+        for one in (files if isinstance(files, Sequence) and not isinstance(files, str | bytes) else [files])
+        if one is not None
+    ]
+
+
+def _source(medium: Any) -> Any:
+    if isinstance(medium, str | os.PathLike):
+        return os.path.expanduser(medium)  # noqa: PTH111 (or a URL)
+    if isinstance(medium, bytes):
+        return medium
+    if isinstance(medium, list | tuple):  # the frames of one video
+        return _listed(medium)
+    if not isinstance(medium, Image):
+        raise DataError(f"Media are paths, URLs, bytes or PIL images, not values of the type {type(medium).__name__}.")
+    from seetune.data.pil_images import as_file
+
+    try:
+        return as_file(medium)
+    except ValueError as error:
+        raise DataError(f"The prompt: {error}.") from None
 
 
 class Chat:

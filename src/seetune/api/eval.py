@@ -10,7 +10,7 @@ from typing import Any
 from seetune.core.answers import Answer
 from seetune.core.errors import ConfigError, system_failures_explained
 from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, read_json
-from seetune.dialects.arguments import ConfigSource, merge
+from seetune.dialects.arguments import ConfigSource, merge, with_rows_kept
 from seetune.dialects.runs import OpenedRun, open_run
 
 
@@ -37,6 +37,7 @@ def eval(
     """
     if rows is not None and rows < 1:
         raise ConfigError("--rows must be at least 1.")
+    overrides = with_rows_kept(overrides)  # once, though they are merged several times
     opened, given = open_run(run, overrides, with_data=True), merge(None, overrides)
 
     from seetune.engines.joining import join

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.values import Bits, Columns, Fraction, Names, Options, Seed, Shares, Text, Word
+from seetune.config.values import Bits, Columns, Encoding, Fraction, Names, Options, Seed, Shares, Text, Word
 from seetune.core.parts import PARTS, Mode, Part
 
 Interval = Annotated[Literal["no", "steps", "epoch"], Word]
@@ -133,7 +133,7 @@ class DataSettings(Section):
     """The folder of dataset_info.json."""
     media_dir: str | None = None
     """The base of relative media paths. Unset, it is `dataset_dir`."""
-    encoding: Text = "utf-8"
+    encoding: Encoding = "utf-8"
     """Of text files without a byte order mark, such as `gbk` or `cp1252`. Nothing is guessed."""
     columns: Columns = {}
     """For data named by path: the field that holds each column, as in `{prompt: q, images: meta.photo}`. What it

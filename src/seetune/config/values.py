@@ -5,9 +5,10 @@ import re
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from seetune.core.errors import ConfigError
+from seetune.core.text import encoding_named
 
 
 def _parsed(value: Any) -> Any:
@@ -44,6 +45,11 @@ def _bits(value: Any) -> Any:
     return None if text in ("none", "false", "0", "") else int(text) if text.isdecimal() else value
 
 
+def _encoding(name: str) -> str:
+    encoding_named(name)
+    return name
+
+
 def as_switch(key: str, value: Any) -> bool:
     try:
         return TypeAdapter(bool).validate_python(value)
@@ -77,5 +83,6 @@ FieldNames = Annotated[str, BeforeValidator(_field_names)]
 """The field of a row that holds a column. Media and options may have several, with commas between."""
 Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_parsed)]
 Text = Annotated[str, Field(min_length=1)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

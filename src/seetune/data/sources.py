@@ -1,8 +1,9 @@
 """Where a data set's records come from: files here, or a hub through the `datasets` package."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,22 @@ def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> 
         beside = str(Path(file).absolute().parent)
         own_roots = (*roots, beside) if spec.registered else (beside, *roots)
         own_roots += (str(Path(beside, "images")),)  # published sets often give a picture's name without its folder
-        sources.append(Source((str(Path(file).resolve()),), partial(read_records, file, known_fields(spec)), own_roots))
-    return sources
+        records = partial(read_records, file, known_fields(spec), spec.encoding, spec.sheet)
+        sources.append(Source((str(Path(file).resolve()),), records, own_roots))
+    return sources if spec.first_rows is None else _cut(sources, spec.first_rows)
+
+
+def _cut(sources: list[Source], rows: int) -> list[Source]:
+    """Their first rows, counted across them. They are read in order."""
+    given = [0] * len(sources)
+
+    def records(number: int) -> Iterator[tuple[Any, float]]:
+        given[number] = 0
+        for record in islice(sources[number].records(), rows - sum(given[:number])):
+            given[number] += 1
+            yield record
+
+    return [replace(source, records=partial(records, number)) for number, source in enumerate(sources)]
 
 
 def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSettings) -> Source:
@@ -61,7 +76,8 @@ def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSe
 
     def records() -> Iterator[tuple[Any, float]]:
         # As Arrow, so that images stay bytes and are not decoded.
-        rows = rows_of(batch for chunk in table.with_format("arrow").iter(64) for batch in chunk.to_batches())
+        batches = (batch for chunk in table.with_format("arrow").iter(64) for batch in chunk.to_batches())
+        rows = rows_of(batches, table.features.to_dict())
         return ((row, number / len(table)) for number, row in enumerate(rows, start=1))
 
     return Source(tuple(file["filename"] for file in table.cache_files), records, roots)

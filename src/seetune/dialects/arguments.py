@@ -14,6 +14,7 @@ from seetune.config.schema import SECTION_OF, SECTIONS
 from seetune.config.stored_yaml import escaped, unescaped
 from seetune.core.errors import ConfigError
 from seetune.core.files import CONFIG_FILE
+from seetune.core.text import Undecodable, read_text
 from seetune.dialects import swift_flags
 from seetune.dialects.keys import NOTED, REFUSED, TRANSLATED
 from seetune.dialects.scripts import SCRIPTS
@@ -82,9 +83,10 @@ def _is_further_item(argument: str) -> bool:
 
 def merge(source: ConfigSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
     given = source if isinstance(source, Mapping) else _read(Path(source)) if source else {}
+    given, overrides = (with_rows_kept(_spelled_alike(settings)) for settings in (given, overrides))
     try:
-        merged = OmegaConf.create(_spelled_alike(given))
-        for key, value in _spelled_alike(overrides).items():
+        merged = OmegaConf.create(given)
+        for key, value in overrides.items():
             if "." in key:
                 merged.merge_with_dotlist([f"{key}={value}"])
             else:
@@ -106,14 +108,27 @@ def _spelled_alike(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return result
 
 
+def with_rows_kept(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Rows in memory become the paths of their copies. Their text is never interpolated."""
+    kept = dict(settings)
+    for key in ("dataset", "eval_dataset"):
+        given = settings.get(key)
+        names = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        if not all(isinstance(name, str | int | float | None) for name in names):
+            from seetune.data.in_memory import as_paths  # only here, since its imports take a while
+
+            kept |= escaped({key: as_paths(key, given)})
+    return kept
+
+
 def _read(path: Path) -> Mapping[Any, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is above the limit of 1 MB for a config file. Data goes under the key dataset.")
-        parsed = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
+        parsed = OmegaConf.create(read_text(path))
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
+    except Undecodable:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OmegaConfBaseException, yaml.YAMLError, RecursionError, AssertionError) as error:
         raise ConfigError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.text import Undecodable, read_text
 
 MEANS = {
     "zero_optimization.stage": "zero_stage",
@@ -100,12 +101,14 @@ def _parse(source: Any) -> Mapping[str, Any]:
     if text in PRESETS:
         return {"zero_optimization": PRESETS[text]}
     try:
-        parsed = json.loads(text if text.startswith("{") else Path(text).expanduser().read_bytes())
+        parsed = json.loads(text if text.startswith("{") else read_text(Path(text).expanduser()))
     except OSError as error:
         raise ConfigError(
             f"deepspeed: cannot read {source}: {error.strerror}. Fix the path, or replace the key with zero_stage: 2 "
             "or 3, which needs no file."
         ) from None
+    except Undecodable:
+        raise ConfigError(f"deepspeed: {source} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"deepspeed: {source} is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):

@@ -16,7 +16,7 @@ from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note
 from seetune.core.parts import Part
 from seetune.dialects import swift_flags
-from seetune.dialects.dataset_info import find_datasets
+from seetune.dialects.dataset_info import find_datasets, with_validation_splits
 from seetune.dialects.deepspeed_json import read_deepspeed
 from seetune.dialects.keys import NOTED, OTHER_VALUES, REFUSED, RENAMED, TRANSLATED, ZERO_IS_UNSET
 from seetune.dialects.other_tools import refuse_other_tools
@@ -40,13 +40,15 @@ def resolve(
     """Each key is honoured, noted or refused. All refusals of one stage are reported together."""
     translation = _Translation(_read_dialect(settings, ranks))
     config = translation.to_config()
+    if find_data:
+        config = with_validation_splits(config)
     _refuse(list(contradictions(config, for_real)))
     datasets = {}
     try:
         if find_data:
             datasets = {
-                "train_sets": find_datasets("dataset", config),
-                "eval_sets": find_datasets("eval_dataset", config),
+                "train_sets": find_datasets("dataset", config, translation.notes),
+                "eval_sets": find_datasets("eval_dataset", config, translation.notes),
             }
     except ConfigError as error:
         if for_real:

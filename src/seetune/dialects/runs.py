@@ -1,7 +1,6 @@
 """An output folder, an export or a LLaMA-Factory file, as the settings with which its model is run."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from seetune.core.events import Note
 from seetune.core.source import last_seen_at
 from seetune.dialects import swift_flags
 from seetune.dialects.arguments import ConfigSource, merge
+from seetune.dialects.dataset_info import names_files
 from seetune.dialects.llamafactory import resolve
 
 _PRECISION_KEYS = ("bf16", "fp16", "pure_bf16")
@@ -210,9 +210,8 @@ def _found_from(started_in: Path, value: Any) -> Any:
     """Relative paths were meant from where the run started."""
     if isinstance(value, list):
         return [_found_from(started_in, item) for item in value]
-    place = re.sub("[%#][0-9]+$", "", value)
     moved = not os.path.isabs(value) and started_in.resolve() != Path.cwd()  # noqa: PTH117
-    return str(started_in / value) if moved and os.path.exists(started_in / place) else value  # noqa: PTH110
+    return str(started_in / value) if moved and names_files(str(started_in / value)) else value
 
 
 def _with_overrides(

@@ -14,6 +14,7 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.hubs import SWITCHED_ON
 from seetune.core.processes import VERDICT_FOLDER, is_rank
+from seetune.core.text import Undecodable, read_text
 from seetune.dialects import swift_flags
 from seetune.dialects.reading import Reading
 from seetune.dialects.swift_data import take_data
@@ -148,10 +149,10 @@ def _take_prompts(reading: Reading) -> None:
 
 def _text_in(flag: str, file: str) -> str:
     try:
-        return Path(file).expanduser().read_text(encoding="utf-8-sig")
+        return read_text(Path(file).expanduser())
     except OSError as error:
         raise ConfigError(f"--{flag}: cannot read {file}: {error.strerror}. A value in .txt names a file.") from None
-    except UnicodeDecodeError:
+    except Undecodable:
         raise ConfigError(f"--{flag}: {file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
