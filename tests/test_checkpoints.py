@@ -128,7 +128,7 @@ def test_a_resume_decodes_no_skipped_row(resumable, tmp_path, monkeypatch):
     output = seetune.train(settings).output_dir
     decoded, decode = set(), seetune.data.collation.decode_image
     monkeypatch.setattr(
-        seetune.data.collation, "decode_image", lambda path: decoded.add(Path(path).name) or decode(path)
+        seetune.data.collation, "decode_image", lambda path, *rest: decoded.add(Path(path).name) or decode(path, *rest)
     )
     monkeypatch.setattr("seetune.api.training_run.rehearse", lambda *_: None)  # it takes rows from anywhere
     seetune.train(settings, resume_from_checkpoint=output / "checkpoint-6")

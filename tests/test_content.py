@@ -11,7 +11,7 @@ from toys import chat
 import seetune
 from seetune.core import digests
 from seetune.core.errors import BadRow
-from seetune.data import media_files
+from seetune.data import media_files, visuals
 from seetune.data.collation import decode
 from seetune.data.corpus import Corpus
 from seetune.dialects.llamafactory import resolve
@@ -101,8 +101,8 @@ def test_each_picture_is_read_once_and_a_second_start_reads_none(job, tmp_path, 
 
 
 def test_a_video_that_rows_share_is_read_once(job, tmp_path, monkeypatch, settled, reads):
-    probed, probe = [], media_files.probe_video
-    monkeypatch.setattr(media_files, "probe_video", lambda *arguments: probed.append(arguments) or probe(*arguments))
+    probed, probe = [], visuals.probe_video
+    monkeypatch.setattr(visuals, "probe_video", lambda *arguments: probed.append(arguments) or probe(*arguments))
     toys.clip(tmp_path / "a.mp4", 5)
     corpus_of(job(rows=[chat("<video>", str(number), videos=["a.mp4"]) for number in range(3)]))
     assert (reads.count("a.mp4"), len(probed)) == (1, 1)

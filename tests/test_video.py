@@ -20,7 +20,8 @@ import seetune
 from seetune.api.preparation import prepare
 from seetune.core.errors import BadRow
 from seetune.data.collation import decode
-from seetune.data.video import decode_video, probe_video
+from seetune.data.decoder import decode_video, probe_video
+from seetune.data.sampling import Sampling
 from seetune.dialects.llamafactory import resolve
 
 
@@ -99,7 +100,7 @@ def test_a_phones_rotation_is_applied(tmp_path):
     # The track header's matrix, for a quarter turn counter-clockwise. So the bright corner goes to the lower left.
     struct.pack_into(">9i", video, video.index(b"tkhd") + 44, 0, -(2**16), 0, 2**16, 0, 0, 0, 0, 2**30)
     (tmp_path / "turned.mp4").write_bytes(video)
-    width, height, times, _ = probe_video(str(tmp_path / "turned.mp4"), 2, (1, 8), timeout=60)
+    width, height, times, *_ = probe_video(str(tmp_path / "turned.mp4"), Sampling(2, 1, 8), timeout=60)
     (frame,) = decode_video(str(tmp_path / "turned.mp4"), times, (width, height), (width, height), timeout=60)
     assert (frame.size, frame.getpixel((2, 81))[0] > 200, frame.getpixel((2, 2))[0] < 50) == ((56, 84), True, True)
 
@@ -143,22 +144,22 @@ def test_broken_files_are_named(job, tmp_path):
 
 def test_a_decoder_that_never_returns_is_killed(tmp_path, monkeypatch):
     file = str(clip(tmp_path / "a.mp4", 10))
-    stuck = "import time; from seetune.data import video_worker as w; w.probe = lambda *_: time.sleep(600); w.serve()"
-    monkeypatch.setattr("seetune.data.video._threads", threading.local())
+    stuck = "import time, seetune.data.decoder_worker as w; w.video.probe = lambda *_: time.sleep(600); w.serve()"
+    monkeypatch.setattr("seetune.data.decoder._threads", threading.local())
     with monkeypatch.context() as patch:
-        patch.setattr("seetune.data.video.WORKER", [sys.executable, "-c", stuck])
+        patch.setattr("seetune.data.decoder.WORKER", [sys.executable, "-c", stuck])
         before = set(psutil.Process().children())
         with pytest.raises(BadRow, match="takes over media_timeout"):
-            probe_video(file, 2, (1, 8), timeout=1)
+            probe_video(file, Sampling(2, 1, 8), timeout=1)
         assert set(psutil.Process().children()) <= before
-    assert probe_video(file, 2, (1, 8), timeout=60)[:2] == (84, 56)
+    assert probe_video(file, Sampling(2, 1, 8), timeout=60)[:2] == (84, 56)
 
 
 def test_files_are_closed(tmp_path, monkeypatch):
     file = str(clip(tmp_path / "a.mp4", 5))
-    monkeypatch.setattr("seetune.data.video._threads", threads := threading.local())
-    probe_video(file, 2, (1, 8), timeout=60)
+    monkeypatch.setattr("seetune.data.decoder._threads", threads := threading.local())
+    probe_video(file, Sampling(2, 1, 8), timeout=60)
     resource.prlimit(threads.worker.process.pid, resource.RLIMIT_NOFILE, (32, 32))
     for _ in range(300):
-        width, height, times, _ = probe_video(file, 2, (1, 8), timeout=60)
+        width, height, times, *_ = probe_video(file, Sampling(2, 1, 8), timeout=60)
         assert len(decode_video(file, times, (width, height), (28, 28), timeout=60)) == 1

@@ -120,10 +120,10 @@ def test_a_look_at_the_stack_keeps_no_tensor_from_being_freed(watched, monkeypat
 def stuck_decoder(rank):
     decode = seetune.data.collation.decode_image
 
-    def stuck(path):
+    def stuck(path, *rest):
         if Path(path).name == "9-0.png" and Path("run/run.json").exists():
             strike("sleeps")
-        return decode(path)
+        return decode(path, *rest)
 
     seetune.data.collation.decode_image = stuck
 

@@ -5,7 +5,19 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.values import Bits, Columns, Encoding, Fraction, Names, Options, Seed, Shares, Text, Word
+from seetune.config.values import (
+    Bits,
+    Columns,
+    Encoding,
+    Fraction,
+    Names,
+    Options,
+    PixelRange,
+    Seed,
+    Shares,
+    Text,
+    Word,
+)
 from seetune.core.parts import PARTS, Mode, Part
 
 Interval = Annotated[Literal["no", "steps", "epoch"], Word]
@@ -100,6 +112,9 @@ class MediaSettings(Section):
     image_size: PositiveInt | None = None
     """Qwen-VL: the side of the square that images are scaled to. SmolVLM: their long side, which is one tile up to
     the tower's own size."""
+    pixel_range: PixelRange = None
+    """The values that become black and white in pictures of more than 8 bits, such as `0,4095`, or `image` for each
+    picture's own. Unset, white is the top of the 8, 10, 12, 14 or 16 bits that a picture uses."""
     video_max_pixels: PositiveInt = 65_536
     """Qwen and Kimi-VL: the largest area of a frame."""
     video_min_pixels: PositiveInt = 256

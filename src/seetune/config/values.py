@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -50,6 +51,18 @@ def _encoding(name: str) -> str:
     return name
 
 
+def _pixel_range(value: Any) -> Any:
+    if value is None:
+        return None
+    if _word(value) == "image":
+        return "image"
+    with suppress(TypeError, ValueError):
+        black, white = map(float, _items(value))
+        if -math.inf < black < white < math.inf:
+            return black, white
+    raise ValueError("write the values for black and for white, the lower first, as in 0,4095, or write image")
+
+
 def as_switch(key: str, value: Any) -> bool:
     try:
         return TypeAdapter(bool).validate_python(value)
@@ -82,6 +95,7 @@ Column = Literal[
 FieldNames = Annotated[str, BeforeValidator(_field_names)]
 """The field of a row that holds a column. Media and options may have several, with commas between."""
 Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_parsed)]
+PixelRange = Annotated[tuple[float, float] | Literal["image"] | None, BeforeValidator(_pixel_range)]
 Text = Annotated[str, Field(min_length=1)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]

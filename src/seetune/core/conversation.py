@@ -1,11 +1,14 @@
 """One row of data, free of its file format and of any model."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
+Levels = tuple[float, float]
+"""The values that become black and white."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,32 @@ class Visual:
     """Of the content of each file. A made-up probe has none."""
     urls: tuple[str, ...] = ()
     """If any file was downloaded, each one's URL without its secrets, or else nothing. Messages name these."""
+    pages: tuple[int, ...] = ()
+    """If any is not the first image in its file, each one's number there, from 0."""
+    rendered: tuple[bool, ...] = ()
+    """If any file is a PDF, which ones are."""
+    levels: Levels | None = None
+    """For more than 8 bits, unless they are the whole range of its kind of number."""
+    resized_from: tuple[int, int] | None = None
+    """The file's own width and height, if the row has asked for those above."""
+    clip: tuple[float, ...] = ()
+    """The seconds of a video file at which the row starts and ends it. An end of 0 is the file's."""
+    stamps: tuple[float, ...] = ()
+    """Where frames were left out at the row's wish, the `seconds` of the others."""
 
     @property
     def frames(self) -> int:
         return len(self.times or self.files) or 1
+
+    @property
+    def file_size(self) -> tuple[int, int]:
+        return self.resized_from or (self.width, self.height)
+
+    @property
+    def seconds(self) -> tuple[float, ...]:
+        """Of each frame, from the start of the whole video."""
+        in_file = tuple(time - self.times[0] for time in self.times)
+        return self.stamps or in_file or tuple(number / self.rate for number in range(self.frames))
 
 
 @dataclass(frozen=True)
@@ -54,6 +79,15 @@ class Box:
 
     image: Visual
     corners: tuple[float, ...]
+    around: tuple[str, ...] = ()
+    """If the row has it in plain text: that text, cut at the numbers."""
+
+    def worded(self, by_family: str) -> str:
+        """The family's numbers, in the row's own text if there is one."""
+        if not self.around:
+            return by_family
+        numbers = [*re.findall(r"\d+(?:\.\d+)?", by_family), ""]
+        return "".join(text + number for text, number in zip(self.around, numbers, strict=True))
 
 
 @dataclass(frozen=True)

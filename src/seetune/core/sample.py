@@ -38,7 +38,9 @@ class Media:
     def identity(self) -> Identity:
         """Equal for media that give the same pixels, whatever their files are called, and on any machine."""
         source = self.source
-        return source.digests or source.files, source.kind, source.times, self.canvas, self.size, self.grid
+        plain = source.digests or source.files, source.kind, source.times, self.canvas, self.size, self.grid
+        # Stored runs hold digests of the plain form.
+        return (*plain, source.pages, source.levels) if source.pages or source.levels else plain
 
     def place(self, box: Box) -> tuple[float, ...]:
         """The box in fractions of what the model sees, which may have been padded."""

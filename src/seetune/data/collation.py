@@ -7,19 +7,19 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 from PIL.Image import new as new_image
 from torch import Tensor
 
 from seetune.core.batch import Batch, Segments
-from seetune.core.conversation import Origin
+from seetune.core.conversation import Origin, Visual
 from seetune.core.memory import host_memory_explained
 from seetune.core.protocols import Family
 from seetune.core.sample import Media, Sample
+from seetune.data.decoder import decode_video, render_pdf_page
 from seetune.data.images import decode_image, fitted, on_canvas
 from seetune.data.media_files import named_by_url, require_unchanged
 from seetune.data.sharing import place_tokens
-from seetune.data.video import decode_video
 
 T = TypeVar("T")
 
@@ -34,13 +34,23 @@ def _decode(media: Media, timeout: float) -> list[Image]:
     source = media.source
     with host_memory_explained(f"decoding {source.files[0]}"):
         if source.times:
-            frames = decode_video(source.files[0], source.times, media.canvas, media.size, timeout)
+            canvas = source.resized_from or media.canvas
+            frames = decode_video(source.files[0], source.times, canvas, media.size, timeout, source.levels)
         elif source.kind == "video":
-            frames = [fitted(decode_image(file), media.canvas, media.size) for file in source.files]
+            frames = [fitted(_picture(source, n, timeout), media.canvas, media.size) for n in range(source.frames)]
         else:
-            frames = [on_canvas(decode_image(source.files[0]), media.canvas, media.size)]
+            frames = [on_canvas(_picture(source, 0, timeout), media.canvas, media.size)]
     require_unchanged(source)
     return frames
+
+
+def _picture(source: Visual, number: int, timeout: float) -> Image:
+    file, page = source.files[number], source.pages[number] if source.pages else 0
+    if source.rendered and source.rendered[number]:
+        picture = render_pdf_page(file, page, timeout)
+    else:
+        picture = decode_image(file, page, source.levels)
+    return picture.resize((source.width, source.height), Resampling.BICUBIC) if source.resized_from else picture
 
 
 def load_pixels(sample: Sample, family: Family, timeout: float) -> list[Tensor]:

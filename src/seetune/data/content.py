@@ -32,7 +32,7 @@ def _items(turn: Turn, media_by: str) -> list[Any]:
 
 def _described(item: Content, media_by: str) -> Any:
     if isinstance(item, Visual):
-        return item.kind, getattr(item, media_by)
+        return item.kind, getattr(item, media_by), *filter(None, (item.pages, item.clip))
     if isinstance(item, Box):
-        return "box", getattr(item.image, media_by), item.corners
+        return "box", getattr(item.image, media_by), item.corners, *item.image.pages
     return type(item).__name__, *vars(item).values()

@@ -1,13 +1,18 @@
-"""Media that are not files yet: URLs, data URIs and embedded bytes. They become files in the cache."""
+"""Media that are not files yet: URLs, base64 and embedded bytes. They become files in the cache."""
 
 import base64
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from seetune.core.cache import cache_folder, cache_writing, written_since
 from seetune.core.errors import BadRow
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]{32,}={0,2}")
+_FILE_STARTS = ("/9j/", "_9j_", "iVBORw0KGg", "R0lGOD", "UklGR", "SUkqA", "TU0AK", "JVBERi0")
+"""JPEG in both alphabets, PNG, GIF, WebP, TIFF in both byte orders, and PDF."""
 
 
 def _place(key: bytes) -> Path:
@@ -40,8 +45,16 @@ def store_bytes(content: bytes) -> str:
     return str(path)
 
 
-def store_data_uri(uri: str) -> str:
+def is_bare_base64(text: str) -> bool:
+    """Its letters may also be a path's, so it must start as a picture does, or be longer than any path in use."""
+    return "." not in text and bool(_BASE64.fullmatch(text)) and (len(text) > 1024 or text.startswith(_FILE_STARTS))
+
+
+def store_base64(text: str) -> str:
+    """A data URI, or its content alone."""
+    encoded = text.partition(";base64,")[2] if text[:5].lower() == "data:" else text
     try:
-        return store_bytes(base64.b64decode(uri.partition(";base64,")[2] or "="))
+        # Writers of the alphabet for URLs often leave the padding out, and too much does no harm.
+        return store_bytes(base64.urlsafe_b64decode(f"{encoded}==" if encoded else "A"))
     except ValueError:
-        raise BadRow("damaged_media", f"{uri[:40]!r}... is not a whole base64 data URI; encode it again") from None
+        raise BadRow("damaged_media", f"{text[:40]!r}... is not whole base64; encode it again") from None

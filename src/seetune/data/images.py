@@ -2,31 +2,63 @@
 
 import math
 import struct
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
+from seetune.core.conversation import Levels
 from seetune.core.errors import BadRow
+from seetune.data.pixel_range import Tones, as_bytes, tones_of
 
 MAX_PIXELS = 178_956_970
 """Pillow's own limit, about 13,000 pixels square."""
+MAX_PAGES = 2000
 _QUARTER_TURNS = (5, 6, 7, 8)
+_LOW = {"LA;16B": "RGBA"} | {
+    f"{bands};16{order}": f"{bands};16{other}"
+    for bands in ("RGB", "RGBA", "RGBX")
+    for order, other in (("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L"))
+}
+"""Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
 
 # Pillow warns from half its limit. Such images are scaled down like any other.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Printers' colour profiles and editors' notes are often above Pillow's limit of 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 * 2**20)
+
+
+class Page(NamedTuple):
+    number: int
+    """Among all the images in its file, from 0."""
+    width: int
+    height: int
+    """Upright."""
+    deep: bool = False
+    """Whether it has more than 8 bits."""
+    rendered: bool = False
+    """Whether it is a PDF's."""
+
+
+class Header(NamedTuple):
+    pages: tuple[Page, ...]
+    animated: bool = False
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def opened(path: str) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image
     except Image.DecompressionBombError:
         raise BadRow("limit", f"{path} is above the limit of {MAX_PIXELS:,} pixels; scale it down") from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, KeyError, struct.error) as error:
         if "out of memory" in str(error).partition("'")[0]:  # a decoder's words, not a quoted path's
             raise MemoryError from None
         raise BadRow(
@@ -39,28 +71,132 @@ def _orientation(image: Image.Image) -> int:
     return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
-def image_size(path: str) -> tuple[int, int]:
-    """The upright width and height, from the header alone."""
-    with _opened(path) as image:
-        # Pillow reports a TIFF's size as already rotated.
-        turned = image.format != "TIFF" and _orientation(image) in _QUARTER_TURNS
-        return (image.height, image.width) if turned else image.size
+def too_many_pages(path: str) -> BadRow:
+    return BadRow("limit", f"{path} is above the limit of {MAX_PAGES:,} pages; split it")
 
 
-def decode_image(path: str) -> Image.Image:
-    """Upright 8-bit RGB, with transparency on white."""
-    with _opened(path) as file:
-        upright = _orientation(file) == 1
+def _first_bytes(path: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(1024)
+    except OSError:  # decoding it will name the fault
+        return b""
+
+
+def is_pdf(path: str) -> bool:
+    """By its content, since downloads and embedded bytes have no names. Readers allow some bytes before the mark."""
+    return b"%PDF-" in _first_bytes(path)
+
+
+def is_webp(path: str) -> bool:
+    return _first_bytes(path)[8:12] == b"WEBP"
+
+
+def has_pages(path: str) -> bool:
+    return _first_bytes(path).startswith((b"%PDF-", *TiffImagePlugin.PREFIXES))
+
+
+def read_header(path: str) -> Header:
+    with opened(path) as image:
+        if isinstance(image, TiffImagePlugin.TiffImageFile):
+            return Header(_tiff_pages(image, path))
+        width, height = image.size[::-1] if _orientation(image) in _QUARTER_TURNS else image.size
+        page = Page(0, width, height, _is_deep(image))
+        # The further frames of other formats are previews, depth maps or layers, as in a phone's MPO.
+        return Header((page,), image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False))
+
+
+def _tiff_pages(image: TiffImagePlugin.TiffImageFile, path: str) -> tuple[Page, ...]:
+    """Pillow reports their sizes as already rotated."""
+
+    def is_page() -> bool:
+        """Not a thumbnail, a level of a pyramid or a mask, by the tag for that or by its forerunner."""
+        return not (int(image.tag_v2.get(254, 0)) & 0b101 or image.tag_v2.get(255) == 2)
+
+    first, pages = Page(0, *image.size, _is_deep(image)), []
+    for number in count():
+        try:
+            image.seek(number)
+        except EOFError:
+            break
+        except SyntaxError:  # Pillow has no mode for masks
+            if is_page():
+                raise
+        if number >= MAX_PAGES:
+            raise too_many_pages(path)
+        if is_page():
+            if math.prod(image.size) > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if _has_deep_colour_planes(image):
+                raise BadRow("unsupported_media", f"{path} has 16-bit colour in separate planes; save it interleaved")
+            pages.append(Page(number, *image.size, _is_deep(image)))
+    return tuple(pages) or (first,)
+
+
+def _has_deep_colour_planes(image: TiffImagePlugin.TiffImageFile) -> bool:
+    """Pillow reads those of an uncompressed file as if they had 8 bits, which gives noise."""
+    bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
+    return bits[:2] == (16, 16) and image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2 and not _is_deep(image)
+
+
+def _layout(tile: Any) -> str:
+    return tile.args if isinstance(tile.args, str) else tile.args[0]
+
+
+def _is_deep(image: Any) -> bool:
+    return image.mode[0] in "IF" or (
+        image.format in ("PNG", "TIFF") and any(_layout(t) in _LOW for t in image.tile[:1])
+    )
+
+
+@contextmanager
+def _upright(path: str, page: int, low_bytes: bool = False) -> Iterator[tuple[Image.Image, bool]]:
+    """The decoded page, and whether it has more than 8 bits."""
+    file: Any
+    with opened(path) as file:
+        if page:
+            file.seek(page)
+        upright, deep = _orientation(file) == 1, _is_deep(file)
+        if low_bytes:
+            layout = _LOW[_layout(file.tile[0])]
+            file.tile = [t._replace(args=layout if file.format == "PNG" else (layout, *t.args[1:])) for t in file.tile]
         file.load()
-        image: Image.Image = file if upright else ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-        elif image.mode == "F":
-            values = np.nan_to_num(np.asarray(image))
-            image = Image.fromarray((values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        yield file if upright else ImageOps.exif_transpose(file), deep
+
+
+def _values(image: Image.Image, path: str, page: int) -> np.ndarray:
+    """Of a deep picture, without its transparency."""
+    values = np.asarray(image)
+    if values.ndim == 2:
+        # Pillow takes a TIFF's unsigned 32 bits for signed ones.
+        unsigned = image.mode == "I" and getattr(image, "tag_v2", {}).get(TiffImagePlugin.SAMPLEFORMAT, (1,)) == (1,)
+        return values.view(np.uint32) if unsigned and image.format == "TIFF" else values
+    with _upright(path, page, low_bytes=True) as (low, _), opened(path) as file:
+        # Read as RGBA, grey with alpha has its low byte in the place of green.
+        is_grey = file.format == "PNG" and _layout(file.tile[0]) == "LA;16B"  # type: ignore[attr-defined]
+        return values[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., [1] if is_grey else [0, 1, 2]]
+
+
+def read_tones(path: str, page: int) -> Tones:
+    with _upright(path, page) as (image, _):
+        return tones_of(_values(image, path, page))
+
+
+def decode_image(path: str, page: int = 0, levels: Levels | None = None) -> Image.Image:
+    """Upright 8-bit RGB, with transparency on white."""
+    with _upright(path, page) as (image, deep):
+        if deep and (levels or image.mode[0] in "IF"):
+            scaled = Image.fromarray(as_bytes(_values(image, path, page), levels))
+            if image.mode == "RGBA":
+                scaled.putalpha(image.getchannel("A"))
+            image = scaled
+        return on_white(image)
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def on_canvas(image: Image.Image, canvas: tuple[int, int], size: tuple[int, int]) -> Image.Image:

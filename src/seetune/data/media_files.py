@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -11,14 +10,15 @@ from urllib.parse import unquote
 from seetune.config.schema import MediaSettings
 from seetune.core.cache import written_since
 from seetune.core.conversation import Visual, Warn
-from seetune.core.digests import SMALL_BYTES, file_digest, file_stamp, is_settled, remembered_digest
+from seetune.core.digests import SMALL_BYTES, digest_of, file_digest, file_stamp, is_settled, remembered_digest
 from seetune.core.errors import BadRow
+from seetune.core.findings import counted
 from seetune.data.addresses import ANY_HOST, without_secrets
-from seetune.data.downloads import place_of, store, store_bytes, store_data_uri
+from seetune.data.downloads import is_bare_base64, place_of, store, store_base64, store_bytes
 from seetune.data.fetching import fetch
 from seetune.data.formats.message import Slot, as_text
-from seetune.data.images import image_size
-from seetune.data.video import probe_video
+from seetune.data.frame_folders import MAX_FRAMES, frame_names
+from seetune.data.visuals import File, Measurer
 
 
 class Sighting(NamedTuple):
@@ -58,8 +58,14 @@ def _measure_once(measure: Callable[..., Any], file: str, digest: str, *options:
     return measure(file, *options)
 
 
+def _folder_stamp(names: list[str] | None) -> str:
+    return "" if names is None else digest_of(names)
+
+
 def is_as_seen(path: str, seen: Sighting, read_touched: bool) -> bool:
     """A file with another stamp counts as changed, unless `read_touched` lets its content decide."""
+    if path.endswith("/"):
+        return _folder_stamp(frame_names(path)) == seen.stamp
     same_stamp = file_stamp(path) == seen.stamp
     if same_stamp and seen.settled:
         return True
@@ -68,7 +74,7 @@ def is_as_seen(path: str, seen: Sighting, read_touched: bool) -> bool:
 
 def require_unchanged(source: Visual) -> None:
     """Call it after reading the files, so that a change during the reading is seen too."""
-    for file, digest in zip(source.files, source.digests, strict=False):
+    for file, digest in dict(zip(source.files, source.digests, strict=False)).items():
         if look_at(file).digest != digest:
             raise BadRow("damaged_media", f"{file} has changed since it was first read; put it back or start again")
 
@@ -85,6 +91,25 @@ def named_by_url(files: Sequence[str], urls: Sequence[str]) -> Iterator[None]:
         raise
 
 
+def _unwrapped(source: Any) -> Any:
+    """As `datasets` stores media, or as OpenAI names them."""
+    return source.get("bytes") or source.get("path") or source.get("url") if isinstance(source, dict) else source
+
+
+def _scheme(text: str) -> str:
+    return text[:6].partition(":")[0].lower() if ":" in text[:6] else ""
+
+
+def _is_path(source: Any) -> bool:
+    text = source.strip() if isinstance(source, str) else ""
+    return bool(text) and _scheme(text) not in ("http", "https", "data") and not is_bare_base64(text)
+
+
+def _may_hold_secrets(written: str) -> bool:
+    """A URL of another scheme, or of none."""
+    return "?" in written or ("://" in written and without_secrets(written) != written)
+
+
 class MediaFinder:
     """For one row. It fetches a URL again if the copy is older than the time `not_before`."""
 
@@ -92,53 +117,66 @@ class MediaFinder:
         self._roots, self._settings, self._warn, self._not_before = roots, settings, warn, not_before
         self._urls: dict[str, str] = {}
         self.looked_at: dict[str, Sighting] = {}
-        """Every path tried. The index is stale once one of them differs."""
+        """Every path tried, a folder's with a slash at its end. The index is stale once one of them differs."""
 
     def measure(self, slot: Slot) -> list[Visual]:
-        settings, options = self._settings, slot.options
-        limits: dict[str, Any] = {name: int(options[name]) for name in ("max_pixels", "min_pixels") if name in options}
-        rate = options.get("fps", settings.video_fps)
-        if slot.kind == "image":
-            file, (width, height) = self._measured(slot.source, image_size)
-            visual = Visual("image", (file,), width, height, captioned=slot.captioned, **limits)
-        elif isinstance(slot.source, list) and slot.source:
-            files, sizes = zip(*(self._measured(frame, image_size) for frame in slot.source), strict=True)
-            visual = Visual("video", files, sizes[0][0], sizes[0][1], rate=rate, **limits)
-        else:
-            counts = settings.video_minlen, settings.video_maxlen
-            file, measures = self._measured(slot.source, probe_video, rate, counts, settings.media_timeout)
-            visual = Visual("video", (file,), *measures, **limits)
-        urls = tuple(self._urls.get(file, "") for file in visual.files) if self._urls else ()
-        return [replace(visual, digests=tuple(self.looked_at[file].digest for file in visual.files), urls=urls)]
+        """An image's file gives one for each of its pages."""
+        measurer = Measurer(self._file, self._read, self._settings, self._warn)
+        if slot.kind == "video":
+            return [measurer.video(self._frames_in_folder(slot.source) or slot.source, slot.options)]
+        return measurer.images(slot)
 
-    def _measured(self, source: Any, measure: Callable[..., Any], *options: Any) -> tuple[str, Any]:
-        file = self._locate(source, lambda download: measure(download, *options))
+    def _file(self, source: Any, check: Callable[[str], object]) -> File:
+        path = self._locate(source, check)
+        return File(path, self.looked_at[path].digest, self._urls.get(path, ""))
+
+    def _read(self, measure: Callable[..., Any], file: File, *options: Any) -> Any:
         try:
-            with named_by_url([file], [self._urls.get(file, "")]):
-                return file, _measure_once(measure, file, self.looked_at[file].digest, *options)
+            with named_by_url([file.path], [file.url]):
+                return _measure_once(measure, file.path, file.digest, *options)
         except BadRow as bad:
             if bad.kind == "timeout":
                 self.looked_at |= NEVER_CURRENT
             raise
 
+    def _frames_in_folder(self, source: Any) -> list[str]:
+        """None if the source is a file, or anything else that is no folder."""
+        source = _unwrapped(source)
+        if not _is_path(source) or _may_hold_secrets(source):
+            return []
+        for path in self._candidates(source):
+            if file_stamp(path):
+                break
+            folder = f"{path.rstrip('/')}/"
+            names = frame_names(folder)
+            self.looked_at[folder] = Sighting(_folder_stamp(names), True, "")
+            if names is not None:
+                if not 0 < len(names) <= MAX_FRAMES:
+                    found = counted(len(names), "picture")
+                    raise BadRow("invalid_media", f"{path} holds {found}; a folder of frames needs 1 to {MAX_FRAMES:,}")
+                return [os.path.abspath(folder + name) for name in names]  # noqa: PTH100
+        return []
+
     def _locate(self, source: Any, check: Callable[[str], object]) -> str:
-        if isinstance(source, dict):  # as `datasets` stores media, or as OpenAI names them
-            source = source.get("bytes") or source.get("path") or source.get("url")
+        source = _unwrapped(source)
         if isinstance(source, bytes):
             return self._in_cache(store_bytes(source))
         if not isinstance(source, str) or not source.strip():
             raise BadRow("invalid_media", f"media must be a path, a URL or bytes, not {source!r:.60}")
         text = source.strip()
-        scheme = text[:6].partition(":")[0].lower() if ":" in text[:6] else ""
-        if scheme in ("http", "https"):
+        if _is_path(text):
+            return self._first_found(self._candidates(source), text)
+        if _scheme(text) in ("http", "https"):
             file = self._in_cache(self._download(as_text(text), check))
             self._urls[file] = without_secrets(text)[:200]
             return file
-        if scheme == "data":
-            return self._in_cache(store_data_uri(text))
+        return self._in_cache(store_base64(text))
+
+    def _candidates(self, source: str) -> list[str]:
+        text = source.strip()
         # Lists made on Windows have backslashes.
-        names = [text[7:], unquote(text[7:])] if scheme == "file" else [source, text.replace("\\", "/")]
-        return self._first_found([os.path.join(root, name) for name in names for root in self._roots], text)  # noqa: PTH118
+        names = [text[7:], unquote(text[7:])] if _scheme(text) == "file" else [source, text.replace("\\", "/")]
+        return [os.path.join(root, name) for name in names for root in self._roots]  # noqa: PTH118
 
     def _download(self, url: str, check: Callable[[str], object]) -> str:
         """A URL is fetched once, and later runs use the copy. An error page that comes as a success is not kept."""
@@ -169,9 +207,11 @@ class MediaFinder:
                 self.looked_at[path] = look_at(path)
             if self.looked_at[path].stamp:
                 return path
-        if "?" in written or ("://" in written and without_secrets(written) != written):  # of another scheme, or none
+        if _may_hold_secrets(written):
             self.looked_at = dict(NEVER_CURRENT)  # the paths would put its secrets in the index
             raise BadRow("missing_media", f"{without_secrets(written)!r:.200}... is neither a file nor an http(s) URL")
+        if any(map(os.path.isdir, candidates)):
+            raise BadRow("invalid_media", f"{written!r:.200} is a folder; name its files, or list it under videos")
         tried = ", ".join(dict.fromkeys(map(os.path.normpath, candidates)))
         raise BadRow(
             "missing_media", f"{written!r:.200} was not found (tried {tried!r:.600}); fix the path or set media_dir"

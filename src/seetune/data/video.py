@@ -1,103 +1,139 @@
-"""Video files, read in a helper process so that a decoder that hangs can be killed."""
+"""The frames of a video file or an animation. This runs in the decoder's process."""
 
-import os
-import pickle
-import subprocess
-import threading
-import weakref
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
-from PIL.Image import Image
+import av
+import numpy as np
+from PIL import Image, ImageSequence
 
-from seetune.core.errors import BadRow, ResourceError
-from seetune.core.processes import child_environment, python_command
+from seetune.core.conversation import Levels
+from seetune.core.errors import BadRow
+from seetune.data.images import MAX_PIXELS, fitted, is_webp, on_white, opened
+from seetune.data.pixel_range import as_bytes, tones_of
+from seetune.data.sampling import SAME_TIME, Probe, Sampling, choose_frames
 
-WORKER = python_command("seetune.data.video_worker")
-START_SECONDS = 60
+T = TypeVar("T")
 
-_threads = threading.local()
-
-
-class _Worker:
-    """One for each thread that reads video, kept for its next file. It ends with that thread."""
-
-    def __init__(self) -> None:
-        self.owner = os.getpid()
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(WORKER, **pipes, env=child_environment(), start_new_session=True)
-        weakref.finalize(self, _close, self.process.stdin, self.process.stdout)
-        try:
-            self.ask(("greet",), START_SECONDS)
-        except (TimeoutError, EOFError):
-            raise ResourceError("The video decoder did not start. Check the free memory, and `import av`.") from None
-
-    def ask(self, request: tuple[Any, ...], timeout: float) -> Any:
-        """Raises `TimeoutError`, or `EOFError` if the process has died. Either way it is gone then."""
-        process, late = self.process, threading.Event()
-        assert process.stdin is not None
-        assert process.stdout is not None
-
-        def give_up() -> None:
-            late.set()
-            process.kill()
-
-        alarm = threading.Timer(timeout, give_up)
-        alarm.daemon = True
-        alarm.start()
-        try:
-            pickle.dump(request, process.stdin)
-            process.stdin.flush()
-            return pickle.load(process.stdout)
-        except BaseException as error:
-            process.kill()
-            process.wait()
-            if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
-                raise TimeoutError if late.is_set() else EOFError from None
-            raise
-        finally:
-            alarm.cancel()
-            alarm.join()
-            if late.is_set():  # perhaps just after the answer came, and the next file must not be blamed
-                process.wait()
+SEEK_AHEAD = 5.0
+"""A frame further ahead than this many seconds is reached by seeking, not by decoding up to it."""
 
 
-def _close(*pipes: Any) -> None:
-    for pipe in pipes:
-        with suppress(OSError):  # the process is gone already
-            pipe.close()
-
-
-def _ask(task: str, path: str, *arguments: Any, timeout: float) -> Any:
-    worker = getattr(_threads, "worker", None)
-    if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
-        worker = _threads.worker = _Worker()
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[Any, Any]]:
     try:
-        answer = worker.ask((task, path, *arguments), timeout)
-    except TimeoutError:
-        message = f"{path} takes over media_timeout, {timeout:g} s, to decode; re-encode or shorten it"
-        raise BadRow("timeout", message) from None
-    except EOFError:
-        raise BadRow("damaged_media", f"{path} crashes the video decoder; re-encode it or remove the row") from None
-    if isinstance(answer, MemoryError):
-        raise ResourceError(f"Host memory ran out while decoding {path}. Lower video_maxlen or video_max_pixels.")
-    if isinstance(answer, BadRow):
-        raise answer
-    return answer
+        # The list keeps a playlist that poses as a video from reaching the network.
+        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
+            if not container.streams.video:
+                raise ValueError("it has no video stream")
+            stream = container.streams.video[0]
+            if stream.codec_context is None:
+                raise ValueError("its codec is not known")
+            if stream.width * stream.height > MAX_PIXELS:
+                raise BadRow("limit", f"{path} has frames above the limit of {MAX_PIXELS:,} pixels; scale it down")
+            yield container, stream
+    except MemoryError:  # FFmpeg's is an FFmpegError too, and says nothing about the file
+        raise
+    except (av.FFmpegError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadRow(
+            "damaged_media", f"{path} is not a readable video ({cause}); re-encode it or remove the row"
+        ) from None
 
 
-def probe_video(
-    path: str, fps: float, counts: tuple[int, int], timeout: float
-) -> tuple[int, int, tuple[float, ...], float]:
-    """The upright width and height, the times of the frames to take, and the rate that they achieve.
-
-    `counts` are the fewest and the most frames to take.
-    """
-    return _ask("probe", path, fps, *counts, timeout=timeout)
+def _is_deep(frame: Any) -> bool:
+    """Thermal and industrial cameras put fewer bits into these 16. Other formats say how many they use."""
+    return frame.format.name.startswith("gray16")
 
 
-def decode_video(
-    path: str, times: Sequence[float], canvas: tuple[int, int], size: tuple[int, int], timeout: float
-) -> list[Image]:
-    return _ask("decode", path, times, canvas, size, timeout=timeout)
+def _upright(frame: Any, levels: Levels | None = None) -> Image.Image:
+    if levels and _is_deep(frame):
+        image = Image.fromarray(as_bytes(frame.to_ndarray(), levels)).convert("RGB")
+    elif frame.format.name in ("bgra", "rgba"):  # as GIF and APNG come
+        image = on_white(Image.fromarray(frame.to_ndarray(format="rgba")))
+    else:
+        image = frame.to_image()
+    return image.rotate(frame.rotation, expand=True)
+
+
+def probe(path: str, sampling: Sampling) -> Probe:
+    if is_webp(path):
+        return _probe_webp(path, sampling)
+    with _opened(path) as (container, stream):
+        packets = [(p.pts, p.duration) for p in container.demux(stream) if p.size and not p.is_discard]
+        if not packets or any(pts is None for pts, _ in packets):
+            raise ValueError("it has no frames with times")
+        shown = np.sort([float(pts * stream.time_base) for pts, _ in packets])
+        last_frame = np.median(np.diff(shown)) if len(shown) > 1 else float((packets[0][1] or 0) * stream.time_base)
+        duration = max(shown[-1] - shown[0] + last_frame, SAME_TIME)
+        # Sound may run on after the pictures, so the container's length counts only without it.
+        declared = float(stream.duration * stream.time_base) if stream.duration else 0.0
+        declared = declared or (container.duration or 0) / av.time_base * (len(container.streams) == 1)
+        # An animation often rests on its last frame.
+        rest = float((packets[-1][1] or 0) * stream.time_base)
+        if declared > 1.1 * (duration + max(shown[0], 0)) + 0.5 + rest:
+            raise ValueError(f"it ends after {duration:.1f} of its {declared:.1f} seconds")
+    with _opened(path) as (container, stream):
+        first = next(container.decode(stream), None)
+        if first is None:
+            raise ValueError("none of its frames decodes")
+        width, height = _upright(first).size
+    numbers, seconds, rate = choose_frames(shown, float(last_frame), sampling, path)
+    times = tuple(shown[numbers].tolist())
+    tones = _frames(path, times, lambda frame: tones_of(frame.to_ndarray())) if _is_deep(first) else ()
+    return Probe(width, height, times, seconds, rate, tuple(tones))
+
+
+def decode(
+    path: str, times: Sequence[float], canvas: tuple[int, int], size: tuple[int, int], levels: Levels | None
+) -> list[Image.Image]:
+    if is_webp(path):
+        frames = {time: fitted(on_white(frame), canvas, size) for time, frame in _webp_frames(path) if time in times}
+        if frames.keys() != set(times):
+            raise BadRow("damaged_media", f"{path} has changed since it was first read; put it back or start again")
+        return [frames[time] for time in times]
+    return _frames(path, times, lambda frame: fitted(_upright(frame, levels), canvas, size))
+
+
+def _frames(path: str, times: Sequence[float], convert: Callable[[Any], T]) -> list[T]:
+    # Some containers seek inexactly. Reading from the start always works, only slower.
+    with suppress(BadRow):
+        return _frames_at(path, times, convert, may_seek=True)
+    return _frames_at(path, times, convert, may_seek=False)
+
+
+def _frames_at(path: str, times: Sequence[float], convert: Callable[[Any], T], may_seek: bool) -> list[T]:
+    converted = []
+    with _opened(path) as (container, stream):
+        frames, frame = container.decode(stream), None
+        start = float((stream.start_time or 0) * stream.time_base)
+        for time in times:
+            if may_seek and time - (start if frame is None else frame.time) > SEEK_AHEAD:
+                container.seek(round(time / stream.time_base), stream=stream)
+                frames = container.decode(stream)
+            while frame is None or frame.time < time - SAME_TIME:
+                frame = next(frames, None)
+                if frame is None or frame.time is None or frame.is_corrupt:
+                    raise ValueError(f"it breaks off before {time:.1f} s")
+            if may_seek and frame.time > time + SAME_TIME:
+                raise ValueError("a seek went too far")
+            converted.append(convert(frame))
+    return converted
+
+
+def _webp_frames(path: str) -> Iterator[tuple[float, Image.Image]]:
+    """FFmpeg reads no animated WebP."""
+    milliseconds = 0
+    with opened(path) as image:
+        for frame in ImageSequence.Iterator(image):
+            frame.load()
+            yield milliseconds / 1000, frame
+            milliseconds += frame.info.get("duration") or 100  # as browsers show a frame without a time
+
+
+def _probe_webp(path: str, sampling: Sampling) -> Probe:
+    times, sizes = zip(*((time, frame.size) for time, frame in _webp_frames(path)), strict=True)
+    last_frame = float(np.median(np.diff(times))) if len(times) > 1 else 0.1
+    _, seconds, rate = choose_frames(np.array(times), last_frame, sampling, path)
+    return Probe(sizes[0][0], sizes[0][1], seconds, seconds, rate)

@@ -204,7 +204,7 @@ class BaseFamily(ABC):
                 case Box():
                     measured, _ = self.measure(item.image, detail)
                     scales = cycle(self.box_scale(measured))
-                    pieces.append(self.write_box([value * next(scales) for value in measured.place(item)]))
+                    pieces.append(item.worded(self.write_box([value * next(scales) for value in measured.place(item)])))
                 case Label():
                     pieces.append(self.write_label(item.text))
                 case str():

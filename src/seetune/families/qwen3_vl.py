@@ -54,7 +54,7 @@ class Qwen3VL(Qwen2VL):
         source, steps = media.source, media.grid[0]
         if source.kind == "image":
             return super()._markup(media)
-        times = np.array(source.times) - source.times[0] if source.times else np.arange(source.frames) / source.rate
+        times = np.array(source.seconds)
         times = np.pad(times, (0, steps * self._videos.temporal_patch_size - len(times)), mode="edge")
         slots = f"<|vision_start|>{'<|video_pad|>' * (media.tokens // steps)}<|vision_end|>"
         return "".join(f"<{time:.1f} seconds>{slots}" for time in times.reshape(steps, -1).mean(1))

@@ -1,0 +1,150 @@
+"""Pictures of more than 8 bits keep their contrast."""
+
+import av
+import numpy as np
+import pytest
+from harness import problems_of
+from PIL import Image
+from toys import chat
+
+import seetune
+from seetune.api.preparation import prepare
+from seetune.data.collation import decode
+from seetune.dialects.llamafactory import resolve
+
+FULL = np.linspace(0, 255, 56)
+
+
+def ramp(low, high, dtype=np.uint16):
+    return np.tile(np.linspace(low, high, 56).astype(dtype), (56, 1))
+
+
+def write(path, values):
+    Image.fromarray(values).save(path)
+    return chat("<image>", "A", images=[str(path)])
+
+
+def write_by_ffmpeg(path, frames, layout, codec, **options):
+    """Pillow writes no 16-bit colour."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=2, width=56, height=56, pix_fmt=layout, options=options)
+        for values in frames:
+            frame = av.VideoFrame(56, 56, layout)
+            rows = np.zeros((56, frame.planes[0].line_size // 2), ">u2" if layout.endswith("be") else "<u2")
+            rows[:, : values[0].size] = values.reshape(56, -1)
+            frame.planes[0].update(rows.tobytes())
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return str(path)
+
+
+@pytest.fixture
+def media_of(job):
+    def of(row, **settings):
+        return prepare(*resolve(job(rows=[row], **settings)), lambda _: None).corpus.sample(0).media
+
+    return of
+
+
+@pytest.fixture
+def fed(media_of):
+    """The first line of each picture or frame."""
+    return lambda row, **settings: [
+        np.asarray(frame, dtype=float)[0] for media in media_of(row, **settings) for frame in decode(media, 60)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("a.png", ramp(0, 4095)),
+        ("a.png", ramp(0, 1023)),
+        ("a.pgm", ramp(0, 4095)),
+        ("a.tiff", ramp(0, 16383).astype(">u2")),
+        ("a.tiff", ramp(0, 255, np.int32)),
+        ("a.tiff", ramp(0, 10**9, np.int32)),
+        ("a.tiff", ramp(-1024, 3071, np.int32)),
+        ("a.tiff", ramp(0, 1, np.float32)),
+        ("a.tiff", ramp(-1, 1, np.float32)),
+        ("a.tiff", ramp(0, 4095, np.float32)),
+    ],
+)
+def test_the_bits_in_use_span_black_to_white(fed, tmp_path, name, values):
+    np.testing.assert_allclose(fed(write(tmp_path / name, values))[0][:, 0], FULL, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "options"),
+    [
+        ("a.png", "rgb48be", {"pred": "paeth"}),
+        ("a.png", "rgba64be", {}),
+        ("a.png", "ya16be", {"pred": "sub"}),
+        ("a.tiff", "rgb48le", {"compression_algo": "raw"}),
+        ("a.tiff", "rgb48le", {"compression_algo": "lzw"}),
+    ],
+)
+def test_16_bit_colour_keeps_its_low_bytes(fed, tmp_path, name, layout, options):
+    colours = [ramp(0, 4095)] if layout == "ya16be" else [ramp(0, 4095), ramp(4095, 0), ramp(0, 2000)]
+    values = np.dstack([*colours, *[ramp(65535, 65535)] * ("a" in layout)])
+    file = write_by_ffmpeg(tmp_path / name, [values], layout, name[2:], **options)
+    wanted = np.broadcast_to(np.dstack(colours)[0] * (255 / 4095), (56, 3))
+    np.testing.assert_allclose(fed(chat("<image>", "A", images=[file]))[0], wanted, atol=0.51)
+
+
+def test_a_full_range_picture_keeps_its_pixels_and_its_identity(job, media_of, fed, tmp_path):
+    row = write(tmp_path / "a.png", values := ramp(3000, 50000))
+    assert fed(row)[0][:, 0].tolist() == (values[0] / 257).round().tolist()
+    assert (len(media_of(row)[0].identity), problems_of(job(rows=[row]))) == (6, [])
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_frames_share_one_scale(fed, tmp_path, as_file):
+    frames = [ramp(0, 1000), ramp(0, 4095)]
+    video = [write(tmp_path / f"{n}.png", values)["images"][0] for n, values in enumerate(frames)]
+    video = write_by_ffmpeg(tmp_path / "a.mkv", frames, "gray16le", "ffv1") if as_file else video
+    assert [line.max() for line in fed(chat("<video>", "A", videos=[video]))] == [62, 255]
+
+
+def with_hot_pixel():
+    values = ramp(0, 4095)
+    values[9, 9] = 65535
+    return values
+
+
+@pytest.mark.parametrize("values", [ramp(29000, 30000), with_hot_pixel(), ramp(0, 0.01, np.float32)])
+def test_a_picture_that_would_be_flat_is_refused_before_training(job, fed, tmp_path, values):
+    row = write(tmp_path / "a.tiff", values)
+    with pytest.raises(seetune.DataError, match="set pixel_range"):
+        seetune.train(job(rows=[row]))
+    np.testing.assert_allclose(fed(row, pixel_range=f"{values[0, 0]},{values[0, -1]}")[0][:, 0], FULL, atol=1)
+
+
+def test_the_key_decides_and_makes_another_picture(job, media_of, fed, tmp_path):
+    row = write(tmp_path / "a.png", ramp(1000, 2000))
+    ranges = [None, "0,8000", [1500, 1600], "image"]
+    ends = [fed(row, pixel_range=given)[0][[0, -1], 0].tolist() for given in ranges]
+    assert ends == [[62, 125], [32, 64], [0, 255], [0, 255]]
+    assert len({media_of(row, pixel_range=given)[0].identity for given in ranges}) == 4
+    found = [problems_of(job(rows=[row], pixel_range=given)) for given in (None, "image", "0,65535", "0,255")]
+    assert found == [[(1, "warning", "deep_picture")], [], *[[(1, "warning", "flat_picture")]] * 2]
+
+
+def test_what_is_not_a_number_is_black_and_sets_no_scale(fed, tmp_path):
+    values = ramp(-5, 5, np.float32)
+    values[0, 20:22] = np.nan, np.inf
+    assert fed(write(tmp_path / "a.tiff", values))[0][[0, 20, 21, 28, 55], 0].tolist() == [0, 0, 255, 130, 255]
+
+
+@pytest.mark.parametrize("given", ["4095", "4095,0", "0,inf", "auto", "0,1,2", True])
+def test_a_wrong_range_is_refused(job, given):
+    with pytest.raises(seetune.ConfigError, match="pixel_range.*0,4095"):
+        seetune.train(job(pixel_range=given))
+
+
+def test_chat_uses_the_range_of_the_run(job, tmp_path):
+    row = write(tmp_path / "a.png", ramp(29000, 30000))
+    settings = job(rows=[row], pixel_range="29000,30000", max_steps=1)
+    seetune.train(settings)
+    talk = seetune.Chat(settings["output_dir"], max_new_tokens=2)
+    talk.ask("What?", image=row["images"][0])
+    assert [identity[-1] for identity in talk._dialogue._pixels] == [(29000, 30000)]
