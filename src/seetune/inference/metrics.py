@@ -1,9 +1,9 @@
 """How near an answer is to its label."""
 
 import math
-import re
 import runpy
 import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,39 +13,65 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import regex
 from rapidfuzz.distance import LCSseq, Levenshtein
-from scipy.optimize import linear_sum_assignment
 
 from seetune.core.answers import Answer
 from seetune.core.errors import ConfigError
-from seetune.data.boxes import boxes_in
+from seetune.inference.box_overlap import box_iou
 
 GENERATED = ("exact_match", "anls", "cer", "bleu-4", "rouge-1", "rouge-2", "rouge-l", "box_iou", "stop_rate")
 ANLS_THRESHOLD = 0.5
-# Han, kana and Thai are written without spaces, so each of their characters counts as a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+# These scripts are written without spaces, so each of their characters, with its marks, counts as a word.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
+_LETTER = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}][\p{{M}}\u200c\u200d]*"
+_WORD = regex.compile(
+    rf"""
+    </?\|?\w+\|?>                                               # a model's tag
+    | (?: (?<![\w)]) -? (?:\.(?=\d))? (?=\d) )?                 # a number's sign
+      (?:{_LETTER})+ (?: (?<=\d) \p{{P}} (?=\d) (?:{_LETTER})+ )*  # a word, or a number with its separators
+    | [{_UNSPACED}--\p{{P}}] \p{{M}}*
+    | [\p{{S}}%\#&@/‰--`] \p{{M}}*                               # signs that carry meaning
+    | (?<=\w) - (?!\w) | (?<=\d\x20) - (?=\x20\d)               # as in "A-" and "3 - 2"
+    """,
+    regex.VERBOSE | regex.VERSION1,
+)
 
 Metric = Callable[[str, str], float]
 
 
-def score(answer: str, label: str) -> dict[str, float]:
-    """BLEU and ROUGE run to 100, as in LLaMA-Factory, and the others to 1. `cer` has no upper limit."""
+def score(answer: str, label: str, accepted: Sequence[str] = ()) -> dict[str, float]:
+    """BLEU and ROUGE run to 100, as in LLaMA-Factory, and the others to 1. `cer` has no upper limit.
+
+    Each score is the best against the label or an accepted answer. BLEU takes them all as its references.
+    """
+    answer, *labels = (unicodedata.normalize("NFC", text) for text in (answer, label, *accepted))
+    each = [_against(answer, one) for one in labels]
+    scores = {name: (min if name == "cer" else max)(one[name] for one in each) for name in each[0]}
+    said, *meant = (" ".join(_words(text)) for text in (answer, *labels))
+    scores["bleu-4"] = min(_bleu().sentence_score(said, meant).score, 100.0)
+    overlaps = [box_iou(answer, one) for one in labels]
+    if None not in overlaps or any(overlaps):  # else no box is a right answer, and none was given
+        scores["box_iou"] = max(overlap or 0.0 for overlap in overlaps)
+    return {name: scores[name] for name in GENERATED if name in scores}
+
+
+def _against(answer: str, label: str) -> dict[str, float]:
     distance = Levenshtein.normalized_distance(*(" ".join(text.casefold().split()) for text in (answer, label)))
-    # Texts without any word, such as "+", are compared whole.
-    said, meant = (_WORD.findall(text.casefold()) or text.split() for text in (answer, label))
-    scores = {
+    said, meant = _words(answer), _words(label)
+    return {
         "exact_match": float(answer == label),
         "anls": 1 - distance if distance < ANLS_THRESHOLD else 0.0,
         "cer": Levenshtein.distance(answer, label) / max(len(label), 1),
-        "bleu-4": min(_bleu().sentence_score(" ".join(said), [" ".join(meant)]).score, 100.0),
         "rouge-1": _rouge(said, meant, 1),
         "rouge-2": _rouge(said, meant, 2),
         "rouge-l": 200 * LCSseq.similarity(said, meant) / max(len(said) + len(meant), 1),
     }
-    if wanted := boxes_in(label):
-        scores["box_iou"] = _overlap([box.corners for box in boxes_in(answer)], [box.corners for box in wanted])
-    return scores
+
+
+def _words(text: str) -> list[str]:
+    """A text without any, such as "?", is compared whole."""
+    return _WORD.findall(text.casefold().replace("\u2212", "-")) or text.split()
 
 
 @cache
@@ -57,24 +83,9 @@ def _bleu() -> Any:
 
 def _rouge(said: list[str], meant: list[str], size: int) -> float:
     one, other = (Counter(zip(*(words[n:] for n in range(size)), strict=False)) for words in (said, meant))
-    return 200 * (one & other).total() / total if (total := one.total() + other.total()) else 100.0 * (said == meant)
-
-
-def _overlap(found: list[list[float]], wanted: list[list[float]]) -> float:
-    """Of the best matching. A box that is missing or too many counts as 0."""
-    if not found:
-        return 0.0
-    overlaps = [[_intersection_over_union(one, other) for other in wanted] for one in found]
-    matches = zip(*linear_sum_assignment(overlaps, maximize=True), strict=True)
-    return sum(overlaps[row][column] for row, column in matches) / max(len(found), len(wanted))
-
-
-def _intersection_over_union(one: list[float], other: list[float]) -> float:
-    def area(box: Sequence[float]) -> float:
-        return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
-
-    common = area([*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])])
-    return common / (area(one) + area(other) - common)
+    if total := one.total() + other.total():
+        return 200 * (one & other).total() / total
+    return 100.0 * (said == meant != [])
 
 
 def summary(answers: Sequence[Answer]) -> dict[str, float]:
