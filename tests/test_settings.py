@@ -55,7 +55,7 @@ def test_the_defaults_are_llamafactorys():
         "train_language": "lora",
         "lora_rank": 8,
         "lora_target": ["all"],
-        "cutoff_len": 2048,
+        "cutoff_len": None,
         "learning_rate": 5e-5,
         "num_train_epochs": 3,
         "per_device_train_batch_size": 8,

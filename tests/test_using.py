@@ -235,6 +235,7 @@ class TestEval:
             "model_name_or_path": "base",
             "dataset": "rows.jsonl",
             "val_size": 3,
+            "split_by": "row",  # the toy can only repeat what it was taught
             "image_max_pixels": 4000,
         }
         trained = seetune.train(settings | modes("frozen", "full", "lora"), output_dir="run")

@@ -26,7 +26,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         broken = {} if quick else dict(undecodable(corpus, config, console))
         corpus.discard({sample_id: problem.kind for sample_id, problem in broken.items()})
         console(Working("looking for duplicates"))
-        problems += [*broken.values(), *twins(corpus)]
+        problems += [*broken.values(), *twins(corpus, console)]
 
     refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus, config)
     gain = 1.0

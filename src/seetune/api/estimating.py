@@ -11,12 +11,14 @@ import numpy as np
 from seetune.api.estimate import Alternative, EstimateResult
 from seetune.api.fitting import workload_of
 from seetune.api.planning import plot_course, sizes_of
-from seetune.api.preparation import own_console, prepare
-from seetune.config.schema import RunConfig
+from seetune.api.preparation import Prepared, own_console, prepare
+from seetune.api.row_limits import RowLimits
+from seetune.config.schema import USUAL_ROW_TOKENS, RunConfig
 from seetune.core.conversation import Origin, Visual
 from seetune.core.device import CPU, MODERN_GPU, DeviceSpec, gpu_count, open_device, spec_of, usable_bytes
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working, ignore
+from seetune.core.findings import counted
 from seetune.core.protocols import Family
 from seetune.core.sample import Sample
 from seetune.data.plan import Plan
@@ -58,7 +60,7 @@ def run_estimate(
         for note in notes:
             console(note)
         device, budget = _machine(config, on_cpu, gpu_memory, console)
-        family, workload, plan = _rows(config, gpus, console)
+        family, workload, plan, prepared = _rows(config, gpus, console)
         console(Working("tracing the model"))
         question = _Question(family, workload, device, budget)
         planner = question.planner(config, gpus, ignore if plan else console)
@@ -68,6 +70,11 @@ def run_estimate(
         if not planner.traceable:
             console(Note("This model cannot run without weights, so its activations are left out.", warning=True))
         fits = choice.needs.total <= budget
+        if prepared and not fits:
+            corpus = prepared.corpus
+            if limit := RowLimits(corpus, config, budget, console).for_training(planner, sizes_of(prepared)):
+                beyond = counted(int((corpus.lengths[np.unique(corpus.train)] > limit).sum()), "row")
+                console(Note(f"train would fit by leaving out {beyond} of more than {limit:,} tokens."))
         alternatives = [] if fits else _alternatives(question, config, gpus)
     steps = (plan.total_steps, plan.total_steps, plan.steps_per_epoch) if plan else (1, 1, 1)
     disk, skeleton = disk_need(config, planner.blueprint, *steps), planner.blueprint.skeleton
@@ -103,7 +110,7 @@ def _machine(config: RunConfig, on_cpu: bool, gpu_memory: float | None, report: 
     return MODERN_GPU, given or MODERN_GPU.usable_share * ASSUMED_GPU_MEMORY * GB
 
 
-def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workload, Plan | None]:
+def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workload, Plan | None, Prepared | None]:
     family = load_family(config, ignore, geometry_only=True)
     if config.train_sets:
         try:
@@ -114,9 +121,9 @@ def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workl
             prepared = prepare(config, [], report)
             admit(prepared.corpus, list(prepared.corpus.problems()), config, report)
             plan = plot_course(config, prepared, sizes_of(prepared), gpus).plan
-            return prepared.family, workload_of(plan, prepared.corpus), plan
-    length, schedule = config.data.cutoff_len, config.schedule
-    report(Note(f"Each row is assumed to have cutoff_len, {length:,}, tokens: a large photo, and an answer."))
+            return prepared.family, workload_of(plan, prepared.corpus), plan, prepared
+    length, schedule = config.data.cutoff_len or USUAL_ROW_TOKENS, config.schedule
+    report(Note(f"Each row is assumed to have {length:,} tokens: a large photo, and an answer. cutoff_len sets that."))
     rows = partial(_assumed_pair if config.preference.pairs else _assumed_row, family, length)
     length *= len(rows(0).sequences)
     per_rank = length * schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps
@@ -124,7 +131,7 @@ def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workl
     def heaviest(pack_tokens: int) -> list[list[Sample]]:
         return [[rows(n) for n in range(max(min(pack_tokens, per_rank) // length, 1))]]
 
-    return family, Workload(length, per_rank, heaviest), None
+    return family, Workload(length, per_rank, heaviest), None, None
 
 
 def _assumed_row(family: Family, length: int, number: int) -> Sample:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class EvalResult:
     """In the same order."""
     trained_on: int | None = None
     """How many of the rows the model was trained on. None if nothing says what it was trained on."""
+    shared_pictures: list[str] = field(default_factory=list)
+    """The names of the rows' pictures and videos that the model is known to have been trained on."""
 
 
 @system_failures_explained()
@@ -60,7 +62,8 @@ def eval(
         stored = read_json(output / EVALUATION_FILE)
     metrics, answered = stored.get("metrics", {}), stored.get("rows", [])
     tuned, untuned = ([Answer(**row[model]) for row in answered if model in row] for model in ("tuned", "base"))
-    return EvalResult(metrics.get("tuned", {}), metrics.get("base", {}), tuned, untuned, stored.get("trained_on"))
+    overlap = stored.get("trained_on"), stored.get("shared_pictures", [])
+    return EvalResult(metrics.get("tuned", {}), metrics.get("base", {}), tuned, untuned, *overlap)
 
 
 def _own_folder(run: OpenedRun) -> Path | None:

@@ -7,27 +7,37 @@ from pathlib import Path
 
 import numpy as np
 
+from seetune.api.fitting import budget_of
 from seetune.api.planning import sizes_at
 from seetune.api.preparation import own_console
+from seetune.api.row_limits import RowLimits, single_rows
 from seetune.api.running import family_of, hold, precision_of
 from seetune.api.scoring import Evaluated, answerer_of, answering_settings, write_evaluation
 from seetune.api.sources import check_base, checked_source, folders_of, pinned_run
+from seetune.config.schema import RunConfig
+from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter, Working, broadcast
 from seetune.core.files import EVALUATION_FILE, WEIGHT_FILES, matching
-from seetune.core.findings import counted
+from seetune.core.findings import counted, describe
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Ranks
+from seetune.core.protocols import Family, Ranks
 from seetune.core.source import ModelSource
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.data.loader import Loader
 from seetune.data.verdict import admit
 from seetune.dialects.runs import OpenedRun
+from seetune.engines import Sharding
 from seetune.inference.metrics import custom_metrics, summary
+from seetune.model.head import CHUNK_LOGITS
+from seetune.model.loading import finished_blueprint
+from seetune.model.precision import Precision
 from seetune.model.source import digest_ahead
 from seetune.objectives.preference import Likelihood
 from seetune.objectives.sft import Supervised
+from seetune.preflight.memory import Planner
+from seetune.preflight.twins import SharedPictures, shared_pictures
 from seetune.reporting.page import write_report
 from seetune.training import format1
 from seetune.training.equality import packs_exactly
@@ -70,9 +80,13 @@ def evaluate_run(
         if len(set(ranks.gather(corpus.digest(corpus.kept())))) > 1:
             raise DataError("The ranks have different rows to evaluate on. Use the same files on every node.")
         precision = precision_of(run, family, ranks.device, report)
+        ids = _that_fit(ids, corpus, config, family, precision, ranks, report)
+        shared = _shared_pictures(run, corpus, ids)
+        shared.announce(report, EVALUATION_FILE)
         objective = Likelihood("sample") if config.preference.pairs else Supervised(config.optimizer.loss_average)
         sizes = sizes_at(corpus.lengths, corpus, family)
         pack_tokens = config.hardware.per_device_eval_batch_size * int(corpus.lengths[ids].max())
+        pack_tokens = min(pack_tokens, config.evaluation_tokens)
         metrics, answers, broken_rows = dict[str, dict[str, float]](), {}, list[str]()
         for name, (own_config, own_family) in models.items():
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
@@ -87,7 +101,7 @@ def evaluate_run(
                 del passes
         report(Working("writing the results", slow=True))
         evaluated = Evaluated(config, source, _trained_rows(run), _changed_keys(run, source))
-        ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus, drawn))
+        ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus, drawn, shared))
         page = ranks.leader_only(lambda: write_report(folder))
         if run.folder:
             report(Note(f"The answers, worst first, are in {page}."))
@@ -118,6 +132,37 @@ def _chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Repor
     elif seen:
         report(Note(f"The model was trained on {seen:,} of these rows, so its scores are too good.", warning=True))
     return ids, drawn
+
+
+def _that_fit(
+    ids: np.ndarray,
+    corpus: Corpus,
+    config: RunConfig,
+    family: Family,
+    precision: Precision,
+    ranks: Ranks,
+    report: Reporter,
+) -> np.ndarray:
+    """Those that the model's context and the memory hold whole."""
+    if lost := corpus.keep_whole(ids):  # only rows that the split of a changed file no longer holds out
+        report(Note(describe(lost.values()), warning=True))
+        ids = np.setdiff1d(ids, list(lost))
+    if len(ids):
+        machine = precision, Sharding("torch", 0, False), 1, spec_of(ranks.device)
+        planner = Planner(config, family, finished_blueprint(config, family), *machine, single_rows(corpus, ids))
+        limits = RowLimits(corpus, config, budget_of(config, ranks), report)
+        limits.apply(limits.for_evaluation(planner, ids, CHUNK_LOGITS), ids, ranks)
+        ids = ids[np.isin(ids, corpus.kept())]
+    if not len(ids):
+        raise DataError("Every held-out row is too long to evaluate on. Name others, such as eval_dataset=test.jsonl.")
+    return ids
+
+
+def _shared_pictures(run: OpenedRun, corpus: Corpus, ids: np.ndarray) -> SharedPictures:
+    trained = _trained_rows(run).pictures
+    if not len(trained) and run.uses_own_split:  # an older run did not store them
+        trained = corpus.pictures(np.setdiff1d(corpus.train, ids))[1]
+    return shared_pictures(corpus, ids, trained)
 
 
 def _held_out_in_training(run: OpenedRun, corpus: Corpus, report: Reporter) -> np.ndarray:

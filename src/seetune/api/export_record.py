@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from seetune.api.scoring import PROMPT_KEYS, answering_settings
-from seetune.config.model_record import ModelRecord
+from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
 from seetune.config.paths import model_name_only
+from seetune.config.schema import MediaSettings
 from seetune.core.files import EXPORT_FILE, write_json
 from seetune.core.source import ModelSource, remember_place
 from seetune.dialects.runs import OpenedRun
@@ -41,12 +42,14 @@ def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
     """Those of the very weights and settings that are exported."""
     if run.folder is None:
         return []
-    wanted = {"weights": source.fingerprint(), "settings": answering_settings(run.tuned)}
-    found = [
-        one
-        for one in current_evaluations(run.folder)
-        # Format 1 knows only that they are of the folder's weights.
-        if one.items() >= wanted.items() or ("settings" not in one and not run.named_on_purpose)
-    ]
+    weights, settings = source.fingerprint(), answering_settings(run.tuned)
+
+    def is_of_them(evaluation: Evaluation) -> bool:
+        if "settings" not in evaluation:  # format 1 knows only that it is of the folder's weights
+            return not run.named_on_purpose
+        then = MediaSettings().model_dump(mode="json") | BEFORE_THE_KEY | evaluation["settings"]  # newer keys too
+        return evaluation.get("weights") == weights and all(then.get(key) == settings[key] for key in settings)
+
+    found = list(filter(is_of_them, current_evaluations(run.folder)))
     whole = {one.get("data_files") for one in found if not one.get("drawn")}
     return [one for one in found if not (one.get("drawn") and one["data_files"] in whole)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from seetune.config.schema import RunConfig
 from seetune.core.device import allocated_bytes, peak_during, usable_bytes
 from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
@@ -20,24 +21,27 @@ ESTIMATE_ERROR = 1.1
 def workload_of(plan: Plan, corpus: Corpus) -> Workload:
     def heaviest(pack_tokens: int) -> list[list[int]]:
         measures = corpus.lengths, corpus.patches, corpus.column("targets")
-        return [plan.heaviest_pack(measure, pack_tokens) for measure in measures if measure[corpus.train].any()]
+        return [plan.heaviest_pack(measure, pack_tokens) for measure in measures if measure[plan.epoch_ids].any()]
 
     return Workload(
-        longest=int(corpus.lengths[corpus.train].max()),
+        longest=int(corpus.lengths[plan.epoch_ids].max()),
         per_rank=plan.most_tokens_per_rank(),
         heaviest=lambda tokens: [list(map(corpus.sample, pack)) for pack in {*map(tuple, heaviest(tokens))}],
     )
 
 
+def budget_of(config: RunConfig, ranks: Ranks) -> float:
+    given = config.hardware.memory_budget
+    return given * GB if given else min(ranks.gather(usable_bytes(ranks.device)))
+
+
 class Fitting:
     """Every decision here rests on values that all ranks share."""
 
-    def __init__(self, planner: Planner, ranks: Ranks, report: Reporter) -> None:
+    def __init__(self, planner: Planner, budget: float, ranks: Ranks, report: Reporter) -> None:
         """Raises `ResourceError`, before any weight is loaded, if the given budget is far too small."""
-        self.planner, self._ranks, self._report = planner, ranks, report
-        given = planner.config.hardware.memory_budget
-        self._is_given = given is not None
-        self.budget = given * GB if given else min(ranks.gather(usable_bytes(ranks.device)))
+        self.planner, self.budget, self._ranks, self._report = planner, budget, ranks, report
+        self._is_given = planner.config.hardware.memory_budget is not None
         self.choice = self._first_choice()
         if self._is_given and self.choice.needs.total > ESTIMATE_ERROR * self.budget:
             raise self._nothing_fits(self.choice.needs.total)
@@ -100,8 +104,8 @@ class Fitting:
         return ResourceError(
             f"memory_budget: {self.budget / GB:.3g} GB is too little. Even the leanest plan needs {needed / GB:.3g} GB "
             f"per device, {self.planner.fixed.total / GB:.3g} of them for weights, gradients and optimizer, and the "
-            f"rest for {self.planner.heaviest_rows(self.choice)}. Raise it, or lower image_max_pixels or cutoff_len. "
-            "`seetune estimate` lists the settings that fit."
+            f"rest for {self.planner.heaviest_rows(self.choice)}. Raise it, lower image_max_pixels, or set a lower "
+            "cutoff_len. `seetune estimate` lists the settings that fit."
         )
 
 

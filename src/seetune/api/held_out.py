@@ -30,6 +30,7 @@ class HeldOut:
     def evaluation(self, sizes: Sizes, largest_pack: int | None, best_metric: str) -> Evaluation:
         longest = max((int(sizes.tokens[ids].max()) for ids in self.feed.corpus.evaluation.values()), default=1)
         pack_tokens, output = self.config.hardware.per_device_eval_batch_size * longest, self.config.output
+        pack_tokens = min(pack_tokens, self.config.evaluation_tokens)
         generates = (
             output.predict_with_generate or output.custom_metric or best_metric.endswith(generated_names(output))
         )

@@ -1,6 +1,7 @@
 """How this start of a run relates to the checkpoint that it goes on from, if there is one."""
 
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from seetune.api.sources import TrainingSources
 from seetune.api.starting import Start
-from seetune.config.schema import SECTIONS
+from seetune.config.schema import SECTION_OF, SECTIONS
 from seetune.core.digests import digest_of, file_digest
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
@@ -87,7 +88,10 @@ class Resuming:
     @property
     def asked(self) -> str:
         """The digest of all that this command asks for."""
-        settings = {key: value for key, value in self.start.config.flat().items() if key not in _ONLY_START}
+        return self._asked_without(())
+
+    def _asked_without(self, keys: Collection[str]) -> str:
+        settings = {key: value for key, value in self.start.config.flat().items() if key not in (*_ONLY_START, *keys)}
         return digest_of([settings, self._measured_with()])
 
     def has_finished(self, output: Path) -> bool:
@@ -97,8 +101,10 @@ class Resuming:
             return False
 
         def last_step() -> int:
-            finished = read_json(output / RUN_FILE).get("finished", {})
-            later = finished.get("asked") == self.asked and finished["step"] > checkpoint.progress.step
+            run = read_json(output / RUN_FILE)
+            # If a key that the run did not know changes its rows, `check` has refused already.
+            finished, newer = run.get("finished", {}), SECTION_OF.keys() - run.get("settings", {}).keys()
+            later = finished.get("asked") == self._asked_without(newer) and finished["step"] > checkpoint.progress.step
             return finished["step"] if later and not damage(output) else 0
 
         if step := self.ranks.leader_only(last_step):
@@ -125,7 +131,7 @@ class Resuming:
     def known_rows(self) -> KnownRows:
         checkpoint, content = self.start.checkpoint, self.corpus.column("content")
         used = self.course.plan.used_rows()
-        own, held_out = np.unique(content[used]), content[self.corpus.held_out()]
+        own, held_out = np.unique(content[used]), content[self.corpus.set_aside]
 
         def known() -> KnownRows:
             before = trained_in(self.start.earlier_folders())
@@ -137,7 +143,8 @@ class Resuming:
                 text = f"Training now takes {moved:,} of the rows that were held out, since the split has changed."
                 self.report(Note(text, warning=True))
             places = np.union1d(self.corpus.column("place")[used], before.places)
-            return KnownRows(np.union1d(own, before.trained), places, held_out, before.complete)
+            pictures = np.union1d(self.corpus.pictures(used)[1], before.pictures)
+            return KnownRows(np.union1d(own, before.trained), places, pictures, held_out, before.complete)
 
         return self.ranks.leader_only(known)
 
@@ -145,6 +152,8 @@ class Resuming:
         settings, corpus = self.start.config.flat(), self.corpus
         rows = {name: corpus.digest(ids) for name, ids in corpus.evaluation.items()}
         measure = {key: settings[key] for key in MEASURE_KEYS}
+        if any(accepted := list(map(corpus.accepted, corpus.held_out().tolist()))):
+            measure["accepted"] = accepted
         if code := metric_file(settings["custom_metric"]):
             measure["custom_metric"] += file_digest(code)
         return digest_of([rows, measure])

@@ -27,6 +27,7 @@ from seetune.data.known_rows import KnownRows
 from seetune.inference.answering import Answerer
 from seetune.inference.generation import Generator
 from seetune.inference.metrics import GENERATED, Metric
+from seetune.preflight.twins import SharedPictures, shared_pictures
 from seetune.reporting.evaluations import add_evaluation
 from seetune.training.feed import Feed
 
@@ -76,6 +77,7 @@ def write_evaluation(
     answers: dict[str, dict[int, Answer]],
     corpus: Corpus,
     drawn: bool = False,
+    shared: SharedPictures | None = None,
 ) -> None:
     """Both are by model, `base` and `tuned`. The rows are worst first, and the first ones have their pictures.
 
@@ -94,6 +96,7 @@ def write_evaluation(
         pictures = _thumbnails(corpus.sample(sample_id), config.media.media_timeout) if number < PICTURED_ROWS else []
         said = {name: asdict(own[sample_id]) for name, own in answers.items() if sample_id in own}
         rows.append(said | {"pictures": pictures, "trained_on": trained[number]})
+    shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
     sets, split = config.eval_sets or config.train_sets, "" if config.eval_sets else "val_size of "
     evaluation = {
         "weights": model.source.fingerprint(),
@@ -104,6 +107,7 @@ def write_evaluation(
         "data_files": digest_of([split, sorted(str(Path(file).resolve()) for spec in sets for file in spec.files)]),
         "rows_digest": digest_of(np.sort(content).tolist()),
         "trained_on": model.rows.count_trained(corpus, np.array(ids, dtype=np.int64)),
+        "shared_pictures": list(map(name_only, shared.names)),
         "metrics": metrics,
         "rows": rows,
     }

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from seetune.api.fitting import Fitting, workload_of
+from seetune.api.fitting import Fitting, budget_of, workload_of
 from seetune.api.held_out import HeldOut
 from seetune.api.overview import differences_that_apply, facts, part_summaries
 from seetune.api.planning import best_metric, plot_course, sizes_of
 from seetune.api.preparation import Prepared, own_console, prepare_data, prepare_model
 from seetune.api.referencing import Referencing, other_reference
 from seetune.api.resuming import Resuming
+from seetune.api.row_limits import RowLimits, lowest, single_rows
 from seetune.api.running import checked_kernels
 from seetune.api.serving import traits_of
 from seetune.api.sources import TrainingSources
@@ -38,13 +39,14 @@ from seetune.data.verdict import admit
 from seetune.engines import choose_sharding, start_engine
 from seetune.engines.optimizer import OptimizerRecipe
 from seetune.model.checkpointing import checkpointing_verified
+from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import Tuned
 from seetune.model.packed import PackedModel
 from seetune.model.precision import training_precision
 from seetune.objectives import choose_objective
 from seetune.preflight.disk import check_disk, disk_need
 from seetune.preflight.machine import check_machine
-from seetune.preflight.memory import GB, MemoryPlan, Planner
+from seetune.preflight.memory import GB, MemoryPlan, Planner, Workload
 from seetune.preflight.twins import twins
 from seetune.reporting.log_file import LogFile
 from seetune.reporting.page import write_report
@@ -62,6 +64,7 @@ from seetune.training.progress import Progress
 from seetune.training.rehearsal import rehearse
 from seetune.training.resume import NAME_WEIGHTS, differences, identity
 from seetune.training.saving import Saver
+from seetune.training.schedule import Course
 from seetune.training.signals import StopRequest
 from seetune.training.state_store import StateStore
 
@@ -91,7 +94,8 @@ def run_rank(config: RunConfig, notes: Iterable[Note], folder: Path, ranks: Rank
         ranks.leader_only(lambda: protect_files(config, model.family, output))
         prepared = prepare_data(config, model, report)
         corpus = prepared.corpus
-        admit(corpus, [*corpus.problems(), *twins(corpus, shared_only=True)], config, report)
+        corpus.found_later += twins(corpus, report, shared_only=True)
+        admit(corpus, list(corpus.problems()), config, report)
         loader = Loader(corpus, prepared.family, config, ranks.device, report)
         with closing(loader), heap_kept(ranks.device):
             run = _Run(start, prepared, loader, output, ranks, report)
@@ -118,18 +122,22 @@ class _Run:
     def train(self) -> None:
         config, ranks, report, output = self.config, self.ranks, self.report, self.output
         course = plot_course(config, self.prepared, self.sizes, ranks.count)
-        plan = course.plan
-        run_identity = identity(config, plan.step_size, self.corpus.digest(self.corpus.train))
-        self._agree(run_identity | {"the steps": plan.total_steps})
+        self._agree(self._identity(course.plan) | {"the steps": course.plan.total_steps})
+        report(Working("planning the memory", slow=True))
+        limits = RowLimits(self.corpus, config, budget_of(config, ranks), report)
+        course, planner, training_limit = self._within_memory(course, limits)
+        plan, run_identity = course.plan, self._identity(course.plan)
         resuming = Resuming(self.start, self.corpus, course, ranks, report)
-        progress = resuming.progress()
+        progress = replace(resuming.progress(), training_limit=training_limit)
         self.feed.broken_rows = progress.broken_rows
         disk = disk_need(
             config, self.blueprint, plan.total_steps - progress.step, plan.total_steps, plan.steps_per_epoch
         )
         ranks.leader_only(lambda: check_disk(disk, output.path, report))
-        report(Working("planning the memory", slow=True))
-        fitting = Fitting(self._planner(plan), ranks, report)
+        fitting = Fitting(planner, limits.budget, ranks, report)
+        held, chunk_logits = self.corpus.held_out(), fitting.choice.chunk_logits
+        evaluation_limit = limits.for_evaluation(planner, held, chunk_logits, known_to_fit=planner.workload.longest)
+        progress.evaluation_limit = limits.apply(lowest(evaluation_limit, progress.evaluation_limit), held, ranks)
         sources = self.start.sources(ranks, report)
         resuming.check(run_identity, sources)
         if resuming.has_finished(output.path):
@@ -180,6 +188,21 @@ class _Run:
             cache.remove()
         report(Finished(output.path))
 
+    def _identity(self, plan: Plan) -> dict[str, Any]:
+        return identity(self.config, plan.step_size, self.corpus.digest(self.corpus.train))
+
+    def _within_memory(self, course: Course, limits: RowLimits) -> tuple[Course, Planner, int | None]:
+        """The course without the rows that are beyond the memory, its planner, and the limit on their tokens."""
+        config, checkpoint = self.config, self.start.checkpoint
+        planner = self._planner(workload_of(course.plan, self.corpus))
+        limit = checkpoint.progress.training_limit if checkpoint and not config.data.cutoff_len else None
+        if checkpoint is None or config.output.force_resume:
+            limit = lowest(limit, limits.for_training(planner, self.sizes))
+        if limit := limits.apply(limit, self.corpus.train, self.ranks):
+            course = plot_course(config, self.prepared, self.sizes, self.ranks.count)
+            planner = self._planner(workload_of(course.plan, self.corpus))
+        return course, planner, limit
+
     def _score_result(self, saver: Saver, history: History, held_out: HeldOut) -> None:
         settings, ranks = self.config.output, self.ranks
         evaluated = history.final_evaluation() if settings.do_eval and self.corpus.evaluation else {}
@@ -202,6 +225,12 @@ class _Run:
         config = self.config
         best = best_metric(config, self.corpus)
         self._agree({})
+        held, limits = (
+            self.corpus.held_out(),
+            RowLimits(self.corpus, config, budget_of(config, self.ranks), self.report),
+        )
+        planner = self._planner(single_rows(self.corpus, held))
+        limits.apply(limits.for_evaluation(planner, held, CHUNK_LOGITS), held, self.ranks)
         sources = self.start.sources(self.ranks, self.report)
         referencing = self._referencing(self.corpus.train[:0], sources, None) if config.output.do_eval else None
         _, _, passes = self._load(safe_kernel=False)
@@ -230,9 +259,9 @@ class _Run:
         referencing.before_loading(self.family, self.precision)
         return referencing
 
-    def _planner(self, plan: Plan) -> Planner:
+    def _planner(self, workload: Workload) -> Planner:
         machine = self.precision, self.sharding, self.ranks.count, spec_of(self.ranks.device)
-        return Planner(self.config, self.family, self.blueprint, *machine, workload_of(plan, self.corpus))
+        return Planner(self.config, self.family, self.blueprint, *machine, workload)
 
     def _rehearse(self, plan: Plan, model: PackedModel, passes: Passes, memory: MemoryPlan) -> None:
         plan.pack_tokens, model.chunk_logits = memory.pack_tokens, memory.chunk_logits
@@ -317,8 +346,10 @@ class _Run:
         shown = facts(fitting.planner, plan, memory, fitting.budget, kernel, ranks)
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}
         chosen["traits"] = ranks.leader_only(lambda: traits_of(self.corpus, self.family, self.start.earlier_folders()))
-        chosen["identity"] = digest_of(identity)
         checkpoint = self.start.checkpoint
+        # Keys that are newer than the checkpoint would make this start look like another run than that.
+        known = checkpoint.identity if checkpoint else identity
+        chosen["identity"] = digest_of({key: value for key, value in identity.items() if key in known})
         if checkpoint and checkpoint.folder.resolve().parent != self.output.path.resolve():
             chosen["resumed_from"] = str(checkpoint.folder.resolve())
         described = records.describe_start(progress, chosen)
@@ -327,5 +358,5 @@ class _Run:
         return described, writers
 
     def _write_accounts(self, progress: Progress) -> None:
-        accounts, problems = self.corpus.accounts, self.corpus.problems()
+        accounts, problems = self.corpus.accounts_without(progress.broken_rows), self.corpus.problems()
         self.ranks.leader_only(lambda: records.write_accounts(self.output, accounts, problems, progress.broken_rows))

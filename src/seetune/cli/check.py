@@ -42,7 +42,7 @@ def _print(result: CheckResult) -> None:
     for title, bins in (("Tokens per row", result.lengths), ("Media tokens per row", result.media_tokens)):
         if bins:
             console.print(Text(title, "bold"), _bars(bins), "")
-    console.print(f"cutoff_len: {result.cutoff_that_fits} keeps every row whole.\n")
+    console.print(f"The longest row has {result.cutoff_that_fits:,} tokens.\n")
     if result.group_by_media_gain > 1.05:
         console.print(f"group_by_media: true would compute {result.group_by_media_gain:g} times fewer tokens.\n")
     for severity, style in (("warning", "bold yellow"), ("error", "bold red")):

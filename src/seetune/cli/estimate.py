@@ -43,7 +43,7 @@ def _print(result: EstimateResult) -> None:
         least = f"It would run, more slowly, in as little as {gigabytes(result.least_bytes)}."
         console.print(Text.assemble(("It fits", "bold green"), f" in {budget}, with {plan}.\n{least}"))
         return
-    after = "These do, fastest first:" if result.alternatives else "Lower cutoff_len or image_max_pixels."
+    after = "These do, fastest first:" if result.alternatives else "Lower image_max_pixels, or set a lower cutoff_len."
     console.print(Text.assemble(("It does not fit", "bold red"), f" in {budget}. {after}"))
     for one in result.alternatives:
         console.print(Text(f"\n# {gigabytes(one.total)} on each of {counted(one.gpus, 'device')}", "dim"))

@@ -38,6 +38,7 @@ def command(
                     "base": result.base,
                     "tuned": result.tuned,
                     "trained_on": result.trained_on,
+                    "shared_pictures": result.shared_pictures,
                 }
             )
         )

@@ -12,8 +12,10 @@ from seetune.core.errors import ConfigError
 from seetune.core.manifest import read_manifest
 from seetune.core.source import ModelSource
 
-FORMAT_1_DEFAULTS = {"cutoff_len": 2048, "logging_steps": 500}
+FORMAT_1_DEFAULTS = {"cutoff_len": 2048, "on_overlong": "trim", "logging_steps": 500}
 """Format 1 does not say which of its values were defaults. A key whose default changes must stand here."""
+BEFORE_THE_KEY = {"split_by": "row", "box_frame": "model"}
+"""What a run did that was stored before one of these keys existed. Other new keys do so at their default."""
 
 
 class ModelRecord(BaseModel):
@@ -69,6 +71,14 @@ def model_in(folder: Path, trained_with: ModelSettings) -> dict[str, Any]:
 
 def read_record(folder: Path) -> ModelRecord | None:
     """None for a folder that another tool wrote."""
+    record = _stored_record(folder)
+    if record is None:
+        return None
+    added = {key: value for key, value in BEFORE_THE_KEY.items() if key not in record.settings}
+    return record.model_copy(update={"settings": record.settings | added, "defaults": [*record.defaults, *added]})
+
+
+def _stored_record(folder: Path) -> ModelRecord | None:
     path = next((folder / n for n in (files.MODEL_FILE, files.EXPORT_FILE) if (folder / n).exists()), None)
     try:
         if path is None and files.MODEL_FILE not in read_manifest(folder):

@@ -113,6 +113,7 @@ def idle_settings(config: RunConfig) -> Iterator[Note]:
             "answers are greedy",
         ),
         (generation.num_beams == 1, generation.changed("length_penalty"), "num_beams is 1"),
+        (not config.data.val_size, config.data.changed("split_by"), "val_size is not set"),
         (not tuning.uses_lora, tuning.changed(*LORA_KEYS), "no part trains with LoRA"),
         (not tuning.uses_lora, optimizer.changed("loraplus_lr_ratio"), "no part trains with LoRA"),
         (tuning.finetuning_type != "freeze", tuning.changed(*FREEZE_KEYS), "finetuning_type is not freeze"),

@@ -25,6 +25,8 @@ THINKING_TEMPLATES = ("qwen3_vl", "qwen3_5", "qwen3_6", "kimi_vl")
 """LLaMA-Factory's templates that give every answer a thinking block."""
 FETCHING_KEYS = {"media_timeout", "allow_media_hosts"}
 """The media settings that change no pixel."""
+USUAL_ROW_TOKENS = 2048
+"""It sizes packs and estimates where `cutoff_len` is unset."""
 
 
 class Section(BaseModel):
@@ -159,10 +161,12 @@ class DataSettings(Section):
     """The question for rows that have none, such as captions."""
     box_frame: Annotated[Literal["pixels", "fractions", "thousandths", "model"], Word] | None = None
     """What the numbers of boxes in plain text mean. They are converted, except for `model`."""
-    cutoff_len: Annotated[int, Field(ge=2)] = 2048
-    """The most tokens in a row, media included."""
-    on_overlong: Annotated[Literal["trim", "skip", "shrink", "stop"], Word] = "trim"
-    """What happens to a row above `cutoff_len`."""
+    cutoff_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a training row, media included. Unset, nothing is cut, and rows beyond the model's context or
+    the memory are left out. Evaluation rows are never cut."""
+    on_overlong: Annotated[Literal["trim", "skip", "shrink", "stop"], Word] | None = None
+    """What happens to a training row above `cutoff_len`, or else the model's context. Unset, it is `trim` with a
+    `cutoff_len` and `skip` without."""
     on_bad_row: Annotated[Literal["stop", "skip"], Word] = "stop"
     """What happens to a row that cannot be used."""
     max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.5
@@ -187,7 +191,8 @@ class DataSettings(Section):
     interleave_probs: Shares = ()
     """The share of each data set when they are interleaved."""
     packing: bool = False
-    """Make a step of that many packs of `cutoff_len` tokens, not that many rows. Rows never see each other."""
+    """Make a step of that many packs of `cutoff_len` tokens, not that many rows. Without `cutoff_len`, a pack holds
+    2,048 tokens or the longest row. Rows never see each other."""
     group_by_media: bool = False
     """Put rows that start with the same image or video in the same step, so that what they share is computed once."""
     disable_shuffling: bool = False
@@ -202,6 +207,10 @@ class DataSettings(Section):
     """Processes that index the data, at most one per core. 0 uses all cores."""
     overwrite_cache: bool = False
     """Index the data and fetch its URLs again, although nothing has changed."""
+
+    @property
+    def split_field(self) -> str | None:
+        return None if self.split_by in ("media", "row") else self.split_by
 
 
 class TuningSettings(Section):
@@ -394,7 +403,8 @@ class HardwareSettings(Section):
     torch_compile: bool = False
     """Compile each layer, for any length. It has not been run on a GPU."""
     per_device_eval_batch_size: PositiveInt = 8
-    """Rows that are answered at once. Packs for the loss hold this many of the longest row at most."""
+    """Rows that are answered at once. Packs for the loss hold this many of the longest row at most. Rows above
+    `cutoff_len`, or else 2,048 tokens, come fewer at a time."""
     engine: Annotated[Literal["auto", "torch", "deepspeed"], Word] = "auto"
     """`auto` is DeepSpeed when a `deepspeed` file is given and DeepSpeed is installed, else PyTorch's DDP or FSDP2."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
@@ -438,8 +448,9 @@ class OutputSettings(Section):
     """`file.py:function` or `module:function`. It takes an answer and its label, and returns a number."""
     logging_strategy: Interval = "steps"
     """When to log. Skipped steps and the last step are always logged."""
-    logging_steps: PositiveFloat = 500
-    """Steps between log lines; below 1, a share of the run."""
+    logging_steps: PositiveFloat | None = None
+    """Steps between log lines; below 1, a share of the run. Unset, a run has at least 50 lines or one for every step,
+    and they are at most 500 steps apart."""
     logging_first_step: bool = False
     """Log step 1 too."""
     plot_loss: bool = True
@@ -447,7 +458,7 @@ class OutputSettings(Section):
     eval_strategy: Interval = "no"
     """When to evaluate during training."""
     eval_steps: PositiveFloat | None = None
-    """Steps between evaluations. Unset, it is `logging_steps`."""
+    """Steps between evaluations. Unset, it is `logging_steps` if that is set, or else 500."""
     eval_delay: NonNegativeFloat = 0
     """Steps, or epochs, before the first evaluation."""
     eval_on_start: bool = False
@@ -477,6 +488,11 @@ class OutputSettings(Section):
     def seeks_largest(self) -> bool:
         smallest = self.metric_for_best_model.rpartition("_")[2].lower() in ("loss", "cer")
         return not smallest if self.greater_is_better is None else self.greater_is_better
+
+    def is_best_largest(self, metric: str) -> bool:
+        """`greater_is_better` speaks only of the metric that picks the best model."""
+        picks = f"_{self.metric_for_best_model}".endswith(f"_{metric}")
+        return self.seeks_largest if picks else OutputSettings(metric_for_best_model=metric).seeks_largest
 
 
 class TrackerSettings(Section):
@@ -569,6 +585,12 @@ class RunConfig(BaseModel):
         sections = {SECTION_OF[key] for key in values}
         own = {name: {key: value for key, value in values.items() if SECTION_OF[key] == name} for name in sections}
         return self.model_copy(update={name: getattr(self, name).model_copy(update=own[name]) for name in sections})
+
+    @property
+    def evaluation_tokens(self) -> int:
+        """The most that evaluation takes at once, unless one row has more."""
+        sides = 2 if self.preference.pairs else 1
+        return self.hardware.per_device_eval_batch_size * sides * (self.data.cutoff_len or USUAL_ROW_TOKENS)
 
     @property
     def order_seed(self) -> int:

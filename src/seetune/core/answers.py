@@ -1,6 +1,6 @@
 """What a model said to a held-out row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,3 +14,5 @@ class Answer:
     predict: str
     scores: dict[str, float]
     """Thoughts are left out of them. `stop_rate` is 0 if the answer was cut off."""
+    accepted: list[str] = field(default_factory=list)
+    """The row's further right answers. Each score is the best against the label or one of these."""

@@ -81,6 +81,8 @@ class Sample:
     """In a preference pair, the same row with the worse answer."""
     reference: tuple[float, float] = (0.0, 0.0)
     """The reference model's log-probabilities of a pair's two answers."""
+    accepted: tuple[str, ...] = ()
+    """Answers that are as right as its last one."""
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -2,9 +2,11 @@
 
 import hashlib
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -15,15 +17,18 @@ from seetune.config.datasets import DatasetSpec
 from seetune.config.schema import RunConfig
 from seetune.core.conversation import Origin
 from seetune.core.errors import DataError
-from seetune.core.events import Reporter
-from seetune.core.findings import Account, Problem
+from seetune.core.events import Note, Reporter
+from seetune.core.findings import Account, Problem, counted
 from seetune.core.protocols import Family
 from seetune.core.sample import Sample
+from seetune.data.encoding import for_evaluation
 from seetune.data.index import Index
 from seetune.data.indexing import open_index
 from seetune.data.mixing import mix
+from seetune.data.splitting import groups_of, hold_out
 
 TEXT_ONLY = "no media while the language model is frozen"
+_ORIGIN = re.compile(r"(.*? row (\d+)): ")
 
 
 @dataclass
@@ -47,12 +52,21 @@ def _by_name(groups: list[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
     return {name: np.concatenate(parts) for name, parts in named.items()}
 
 
+def _take_out(account: Account, reason: str, uses: int) -> None:
+    """One kept row, which an epoch had `uses` times. If it had it never, it was held out."""
+    account.drop(reason, 1)
+    account.held_out -= not uses
+    account.repeated -= max(uses - 1, 0)
+
+
 class Corpus:
     def __init__(self, config: RunConfig, family: Family, report: Reporter, language_trains: bool) -> None:
         not_before = time.time() if config.data.overwrite_cache else 0
         self._config = config
         specs = (*config.train_sets, *config.eval_sets)
-        indexes = [open_index(spec, family, config, report, not_before) for spec in specs]
+        uncut = config.model_copy(update={"data": for_evaluation(family, config.data)})
+        indexes = [open_index(spec, family, config, report, not_before) for spec in config.train_sets]
+        indexes += [open_index(spec, family, uncut, report, not_before) for spec in config.eval_sets]
         starts = accumulate(map(len, indexes), initial=0)
         self._sets = [self._choose(*choice) for choice in zip(specs, indexes, starts, strict=False)]
         self._starts = [one.start for one in self._sets]
@@ -61,7 +75,7 @@ class Corpus:
         self.accounts = tuple(one.account for one in self._sets)
 
         training, evaluation = self._sets[: len(config.train_sets)], self._sets[len(config.train_sets) :]
-        held_out = self._hold_out(training)
+        held_out = self._hold_out(training, report)
         for one in evaluation:
             one.account.held_out = one.account.kept
         if not language_trains:
@@ -75,7 +89,11 @@ class Corpus:
         """Sample ids by the name that their loss is reported under."""
         self.reference: np.ndarray | None = None
         """By sample id, once the reference model has seen the pairs."""
-        self._count_changes()
+        self.found_later: list[Problem] = []
+        """Those that no index holds, since they depend on other rows or on the machine."""
+        self.discard({sample_id: problem.kind for sample_id, problem in self.keep_whole(self.held_out()).items()})
+        self.set_aside = self.held_out()
+        """The evaluation rows, before any is left out for this machine's memory."""
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([one.index.column(name) for one in self._sets])
@@ -96,22 +114,66 @@ class Corpus:
         """Every row that trains or evaluates, once and in file order."""
         return np.unique(np.concatenate([self.train, *self.evaluation.values()]))
 
-    def full_lengths(self) -> np.ndarray:
+    def full_lengths(self, with_evaluation: bool = True) -> np.ndarray:
         """The tokens of every sound row before any cut, also of those that were left out for their length."""
-        lengths = self.column("full_length")[np.concatenate([one.chosen for one in self._sets])]
+        chosen = np.concatenate([one.chosen for one in self._sets])
+        if not with_evaluation:
+            chosen[self.set_aside] = False
+            chosen[sum(len(one.index) for one in self._sets[: len(self._config.train_sets)]) :] = False
+        lengths = self.column("full_length")[chosen]
         return lengths[lengths > 0]
+
+    def pictures(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One sample id and one `picture_id` for each media file of those rows."""
+        found = [(one.start, *one.index.pictures()) for one in self._sets]
+        rows = np.concatenate([start + positions for start, positions, _ in found])
+        wanted = np.isin(rows, ids)
+        return rows[wanted], np.concatenate([pictures for _, _, pictures in found])[wanted]
+
+    def accepted(self, sample_id: int) -> tuple[str, ...]:
+        one = self._sets[self.set_numbers(sample_id)]
+        return one.index.accepted(sample_id - one.start)
+
+    def keep_whole(self, ids: np.ndarray) -> dict[int, Problem]:
+        """Undoes any cut in those rows. Returns the ones that cannot be used whole, each with the reason."""
+        numbers, lost = self.set_numbers(ids), {}
+        for number, one in enumerate(self._sets):
+            one.index.keep_whole(ids[numbers == number] - one.start)
+        self.lengths, self.patches = self.column("length"), self.column("patches")
+        if unusable := set(ids[self.lengths[ids] == 0].tolist()):
+            for one in self._sets:
+                lost |= {one.start + n: found[-1] for n, found in one.index.problems() if one.start + n in unusable}
+        return lost
+
+    def leave_out(self, problems: dict[int, Problem]) -> None:
+        """Takes out sound samples by their ids, and lists them among the problems."""
+        self.found_later += problems.values()
+        self.discard({sample_id: problem.kind for sample_id, problem in problems.items()})
 
     def discard(self, reasons: dict[int, str]) -> None:
         """Takes out the samples with these ids, and counts them."""
         ids = np.array(list(reasons), dtype=np.int64)
-        for sample_id, trains in zip(reasons, np.isin(ids, self.train).tolist(), strict=True):
-            account = self._sets[self.set_numbers(sample_id)].account
-            account.drop(reasons[sample_id], 1)
-            account.held_out -= not trains
+        for sample_id, uses in zip(reasons, self._uses(ids), strict=True):
+            _take_out(self.accounts[self.set_numbers(sample_id)], reasons[sample_id], uses)
         self.sound_rows -= len(ids)
         self.train = self.train[~np.isin(self.train, ids)]
         remaining = {name: group[~np.isin(group, ids)] for name, group in self.evaluation.items()}
         self.evaluation = {name: group for name, group in remaining.items() if len(group)}
+        self._count_changes()
+
+    def accounts_without(self, failures: list[str]) -> tuple[Account, ...]:
+        """Less the rows whose media failed to decode during the run. Each failure starts with its row's origin."""
+        accounts, kept = deepcopy(self.accounts), self.kept()
+        places = {match[1]: int(match[2]) for failure in failures if (match := _ORIGIN.match(failure))}
+        suspects = kept[np.isin(self.column("row")[kept], list(places.values()))]
+        for sample_id, uses in zip(suspects.tolist(), self._uses(suspects), strict=True):
+            if str(self.origin(sample_id)) in places:
+                _take_out(accounts[self.set_numbers(sample_id)], "failed_to_decode", uses)
+        return accounts
+
+    def _uses(self, ids: np.ndarray) -> list[int]:
+        """How often one epoch trains on each."""
+        return np.bincount(self.train, minlength=len(self.lengths))[ids].tolist()
 
     def held_out(self) -> np.ndarray:
         return np.concatenate([self.train[:0], *self.evaluation.values()])
@@ -125,6 +187,7 @@ class Corpus:
             yield from (
                 problem for position, found in one.index.problems() if one.chosen[position] for problem in found
             )
+        yield from self.found_later
 
     def _choose(self, spec: DatasetSpec, index: Index, start: int) -> _Set:
         account = Account(spec.name, read=index.rows_in_files, kept=index.rows_in_files)
@@ -148,17 +211,26 @@ class Corpus:
                 account.drop(found[-1].kind, 1)
         return _Set(index, start, account, start + positions[usable[positions]], chosen)
 
-    def _hold_out(self, training: list[_Set]) -> list[tuple[str, np.ndarray]]:
-        """The rows that `datasets` would split off for the same seed, so LLaMA-Factory's losses are comparable."""
-        size = self._config.data.val_size
-        if not size or not training:
+    def _hold_out(self, training: list[_Set], report: Reporter) -> list[tuple[str, np.ndarray]]:
+        size, split_by = self._config.data.val_size, self._config.data.split_by
+        if not size or not any(len(one.ids) for one in training):
             return []
         ids = np.unique(np.concatenate([one.ids for one in training]))
         count = int(size) if size >= 1 else math.ceil(size * len(ids))
-        if count >= len(ids) > 0:
+        if count >= len(ids):
             raise DataError(f"val_size: {size:g} holds out all {len(ids):,} usable rows. Lower it.")
+        together = self._groups(ids, report)
+        why = f"have the same {split_by}" if self._config.data.split_field else "are equal or share a picture or video"
+        if not together.any():
+            raise DataError(
+                f"val_size cannot hold out any row: rows that {why} stay on one side, and that joins all "
+                f"{len(ids):,}. Name other rows as eval_dataset, or set split_by: row to split them all the same."
+            )
         held = np.zeros(len(self.lengths), dtype=bool)
-        held[ids[np.random.default_rng(self._config.schedule.seed).permutation(len(ids))[:count]]] = True
+        held[ids] = hold_out(together, count, self._config.schedule.seed)
+        if (taken := int(held.sum())) != count:
+            text = f"val_size holds out {counted(taken, 'row')}, not {count:,}, since rows that {why} stay on one side."
+            report(Note(text, warning=not count / 2 <= taken <= 2 * count))
         groups = []
         for one in training:
             own = np.unique(one.ids[held[one.ids]])
@@ -166,6 +238,28 @@ class Corpus:
             one.account.held_out = len(own)
             one.ids = one.ids[~held[one.ids]]
         return groups
+
+    def _groups(self, ids: np.ndarray, report: Reporter) -> np.ndarray:
+        """For each of the sorted ids, the place of the first one that it must stay with."""
+        field, places = self._config.data.split_field, np.arange(len(ids))
+        if self._config.data.split_by == "row":
+            return places
+        rows, pictures = self.pictures(ids)
+        marks = [(np.searchsorted(ids, rows), pictures)]
+        marks += [(places, self.column(name)[ids]) for name in ("content", "uncut_digest")]
+        if field is None:
+            return groups_of(len(ids), marks)
+        named = self.column("group")[ids]
+        lacking = named == 0
+        if lacking.all():
+            raise DataError(f"split_by: no row has the field '{field}'. Name a field of the rows, or media or row.")
+        if lacking.any():
+            text = f"split_by: '{field}' is missing in {counted(int(lacking.sum()), 'row')}, such as"
+            example = self.origin(int(ids[lacking][0]))
+            report(Note(f"{text} {example}. Each stays with the rows that equal it or share its media.", warning=True))
+        needed = [np.isin(values, values[lacking[marked]]) for marked, values in marks]
+        marks = [(marked[own], values[own]) for (marked, values), own in zip(marks, needed, strict=True)]
+        return groups_of(len(ids), [*marks, (places[~lacking], named[~lacking])])
 
     def _drop_text_only(self, training: list[_Set]) -> None:
         for one in training:
@@ -192,6 +286,7 @@ class Corpus:
         kept = np.zeros(len(self.lengths), dtype=bool)
         kept[self.kept()] = True
         for one in self._sets:
+            one.account.changed = {}
             for position, found in one.index.problems():
                 for kind in {problem.kind for problem in found if kept[one.start + position]}:
                     one.account.changed[kind] = one.account.changed.get(kind, 0) + 1

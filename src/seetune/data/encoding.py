@@ -1,6 +1,8 @@
 """A `Conversation` to a `Sample`: what is learned, and what is cut if the row is too long."""
 
+import sys
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -23,18 +25,36 @@ class LeftOut(BadRow):
 Rendering = tuple[Passage, list[Exchange]]
 
 
+@lru_cache(maxsize=1)  # every row asks
+def context_of(family: Family) -> int:
+    """The most tokens that the model takes."""
+    return getattr(family.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def limit_of(family: Family, data: DataSettings) -> int:
+    return data.cutoff_len or context_of(family)
+
+
+def for_evaluation(family: Family, data: DataSettings) -> DataSettings:
+    """The settings under which a row is whole or left out. Only a `cutoff_len` beyond the context still counts."""
+    extended = data.cutoff_len if limit_of(family, data) > context_of(family) else None
+    return data.model_copy(update={"cutoff_len": extended, "on_overlong": "skip"})
+
+
 def encode(
     conversation: Conversation, rendering: Rendering, family: Family, data: DataSettings, warn: Warn, spare: int = 0
 ) -> Sample:
     """The prompt is cut or shrunk as if the last answer were `spare` tokens longer."""
     opening, exchanges = rendering
-    full_length = length_of(opening, exchanges) + spare
-    if full_length > data.cutoff_len:
-        excess = f"the row has {full_length:,} tokens and cutoff_len is {data.cutoff_len:,}"
-        if data.on_overlong in ("stop", "skip"):
-            refusal = BadRow if data.on_overlong == "stop" else LeftOut
-            raise refusal("overlong", f"{excess}; raise cutoff_len, or set on_overlong to trim or shrink")
-        if data.on_overlong == "shrink" and (shrunk := _shrink(conversation, family, data.cutoff_len - spare)):
+    full_length, limit = length_of(opening, exchanges) + spare, limit_of(family, data)
+    if full_length > limit:
+        name = "cutoff_len" if data.cutoff_len else "the model's context"
+        excess = f"the row has {full_length:,} tokens and {name} is {limit:,}"
+        action = data.on_overlong or ("trim" if data.cutoff_len else "skip")
+        if action in ("stop", "skip"):
+            refusal = BadRow if action == "stop" else LeftOut
+            raise refusal("overlong", f"{excess}; {_fix(data)}, or for training set on_overlong to trim or shrink")
+        if action == "shrink" and (shrunk := _shrink(conversation, family, limit - spare)):
             opening, exchanges = shrunk
             warn("shrunk", f"{excess}, so its media were scaled down")
         else:
@@ -56,7 +76,8 @@ def encode(
         if item.canvas != (item.source.width, item.source.height):
             name = next(filter(None, item.source.urls), item.source.files[0])
             warn("padded", f"{name} is too thin for the model, so it is padded with white")
-    return Sample(conversation.origin, input_ids, learned, media, len(input_ids) - len(exchanges[-1].answer.ids))
+    answer_start = len(input_ids) - len(exchanges[-1].answer.ids)
+    return Sample(conversation.origin, input_ids, learned, media, answer_start, accepted=conversation.accepted)
 
 
 def encode_pair(
@@ -64,18 +85,19 @@ def encode_pair(
 ) -> Sample:
     """Both sides lose the same of their prompt, and from its start, since the answers are at the end."""
     lengths = [length_of(*rendering) for rendering in renderings]
-    if max(lengths) > data.cutoff_len:
+    limit = limit_of(family, data)
+    if max(lengths) > limit:
         data = data.model_copy(update={"mask_history": True})
     chosen, rejected = (
         encode(conversation, rendering, family, data, warn, spare=max(lengths) - length)
         for conversation, rendering, length in zip(conversations, renderings, lengths, strict=True)
     )
     if shared_tokens(chosen, rejected) == len(chosen) == len(rejected):
-        if renderings[0] == renderings[1] or max(lengths) <= data.cutoff_len:
+        if renderings[0] == renderings[1] or max(lengths) <= limit:
             raise LeftOut("identical_answers", "the chosen and the rejected answer are identical; change or remove one")
         raise LeftOut(
             "identical_after_cut",
-            f"cut to {data.cutoff_len:,} tokens, the two answers are identical; set cutoff_len: {max(lengths)}",
+            f"cut to {limit:,} tokens, the two answers are identical; set cutoff_len: {max(lengths)}",
         )
     return replace(chosen, rejected=rejected)
 
@@ -100,6 +122,10 @@ def prefix_length(sample: Sample, family: Family) -> int:
     return int(np.flatnonzero(is_slot)[sample.media[0].tokens - 1]) + 1
 
 
+def _fix(data: DataSettings) -> str:
+    return "raise cutoff_len" if data.cutoff_len else "shorten it or lower image_max_pixels"
+
+
 def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering | None:
     """The most detailed rendering that fits, or none if the text alone is too long."""
     if length_of(*family.render(conversation, SHRINK_FACTOR**SHRINK_ATTEMPTS)) > limit:
@@ -111,7 +137,7 @@ def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering
 def _trim(
     opening: Passage, exchanges: list[Exchange], family: Family, data: DataSettings, spare: int, excess: str, warn: Warn
 ) -> list[Exchange]:
-    room = data.cutoff_len - len(opening.ids)
+    room = limit_of(family, data) - len(opening.ids)
     # With mask_history the last answer is the only one learned, so the oldest turns go instead.
     order = -1 if data.mask_history else 1
     ends = np.cumsum([len(exchange) for exchange in exchanges[::order]])
@@ -124,7 +150,7 @@ def _trim(
     answer_room = room - len(only.prompt.ids)
     if answer_room < 1 or not family.media_ids.isdisjoint(only.answer.ids[answer_room:]):
         raise LeftOut(
-            "overlong", f"{excess}, and no cut spares its prompt and media; raise cutoff_len or set on_overlong: shrink"
+            "overlong", f"{excess}, and no cut spares its prompt and media; {_fix(data)}, or set on_overlong: shrink"
         )
-    warn("trimmed_answer", f"{excess}, so an answer lost its end and teaches no stopping; raise cutoff_len")
+    warn("trimmed_answer", f"{excess}, so an answer lost its end and teaches no stopping; {_fix(data)}")
     return [replace(only, answer=replace(only.answer, ids=only.answer.ids[:answer_room]))]

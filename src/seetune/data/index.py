@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from seetune.core.conversation import Origin, Visual
@@ -27,8 +28,11 @@ SCHEMA = pa.schema(
         ("targets", pa.int32()),
         # Of the tokens, and the media's shapes and content. It is equal on machines that keep the files elsewhere.
         ("digest", pa.uint64()),
+        ("uncut_digest", pa.uint64()),  # a cut can make different rows equal, and equal ones different
         ("content", pa.uint64()),  # of the row as written, for any model and settings; 0 if it could not be read
         ("place", pa.uint64()),  # the same, with the paths of its media for their content
+        ("group", pa.uint64()),  # of the value that split_by names; 0 if the row has none
+        ("pictures", pa.list_(pa.uint64())),  # of the content of each media file, also of those that were cut off
         ("first_media", pa.uint64()),
         ("prefix", pa.uint64()),
         ("prefix_tokens", pa.int32()),
@@ -37,6 +41,8 @@ SCHEMA = pa.schema(
         ("input_ids", pa.large_binary()),
         ("learned", pa.large_binary()),
         ("media", pa.large_string()),
+        ("accepted", pa.list_(pa.large_string())),
+        ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
         ("findings", pa.large_string()),
         ("looked_at", pa.large_string()),
     ]
@@ -50,6 +56,8 @@ class Entry:
     sample: Sample | None = None
     content: int = 0
     place: int = 0
+    group: str | None = None
+    whole: "Entry | None" = None
     full_length: int = 0
     prefix_tokens: int = 0
     """Up to the end of its first image or video."""
@@ -68,6 +76,10 @@ def _computed_media(sample: Sample) -> list[Media]:
     return [*sample.media, *(media for media in sample.rejected.media if media.identity not in chosen)]
 
 
+def picture_id(digest: str) -> int:
+    return xxhash.xxh3_64_intdigest(digest.encode())
+
+
 def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
     rows = []
     for entry in entries:
@@ -77,6 +89,9 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
         ids = b"".join(side.input_ids.tobytes() for side in sides)
         learned = b"".join(side.learned.tobytes() for side in sides)
         identities = repr([item.identity for side in sides for item in side.media]).encode()
+        digest = xxhash.xxh3_64_intdigest(ids + learned + identities)
+        whole = to_record_batch([entry.whole]) if entry.whole else None
+        uncut = _computed_media(entry.whole.sample) if entry.whole and entry.whole.sample else media
         rows.append(
             {
                 "file": entry.file,
@@ -86,9 +101,12 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "media_tokens": sum(item.tokens for item in media),
                 "patches": sum(item.patches for item in media),
                 "videos": sum(item.source.kind == "video" for item in media),
-                "digest": xxhash.xxh3_64_intdigest(ids + learned + identities),
+                "digest": digest,
+                "uncut_digest": whole["digest"][0].as_py() if whole and whole["length"][0].as_py() else digest,
                 "content": entry.content,
                 "place": entry.place,
+                "group": 0 if entry.group is None else xxhash.xxh3_64_intdigest(ascii(entry.group).encode()),
+                "pictures": [picture_id(digest) for item in uncut for digest in item.source.digests],
                 "targets": learned.count(1),
                 "first_media": xxhash.xxh3_64_intdigest(repr(media[0].identity).encode()) if media else 0,
                 "prefix": xxhash.xxh3_64_intdigest(ids[: 4 * entry.prefix_tokens]),
@@ -98,6 +116,8 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "input_ids": ids,
                 "learned": learned,
                 "media": json.dumps([side.media for side in sides], default=vars),
+                "accepted": sample.accepted if sample else (),
+                "whole": whole.serialize().to_pybytes() if whole else None,
                 "findings": json.dumps(entry.findings) if entry.findings else None,
                 "looked_at": json.dumps(entry.looked_at) if entry.looked_at else None,
             }
@@ -122,12 +142,40 @@ class Index:
         last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         self.rows_in_files = int(last.custom_metadata[b"rows_in_files"])
         """Counts also the rows beyond `max_samples`, which have no entry."""
+        self._whole: dict[int, int] = {}
+        """For the positions that evaluation has taken uncut, their place in `_whole_table`."""
+        self._whole_table = self._table.slice(0, 0)
 
     def __len__(self) -> int:
         return len(self._table)
 
     def column(self, name: str) -> np.ndarray:
-        return self._table[name].to_numpy()
+        values = self._table[name].to_numpy()
+        if self._whole:
+            values = values.copy()
+            values[list(self._whole)] = self._whole_table[name].to_numpy()
+        return values
+
+    def keep_whole(self, positions: np.ndarray) -> None:
+        """From now on those entries are the uncut rows. One that is beyond the model's context has the length 0."""
+        is_cut = self._table["whole"].is_valid().to_numpy()
+        if cut := sorted({*self._whole, *positions[is_cut[positions]].tolist()}):
+            stored = (pa.py_buffer(self._table["whole"][position].as_py()) for position in cut)
+            self._whole_table = pa.Table.from_batches(pa.ipc.read_record_batch(one, SCHEMA) for one in stored)
+            self._whole = {position: place for place, position in enumerate(cut)}
+
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """One position and one `picture_id` for each media file of each row."""
+        lists = self._table["pictures"]
+        return pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists).to_numpy()
+
+    def accepted(self, position: int) -> tuple[str, ...]:
+        return tuple(self._value("accepted", position))
+
+    def _value(self, name: str, position: int) -> Any:
+        if position in self._whole:
+            return self._whole_table[name][self._whole[position]].as_py()
+        return self._table[name][position].as_py()
 
     def origin(self, position: int) -> Origin:
         file, row = (self._table[name][position].as_py() for name in ("file", "row"))
@@ -135,11 +183,12 @@ class Index:
 
     def sample(self, position: int) -> Sample:
         names = "input_ids", "learned", "media", "answer_start", "rejected_start"
-        ids, learned, media, answer_start, border = (self._table[name][position].as_py() for name in names)
+        ids, learned, media, answer_start, border = (self._value(name, position) for name in names)
         ids, learned = np.frombuffer(ids, dtype=np.int32), np.frombuffer(learned, dtype=np.bool_)
         origin, media = self.origin(position), [tuple(map(_media, side)) for side in json.loads(media)]
         rejected = Sample(origin, ids[border:], learned[border:], media[1]) if media[1:] else None
-        return Sample(origin, ids[:border], learned[:border], media[0], answer_start, rejected)
+        accepted = self.accepted(position)
+        return Sample(origin, ids[:border], learned[:border], media[0], answer_start, rejected, accepted=accepted)
 
     def problems(self) -> Iterator[tuple[int, list[Problem]]]:
         """The positions that have findings, with those."""
@@ -147,9 +196,9 @@ class Index:
         for batch in self._table.select(["file", "row", "findings"]).to_batches():
             if batch["findings"].null_count < len(batch):
                 for position, entry in enumerate(batch.to_pylist(), start):
-                    if entry["findings"]:
+                    if findings := self._value("findings", position) if position in self._whole else entry["findings"]:
                         place = self._files[entry["file"]], entry["row"]
-                        yield position, [Problem(*place, *finding) for finding in json.loads(entry["findings"])]
+                        yield position, [Problem(*place, *finding) for finding in json.loads(findings)]
             start += len(batch)
 
     def media_unchanged(self, read_touched: bool = False) -> Iterator[bool]:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from itertools import chain, islice
@@ -20,9 +20,9 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.schema import FETCHING_KEYS, RunConfig
+from seetune.config.schema import FETCHING_KEYS, DataSettings, RunConfig
 from seetune.core.cache import cache_folder, cache_writing, unwritable, written_since
-from seetune.core.conversation import Origin
+from seetune.core.conversation import Conversation, Origin
 from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
 from seetune.core.errors import BadRow, DataError, ResourceError
 from seetune.core.events import Alive, Reporter, Working
@@ -32,7 +32,17 @@ from seetune.core.protocols import Family
 from seetune.data.addresses import without_secrets_in
 from seetune.data.content import content_of
 from seetune.data.conversations import placeholder_tags, to_conversations
-from seetune.data.encoding import LeftOut, encode, encode_pair, length_of, prefix_length, shared_tokens
+from seetune.data.encoding import (
+    LeftOut,
+    Rendering,
+    encode,
+    encode_pair,
+    for_evaluation,
+    length_of,
+    limit_of,
+    prefix_length,
+    shared_tokens,
+)
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
 from seetune.data.media_files import NEVER_CURRENT, MediaFinder
 from seetune.data.readers import UNREADABLE
@@ -51,6 +61,7 @@ NOT_IN_KEY = {
     # What is done with the rows afterwards.
     *("on_bad_row", "max_bad_share", "val_size", "eval_on_each_dataset", "mix_strategy", "interleave_probs"),
     *("packing", "group_by_media", "disable_shuffling", "data_seed", "dataloader_drop_last"),
+    "split_by",  # only a field's name changes the index
     # How the work is done. An index in which a download failed is never used again.
     *("dataloader_num_workers", "preprocessing_num_workers", "overwrite_cache", *FETCHING_KEYS),
 }
@@ -101,6 +112,7 @@ def _key(encoder: "_Encoder", limit: int | None) -> str:
             "code": _code_fingerprint(),
             "model": (family.fingerprint, family.config.to_json_string()),
             "settings": [section.model_dump(mode="json", exclude=NOT_IN_KEY) for section in sections],
+            "group": config.data.split_field,
             "pairs": config.preference.pairs,
             "tags": placeholder_tags(),
             "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
@@ -170,25 +182,50 @@ class _Encoder:
             family, data, pairs = self.family, self.config.data, self.config.preference.pairs
             read = to_conversations(record, Origin(spec.name, file, row), spec, finder, warn, pairs)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
+            # A family may build its conversation anew.
+            entry.group, accepted = read[0].group, read[0].accepted
             sides = [family.arrange(conversation, warn) for conversation in read]
+            if accepted:
+                sides[0] = replace(sides[0], accepted=accepted)
             renderings = list(map(family.render, sides))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)
-            if pairs:
-                entry.sample = encode_pair(sides, renderings, family, data, warn)
-                entry.shared_tokens = shared_tokens(*entry.sample.sequences) * family.shares_prefixes
-            else:
-                entry.sample = encode(sides[0], renderings[0], family, data, warn)
-            entry.prefix_tokens = prefix_length(entry.sample, family)
             entry.findings = list(warnings)
+            uncut = replace(entry) if entry.full_length > limit_of(family, data) else None
+            self._encode(entry, sides, renderings, data)
+            if uncut and entry.sample:  # val_size may hold it out
+                self._encode(uncut, sides, renderings, for_evaluation(family, data))
+                entry.whole = uncut
         except BadRow as bad:
-            severity: Severity = "warning" if isinstance(bad, LeftOut) else "error"
-            entry.findings = [(severity, bad.kind, without_secrets_in(bad.message))]
+            entry.findings = [_finding(bad)]
             if bad.kind == UNREADABLE:  # the disk may have been at fault
                 finder.looked_at |= NEVER_CURRENT
         except MemoryError:
             raise ResourceError(f"Host memory ran out at {file} row {row}. {LESS_MEMORY}") from None
         entry.looked_at = finder.looked_at
         return entry
+
+    def _encode(self, entry: Entry, sides: list[Conversation], renderings: list[Rendering], data: DataSettings) -> None:
+        """Gives the entry its sample, or the reason why it has none."""
+        family, findings = self.family, list(entry.findings)
+
+        def warn(kind: str, message: str) -> None:
+            findings.append(("warning", kind, message))
+
+        try:
+            if self.config.preference.pairs:
+                entry.sample = encode_pair(sides, renderings, family, data, warn)
+                entry.shared_tokens = shared_tokens(*entry.sample.sequences) * family.shares_prefixes
+            else:
+                entry.sample = encode(sides[0], renderings[0], family, data, warn)
+        except BadRow as bad:
+            entry.findings = [_finding(bad)]
+        else:
+            entry.prefix_tokens = prefix_length(entry.sample, family)
+            entry.findings = list(dict.fromkeys(findings))
+
+
+def _finding(bad: BadRow) -> tuple[Severity, str, str]:
+    return "warning" if isinstance(bad, LeftOut) else "error", bad.kind, without_secrets_in(bad.message)
 
 
 class _Rows:

@@ -19,6 +19,8 @@ class KnownRows:
     """The run's training rows, with those of the runs that it went on from."""
     places: np.ndarray
     """The same rows, known by their text and the paths of their media."""
+    pictures: np.ndarray
+    """The `picture_id`s of those rows. Early runs of format 2 have none."""
     held_out: np.ndarray
     complete: bool
     """False if one of those runs has left no rows, as an export and format 1 do."""
@@ -36,7 +38,8 @@ class KnownRows:
 def read_known_rows(folder: Path) -> KnownRows | None:
     with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(folder / ROWS_FILE) as file:
         trained, places, held_out = (file[name].astype(np.uint64) for name in ("trained", "places", "held_out"))
-        return KnownRows(trained, places, held_out, bool(file["complete"]))
+        pictures = file.get("pictures", trained[:0]).astype(np.uint64)
+        return KnownRows(trained, places, pictures, held_out, bool(file["complete"]))
     return None
 
 
@@ -45,5 +48,6 @@ def trained_in(folders: Sequence[Path]) -> KnownRows:
     nothing, found = np.empty(0, dtype=np.uint64), {folder: read_known_rows(folder) for folder in folders}
     trained = np.unique(np.concatenate([nothing, *(rows.trained for rows in found.values() if rows)]))
     places = np.unique(np.concatenate([nothing, *(rows.places for rows in found.values() if rows)]))
+    pictures = np.unique(np.concatenate([nothing, *(rows.pictures for rows in found.values() if rows)]))
     complete = all(rows.complete if rows else read_record(folder) is None for folder, rows in found.items())
-    return KnownRows(trained, places, nothing, complete)
+    return KnownRows(trained, places, pictures, nothing, complete)

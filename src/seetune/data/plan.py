@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import USUAL_ROW_TOKENS, RunConfig
 from seetune.core.errors import DataError
 from seetune.data.spreading import Layout, Pack, Sizes, bundles, spread
 
@@ -20,8 +20,9 @@ class Plan:
         schedule, data = config.schedule, config.data
         self._sizes, self._ranks = sizes, ranks
         self._seed = None if data.disable_shuffling else config.order_seed
-        self._ids = epoch_ids
-        self._groups = _pack_rows(epoch_ids, sizes.tokens, data.cutoff_len) if data.packing else None
+        self.epoch_ids = epoch_ids
+        pack_length = data.cutoff_len or max(USUAL_ROW_TOKENS, int(sizes.tokens[epoch_ids].max()))
+        self._groups = _pack_rows(epoch_ids, sizes.tokens, pack_length) if data.packing else None
         self._units = len(epoch_ids if self._groups is None else self._groups)
         self.step_size = schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps * ranks
         self.steps_per_epoch = (math.floor if data.dataloader_drop_last else math.ceil)(self._units / self.step_size)
@@ -42,7 +43,7 @@ class Plan:
             order = np.random.default_rng([self._seed, epoch]).permutation(self._units)
         if not self._by_media:
             return order
-        media = self._sizes.first_media[self._ids]
+        media = self._sizes.first_media[self.epoch_ids]
         _, firsts, group = np.unique(media, return_index=True, return_inverse=True)
         # A group goes where the shuffle put its first row of the file, so a large group is no likelier to come early.
         leader = np.where(media == 0, np.arange(self._units), firsts[group])
@@ -51,14 +52,14 @@ class Plan:
     def rows(self, step: int) -> np.ndarray:
         epoch, number = divmod(step - 1, self.steps_per_epoch)
         units = self._order(epoch)[number * self.step_size : (number + 1) * self.step_size]
-        return self._ids[units] if self._groups is None else np.concatenate([self._groups[unit] for unit in units])
+        return self.epoch_ids[units] if self._groups is None else np.concatenate([self._groups[unit] for unit in units])
 
     def layout(self, step: int) -> Layout:
         return spread(self.rows(step), self._sizes, self._ranks, self.pack_tokens)
 
     def most_tokens_per_rank(self) -> int:
         most = max(int(self._sizes.tokens[rows].sum()) for rows in self._all_rows)
-        return most if self._ranks == 1 else most // self._ranks + int(self._sizes.tokens[self._ids].max())
+        return most if self._ranks == 1 else most // self._ranks + int(self._sizes.tokens[self.epoch_ids].max())
 
     def heaviest_pack(self, weights: np.ndarray, pack_tokens: int) -> Pack:
         """By any weight per sample id. Steps are tried from the heaviest down, until none can hold a heavier pack."""

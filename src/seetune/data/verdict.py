@@ -21,7 +21,8 @@ def admit(corpus: Corpus, problems: list[Problem], config: RunConfig, report: Re
     report(DataCounted(corpus.accounts))
     if warnings:
         report(Note(describe(warnings, WARNING_EXAMPLES), warning=True))
-    if (longest := corpus.full_lengths().max(initial=0)) > config.data.cutoff_len:
+    longest = corpus.full_lengths(with_evaluation=False).max(initial=0)
+    if config.data.cutoff_len and longest > config.data.cutoff_len:
         report(Note(f"cutoff_len: {longest} would keep every row whole."))
     for account in corpus.accounts:
         if unused := account.dropped.get("max_samples"):
@@ -54,3 +55,5 @@ def require_rows(corpus: Corpus, config: RunConfig) -> None:
         raise DataError(f"No row of {', '.join(config.data.dataset)} is left to train on. {why}")
     if config.eval_sets and not corpus.evaluation:
         raise DataError(f"No row of {', '.join(config.data.eval_dataset)} is left to evaluate on. {why}")
+    if config.data.val_size and len(corpus.train) and not corpus.evaluation:
+        raise DataError(f"None of the rows that val_size holds out is left to evaluate on. {why} Raise val_size.")

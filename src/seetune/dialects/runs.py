@@ -25,7 +25,7 @@ DATA_KEYS = {*SECTIONS["data"].model_fields} - {"cutoff_len", "mask_history", "p
 KEPT_KEYS = {
     *(key for key, section in SECTION_OF.items() if section in ("model", "media", "data", "generation", "export")),
     *(*_PRECISION_KEYS, "tf32", "flash_attn", "per_device_eval_batch_size", "use_cpu", "stall_timeout"),
-    *("stage", "loss_average", "seed", "custom_metric"),
+    *("stage", "loss_average", "seed", "custom_metric", "memory_budget"),
 } - {"packing"}
 """The others only concern training."""
 _AS_TRAINED = {
@@ -37,6 +37,7 @@ _NOT_FROM_A_FOLDER = {
     "custom_metric": "Code that a folder names is not run.",
     "allow_media_hosts": "Hosts that a folder names are not contacted.",
     "use_cpu": "",
+    "memory_budget": "",
 }
 """A folder may be somebody else's, and from another machine."""
 _PRECISIONS = {"float32": {}, "bfloat16": {"bf16": True}, "float16": {"fp16": True}}
@@ -165,7 +166,7 @@ def _from_folder(
         record,
         from_folder=True,
         named_on_purpose=frozenset(named | given.keys() & {"adapter_name_or_path"}),
-        uses_own_split=bool(config.data.val_size) and not given.keys() & {"val_size", "seed"},
+        uses_own_split=bool(config.data.val_size) and not given.keys() & {"val_size", "split_by", "seed"},
     )
 
 
@@ -220,13 +221,15 @@ def _with_overrides(
     if any(as_switch(key, given[key]) or key == "bf16" for key in _PRECISION_KEYS if given.get(key) is not None):
         replaced = {*_PRECISION_KEYS, "infer_dtype"} - given.keys()
         stored = {key: value for key, value in stored.items() if key not in replaced}
-    useful = KEPT_KEYS if with_data else KEPT_KEYS - DATA_KEYS - {"stage", "loss_average", "custom_metric"}
+    useful = (
+        KEPT_KEYS if with_data else KEPT_KEYS - DATA_KEYS - {"stage", "loss_average", "custom_metric", "memory_budget"}
+    )
     unused = [key for key in given if key in SECTION_OF and key not in useful and key != "output_dir"]
     settings = {key: value for key, value in (stored | given).items() if key in useful or key not in SECTION_OF}
     if "dataset" in given and not {"eval_dataset", "val_size"} & given.keys():
         settings["eval_dataset"] = settings.get("dataset")
     if settings.get("eval_dataset"):
-        settings |= dict.fromkeys(("dataset", "val_size", "interleave_probs"))
+        settings |= dict.fromkeys(("dataset", "val_size", "split_by", "interleave_probs"))
     return settings, [Note(f"{', '.join(unused)}: no effect on this command.")] * bool(unused)
 
 

@@ -71,7 +71,7 @@ class QwenVL(BaseFamily):
         self._side = tower["image_size"] = self._choose_side(tower["image_size"], config, report)
         idle = "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"
         self._note_idle(config, report, idle, "scales every image and frame to image_size")
-        if config.data.cutoff_len > (trained := model_config.max_position_embeddings):
+        if (config.data.cutoff_len or 0) > (trained := model_config.max_position_embeddings):
             report(Note(f"Qwen-VL was trained on {trained:,} tokens, and its own code scales attention past them."))
         super().__init__(source, model_config, processor, config, report)
         self.slot_ids = frozenset({tower["image_start_id"] + 2})

@@ -58,17 +58,21 @@ class Answerer:
         """This rank's rows of each round, and how many of them count. A rank that has none repeats another's.
 
         Sharded ranks must call the tower equally often, so the rows of a round have the same kinds of media. They are
-        also alike in length, which saves padding.
+        also alike in length, which saves padding. Very long rows come fewer at a time.
         """
-        groups = defaultdict(list)
-        for sample_id in ids[np.argsort(-self._corpus.column("answer_start")[ids], kind="stable")].tolist():
+        groups, prompt_lengths = defaultdict(list), self._corpus.column("answer_start")
+        for sample_id in ids[np.argsort(-prompt_lengths[ids], kind="stable")].tolist():
             groups[frozenset(item.source.kind for item in self._prompt(sample_id).media)].append(sample_id)
         beams = self._config.generation.num_beams
-        at_once = (self._config.hardware.per_device_eval_batch_size if beams == 1 else 1) * self._ranks.count
+        batch_size = self._config.hardware.per_device_eval_batch_size if beams == 1 else 1
         for rows in groups.values():
-            for start in range(0, len(rows), at_once):
+            start = 0
+            while start < len(rows):
+                fitting = self._config.evaluation_tokens // int(prompt_lengths[rows[start]])
+                at_once = min(batch_size, max(fitting, 1)) * self._ranks.count
                 own = rows[start : start + at_once][self._ranks.rank :: self._ranks.count]
                 yield own or [rows[-1]], len(own)
+                start += at_once
 
     def _prompt(self, sample_id: int) -> Sample:
         return prompt_of(self._corpus.sample(sample_id), self._family)
@@ -98,12 +102,16 @@ class Answerer:
             sample = self._corpus.sample(sample_id)
             ids, origin = sample.input_ids.tolist(), sample.origin
             label = reply_in(ids[sample.answer_start :], [family.stop_id], family).text
-            compared = family.without_thought(reply.text), family.without_thought(label)
-            scores = score(*compared) | {"stop_rate": float(reply.stopped)}
+            said, *right = map(family.without_thought, (reply.text, label, *sample.accepted))
+            scores = score(said, right[0], right[1:]) | {"stop_rate": float(reply.stopped)}
             try:
-                scores |= {name: metric(*compared) for name, metric in self._custom.items()}
+                for name, metric in self._custom.items():
+                    best = max if self._config.output.is_best_largest(name) else min
+                    scores[name] = best(metric(said, one) for one in right)
             except ConfigError as error:
                 raise ConfigError(f"{error}, on {origin}.") from None
             prompt = family.text_of(ids[: sample.answer_start])
-            answers[sample_id] = Answer(origin.dataset, origin.file, origin.row, prompt, label, reply.text, scores)
+            answers[sample_id] = Answer(
+                origin.dataset, origin.file, origin.row, prompt, label, reply.text, scores, list(sample.accepted)
+            )
         return answers

@@ -162,6 +162,19 @@ class Tracer:
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
+    def forward_peak(self, batch: Batch, chunk_logits: int) -> int:
+        """Of a pass without gradients, in which no layer keeps anything."""
+        model, meter, fake_batch = self._model, _Meter(), batch.map(self._fakes.from_tensor)
+        if model.family.known:
+            split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), False)
+        model.chunk_logits = chunk_logits
+        try:
+            with self._fakes, meter, torch.no_grad():
+                model(fake_batch)
+        finally:
+            model.chunk_logits = CHUNK_LOGITS
+        return meter.peak
+
     def trace(self, batch: Batch, frugal: bool) -> Trace:
         model, meter, count = self._model, _Meter(), len(self._stands_for)
         trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), frugal, [_Stretch(0)])

@@ -152,6 +152,26 @@ class Planner:
             )
         return best or self.leanest()
 
+    def fits(self, budget: float) -> bool:
+        return (self.plainly_within(budget) or self.fastest_within(budget)).needs.total <= budget
+
+    def without_gradients(self, chunk_logits: int) -> int:
+        """The bytes for the loss of the workload's heaviest pack, or for an answer to it."""
+        text = self.blueprint.skeleton.config.get_text_config()
+        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+        width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        keys_and_values = 2 * text.num_hidden_layers * heads * width * self.precision.compute.itemsize
+
+        def needs(batch: Batch) -> int:
+            return self._tracer.forward_peak(batch, chunk_logits) + self._beside(batch) + keys_and_values * batch.tokens
+
+        try:
+            return self.fixed.total + max(map(needs, map(self._blank_batch, self.workload.heaviest(1))))
+        except _UNTRACEABLE:
+            if self.family.known:
+                raise
+            return self.fixed.total
+
     def leanest(self) -> MemoryPlan:
         return min(self._plans(self._pack_sizes()[-1], last_resort=True), key=lambda plan: plan.needs.total)
 

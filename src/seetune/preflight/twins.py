@@ -1,15 +1,31 @@
-"""Rows that are the same to the model: duplicates, and rows that evaluation shares with training."""
+"""Rows that are the same to the model, and the rows and pictures that evaluation shares with training."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from seetune.core.findings import Problem
+from seetune.core.events import Note, Reporter
+from seetune.core.findings import EXAMPLES_PER_KIND, Problem, counted
 from seetune.data.corpus import Corpus
+from seetune.data.index import picture_id
 
 
-def twins(corpus: Corpus, shared_only: bool = False) -> Iterator[Problem]:
-    digests, kept = corpus.column("digest"), corpus.kept()
+def twins(corpus: Corpus, report: Reporter, shared_only: bool = False) -> Iterator[Problem]:
+    """A row that is trained on has no second problem for its pictures."""
+    equal = dict(_equal_rows(corpus, shared_only))
+    yield from equal.values()
+    shared = shared_pictures(corpus, corpus.held_out(), corpus.pictures(corpus.train)[1])
+    shared.announce(report, "`seetune check --json`")
+    for sample_id, names in shared.by_row.items():
+        if sample_id not in equal or equal[sample_id].kind == "duplicate":
+            origin = corpus.origin(sample_id)
+            message = f"training has {', '.join(names)} too, so the row's scores flatter; keep a picture on one side"
+            yield Problem(origin.file, origin.row, "warning", "picture_in_training", message)
+
+
+def _equal_rows(corpus: Corpus, shared_only: bool) -> Iterator[tuple[int, Problem]]:
+    digests, kept = corpus.column("uncut_digest"), corpus.kept()
     trains = np.zeros(len(digests), dtype=bool)
     trains[corpus.train] = True
     values, counts = np.unique(digests[kept], return_counts=True)
@@ -24,7 +40,38 @@ def twins(corpus: Corpus, shared_only: bool = False) -> Iterator[Problem]:
         place = origin.file, origin.row
         if trains[first] and not trains[sample_id]:
             message = f"the row is also trained on, as {corpus.origin(first)}, so its loss flatters; remove one"
-            yield Problem(*place, "warning", "shared_with_training", message)
+            yield sample_id, Problem(*place, "warning", "shared_with_training", message)
         elif first != sample_id and not shared_only:
             message = f"the row repeats {corpus.origin(first)}; remove one unless it should weigh more"
-            yield Problem(*place, "warning", "duplicate", message)
+            yield sample_id, Problem(*place, "warning", "duplicate", message)
+
+
+@dataclass(frozen=True)
+class SharedPictures:
+    """A video counts as one picture."""
+
+    names: list[str]
+    """One for each, as the evaluation rows call it."""
+    by_row: dict[int, list[str]]
+
+    def announce(self, report: Reporter, all_in: str) -> None:
+        if self.names:
+            more = len(self.names) - EXAMPLES_PER_KIND
+            lines = [*self.names[:EXAMPLES_PER_KIND], *[f"and {more:,} more, which {all_in} names"] * (more > 0)]
+            text = f"Evaluation shares {counted(len(self.names), 'picture')} with training, so the scores of"
+            report(Note("\n  ".join([f"{text} {counted(len(self.by_row), 'row')} flatter:", *lines]), warning=True))
+
+
+def shared_pictures(corpus: Corpus, ids: np.ndarray, trained: np.ndarray) -> SharedPictures:
+    """Those of the rows `ids` whose `picture_id` is among the trained ones."""
+    rows, pictures = corpus.pictures(ids)
+    are_shared = np.isin(pictures, trained)
+    shared, names, by_row = set(pictures[are_shared].tolist()), dict[str, str](), {}
+    for sample_id in np.unique(rows[are_shared]).tolist():
+        own = {}
+        for source in (media.source for media in corpus.sample(sample_id).all_media):
+            for digest, file, url in zip(source.digests, source.files, source.urls or source.files, strict=True):
+                if picture_id(digest) in shared:
+                    own[digest] = names.setdefault(digest, url or file)
+        by_row[sample_id] = list(own.values())
+    return SharedPictures(list(names.values()), by_row)

@@ -74,7 +74,7 @@ class ForwardPasses:
     @contextmanager
     def _running(self, phase: str, step: int | None, batch: Batch) -> Iterator[Batch]:
         self.report(Working(phase, step, batch.rows))
-        fix = "Lower memory_budget, image_max_pixels or cutoff_len, or raise zero_stage."
+        fix = "Lower memory_budget or image_max_pixels, set a lower cutoff_len, or raise zero_stage."
         with out_of_memory_explained(
             f"{phase} on {batch.tokens:,} tokens ({name_rows(batch.rows)})", self.ranks.rank, fix
         ):

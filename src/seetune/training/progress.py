@@ -27,6 +27,9 @@ class Progress:
     unlogged_measures: list[dict[str, float]] = field(default_factory=list)
     broken_rows: list[str] = field(default_factory=list)
     """Rows whose media failed to decode during the run."""
+    training_limit: int | None = None
+    evaluation_limit: int | None = None
+    """Rows with more tokens were beyond the memory. A resume leaves out the same ones, on any machine."""
     best_metric: float | None = None
     best_step: int | None = None
     evaluations_since_best: int = 0

@@ -12,6 +12,9 @@ from seetune.config.values import in_steps
 from seetune.core.errors import ConfigError
 from seetune.data.plan import Plan
 
+LOG_POINTS = 50
+USUAL_INTERVAL = 500
+
 
 @dataclass(frozen=True)
 class Course:
@@ -52,12 +55,13 @@ class Calendar:
     def logs(self, step: int) -> bool:
         output = self.config.output
         first_or_last = step == self.total_steps or (step == 1 and output.logging_first_step)
-        return first_or_last or self._due(output.logging_strategy, output.logging_steps, step)
+        interval = output.logging_steps or min(max(self.total_steps // LOG_POINTS, 1), USUAL_INTERVAL)
+        return first_or_last or self._due(output.logging_strategy, interval, step)
 
     def evaluates(self, step: int) -> bool:
         output = self.config.output
         reached = step / self.steps_per_epoch if output.eval_strategy == "epoch" else step
-        interval = output.eval_steps or output.logging_steps
+        interval = output.eval_steps or output.logging_steps or USUAL_INTERVAL
         return reached >= output.eval_delay and self._due(output.eval_strategy, interval, step)
 
     def saves(self, step: int) -> bool:
