@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from seetune.config.added_tokens import with_earlier_tokens
 from seetune.config.rules import contradictions, idle_settings
 from seetune.config.schema import SECTION_OF, SECTIONS, THINKING_TEMPLATES, RunConfig
 from seetune.config.values import as_switch
@@ -39,7 +40,7 @@ def resolve(
 ) -> tuple[RunConfig, list[Note]]:
     """Each key is honoured, noted or refused. All refusals of one stage are reported together."""
     translation = _Translation(_read_dialect(settings, ranks))
-    config = translation.to_config()
+    config = with_earlier_tokens(translation.to_config())
     if find_data:
         config = with_validation_splits(config)
     _refuse(list(contradictions(config, for_real)))

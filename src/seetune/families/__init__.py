@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from seetune.config.schema import RunConfig
-from seetune.core.errors import ConfigError, did_you_mean
+from seetune.core.errors import BadRow, ConfigError, did_you_mean
 from seetune.core.events import Note, Reporter
 from seetune.core.hubs import model_source
 from seetune.core.protocols import Family
@@ -37,7 +37,7 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
     try:
         stored = PreTrainedConfig.get_config_dict(name, **settings.hub_options)[0]
         _refuse_unusable(name, stored)
-        family = _family_class(FAMILIES.get(stored["model_type"], GENERIC))
+        family = _family_class(_family_of(stored))
         _check_template(settings.template, family, name, report)
         loaded = family.load(name, config, report, geometry_only)
         if config.media.box_tokens is not None and not hasattr(loaded, "box_tokens"):
@@ -45,11 +45,20 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
         if loaded.tokenizer is not None:
             loaded.check_slots()
         return loaded
+    except BadRow as bad:  # of a probe, so every row would be one
+        raise ConfigError(f"model_name_or_path: {bad.message}.") from None
     except (OSError, ValueError, ImportError) as error:
         revision = f" at {settings.model_revision}" if settings.changed("model_revision") else ""
         raise ConfigError(
             f"model_name_or_path: cannot load '{name}'{revision}. Give a model folder or a hub name.\n{error}"
         ) from None
+
+
+def _family_of(stored: dict[str, Any]) -> str:
+    family, text = FAMILIES.get(stored["model_type"], GENERIC), stored.get("text_config") or {}
+    # Idefics3 takes any language model, and our attention is right only for those without windows or convolutions.
+    plain = text.get("model_type", "llama") in ("llama", "qwen2", "qwen3") and not text.get("use_sliding_window")
+    return GENERIC if family == FAMILIES["idefics3"] and not plain else family
 
 
 def _family_class(path: str) -> Any:

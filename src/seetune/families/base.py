@@ -2,7 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -13,20 +14,24 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
+from transformers.utils.hub import cached_file
 
 from seetune.config.schema import FETCHING_KEYS, RunConfig
 from seetune.core.batch import Batch
 from seetune.core.conversation import Box, Content, Conversation, Label, Turn, Visual, Warn
-from seetune.core.errors import ConfigError
+from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Note, Reporter
+from seetune.core.files import read_json
 from seetune.core.outside_code import forget_kernel_names
 from seetune.core.parts import Part
 from seetune.core.sample import Exchange, Media, Passage, Sample
 from seetune.families.arrangement import Arranger
 from seetune.families.framing import Frame, Framing, probe_framing, takes_system
+from seetune.families.protection import Tags, protected_tokens
 from seetune.families.saved_template import as_trained, taken_apart
 from seetune.families.side_files import OWN_FILES, remove_local_paths, use_older_tokenizer_keys
-from seetune.families.thinking import Marks, choose_thinking
+from seetune.families.thinking import choose_thinking
+from seetune.families.thought_marks import Marks
 from seetune.families.tokens import Markup, TokenWriter
 from seetune.families.tools import tool_format
 
@@ -53,15 +58,17 @@ class BaseFamily(ABC):
     """Module paths, the more specific first. What none of them holds is the language model."""
     decoder_path = "model.language_model"
     tower_layers_path: str
-    text_tokens: ClassVar[tuple[str, ...]] = ()
-    """Special tokens that users may write."""
+    media_tokens: ClassVar[tuple[str, ...]] = ()
+    """The slots and markers that the processor writes. One with numbers stands for all of its kind."""
     marks = Marks()
+    """Around a thought, unless the template has its own."""
     shows_grid = takes_video = False
     known = shares_prefixes = stock = True
     pads = False
     carried_tensors = r"rotary_emb\.inv_freq$|^mtp\."
     model_class: Any = None
     slot_ids: frozenset[int]
+    _media_marks: Set[str] = frozenset()
 
     @classmethod
     def load(cls, source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Self:
@@ -87,21 +94,50 @@ class BaseFamily(ABC):
         self.tokenizer.add_tokens(list(settings.add_tokens))
         self.tokenizer.add_tokens(list(settings.add_special_tokens), special_tokens=True)
         self.new_token_ids = list(range(known, len(self.tokenizer)))
-        self._writer = TokenWriter(self.tokenizer, {*self.text_tokens, *settings.add_special_tokens})
-        self.written_specials = self._writer.written_specials
+        rows, grows = model_config.get_text_config().vocab_size, self.new_token_ids or settings.resize_vocab
+        self._without_row = frozenset(() if grows else range(rows, known))
 
         self._own_template, inherited = taken_apart(processor.chat_template)
         self._template = partial(processor.apply_chat_template, tokenize=False, chat_template=self._own_template)
         self._own_framing = probe_framing(self._template, self.tokenizer.bos_token or "")
+        self.marks = self._own_framing.marks or self.marks
+        self._media_marks = Tags(self.tokenizer).in_media(self._media_markup())
+        protected = self._protected(config)
+        self._writer = TokenWriter(self.tokenizer, protected)
+        self.written_specials = self._writer.written_specials
         self._framing = self._as_asked(replace(self._own_framing, **inherited), config, report)
-        self.stop_id = self._writer.first_special(self._framing.frames["assistant"].footer) or 0
-        thinking = choose_thinking(config, self.marks, self._framing.thinks, report)
+        stop = self._writer.first_protected(self._framing.frames["assistant"].footer)
+        self.stop_id = self.tokenizer.convert_tokens_to_ids(stop or self.tokenizer.eos_token)
+        named = settings.template if self.known else None
+        thinking = choose_thinking(config, named, self.marks, self._framing.thinks, report)
         self._arranger = Arranger(self._framing, thinking, tool_format(self._template, self._own_framing))
         described = (
             *(self.name, self._framing, thinking, config.media.model_dump(exclude=FETCHING_KEYS)),
+            *(sorted(protected), min(self._without_row, default=None)),
             *(processor.chat_template, processor.to_json_string(), self.tokenizer.backend_tokenizer.to_str()),
         )
         self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def _media_markup(self) -> Iterable[str]:
+        return self.media_tokens
+
+    def _token_settings(self, config: RunConfig) -> list[dict[str, Any]]:
+        """The places where a checkpoint names the tokens that begin, end and pad a sequence, and those of media."""
+        found = [self.config.to_dict(), self.config.get_text_config().to_dict(), vars(self.processor)]
+        with suppress(OSError):  # not every model has the file
+            file = cached_file(self.source, "generation_config.json", **config.model.hub_options)
+            found.append(read_json(Path(file or "")))
+        return found
+
+    def _protected(self, config: RunConfig) -> set[str]:
+        """`add_special_tokens` lets any token into the text, but for the slots and those that frame a turn."""
+        framing = self._own_framing
+        protected = protected_tokens(self.tokenizer, self._template, framing, self._token_settings(config))
+        frames = "".join(frame.header + frame.footer for frame in framing.frames.values())
+        slots = [getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+        slots = self.tokenizer.convert_ids_to_tokens([slot for slot in slots if slot is not None])
+        wanted = {token for token in config.model.add_special_tokens if token not in frames and token not in slots}
+        return (protected | self._media_marks) - wanted
 
     def _as_asked(self, framing: Framing, config: RunConfig, report: Reporter) -> Framing:
         if config.model.default_system is not None:
@@ -109,7 +145,7 @@ class BaseFamily(ABC):
         if config.model.strip_text:
             framing = replace(framing, strips="texts")
         answer = framing.frames["assistant"]
-        if self._writer.first_special(answer.footer) is None:
+        if self._writer.first_protected(answer.footer) is None:
             end = self.tokenizer.eos_token
             if end is None:
                 raise ConfigError("model_name_or_path: no token ends an answer. Set eos_token in its tokenizer.")
@@ -156,7 +192,16 @@ class BaseFamily(ABC):
         return text
 
     def arrange(self, conversation: Conversation, warn: Warn) -> Conversation:
-        return self._arranger(conversation, warn)
+        arranged = self._arranger(conversation, warn)
+        for turn in arranged.turns:
+            for item in turn.content:
+                text = item.text if isinstance(item, Label) else item
+                if isinstance(text, str) and (token := self._writer.first_protected(text)):
+                    warn(
+                        "spelled_token", f"{token} is a role or media token of this model, so here it stays plain text"
+                    )
+                    return arranged
+        return arranged
 
     def render(self, conversation: Conversation, detail: float = 1.0) -> tuple[Passage, list[Exchange]]:
         turns, generation_prompt = list(conversation.turns), self._framing.generation_prompt
@@ -171,8 +216,9 @@ class BaseFamily(ABC):
         for turn in turns:
             if turn.role == "assistant":
                 header, *body = self._framed(turn)
-                answer = [Markup(str(header).removeprefix(generation_prompt)), *body]
-                prompt += [Markup(generation_prompt), turn.given]
+                given = str(header) if turn.given else generation_prompt
+                answer = [Markup(str(header).removeprefix(given)), *body]
+                prompt += [Markup(given), turn.given]
                 exchanges.append(Exchange(self._passage(prompt, detail), self._passage(answer, detail), turn.learn))
                 prompt = []
             else:
@@ -185,8 +231,9 @@ class BaseFamily(ABC):
 
     def _framed(self, turn: Turn) -> list[Content]:
         frame = self._framing.frames[turn.role]
-        media_first = bool(turn.content) and isinstance(turn.content[0], Visual)
-        header = frame.header.removesuffix(self._framing.header_gap * media_first)
+        first = turn.content[0] if turn.content else None
+        image_first = isinstance(first, Visual) and (first.kind == "image" or not self.takes_video)
+        header = frame.header.removesuffix(self._framing.header_gap * image_first)
         # A template that ends each piece of text with a space writes none after images alone.
         only_media = all(isinstance(item, Visual) for item in turn.content)
         footer = frame.footer.removeprefix(self._framing.between_texts * only_media)
@@ -209,7 +256,14 @@ class BaseFamily(ABC):
                     pieces.append(self.write_label(item.text))
                 case str():
                     pieces.append(item)
-        return Passage(self._writer.write(pieces), tuple(media))
+        ids = self._writer.write(pieces)
+        if self._without_row and (beyond := self._without_row.intersection(ids)):
+            token = self.tokenizer.convert_ids_to_tokens(min(beyond))
+            raise BadRow(
+                "token_without_embedding",
+                f"the tokenizer has {token}, but the model has no embedding for it; set resize_vocab: true to add one",
+            )
+        return Passage(ids, tuple(media))
 
     def text_of(self, ids: Sequence[int]) -> str:
         return self._writer.read(ids)

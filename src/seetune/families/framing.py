@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 
 from seetune.core.conversation import Role
 from seetune.core.errors import ConfigError
+from seetune.families.thought_marks import Marks, probe_thoughts, without_block
 
 MARKER = "SEETUNE-CONTENT"
 TEMPLATE_ERRORS = (ValueError, TypeError, TemplateError)
@@ -47,7 +48,9 @@ class Framing:
     between_texts: str
     strips: Literal["nothing", "turns", "texts"]
     thinks: Literal["never", "last", "always"]
-    """Which answers have a thinking block."""
+    """Which answers keep their thoughts."""
+    marks: Marks | None
+    """None if the template has no place for a thought."""
 
 
 def message(role: str, *content: str | dict[str, str]) -> dict[str, Any]:
@@ -85,12 +88,26 @@ def _probe(template: Template, bos: str) -> Framing:
     user, assistant = message("user"), message("assistant")
     start, user_footer = cut(user)
     _, to_answer, to_question, to_last_answer, answer_footer = cut(user, assistant, user, assistant)
+    prompt = _after(user_footer, cut(user, prompt=True)[1])
+
+    def leads(answer: dict[str, Any]) -> tuple[str, str] | None:
+        try:
+            # A template may refuse a question after a call, so the last answer is written alone.
+            last = _after(user_footer, cut(user, answer)[1])
+            return "" if "tool_calls" in answer else _after(user_footer, cut(user, answer, user)[1]), last
+        except (*TEMPLATE_ERRORS, IndexError):
+            return None
+
+    plain = _after(user_footer, to_answer), to_last_answer.removeprefix(user_footer)
+    thoughts = probe_thoughts(leads, assistant, plain, prompt)
     frames: dict[Role, Frame] = {
         "user": Frame(_after(answer_footer, to_question), user_footer),
-        "assistant": Frame(_after(user_footer, to_answer).partition("<think>")[0], answer_footer),
+        "assistant": Frame(thoughts.header, answer_footer),
     }
-    generation_prompt = _after(user_footer, cut(user, prompt=True)[1]).partition("<think>")[0]
-    _after(generation_prompt, frames["assistant"].header)
+    blocks = (thoughts.marks.start, thoughts.marks.empty) if thoughts.marks else ()
+    ends_in_block = prompt.strip() in [(thoughts.header + block).strip() for block in blocks if block]
+    generation_prompt = thoughts.header if ends_in_block else without_block(prompt)
+    _after(generation_prompt, thoughts.header)
 
     opening, default_system, without_system = start.removesuffix(frames["user"].header), "", ""
     try:
@@ -121,5 +138,6 @@ def _probe(template: Template, bos: str) -> Framing:
         images_first=image in cut(message("user", MARKER, _IMAGE))[0],
         between_texts=between_texts.replace("\t", ""),
         strips="nothing" if before_texts.endswith("\t") else "turns" if "\t" in between_texts else "texts",
-        thinks="always" if "<think>" in to_answer else "last" if "<think>" in to_last_answer else "never",
+        thinks=thoughts.thinks,
+        marks=thoughts.marks,
     )

@@ -7,7 +7,8 @@ the start of a run.
 import copy
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -19,17 +20,26 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
-from seetune.core.conversation import Content, Conversation, Origin, Turn, Visual
+from seetune.core.conversation import Content, Conversation, Origin, Thought, Turn, Visual
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.parts import Part
 from seetune.core.sample import Media, Sample
 from seetune.families.base import BaseFamily
 from seetune.families.framing import TEMPLATE_ERRORS, message
+from seetune.families.thinking import Thinking
+from seetune.families.thought_marks import with_thought
 from seetune.families.tokens import Markup
 
 SLOT_MASKS = ("token_type_ids", "mm_token_type_ids")
 PROBE_SIDE = 112
+ANSWER, THOUGHT = "Hi.", "A greeting."
+TILED_SIZE = (1536, 1024)
+"""Large enough for a processor to write the markers of its tiles."""
+
+
+def _as_message(turn: Turn) -> dict[str, Any]:
+    return message(turn.role, *(item if isinstance(item, str) else {"type": "image"} for item in turn.content))
 
 
 def _path_of(model: nn.Module, wanted: nn.Module) -> str:
@@ -58,6 +68,7 @@ class Generic(BaseFamily):
             self._refuse("it does not put image features in place of tokens of one decoder")
         if not hasattr(processor.tokenizer, "backend_tokenizer"):
             self._refuse("it has no tokenizer.json")
+        self.slot_ids = frozenset({slot})
         super().__init__(source, model_config, processor, config, report)
         self._find_parts()
         self._limits = (
@@ -70,9 +81,9 @@ class Generic(BaseFamily):
             config, report, [key for key in vars(config.media) if key.startswith("video")], "takes no video"
         )
         self._expansion = lru_cache(maxsize=4096)(self._expand)
-        self.slot_ids = frozenset({slot})
         markup = self._writer.write([Markup(self._expansion((PROBE_SIDE, PROBE_SIDE))[0])])
         self.media_ids = self.slot_ids | frozenset(markup).intersection(self.tokenizer.added_tokens_decoder)
+        self.media_ids |= self._ids_of(self._media_marks)
         self._adds_bos = self.tokenizer("a").input_ids[0] == self.tokenizer.bos_token_id
         self._adds_bos &= not self._framing.opening.startswith(self.tokenizer.bos_token or "")
         self._slot_masks: set[str] = set()
@@ -83,6 +94,9 @@ class Generic(BaseFamily):
             f"model_name_or_path: {self.source} cannot be trained by the generic family, because {reason}. "
             "It needs a family of its own; docs/models.md shows how to add one."
         )
+
+    def _media_markup(self) -> list[str]:
+        return [self._expand(size)[0] for size in ((PROBE_SIDE, PROBE_SIDE), TILED_SIZE)]
 
     def _find_parts(self) -> None:
         """The projector is whatever is neither tower nor language model, and the tower's own mergers."""
@@ -105,27 +119,14 @@ class Generic(BaseFamily):
         }
 
     def _compare_with_processor(self) -> None:
-        image, picture = Visual("image", (), PROBE_SIDE, PROBE_SIDE), Image.new("RGB", (PROBE_SIDE, PROBE_SIDE))
-        question = Turn("user", (image, "What is this?"))
-        cases = [[question], [Turn("system", ("Be brief.",)), Turn("user", ("Why?",))]]
-        if self._framing.frames == self._own_framing.frames:  # else we end answers otherwise, on purpose
-            cases.append([Turn("user", ("Hello.",)), Turn("assistant", ("Hi.",)), question])
-        for turns in cases:
-            messages = [
-                message(t.role, *(c if isinstance(c, str) else {"type": "image"} for c in t.content)) for t in turns
-            ]
-            try:
-                text = self._template(messages, add_generation_prompt=True).partition("<think>")[0]
-            except TEMPLATE_ERRORS:
-                continue
-            if turns[0].role == "system" and "Be brief." not in text:
-                continue
-            images = [picture] if question in turns else None
+        """Under the template's own rules, since the run's settings may differ from them on purpose."""
+        own = self._own_framing
+        thinking = Thinking(self.marks, own.thinks != "never", None, own.thinks == "always")
+        arrange, picture = replace(self._arranger, framing=own, thinking=thinking), Image.new("RGB", (PROBE_SIDE,) * 2)
+        for turns, text in self._samples():
+            images = [picture] if any(isinstance(item, Visual) for turn in turns for item in turn.content) else None
             theirs = self.processor(text=[text], images=images, add_special_tokens=self._adds_bos)
-            if turns[0].role != "system" and self._own_framing.default_system != self._framing.default_system:
-                turns = [Turn("system", (self._own_framing.default_system,)), *turns]
-            row = Conversation(Origin("", "", 0), (*turns, Turn("assistant", ("A",))))
-            opening, exchanges = self.render(self.arrange(row, lambda *_: None))
+            opening, exchanges = self.render(arrange(Conversation(Origin("", "", 0), turns), lambda *_: None))
             ours = [*opening.ids, *(token for one in exchanges for token in (*one.prompt.ids, *one.answer.ids))]
             wanted = list(theirs["input_ids"][0])
             if ours[: len(wanted)] != wanted:
@@ -135,6 +136,37 @@ class Generic(BaseFamily):
                 list(theirs[name][0]) != [t in self.slot_ids for t in wanted] for name in theirs.keys() & SLOT_MASKS
             ):
                 self._refuse("its token types mark more than the images")
+
+    def _samples(self) -> Iterator[tuple[tuple[Turn, ...], str]]:
+        """Rows, and the template's text for their prompts and for their finished answers, with and without thoughts."""
+        question = Turn("user", (Visual("image", (), PROBE_SIDE, PROBE_SIDE), "What is this?"))
+        why, answer = Turn("user", ("Why?",)), Turn("assistant", (ANSWER,))
+        prompt, header = self._own_framing.generation_prompt, self._own_framing.frames["assistant"].header
+        for turns in ((question,), (Turn("system", ("Be brief.",)), why), (why, answer, question)):
+            text = self._written([*map(_as_message, turns)], add_generation_prompt=True)
+            if text and (turns[0].role != "system" or "Be brief." in text):
+                yield (*turns, answer), text[: text.rfind(prompt) + len(prompt)]
+        asked, answered = _as_message(why), _as_message(answer)
+        if text := self._written([asked, answered]):
+            # Gemma 4 has its empty block in the prompt alone, and a model is trained on the prompt that it is served.
+            empty = self.marks.empty if self._thinks and self.marks.empty not in text else ""
+            yield (why, answer), text.replace(header + ANSWER, header + empty + ANSWER)
+        thoughtful = Turn("assistant", (Thought(THOUGHT), ANSWER))
+        for one in with_thought(answered, THOUGHT):
+            if self._thinks and THOUGHT in (text := self._written([asked, one, asked, one])):
+                yield (why, thoughtful, why, thoughtful), text
+
+    @property
+    def _thinks(self) -> bool:
+        return self._own_framing.marks is not None
+
+    def _written(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        """With the end token that we add to answers, if we do. Nothing if the template refuses the messages."""
+        own, ours = (framing.frames["assistant"].footer for framing in (self._own_framing, self._framing))
+        try:
+            return self._template(messages, **options).replace(ANSWER + own, ANSWER + ours)
+        except TEMPLATE_ERRORS:
+            return ""
 
     def serving_notes(self) -> list[str]:
         limits = [f"{word} {area:,}" for word, area in zip(("at least", "at most"), self._limits, strict=True) if area]
@@ -160,7 +192,7 @@ class Generic(BaseFamily):
         processed = self._process([Image.new("RGB", size)], return_text_replacement_offsets=True)
         if not (replacements := processed.get("text_replacement_offsets", [[]])[0]):
             self._refuse("its processor does not tell what it writes for an image")
-        markup = self._framing.image.replace(self.processor.image_token, replacements[0]["replacement"])
+        markup = self._own_framing.image.replace(self.processor.image_token, replacements[0]["replacement"])
         return markup, sum(token in self.slot_ids for token in processed["input_ids"][0])
 
     def measure(self, source: Visual, detail: float) -> tuple[Media, str]:

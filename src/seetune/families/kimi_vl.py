@@ -30,7 +30,7 @@ from seetune.families.published import (
     build_tokenizer,
 )
 from seetune.families.qwen2_vl import run_block
-from seetune.families.thinking import Marks
+from seetune.families.thought_marks import Marks
 
 MAX_PATCHES_PER_SIDE = 510
 """The published code refuses 512."""
@@ -106,7 +106,8 @@ class KimiVL(BaseFamily):
     templates = ("kimi_vl",)
     part_paths = {"model.mm_projector": "projector", "model.vision_tower": "vision"}
     tower_layers_path = "model.vision_tower.layers"
-    marks = Marks("◁think▷", "◁/think▷")
+    marks = Marks("◁think▷", "◁/think▷", empty="◁think▷◁/think▷")
+    media_tokens = tuple(f"<|media_{name}|>" for name in ("start", "content", "pad", "end"))
     shows_grid = True
     stock = False
     model_class = Kimi_K25ForConditionalGeneration
@@ -139,8 +140,7 @@ class KimiVL(BaseFamily):
         shared = {key: images[key] for key in ("patch_size", "image_mean", "image_std")}
         self._images = Kimi_K25ImageProcessor(**shared, merge_size=self._merge, max_patches=MAX_PATCHES_PER_SIDE**2)
         self.slot_ids = frozenset({model_config.image_token_id})
-        markers = [f"<|media_{name}|>" for name in ("start", "content", "end")]
-        self.media_ids = self.slot_ids | self._ids_of(markers)
+        self.media_ids = self.slot_ids | self._ids_of(self.media_tokens)
 
     def measure(self, source: Visual, detail: float) -> tuple[Media, str]:
         """A video goes in as one image per frame. `size` leaves out the black that pads it to whole tokens."""

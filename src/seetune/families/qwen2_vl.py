@@ -36,7 +36,7 @@ class Qwen2VL(BaseFamily):
     templates: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl", "qwen2.5_vl")
     part_paths = {"model.visual.merger": "projector", "model.visual": "vision"}
     tower_layers_path = "model.visual.blocks"
-    text_tokens = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
+    media_tokens = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>")
     shows_grid = takes_video = box_tokens = True
     video_processor_class: ClassVar[Any] = Qwen2VLVideoProcessor
 

@@ -34,7 +34,8 @@ TEXT_TOKENS = (
     *(f"<|extra_{number}|>" for number in range(205)),
     *("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"),
 )
-SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *TEXT_TOKENS, "<img>", "</img>", "<imgpad>")
+MEDIA_TOKENS = ("<img>", "</img>", "<imgpad>")
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *TEXT_TOKENS, *MEDIA_TOKENS)
 CHAT_TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
@@ -51,7 +52,7 @@ class QwenVL(BaseFamily):
     part_paths = {"resampler": "projector", "visual": "vision"}
     decoder_path = "model"
     tower_layers_path = "visual.resblocks"
-    text_tokens = TEXT_TOKENS
+    media_tokens = MEDIA_TOKENS
     stock = False
     model_class = QwenVLForConditionalGeneration
 
@@ -76,6 +77,9 @@ class QwenVL(BaseFamily):
         super().__init__(source, model_config, processor, config, report)
         self.slot_ids = frozenset({tower["image_start_id"] + 2})
         self.media_ids = frozenset(range(tower["image_start_id"], tower["image_start_id"] + 3))
+
+    def _token_settings(self, config: RunConfig) -> list[dict[str, Any]]:
+        return [{"pad_token": "<|endoftext|>"}]  # only its code says so
 
     def _choose_side(self, own: int, config: RunConfig, report: Reporter) -> int:
         side = config.media.image_size or own

@@ -59,7 +59,9 @@ def _system(own: Framing, trained: Framing, takes_system: bool) -> dict[str, Any
 
 
 def _thinking(framing: Framing, thinking: Thinking) -> dict[str, Any]:
-    answer = framing.frames["assistant"]
+    answer, marks = framing.frames["assistant"], thinking.marks
+    # The template finds answers by their header. Mistral has none, so there the question's end stands for it.
+    anchor = "" if framing.generation_prompt else framing.frames["user"].footer
     return {
         "active": thinking.active,
         # A prompt that thinks ends before the start mark, which the model learned to write as part of its answer.
@@ -67,9 +69,12 @@ def _thinking(framing: Framing, thinking: Thinking) -> dict[str, Any]:
         "keeps_thoughts": thinking.enabled is not False or not thinking.active,
         "keeps_history": thinking.keeps_history,
         "strips": framing.strips != "nothing",
-        "start": thinking.marks.start,
-        "end": thinking.marks.end,
-        "before_answer": framing.generation_prompt,
-        "header": answer.header,
+        "start": marks.start,
+        "end": marks.end,
+        "empty": marks.empty,
+        "empty_in_history": marks.empty_in_history and thinking.active,
+        "strips_thoughts": marks.strips,
+        "before_answer": anchor + framing.generation_prompt,
+        "header": anchor + answer.header,
         "footer": answer.footer,
     }

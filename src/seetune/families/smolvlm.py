@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import Idefics3ImageProcessor
 from transformers.image_utils import SizeDict
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddings
+from transformers.video_utils import VideoMetadata
 
 from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.conversation import Visual
@@ -34,6 +35,7 @@ class SmolVLM(BaseFamily):
     part_paths = {"model.connector": "projector", "model.vision_model": "vision"}
     decoder_path = "model.text_model"
     tower_layers_path = "model.vision_model.encoder.layers"
+    media_tokens = ("<image>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>")
 
     @classmethod
     def _processor_for(cls, model_config: Any) -> Any:
@@ -43,6 +45,7 @@ class SmolVLM(BaseFamily):
 
     def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
         self._images = processor.image_processor
+        self.takes_video = hasattr(processor, "video_processor")  # SmolVLM2 does
         self._patch: int = model_config.vision_config.patch_size
         self._token_side: int = self._patch * model_config.scale_factor
         self._limit_size(config.media, model_config.vision_config.image_size)
@@ -51,10 +54,9 @@ class SmolVLM(BaseFamily):
         idle = "image_min_pixels", "video_min_pixels", "video_max_pixels"
         self._note_idle(config, report, idle, "scales every image and frame to whole tiles")
         super().__init__(source, model_config, processor, config, report)
-        sides = range(1, MAX_TILES_PER_SIDE + 1)
-        markers = ["<fake_token_around_image>", "<global-img>", *(f"<row_{r}_col_{c}>" for r in sides for c in sides)]
+        self._sampling = {"fps": config.media.video_fps, "num_frames": config.media.video_maxlen}
         self.slot_ids = frozenset({model_config.image_token_id})
-        self.media_ids = self.slot_ids | self._ids_of(markers)
+        self.media_ids = self.slot_ids | self._ids_of(self._media_marks)
         self._tiling = lru_cache(maxsize=4096)(self._tile_counts)
 
     def _limit_size(self, media: MediaSettings, native_tile: int) -> None:
@@ -89,7 +91,17 @@ class SmolVLM(BaseFamily):
         size = max(columns, 1) * self._tile, max(rows, 1) * self._tile
         tokens = tiles * self.processor.image_seq_len
         media = Media(source, (source.width, source.height), size, (tiles, patches, patches), tokens)
+        if source.kind == "video" and self.takes_video:
+            return media, self._video_markup(source)
         return media, self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0) * source.frames
+
+    def _video_markup(self, video: Visual) -> str:
+        """The clip's length, and each frame's time. They are cut to whole seconds, so 0.9999999 must first become 1."""
+        rate = video.rate or 1
+        times = [time - video.times[0] for time in video.times] or [number / rate for number in range(video.frames)]
+        milliseconds = [round(1000 * time) for time in times]
+        clip = VideoMetadata(video.frames, 1000, duration=round(video.frames / rate, 3), frames_indices=milliseconds)
+        return self.processor.replace_video_token({"video_metadata": [clip]}, 0)
 
     def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
         side = self._images.size.longest_edge
@@ -146,5 +158,14 @@ class SmolVLM(BaseFamily):
         black, whole = torch.zeros(1, 3, self._tile, self._tile), torch.ones(1, patches, patches, dtype=torch.bool)
         return embeddings(black, whole).flatten().long()
 
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+        if self.takes_video and saw_video:
+            sampling: dict[str, Any] = dict(self._sampling)
+            if published := getattr(self.processor.video_processor, "video_sampling", None):  # it wins on loading
+                sampling["video_sampling"] = published | {"fps": sampling["fps"], "max_frames": sampling["num_frames"]}
+            change_processor(folder, "video_processor", sampling)
+        return {}
+
     def serving_notes(self) -> list[str]:
-        return ["SGLang has no model of its own for SmolVLM.", f"{FRAMES_AS_IMAGES} Each was a single tile."]
+        frames = [] if self.takes_video else [f"{FRAMES_AS_IMAGES} Each was a single tile."]
+        return ["SGLang has no model of its own for SmolVLM.", *frames]

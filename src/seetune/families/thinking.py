@@ -5,15 +5,7 @@ from dataclasses import dataclass, replace
 from seetune.config.schema import THINKING_TEMPLATES, RunConfig
 from seetune.core.conversation import Content, Thought, Turn, Warn
 from seetune.core.events import Note, Reporter
-
-
-@dataclass(frozen=True)
-class Marks:
-    start: str = "<think>\n"
-    end: str = "\n</think>\n\n"
-
-    def around(self, thought: str) -> str:
-        return self.start + thought.strip() + self.end
+from seetune.families.thought_marks import Marks
 
 
 @dataclass(frozen=True)
@@ -29,10 +21,9 @@ class Thinking:
         first = content[0] if content else None
         if self.active and isinstance(first, Thought):
             return first.text, content[1:]
-        # Logs of served models lack the start mark, which was part of the prompt.
         if self.active and isinstance(first, str) and self.marks.end.strip() in first:
-            thought, _, rest = first.partition(self.marks.end.strip())
-            return thought.strip().removeprefix(self.marks.start.strip()), (rest.lstrip("\n"), *content[1:])
+            thought, rest = self.marks.apart(first)
+            return thought, (rest, *content[1:])
         return None, content
 
     def with_block(self, answer: Turn, thought: str | None, is_history: bool, warn: Warn) -> Turn:
@@ -45,27 +36,27 @@ class Thinking:
                 warn("dropped_thought", f"a thought is left out, because {why}")
             thought = None
         if bare:
-            return answer
+            return replace(answer, given=self.marks.empty) if self.marks.empty_in_history else answer
         if thought is None and not self.enabled:
-            return replace(answer, given=self.marks.around(""))
+            return replace(answer, given=self.marks.empty)
         return replace(answer, content=(self.marks.around(thought or ""), *answer.content))
 
 
-def choose_thinking(config: RunConfig, marks: Marks, thinks: str, report: Reporter) -> Thinking:
+def choose_thinking(config: RunConfig, template: str | None, marks: Marks, thinks: str, report: Reporter) -> Thinking:
     """A named template means LLaMA-Factory's rules. Without one, the checkpoint's template decides."""
     settings, template_thinks = config.model, thinks != "never"
-    named = settings.template in THINKING_TEMPLATES
-    active = named or (template_thinks and settings.template is None)
+    named = template in THINKING_TEMPLATES
+    active = named or (template_thinks and template is None)
     if named and not template_thinks:
         report(
             Note(
-                f"template: {settings.template} puts an empty thinking block before every answer that has none, and "
+                f"template: {template} puts an empty thinking block before every answer that has none, and "
                 "this model's own template does not. Unless it is a Thinking model, remove the key.",
                 warning=True,
             )
         )
     elif template_thinks and not active:
-        report(Note(f"template: {settings.template} writes no thinking block, though this model's own does.", True))
+        report(Note(f"template: {template} writes no thinking block, though this model's own does.", True))
     if not active and (idle := settings.changed("enable_thinking", "preserve_thinking")):
         report(Note(f"{', '.join(idle)}: no effect, because the template has no thinking block."))
     keeps_history = settings.preserve_thinking or (not config.data.mask_history if named else thinks == "always")

@@ -39,7 +39,9 @@ def written_by(processor: Any, prompt: dict[str, Any]) -> list[int]:
     if "video" in prompt:
         width, height, frames, rate = prompt["video"]
         media["videos"] = [np.zeros((frames, height, width, 3), dtype=np.uint8)]
-        media["video_metadata"] = [VideoMetadata(frames, rate, frames_indices=list(range(frames)))]
+        media["video_metadata"] = [
+            VideoMetadata(frames, rate, duration=frames / rate, frames_indices=list(range(frames)))
+        ]
     has_start = text.startswith(processor.tokenizer.bos_token or "\0")
     return list(processor(text=[text], **media, add_special_tokens=not has_start)["input_ids"][0])
 

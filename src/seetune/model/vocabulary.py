@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from seetune.config.schema import RunConfig
-from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.findings import counted
 from seetune.core.protocols import Family
@@ -19,12 +18,10 @@ NOISE = 0.1
 def grow_config(model_config: Any, family: Family, config: RunConfig, report: Reporter) -> bool:
     """Returns whether there are rows that have never been trained."""
     text, settings = model_config.get_text_config(), config.model
-    tokens, rows = len(family.tokenizer or ()), text.vocab_size
+    rows = text.vocab_size
+    # Unless the run asks for it, a token that the model lacks stays without a row, and rows that use it are refused.
+    tokens = len(family.tokenizer or ()) if family.new_token_ids or settings.resize_vocab else rows
     if tokens > rows:
-        if not (family.new_token_ids or settings.resize_vocab):
-            raise ConfigError(
-                f"The tokenizer has {tokens:,} tokens, but the model only {rows:,}. Set resize_vocab: true."
-            )
         text.vocab_size = -(-tokens // ROW_MULTIPLE) * ROW_MULTIPLE
         if "vocab_size" in vars(model_config):
             model_config.vocab_size = text.vocab_size
@@ -36,7 +33,7 @@ def grow_config(model_config: Any, family: Family, config: RunConfig, report: Re
     elif idle := settings.changed("add_tokens", "add_special_tokens", "resize_vocab"):
         report(Note(f"{', '.join(idle)}: nothing to add, because the model has a row for each of those tokens."))
     if settings.add_special_tokens:
-        report(Note("Decoding usually skips special tokens. Use add_tokens for those that answers should show."))
+        report(Note("Other programs usually skip special tokens. Use add_tokens for those that they should show."))
     return bool(new)
 
 

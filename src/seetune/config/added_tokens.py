@@ -1,0 +1,29 @@
+"""The tokens that an adapter's run added. The base's tokenizer lacks them, so a run that goes on adds them again."""
+
+from pathlib import Path
+
+from seetune.config.model_record import read_record
+from seetune.config.schema import RunConfig
+from seetune.core.errors import ConfigError
+
+_KEYS = ("add_tokens", "add_special_tokens")
+
+
+def with_earlier_tokens(config: RunConfig) -> RunConfig:
+    """They come first, since the adapter's embedding has their rows in that order."""
+    settings = config.model
+    if not (config.output.do_train and settings.adapter_name_or_path):
+        return config
+    folder = Path(settings.adapter_name_or_path[-1], settings.adapter_folder or "").expanduser()
+    record = read_record(folder) if folder.is_dir() else None
+    plain, special = (tuple(record.settings.get(key) or ()) if record else () for key in _KEYS)
+    earlier = {*plain, *special}
+    if not earlier:
+        return config
+    new_plain, new_special = (tuple(one for one in getattr(settings, key) if one not in earlier) for key in _KEYS)
+    if special and new_plain:
+        raise ConfigError(
+            f"add_tokens: {new_plain[0]} would take the row of {special[0]}, which {folder} has added. List it under "
+            "add_special_tokens, or export that adapter and train the export."
+        )
+    return config.with_changes(add_tokens=plain + new_plain, add_special_tokens=special + new_special)
