@@ -118,7 +118,9 @@ def test_every_command_parses(words, monkeypatch):
 
 
 def assert_sound(settings):
-    resolve({"model_name_or_path": "model"} | settings, for_real=False, find_data=False)
+    """ms-swift's flags read their model's config, so a folder stands in for it."""
+    named = settings | {"model": "."} if "model" in settings else {"model_name_or_path": "model"} | settings
+    resolve(named, for_real=False, find_data=False)
 
 
 def test_every_config_resolves_and_fits_the_editors_schema(monkeypatch):

@@ -34,7 +34,7 @@ TUNING = (
     *("fp16.*", "bf16.*", "aio.*", "steps_per_print", "wall_clock_breakdown", "dump_state", "memory_breakdown"),
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "prescale_gradients"),
     *("flops_profiler.*", "comms_logger.*", "tensorboard.*", "wandb.*", "csv_monitor.*", "activation_checkpointing.*"),
-    *("optimizer.params.torch_adam", "optimizer.params.adam_w_mode"),
+    *("optimizer.params.torch_adam", "optimizer.params.adam_w_mode", "monitor_config.*"),
     *(
         f"zero_optimization.{key}"
         for key in (
@@ -67,7 +67,7 @@ def read_deepspeed(source: Any) -> DeepSpeedFile:
     tuning, refused = [], []
     leaves = dict(_leaves(_parse(source)))
     for place, value in leaves.items():
-        if str(value).strip().lower() == "auto" or place.startswith("scheduler."):
+        if str(value).strip().lower() == "auto" or place.startswith(("scheduler.", "_")):  # `_` starts a comment
             continue
         if place in MEANS:
             file.implied.append((place, MEANS[place], value))

@@ -6,8 +6,8 @@ from typing import Any
 
 from seetune.core.errors import ConfigError
 
-LEAST_SIGNS = 2
-"""One key alone may be a slip in a file of ours."""
+ENOUGH_ALONE = ("dataset_name", "peft_config")
+"""Any other single key may be a slip in a file of ours."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ TOOLS = (
         },
     ),
     Tool(
-        "ms-swift's Megatron trainer",
+        "a Megatron trainer",
         """micro_batch_size global_batch_size tensor_model_parallel_size pipeline_model_parallel_size
         expert_model_parallel_size recompute_granularity lr_warmup_fraction no_save_optim mcore_model""",
         {},
-        "The flags of `swift sft` are read.",
+        "It reads those of `swift sft`, and of `llamafactory-cli train` without Megatron.",
     ),
     Tool(
         "ms-swift 2",
@@ -100,8 +100,8 @@ def refuse_other_tools(settings: Mapping[str, Any]) -> None:
         return [key for key in settings if key in own]
 
     tool = max(TOOLS, key=lambda tool: len(signs(tool)))
-    # TRL's scripts can do with transformers' keys and this one.
-    if len(signs(tool)) < LEAST_SIGNS and not (signs(tool) == ["dataset_name"] and "dataset" not in settings):
+    alone = "dataset" not in settings and any(key in ENOUGH_ALONE for key in signs(tool))
+    if len(signs(tool)) < 2 and not alone:
         return
     renames = "".join(f"\n  {key} is {own}" for key, own in tool.ours.items() if key in settings)
     raise ConfigError(

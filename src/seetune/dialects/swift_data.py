@@ -117,10 +117,9 @@ def _take_length(reading: Reading) -> None:
     if limit is None:
         reading.note_idle({"truncation_strategy": "without --max_length nothing is cut"})
         return
-    # With only the last answer learned, `trim` drops the oldest turns.
-    strategies = {"delete": "skip", "right": "trim"} | (
-        {"left": "trim"} if reading.settings.get("mask_history") else {}
-    )
+    strategies = {"delete": "skip", "right": "trim"}
+    if reading.settings.get("mask_history"):  # `trim` then drops the oldest turns
+        strategies["left"] = "trim"
     if (strategy := reading.word("truncation_strategy", "delete")) in strategies:
         reading.default(on_overlong=strategies[strategy])
     else:

@@ -53,7 +53,8 @@ _NOTED = {
         experts_impl vit_gradient_checkpointing use_logits_to_keep device_map max_memory tuner_backend use_swift_lora
         sequence_parallel_size deepspeed_autotp_size zero_hpz_partition_size ds3_gather_for_generation
         is_binary_loss_scale enable_npu_model_patch""",
-    "rows are always packed, and never see each other": "padding_free padding_side packing_num_proc packing_strategy",
+    "rows are always packed, and never see each other": """
+        padding_free padding_side packing_num_proc packing_strategy packing_cache group_by_length""",
     "rows are read from an index on disk, which is renewed whenever the data or its settings change": """
         load_from_cache_file lazy_tokenize shuffle_buffer_size download_mode val_dataset_shuffle""",
     "it is for ms-swift's self-cognition set": "model_name model_author",
@@ -65,7 +66,7 @@ _NOTED = {
     "the result lies in the output folder itself, as safetensors": """
         create_checkpoint_symlink safe_serialization max_shard_size use_flash_ckpt""",
     "predict_with_generate and compute_accuracy choose the metrics, and eval_on_each_dataset splits them": """
-        acc_strategy eval_metric enable_channel_loss""",
+        acc_strategy eval_metric metric enable_channel_loss channels""",
     "an unknown flag is always an error": "ignore_args_error",
     "nobody is notified": """
         swanlab_notification_method swanlab_webhook_url swanlab_secret swanlab_sender_email swanlab_receiver_email
