@@ -1,4 +1,6 @@
-"""Structured boxes are converted after the final resize. Boxes in text are left alone."""
+"""Structured boxes are converted after the final resize."""
+
+import json
 
 import pytest
 from harness import learned, problems_of
@@ -57,18 +59,45 @@ def test_wrong_structured_boxes_are_errors(job):
     assert [kind for _, _, kind in problems_of(job(rows=rows))] == ["invalid_box"] * 4 + ["placeholder_count"]
 
 
-@pytest.mark.parametrize(("family", "doubted"), [("qwen2_5_vl", [1, 2, 3]), ("qwen2_vl", [1, 2])])
-def test_boxes_in_text_stay_and_get_a_warning_if_they_cannot_be_right(job, family, doubted):
-    answers = [f'{{"bbox_2d": {LOWER_RIGHT}}}', "[0.5, 0.5, 1.0, 1.0]", "(500,500),(999,999)", "[10, 10, 300, 300]"]
-    settings = job(
-        family, [chat("<image>", answer, images=["photo.jpg"]) for answer in answers], image_max_pixels=262144
-    )
-    assert problems_of(settings) == [(row, "warning", "doubtful_box") for row in doubted]
-    assert [learned(row) for row in seetune.show(settings)] == [[f"{answer}<|im_end|>\n"] for answer in answers]
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (chat("<image>", "<bbox>", images=["photo.jpg"]), "no objects"),
+        (chat("Find <ref-object>.", "A"), "no objects"),
+        (boxed([0.1, 0.2, 0.5, 0.9]), "norm1"),
+        (boxed([0, 0, 1, 1]), "norm1"),
+        (boxed([0.1, 0.2], bbox_type="real"), "norm1"),
+        (boxed([504, 337, 504, 337]), "no area"),
+        (boxed([-0.4, 0, 0.5, 0.5], bbox_type="norm1"), "within its upright"),
+        (boxed([-40, 0, 50, 50]), "within its upright"),
+    ],
+)
+def test_what_would_be_learned_wrongly_is_refused(job, row, words):
+    (problem,) = [problem for problem in seetune.check(job(rows=[row])).problems if problem.row]
+    assert (problem.severity, words in problem.message) == ("error", True)
+
+
+def test_a_closed_or_escaped_tag_is_text(shown):
+    rows = shown(chat("Answer in <bbox> tags.", "<bbox>1,2,3,4</bbox>"), chat("Q", "Write \\<bbox>."))
+    assert [learned(row) for row in rows] == [["<bbox>1,2,3,4</bbox><|im_end|>\n"], ["Write <bbox>.<|im_end|>\n"]]
+
+
+def test_thousandths_and_corners_just_outside(shown):
+    rows = boxed([-0.4, -3, 1922, 540]), boxed([0, 0, 1000, 500], bbox_type="norm1000")
+    assert [learned(row) for row in shown(*rows, image_max_pixels=262144)] == [["cat[0, 0, 672, 182]<|im_end|>\n"]] * 2
+
+
+def test_a_name_is_escaped_in_json_and_nowhere_else(shown):
+    name, answer = '3" nail \\ 钉', '[{"bbox_2d": <bbox>, "label": "a <ref-object>"}, {"label": "<ref-object>"}]'
+    objects = {"ref": [name] * 3, "bbox": [LOWER_RIGHT]}
+    (row,) = shown(chat('<image>Find: "<ref-object>"', answer, images=["photo.jpg"], objects=objects))
+    assert [item["label"] for item in json.loads(learned(row)[0].partition("<|im_end|>")[0])] == [f"a {name}", name]
+    assert f'Find: "{name}"' in row.text
 
 
 def test_pictures_show_boxes_where_the_model_reads_them(job, tmp_path):
-    rows = [boxed(LOWER_RIGHT), chat("<image>", "[336, 182, 672, 364]", images=["photo.jpg"])]
-    for row in seetune.show(job(rows=rows, image_max_pixels=262144), pictures=tmp_path / "seen"):
-        picture = Image.open(row.pictures[0])
-        assert [picture.getpixel((x, 300)) for x in (330, 336, 345)] == [(255, 255, 255), (255, 0, 0), (255, 255, 255)]
+    for frame, box in (("model", [336, 182, 672, 364]), ("pixels", LOWER_RIGHT)):
+        rows = [boxed(LOWER_RIGHT), chat("<image>", str(box), images=["photo.jpg"])]
+        for row in seetune.show(job(rows=rows, image_max_pixels=262144, box_frame=frame), pictures=tmp_path / "seen"):
+            seen = [Image.open(row.pictures[0]).getpixel((x, 300)) for x in (330, 336, 345)]
+            assert seen == [(255, 255, 255), (255, 0, 0), (255, 255, 255)]

@@ -110,6 +110,22 @@ def test_options_without_effect_are_named(job, tmp_path):
     assert [(problem.kind, problem.message.split()[0]) for problem in problems] == [("unused_setting", n) for n in rows]
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen_vl", {"resized_height": 280, "resized_width": 280}),
+        ("qwen_vl", {"max_pixels": 100}),
+        ("kimi_vl", {"min_pixels": 500_000}),
+        ("smolvlm", {"min_pixels": 500_000}),
+    ],
+)
+def test_a_size_that_the_model_cannot_take_is_named(job, tmp_path, family, options):
+    rows = [part_row("image", str(toys.noise(tmp_path / "a.png", 112, 112)), **options)]
+    (problem,) = seetune.check(job(family, rows)).problems
+    assert (problem.kind, next(iter(options)) in problem.message) == ("unused_setting", True)
+    assert problems_of(job(rows=rows)) == []
+
+
 def test_a_folder_is_its_frames_in_natural_order_and_is_watched(job, fed, tmp_path):
     def add(number):
         Image.new("L", (56, 56), 10 * number).save(tmp_path / "frames" / f"frame{number}.PNG")

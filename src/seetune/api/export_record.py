@@ -18,7 +18,7 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
     made_from = source if source.adapters or run.record is None else run.record.source
     settings = config.model.model_dump(mode="json", include={"template", *PROMPT_KEYS})
     settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
-    settings["mask_history"] = config.data.mask_history
+    settings |= config.data.model_dump(include={"mask_history", "box_frame"})
     settings |= config.generation.model_dump(mode="json", exclude_defaults=True, exclude={"infer_dtype"})
     if made_from and run.base:
         if made_from.commit:

@@ -64,6 +64,9 @@ class Family(Protocol):
     def box_scale(self, media: Media) -> tuple[float, float]:
         """The coordinates that this family writes for the lower right corner of the image."""
 
+    def write_box(self, corners: list[float]) -> str:
+        """A box or a point in those coordinates, as the model writes it."""
+
     def arrange(self, conversation: Conversation, warn: Warn) -> Conversation:
         """The row as the chat template would have it: system prompt, tools, thoughts and spacing."""
 

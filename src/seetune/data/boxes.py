@@ -1,14 +1,17 @@
-"""Where a row's boxes fall on the images that the model sees. Boxes in plain text are read, never rewritten."""
+"""Where a row's boxes fall on the images that the model sees."""
 
 import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from seetune.core.conversation import Box, Conversation, Warn
+from seetune.core.conversation import Box, Conversation, Visual, Warn
+from seetune.core.errors import BadRow
 from seetune.core.protocols import Family
 from seetune.core.sample import Media
 
+OVERSHOOT = 1.01
+"""Labelling tools often end a box a pixel or two past the edge. That much is clipped."""
 _NUMBER = r"\s*(\d{1,9}(?:\.\d+)?)\s*"
 _WRITTEN = re.compile(
     rf"\({_NUMBER},{_NUMBER}\),\s*\({_NUMBER},{_NUMBER}\)|\[{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}\]"
@@ -28,6 +31,29 @@ def boxes_in(text: str) -> list[WrittenBox]:
     return [box for box in found if box.corners[0] < box.corners[2] and box.corners[1] < box.corners[3]]
 
 
+def as_fractions(values: list[float], size: tuple[float, float], to_check: str) -> tuple[float, ...]:
+    """A box, a point or a polygon's points, as x and y in turn, on a picture whose far corner is `size`."""
+    sides = [size[number % 2] for number in range(len(values))]
+    slacks = [max(side * (OVERSHOOT - 1), side > 1) for side in sides]
+    corners = [min(max(0.0, value / side), 1.0) for value, side in zip(values, sides, strict=True)]
+    inside = all(-slack <= value <= side + slack for value, side, slack in zip(values, sides, slacks, strict=True))
+    shown = f"the box [{', '.join(f'{value:g}' for value in values[:8])}]"
+    if not inside or len(values) % 2 or (len(values) == 4 and (values[0] > values[2] or values[1] > values[3])):
+        raise BadRow(
+            "invalid_box",
+            f"{shown} is not x1, y1, x2, y2 within its upright picture of {size[0]} x {size[1]}; check its order and "
+            f"{to_check}",
+        )
+    if len(values) == 4 and (corners[0] == corners[2] or corners[1] == corners[3]):
+        raise BadRow("invalid_box", f"{shown} has no area; remove it, or give two numbers for a point")
+    return tuple(corners)
+
+
+def refuse_pixels_of_pdf(visual: Visual, fix: str) -> None:
+    if any(visual.rendered):
+        raise BadRow("invalid_box", f"a box is in pixels, which a page of a PDF does not have; {fix}")
+
+
 def with_boxes(conversation: Conversation, media: list[Media], family: Family, warn: Warn) -> tuple[Media, ...]:
     images = [item for item in media if item.source.kind == "image"]
     if not images:
@@ -41,7 +67,7 @@ def with_boxes(conversation: Conversation, media: list[Media], family: Family, w
             warn(
                 "doubtful_box",
                 f"the box {text} cannot be right for {family.name}, whose coordinates on this image run from 0 to "
-                f"{scales[0][0]} and {scales[0][1]}; it is left as written, so convert it or move it to objects",
+                f"{scales[0][0]} and {scales[0][1]}; it is left as written, so name its frame with box_frame",
             )
             break
 
@@ -51,7 +77,9 @@ def with_boxes(conversation: Conversation, media: list[Media], family: Family, w
             by_image[id(box.image)].append(box)
 
     def boxes_on(item: Media) -> tuple[tuple[float, ...], ...]:
-        boxes = [item.place(box) for box in by_image[id(item.source)]]
+        placed = [item.place(box) for box in by_image[id(item.source)]]
+        boxes = [box for box in placed if len(box) <= 4]
+        boxes += [polygon[n : n + 2] for polygon in placed if len(polygon) > 4 for n in range(0, len(polygon), 2)]
         if len(images) == 1 and item is images[0]:  # with more, the text does not say which image is meant
             boxes += [tuple(v / scales[0][n % 2] for n, v in enumerate(corners)) for _, corners in written]
         return tuple(boxes)

@@ -13,6 +13,7 @@ from seetune.core.findings import counted
 from seetune.core.protocols import Family
 from seetune.core.sample import Exchange, Passage, Sample
 from seetune.data.boxes import with_boxes
+from seetune.data.sizes import name_unmet_sizes
 
 SHRINK_FACTOR = 0.85
 SHRINK_ATTEMPTS = 60
@@ -46,6 +47,7 @@ def encode(
 ) -> Sample:
     """The prompt is cut or shrunk as if the last answer were `spare` tokens longer."""
     opening, exchanges = rendering
+    name_unmet_sizes(opening, exchanges, family.name, warn)
     full_length, limit = length_of(opening, exchanges) + spare, limit_of(family, data)
     if full_length > limit:
         name = "cutoff_len" if data.cutoff_len else "the model's context"

@@ -30,6 +30,7 @@ from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.core.protocols import Family
 from seetune.data.addresses import without_secrets_in
+from seetune.data.box_frames import with_text_boxes
 from seetune.data.content import content_of
 from seetune.data.conversations import placeholder_tags, to_conversations
 from seetune.data.encoding import (
@@ -187,6 +188,7 @@ class _Encoder:
             sides = [family.arrange(conversation, warn) for conversation in read]
             if accepted:
                 sides[0] = replace(sides[0], accepted=accepted)
+            sides = [with_text_boxes(side, family, data, warn) for side in sides]
             renderings = list(map(family.render, sides))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)
             entry.findings = list(warnings)

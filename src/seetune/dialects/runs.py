@@ -21,7 +21,7 @@ from seetune.dialects.dataset_info import names_files
 from seetune.dialects.llamafactory import resolve
 
 _PRECISION_KEYS = ("bf16", "fp16", "pure_bf16")
-DATA_KEYS = {*SECTIONS["data"].model_fields} - {"cutoff_len", "mask_history", "packing"}
+DATA_KEYS = {*SECTIONS["data"].model_fields} - {"cutoff_len", "mask_history", "box_frame", "packing"}
 KEPT_KEYS = {
     *(key for key, section in SECTION_OF.items() if section in ("model", "media", "data", "generation", "export")),
     *(*_PRECISION_KEYS, "tf32", "flash_attn", "per_device_eval_batch_size", "use_cpu", "stall_timeout"),
@@ -31,7 +31,7 @@ KEPT_KEYS = {
 _AS_TRAINED = {
     *SECTIONS["media"].model_fields.keys() - {"media_timeout", "allow_media_hosts"},
     *("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_tokens", "add_special_tokens"),
-    "resize_vocab",
+    *("resize_vocab", "box_frame"),
 }
 _NOT_FROM_A_FOLDER = {
     "custom_metric": "Code that a folder names is not run.",

@@ -12,6 +12,7 @@ from seetune.core.events import Note, Reporter
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Family
 from seetune.core.sample import Identity, Sample
+from seetune.data.box_frames import question_with_boxes
 from seetune.data.collation import decode
 from seetune.data.conversations import to_conversations
 from seetune.data.encoding import context_of, encode
@@ -56,6 +57,7 @@ class Dialogue:
         """A question that fails leaves the conversation as it was."""
         family, shown = self._family, ""
         try:
+            question = question_with_boxes(self._turns, question, family, self._config.data)
             prompt = next_prompt([*self._turns, question], family)
             self._refuse_if_too_long(prompt)
             for media in prompt.media:

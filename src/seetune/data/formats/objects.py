@@ -1,51 +1,86 @@
 """ms-swift's structured boxes: `objects` fills `<ref-object>` and `<bbox>` in the text, each in order."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from seetune.core.conversation import Box, Content, Label, Turn, Visual
+from seetune.core.conversation import Box, Content, Label, Thought, Turn, Visual
 from seetune.core.errors import BadRow
 from seetune.core.findings import counted
-from seetune.data.formats.message import as_list, as_number, as_text, folded
+from seetune.data.boxes import OVERSHOOT, as_fractions, refuse_pixels_of_pdf
+from seetune.data.formats.message import LARGEST_NUMBER, as_list, as_number, as_text, first_of, folded
 
-_TAGS = re.compile("(<ref-object>|<bbox>)")
-OVERSHOOT = 1.01
-"""Labelling tools often end a box a pixel or two past the edge. That much is clipped."""
+TAGS = ("<ref-object>", "<bbox>")
+_PLACEHOLDER = re.compile(r"(?<!\\)(?:<ref-object>(?![^<]*</ref-object>)|<bbox>(?![^<]*</bbox>))")
+_ESCAPE = re.compile(r"\\(?=<ref-object>|<bbox>)")
+_JSON_STRING = re.compile(r'(?<=[{\[,:])\s*"(?:[^"\\]|\\.)*"')
+_UNITS = {"real": None, "norm1": (1, 1), "norm1000": (1000, 1000)}
 
 
 def place_objects(turns: list[Turn], objects: Any) -> list[Turn]:
-    texts = [item for turn in turns for item in turn.content if isinstance(item, str)]
-    tags = [tag for text in texts for tag in _TAGS.findall(text)]
-    if objects is None or not tags:  # detection sets use the field name for columns that no text refers to
+    """A tag after a backslash is text, and so is one that the row closes, as in `<bbox>1,2,3,4</bbox>`."""
+    content = [item for turn in turns for item in turn.content]
+    whole = "\0".join(map(_text_of, content))
+    if TAGS[0] not in whole and TAGS[1] not in whole:  # detection sets have `objects` to which no text refers
         return turns
-    fields = folded(objects, "objects")
-    images = [item for turn in turns for item in turn.content if isinstance(item, Visual) and item.kind == "image"]
-    fillings: dict[str, list[Any]] = {
-        "<ref-object>": [Label(as_text(name)) for name in as_list(fields.get("ref"), "objects.ref")],
-        "<bbox>": list(_boxes(fields, images)),
-    }
-    for tag, items in fillings.items():
-        if tags.count(tag) != len(items):
-            found = counted(tags.count(tag), f"{tag} tag")
-            raise BadRow("placeholder_count", f"the row has {found} but objects has {len(items)}; give one for each")
+    fillings: dict[str, list[Any]] = {}
+    if objects is not None and _PLACEHOLDER.search(whole):
+        take = partial(first_of, folded(objects, "objects"))
+        images = [item for item in content if isinstance(item, Visual) and item.kind == "image"]
+        fillings["<ref-object>"] = [as_text(name) for name in as_list(take("ref"), "objects.ref")]
+        fillings["<bbox>"] = list(_boxes(take, images))
+    tags = [tag for item in content if isinstance(item, str) for tag in _PLACEHOLDER.findall(item)]
+    for tag in TAGS:
+        if not fillings and tag in _PLACEHOLDER.findall(whole) and f"</{tag[1:]}" not in whole:
+            fix = f"add that field, or write \\{tag} for the text itself"
+            raise BadRow("placeholder_count", f"the row has {tag} but no objects to fill it; {fix}")
+        if fillings and tags.count(tag) != len(fillings[tag]):
+            found = f"{counted(tags.count(tag), f'{tag} tag')} but objects has {len(fillings[tag])}"
+            raise BadRow("placeholder_count", f"the row has {found}; give one for each")
+    if fillings and len(_PLACEHOLDER.findall(whole)) > len(tags):
+        raise BadRow("placeholder_count", "objects fills no tag in a separate thought or call; move it into the text")
 
     remaining = {tag: iter(items) for tag, items in fillings.items()}
 
     def filled(item: Content) -> list[Content]:
-        pieces = _TAGS.split(item) if isinstance(item, str) else [item]
-        return [next(remaining[str(piece)]) if number % 2 else piece for number, piece in enumerate(pieces)]
+        return list(_filled(item, remaining)) if isinstance(item, str) else [item]
 
     return [replace(turn, content=tuple(piece for item in turn.content for piece in filled(item))) for turn in turns]
 
 
-def _boxes(fields: dict[str, Any], images: list[Visual]) -> Iterator[Box]:
-    unit = str(fields.get("bbox_type", "real")).lower()
-    if unit not in ("real", "norm1"):
-        raise BadRow("invalid_box", f"objects.bbox_type is {unit!r:.40}; use real for pixels or norm1 for fractions")
-    boxes = as_list(fields.get("bbox"), "objects.bbox")
-    owners = as_list(fields.get("image_id"), "objects.image_id") or [0] * len(boxes)
+def _text_of(item: Content) -> str:
+    return item if isinstance(item, str) else item.text if isinstance(item, Thought) else getattr(item, "arguments", "")
+
+
+def _filled(text: str, remaining: dict[str, Iterator[Any]]) -> Iterator[Content]:
+    opening = re.search(r"[{\[]", text)
+    strings = [found.span() for found in _JSON_STRING.finditer(text, opening.start())][::-1] if opening else []
+    start = 0
+    for tag in _PLACEHOLDER.finditer(text) if remaining else ():
+        yield _ESCAPE.sub("", text[start : tag.start()])
+        filling, start = next(remaining[tag[0]]), tag.end()
+        while strings and strings[-1][1] < start:
+            strings.pop()
+        if isinstance(filling, Box):
+            yield filling
+        elif strings and strings[-1][0] < start:
+            yield Label(json.dumps(filling, ensure_ascii=False)[1:-1])
+        else:
+            yield Label(filling)
+    yield _ESCAPE.sub("", text[start:])
+
+
+def _boxes(take: Callable[..., Any], images: list[Visual]) -> Iterator[Box]:
+    named = take("bbox_type")
+    unit = str(named or "real").lower()
+    if unit not in _UNITS:
+        known = "real for pixels, norm1 for fractions or norm1000 for thousandths"
+        raise BadRow("invalid_box", f"objects.bbox_type is {unit!r:.40}; use {known}")
+    boxes = as_list(take("bbox"), "objects.bbox")
+    owners = as_list(take("image_id"), "objects.image_id") or [0] * len(boxes)
     if len(owners) != len(boxes):
         raise BadRow("invalid_box", f"objects has {len(boxes)} boxes but {len(owners)} image_id; give one for each")
     for box, owner in zip(boxes, owners, strict=True):
@@ -55,13 +90,11 @@ def _boxes(fields: dict[str, Any], images: list[Visual]) -> Iterator[Box]:
                 f"the box {box!r:.60} on image {owner!r:.20} needs 2 or 4 numbers, and one of the row's images, from 0",
             )
         image = images[int(owner)]
-        scale = (image.width, image.height) if unit == "real" else (1, 1)
-        values = [as_number(value, "a coordinate") for value in box]
-        corners = [value / scale[number % 2] for number, value in enumerate(values)]
-        if max(corners) > OVERSHOOT or corners[0] > corners[-2] or corners[1] > corners[-1]:
+        values = [as_number(value, "a coordinate", -LARGEST_NUMBER) for value in box]
+        if unit != "norm1" and 0 < max(values) <= OVERSHOOT and (not named or any(value % 1 for value in values)):
             raise BadRow(
-                "invalid_box",
-                f"the box {values} is not x1, y1, x2, y2 within its upright {image.width} x {image.height} image; "
-                "check its order and bbox_type",
+                "invalid_box", f'the box {values} is within one pixel; for fractions, add "bbox_type": "norm1"'
             )
-        yield Box(image, tuple(min(corner, 1.0) for corner in corners))
+        if unit == "real":
+            refuse_pixels_of_pdf(image, "give it in fractions, with the bbox_type norm1")
+        yield Box(image, as_fractions(values, _UNITS[unit] or image.file_size, "bbox_type"))

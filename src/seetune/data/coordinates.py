@@ -1,0 +1,47 @@
+"""What may be a box or a point in plain text."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_NUMBER = r"-?(?:\d{1,9}(?:\.\d+)?|\.\d+)(?:[eE]-\d{1,3})?"
+_COMMA = r"\s*[,\uff0c]\s*"
+_PAIR = rf"{_NUMBER}{_COMMA}{_NUMBER}"
+_FOUND = re.compile(
+    rf"\(\s*{_PAIR}\s*\)(?:{_COMMA}\(\s*{_PAIR}\s*\))*"
+    rf"|\(\s*{_PAIR}{_COMMA}{_PAIR}\s*\)"
+    rf"|\[\s*{_PAIR}(?:{_COMMA}{_PAIR})?\s*\]"
+    rf"|<(?:b?box|point)>\s*{_NUMBER}(?:(?:{_COMMA}|\s+){_NUMBER}){{1,3}}\s*</"
+    r"|<loc\d{4}>(?:<loc\d{4}>)*"
+)
+_NUMBERS = re.compile(f"({_NUMBER})")
+_MARK = re.compile(
+    r"""(?:(?<![a-z])(?:b?box(?:es)?|point|coordinate)(?:_2d)?\\?["']\s*:|_2d\s*[:=]|<(?:b?box|quad|point)>"""
+    r"|<\|(?:box|quad)_start\|>)[\s\[]*$",
+    re.IGNORECASE,
+)
+_NEXT_IN_LIST = re.compile(r"\s*,\s*|\s*\]\s*,\s*\[\s*")
+_MARK_LENGTH = 60
+
+
+class Coordinates(NamedTuple):
+    values: list[float]
+    start: int
+    end: int
+    around: tuple[str, ...]
+    """Its text, cut at the numbers. It is empty for PaliGemma's `<loc0123>`, which has y first, of 1024."""
+    marked: bool
+    """Whether a key such as `bbox_2d`, or a tag, says what the numbers are. Else they may be any list."""
+
+
+def coordinates_in(text: str) -> Iterator[Coordinates]:
+    """Two numbers count only if they are marked."""
+    marked, end = False, 0
+    for match in _FOUND.finditer(text):
+        start, written = match.start(), match[0]
+        follows = marked and _NEXT_IN_LIST.fullmatch(text, end, start)
+        marked = bool(written[0] == "<" or follows or _MARK.search(text, max(start - _MARK_LENGTH, 0), start))
+        end, pieces = match.end(), _NUMBERS.split(written)
+        values = list(map(float, pieces[1::2]))
+        if marked or len(values) > 2:
+            yield Coordinates(values, start, end, () if written.startswith("<loc") else tuple(pieces[::2]), marked)
