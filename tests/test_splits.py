@@ -114,3 +114,4 @@ def test_check_train_and_eval_name_the_pictures_that_evaluation_shares(job, abou
     (tmp_path / "rows.jsonl").unlink()
     assert seetune.eval(run, base=False, max_new_tokens=1).shared_pictures == ["copy.png", "b.png"]
     assert_named()
+    assert "3 held-out rows, with 2 pictures that the model was trained on" in (run / "report.html").read_text()

@@ -16,6 +16,7 @@ from seetune.api.preparation import prepare
 from seetune.config.model_record import FORMAT_1_DEFAULTS
 from seetune.core.events import ignore
 from seetune.dialects.llamafactory import resolve
+from seetune.dialects.runs import open_run
 from seetune.training import format1
 
 ROW = chat("<image>Which?", "No. 0", images=["pictures/0.png"])
@@ -72,6 +73,25 @@ def test_a_run_chats_evaluates_and_exports(stored, version):
     result = seetune.eval(run)
     assert result.tuned == pytest.approx(evaluation["metrics"]["tuned"], rel=1e-4)
     assert "Costs ${5}." in result.answers[0].prompt
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_keeps_the_defaults_of_its_time_and_takes_keys_that_change_no_row(stored, version):
+    run, then = stored(version), {"cutoff_len": 2048, "on_overlong": "trim", "split_by": "row", "box_frame": "model"}
+    assert open_run(run, {}, with_data=True).tuned.flat().items() >= then.items()
+    written = yaml.safe_load((run / "seetune_config.yaml").read_text())
+    settings = {key: value for key, value in written.items() if key not in then}
+    settings |= {"ignore_columns": "note", "encoding": "gbk", "pixel_range": "0,4095", "output_dir": "branch"}
+    for _ in range(2):  # the second start finds the first one's folder
+        branch = seetune.train(settings, resume_from_checkpoint=run / "checkpoint-2").output_dir
+    assert_same_update(saved(run / "checkpoint-2"), saved(branch), saved(run), tolerance=1e-4)
+    assert seetune.train(settings).output_dir == branch
+    assert json_of(branch, "run.json")["settings"].items() >= then.items()
+
+
+def test_a_finished_run_of_format_2_has_nothing_left_to_do(stored, capsys):
+    seetune.train(stored(2) / "seetune_config.yaml")
+    assert "nothing is left to do" in capsys.readouterr().err
 
 
 def test_format_1_notices_other_data(stored, capsys):

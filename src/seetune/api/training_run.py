@@ -347,9 +347,9 @@ class _Run:
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}
         chosen["traits"] = ranks.leader_only(lambda: traits_of(self.corpus, self.family, self.start.earlier_folders()))
         checkpoint = self.start.checkpoint
-        # Keys that are newer than the checkpoint would make this start look like another run than that.
-        known = checkpoint.identity if checkpoint else identity
-        chosen["identity"] = digest_of({key: value for key, value in identity.items() if key in known})
+        # An older release wrote the same run's identity with other keys.
+        forced = config.output.force_resume
+        chosen["identity"] = digest_of(checkpoint.identity if checkpoint and not forced else identity)
         if checkpoint and checkpoint.folder.resolve().parent != self.output.path.resolve():
             chosen["resumed_from"] = str(checkpoint.folder.resolve())
         described = records.describe_start(progress, chosen)

@@ -51,6 +51,8 @@ class Family(Protocol):
     """False for the generic family, which keeps the model's own attention and is checked at the start of each run."""
     shares_prefixes: bool
     """Whether tokens meet only in code of ours, so that rows may share the ones they begin with."""
+    context: int
+    """The most tokens that the model takes."""
     pads: bool
     """Set where a model is found not to keep packed rows apart. They are then stacked with padding."""
     stock: bool

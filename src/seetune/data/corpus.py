@@ -136,7 +136,7 @@ class Corpus:
 
     def keep_whole(self, ids: np.ndarray) -> dict[int, Problem]:
         """Undoes any cut in those rows. Returns the ones that cannot be used whole, each with the reason."""
-        numbers, lost = self.set_numbers(ids), {}
+        numbers, lost = self.set_numbers(ids), dict[int, Problem]()
         for number, one in enumerate(self._sets):
             one.index.keep_whole(ids[numbers == number] - one.start)
         self.lengths, self.patches = self.column("length"), self.column("patches")

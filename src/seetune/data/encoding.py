@@ -1,8 +1,6 @@
 """A `Conversation` to a `Sample`: what is learned, and what is cut if the row is too long."""
 
-import sys
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -26,19 +24,13 @@ class LeftOut(BadRow):
 Rendering = tuple[Passage, list[Exchange]]
 
 
-@lru_cache(maxsize=1)  # every row asks
-def context_of(family: Family) -> int:
-    """The most tokens that the model takes."""
-    return getattr(family.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-
-
 def limit_of(family: Family, data: DataSettings) -> int:
-    return data.cutoff_len or context_of(family)
+    return data.cutoff_len or family.context
 
 
 def for_evaluation(family: Family, data: DataSettings) -> DataSettings:
     """The settings under which a row is whole or left out. Only a `cutoff_len` beyond the context still counts."""
-    extended = data.cutoff_len if limit_of(family, data) > context_of(family) else None
+    extended = data.cutoff_len if limit_of(family, data) > family.context else None
     return data.model_copy(update={"cutoff_len": extended, "on_overlong": "skip"})
 
 

@@ -1,6 +1,7 @@
 """What all families have in common. The `Family` protocol says what each method is for."""
 
 import hashlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
@@ -84,6 +85,7 @@ class BaseFamily(ABC):
 
     def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
         self.source, self.config, self.processor = source, model_config, processor
+        self.context = getattr(model_config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         forget_kernel_names(model_config)
         self.model_class = self.model_class or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)]
         self.tokenizer, settings = processor.tokenizer, config.model

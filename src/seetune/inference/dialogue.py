@@ -15,7 +15,7 @@ from seetune.core.sample import Identity, Sample
 from seetune.data.box_frames import question_with_boxes
 from seetune.data.collation import decode
 from seetune.data.conversations import to_conversations
-from seetune.data.encoding import context_of, encode
+from seetune.data.encoding import encode
 from seetune.data.media_files import PromptFinder
 from seetune.inference.generation import Generator, prompt_of
 
@@ -86,7 +86,7 @@ class Dialogue:
         return reply.text
 
     def _refuse_if_too_long(self, prompt: Sample) -> None:
-        limit = max(context_of(self._family), self._config.data.cutoff_len or 0)
+        limit = max(self._family.context, self._config.data.cutoff_len or 0)
         if len(prompt) > limit:
             raise DataError(
                 f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."

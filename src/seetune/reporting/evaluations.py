@@ -55,6 +55,8 @@ def rows_described(rows: int, trained_on: int | None) -> str:
 
 def heading(evaluation: Evaluation) -> str:
     described = rows_described(len(evaluation["rows"]), evaluation.get("trained_on"))
+    if (shared := len(evaluation.get("shared_pictures", ()))) and not evaluation.get("trained_on"):
+        described += f", with {counted(shared, 'picture')} that the model was trained on"
     return (
         f"{described} ({'drawn from ' if evaluation.get('drawn') else ''}{evaluation['data']})"
         if evaluation.get("data")
