@@ -143,7 +143,8 @@ class DataSettings(Section):
     """Data"""
 
     dataset: Names = ()
-    """Names from dataset_info.json, or paths of files or folders. `name%25` draws a quarter of the rows."""
+    """Names from dataset_info.json, paths of files or folders, or patterns. `name@test` is one split or sheet, and
+    `name%25` draws a quarter of the rows."""
     eval_dataset: Names = ()
     """The same, for evaluation."""
     dataset_dir: str = "data"

@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import xxhash
 from PIL import Image, ImageOps
 
@@ -20,7 +21,9 @@ def as_file(image: Image.Image) -> str:
     except (OSError, ValueError, SyntaxError, AssertionError, AttributeError) as error:
         cause = str(error) or "its file is closed"
         raise ValueError(f"a PIL image cannot be read ({cause}); call its load() while its file is open") from None
-    if upright.mode in _STORED_AS:
+    if upright.mode == "I;16N":  # Pillow neither saves nor converts it
+        upright = Image.fromarray(np.asarray(upright))
+    elif upright.mode in _STORED_AS:
         upright = upright.convert(_STORED_AS[upright.mode])
     upright.info = {name: upright.info[name] for name in ("transparency", "icc_profile") if name in upright.info}
     palette = upright.getpalette("RGBA")

@@ -1,16 +1,16 @@
 """Where a data set's records come from: files here, or a hub through the `datasets` package."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from seetune.config.datasets import DatasetSpec, HubSource
+from seetune.config.datasets import DatasetSpec, HubSource, file_type
 from seetune.config.schema import ModelSettings
 from seetune.core.errors import DataError
-from seetune.core.events import Reporter, Working
+from seetune.core.events import Note, Reporter, Working
 from seetune.core.hubs import from_modelscope, import_extra
 from seetune.data.formats.layouts import known_fields
 from seetune.data.media_files import look_at
@@ -41,9 +41,20 @@ def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> 
         beside = str(Path(file).absolute().parent)
         own_roots = (*roots, beside) if spec.registered else (beside, *roots)
         own_roots += (str(Path(beside, "images")),)  # published sets often give a picture's name without its folder
+        if file_type(file)[0] == ".xlsx" and spec.sheet is None:
+            _name_other_sheets(file, known_fields(spec), report)
         records = partial(read_records, file, known_fields(spec), spec.encoding, spec.sheet)
         sources.append(Source((str(Path(file).resolve()),), records, own_roots))
     return sources if spec.first_rows is None else _cut(sources, spec.first_rows)
+
+
+def _name_other_sheets(file: str, known: Collection[str], report: Reporter) -> None:
+    from seetune.data.readers.workbooks import sheets_left_out  # only here, since openpyxl's import takes a while
+
+    report(Working(f"opening {file}", slow=True))
+    if left := sheets_left_out(Path(file), known):
+        text = f"{file}: the sheets {left!r:.200} are not read, since no header names their columns."
+        report(Note(f"{text} To read one, name it, as in {Path(file).name}@{left[0]}.", warning=True))
 
 
 def _cut(sources: list[Source], rows: int) -> list[Source]:

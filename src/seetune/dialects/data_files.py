@@ -92,7 +92,8 @@ def _matches(pattern: Path) -> list[Path]:
 
 def _from_pattern(pattern: Path, split: str | None) -> Found:
     matches = _matches(pattern)
-    files = [file for file in matches if _is_data(file) and (not split or _is_named(file.name, split))]
+    with_txt = ".txt" in pattern.name.lower()
+    files = [file for file in matches if _is_data(file, with_txt) and (not split or _is_named(file.name, split))]
     if not files:
         of_split = f" of the split '{split}'" if split else ""
         raise ConfigError(f"{pattern} matches no data file{of_split}, only {_listed(matches)}. {_TYPES}")
@@ -100,8 +101,11 @@ def _from_pattern(pattern: Path, split: str | None) -> Found:
     return Found(tuple(map(str, files)), notes=(Note(f"{pattern}: {_told(files, left)}"),))
 
 
-def _is_data(file: Path) -> bool:
-    """`map` leaves cache files beside a saved set, and Excel a lock file beside an open workbook."""
+def _is_data(file: Path, with_txt: bool = False) -> bool:
+    """A .txt file is far more often a README, a caption or a list of classes than a table."""
+    if file_type(file.name)[0] == ".txt" and not with_txt:
+        return False
+    # `map` leaves cache files beside a saved set, and Excel a lock file beside an open workbook.
     stray = file.name in NOT_DATA or re.fullmatch(r"(\.|~\$).*|cache-.*\.arrow", file.name)
     return bool(file_type(file.name)[0]) and not stray and not file.is_dir()
 
@@ -111,8 +115,7 @@ def _own_files(folder: Path) -> tuple[list[Path], list[Path]]:
     typed = sorted(file for file in folder.iterdir() if file_type(file.name)[0] and not file.name.startswith("."))
     files = _saved_files(folder)
     if files is None:
-        # A .txt file is far more often a README, a caption or a list of classes than a table.
-        files = [file for file in typed if _is_data(file) and file_type(file.name)[0] != ".txt"]
+        files = [file for file in typed if _is_data(file)]
         stems = {file.stem for file in files if file_type(file.name)[0] != ".xlsx"}
         files = [file for file in files if not _is_a_copy(file, stems)]
     return files, sorted({file for file in typed if file.name not in NOT_DATA} - {*files})
@@ -158,8 +161,15 @@ def _parts(folder: Path, split: str | None) -> tuple[dict[str, list[Path]], list
         elif own:
             parts[f"{one.name}/"] = own
             strays += own_strays
-    if not parts and (folder / "data").is_dir():  # as on the hub
-        return _parts(folder / "data", split)
+    if not any(map(split_of, parts)) and (folder / "data").is_dir() and folder.name != "data":  # as on the hub
+        below, strays_below = _parts(folder / "data", split)
+        if not parts or any(map(split_of, below)):
+            return parts | {f"data/{name}": own for name, own in below.items()}, [*strays, *strays_below]
+    if [file.stem for file in files] == ["metadata"] and len(parts) == 1 and len(inner) > 1:
+        raise ConfigError(
+            f"{files[0]} is one table for {_listed(inner)}. Give each of those folders its own, or name that file to "
+            "use all its rows."
+        )
     return parts, strays
 
 
@@ -190,7 +200,7 @@ def _from_folder(folder: Path, split: str | None, to_evaluate: bool) -> Found:
         )
     left = sorted({*everything, *strays} - {*taken})
     has_validation = bool(by_split["validation"]) and not split and not to_evaluate
-    unplaced = not split and not to_evaluate and bool({*by_split[""]} - {*taken})
+    unplaced = not split and bool({*by_split[""]} - {*taken})
     note = Note(f"{folder}{f'@{split}' if split else ''}: {_told(taken, left, folder)}", warning=unplaced)
     return Found(tuple(map(str, taken)), has_validation=has_validation, notes=(note,) * (len(taken) + len(left) > 1))
 

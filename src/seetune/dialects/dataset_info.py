@@ -86,7 +86,13 @@ def _find(key: Key, config: RunConfig) -> list[_Named]:
     if not names:
         return []
     registry_file = _registry_file(config)
-    registry = {} if data.dataset_dir == "ONLINE" else _read_registry(registry_file, data.encoding)
+    try:
+        registry = {} if data.dataset_dir == "ONLINE" else _read_registry(registry_file, data.encoding)
+    except Undecodable as error:
+        # The encoding is then meant for those files, and the registry only happens to lie there.
+        if not all(names_files(os.path.expanduser(name)) for name in names):  # noqa: PTH111
+            raise ConfigError(f"{error}. An entry may have an encoding of its own.") from None
+        registry = {}
     return [_named(key, written, config, registry, registry_file) for written in names]
 
 
@@ -168,8 +174,8 @@ def _read_registry(file: Path, encoding: str) -> dict[str, Any]:
         return {}
     try:
         registry = json.loads(read_text(file, encoding))
-    except Undecodable as error:
-        raise ConfigError(f"{error}.") from None
+    except Undecodable:
+        raise
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot read {file} as JSON: {error}.") from None
     if not isinstance(registry, dict):

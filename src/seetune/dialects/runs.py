@@ -230,7 +230,11 @@ def _with_overrides(
         settings["eval_dataset"] = settings.get("dataset")
     if settings.get("eval_dataset"):
         settings |= dict.fromkeys(("dataset", "val_size", "split_by", "interleave_probs"))
-    return settings, [Note(f"{', '.join(unused)}: no effect on this command.")] * bool(unused)
+    notes = [Note(f"{', '.join(unused)}: no effect on this command.")] * bool(unused)
+    if settings.get("encoding") and "encoding" not in given and given.keys() & {"dataset", "eval_dataset"}:
+        text = f"Text files are read with the run's encoding, {settings['encoding']}. For another, give that key."
+        notes.append(Note(text, warning=True))
+    return settings, notes
 
 
 def _resolved(settings: dict[str, Any], with_data: bool, started_in: Path = Path()) -> tuple[RunConfig, list[Note]]:

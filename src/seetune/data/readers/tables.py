@@ -47,13 +47,18 @@ class Header:
         return record | {self.name(i): cells[i] for i in range(len(self), len(cells)) if cells[i].strip()}
 
 
+def is_header(cells: Sequence[str], known_fields: Collection[str]) -> bool:
+    known = {cell.strip().casefold() for cell in cells}.intersection(known_fields)
+    return len(known) >= 2 or bool(known & {"messages", "conversations"})
+
+
 def find_header(candidates: Sequence[Sequence[str]], known_fields: Collection[str]) -> int:
     """Which of a table's first rows names its columns. What stands above it is a title."""
+    for number, cells in enumerate(candidates):
+        if is_header(cells, known_fields):
+            return number
     names = [{cell.strip().casefold() for cell in cells} - {""} for cells in candidates]
     known = [own.intersection(known_fields) for own in names]
-    for number, own in enumerate(known):
-        if len(own) >= 2 or own & {"messages", "conversations"}:
-            return number
     # With one known name, the rows' own errors say best what is missing.
     best = max(range(len(names)), key=lambda number: (bool(known[number]), len(names[number])))
     if not known[best]:

@@ -2,8 +2,9 @@
 
 import re
 import warnings
+import zlib
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -17,7 +18,7 @@ from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from seetune.core.errors import BadRow
 from seetune.data.readers.cell_text import cell_text
-from seetune.data.readers.tables import MAX_TITLE_LINES, Header, find_header
+from seetune.data.readers.tables import MAX_TITLE_LINES, Header, find_header, is_header
 
 MAX_UNPACKED_BYTES = 2**30
 _FORMULA, _VALUE, _CELL, _ROW, _MERGED = (f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("f", "v", "c", "row", "mergeCell"))
@@ -28,13 +29,29 @@ warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")
 
 
 def workbook_rows(path: Path, known_fields: Collection[str], sheet: str | None) -> Iterator[tuple[Any, float]]:
+    with _opened(path) as (archive, book):
+        chosen = _only_sheet_of_rows(book, known_fields, path) if sheet is None else _sheet_named(book, sheet)
+        yield from _records(chosen, _survey(archive, chosen), known_fields)
+
+
+def sheets_left_out(path: Path, known_fields: Collection[str]) -> list[str]:
+    """If no sheet is named, those that have content and are not read."""
+    with suppress(OSError, ValueError), _opened(path) as (_, book):  # reading its rows will name the fault
+        chosen = _only_sheet_of_rows(book, known_fields, path)
+        return [sheet.title for sheet in book.worksheets if sheet is not chosen and _first_rows(sheet)]
+    return []
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[ZipFile, Any]]:
     try:
         with ZipFile(path) as archive, path.open("rb") as file:
             _refuse_archive(archive)
             with closing(load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
-                chosen = _chosen_sheet(book, sheet, path)
-                yield from _records(chosen, _survey(archive, chosen), known_fields)
-    except BadZipFile as error:
+                for sheet in book.worksheets:
+                    sheet.reset_dimensions()  # some programs write a size that is too small
+                yield archive, book
+    except (BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"it is no workbook ({error}); save it again as .xlsx, without a password") from None
     except (LookupError, TypeError, AttributeError, SyntaxError, RuntimeError) as error:  # openpyxl has none of its own
         raise ValueError(f"the workbook is damaged ({error}); save it again as .xlsx or as CSV") from None
@@ -51,21 +68,29 @@ def _refuse_archive(archive: ZipFile) -> None:
         )
 
 
-def _chosen_sheet(book: Any, name: str | None, path: Path) -> Any:
+def _sheet_named(book: Any, name: str) -> Any:
     for sheet in book.worksheets:
-        sheet.reset_dimensions()  # some programs write a size that is too small
-    if name is not None:
-        named = [sheet for sheet in book.worksheets if sheet.title.strip().casefold() == name.strip().casefold()]
-        if not named:
-            raise ValueError(f"it has no sheet {name!r}, only {book.sheetnames!r:.200}")
-        return named[0]
-    filled = [sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row)]
-    if len(filled) > 1:
+        if sheet.title.strip().casefold() == name.strip().casefold():
+            return sheet
+    raise ValueError(f"it has no sheet {name!r}, only {book.sheetnames!r:.200}")
+
+
+def _only_sheet_of_rows(book: Any, known_fields: Collection[str], path: Path) -> Any:
+    """A cover or a sheet of remarks has no header."""
+    starts = {sheet: _first_rows(sheet) for sheet in book.worksheets}
+    filled = [sheet for sheet, rows in starts.items() if rows]
+    sheets = [sheet for sheet in filled if any(is_header(row, known_fields) for row in starts[sheet])] or filled
+    if len(sheets) > 1:
         raise ValueError(
-            f"it has the sheets {[sheet.title for sheet in filled]!r:.200}; name each one that you want, as in "
-            f"{path.name}@{filled[0].title}"
+            f"it has the sheets {[sheet.title for sheet in sheets]!r:.200}; name each one that you want, as in "
+            f"{path.name}@{sheets[0].title}"
         )
-    return (filled or book.worksheets)[0]
+    return (sheets or book.worksheets)[0]
+
+
+def _first_rows(sheet: Any) -> list[list[str]]:
+    rows = ([str(cell) for cell in row if cell is not None] for row in sheet.values)
+    return list(islice((row for row in rows if any(map(str.strip, row))), MAX_TITLE_LINES))
 
 
 @dataclass
