@@ -234,9 +234,7 @@ def register(folder, **entries):
 
 def test_a_media_field_that_the_entry_misses_is_used_and_flagged(job, shown, tmp_path):
     write_rows(tmp_path / "set.jsonl", [PLAIN])
-    settings = register(
-        tmp_path, mine={"file_name": "set.jsonl", "columns": {"messages": "messages", "images": "image"}}
-    )
+    settings = register(tmp_path, mine={"file_name": "set.jsonl", "columns": {"messages": "messages"}})
     assert problems_of(job(**settings)) == [(1, "warning", "unmapped_media")]
     assert shown(**settings)[0].image_grid_thw == [[1, 8, 8]]
 

@@ -14,7 +14,7 @@ from test_formats import FILES, layouts
 from toys import chat
 
 from seetune.data.corpus import Corpus
-from seetune.data.formats.layouts import FIELDS
+from seetune.data.formats.columns import FIELDS
 from seetune.data.readers import MAX_NESTING, MAX_ROW_BYTES
 from seetune.dialects.llamafactory import resolve
 from seetune.families import load_family

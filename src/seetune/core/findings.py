@@ -38,6 +38,14 @@ class Account:
     dropped: dict[str, int] = field(default_factory=dict)
     changed: dict[str, int] = field(default_factory=dict)
     """Kept rows with a warning, by its kind."""
+    with_media: int = 0
+    """Kept rows that have a picture or a video."""
+    fields: dict[str, list[str]] = field(default_factory=dict)
+    """The paths of the fields that were read, by what they were read as."""
+    ignored: dict[str, int] = field(default_factory=dict)
+    """The paths of those that were not, each with the number of rows that have it."""
+    left_out: list[str] = field(default_factory=list)
+    """The paths of those that `ignore_columns` names."""
 
     def drop(self, reason: str, count: int) -> None:
         if count:

@@ -22,6 +22,7 @@ from seetune.core.findings import Account, Problem, counted
 from seetune.core.protocols import Family
 from seetune.core.sample import Sample
 from seetune.data.encoding import for_evaluation
+from seetune.data.field_accounts import account_for_fields, report_media_free
 from seetune.data.index import Index
 from seetune.data.indexing import open_index
 from seetune.data.mixing import mix
@@ -73,6 +74,7 @@ class Corpus:
         self.lengths, self.patches = self.column("length"), self.column("patches")
         self.sound_rows = sum(len(np.unique(one.ids)) for one in self._sets)
         self.accounts = tuple(one.account for one in self._sets)
+        account_for_fields(list(zip(specs, indexes, self.accounts, strict=True)), config.data, report)
 
         training, evaluation = self._sets[: len(config.train_sets)], self._sets[len(config.train_sets) :]
         held_out = self._hold_out(training, report)
@@ -94,6 +96,7 @@ class Corpus:
         self.discard({sample_id: problem.kind for sample_id, problem in self.keep_whole(self.held_out()).items()})
         self.set_aside = self.held_out()
         """The evaluation rows, before any is left out for this machine's memory."""
+        report_media_free(self.accounts, report)
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([one.index.column(name) for one in self._sets])
@@ -286,6 +289,8 @@ class Corpus:
         kept = np.zeros(len(self.lengths), dtype=bool)
         kept[self.kept()] = True
         for one in self._sets:
+            own = slice(one.start, one.start + len(one.index))
+            one.account.with_media = int(np.count_nonzero(self.patches[own][kept[own]]))
             one.account.changed = {}
             for position, found in one.index.problems():
                 for kind in {problem.kind for problem in found if kept[one.start + position]}:

@@ -1,8 +1,10 @@
 """One data set's samples on disk, with one entry per row read. It is memory-mapped, so its size costs no RAM."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,7 @@ SCHEMA = pa.schema(
         ("media", pa.large_string()),
         ("accepted", pa.list_(pa.large_string())),
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
+        ("fields", pa.large_string()),  # the paths in the row, each with the use that was made of it
         ("findings", pa.large_string()),
         ("looked_at", pa.large_string()),
     ]
@@ -63,6 +66,7 @@ class Entry:
     """Up to the end of its first image or video."""
     shared_tokens: int = 0
     """By the two sides of a pair."""
+    fields: tuple[tuple[str, str], ...] = ()
     findings: list[tuple[Severity, str, str]] = field(default_factory=list)
     """Severity, kind and message. If the row was left out, the last one says why."""
     looked_at: dict[str, Sighting] = field(default_factory=dict)
@@ -74,6 +78,9 @@ def _computed_media(sample: Sample) -> list[Media]:
         return list(sample.media)
     chosen = {media.identity for media in sample.media}
     return [*sample.media, *(media for media in sample.rejected.media if media.identity not in chosen)]
+
+
+_dumps_once = lru_cache(maxsize=256)(json.dumps)
 
 
 def picture_id(digest: str) -> int:
@@ -118,6 +125,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "media": json.dumps([side.media for side in sides], default=vars),
                 "accepted": sample.accepted if sample else (),
                 "whole": whole.serialize().to_pybytes() if whole else None,
+                "fields": _dumps_once(entry.fields),
                 "findings": json.dumps(entry.findings) if entry.findings else None,
                 "looked_at": json.dumps(entry.looked_at) if entry.looked_at else None,
             }
@@ -168,6 +176,13 @@ class Index:
         """One position and one `picture_id` for each media file of each row."""
         lists = self._table["pictures"]
         return pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists).to_numpy()
+
+    def field_uses(self) -> Counter[tuple[str, str]]:
+        """How many rows have each path with each use."""
+        uses: Counter[tuple[str, str]] = Counter()
+        for alike in pc.value_counts(self._table["fields"]).to_pylist():
+            uses.update(dict.fromkeys(map(tuple, json.loads(alike["values"])), alike["counts"]))
+        return uses
 
     def accepted(self, position: int) -> tuple[str, ...]:
         return tuple(self._value("accepted", position))

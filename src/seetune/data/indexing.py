@@ -32,7 +32,7 @@ from seetune.core.protocols import Family
 from seetune.data.addresses import without_secrets_in
 from seetune.data.box_frames import with_text_boxes
 from seetune.data.content import content_of
-from seetune.data.conversations import placeholder_tags, to_conversations
+from seetune.data.conversations import to_conversations
 from seetune.data.encoding import (
     LeftOut,
     Rendering,
@@ -44,6 +44,8 @@ from seetune.data.encoding import (
     prefix_length,
     shared_tokens,
 )
+from seetune.data.formats.fields import Ledger
+from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
 from seetune.data.media_files import NEVER_CURRENT, MediaFinder
 from seetune.data.readers import UNREADABLE
@@ -175,13 +177,13 @@ class _Encoder:
         def warn(kind: str, message: str) -> None:
             warnings["warning", kind, message] = None
 
-        entry = Entry(file_number, row)
+        entry, ledger = Entry(file_number, row), Ledger(self.config.data.ignore_columns)
         finder = MediaFinder(self.sources[file_number].media_roots, self.config.media, warn, self.not_before)
         try:
             if isinstance(record, BadRow):
                 raise record
             family, data, pairs = self.family, self.config.data, self.config.preference.pairs
-            read = to_conversations(record, Origin(spec.name, file, row), spec, finder, warn, pairs)
+            read = to_conversations(record, Origin(spec.name, file, row), spec, finder, warn, pairs, data, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             # A family may build its conversation anew.
             entry.group, accepted = read[0].group, read[0].accepted
@@ -203,7 +205,7 @@ class _Encoder:
                 finder.looked_at |= NEVER_CURRENT
         except MemoryError:
             raise ResourceError(f"Host memory ran out at {file} row {row}. {LESS_MEMORY}") from None
-        entry.looked_at = finder.looked_at
+        entry.looked_at, entry.fields = finder.looked_at, ledger.summary()
         return entry
 
     def _encode(self, entry: Entry, sides: list[Conversation], renderings: list[Rendering], data: DataSettings) -> None:

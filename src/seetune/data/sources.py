@@ -12,7 +12,7 @@ from seetune.config.schema import ModelSettings
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.hubs import from_modelscope, import_extra
-from seetune.data.formats.layouts import known_fields
+from seetune.data.formats.columns import known_fields
 from seetune.data.media_files import look_at
 from seetune.data.readers import read_records, rows_of
 

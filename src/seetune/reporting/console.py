@@ -3,12 +3,12 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 from rich import box
-from rich.console import Console, ConsoleOptions, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.segment import Segment
@@ -74,7 +74,7 @@ class ConsoleReporter:
             case Planned():
                 self._total_steps = event.total_steps
                 self._recent.append((time.monotonic(), 0))
-                self._console.print(_parts_table(event), _facts_table(event), "")
+                self._console.print(_parts_table(event), _named_lines(event.facts), "")
             case StepDone():
                 self._recent.append((time.monotonic(), event.tokens))
                 self._last_step = event
@@ -155,7 +155,7 @@ def _table(*headers: str, numeric: slice) -> Table:
     return table
 
 
-def accounts_table(accounts: Iterable[Account]) -> Table:
+def accounts_table(accounts: Sequence[Account]) -> Group:
     table = _table("Data set", "Read", "Train", "Evaluate", "Remarks", numeric=slice(1, 4))
     for account in accounts:
         remarks = [f"{count:,} dropped: {reason}" for reason, count in account.dropped.items()]
@@ -163,7 +163,20 @@ def accounts_table(accounts: Iterable[Account]) -> Table:
         remarks += [f"{account.repeated:,} repeats"] * bool(account.repeated)
         counts = account.read, account.kept - account.held_out, account.held_out
         table.add_row(account.dataset, *(f"{count:,}" for count in counts), "\n".join(remarks))
-    return table
+    return Group(table, *(part for account in accounts if account.read for part in _fields_of(account)))
+
+
+def _fields_of(account: Account) -> list[RenderableType]:
+    def named(path: str, rows: int) -> str:
+        return path if rows == account.read else f"{path} ({counted(rows, 'row')})"
+
+    lines = {
+        "Read": "; ".join(f"{', '.join(paths)} as {column}" for column, paths in account.fields.items()),
+        "Ignored": ", ".join(named(path, rows) for path, rows in account.ignored.items()),
+        "Left out": ", ".join(account.left_out),
+    }
+    title = f"{account.dataset}: {account.with_media:,} of {counted(account.kept, 'row')} have media."
+    return [title, _named_lines({name: line for name, line in lines.items() if line}), ""]
 
 
 def _parts_table(event: Planned) -> Table:
@@ -175,10 +188,10 @@ def _parts_table(event: Planned) -> Table:
     return table
 
 
-def _facts_table(event: Planned) -> Table:
+def _named_lines(lines: Mapping[str, str]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
-    for name, value in event.facts.items():
+    for name, value in lines.items():
         table.add_row(f" {name}", value)
     return table

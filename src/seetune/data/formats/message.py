@@ -1,11 +1,15 @@
 """A turn as the file has it, before its media are found."""
 
+import json
+import math
 from dataclasses import dataclass, field
+from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
 from seetune.core.conversation import Call, MediaKind, Role, Thought
 from seetune.core.errors import BadRow
+from seetune.data.formats.literals import parse_literal
 from seetune.data.readers import parse_json
 
 LARGEST_NUMBER = 10**9
@@ -30,6 +34,8 @@ class Message:
     role: Role
     parts: list[Piece]
     learn: bool = True
+    accepted: tuple[str, ...] = ()
+    """Further right answers."""
 
 
 def is_blank(value: Any) -> bool:
@@ -45,14 +51,18 @@ def folded(record: Any, what: str) -> dict[str, Any]:
     return {str(name).strip().casefold(): value for name, value in record.items() if not is_blank(value)}
 
 
-def unquoted(value: Any, what: str) -> Any:
-    """A list or object that was stored as JSON text, as in a spreadsheet's cell."""
+def unquoted(value: Any, what: str, strict: bool = True) -> Any:
+    """A list or object that was stored as text, as in a spreadsheet's cell. Unless `strict`, other text stays text."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
         return parse_json(value)
     except ValueError as error:
-        raise BadRow("invalid_row", f"{what} is not valid JSON ({error}); use double quotes") from None
+        if (literal := parse_literal(value)) is not None:
+            return literal
+        if strict:
+            raise BadRow("invalid_row", f"{what} is not valid JSON ({error}); check its quotes and brackets") from None
+        return value
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -61,13 +71,24 @@ def as_list(value: Any, what: str) -> list[Any]:
     return [] if is_blank(value) else value if isinstance(value, list) else [value]
 
 
-def first_of(fields: dict[str, Any], *names: str) -> Any:
-    return next((fields[name.casefold()] for name in names if name.casefold() in fields), None)
+def as_json(value: Any) -> str:
+    """As `json.dumps` spaces it, with numbers as the file wrote them."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_json(str(name))}: {as_json(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, str | date | time):
+        return json.dumps(as_text(value), ensure_ascii=False)
+    if isinstance(value, float | Decimal):
+        return str(value) if math.isfinite(value) else "null"
+    if value is None or isinstance(value, int):
+        return json.dumps(value)
+    raise BadRow("invalid_row", f"{value!r:.60} cannot be written as JSON; give text, numbers, lists and objects")
 
 
 def as_text(value: Any) -> str:
     # Spreadsheets and JSON writers turn an answer such as 7 into a number.
-    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | date | time):
         raise BadRow("invalid_row", f"text was expected, not {value!r:.60}; put it in quotes")
     text = str(value)
     try:

@@ -4,14 +4,15 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from seetune.core.conversation import Box, Content, Label, Thought, Turn, Visual
 from seetune.core.errors import BadRow
 from seetune.core.findings import counted
 from seetune.data.boxes import OVERSHOOT, as_fractions, refuse_pixels_of_pdf
-from seetune.data.formats.message import LARGEST_NUMBER, as_list, as_number, as_text, first_of, folded
+from seetune.data.formats.columns import Row
+from seetune.data.formats.fields import Fields
+from seetune.data.formats.message import LARGEST_NUMBER, as_list, as_number, as_text
 
 TAGS = ("<ref-object>", "<bbox>")
 _PLACEHOLDER = re.compile(r"(?<!\\)(?:<ref-object>(?![^<]*</ref-object>)|<bbox>(?![^<]*</bbox>))")
@@ -20,15 +21,15 @@ _JSON_STRING = re.compile(r'(?<=[{\[,:])\s*"(?:[^"\\]|\\.)*"')
 _UNITS = {"real": None, "norm1": (1, 1), "norm1000": (1000, 1000)}
 
 
-def place_objects(turns: list[Turn], objects: Any) -> list[Turn]:
+def place_objects(turns: list[Turn], row: Row) -> list[Turn]:
     """A tag after a backslash is text, and so is one that the row closes, as in `<bbox>1,2,3,4</bbox>`."""
     content = [item for turn in turns for item in turn.content]
     whole = "\0".join(map(_text_of, content))
     if TAGS[0] not in whole and TAGS[1] not in whole:  # detection sets have `objects` to which no text refers
         return turns
     fillings: dict[str, list[Any]] = {}
-    if objects is not None and _PLACEHOLDER.search(whole):
-        take = partial(first_of, folded(objects, "objects"))
+    if row.has("objects") and _PLACEHOLDER.search(whole):
+        take = Fields(row["objects"], "objects", row.place("objects"), strict=True).take
         images = [item for item in content if isinstance(item, Visual) and item.kind == "image"]
         fillings["<ref-object>"] = [as_text(name) for name in as_list(take("ref"), "objects.ref")]
         fillings["<bbox>"] = list(_boxes(take, images))

@@ -1,40 +1,41 @@
-"""Preference pairs, in the layouts of LLaMA-Factory, TRL, ms-swift and RLHF-V, as two whole conversations."""
+"""Rows with judged answers: preference pairs, in the layouts of LLaMA-Factory, TRL, ms-swift and RLHF-V."""
 
-from contextlib import suppress
-from typing import Any
-
-from seetune.config.datasets import DatasetSpec
 from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
-from seetune.data.formats.layouts import Row
-from seetune.data.formats.message import Message, folded, unquoted
-from seetune.data.formats.turns import read_messages, read_parts
+from seetune.data.formats.columns import Row
+from seetune.data.formats.layouts import Layout
+from seetune.data.formats.message import Message
 
 _REJECTED = ("rejected", "rejected_images", "rejected_videos")
 
 
-def read_row(record: Any, spec: DatasetSpec) -> Row:
-    """RLHF-V keeps its question and answers as JSON, in the field `text`."""
-    row = Row(record, spec)
-    with suppress(BadRow):
-        if row["text"] is not None and "chosen" in (inner := folded(row["text"], "text")):
-            return Row(row.fields | inner, spec)
-    return row
-
-
 def is_pair(row: Row) -> bool:
-    return any(row[column] is not None for column in ("chosen", *_REJECTED))
+    return any(map(row.has, ("chosen", *_REJECTED)))
 
 
-def both_sides(row: Row, warn: Warn) -> tuple[list[Message], list[Message]]:
+def refuse_bad_answer(row: Row) -> None:
+    """Sets for KTO mark each answer as good or bad. TRL and ms-swift call that mark `label`."""
+    paths = row.paths("kto_tag")
+    if not paths and row.fields.find("label") in row.fields.unread:
+        paths = ["label"] if str(row.peek("label")).strip().casefold() in ("true", "false") else []
+    if paths and str(row.take(paths[0], "kto_tag")).strip().casefold() in ("false", "0", "0.0", "no"):
+        name = row.written(paths[0])
+        raise BadRow(
+            "bad_answer",
+            f"the field '{name}' marks the answer as a bad one, as sets for KTO do with kto_tag; remove such rows or "
+            f"set on_bad_row: skip, or else set ignore_columns: {name}",
+        )
+
+
+def both_sides(layout: Layout, warn: Warn) -> tuple[list[Message], list[Message]]:
     """Chosen and rejected. The answers before the two part are given, not learned."""
-    if all(row[column] is None for column in _REJECTED):
+    if not any(map(layout.row.has, _REJECTED)):
         raise BadRow(
             "not_a_pair",
-            f"stage: dpo needs a rejected answer, and none is among the filled fields {list(row.fields)!r:.200}; "
-            "add chosen and rejected, or map your names under columns in dataset_info.json",
+            f"stage: dpo needs a rejected answer, and none is among the filled fields {layout.row.listing()}; "
+            "add chosen and rejected, or name your own under columns",
         )
-    chosen, rejected = (row.messages(_side(row, side, warn)) for side in ("chosen", "rejected"))
+    chosen, rejected = (layout.finished(_side(layout, side, warn)) for side in ("chosen", "rejected"))
     for one, other in zip(chosen[:-1], rejected[:-1], strict=False):
         if one != other:
             break
@@ -42,31 +43,16 @@ def both_sides(row: Row, warn: Warn) -> tuple[list[Message], list[Message]]:
     return chosen, rejected
 
 
-def _side(row: Row, side: str, warn: Warn) -> list[Message]:
-    if row[side] is None:  # ms-swift's chosen answer is the row's own
-        return row.turns()
-    own = _as_messages(row[side], row.tags)
+def _side(layout: Layout, side: str, warn: Warn) -> list[Message]:
+    row = layout.row
+    if not row.has(side):  # ms-swift's chosen answer is the row's own
+        return layout.turns()
+    own = layout.answer(row[side], row.place(side))
     if own[0].role != "assistant":
         return own
-    turns = row.turns()
+    turns = layout.turns(answered=False)
     if turns and turns[-1].role == "assistant":
         replaced = turns.pop()
         if side == "chosen" and replaced.parts and replaced != own[0]:
             warn("unused_answer", "the row has an answer beside chosen and rejected, which is not used")
     return turns + own
-
-
-def _as_messages(value: Any, tags: dict[str, str]) -> list[Message]:
-    """Text, a message, or a list of messages or parts. In a spreadsheet's cell, the last two are JSON."""
-    with suppress(BadRow):
-        if _are_messages(parsed := unquoted(value, "an answer"), tags):
-            value = parsed
-    if _are_messages(value, tags):
-        return read_messages(value if isinstance(value, list) else [value], tags)
-    return [Message("assistant", read_parts(value))]
-
-
-def _are_messages(value: Any, tags: dict[str, str]) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    speaker_fields = {"role", "from", tags.get("role_tag", "").casefold()}
-    return isinstance(first, dict) and not speaker_fields.isdisjoint(folded(first, "a message"))

@@ -1,21 +1,14 @@
 """Tools, calls and results, in the shapes that rows give them."""
 
-import json
 import re
 from typing import Any
 
 from seetune.core.conversation import Call
 from seetune.core.errors import BadRow
-from seetune.data.formats.message import Piece, as_list, as_text, unquoted
+from seetune.data.formats.fields import Fields, Place, keys_of
+from seetune.data.formats.message import Piece, as_json, as_list, as_text, unquoted
 
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
-
-
-def as_json(value: Any) -> str:
-    try:
-        return as_text(json.dumps(value, ensure_ascii=False, default=float))  # the streaming parser gives decimals
-    except (TypeError, ValueError):
-        raise BadRow("invalid_tool", f"{value!r:.60} cannot be written as JSON") from None
 
 
 def read_tools(tools: Any) -> tuple[str, ...]:
@@ -28,7 +21,7 @@ def read_tools(tools: Any) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def read_calls(calls: Any) -> list[Piece]:
+def read_calls(calls: Any, place: Place) -> list[Piece]:
     thought = ""
     if isinstance(calls, str):
         thought = match[0] if (match := _THOUGHT.match(calls)) else ""
@@ -36,14 +29,17 @@ def read_calls(calls: Any) -> list[Piece]:
             return [as_text(calls)]
         calls = calls.removeprefix(thought)
     pieces: list[Piece] = [as_text(thought)] if thought else []
-    for call in as_list(calls, "a tool call") or [None]:
-        call = unquoted(call, "a tool call")
-        call = call.get("function") or call if isinstance(call, dict) else call
-        if not isinstance(call, dict) or not call.get("name"):
-            raise BadRow("invalid_tool", f'a call must be {{"name": ..., "arguments": ...}}, not {call!r:.60}')
-        arguments = unquoted(call.get("arguments") or {}, "a call's arguments")
-        pieces.append(Call(as_text(call["name"]), as_json(arguments)))
-    return pieces
+    return pieces + [_call(unquoted(call, "a tool call"), place) for call in as_list(calls, "a tool call") or [None]]
+
+
+def _call(written: Any, place: Place) -> Call:
+    call = Fields(written if keys_of(written) else {}, "a tool call", place, strict=True)
+    if call.find("function"):
+        call = call.inside("function")
+    if (name := call.take("name")) is None:
+        raise BadRow("invalid_tool", f'a call must be {{"name": ..., "arguments": ...}}, not {written!r:.60}')
+    arguments = call.take("arguments", "parameters", "args", "input") or {}
+    return Call(as_text(name), as_json(unquoted(arguments, "a call's arguments")))
 
 
 def as_result(parts: list[Piece]) -> list[Piece]:

@@ -1,22 +1,16 @@
 """A list of messages, in the vocabulary of ShareGPT, OpenAI, TRL or ms-swift."""
 
-from functools import partial
+import re
 from typing import Any
 
-from seetune.core.conversation import MediaKind, Role, Thought
+from seetune.core.conversation import Role, Thought
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
-from seetune.data.formats.media_options import media_options
-from seetune.data.formats.message import (
-    Message,
-    Piece,
-    Slot,
-    as_number,
-    as_text,
-    first_of,
-    folded,
-    is_blank,
-)
+from seetune.data.formats.answers import read_answer
+from seetune.data.formats.fields import Fields, Place, keys_of
+from seetune.data.formats.message import Message, Piece, as_json, as_list, as_number, as_text, folded
+from seetune.data.formats.parts import read_parts, read_slot
+from seetune.data.formats.placeholders import place_media, placeholder_tags
 
 SPEAKERS = {
     "user": ("user", "human"),
@@ -34,31 +28,59 @@ _ROLE_OF: dict[str, Role] = {
     "function": "assistant",
     "observation": "user",
 }
-_PART_KINDS: dict[str, MediaKind] = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("video", "video_url"), "video"),
-}
+_ONE_TURN = (("assistant", "function"), ("function", "function"), ("observation", "observation"))
+"""Calls belong to the answer before them, and parallel calls or results make one turn."""
+_LOSS_SWITCHES = ("loss", "weight", "loss_weight", "loss_scale", "train", "training")
+_ONLY_A_THOUGHT = re.compile(r"\s*<think>(?:(?!</think>).)*+</think>\s*", re.DOTALL)
 
 
-def read_messages(items: list[Any], tags: dict[str, str]) -> list[Message]:
-    speakers = _SPEAKER_OF | {tags[f"{name}_tag"].casefold(): name for name in SPEAKERS if f"{name}_tag" in tags}
+def _speakers(tags: dict[str, str]) -> dict[str, str]:
+    return _SPEAKER_OF | {tags[f"{name}_tag"].casefold(): name for name in SPEAKERS if f"{name}_tag" in tags}
+
+
+def has_role(item: Any, tags: dict[str, str]) -> bool:
+    return not keys_of(item).isdisjoint(("role", "from", tags.get("role_tag", "role").casefold()))
+
+
+def are_messages(value: Any, tags: dict[str, str]) -> bool:
+    """An answer's JSON may have a `from` or a `role` of its own, but it names no speaker."""
+    first = value[0] if isinstance(value, list) and value else value
+    if not has_role(first, tags):
+        return False
+    fields = folded(first, "a message")
+    words = (fields.get(name) for name in (tags.get("role_tag", "from").casefold(), "from", "role"))
+    return any(str(word).strip().casefold() in _speakers(tags) for word in words)
+
+
+def read_messages(items: list[Any], tags: dict[str, str], place: Place, prompts_learn: bool) -> list[Message]:
+    speakers = _speakers(tags) if tags else _SPEAKER_OF
     messages: list[Message] = []
     previous = None
     for item in items:
-        fields = folded(item, "a message")
-        word = first_of(fields, tags.get("role_tag", "from"), "from", "role")
+        fields = Fields(item, "a message", place, strict=True)
+        word = fields.take(tags.get("role_tag", "from"), "from", "role")
         speaker = speakers.get(str(word).strip().casefold())
         if speaker is None:
             raise BadRow(
                 "unknown_role",
                 f"a message has the role {word!r:.60}; use system, user, assistant or tool, or map it under tags",
             )
-        parts = _parts_of(speaker, fields, first_of(fields, tags.get("content_tag", "value"), "value", "content"))
-        # Calls belong to the answer before them, and parallel calls or results make one turn.
-        if (previous, speaker) in (("assistant", "function"), ("function", "function"), ("observation", "observation")):
-            _append(messages[-1].parts, parts)
+        message = _message(speaker, fields, (tags.get("content_tag", "value").casefold(), "value", "content"))
+        switch = _loss_switch(fields, None if message.role == "assistant" else prompts_learn)
+        if (previous, speaker) in _ONE_TURN:
+            _append(messages[-1].parts, message.parts)
+        elif previous == speaker == "assistant" and _is_thought(messages[-1]):  # as ms-swift joins them
+            messages[-1].parts += message.parts
+            messages[-1].accepted = message.accepted
         else:
-            messages.append(Message(_ROLE_OF[speaker], parts, learn=_learns(fields)))
+            message.learn = switch is not False
+            messages.append(message)
+        if message.role == "assistant" and switch not in (None, messages[-1].learn):
+            raise BadRow(
+                "loss_weight",
+                "a thought, an answer and its tool calls are one turn, which is learned whole or not at all; "
+                "give their messages the same loss switch",
+            )
         previous = speaker
     return messages
 
@@ -70,50 +92,59 @@ def _append(parts: list[Piece], more: list[Piece]) -> None:
     parts += more
 
 
-def _parts_of(speaker: str, fields: dict[str, Any], content: Any) -> list[Piece]:
+def _is_thought(message: Message) -> bool:
+    parts = [part for part in message.parts if part]
+    return len(parts) == 1 and (isinstance(parts[0], Thought) or bool(_ONLY_A_THOUGHT.fullmatch(str(parts[0]))))
+
+
+def _message(speaker: str, fields: Fields, content_names: tuple[str, ...]) -> Message:
+    name = fields.find(*content_names)
+    content, place = name and fields.take(name), fields.place(name)
+    if speaker == "assistant":
+        message = read_answer(content, place, in_message=True)
+        if calls := fields.find("tool_calls", "function_call"):
+            _append(message.parts, tools.read_calls(fields.take(calls), fields.place(calls)))
+        if thought := fields.take("reasoning_content", "thinking", "reasoning"):
+            message.parts.insert(0, Thought(as_text(thought)))
+        return message
     if speaker == "function":
-        return tools.read_calls(content)
+        return Message("assistant", tools.read_calls(content, place))
     if speaker == "observation":
-        return tools.as_result([tools.as_json(content)] if isinstance(content, dict) else read_parts(content))
-    parts = read_parts(content)
-    if calls := first_of(fields, "tool_calls", "function_call"):
-        _append(parts, tools.read_calls(calls))
-    if thought := first_of(fields, "reasoning_content", "thinking"):
-        parts.insert(0, Thought(as_text(thought)))
-    return parts
+        return Message("user", tools.as_result(_result(content, place)))
+    message = Message(_ROLE_OF[speaker], read_parts(content, place))
+    if fields.unread:
+        _add_own_media(message, fields)
+    if not message.parts and speaker == "user" and "" not in (fields.record.get(name) for name in content_names):
+        raise BadRow("empty_question", f"a user's message has no content among {list(fields.values)!r:.100}; add it")
+    return message
 
 
-def _learns(fields: dict[str, Any]) -> bool:
-    switch = first_of(fields, "loss", "weight", "loss_weight", "loss_scale")
-    if switch is None:
-        return True
-    weight = as_number({"true": 1, "false": 0}.get(str(switch).lower(), switch), "a turn's loss weight")
-    if weight not in (0, 1):
-        raise BadRow("loss_weight", f"a turn has the loss weight {switch}; only 0 and 1 are supported")
-    return bool(weight)
+def _result(content: Any, place: Place) -> list[Piece]:
+    """A tool may return any JSON."""
+    if isinstance(content, dict):
+        return [as_json(content)]
+    read = read_answer(content, place, in_message=True)
+    return [as_json(content)] if read.accepted else read.parts
 
 
-def read_parts(content: Any) -> list[Piece]:
-    if is_blank(content):
-        return []
-    return [piece for item in content for piece in _part(item)] if isinstance(content, list) else [as_text(content)]
+def _add_own_media(message: Message, fields: Fields) -> None:
+    """Ollama lists the pictures with their message."""
+    for kind, tag in placeholder_tags().items():
+        if name := fields.find(f"{kind}s", kind):
+            listed = [read_slot(kind, source, fields.place(name)) for source in as_list(fields.take(name), name)]
+            unplaced = place_media([message], kind, tag, listed, lambda *_: None)
+            fields.ledger.passed_over += [(fields.prefix + name, slot.source) for slot in unplaced]
 
 
-def _part(item: Any) -> list[Piece]:
-    if isinstance(item, str):
-        return [as_text(item)]
-    fields = folded(item, "a part of a message")
-    # The type decides, since stored tables give every part all keys. Qwen's own examples leave it out.
-    kind = str(fields.get("type") or next((key for key in ("text", *_PART_KINDS) if key in fields), None)).casefold()
-    if kind in _PART_KINDS:
-        media = _PART_KINDS[kind]
-        options = media_options(partial(first_of, fields), media)
-        return [Slot(media, first_of(fields, media, f"{media}_url", "url", "path", "value"), options)]
-    value = first_of(fields, kind, "text", "value")
-    if kind in ("text", "input_text", "output_text"):
-        return ["" if value is None else as_text(value)]
-    if kind in ("reasoning", "thinking"):
-        return [Thought(as_text(value))]
-    if kind == "tool_call":
-        return tools.read_calls(value)
-    raise BadRow("invalid_row", f"a part has the type {kind!r:.40}; use text, image or video")
+def _loss_switch(fields: Fields, fixed: bool | None) -> bool | None:
+    """Where a setting has `fixed` whether the message is learned, a switch that says otherwise stays unread."""
+    said = set()
+    for name in [name for name in fields.unread if name.casefold() in _LOSS_SWITCHES]:
+        switch = fields.values[name]
+        weight = as_number({"true": 1, "false": 0}.get(str(switch).lower(), switch), "a turn's loss weight")
+        if weight not in (0, 1):
+            raise BadRow("loss_weight", f"a turn has the loss weight {switch}; only 0 and 1 are supported")
+        if fixed in (None, weight):
+            fields.take(name)
+        said.add(bool(weight))
+    return all(said) if said else None

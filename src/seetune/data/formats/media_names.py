@@ -1,0 +1,45 @@
+"""Whether a value stands for a picture, a video or a sound, told without opening anything."""
+
+import re
+from typing import Any, Literal
+
+Medium = Literal["image", "video", "audio"]
+
+_SUFFIXES: dict[Medium, str] = {
+    "image": "jpg jpeg jfif png gif bmp webp tif tiff heic heif avif jp2 jxl ppm pgm pbm tga svg dcm pdf",
+    "video": "mp4 m4v mov avi mkv webm mpg mpeg flv wmv 3gp",
+    "audio": "wav mp3 flac ogg m4a aac opus",
+}
+_BY_SUFFIX = {suffix: medium for medium, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_DATA_URI = {f"data:{medium}/": medium for medium in _SUFFIXES}
+_BASE64_STARTS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR", "SUkqA", "TU0AK", "JVBERi0")
+"""Of JPEG, PNG, GIF, WebP, TIFF and PDF."""
+_URL = re.compile("https?://", re.IGNORECASE)
+LONGEST_NAME = 8192
+
+
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and _URL.match(value.lstrip()) is not None
+
+
+def medium_of(value: Any) -> Medium | None:
+    """By a name's suffix, or by how the content begins. Bytes count as a picture."""
+    if not isinstance(value, str):
+        return "image" if isinstance(value, bytes) else None
+    text = value.strip()
+    if text.startswith(_BASE64_STARTS) and " " not in text and "." not in text and len(text) > 32:
+        return "image"
+    if medium := _DATA_URI.get(text[:11].lower()):
+        return medium
+    if len(text) > LONGEST_NAME or "\n" in text:
+        return None
+    stem, _, suffix = (text.partition("?")[0].partition("#")[0] if is_url(text) else text).rpartition(".")
+    return _BY_SUFFIX.get(suffix.lower()) if stem else None
+
+
+def names_same_file(one: Any, other: Any) -> bool:
+    """One may leave out folders that the other has."""
+    if not (isinstance(one, str) and isinstance(other, str)):
+        return one == other
+    short, long = sorted((name.strip().replace("\\", "/").removeprefix("./") for name in (one, other)), key=len)
+    return long == short or long.endswith(f"/{short}")
