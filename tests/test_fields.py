@@ -8,7 +8,7 @@ import random
 import pandas as pd
 import pytest
 import toys
-from harness import command, learned, problems_of
+from harness import command, learned, matrix, problems_of
 from test_formats import register
 from toys import chat, write_rows
 
@@ -425,46 +425,57 @@ def objects_in(value):
         yield from objects_in(inner)
 
 
-def changed_once(row, draw):
-    """A copy with one key added, renamed or given another value. Also that key, and whether it is a new one."""
-    row = copy.deepcopy(row)
-    holder, how = draw.choice(list(objects_in(row))), draw.choice(["add", "rename", "change"])
+def one_change(row, draw):
+    """A key, and a function that gives a copy of the row with a value for it. Without one, it has the drawn value."""
+    number = draw.randrange(len(list(objects_in(row))))
+    holder, how = list(objects_in(row))[number], draw.choice(["add", "rename", "change"])
     old = draw.choice(list(holder))
     names = [name for name in (*KNOWN_NAMES, *(f"own_{n}" for n in range(15))) if name not in holder]
-    new = old if how == "change" else draw.choice(names)
-    holder[new] = holder.pop(old) if how == "rename" else draw.choice([v for v in NEW_VALUES if v != holder.get(new)])
-    return row, new, how != "change"
+    key = old if how == "change" else draw.choice(names)
+    drawn = holder[old] if how == "rename" else draw.choice([v for v in NEW_VALUES if v != holder.get(key)])
+
+    def changed(value=drawn):
+        copied = copy.deepcopy(row)
+        own = list(objects_in(copied))[number]
+        own.pop(old if how == "rename" else key, None)
+        own[key] = value
+        return copied
+
+    return key, changed
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", matrix([(seed,) for seed in range(5)], quick=[(0,)]))
 def test_any_one_change_reaches_the_model_or_is_named(job, tmp_path, seed):
     toys.noise(tmp_path / "a.png", 112, 112)
     toys.noise(tmp_path / "b.png", 84, 56)
     toys.clip(tmp_path / "a.mp4", 30)
     draw, family = random.Random(seed), load_family(resolve(job())[0], lambda _: None)
 
-    def outcome(row):
+    def read(row):
         corpus = corpus_of(job(rows=[row]), family)
         return corpus.digest(corpus.kept()), corpus.accounts[0], list(corpus.problems())
 
-    originals = [outcome(row) for row in SOUND_ROWS]
+    def effect(row, key, original):
+        fed, account, problems = read(row)
+        if not account.kept:
+            return "refused" if problems else None
+        if fed != original:
+            return "fed"
+        if any(key in path.split(".") for path in account.ignored) or any(key in one.message for one in problems):
+            return "named"
+        return (
+            "read" if any(path.split(".")[-1] == key for paths in account.fields.values() for path in paths) else None
+        )
+
+    originals = [read(row) for row in SOUND_ROWS]
     assert [(account.kept, account.ignored) for _, account, _ in originals] == [(1, {})] * len(SOUND_ROWS)
     seen = set()
-    for _ in range(250):
-        number = draw.randrange(len(SOUND_ROWS))
-        row, key, is_new = changed_once(SOUND_ROWS[number], draw)
-        fed, account, problems = outcome(row)
-        read = [path for paths in account.fields.values() for path in paths]
-        ways = {
-            "refused": not account.kept and bool(problems),
-            "fed": account.kept and fed != originals[number][0],
-            "ignored": any(key in path.split(".") for path in account.ignored),
-            "warned": any(key in problem.message for problem in problems),
-            # A synonym, or a value that asks for what would be done anyway, such as `loss: true`.
-            "read": (is_new or key in ("max_pixels", "fps")) and any(path.split(".")[-1] == key for path in read),
-        }
-        way = next((way for way, holds in ways.items() if holds), None)
-        assert way, f"{key} in {row}"
-        assert way != "read" or key in KNOWN_NAMES
-        seen.add(way)
-    assert seen >= {"refused", "fed", "ignored", "read"}
+    for _ in range(300):
+        row, (original, _, _) = draw.choice(list(zip(SOUND_ROWS, originals, strict=True)))
+        key, changed = one_change(row, draw)
+        seen.add(found := effect(changed(), key, original))
+        assert found, f"{key} in {changed()}"
+        # A synonym, or a value such as `loss: true`, feeds the same. Another value must show that the key is read.
+        if found == "read":
+            assert {effect(changed(value), key, original) for value in NEW_VALUES} != {"read"}, f"{key} in {changed()}"
+    assert seen == {"refused", "fed", "named", "read"}

@@ -24,7 +24,9 @@ KEYS = st.sampled_from(
         *(name for names in FIELDS.values() for name in names),
         *("role", "content", "from", "value", "type", "text", "image_url", "url", "path", "bytes", "tool_calls", "fps"),
         *("function", "name", "arguments", "weight", "bbox", "ref", "image_id", "bbox_type", "chat_template_kwargs"),
-        *("max_pixels", "min_pixels", "user", "assistant", "reasoning_content"),
+        *("max_pixels", "min_pixels", "user", "assistant", "reasoning_content", "reasoning", "train", "human"),
+        *("answers", "label", "solution", "image_path", "file_name", "image_1", "A", "B", "source", "base64", "other"),
+        *("nframes", "video_start", "video_end", "resized_height", "resized_width", "total_pixels", "max_frames"),
     ]
 )
 WORDS = st.sampled_from(
@@ -32,6 +34,15 @@ WORDS = st.sampled_from(
         *("user", "assistant", "system", "tool", "function_call", "text", "image", "video", "image_url", "norm1"),
         *("<image>", "<video>", "<bbox>", "<ref-object>", "<img>a.png</img>", "<|im_end|>", "a.png", "a.mp4", "."),
         *("[", "{}", "[1, 2, 3, 4]", "data:", "data:;base64,@", "file://", "\x00", "\ud83d", "", " "),
+        *(
+            "['a.png' 'a.png']",
+            "{'a': {1}}",
+            "['",
+            "<image 1>",
+            "<|vision_start|>a.mp4<|vision_end|>",
+            "A. x B. y",
+            "1",
+        ),
     ]
 )
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | WORDS | st.text("ab 猫\n\\", max_size=5)
@@ -69,6 +80,9 @@ def places(value):
 
 SOUND = [
     *layouts(b"not a picture").values(),
+    {"question": "<image 1>?", "image_1": "a.png", "choices": ["x", "y"], "answer": 1, "meta": {"tags": ["x"]}},
+    {"problem": "Q", "file_name": "a.png", "A": "x", "B": "y", "answers": [{"answer": "A"}, {"answer": "x"}]},
+    {"conversation": [{"system": "S", "human": "Q", "assistant": {"total": 1.5}}], "label": True},
     chat("<video>", "A", videos=["a.mp4"], fps=2, chat_template_kwargs={"max_pixels": 5000}),
     chat(
         "<image>",

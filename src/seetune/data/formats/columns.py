@@ -31,7 +31,7 @@ FIELDS = {
 """The usual field names of each column."""
 SECOND_NAMES = {
     "prompt": ("problem", "prefix"),
-    "response": ("multiple_choice_answer", "answers", "solution", "suffix", "caption", "captions", "label"),
+    "response": ("answers", "solution", "suffix", "caption", "captions", "label"),
 }
 """Rows use these for other things too, so they count only in a row without any of the column's usual names."""
 MEDIA_NAME = re.compile(r"((image|img|picture|photo|video)s?|file)[_ -]?((path|url|name|file|filename)s?)?")
