@@ -97,6 +97,7 @@ def test_signs_in_a_name_that_exists_mean_nothing():
         ("train.json", {"dataset": "set@test"}, "set has no split 'test'"),
         ("train.json", {"dataset": "set/train.json@test"}, "is one file"),
         ("train.json", {"dataset": "set/*.csv"}, "matches no file"),
+        ("a.png", {"dataset": "~nobody-here/a@test"}, "is neither a file or folder"),
         ("a.png", {"dataset": "set/*"}, "matches no data file, only a.png"),
         ("en/train.json fr/train.json", {}, "Name one of its sub-folders: en, fr"),
         ("metadata.csv train/a.png test/a.png", {}, "is one table for test, train"),

@@ -111,6 +111,14 @@ def test_what_cannot_be_rows_is_explained(job, given, message):
     assert message in seetune.check(job(dataset=given())).refusal
 
 
+@pytest.mark.parametrize("hold", [list, datasets.Dataset.from_list])
+def test_a_picture_under_an_unknown_name_is_never_passed_over(shown, job, hold):
+    rows = hold([{"question": "Q", "answer": "A", "scan": {"front": picture()}}])
+    assert "scan.front" in str(seetune.check(job(dataset=rows)).problems)
+    assert seetune.check(job(dataset=rows)).refusal
+    assert shown(dataset=rows, columns={"images": "scan.front"})[0].image_grid_thw == [[1, 4, 6]]
+
+
 def test_check_and_estimate(job):
     result = seetune.check(job(dataset=[*pictured(2), {"question": "Q"}]))
     assert (result.rows_read, [p.row for p in result.problems if p.severity == "error"]) == (3, [3])

@@ -175,7 +175,21 @@ class TestJson:
         beside = {"licenses": "...", "version": 1}
         assert records(written(tmp_path / "a.json", json.dumps(wrapped))) == [row | beside for row in ROWS]
 
-    @pytest.mark.parametrize("row", [{"notes": ROWS, "question": "Q"}, {"images": [{"path": "a"}], "q": "Q"}])
+    @pytest.mark.parametrize(
+        "outer", [{"dataset_name": "docvqa", "dataset_split": "val"}, {"label": "May"}, {"system": "Be brief."}]
+    )
+    def test_rows_under_a_key_are_learned(self, shown, tmp_path, outer):
+        path = written(tmp_path / "a.json", json.dumps(outer | {"data": ROWS}))
+        assert answers(shown(dataset=path)) == ["一只猫", 'Say "3"']
+
+    def test_a_picture_that_is_a_rows_key_is_never_passed_over(self, shown, job, tmp_path):
+        path = written(tmp_path / "a.json", json.dumps({"a.png": ROWS[0]}))
+        assert seetune.check(job(dataset=path)).refusal
+        assert shown(dataset=path, columns={"images": "id"})[0].image_grid_thw == [[1, 8, 8]]
+
+    @pytest.mark.parametrize(
+        "row", [{"notes": ROWS, "question": "Q", "answer": "A"}, {"images": [{"path": "a"}], "q": "Q"}]
+    )
     def test_one_row_stays_one(self, tmp_path, row):
         assert records(written(tmp_path / "a.json", json.dumps(row))) == [row]
 

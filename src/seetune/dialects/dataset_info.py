@@ -105,7 +105,8 @@ def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], 
     name, split = _with_split(whole, registry)
     roots = (str(Path(data.media_dir or data.dataset_dir).expanduser()), ".")
     spec = DatasetSpec(name=whole, files=(), media_roots=roots, encoding=data.encoding, share=share, num_samples=rows)
-    path, parsed = Path(name).expanduser(), DatasetName(name) if name in registry else parse_name(name)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises on an unknown user)
+    parsed = DatasetName(name) if name in registry else parse_name(name)
     in_memory = path.name.startswith(IN_MEMORY)
     if name in registry:
         return _registered(spec, name, split, registry[name], registry_file, key, pairs)
@@ -142,7 +143,7 @@ def _with_files(spec: DatasetSpec, name: str, path: Path, split: str | None, key
 
 def _with_split(written: str, registry: dict[str, Any]) -> tuple[str, str | None]:
     name, _, split = written.rpartition("@")
-    if not (name and split) or written in registry or is_there(Path(written).expanduser()):
+    if not (name and split) or written in registry or is_there(Path(os.path.expanduser(written))):  # noqa: PTH111
         return written, None
     return name, split
 

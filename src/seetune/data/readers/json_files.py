@@ -74,12 +74,13 @@ class _Outer:
 def _survey(stream: JsonStream, known_fields: Collection[str]) -> _Outer | None:
     if stream.peek() != "{":
         return None
-    outer, has_images, only_rows = _Outer(), False, True
+    outer, known, only_rows = _Outer(), list[str](), True
     for key in stream.keys():  # noqa: SIM118 (no dict)
-        # COCO has `images` too.
-        if key != "images" and key.strip().casefold() in known_fields:
-            return None
-        has_images |= key == "images"
+        # One single value, such as a system prompt, makes no row. COCO has a list `images` too.
+        if key.strip().casefold() in known_fields:
+            known.append(key)
+            if len(known) > 1 or (key != "images" and stream.peek() in "[{"):
+                return None
         is_list = stream.peek() == "["
         first = _first_item(stream) if is_list else stream.value()
         only_rows &= not is_list and isinstance(first, dict) and not _is_column(first)
@@ -90,8 +91,11 @@ def _survey(stream: JsonStream, known_fields: Collection[str]) -> _Outer | None:
     for name, keys in _ANNOTATIONS.items():
         if keys <= outer.lists.keys() | outer.others.keys():
             raise ValueError(f"it holds {name} annotations; convert them to rows of an image, a question and an answer")
-    holds_rows = outer.lists or (outer.others and only_rows)
-    return outer if holds_rows and not has_images and not stream.peek() else None
+    if known:
+        holds_rows = known != ["images"] and any(outer.lists.values())
+    else:
+        holds_rows = bool(outer.lists or (outer.others and only_rows))
+    return outer if holds_rows and not stream.peek() else None
 
 
 def _first_item(stream: JsonStream) -> Any:
