@@ -4,7 +4,10 @@ import json
 import unicodedata
 
 import pytest
+from harness import json_of
+from toys import write_rows
 
+import seetune
 from seetune.inference.metrics import score
 
 BY_WORDS = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
@@ -129,3 +132,24 @@ def qwen2(name, *corners):
 )
 def test_box_iou(answer, label, wanted):
     assert score(answer, label).get("box_iou") == wanted
+
+
+def test_accepted_answers_reach_every_metric_and_the_stored_predictions(job, tmp_path):
+    (tmp_path / "own.py").write_text("def length(answer, label):\n    return len(label)\n")
+    tests = tmp_path / "test.jsonl"
+    settings = job(eval_dataset=tests, do_train=False, do_predict=True)
+    settings |= {"custom_metric": f"{tmp_path}/own.py:length", "max_new_tokens": 3}
+
+    def predict(answer, **changes):
+        write_rows(tests, [{"question": "Total?", "answer": answer}])
+        seetune.train(settings | changes)
+        return json_of(settings["output_dir"], "generated_predictions.jsonl")
+
+    alone = predict("31.00")
+    assert (alone["scores"]["exact_match"], alone["accepted"]) == (0, [])
+    right = ["31.00", alone["predict"], "thirty-one ringgit"]
+    several = predict(right)
+    assert [several["label"], *several["accepted"]] == right
+    assert [several["scores"][name] for name in ("exact_match", "cer", "length")] == [1, 0, 18]
+    smallest = predict(right, metric_for_best_model="length", greater_is_better=False)
+    assert smallest["scores"]["length"] == len(alone["predict"])

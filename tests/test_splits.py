@@ -1,5 +1,6 @@
 """What `val_size` keeps on one side, and the pictures that evaluation shares with training."""
 
+import re
 import shutil
 from itertools import combinations
 
@@ -115,3 +116,52 @@ def test_check_train_and_eval_name_the_pictures_that_evaluation_shares(job, abou
     assert seetune.eval(run, base=False, max_new_tokens=1).shared_pictures == ["copy.png", "b.png"]
     assert_named()
     assert "3 held-out rows, with 2 pictures that the model was trained on" in (run / "report.html").read_text()
+
+
+def test_a_field_groups_by_its_values_alone(job, about):
+    rows = [about(number, "a", patient=patient) for number, patient in enumerate((7, 0, "7", 0))]
+    assert splits(job(rows=rows, val_size=2, split_by="patient")) == {(0, 2), (1, 3)}
+    assert "no row has the field 'patent'" in seetune.check(job(rows=rows, val_size=2, split_by="patent")).refusal
+    assert "split_by: row" in seetune.check(job(rows=rows[::2], val_size=1, split_by="patient")).refusal
+
+
+def test_a_row_without_the_field_stays_with_those_that_share_its_picture(job, about, capsys):
+    rows = [about(0, "a", patient=1), about(1, "b", patient=2), about(2, "a"), about(3, "b", patient=None)]
+    settings = job(rows=rows, val_size=2, split_by="patient")
+    assert splits(settings) == {(0, 2), (1, 3)}
+    seetune.check(settings)
+    assert "'patient' is missing in 2 rows, such as" in capsys.readouterr().err
+
+
+def test_eval_reads_rows_with_the_keys_of_its_run(job, about, tmp_path):
+    about(0, "a", "b")
+    rows = [{"photo": f"{name}.png", "mask": "a.png", "says": "猫", "origin": f"{name}.png"} for name in "ab"]
+    reading = {"columns": {"images": "photo", "response": "says"}, "ignore_columns": "mask", "prompt": "Tell."}
+    settings = job(rows=rows, val_size=1, split_by="origin", encoding="gbk", max_steps=1, max_new_tokens=1, **reading)
+    file = tmp_path / "rows.jsonl"
+    file.write_bytes(file.read_text().encode("gbk"))
+    run = seetune.train(settings).output_dir
+    for own, count in (({}, 1), ({"eval_dataset": file}, 2)):
+        answers = seetune.eval(run, base=False, **own).answers
+        assert [(answer.label, "Tell." in answer.prompt) for answer in answers] == [("猫", True)] * count
+
+
+def test_vqa_rad_trains_with_its_pictures_and_those_in_both_splits_are_named(
+    checkpoint, data_folder, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(data_folder / "vqa-rad")
+    train, test = ({row["image_name"] for row in json_of(".", name)} for name in ("trainset.json", "testset.json"))
+    settings = {"model_name_or_path": checkpoint("smolvlm"), "dataset": "trainset.json", "eval_dataset": "testset.json"}
+
+    def named():
+        return set(re.findall(r"synpic\d+\.jpg", capsys.readouterr().err.partition("shares 8 pictures")[2]))
+
+    assert seetune.check(settings).refusal is None
+    assert named() == train & test
+    run = seetune.train(settings, output_dir=tmp_path / "run", num_train_epochs=1, use_cpu=True).output_dir
+    assert named() == train & test
+    accounts = json_of(run, "data_accounts.json")["datasets"]
+    assert [(one["read"], one["kept"], one["with_media"]) for one in accounts] == [(64, 64, 64), (16, 16, 16)]
+    result = seetune.eval(run, base=False, max_new_tokens=1)
+    assert named() == set(result.shared_pictures) == train & test
+    assert len(train & test) == 8

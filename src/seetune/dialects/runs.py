@@ -229,7 +229,9 @@ def _with_overrides(
     if "dataset" in given and not {"eval_dataset", "val_size"} & given.keys():
         settings["eval_dataset"] = settings.get("dataset")
     if settings.get("eval_dataset"):
-        settings |= dict.fromkeys(("dataset", "val_size", "split_by", "interleave_probs"))
+        settings |= dict.fromkeys(("dataset", "val_size", "interleave_probs"))
+        if settings.get("split_by") == "row":  # a field's name stays, or that field would count as ignored
+            del settings["split_by"]
     notes = [Note(f"{', '.join(unused)}: no effect on this command.")] * bool(unused)
     if settings.get("encoding") and "encoding" not in given and given.keys() & {"dataset", "eval_dataset"}:
         text = f"Text files are read with the run's encoding, {settings['encoding']}. For another, give that key."
