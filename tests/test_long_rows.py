@@ -7,10 +7,11 @@ import pytest
 from harness import assert_identical, json_of, learned, log_of, problems_of
 from ranks import train_on
 from test_content import corpus_of
-from toys import chat, noise, write_rows
+from toys import KNOWN, chat, noise, write_rows
 
 import seetune
 from seetune.dialects.llamafactory import resolve
+from seetune.preflight.memory import Planner
 from seetune.training.schedule import Calendar
 
 GB = 2**30
@@ -149,6 +150,27 @@ class TestBeyondTheMemory:
         assert "test.jsonl row 1: the row has 9,060 tokens" in capsys.readouterr().err
         assert [answer.row for answer in result.answers] == [2]
         assert result.tuned["loss"] == pytest.approx(json_of(run, "eval_results.json")["eval_loss"])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("smolvlm", {}),
+        *(pytest.param(name, {}, marks=pytest.mark.full) for name in (*KNOWN, "gemma3") if name != "smolvlm"),
+        pytest.param("qwen2_vl", {"quantization_bit": 4, "additional_target": "lm_head"}, marks=pytest.mark.full),
+        pytest.param("qwen2_vl", {"finetuning_type": "full"}, marks=pytest.mark.full),
+    ],
+)
+def test_eval_finds_the_memory_of_a_row_for_any_model(job, tmp_path, monkeypatch, family, changes):
+    """A budget just below what it finds for the longest row leaves out that row alone."""
+    row = chat("<image>Q", "A" * 1200, images=[str(noise(tmp_path / "a.png", 60, 60))])
+    run = seetune.train(job(family, SHORT, max_steps=1, **changes)).output_dir
+    found, estimate = [], Planner.without_gradients
+    monkeypatch.setattr(Planner, "without_gradients", lambda *given: found.append(estimate(*given)) or found[-1])
+    monkeypatch.setattr(Planner, "plainly_within", lambda *_: None)
+    own = {"eval_dataset": write_rows(tmp_path / "test.jsonl", [row, SHORT[0]]), "base": False, "max_new_tokens": 1}
+    assert len(seetune.eval(run, memory_budget=1, **own).answers) == 2
+    assert [answer.row for answer in seetune.eval(run, memory_budget=0.99 * found[0] / GB, **own).answers] == [2]
 
 
 @pytest.mark.parametrize(("steps", "points"), [(7, 7), (99, 99), (100, 50), (149, 75), (1000, 50), (50_000, 100)])

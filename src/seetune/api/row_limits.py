@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from seetune.api.fitting import ESTIMATE_ERROR, workload_of
-from seetune.config.schema import RunConfig
+from seetune.config.schema import USUAL_ROW_TOKENS, RunConfig
 from seetune.core.events import DataCounted, Note, Reporter, Working
 from seetune.core.findings import Problem, describe, gigabytes
 from seetune.core.protocols import Ranks
@@ -55,6 +55,8 @@ class RowLimits:
     def for_evaluation(self, planner: Planner, ids: np.ndarray, chunk_logits: int, known_to_fit: int = 0) -> int | None:
         """None also if the model leaves no room for any row."""
         lengths = self.corpus.lengths[ids]
+        if self.config.hardware.memory_budget is None:  # usual rows come in whole batches, so one is not worth a trace
+            known_to_fit = max(known_to_fit, USUAL_ROW_TOKENS)
         if lengths.max(initial=0) <= known_to_fit or planner.fixed.total >= self.budget:
             return None
 
