@@ -27,6 +27,8 @@ def page(tmp_path):
     return str(tmp_path / "page.png")
 
 
+@pytest.mark.full
+@pytest.mark.timeout(1200)
 def test_granite_docling_has_the_stock_tokens_and_loss_on_its_own_tags(job, page):
     rows = [chat(f"<image>{QUESTION}", ANSWER, images=[page])]
     settings, processor = (
@@ -44,8 +46,10 @@ def test_granite_docling_has_the_stock_tokens_and_loss_on_its_own_tags(job, page
     assert loss == pytest.approx(stock, rel=1e-4)
 
 
+@pytest.mark.full
+@pytest.mark.timeout(1200)
 def test_granite_docling_answers_with_its_tags(page):
-    answer = seetune.Chat(DOCLING, use_cpu=True, max_new_tokens=60).ask(QUESTION, image=page)
+    answer = seetune.Chat(model_name_or_path=DOCLING, use_cpu=True, max_new_tokens=60).ask(QUESTION, image=page)
     print(answer)
     assert answer.startswith("<doctag>")
     assert answer.endswith("</doctag>")
