@@ -188,6 +188,10 @@ class TestColumns:
         picture = "<|vision_start|><|vision_end|>"
         assert list(map(asked, rows)) == [f"{picture}Describe."] * 2 + [QA["question"]]
 
+    def test_a_picture_without_a_question_is_pointed_out(self, job, shown):
+        rows = [QA | {"question": "", "image": "a.png"}]
+        assert (1, "warning", "no_question") in problems_of(job(rows=rows))
+
     def test_answers_that_are_marked_bad_are_never_learned(self, job, shown, tmp_path):
         rows = [chat("Q", "Good", label=True), chat("Q", "Bad", label=False), chat("Q", "Fine", label="true")]
         write_rows(tmp_path / "set.jsonl", [chat("Q", "Good", ok=1), chat("Q", "Bad", ok=0)])

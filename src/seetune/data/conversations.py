@@ -52,8 +52,10 @@ def to_conversations(
         turns = place_objects(_measured(row, messages, finder), row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
     account_for_unread(row.ledger, sides[0], warn)
-    if layout.lacks_question and not any(isinstance(part, Slot) for one in sides[0] for part in one.parts):
-        raise BadRow("empty_question", f"the row has an answer but no question among {row.listing()}")
+    if layout.lacks_question:
+        if not any(isinstance(part, Slot) for one in sides[0] for part in one.parts):
+            raise BadRow("empty_question", f"the row has an answer but no question among {row.listing()}")
+        warn("no_question", "the row shows its media and asks nothing; fill in its question, or set the key prompt")
     return conversations
 
 

@@ -72,6 +72,9 @@ class Row:
 
     def locate(self, names: str) -> list[str]:
         """The paths of the filled fields among those that a setting names."""
+        if names in self.fields.values:
+            self.ledger.note(names, SEEN)
+            return [names]
         paths = []
         for path in [names.strip()] if self.fields.declares(plain_path(names)) else map(str.strip, names.split(",")):
             found = list(values_at(self.fields.record, path))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 from seetune.core.conversation import MediaKind, Warn
 from seetune.core.errors import BadRow
@@ -18,6 +19,12 @@ _NUMBERED = re.compile(r"(?<!\\)<image[ _]?(\d{1,4})>")
 def placeholder_tags() -> dict[MediaKind, str]:
     kinds: tuple[MediaKind, ...] = ("image", "video")
     return {kind: os.environ.get(f"{kind.upper()}_PLACEHOLDER") or f"<{kind}>" for kind in kinds}
+
+
+@cache
+def _placeholder(tag: str) -> re.Pattern[str]:
+    # With the tag first, the search can skip to its first character.
+    return re.compile(rf"{re.escape(tag)}(?<!\\{re.escape(tag)})")
 
 
 def _replace_in_prompts(
@@ -70,7 +77,9 @@ def place_media(messages: list[Message], kind: MediaKind, tag: str, listed: list
 
     Returns the listed media that have no place, because parts name media of their own.
     """
-    placeholder = re.compile(rf"(?<!\\){re.escape(tag)}")
+    if not listed and all(type(part) is str and tag not in part for one in messages for part in one.parts):
+        return []
+    placeholder = _placeholder(tag)
     prompts = [message for message in messages if message.role != "assistant"]
 
     def tags_in(some: list[Message]) -> int:
