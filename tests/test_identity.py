@@ -200,6 +200,10 @@ def test_an_adapter_named_beside_a_model_folder_is_applied(settings, tmp_path):
     result = seetune.train(settings, default_system="Be \\\\\\${brief}.")
     given = {"adapter_name_or_path": result.output_dir, "eval_dataset": settings["dataset"], "max_new_tokens": 1}
     assert tuned_loss(base, **given) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
+    export = seetune.export(base, tmp_path / "export", adapter_name_or_path=result.output_dir).folder
+    assert tuned_loss(export, eval_dataset=settings["dataset"], max_new_tokens=1) == pytest.approx(
+        result.metrics["eval_loss"], rel=1e-4
+    )
 
 
 def test_an_adapter_named_beside_a_continued_run_is_applied(settings, tmp_path):
