@@ -79,6 +79,7 @@ def test_the_bits_in_use_span_black_to_white(fed, tmp_path, name, values):
         ("a.png", "rgb48be", {"pred": "paeth"}),
         ("a.png", "rgba64be", {}),
         ("a.png", "ya16be", {"pred": "sub"}),
+        ("a.ppm", "rgb48be", {}),
         ("a.tiff", "rgb48le", {"compression_algo": "raw"}),
         ("a.tiff", "rgb48le", {"compression_algo": "lzw"}),
     ],
@@ -127,6 +128,14 @@ def test_the_key_decides_and_makes_another_picture(job, media_of, fed, tmp_path)
     assert len({media_of(row, pixel_range=given)[0].identity for given in ranges}) == 4
     found = [problems_of(job(rows=[row], pixel_range=given)) for given in (None, "image", "0,65535", "0,255")]
     assert found == [[(1, "warning", "deep_picture")], [], *[[(1, "warning", "flat_picture")]] * 2]
+
+
+def test_a_full_check_names_white_on_transparent_and_keeps_the_row(job, tmp_path):
+    rows = [
+        write(tmp_path / f"{ink}.png", np.dstack([ramp(ink, ink), ramp(0, 255)]).astype(np.uint8)) for ink in (0, 255)
+    ]
+    settings = job(rows=[*rows, write(tmp_path / "plain.png", ramp(255, 255, np.uint8))])
+    assert (problems_of(settings), seetune.check(settings).rows_kept) == ([(2, "warning", "flat_picture")], 3)
 
 
 def test_what_is_not_a_number_is_black_and_sets_no_scale(fed, tmp_path):

@@ -12,7 +12,7 @@ from seetune.core.errors import ConfigError, DataError, system_failures_explaine
 from seetune.core.events import Note, Working
 from seetune.core.findings import Problem
 from seetune.data.verdict import refusal_of_rows, require_rows
-from seetune.preflight.decoding import undecodable
+from seetune.preflight.decoding import decoding_problems
 from seetune.preflight.histogram import histogram
 from seetune.preflight.twins import twins
 
@@ -23,10 +23,10 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         prepared = prepare(config, notes, console)
         corpus = prepared.corpus
         problems = list(corpus.problems())
-        broken = {} if quick else dict(undecodable(corpus, config, console))
-        corpus.discard({sample_id: problem.kind for sample_id, problem in broken.items()})
+        found = {} if quick else dict(decoding_problems(corpus, config, console))
+        corpus.discard({sample_id: one.kind for sample_id, one in found.items() if one.severity == "error"})
         console(Working("looking for duplicates"))
-        problems += [*broken.values(), *twins(corpus, console)]
+        problems += [*found.values(), *twins(corpus, console)]
 
     refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus, config)
     gain = 1.0

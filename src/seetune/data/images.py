@@ -144,6 +144,8 @@ def _layout(tile: Any) -> str:
 
 
 def _is_deep(image: Any) -> bool:
+    if image.format == "PPM" and image.mode == "RGB":
+        return any(tile.codec_name == "ppm" and tile.args[1] > 255 for tile in image.tile)
     return image.mode[0] in "IF" or (
         image.format in ("PNG", "TIFF") and any(_layout(t) in _LOW for t in image.tile[:1])
     )
@@ -171,9 +173,15 @@ def _values(image: Image.Image, path: str, page: int) -> np.ndarray:
         # Pillow takes a TIFF's unsigned 32 bits for signed ones.
         unsigned = image.mode == "I" and getattr(image, "tag_v2", {}).get(TiffImagePlugin.SAMPLEFORMAT, (1,)) == (1,)
         return values.view(np.uint32) if unsigned and image.format == "TIFF" else values
+    if image.format == "PPM":
+        file: Any
+        with opened(path) as file:
+            _, _, offset, (_, white) = file.tile[0]
+            stored = np.fromfile(path, ">u2", values.size, offset=offset).reshape(values.shape)
+        return (stored * (65535 / white)).round().clip(0, 65535).astype(np.uint16)
     with _upright(path, page, low_bytes=True) as (low, _), opened(path) as file:
         # Read as RGBA, grey with alpha has its low byte in the place of green.
-        is_grey = file.format == "PNG" and _layout(file.tile[0]) == "LA;16B"  # type: ignore[attr-defined]
+        is_grey = file.format == "PNG" and _layout(file.tile[0]) == "LA;16B"
         return values[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., [1] if is_grey else [0, 1, 2]]
 
 
@@ -191,6 +199,16 @@ def decode_image(path: str, page: int = 0, levels: Levels | None = None) -> Imag
                 scaled.putalpha(image.getchannel("A"))
             image = scaled
         return on_white(image)
+
+
+def why_flat(path: str, page: int) -> str:
+    """What the conversion may have taken from a picture that came out nearly flat, with the fix. Empty if nothing."""
+    with _upright(path, page) as (image, _):
+        if image.has_transparency_data and len(set(image.convert("RGBA").getchannel("A").getextrema())) > 1:
+            return "it is light on a transparent ground, which becomes white; give it a dark ground"
+        if image.format == "JPEG2000" and image.mode.startswith("RGB"):
+            return "only the top 8 bits of a colour JPEG 2000 are read; save it as PNG or TIFF"
+    return ""
 
 
 def on_white(image: Image.Image) -> Image.Image:
