@@ -6,6 +6,8 @@ from PIL import Image
 from toys import chat, clip
 
 import seetune
+from seetune.api.preparation import prepare
+from seetune.dialects.llamafactory import resolve
 from seetune.inference.dialogue import next_prompt
 
 SMALL = {"image_max_pixels": 262144}
@@ -136,6 +138,12 @@ def test_a_box_follows_a_shrunk_picture(shown, tmp_path, frame, name, box):
     (row,) = shown(about(box, name), box_frame=frame, on_overlong="shrink", cutoff_len=200)
     _, rows, columns = row.image_grid_thw[0]
     assert learned(row) == [f"[{7 * columns}, {7 * rows}, {14 * columns}, {14 * rows}]<|im_end|>\n"]
+
+
+def test_accepted_answers_are_converted_like_the_learned_one(job):
+    row = {"image": "photo.jpg", "question": "Where?", "answer": ["[0, 0, 960, 540]", "At [960, 540, 1920, 1080]."]}
+    prepared = prepare(*resolve(job(rows=[row], box_frame="pixels", **SMALL)), lambda _: None)
+    assert prepared.corpus.sample(0).accepted == ("At [336, 182, 672, 364].",)
 
 
 def test_a_part_with_its_own_size(answers):

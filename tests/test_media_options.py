@@ -4,6 +4,7 @@ import base64
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import toys
 from harness import problems_of
@@ -152,6 +153,19 @@ def test_a_folder_is_its_frames_in_natural_order_and_is_watched(job, fed, tmp_pa
 def test_bare_base64(fed, tmp_path, encode, name):
     Image.new("L", (56, 56), 70).save(tmp_path / name)
     assert numbers_of(fed(chat("<image>", "A", images=[encode((tmp_path / name).read_bytes()).decode()]))) == [7]
+
+
+def test_base64_in_a_table_that_pandas_wrote(job, tmp_path):
+    picture = toys.noise(tmp_path / "a.png", 280, 280)
+    cells = {
+        "index": [0],
+        "image": [base64.b64encode(picture.read_bytes()).decode()],
+        "question": ["Q"],
+        "answer": ["A"],
+    }
+    pd.DataFrame(cells).to_csv(tmp_path / "rows.tsv", sep="\t", index=False)
+    (row,) = seetune.show(job(dataset=str(tmp_path / "rows.tsv")), pictures=tmp_path / "seen")
+    assert Image.open(row.pictures[0]).tobytes() == Image.open(picture).tobytes()
 
 
 def test_a_name_in_the_letters_of_base64_stays_a_path(job):

@@ -38,6 +38,14 @@ def test_one_tag_gives_all_pages_in_its_place(fed, tmp_path, name):
     assert row.text.partition("Before")[2].partition("After")[0].count("<|vision_start|>") == 3
 
 
+def test_each_page_may_have_its_own_tag(job, fed, tmp_path):
+    images = [str(book(tmp_path / "a.pdf")), str(book(tmp_path / "b.png", COLOURS[:1]))]
+    (row,) = fed(chat("1<image>2<image>3<image>", "A", "4<image>", "B", images=images))
+    assert colours_of(row) == [*COLOURS, COLOURS[0]]
+    assert all(f"{number}<|vision_start|>" in row.text for number in "1234")
+    assert problems_of(job(rows=[chat("<image>" * 3, "A", images=images)])) == [(1, "error", "placeholder_count")]
+
+
 @pytest.mark.parametrize("name", ["a.tiff", "a.pdf"])
 def test_pages_under_videos_are_frames(fed, tmp_path, name):
     book(tmp_path / name)

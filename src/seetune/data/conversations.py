@@ -48,7 +48,7 @@ def to_conversations(
         offered = tools.read_tools(row["tools"])
         _check_order(messages)
         _check_text(messages, offered)
-        place_all_media(row, messages, side, warn)
+        place_all_media(row, messages, side, finder.count_pages, warn)
         turns = place_objects(_measured(row, messages, finder), row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
     account_for_unread(row.ledger, sides[0], warn)

@@ -126,6 +126,13 @@ class MediaFinder:
             return [measurer.video(self._frames_in_folder(slot.source) or slot.source, slot.options)]
         return measurer.images(slot)
 
+    def count_pages(self, source: Any) -> int:
+        """A file that cannot be read counts as one, and is named when it is measured."""
+        try:
+            return len(Measurer(self._file, self._read, self._settings, self._warn).header(source)[1].pages)
+        except BadRow:
+            return 1
+
     def _file(self, source: Any, check: Callable[[str], object]) -> File:
         path = self._locate(source, check)
         return File(path, self.looked_at[path].digest, self._urls.get(path, ""))

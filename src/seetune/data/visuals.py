@@ -65,13 +65,14 @@ class Measurer:
         if header.animated:
             self._warn("first_frame", f"{file.name} is animated, and only its first frame is fed; list it under videos")
         pictures = [(file, page) for page in header.pages]
+        wanted = pictures if slot.page is None else [pictures[slot.page]]
         if self._settings.pixel_range == "image":
-            levels = [self._levels([picture]) for picture in pictures]
+            levels = [self._levels([picture]) for picture in wanted]
         else:
-            levels = [self._levels(pictures)] * len(pictures)
+            levels = [self._levels(pictures)] * len(wanted)
         visuals = [
             _visual("image", [picture], levels=own, captioned=slot.captioned)
-            for picture, own in zip(pictures, levels, strict=True)
+            for picture, own in zip(wanted, levels, strict=True)
         ]
         return [self._sized(visual, options) for visual in visuals] if options else visuals
 
@@ -80,6 +81,8 @@ class Measurer:
         if isinstance(source, list) and source:
             found = [self.header(frame) for frame in source]
             if len(found) > 1 or not found[0][1].animated:
+                if name := next((file.name for file, header in found if header.animated), None):
+                    self._warn("first_frame", f"{name} is animated, and only its first frame is fed; list it alone")
                 return self._from_frames([(file, page) for file, header in found for page in header.pages], options)
             source = source[0]
         timeout = self._settings.media_timeout

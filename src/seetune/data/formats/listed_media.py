@@ -1,9 +1,12 @@
 """The pictures and videos that a row lists beside its text."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from seetune.core.conversation import MediaKind, Warn
+from seetune.core.errors import BadRow
 from seetune.data.formats.columns import MEDIA_NAME, NUMBERED_IMAGE, Row
 from seetune.data.formats.media_names import is_url, medium_of
 from seetune.data.formats.message import Message, Slot, as_list, unquoted
@@ -13,7 +16,9 @@ from seetune.data.formats.placeholders import place_inline_media, place_media, p
 STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 
 
-def place_all_media(row: Row, messages: list[Message], side: str, warn: Warn) -> None:
+def place_all_media(
+    row: Row, messages: list[Message], side: str, count_pages: Callable[[Any], int], warn: Warn
+) -> None:
     place_inline_media(messages, row.has("images"))
     in_parts = any(isinstance(part, Slot) and part.source is not None for one in messages for part in one.parts)
     for kind, tag in placeholder_tags().items():
@@ -26,7 +31,15 @@ def place_all_media(row: Row, messages: list[Message], side: str, warn: Warn) ->
                 "unmapped_media", f"the field '{paths[0]}' is used although the entry's columns do not list it; add it"
             )
         listed = [slot for path in paths for slot in _slots(row, path, kind, column)]
-        unplaced = place_media(messages, kind, tag, listed, warn)
+        try:
+            unplaced = place_media(messages, kind, tag, listed, warn)
+        except BadRow:  # each page of a file may have a tag of its own
+            pages = [
+                replace(slot, page=n) for slot in listed if kind == "image" for n in range(count_pages(slot.source))
+            ]
+            if len(pages) <= len(listed):
+                raise
+            unplaced = place_media(messages, kind, tag, pages, warn)
         row.ledger.passed_over += [(row.written(paths[0]), slot.source) for slot in unplaced]
 
 

@@ -24,6 +24,8 @@ class Slot:
     options: dict[str, float] = field(default_factory=dict)
     """Its own settings, such as `fps`."""
     captioned: bool = False
+    page: int | None = None
+    """From 0, if it stands for one page of its file and not for all."""
 
 
 Piece = str | Slot | Thought | Call
