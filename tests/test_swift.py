@@ -106,6 +106,8 @@ def test_the_defaults_are_ms_swifts():
         ("--adapters qwen3_vl", {"adapter_name_or_path": ["qwen3_vl"], "model_hub": None}),
         ("--adapters org/adapter --hub_token secret", {"model_hub": "modelscope", "ms_hub_token": "secret"}),
         ("--adapters org/adapter --hub_token x --use_hf true", {"model_hub": "huggingface", "hf_hub_token": "x"}),
+        ("--rlhf_type dpo", {"lora_dropout": 0}),
+        ("--val_size 0 --eval_steps 5", {"eval_strategy": "no"}),
         ("--strict true", {"on_bad_row": "stop"}),
         ("--dataset_shuffle false --train_dataloader_shuffle false", {"disable_shuffling": True}),
         ("--dataset a.jsonl b.json --interleave_prob 0.2 0.8", {"mix_strategy": "interleave_under"}),
@@ -232,6 +234,7 @@ class TestVariables:
         os.environ |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", VERDICT_FOLDER: "."}
         flags = "--per_device_train_batch_size 2 --gradient_accumulation_steps 3"
         assert_has(read(flags)[0], per_device_train_batch_size=1, gradient_accumulation_steps=3)
+        assert_has(read("--per_device_train_batch_size 16")[0], gradient_accumulation_steps=8)
         os.environ["NPROC_PER_NODE"] = "2"
         assert_has(read(flags)[0], per_device_train_batch_size=2, gradient_accumulation_steps=3)
 

@@ -1,7 +1,6 @@
 """The command line of ms-swift's `swift sft`, with its defaults, as our keys."""
 
 import math
-import os
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -78,7 +77,8 @@ def _take_listed_flags(reading: Reading) -> None:
 def _take_model(reading: Reading, use_hf: bool) -> None:
     settings = reading.settings
     names = [settings["model_name_or_path"], *as_type("--adapters", Names, settings.get("adapter_name_or_path", ()))]
-    if not all(os.path.isdir(os.path.expanduser(str(name))) for name in [*names, settings.get("ref_model", ".")]):  # noqa: PTH111, PTH112
+    names += [settings.get("ref_model", "."), *as_type("--ref_adapters", Names, settings.get("ref_model_adapters", ()))]
+    if not all(Path(str(name)).expanduser().is_dir() for name in names):
         reading.default(model_hub="huggingface" if use_hf else "modelscope")
     reading.rename("hub_token", "hf_hub_token" if use_hf else "ms_hub_token")
     if (dtype := reading.word("torch_dtype")) in PRECISIONS:
@@ -113,7 +113,8 @@ def _take_tuner(reading: Reading) -> None:
     with_lora = tuner not in ("full", "freeze")
     reading.default(finetuning_type="lora" if with_lora else "full", learning_rate=1e-4 if with_lora else 1e-5)
     if with_lora:
-        reading.default(lora_alpha=32, lora_dropout=0 if tuner == "lora_llm" else 0.05)
+        drops_out = tuner != "lora_llm" and reading.settings.get("stage") != "dpo"
+        reading.default(lora_alpha=32, lora_dropout=0.05 if drops_out else 0)
     if tuner == "lora_llm":
         reading.default(train_vision="full", train_projector="full", train_language="lora")
         for flag in ("freeze_vit", "freeze_aligner", "freeze_llm"):
@@ -160,17 +161,18 @@ def _take_step_size(reading: Reading, ranks: int | None, variables: Mapping[str,
     def count(name: str, place: Mapping[str, Any]) -> int:
         return as_type(name, PositiveInt, place.get(name) or 1)
 
-    settings, named = reading.settings, bool(variables.keys() & {"NPROC_PER_NODE", "NNODES"})
-    batch = count("per_device_train_batch_size", settings)
+    named = bool(variables.keys() & {"NPROC_PER_NODE", "NNODES"})
+    batch = count("per_device_train_batch_size", reading.settings)
     asked = count("NPROC_PER_NODE", variables) * count("NNODES", variables)
     ranks = ranks or (count("WORLD_SIZE", variables) if is_rank() else asked)
-    if "gradient_accumulation_steps" not in settings:
-        settings["gradient_accumulation_steps"] = math.ceil(STEP_ROWS / batch / ranks)
-    elif ranks > 1 and VERDICT_FOLDER in variables and not named:
-        # There ms-swift is one process that spreads the model over the GPUs, so their number does not widen a step.
-        rows = batch * count("gradient_accumulation_steps", settings)
+    # Unless ranks are asked for, ms-swift is one process that spreads the model over the GPUs. Our launcher starts a
+    # rank on each, which must not widen the step.
+    unasked = ranks > 1 and VERDICT_FOLDER in variables and not named
+    reading.default(gradient_accumulation_steps=math.ceil(STEP_ROWS / batch / (1 if unasked else ranks)))
+    if unasked:
+        rows = batch * count("gradient_accumulation_steps", reading.settings)
         each = math.ceil(rows / ranks)
-        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": each}
+        reading.settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": each}
         text = f"Without NPROC_PER_NODE a step has {rows} rows in ms-swift. Here each of {ranks} GPUs takes {each}."
         reading.notes.append(Note(text, warning=each * ranks != rows))
 
@@ -182,8 +184,9 @@ def _take_output(reading: Reading) -> None:
         reading.default(report_to="tensorboard")
     reading.rename("evaluation_strategy", "eval_strategy")
     settings = reading.settings
-    if not (settings.get("val_size") or settings.get("eval_dataset")):
-        reading.note_idle(dict.fromkeys(("eval_strategy", "eval_steps"), "there are no rows to evaluate on"))
+    if not (as_type("val_size", float, settings.get("val_size", 0)) or settings.get("eval_dataset")):
+        reason = "neither --val_dataset nor --split_dataset_ratio is set"
+        reading.note_idle(dict.fromkeys(("eval_strategy", "eval_steps"), reason))
     elif settings.setdefault("eval_strategy", settings.get("save_strategy", "steps")) == "steps":
         settings.setdefault("eval_steps", settings.get("save_steps", 500))
     if settings.get("metric_for_best_model") in ("token_acc", "eval_token_acc"):
