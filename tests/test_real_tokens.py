@@ -1,17 +1,22 @@
 """The real granite-docling, which answers in special tokens, and the real SmolVLM2's video. Both come from the hub."""
 
+from pathlib import Path
+
 import av
 import numpy as np
 import pytest
 import reference
 import toys
 from harness import log_of, problems_of
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
+from test_serving import named_differences, opened, side_files
 from toys import chat
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 import seetune
+from seetune.inference.prompt_check import probe_prompts
 
 DOCLING, SMOLVLM2 = "ibm-granite/granite-docling-258M", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 QUESTION = "Convert this page to docling."
@@ -76,3 +81,15 @@ def test_smolvlm2_has_a_video_as_its_processor_writes_it(job, checkpoint, tmp_pa
         theirs = processor(text=[text], videos=[[pictures[chosen]]], video_metadata=[[about]], do_sample_frames=False)
         assert ours.input_ids == list(theirs["input_ids"][0])
         assert "\nFrame from 00:00:<fake_token_around_image>" in ours.text
+
+
+def test_an_export_of_smolvlm2_writes_and_samples_video_as_training_did(tmp_path):
+    base = Path(hf_hub_download(SMOLVLM2, "config.json")).parent
+    AutoProcessor.from_pretrained(SMOLVLM2)  # fetches its files into that folder
+    settings = {"video_fps": 0.5, "video_maxlen": 12}
+    family, notes = side_files(base, tmp_path, {"traits": {"video": True}}, **settings)
+    assert "a video" in probe_prompts(family, opened(base, **settings).tuned.media, tmp_path)
+    assert named_differences(tmp_path, family, **settings) == []
+    videos = AutoProcessor.from_pretrained(tmp_path).video_processor
+    assert (videos.fps, videos.num_frames) == (0.5, 12)
+    assert not any("frames as images" in note for note in notes)
