@@ -7,11 +7,12 @@ import reference
 import toys
 import transformers
 import zoo
-from harness import json_of, learned, log_of, problems_of
+from harness import assert_identical, json_of, learned, log_of, problems_of
 from tokenizers import AddedToken
 from toys import chat
 
 import seetune
+from seetune.dialects import llamafactory
 
 TAGS = ["<doctag>", "</doctag>", "<text>", "</text>", "<key_", "<key_value_region>"]
 TAGGED = "<doctag><text>A cat.</text><key_value_region><key_1></doctag>"
@@ -131,6 +132,20 @@ def test_a_later_run_cannot_move_the_rows_of_an_adapters_tokens(job, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(later).encode("<obj><new>") == [270, 271]
     with pytest.raises(seetune.ConfigError, match="<new> would take the row of <obj>"):
         seetune.train(settings, add_tokens="<new>")
+
+
+@pytest.mark.parametrize("inherited", [True, False])
+def test_a_run_on_such_an_adapter_resumes_with_the_tokens_that_it_began_with(job, tmp_path, monkeypatch, inherited):
+    settings = job("qwen2_vl", [chat("Q", "<obj>")], max_steps=2)
+    first = seetune.train(settings, add_special_tokens="<obj>").output_dir
+    settings |= {"adapter_name_or_path": str(first), "save_strategy": "steps", "save_steps": 1}
+    with monkeypatch.context() as patch:
+        if not inherited:  # as earlier releases did
+            patch.setattr(llamafactory, "with_earlier_tokens", lambda config: config)
+        whole = seetune.train(settings, output_dir=tmp_path / "whole").output_dir
+    resumed = seetune.train(settings, output_dir=tmp_path / "resumed", resume_from_checkpoint=whole / "checkpoint-1")
+    assert_identical(whole, resumed.output_dir)
+    assert ("<obj>" in transformers.AutoTokenizer.from_pretrained(resumed.output_dir).get_vocab()) == inherited
 
 
 def test_naming_a_role_or_a_slot_does_not_let_it_into_the_text(shown):

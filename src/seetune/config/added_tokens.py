@@ -26,4 +26,7 @@ def with_earlier_tokens(config: RunConfig) -> RunConfig:
             f"add_tokens: {new_plain[0]} would take the row of {special[0]}, which {folder} has added. List it under "
             "add_special_tokens, or export that adapter and train the export."
         )
-    return config.with_changes(add_tokens=plain + new_plain, add_special_tokens=special + new_special)
+    changed = config.with_changes(add_tokens=plain + new_plain, add_special_tokens=special + new_special)
+    # A key that was not given stays unset, so that a resumed run keeps the value that it began with.
+    changed.model.model_fields_set.intersection_update(settings.model_fields_set)
+    return changed
