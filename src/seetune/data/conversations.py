@@ -110,7 +110,4 @@ def _check_order(messages: list[Message]) -> None:
     if roles[-1:] != ["assistant"]:
         raise BadRow("turn_order", "the last turn is not the assistant's; add the answer or remove that turn")
     if any(message.role == "assistant" and not any(message.parts) for message in messages):
-        raise BadRow(
-            "empty_answer",
-            "an answer is missing or empty; fill it in, remove the turn, or name its field under columns as response",
-        )
+        raise BadRow("empty_answer", "an answer is missing or empty; fill it in or remove the turn")

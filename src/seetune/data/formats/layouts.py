@@ -5,7 +5,7 @@ from typing import Any
 from seetune.config.schema import DataSettings
 from seetune.core.errors import BadRow
 from seetune.data.formats.answers import read_accepted, read_answer
-from seetune.data.formats.columns import Row
+from seetune.data.formats.columns import FIELDS, Row
 from seetune.data.formats.fields import Fields, Place, keys_of
 from seetune.data.formats.literals import parse_literal
 from seetune.data.formats.media_names import medium_of
@@ -54,7 +54,7 @@ class Layout:
         elif row.has("prompt") and self._holds_messages("prompt"):  # TRL
             messages = self._listed("prompt")
         else:
-            return [*self._listed("history"), self._question(), *self._answer()]
+            return [*self._listed("history"), self._question(), *self._answer(answered)]
         ends_in_answer = bool(messages) and messages[-1].role == "assistant"
         if ends_in_answer and row.has("response") and self._holds_messages("response") and not row.has("messages"):
             return messages + self._answer()
@@ -78,10 +78,18 @@ class Layout:
         printed = self._in_table and parsed is not value and value.lstrip("[{ ").startswith("'")
         return [read_answer(parse_literal(value) if printed else value, place)]
 
-    def _answer(self) -> list[Message]:
+    def _answer(self, answered: bool = True) -> list[Message]:
         row = self.row
         if row.has("answer_index"):
             return [Message("assistant", [as_text(row["answer_index"])])]
+        if answered and not (
+            row.has("response") or "response" in row.mapped or row.fields.declares(*FIELDS["response"])
+        ):
+            raise BadRow(
+                "empty_answer",
+                f"no answer is among the filled fields {row.listing()}; add one, or name its field under columns, as "
+                "in {response: ...}",
+            )
         return self.answer(row["response"], row.place("response"))
 
     def _holds_messages(self, column: str) -> bool:
