@@ -239,7 +239,9 @@ class TestVariables:
         assert_has(read(flags)[0], per_device_train_batch_size=2, gradient_accumulation_steps=3)
 
 
-def test_each_run_gets_the_next_version_unless_its_ranks_start_apart():
+def test_a_run_gets_the_next_version_where_there_are_versions_unless_its_ranks_start_apart():
+    assert start_swift(settings_of("--output_dir out"))[0]["output_dir"] == "out"
+    assert start_swift(settings_of("--output_dir out --add_version true"))[0]["output_dir"].startswith("out/v0-2")
     Path("out/v9-20250101-000000").mkdir(parents=True)
     assert start_swift(settings_of("--output_dir out"))[0]["output_dir"].startswith("out/v10-2")
     assert start_swift(settings_of("--output_dir out --add_version false"))[0]["output_dir"] == "out"
@@ -327,7 +329,7 @@ def test_a_run_from_modelscope_finds_its_model_again(checkpoint, monkeypatch):
 def test_only_the_programs_name_changes_and_the_run_keeps_its_variables(checkpoint, ranks):
     flags = f"""--model {checkpoint("qwen2_5_vl")} --dataset a.jsonl b.json#4 --val_dataset a.jsonl#2 --use_cpu true
         --train_type lora --target_modules q_proj v_proj --num_train_epochs 2 --save_steps 1 --output_dir out
-        --model_name Bot 'The Bot' --attn_impl flash_attn --report_to none"""
+        --model_name Bot 'The Bot' --attn_impl flash_attn --report_to none --add_version true"""
     variables = {"MAX_PIXELS": "3136", "NPROC_PER_NODE": str(ranks)}
     done = command("sft", *shlex.split(flags), env=os.environ | variables)
     assert done.returncode == 0, done.stderr
@@ -354,7 +356,7 @@ def test_the_other_commands_take_the_same_flags(checkpoint):
 
 def test_rlhf_learns_from_pairs(checkpoint):
     write_rows(Path("a.jsonl"), [chat("Well?", "Yes.", rejected_response="No.")])
-    flags = "--dataset a.jsonl --use_cpu true --max_steps 1 --report_to none --add_version false --output_dir out"
+    flags = "--dataset a.jsonl --use_cpu true --max_steps 1 --report_to none --output_dir out"
     done = command("rlhf", "--model", checkpoint("qwen2_5_vl"), *flags.split())
     assert done.returncode == 0, done.stderr
     assert log_of("out")[0]["loss"] == pytest.approx(0.6931, abs=1e-3)

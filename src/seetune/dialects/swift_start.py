@@ -1,4 +1,4 @@
-"""What ms-swift does once when a run starts, before there are ranks: it sets variables and picks a new folder."""
+"""What ms-swift does once when a run starts, before there are ranks: it sets variables and picks its folder."""
 
 import os
 import re
@@ -21,12 +21,14 @@ def start_swift(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Note]]:
     for name, value in in_file(settings).items():
         if name not in READ:  # those stay with these settings, and do not reach the process's next run
             os.environ.setdefault(name, value)
-    if settings.get("add_version") is not None and not as_switch("--add_version", settings["add_version"]):
-        return settings, []
+    parent = Path(str(settings.get("output_dir") or default_folder(settings[SIGN]))).expanduser()
+    taken = [int(found[1]) for path in parent.glob("v*") if (found := re.match(r"v([0-9]+)-", path.name))]
+    # In a new folder, a job that is started again after a crash would not find its checkpoints.
+    asked, as_before = settings.get("add_version"), bool(taken) or not settings.get("output_dir")
+    if not (as_before if asked is None else as_switch("--add_version", asked)):
+        return settings | {"add_version": False}, []
     if is_rank() or os.environ.get("NNODES", "1") != "1" or "RDZV_ID" in os.environ:
         reason = "ranks that are started apart could not agree on the new folder"
         return settings, [Note(f"--add_version: no effect, because {reason}. The run goes into --output_dir itself.")]
-    parent = Path(str(settings.get("output_dir") or default_folder(settings[SIGN]))).expanduser()
-    taken = [int(found[1]) for path in parent.glob("v*") if (found := re.match(r"v([0-9]+)", path.name))]
     folder = parent / f"v{max(taken, default=-1) + 1}-{time.strftime('%Y%m%d-%H%M%S')}"
     return settings | {"output_dir": str(folder), "add_version": False}, []
