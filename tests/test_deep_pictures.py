@@ -1,5 +1,8 @@
 """Pictures of more than 8 bits keep their contrast."""
 
+import struct
+import zlib
+
 import av
 import numpy as np
 import pytest
@@ -90,6 +93,31 @@ def test_16_bit_colour_keeps_its_low_bytes(fed, tmp_path, name, layout, options)
     file = write_by_ffmpeg(tmp_path / name, [values], layout, name[2:], **options)
     wanted = np.broadcast_to(np.dstack(colours)[0] * (255 / 4095), (56, 3))
     np.testing.assert_allclose(fed(chat("<image>", "A", images=[file]))[0], wanted, atol=0.51)
+
+
+def packed_tiff(path, planes):
+    """Big-endian and compressed, which neither Pillow nor FFmpeg writes. Each plane has the same values."""
+    data, (count, *_) = zlib.compress(planes[0].tobytes()), planes.shape
+    kind = {"u": 1, "i": 2, "f": 3}[planes.dtype.kind]
+    tags = {256: 56, 257: 56, 258: 8 * planes.itemsize, 259: 8, 262: min(count, 2), 277: count, 278: 56, 339: kind}
+    entries = {tag: struct.pack(">HHIH2x", tag, 3, 1, value) for tag, value in (tags | {284: min(count, 2)}).items()}
+    for tag, value, place in ((273, 32, 8), (279, len(data), 20)):
+        entries[tag] = struct.pack(">HHII", tag, 4, count, place if count > 1 else value)
+    data += bytes(len(data) % 2)
+    head = b"MM\0*" + struct.pack(">7I", 32 + len(data), *[32] * 3, *[len(data)] * 3)
+    path.write_bytes(head + data + struct.pack(">H", len(entries)) + b"".join(sorted(entries.values())) + bytes(4))
+    return chat("<image>", "A", images=[str(path)])
+
+
+@pytest.mark.parametrize("dtype", [">i2", ">i4", ">f4"])
+def test_compressed_big_endian_numbers_are_not_swapped(fed, tmp_path, dtype):
+    row = packed_tiff(tmp_path / "a.tiff", ramp(-1024, 3071, dtype)[None])
+    np.testing.assert_allclose(fed(row)[0][:, 0], FULL, atol=1)
+
+
+def test_colour_planes_are_refused_if_their_low_bytes_matter(job, tmp_path):
+    rows = [packed_tiff(tmp_path / f"{top}.tiff", ramp(0, top, ">u2")[None].repeat(3, 0)) for top in (4095, 65535)]
+    assert problems_of(job(rows=rows)) == [(1, "error", "unsupported_media")]
 
 
 def test_a_full_range_picture_keeps_its_pixels_and_its_identity(job, media_of, fed, tmp_path):

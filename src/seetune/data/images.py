@@ -27,6 +27,8 @@ _LOW = {"LA;16B": "RGBA"} | {
     for order, other in (("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L"))
 }
 """Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
+_NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
+"""libtiff unpacks to this machine's byte order, and Pillow would swap these once more."""
 
 # Pillow warns from half its limit. Such images are scaled down like any other.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -128,9 +130,13 @@ def _tiff_pages(image: TiffImagePlugin.TiffImageFile, path: str) -> tuple[Page, 
             if math.prod(image.size) > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if _has_deep_colour_planes(image):
-                raise BadRow("unsupported_media", f"{path} has 16-bit colour in separate planes; save it interleaved")
+                raise _in_planes(path)
             pages.append(Page(number, *image.size, _is_deep(image)))
     return tuple(pages) or (first,)
+
+
+def _in_planes(path: str) -> BadRow:
+    return BadRow("unsupported_media", f"{path} has 16-bit colour in separate planes; save it interleaved")
 
 
 def _has_deep_colour_planes(image: TiffImagePlugin.TiffImageFile) -> bool:
@@ -159,8 +165,10 @@ def _upright(path: str, page: int, low_bytes: bool = False) -> Iterator[tuple[Im
         if page:
             file.seek(page)
         upright, deep = _orientation(file) == 1, _is_deep(file)
-        if low_bytes:
-            layout = _LOW[_layout(file.tile[0])]
+        layout = _LOW[_layout(file.tile[0])] if low_bytes else None
+        if deep and file.format == "TIFF" and file.use_load_libtiff:
+            layout = layout or _NATIVE.get(_layout(file.tile[0]))
+        if layout:
             file.tile = [t._replace(args=layout if file.format == "PNG" else (layout, *t.args[1:])) for t in file.tile]
         file.load()
         yield file if upright else ImageOps.exif_transpose(file), deep
@@ -187,7 +195,12 @@ def _values(image: Image.Image, path: str, page: int) -> np.ndarray:
 
 def read_tones(path: str, page: int) -> Tones:
     with _upright(path, page) as (image, _):
-        return tones_of(_values(image, path, page))
+        tones = tones_of(_values(image, path, page))
+        # Of compressed planes Pillow gives only the high bytes, which is too few for a picture that must be brightened.
+        planar = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
+        if planar and image.mode.startswith("RGB") and tones.high < 2**14:
+            raise _in_planes(path)
+        return tones
 
 
 def decode_image(path: str, page: int = 0, levels: Levels | None = None) -> Image.Image:
