@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, WithJsonSchema
 
 from seetune.core.errors import ConfigError
 from seetune.core.text import encoding_named
@@ -92,7 +92,7 @@ Column = Literal[
     "prompt", "query", "response", "history", "messages", "system", "tools", "images", "videos", "audios",
     "objects", "options", "answer_index", "chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag",
 ]  # fmt: skip
-FieldNames = Annotated[str, BeforeValidator(_field_names)]
+FieldNames = Annotated[str, BeforeValidator(_field_names), WithJsonSchema({"type": ["string", "array"]})]
 """The field of a row that holds a column. Media and options may have several, with commas between."""
 Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_parsed)]
 PixelRange = Annotated[tuple[float, float] | Literal["image"] | None, BeforeValidator(_pixel_range)]
