@@ -115,6 +115,16 @@ def test_compressed_big_endian_numbers_are_not_swapped(fed, tmp_path, dtype):
     np.testing.assert_allclose(fed(row)[0][:, 0], FULL, atol=1)
 
 
+@pytest.mark.parametrize("values", [ramp(0, 255, np.uint8), ramp(0, 4095), ramp(0, 1, np.float32)])
+@pytest.mark.parametrize("orientation", [1, 3])
+def test_a_tiff_may_say_that_zero_is_white(fed, tmp_path, values, orientation):
+    file, tag = tmp_path / "a.tiff", bytes.fromhex("0601030001000000")
+    Image.fromarray(values).save(file, tiffinfo={274: orientation})
+    file.write_bytes(file.read_bytes().replace(tag + b"\1", tag + b"\0"))
+    wanted = FULL[::-1] if orientation == 1 else FULL
+    np.testing.assert_allclose(fed(chat("<image>", "A", images=[str(file)]))[0][:, 0], wanted, atol=1)
+
+
 def test_colour_planes_are_refused_if_their_low_bytes_matter(job, tmp_path):
     rows = [packed_tiff(tmp_path / f"{top}.tiff", ramp(0, top, ">u2")[None].repeat(3, 0)) for top in (4095, 65535)]
     assert problems_of(job(rows=rows)) == [(1, "error", "unsupported_media")]

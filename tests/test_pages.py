@@ -10,6 +10,8 @@ from PIL import Image, TiffImagePlugin
 from toys import chat
 
 import seetune
+from seetune.core.errors import BadRow
+from seetune.data.images import decode_image, read_header
 
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
 
@@ -78,6 +80,27 @@ def test_thumbnails_pyramid_levels_and_masks_are_no_pages(fed, tmp_path):
     (tmp_path / "a.tiff").write_bytes(content.replace(tag + b"\1", tag + b"\4"))
     (row,) = fed(chat("<image>", "A", images=["a.tiff"]))
     assert (colours_of(row), row.image_grid_thw) == ([(255, 0, 0), (0, 0, 255)], [[1, 8, 8], [1, 4, 4]])
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "I;16", "RGB", "RGBA", "CMYK"])
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_turned_tiffs_pages_are_upright(tmp_path, mode, compression):
+    values = np.random.default_rng(0).integers(256, size=(20, 40), dtype=np.uint8)
+    page, file = Image.fromarray(values).convert(mode), str(tmp_path / "a.tiff")
+    page.save(file, save_all=True, append_images=[page.copy()], tiffinfo={274: 6}, compression=compression)
+    for number in range(2):
+        assert np.array_equal(np.asarray(decode_image(file, number, (0, 255)))[..., 0], np.rot90(values, -1))
+
+
+def test_an_animation_that_is_cut_anywhere_is_read_or_named(tmp_path):
+    whole, kinds = book(tmp_path / "a.gif", size=(8, 8)).read_bytes(), set()
+    for length in range(len(whole)):
+        (tmp_path / "cut.gif").write_bytes(whole[:length])
+        try:
+            read_header(str(tmp_path / "cut.gif"))
+        except BadRow as bad:
+            kinds.add(bad.kind)
+    assert kinds == {"damaged_media"}
 
 
 def test_a_phones_photo_is_one_picture(job, fed, tmp_path):

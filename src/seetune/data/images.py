@@ -21,6 +21,7 @@ MAX_PIXELS = 178_956_970
 """Pillow's own limit, about 13,000 pixels square."""
 MAX_PAGES = 2000
 _QUARTER_TURNS = (5, 6, 7, 8)
+_WHITE_IS_ZERO = 0
 _LOW = {"LA;16B": "RGBA"} | {
     f"{bands};16{order}": f"{bands};16{other}"
     for bands in ("RGB", "RGBA", "RGBX")
@@ -60,7 +61,7 @@ def opened(path: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise BadRow("limit", f"{path} is above the limit of {MAX_PIXELS:,} pixels; scale it down") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, KeyError, struct.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, struct.error) as error:
         if "out of memory" in str(error).partition("'")[0]:  # a decoder's words, not a quoted path's
             raise MemoryError from None
         raise BadRow(
@@ -170,8 +171,17 @@ def _upright(path: str, page: int, low_bytes: bool = False) -> Iterator[tuple[Im
             layout = layout or _NATIVE.get(_layout(file.tile[0]))
         if layout:
             file.tile = [t._replace(args=layout if file.format == "PNG" else (layout, *t.args[1:])) for t in file.tile]
+        if not upright:
+            file.filename = ""  # else Pillow maps an uncompressed TIFF at its turned size, which shears it
         file.load()
-        yield file if upright else ImageOps.exif_transpose(file), deep
+        if not upright:
+            ImageOps.exif_transpose(file, in_place=True)
+        yield file, deep
+
+
+def _tag(image: Image.Image, number: int) -> Any:
+    """None if the picture is no TIFF, or lacks that tag."""
+    return getattr(image, "tag_v2", {}).get(number)
 
 
 def _values(image: Image.Image, path: str, page: int) -> np.ndarray:
@@ -179,7 +189,7 @@ def _values(image: Image.Image, path: str, page: int) -> np.ndarray:
     values = np.asarray(image)
     if values.ndim == 2:
         # Pillow takes a TIFF's unsigned 32 bits for signed ones.
-        unsigned = image.mode == "I" and getattr(image, "tag_v2", {}).get(TiffImagePlugin.SAMPLEFORMAT, (1,)) == (1,)
+        unsigned = image.mode == "I" and _tag(image, TiffImagePlugin.SAMPLEFORMAT) in (None, (1,))
         return values.view(np.uint32) if unsigned and image.format == "TIFF" else values
     if image.format == "PPM":
         file: Any
@@ -197,7 +207,7 @@ def read_tones(path: str, page: int) -> Tones:
     with _upright(path, page) as (image, _):
         tones = tones_of(_values(image, path, page))
         # Of compressed planes Pillow gives only the high bytes, which is too few for a picture that must be brightened.
-        planar = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
+        planar = _tag(image, TiffImagePlugin.PLANAR_CONFIGURATION) == 2
         if planar and image.mode.startswith("RGB") and tones.high < 2**14:
             raise _in_planes(path)
         return tones
@@ -210,6 +220,9 @@ def decode_image(path: str, page: int = 0, levels: Levels | None = None) -> Imag
             scaled = Image.fromarray(as_bytes(_values(image, path, page), levels))
             if image.mode == "RGBA":
                 scaled.putalpha(image.getchannel("A"))
+            # Pillow follows this tag only up to 8 bits.
+            if _tag(image, TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+                scaled = ImageOps.invert(scaled)
             image = scaled
         return on_white(image)
 

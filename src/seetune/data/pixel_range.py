@@ -24,7 +24,9 @@ class Tones(NamedTuple):
 
 
 def _plain_range(values: np.ndarray) -> Levels:
-    return (0, 65535) if values.dtype.kind != "f" else (0, 1) if np.nan_to_num(values).max() <= 1 else (0, 255)
+    if values.dtype.kind != "f":
+        return 0, 65535
+    return (0, 1) if np.nan_to_num(values).max() <= 1 else (0, 255)
 
 
 def tones_of(values: np.ndarray) -> Tones:
@@ -57,7 +59,8 @@ def choose_levels(
     if is_flat:
         fault = f"{name} has its detail from {start:g} to {end:g}, so it is nearly flat with {shown}"
         if setting is None:
-            raise BadRow("flat_picture", f"{fault}; set pixel_range to those two values of your data, or to image")
+            fix = f"set pixel_range to your data's range, to image, or to {levels[0]:g},{levels[1]:g} to keep it"
+            raise BadRow("flat_picture", f"{fault}; {fix}")
         warn("flat_picture", f"{fault}; check pixel_range")
     if plain == {levels}:
         return None
