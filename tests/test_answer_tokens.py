@@ -67,6 +67,13 @@ def test_a_token_without_a_row_is_refused_only_where_it_is_used(job, docling, ca
     assert "1 new token" in capsys.readouterr().err
 
 
+def test_a_later_run_keeps_the_rows_that_an_adapter_has_grown(job, docling, tmp_path):
+    settings = job(rows=[chat("Q", "A<end_of_utterance>")], model_name_or_path=docling, max_steps=1)
+    first = seetune.train(settings, resize_vocab=True).output_dir
+    later = seetune.train(settings, adapter_name_or_path=str(first), output_dir=tmp_path / "later").output_dir
+    assert log_of(later)[0]["loss"] < log_of(first)[0]["loss"]
+
+
 def test_a_model_without_a_row_for_its_role_tokens_is_refused(job, tmp_path):
     config, processor = zoo.llava_parts()
     config.text_config.vocab_size = processor.tokenizer.convert_tokens_to_ids("</s>")

@@ -64,8 +64,8 @@ def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Report
     notes = [f"Unless a request says otherwise, decoding {how}."]
     if family.written_specials:
         notes.append(
-            f"Answers may hold special tokens, such as `{family.written_specials[0]}`. vLLM keeps them, and SGLang "
-            'needs `"skip_special_tokens": false` in each request.'
+            "Answers may hold special tokens. vLLM keeps them, and SGLang needs "
+            '`"skip_special_tokens": false` in each request.'
         )
     saw_video = _saw_video(run.record)
     for engine, flags in family.save_video_sampling(folder, saw_video).items():

@@ -16,9 +16,10 @@ def with_earlier_tokens(config: RunConfig) -> RunConfig:
         return config
     folder = Path(settings.adapter_name_or_path[-1], settings.adapter_folder or "").expanduser()
     record = read_record(folder) if folder.is_dir() else None
-    plain, special = (tuple(record.settings.get(key) or ()) if record else () for key in _KEYS)
-    earlier = {*plain, *special}
-    if not earlier:
+    stored = record.settings if record else {}
+    plain, special = (tuple(stored.get(key) or ()) for key in _KEYS)
+    earlier, resized = {*plain, *special}, bool(stored.get("resize_vocab"))
+    if not (earlier or resized):
         return config
     new_plain, new_special = (tuple(one for one in getattr(settings, key) if one not in earlier) for key in _KEYS)
     if special and new_plain:
@@ -26,7 +27,11 @@ def with_earlier_tokens(config: RunConfig) -> RunConfig:
             f"add_tokens: {new_plain[0]} would take the row of {special[0]}, which {folder} has added. List it under "
             "add_special_tokens, or export that adapter and train the export."
         )
-    changed = config.with_changes(add_tokens=plain + new_plain, add_special_tokens=special + new_special)
+    changed = config.with_changes(
+        add_tokens=plain + new_plain,
+        add_special_tokens=special + new_special,
+        resize_vocab=resized or settings.resize_vocab,
+    )
     # A key that was not given stays unset, so that a resumed run keeps the value that it began with.
     changed.model.model_fields_set.intersection_update(settings.model_fields_set)
     return changed

@@ -97,10 +97,9 @@ class SmolVLM(BaseFamily):
 
     def _video_markup(self, video: Visual) -> str:
         """The clip's length, and each frame's time. They are cut to whole seconds, so 0.9999999 must first become 1."""
-        rate = video.rate or 1
-        times = [time - video.times[0] for time in video.times] or [number / rate for number in range(video.frames)]
-        milliseconds = [round(1000 * time) for time in times]
-        clip = VideoMetadata(video.frames, 1000, duration=round(video.frames / rate, 3), frames_indices=milliseconds)
+        seconds, duration = video.seconds, round(video.frames / video.rate, 3)
+        milliseconds = [round(1000 * (time - seconds[0])) for time in seconds]
+        clip = VideoMetadata(video.frames, 1000, duration=duration, frames_indices=milliseconds)
         return self.processor.replace_video_token({"video_metadata": [clip]}, 0)
 
     def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:

@@ -39,7 +39,8 @@ class Marks:
         start, end = self.start.strip(), self.end.strip()
         thought, _, rest = answer.partition(end)
         thought = thought.lstrip().removeprefix(start).removeprefix(self.start.partition(start)[2])
-        return thought.removesuffix(self.end.partition(end)[0]), rest.lstrip("\n" * self.end.endswith("\n"))
+        thought = thought.removesuffix(self.end.partition(end)[0])
+        return thought, rest.lstrip("\n") if self.end.endswith("\n") else rest
 
 
 @dataclass(frozen=True)
