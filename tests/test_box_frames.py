@@ -106,6 +106,18 @@ def test_lists_that_are_no_boxes_stay(job, answers, tmp_path):
     assert answers(*map(about, texts), *others) == [*texts, *(row["messages"][1]["content"] for row in others)]
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_charts_values_and_a_graphs_points_need_no_frame(answers, family):
+    texts = ["Sales were [120, 340, 980, 2500].", "(1.5, 2), (3, 4.5)", "(2, 3), (5, -1), (12, 4)", "(960, 540)"]
+    assert answers(*map(about, texts), family=family) == texts
+
+
+def test_a_bare_point_is_named_when_boxes_are_converted(job):
+    rows = [about("click(960, 540)"), about('{"point_2d": [960, 540]}')]
+    assert problems_of(job(rows=rows, box_frame="pixels")) == [(1, "warning", "doubtful_box")]
+    assert problems_of(job(rows=rows[:1])) == []
+
+
 def test_a_box_that_its_frame_cannot_hold_is_an_error(errors, tmp_path):
     Image.new("RGB", (200, 200)).save(tmp_path / "a.pdf")
     texts = [

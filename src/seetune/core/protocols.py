@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from seetune.core.conversation import Conversation, Visual, Warn
+from seetune.core.conversation import Box, Conversation, Visual, Warn
 from seetune.core.parts import Part
 from seetune.core.sample import Exchange, Media, Passage, Sample
 
@@ -66,8 +66,8 @@ class Family(Protocol):
     def box_scale(self, media: Media) -> tuple[float, float]:
         """The coordinates that this family writes for the lower right corner of the image."""
 
-    def write_box(self, corners: list[float]) -> str:
-        """A box or a point in those coordinates, as the model writes it."""
+    def box_text(self, box: Box, detail: float = 1.0) -> str:
+        """A box or a point in those coordinates, in the row's own words or else as the model writes it."""
 
     def arrange(self, conversation: Conversation, warn: Warn) -> Conversation:
         """The row as the chat template would have it: system prompt, tools, thoughts and spacing."""
@@ -76,7 +76,7 @@ class Family(Protocol):
         """An arranged row's opening and exchanges. `detail` below 1 scales the media's area down."""
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """An answer as users would write it: with box tokens and added ones, but no others that are special."""
+        """An answer as users would write it: with its special tokens, but without those of roles and media."""
 
     def without_thought(self, answer: str) -> str: ...
 

@@ -1,20 +1,19 @@
 """Boxes in plain text, from the frame that `box_frame` names to the model's own."""
 
 from dataclasses import replace
-from itertools import cycle
 from typing import NamedTuple
 
 from seetune.config.schema import DataSettings
 from seetune.core.conversation import Box, Content, Conversation, Turn, Visual, Warn
 from seetune.core.errors import BadRow
 from seetune.core.protocols import Family
-from seetune.data.boxes import as_fractions, refuse_pixels_of_pdf
+from seetune.data.boxes import OVERSHOOT, as_fractions, refuse_pixels_of_pdf
 from seetune.data.coordinates import Coordinates, coordinates_in
 
 Size = tuple[float, float]
 FRAMES = "pixels (of the file), fractions or thousandths to have it converted, or model to keep it as written"
 SMALL_NUMBERS = 10
-"""An unmarked list of whole numbers below this, such as [1, 2, 3, 4], is taken for no box."""
+"""An unmarked list of numbers below this, such as [1, 2, 3, 4], is taken for no box, unless they may be fractions."""
 
 
 class _View(NamedTuple):
@@ -78,12 +77,8 @@ class _Converter:
         return replace(turn, content=tuple(piece for some in pieces for piece in some))
 
     def written(self, text: str) -> str:
-        def worded(box: Box) -> str:
-            media, _ = self._family.measure(box.image, 1)
-            scales = cycle(self._family.box_scale(media))
-            return box.worded(self._family.write_box([value * next(scales) for value in media.place(box)]))
-
-        return "".join(worded(piece) if isinstance(piece, Box) else str(piece) for piece in self._pieces(text))
+        pieces = self._pieces(text)
+        return "".join(self._family.box_text(piece) if isinstance(piece, Box) else str(piece) for piece in pieces)
 
     def _pieces(self, text: str) -> list[Content]:
         pieces: list[Content] = []
@@ -113,22 +108,29 @@ class _Converter:
         return Box(visual, as_fractions(found.values, size, f"box_frame, which is {self._frame}"), found.around)
 
     def _why_no_box(self, values: list[float]) -> str:
-        whole_picture = self._frame == "fractions" and values == [0, 0, 1, 1]
-        if all(abs(value) < SMALL_NUMBERS and value % 1 == 0 for value in values) and not whole_picture:
+        if len(values) == 2:
+            return "no key such as point_2d and no <point> tag says that it is a point"
+        if max(map(abs, values)) < SMALL_NUMBERS and not self._may_be_fractions(values):
             return "its numbers are so small"
         if len(values) == 4 and (values[0] >= values[2] or values[1] >= values[3]):
             return "it is not x1, y1, x2, y2"
         if self._frame is None:
             largest = max(max(1000, *view.own, *view.scale) for view in self._views)
-            if not self._has_image or not 0 <= min(values[:2]) <= max(values[:2]) < largest:
-                return "it is on no picture"  # times in a video, or years
+            if not self._has_image or min(values) < 0 or max(values) > largest * OVERSHOOT:
+                return "it is on no picture"  # times in a video, years, or a chart's values
         return ""
+
+    def _may_be_fractions(self, values: list[float]) -> bool:
+        are_whole = all(value.is_integer() for value in values)
+        if self._frame == "fractions":
+            return not are_whole or values == [0, 0, 1, 1]
+        return not are_whole and max(values) <= OVERSHOOT
 
     def _without_frame(self, found: Coordinates, written: str) -> Box | None:
         """The numbers are taken as the model's own, where that cannot be another thing than the row's pixels."""
         name, views = self._family.name, self._views
         if not next(iter(views)).reads_pixels:
-            if self._family.known and max(found.values) > 1010:
+            if self._family.known and max(found.values) > 1000 * OVERSHOOT:
                 most = next(iter(views)).scale[0]
                 raise BadRow(
                     "box_frame", f"{name} has coordinates up to {most}, unlike {written}; set box_frame to {FRAMES}"
@@ -144,9 +146,8 @@ class _Converter:
         if self._may_shrink or any(view.own != view.scale for view in views):
             view, visual = self._meant(written, by_size=True)
             return Box(visual, as_fractions(found.values, view.own, "box_frame"), found.around)
-        as_fractions(
-            found.values, (max(view.own[0] for view in views), max(view.own[1] for view in views)), "box_frame"
-        )
+        widest, highest = max(view.own[0] for view in views), max(view.own[1] for view in views)
+        as_fractions(found.values, (widest, highest), "box_frame")  # refuses a box that is on none of the pictures
         return None
 
     def _from_paligemma(self, values: list[float], written: str, has_mask: bool) -> Box | None:

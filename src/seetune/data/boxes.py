@@ -34,7 +34,8 @@ def boxes_in(text: str) -> list[WrittenBox]:
 def as_fractions(values: list[float], size: tuple[float, float], to_check: str) -> tuple[float, ...]:
     """A box, a point or a polygon's points, as x and y in turn, on a picture whose far corner is `size`."""
     sides = [size[number % 2] for number in range(len(values))]
-    slacks = [max(side * (OVERSHOOT - 1), side > 1) for side in sides]
+    pixel = 0 if size == (1, 1) else 1  # fractions have none
+    slacks = [max(side * (OVERSHOOT - 1), pixel) for side in sides]
     corners = [min(max(0.0, value / side), 1.0) for value, side in zip(values, sides, strict=True)]
     inside = all(-slack <= value <= side + slack for value, side, slack in zip(values, sides, slacks, strict=True))
     shown = f"the box [{', '.join(f'{value:g}' for value in values[:8])}]"

@@ -35,7 +35,6 @@ class Coordinates(NamedTuple):
 
 
 def coordinates_in(text: str) -> Iterator[Coordinates]:
-    """Two numbers count only if they are marked."""
     marked, end = False, 0
     for match in _FOUND.finditer(text):
         start, written = match.start(), match[0]
@@ -43,5 +42,4 @@ def coordinates_in(text: str) -> Iterator[Coordinates]:
         marked = bool(written[0] == "<" or follows or _MARK.search(text, max(start - _MARK_LENGTH, 0), start))
         end, pieces = match.end(), _NUMBERS.split(written)
         values = list(map(float, pieces[1::2]))
-        if marked or len(values) > 2:
-            yield Coordinates(values, start, end, () if written.startswith("<loc") else tuple(pieces[::2]), marked)
+        yield Coordinates(values, start, end, () if written.startswith("<loc") else tuple(pieces[::2]), marked)

@@ -187,7 +187,13 @@ class BaseFamily(ABC):
     def box_scale(self, media: Media) -> tuple[float, float]:
         return 1000, 1000
 
+    def box_text(self, box: Box, detail: float = 1.0) -> str:
+        media, _ = self.measure(box.image, detail)
+        scales = cycle(self.box_scale(media))
+        return box.worded(self.write_box([value * next(scales) for value in media.place(box)]))
+
     def write_box(self, corners: list[float]) -> str:
+        """A box or a point in the coordinates of `box_scale`, as the model writes it."""
         return str([round(value) for value in corners])
 
     def write_label(self, text: str) -> str:
@@ -251,9 +257,7 @@ class BaseFamily(ABC):
                     pieces.append(Markup(markup))
                     media.append(measured)
                 case Box():
-                    measured, _ = self.measure(item.image, detail)
-                    scales = cycle(self.box_scale(measured))
-                    pieces.append(item.worded(self.write_box([value * next(scales) for value in measured.place(item)])))
+                    pieces.append(self.box_text(item, detail))
                 case Label():
                     pieces.append(self.write_label(item.text))
                 case str():
