@@ -67,7 +67,7 @@ import importlib, multiprocessing, os, pkgutil, signal, subprocess, sys, types
 # The libraries have builds for Windows, so they are imported as they are here.
 import av, matplotlib.figure, peft, psutil, sklearn.datasets, torch.distributed.fsdp, transformers.core_model_loading
 import deepspeed, bitsandbytes, rich.console, torch.distributed.checkpoint, torch.distributed.optim, torchvision
-import threadpoolctl, typer.main
+import pypdfium2, threadpoolctl, typer.main
 from transformers import AutoProcessor, Qwen2_5_VLForConditionalGeneration, Qwen2_5_VLProcessor
 threadpoolctl.sys = types.SimpleNamespace(**vars(sys))  # it asks for the platform at each call
 
