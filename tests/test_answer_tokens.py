@@ -168,3 +168,9 @@ def test_another_stop_token_makes_another_index(shown, docling, tmp_path):
     transformers.GenerationConfig(eos_token_id=stop).save_pretrained(folder)
     (after,) = shown(chat("Q", "</doctag>"), model_name_or_path=folder)
     assert (stop in before.input_ids, stop in after.input_ids) == (True, False)
+
+
+def test_naming_a_token_that_the_tokenizer_has_makes_another_index(shown):
+    row = chat("Q", "<|vision_pad|>")
+    (spelled,), (whole,) = shown(row), shown(row, add_special_tokens="<|vision_pad|>")
+    assert len(spelled.input_ids) - len(whole.input_ids) == len("<|vision_pad|>") - 1

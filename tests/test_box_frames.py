@@ -48,6 +48,7 @@ FORMS = [
     '{{"point_2d": [{0}, {1}], "size": [12, 34]}}',
     '{{"point_2d": [[{0}, {1}], [{2}, {3}]]}}',
     "<bbox>{0} {1} {2} {3}</bbox>",
+    '{{"bbox": [{0}, {1}, {2}, {1}, {2}, {3}, {0}, {3}]}}',
     "<quad>({0},{1}),({2},{1}),({2},{3}),({0},{3})</quad>",
 ]
 WRITTEN = {"pixels": (960, 270, 1920, 1080), "fractions": (0.5, 0.25, 1, 1.0), "thousandths": (500, 250, 1000, 1000)}
@@ -112,10 +113,11 @@ def test_a_charts_values_and_a_graphs_points_need_no_frame(answers, family):
     assert answers(*map(about, texts), family=family) == texts
 
 
-def test_a_bare_point_is_named_when_boxes_are_converted(job):
-    rows = [about("click(960, 540)"), about('{"point_2d": [960, 540]}')]
-    assert problems_of(job(rows=rows, box_frame="pixels")) == [(1, "warning", "doubtful_box")]
-    assert problems_of(job(rows=rows[:1])) == []
+def test_what_stays_as_written_while_boxes_are_converted_is_named(job):
+    texts = ["click(960, 540)", '{"bbox": [10, 20, 30, 40, 0.9, 3]}', '{"point_2d": [960, 540]}', "[10, 20, 30]"]
+    rows = list(map(about, texts))
+    assert problems_of(job(rows=rows, box_frame="pixels")) == [(row, "warning", "doubtful_box") for row in (1, 2)]
+    assert problems_of(job(rows=rows[:2])) == []
 
 
 def test_a_box_that_its_frame_cannot_hold_is_an_error(errors, tmp_path):

@@ -101,3 +101,8 @@ def test_pictures_show_boxes_where_the_model_reads_them(job, tmp_path):
         for row in seetune.show(job(rows=rows, image_max_pixels=262144, box_frame=frame), pictures=tmp_path / "seen"):
             seen = [Image.open(row.pictures[0]).getpixel((x, 300)) for x in (330, 336, 345)]
             assert seen == [(255, 255, 255), (255, 0, 0), (255, 255, 255)]
+
+
+def test_a_name_is_escaped_in_a_piece_of_json(shown):
+    (row,) = shown(chat("<image>", '"label": "<ref-object>"', images=["a.png"], objects={"ref": ['3" nail']}))
+    assert learned(row) == ['"label": "3\\" nail"<|im_end|>\n']

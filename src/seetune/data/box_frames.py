@@ -93,7 +93,7 @@ class _Converter:
         """None for numbers that stay as they are."""
         if not found.around:
             return self._from_paligemma(found.values, written, has_mask)
-        if not found.marked and (reason := self._why_no_box(found.values)):
+        if reason := self._why_no_box(found):
             if self._frame:
                 self._warn("doubtful_box", f"{written} is taken for no box and left as written, since {reason}")
             return None
@@ -107,7 +107,10 @@ class _Converter:
             raise BadRow("invalid_box", f"{written} is in fractions, and box_frame is {self._frame}; change one")
         return Box(visual, as_fractions(found.values, size, f"box_frame, which is {self._frame}"), found.around)
 
-    def _why_no_box(self, values: list[float]) -> str:
+    def _why_no_box(self, found: Coordinates) -> str:
+        values = found.values
+        if found.marked:
+            return f"it has {len(values)} numbers" if found.has_other_numbers else ""
         if len(values) == 2:
             return "no key such as point_2d and no <point> tag says that it is a point"
         if max(map(abs, values)) < SMALL_NUMBERS and not self._may_be_fractions(values):

@@ -10,7 +10,7 @@ _PAIR = rf"{_NUMBER}{_COMMA}{_NUMBER}"
 _FOUND = re.compile(
     rf"\(\s*{_PAIR}\s*\)(?:{_COMMA}\(\s*{_PAIR}\s*\))*"
     rf"|\(\s*{_PAIR}{_COMMA}{_PAIR}\s*\)"
-    rf"|\[\s*{_PAIR}(?:{_COMMA}{_PAIR})?\s*\]"
+    rf"|\[\s*{_NUMBER}(?:{_COMMA}{_NUMBER})+\s*\]"
     rf"|<(?:b?box|point)>\s*{_NUMBER}(?:(?:{_COMMA}|\s+){_NUMBER}){{1,3}}\s*</"
     r"|<loc\d{4}>(?:<loc\d{4}>)*"
 )
@@ -33,6 +33,11 @@ class Coordinates(NamedTuple):
     marked: bool
     """Whether a key such as `bbox_2d`, or a tag, says what the numbers are. Else they may be any list."""
 
+    @property
+    def has_other_numbers(self) -> bool:
+        """Whether it is a list that is no point, box or four corners, such as a box with an angle or a score."""
+        return self.around[0].startswith("[") and len(self.values) not in (2, 4, 8)
+
 
 def coordinates_in(text: str) -> Iterator[Coordinates]:
     marked, end = False, 0
@@ -42,4 +47,5 @@ def coordinates_in(text: str) -> Iterator[Coordinates]:
         marked = bool(written[0] == "<" or follows or _MARK.search(text, max(start - _MARK_LENGTH, 0), start))
         end, pieces = match.end(), _NUMBERS.split(written)
         values = list(map(float, pieces[1::2]))
-        yield Coordinates(values, start, end, () if written.startswith("<loc") else tuple(pieces[::2]), marked)
+        if marked or written[0] != "[" or len(values) in (2, 4):
+            yield Coordinates(values, start, end, () if written.startswith("<loc") else tuple(pieces[::2]), marked)

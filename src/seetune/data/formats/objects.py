@@ -57,7 +57,7 @@ def _text_of(item: Content) -> str:
 
 
 def _filled(text: str, remaining: dict[str, Iterator[Any]]) -> Iterator[Content]:
-    opening = re.search(r"[{\[]", text)
+    opening = re.search(r'[{\[]|":', text)  # where JSON may begin
     strings = [found.span() for found in _JSON_STRING.finditer(text, opening.start())][::-1] if opening else []
     start = 0
     for tag in _PLACEHOLDER.finditer(text) if remaining else ():
