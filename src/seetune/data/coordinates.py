@@ -7,14 +7,19 @@ from typing import NamedTuple
 _NUMBER = r"-?(?:\d{1,9}(?:\.\d+)?|\.\d+)(?:[eE]-\d{1,3})?"
 _COMMA = r"\s*[,\uff0c]\s*"
 _PAIR = rf"{_NUMBER}{_COMMA}{_NUMBER}"
+_CORNER_NAMES = ("x1 y1 x2 y2", "x0 y0 x1 y1", "x_?min y_?min x_?max y_?max", "left top right bottom")
+_NAMED = "|".join(
+    rf"""{_COMMA}\\?["']?""".join(rf"""{name}\\?["']?\s*[:=]\s*{_NUMBER}""" for name in names.split())
+    for names in _CORNER_NAMES
+)
 _FOUND = re.compile(
     rf"\(\s*{_PAIR}\s*\)(?:{_COMMA}\(\s*{_PAIR}\s*\))*"
     rf"|\(\s*{_PAIR}{_COMMA}{_PAIR}\s*\)"
     rf"|\[\s*{_NUMBER}(?:{_COMMA}{_NUMBER})+\s*\]"
     rf"|<(?:b?box|point)>\s*{_NUMBER}(?:(?:{_COMMA}|\s+){_NUMBER}){{1,3}}\s*</"
-    r"|<loc\d{4}>(?:<loc\d{4}>)*"
+    rf"|<loc\d{{4}}>(?:<loc\d{{4}}>)*|{_NAMED}"
 )
-_NUMBERS = re.compile(f"({_NUMBER})")
+_NUMBERS = re.compile(f"(?<![xy])({_NUMBER})")
 _MARK = re.compile(
     r"""(?:(?<![a-z])(?:b?box(?:es)?|point|coordinate)(?:_2d)?\\?["']\s*:|_2d\s*[:=]|<(?:b?box|quad|point)>"""
     r"|<\|(?:box|quad)_start\|>)[\s\[]*$",
@@ -44,7 +49,7 @@ def coordinates_in(text: str) -> Iterator[Coordinates]:
     for match in _FOUND.finditer(text):
         start, written = match.start(), match[0]
         follows = marked and _NEXT_IN_LIST.fullmatch(text, end, start)
-        marked = bool(written[0] == "<" or follows or _MARK.search(text, max(start - _MARK_LENGTH, 0), start))
+        marked = bool(written[0] not in "[(" or follows or _MARK.search(text, max(start - _MARK_LENGTH, 0), start))
         end, pieces = match.end(), _NUMBERS.split(written)
         values = list(map(float, pieces[1::2]))
         if marked or written[0] != "[" or len(values) in (2, 4):
