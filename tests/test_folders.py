@@ -47,6 +47,7 @@ LAYOUTS = {
     "words": ("MyTrain2014.json", "qa.dev.jsonl.gz", "qa_test-dev.csv", "trainval.json train/a.json"),
     "Chinese": ("训练集.xlsx", "验证集.xlsx", "测试集.xlsx", "~$训练集.xlsx"),
     "only what is held out is named": ("contest.json rows.json", "val.json", "", ""),
+    "two splits in one sub-folder": ("train_data/rows.json", "", "test/train-0.parquet", "train_data/test.json"),
     "copies": ("train.csv train2.jsonl", "", "test.csv", "train.xlsx train2.jsonl.gz train.txt"),
 }  # fmt: skip
 

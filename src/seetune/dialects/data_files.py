@@ -155,6 +155,10 @@ def _parts(folder: Path, split: str | None) -> tuple[dict[str, list[Path]], list
     for one in inner:
         own, own_strays = _own_files(one)
         own = own or _metadata_below(one)
+        # The folder train_data may hold both train.json and test.json.
+        others = [file for file in own if split_of(file.name) not in ("", split_of(one.name))]
+        if split_of(one.name) and others != own:
+            own, own_strays = [file for file in own if file not in others], own_strays + others
         # Beside train.json, the folder train holds its pictures, and perhaps a file about each.
         if split_of(one.name) and split_of(one.name) in (split_of(file.name) for file in files):
             strays += own
