@@ -51,7 +51,7 @@ def to_conversations(
         place_all_media(row, messages, side, finder.count_pages, warn)
         turns = place_objects(_measured(row, messages, finder), row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
-    account_for_unread(row.ledger, sides[0], warn)
+    account_for_unread(row, sides[0], layout.in_table, warn)
     if layout.lacks_question:
         if not any(isinstance(part, Slot) for one in sides[0] for part in one.parts):
             raise BadRow("empty_question", f"the row has an answer but no question among {row.listing()}")

@@ -13,17 +13,25 @@ _Number = int | float | Decimal
 def read_answer(value: Any, place: Place, in_message: bool = False) -> Message:
     if not isinstance(value, list | dict) or is_blank(value):
         return Message("assistant", read_parts(value, place))
-    items = value if isinstance(value, list) else [value]
-    if _are_parts(items, in_message):
+    if isinstance(value, dict):
+        is_part = folded(value, "an answer").keys() == {"type", "text"} and _are_parts([value], in_message)
+        return Message("assistant", read_parts(value, place) if is_part else [as_json(value)])
+    if _are_parts(value, in_message):
         return Message("assistant", read_parts(value, place))
     # A list of numbers alone is one answer, such as a box.
-    if any(isinstance(item, str) for item in items) and not any(isinstance(item, list | dict) for item in items):
-        return _first_of(items)
+    are_texts = any(isinstance(item, str) for item in value) or all(map(is_blank, value))
+    if are_texts and not any(isinstance(item, list | dict) for item in value):
+        return _first_of(value)
     return Message("assistant", [as_json(value)])
 
 
+def lists_answers(path: str) -> bool:
+    """Such a field holds right answers, whatever their type."""
+    return path.rpartition(".")[2].casefold() in ("answers", "captions")
+
+
 def read_accepted(value: Any, place: Place) -> Message:
-    """The field `answers`, which always lists right answers. VQA and SQuAD wrap them in objects."""
+    """VQA and SQuAD wrap their answers in objects."""
     items = value if isinstance(value, list) else [value]
     if not all(keys_of(item) & {"answer", "text"} for item in items):
         return _first_of(items) if all(isinstance(item, _Number) for item in items) else read_answer(value, place)

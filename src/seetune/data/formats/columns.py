@@ -41,13 +41,10 @@ _COLUMN_OF = {name: column for column, names in FIELDS.items() for name in names
 _OTHER_HEADERS = {"text", "image_path", "image_url", "image_name", "img", "file_name", "filename", "video_path"}
 
 
-def mapped_names(spec: DatasetSpec) -> list[str]:
-    return [name.strip() for names in spec.columns.values() for name in names.split(",")]
-
-
 def known_fields(spec: DatasetSpec) -> set[str]:
     """Those that mark a line of a table as its header."""
-    return _NAMES | _OTHER_HEADERS | {name.casefold() for name in (*mapped_names(spec), *spec.columns.values())}
+    paths = {plain_path(path) for names in spec.columns.values() for path in (names, *names.split(","))}
+    return _NAMES | _OTHER_HEADERS | paths | {path.partition(".")[0] for path in paths}
 
 
 @lru_cache(maxsize=256)
@@ -95,7 +92,10 @@ class Row:
             return self._paths[column]
         if column not in SECOND_NAMES or self.fields.declares(*FIELDS[column]):
             return []
-        return [name for name in SECOND_NAMES[column] if self.is_free(name)][:1]
+        names = [name for name in SECOND_NAMES[column] if self.is_free(name)]
+        if self.fields.declares("question"):  # a caption describes the picture, and does not answer that
+            names = [name for name in names if name not in ("caption", "captions")]
+        return names[:1]
 
     def is_free(self, name: str) -> bool:
         """Filled, and not mapped to a column."""

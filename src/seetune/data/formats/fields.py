@@ -33,6 +33,9 @@ class Ledger:
     def note(self, path: str, use: str) -> None:
         self.uses[path, use] = None
 
+    def read_as(self, column: str) -> list[str]:
+        return [path for path, use in self.uses if use == column]
+
     def summary(self) -> tuple[tuple[str, str], ...]:
         """Of a row that has failed too, whose own fields exist although some were not reached."""
         own = self.objects[0].unread if self.objects else ()

@@ -1,29 +1,31 @@
 """The ways that rows lay out their turns. Each row's own fields tell which one it uses, unless `columns` does."""
 
+import re
 from typing import Any
 
 from seetune.config.schema import DataSettings
 from seetune.core.errors import BadRow
-from seetune.data.formats.answers import read_accepted, read_answer
+from seetune.data.formats.answers import lists_answers, read_accepted, read_answer
 from seetune.data.formats.columns import FIELDS, Row
 from seetune.data.formats.fields import Fields, Place, keys_of
 from seetune.data.formats.literals import parse_literal
 from seetune.data.formats.media_names import medium_of
-from seetune.data.formats.message import Message, Piece, as_list, as_text, unquoted
+from seetune.data.formats.message import Message, Piece, as_list, as_text, text_of, unquoted
 from seetune.data.formats.options import add_options
-from seetune.data.formats.parts import read_parts
+from seetune.data.formats.parts import MEDIA_TYPES, read_parts
 from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.formats.turns import are_messages, has_role, read_messages
 
 PROMPT_KEY = "(the key prompt)"
 """Stands for a field in the accounts."""
-_ASKING, _ANSWERING = ("user", "human", "input"), ("assistant", "gpt", "output")
+_ASKING, _ANSWERING = ("user", "human", "input", "question"), ("assistant", "gpt", "output", "answer")
+_PRINTED = re.compile(r"[\[{][\[{ ]*'")
 
 
 class Layout:
     def __init__(self, row: Row, data: DataSettings, in_table: bool) -> None:
         """The cells of a table are text, whatever they held."""
-        self.row, self._data, self._in_table = row, data, in_table
+        self.row, self._data, self.in_table = row, data, in_table
         self.lacks_question = False
 
     def finished(self, messages: list[Message]) -> list[Message]:
@@ -34,13 +36,14 @@ class Layout:
         if messages and messages[0].role == "system" and not messages[0].parts:
             del messages[0]
         own_system = bool(messages) and messages[0].role == "system"
-        if row.has("system") and (not own_system or "system" in row.mapped):
+        # LLaMA-Factory's entries map `system` for the rows that have no system message.
+        if row.has("system") and (not own_system or ("system" in row.mapped and not row.spec.registered)):
             messages[:own_system] = [Message("system", read_parts(row["system"], row.place("system")))]
         if self._data.prompt and not any(map(_asks, messages)):
             self.lacks_question = False
             _ask(messages, self._data.prompt)
             row.ledger.note(PROMPT_KEY, "prompt")
-        add_options(row, messages, self._in_table)
+        add_options(row, messages, self.in_table)
         return messages
 
     def turns(self, answered: bool = True) -> list[Message]:
@@ -51,12 +54,12 @@ class Layout:
             messages = self._listed("messages")
         elif row.has("pairs") and not flat:  # the Cauldron
             messages = self._listed("pairs")
-        elif row.has("prompt") and self._holds_messages("prompt"):  # TRL
+        elif self._holds_messages("prompt"):  # TRL
             messages = self._listed("prompt")
         else:
             return [*self._listed("history"), self._question(), *self._answer(answered)]
         ends_in_answer = bool(messages) and messages[-1].role == "assistant"
-        if ends_in_answer and row.has("response") and self._holds_messages("response") and not row.has("messages"):
+        if ends_in_answer and not row.has("messages") and self._holds_messages("response"):
             return messages + self._answer()
         if ends_in_answer and "response" in row.mapped:
             return messages[:-1] + self._answer()
@@ -69,22 +72,26 @@ class Layout:
 
     def answer(self, value: Any, place: Place) -> list[Message]:
         """Text, an object or a list, which may hold messages."""
-        parsed = unquoted(value, "an answer", strict=False)
+        if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
+            return [read_answer(value, place)]
+        # Text that spells messages is learned as text, unless the row's other turns are messages too.
+        spelled = place.column != "response" or self.row.has("messages") or self._holds_messages("prompt")
+        parsed = unquoted(value, "an answer", strict=False) if spelled else value
         if are_messages(parsed, self.row.spec.tags):
             return self.read(as_list(parsed, "an answer"), place)
-        if place.path.rpartition(".")[2].casefold() in ("answers", "captions"):
-            return [read_accepted(parsed, place)]
+        if lists_answers(place.path):
+            return [read_accepted(unquoted(value, "an answer", strict=False), place)]
         # JSON in a cell is an answer's own text, but Python's quotes show a list or object that pandas has printed.
-        printed = self._in_table and parsed is not value and value.lstrip("[{ ").startswith("'")
-        return [read_answer(parse_literal(value) if printed else value, place)]
+        if self.in_table and isinstance(value, str) and _PRINTED.match(value):
+            value = parse_literal(value) or value
+        return [read_answer(value, place)]
 
     def _answer(self, answered: bool = True) -> list[Message]:
         row = self.row
         if row.has("answer_index"):
             return [Message("assistant", [as_text(row["answer_index"])])]
-        if answered and not (
-            row.has("response") or "response" in row.mapped or row.fields.declares(*FIELDS["response"])
-        ):
+        has_field = row.has("response") or "response" in row.mapped or row.fields.declares(*FIELDS["response"])
+        if answered and not has_field:
             raise BadRow(
                 "empty_answer",
                 f"no answer is among the filled fields {row.listing()}; add one, or name its field under columns, as "
@@ -93,7 +100,12 @@ class Layout:
         return self.answer(row["response"], row.place("response"))
 
     def _holds_messages(self, column: str) -> bool:
-        value = unquoted(self.row.peek(self.row.paths(column)[0]), column, strict=False)
+        if not self.row.has(column):
+            return False
+        path = self.row.paths(column)[0]
+        value = self.row.peek(path)
+        if path not in ("instruction", "question"):  # these may quote a conversation, to have it judged
+            value = unquoted(value, column, strict=False)
         return isinstance(value, list) and are_messages(value, self.row.spec.tags)
 
     def _listed(self, column: str) -> list[Message]:
@@ -121,12 +133,32 @@ class Layout:
         for column, paths in (("prompt", row.paths("prompt")), ("query", queries)):
             for path in paths:
                 value = row.peek(path)
-                is_file = medium_of(value) and " " not in value.strip() if isinstance(value, str) else False
+                # Some sets have their picture as `input`, and some repeat the question within the prompt.
+                is_file = path == "input" and medium_of(value) and " " not in str(value).strip()
                 repeats = path != paths[0] and any(isinstance(part, str) and str(value) in part for part in parts)
-                if column in row.mapped or not (is_file or repeats):
-                    parts += ["\n"] * bool(parts) + read_parts(row.take(path, column), row.place(column, path))
+                if column not in row.mapped and (is_file or repeats):
+                    continue
+                _require_one_question(row.written(path), value, column)
+                if parts:
+                    parts.append("\n")
+                parts += read_parts(row.take(path, column), row.place(column, path))
         self.lacks_question = not parts
         return Message("user", ["".join(map(str, parts))] if all(isinstance(p, str) for p in parts) else parts)
+
+
+def _require_one_question(name: str, value: Any, column: str) -> None:
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
+        raise BadRow(
+            "invalid_row",
+            f"the field '{name:.100}' holds several questions; give each its own row, or list them under messages as "
+            "objects of question and answer",
+        )
+    if isinstance(value, dict) and keys_of(value).isdisjoint(("type", "text", *MEDIA_TYPES)):
+        raise BadRow(
+            "invalid_row",
+            f"the field '{name:.100}' holds an object with the keys {list(value)!r:.100}; name the one with the "
+            f"question under columns, as in {{{column}: {name:.100}.{next(iter(value))!s:.40}}}",
+        )
 
 
 def _exchange(pair: Any, place: Place) -> list[Message]:
@@ -141,7 +173,7 @@ def _exchange(pair: Any, place: Place) -> list[Message]:
 
 
 def _asks(message: Message) -> bool:
-    text = "".join(part for part in message.parts if isinstance(part, str))
+    text = text_of([message])
     for tag in placeholder_tags().values():
         text = text.replace(tag, "")
     return message.role == "user" and bool(text.strip())

@@ -32,7 +32,7 @@ def place_all_media(
             )
         listed = [slot for path in paths for slot in _slots(row, path, kind, column)]
         try:
-            unplaced = place_media(messages, kind, tag, listed, warn)
+            unplaced = place_media(messages, kind, tag, listed, warn, _numbers(paths))
         except BadRow:  # each page of a file may have a tag of its own
             pages = [
                 replace(slot, page=n) for slot in listed if kind == "image" for n in range(count_pages(slot.source))
@@ -41,6 +41,11 @@ def place_all_media(
                 raise
             unplaced = place_media(messages, kind, tag, pages, warn)
         row.ledger.passed_over += [(row.written(paths[0]), slot.source) for slot in unplaced]
+
+
+def _numbers(paths: list[str]) -> list[int]:
+    """Of fields such as `image_2`."""
+    return [int(match[1]) for path in paths if (match := NUMBERED_IMAGE.fullmatch(path.casefold()))]
 
 
 def _slots(row: Row, path: str, kind: MediaKind, column: str) -> list[Slot]:

@@ -1,6 +1,7 @@
 """Whether a value stands for a picture, a video or a sound, told without opening anything."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Literal
 
 Medium = Literal["image", "video", "audio"]
@@ -16,6 +17,7 @@ _BASE64_STARTS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR", "SUkqA", "TU0AK", "J
 """Of JPEG, PNG, GIF, WebP, TIFF and PDF."""
 _URL = re.compile("https?://", re.IGNORECASE)
 LONGEST_NAME = 8192
+_MOST_FOLDERS = 16
 
 
 def is_url(value: Any) -> bool:
@@ -33,13 +35,26 @@ def medium_of(value: Any) -> Medium | None:
         return medium
     if len(text) > LONGEST_NAME or "\n" in text:
         return None
-    stem, _, suffix = (text.partition("?")[0].partition("#")[0] if is_url(text) else text).rpartition(".")
+    stem, _, suffix = (text.partition("?")[0].partition("#")[0] if "://" in text else text).rpartition(".")
     return _BY_SUFFIX.get(suffix.lower()) if stem else None
 
 
-def names_same_file(one: Any, other: Any) -> bool:
-    """One may leave out folders that the other has."""
-    if not (isinstance(one, str) and isinstance(other, str)):
-        return one == other
-    short, long = sorted((name.strip().replace("\\", "/").removeprefix("./") for name in (one, other)), key=len)
-    return long == short or long.endswith(f"/{short}")
+class Files:
+    """Names of files, or their bytes. One name for a file may leave out folders that another has."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        spellings = [_spellings(source) for source in sources if isinstance(source, str | bytes)]
+        self._whole = {names[0] for names in spellings}
+        self._ends = {name for names in spellings for name in names}
+
+    def __contains__(self, source: str | bytes) -> bool:
+        names = _spellings(source)
+        return names[0] in self._ends or not self._whole.isdisjoint(names)
+
+
+def _spellings(source: str | bytes) -> list[str | bytes]:
+    """The whole first, and then with fewer and fewer of its folders."""
+    if isinstance(source, bytes) or len(source) > LONGEST_NAME:
+        return [source]
+    steps = source.strip().replace("\\", "/").removeprefix("./").rsplit("/", _MOST_FOLDERS)
+    return ["/".join(steps[start:]) for start in range(len(steps))]

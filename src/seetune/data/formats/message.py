@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import date, time
 from decimal import Decimal
@@ -38,6 +39,10 @@ class Message:
     learn: bool = True
     accepted: tuple[str, ...] = ()
     """Further right answers."""
+
+
+def text_of(messages: Iterable[Message]) -> str:
+    return "".join(part for message in messages for part in message.parts if isinstance(part, str))
 
 
 def is_blank(value: Any) -> bool:

@@ -3,18 +3,24 @@
 import re
 from functools import lru_cache
 from itertools import takewhile
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from seetune.core.errors import BadRow
-from seetune.data.formats.columns import Row
+from seetune.data.formats.answers import lists_answers
+from seetune.data.formats.columns import FIELDS, Row
 from seetune.data.formats.fields import keys_of
-from seetune.data.formats.message import Message, as_text, folded, is_blank, unquoted
+from seetune.data.formats.media_names import medium_of
+from seetune.data.formats.message import Message, as_text, folded, is_blank, text_of, unquoted
 
 Options = dict[str, str]
-"""Their texts, by the letter or number that marks each."""
+"""Their texts, by the letter or number that marks each. A blank one stays, since an index counts it."""
 
 _ONE_OPTION = re.compile(r"(?:option|choice|opt|op|answer)[_ ]?([a-z]|[0-9]{1,2})|([a-z])")
+_LETTERS_A_AND_B = [re.compile(rf"(?<![A-Za-z]){letter}[.):]") for letter in "AB"]
+_CHOICE = re.compile(r"\(?(?P<letter>[A-Z])[.)]?|(?P<index>[0-9]{1,2})")
+_STOP = r"[.):\]\uff1a\uff0e\uff09\u3001]\W{0,3}"
+_FROM_0, _FROM_1 = ([str(number) for number in range(first, 100)] for first in (0, 1))
 _MARKED = re.compile(r"\s*\(?([A-Za-z])[.):\uff1a\uff0e\u3001]\s*(.+)", re.DOTALL)
 
 
@@ -25,21 +31,66 @@ def add_options(row: Row, messages: list[Message], in_table: bool) -> None:
         if row.has("answer_index"):
             raise BadRow("invalid_options", "the row has an answer_index but no options; map those under columns")
         return
-    question = next((message for message in reversed(messages) if message.role == "user"), None)
-    if question is None:
+    questions = [message for message in messages if message.role == "user"]
+    if not questions:
         raise BadRow("empty_question", "the row has options but no question; add one, or set the key prompt")
-    asked = "".join(part for part in question.parts if isinstance(part, str))
-    written = options if isinstance(options, str) else "\n".join(f"{mark}. {text}" for mark, text in options.items())
-    if not are_shown(options, asked):
-        question.parts.append(f"\n{written}" if asked else written)
+    asked = text_of(questions[-1:])
+    if shown := as_shown(options, asked):
+        options = shown
+    elif as_shown(options, text_of(questions)):
+        return
+    elif sum(message.role == "assistant" for message in messages) > 1 and not row.has("history"):
+        raise BadRow(
+            "invalid_options",
+            f"the row has options and several questions; write them into their question, or {_leave_out(row)}",
+        )
+    else:
+        questions[-1].parts.append(f"\n{_written(options)}" if asked else _written(options))
     if isinstance(options, dict):
+        _require_one_choice(messages[-1], options)
         _resolve_index(row, messages[-1], options, in_table)
 
 
-def are_shown(options: Options | str, question: str) -> bool:
+def _written(options: Options | str) -> str:
     if isinstance(options, str):
-        return options in question
-    return all(re.search(rf"{re.escape(mark)}\W{{1,4}}{re.escape(text)}", question) for mark, text in options.items())
+        return options
+    return "\n".join(f"{mark}. {text}" for mark, text in options.items() if text)
+
+
+def as_shown(options: Options | str, question: str) -> Options | str | None:
+    """With the marks that the question gives them, which may be numbers. None if it does not list them."""
+    if isinstance(options, str):
+        return options if options in question else None
+    texts = list(options.values())
+    if not all(text in question for text in texts):
+        return None
+    for marks, gap in ((options, r"\W{1,4}"), (ascii_lowercase, _STOP), (_FROM_1, _STOP), (_FROM_0, _STOP)):
+        shown = dict(zip(marks, texts, strict=False))
+        patterns = (re.escape(mark) + gap + re.escape(text) for mark, text in shown.items() if text)
+        if len(shown) == len(texts) and all(re.search(pattern, question) for pattern in patterns):
+            return shown
+    return None
+
+
+def choice_of(row: Row, messages: list[Message], in_table: bool) -> str | int | None:
+    """The answer as a letter or an index, if it may choose from options that the model is not shown."""
+    answer = _CHOICE.fullmatch(text_of(messages[-1:]).strip())
+    if answer is None or messages[-1].accepted or sum(message.role == "assistant" for message in messages) > 1:
+        return None
+    path = next(iter(row.paths("response")), "")
+    if lists_answers(path) or row.fields.declares(*FIELDS["options"]) or "options" in row.mapped:
+        return None
+    if all(letter.search(text_of(messages[:-1])) for letter in _LETTERS_A_AND_B):
+        return None
+    if answer["letter"]:
+        return answer["letter"]
+    is_number = path and (in_table or isinstance(row.peek(path), int))
+    return int(answer["index"]) if is_number else None
+
+
+def _leave_out(row: Row) -> str:
+    names = ",".join(row.ledger.read_as("options"))
+    return f"set ignore_columns: {names:.100}"
 
 
 def as_options(value: Any) -> Options | None:
@@ -55,11 +106,11 @@ def as_options(value: Any) -> Options | None:
         return None
     if any(isinstance(item, list | dict | bytes) for item in value.values()):
         return None
-    options = {str(mark): _text(item) for mark, item in value.items() if not is_blank(item)}
+    options = {str(mark): "" if is_blank(item) else _text(item) for mark, item in value.items()}
     marked = {mark: _MARKED.fullmatch(text) for mark, text in options.items()}
     if all(match and match[1].upper() == mark.upper() for mark, match in marked.items()):
         return {match[1]: match[2].strip() for match in marked.values() if match}
-    return options
+    return options if any(options.values()) else {}
 
 
 def _letters(number: int) -> str:
@@ -75,7 +126,7 @@ def _own_fields(names: tuple[str, ...]) -> dict[str, str]:
     """Those that hold one option each, such as A and B, by their marks."""
     matches = {name: _ONE_OPTION.fullmatch(name.casefold()) for name in names}
     found = {(match[1] or match[2]).upper(): name for name, match in matches.items() if match}
-    for marks in (ascii_uppercase, [str(number) for number in range(100)], [str(number) for number in range(1, 100)]):
+    for marks in (ascii_uppercase, _FROM_0, _FROM_1):
         run = list(takewhile(found.__contains__, marks))
         # Several fields called answer with a number hold right answers, not options.
         if len(run) > 1 and not (run[0].isdigit() and found[run[0]].casefold().startswith("answer")):
@@ -92,13 +143,29 @@ def _take_options(row: Row) -> Options | str | None:
         value = unquoted(row.peek(paths[0]), "the options", strict=False)
     else:
         own = {} if mapped else _own_fields(tuple(filter(row.is_free, row.fields.values)))
+        # MMBench fills the options that a question lacks with pandas' word for no value.
+        own = {mark: name for mark, name in own.items() if row.peek(name) != "nan"}
         paths, value = list(own.values()), {mark: row.peek(name) for mark, name in own.items()}
-    options = value.strip() if isinstance(value, str) else as_options(value) if paths else None
-    if options is None and mapped and paths:
+    # The names of pictures are no options as text, so they stay unread.
+    if not paths or (not mapped and isinstance(value, list) and all(map(medium_of, value))):
+        return None
+    options = value.strip() if isinstance(value, str) else as_options(value)
+    if options is None and mapped:
         raise BadRow("invalid_options", f"options must be a list of texts, not {value!r:.60}")
     for path in paths if options else ():
         row.take(path, "options")
     return options or None
+
+
+def _require_one_choice(answer: Message, options: Options) -> None:
+    """Of a list of answers only the first is learned, but several options may be right only together."""
+    answers = {text_of([answer]), *answer.accepted}
+    marks = [mark for mark in options if mark in answers]
+    if len(marks) > 1:
+        raise BadRow(
+            "invalid_options",
+            f"the answer lists several options; give one or, if all are wanted, the text {', '.join(marks)!r:.60}",
+        )
 
 
 def _resolve_index(row: Row, answer: Message, options: Options, in_table: bool) -> None:
@@ -111,17 +178,17 @@ def _resolve_index(row: Row, answer: Message, options: Options, in_table: bool) 
     if not declared and written in options.values():
         # A table has no types, so only elsewhere do quotes show that the text is meant.
         quoted = not row.has("response") or isinstance(row.peek(row.paths("response")[0]), str)
-        if text in (None, written) or (quoted and (not in_table or "response" in row.mapped)):
+        if text in (None, "", written) or (quoted and (not in_table or "response" in row.mapped)):
             return
         raise BadRow(
             "invalid_options",
             f"the answer {written} may be that option, or the index of the option {text!r:.40}; map its field under "
             "columns, as answer_index or, if it is text, as response",
         )
-    if mark is None or text is None:
+    if mark is None or not text:
         raise BadRow(
             "invalid_options",
             f"the answer {written!r:.40} is none of the {len(options)} options, whose indexes count from 0; "
-            "give its letter or its text",
+            f"give its letter or its text or, if those are no options, {_leave_out(row)}",
         )
     answer.parts, answer.accepted = [text], (mark,)

@@ -18,11 +18,11 @@ def refuse_bad_answer(row: Row) -> None:
     paths = row.paths("kto_tag")
     if not paths and row.fields.find("label") in row.fields.unread:
         paths = ["label"] if str(row.peek("label")).strip().casefold() in ("true", "false") else []
-    if paths and str(row.take(paths[0], "kto_tag")).strip().casefold() in ("false", "0", "0.0", "no"):
+    if paths and str(row.take(paths[0], "kto_tag")).strip().casefold() not in ("true", "1", "1.0", "yes"):
         name = row.written(paths[0])
         raise BadRow(
             "bad_answer",
-            f"the field '{name}' marks the answer as a bad one, as sets for KTO do with kto_tag; remove such rows or "
+            f"the field '{name}' is not true, which in sets for KTO marks a bad answer (kto_tag); remove such rows or "
             f"set on_bad_row: skip, or else set ignore_columns: {name}",
         )
 

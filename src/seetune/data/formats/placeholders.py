@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -59,9 +59,11 @@ def place_inline_media(messages: list[Message], images_listed: bool) -> None:
     _replace_in_prompts(messages, _INLINE, slot_for)
 
 
-def _place_numbered_images(messages: list[Message], listed: list[Slot]) -> bool:
+def _place_numbered_images(messages: list[Message], listed: list[Slot], numbers: Sequence[int]) -> bool:
     """MMMU's `<image 1>`. A picture stands where it is first named, or else before the question."""
-    waiting = dict(enumerate(listed, start=1))
+    if not len(set(numbers)) == len(numbers) == len(listed):
+        numbers = range(1, len(listed) + 1)
+    waiting = dict(zip(numbers, listed, strict=True))
     _replace_in_prompts(messages, _NUMBERED, lambda match: waiting.pop(int(match[1]), None))
     if placed := len(waiting) < len(listed):
         _first_question(messages).parts[:0] = waiting.values()
@@ -72,10 +74,13 @@ def _first_question(messages: list[Message]) -> Message:
     return next(message for message in messages if message.role != "system")
 
 
-def place_media(messages: list[Message], kind: MediaKind, tag: str, listed: list[Slot], warn: Warn) -> list[Slot]:
+def place_media(
+    messages: list[Message], kind: MediaKind, tag: str, listed: list[Slot], warn: Warn, numbers: Sequence[int] = ()
+) -> list[Slot]:
     """A tag is a placeholder only where the row has media for it, and never after a backslash.
 
-    Returns the listed media that have no place, because parts name media of their own.
+    `numbers` are those in the names of the media's fields. Returns the listed media that have no place, because
+    parts name media of their own.
     """
     if not listed and all(type(part) is str and tag not in part for one in messages for part in one.parts):
         return []
@@ -104,7 +109,7 @@ def place_media(messages: list[Message], kind: MediaKind, tag: str, listed: list
         holders = messages
     elif tags_in(prompts):
         raise _mismatch(kind, f"{tag} placeholder", tags_in(prompts), len(listed))
-    elif not (kind == "image" and _place_numbered_images(messages, listed)):
+    elif not (kind == "image" and _place_numbered_images(messages, listed, numbers)):
         _first_question(messages).parts[:0] = listed
         warn("placeholder_added", f"the text has no {tag}, so the {kind}s go before the first question")
 

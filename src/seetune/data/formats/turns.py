@@ -30,6 +30,7 @@ _ROLE_OF: dict[str, Role] = {
 }
 _ONE_TURN = (("assistant", "function"), ("function", "function"), ("observation", "observation"))
 """Calls belong to the answer before them, and parallel calls or results make one turn."""
+_CALLS = ("tool_calls", "function_call")
 _LOSS_SWITCHES = ("loss", "weight", "loss_weight", "loss_scale", "train", "training")
 _ONLY_A_THOUGHT = re.compile(r"\s*<think>(?:(?!</think>).)*+</think>\s*", re.DOTALL)
 
@@ -43,17 +44,22 @@ def has_role(item: Any, tags: dict[str, str]) -> bool:
 
 
 def are_messages(value: Any, tags: dict[str, str]) -> bool:
-    """An answer's JSON may have a `from` or a `role` of its own, but it names no speaker."""
+    """An answer's JSON may have a `from` or a `role` of its own, but then no speaker who says something."""
     first = value[0] if isinstance(value, list) and value else value
-    if not has_role(first, tags):
+    if not has_role(first, tags) or keys_of(first).isdisjoint((*_content_names(tags), *_CALLS)):
         return False
     fields = folded(first, "a message")
     words = (fields.get(name) for name in (tags.get("role_tag", "from").casefold(), "from", "role"))
     return any(str(word).strip().casefold() in _speakers(tags) for word in words)
 
 
+def _content_names(tags: dict[str, str]) -> tuple[str, ...]:
+    return tags.get("content_tag", "value").casefold(), "value", "content"
+
+
 def read_messages(items: list[Any], tags: dict[str, str], place: Place, prompts_learn: bool) -> list[Message]:
     speakers = _speakers(tags) if tags else _SPEAKER_OF
+    content_names = _content_names(tags)
     messages: list[Message] = []
     previous = None
     for item in items:
@@ -65,7 +71,7 @@ def read_messages(items: list[Any], tags: dict[str, str], place: Place, prompts_
                 "unknown_role",
                 f"a message has the role {word!r:.60}; use system, user, assistant or tool, or map it under tags",
             )
-        message = _message(speaker, fields, (tags.get("content_tag", "value").casefold(), "value", "content"))
+        message = _message(speaker, fields, content_names)
         switch = _loss_switch(fields, None if message.role == "assistant" else prompts_learn)
         if (previous, speaker) in _ONE_TURN:
             _append(messages[-1].parts, message.parts)
@@ -102,7 +108,7 @@ def _message(speaker: str, fields: Fields, content_names: tuple[str, ...]) -> Me
     content, place = name and fields.take(name), fields.place(name)
     if speaker == "assistant":
         message = read_answer(content, place, in_message=True)
-        if calls := fields.find("tool_calls", "function_call"):
+        if calls := fields.find(*_CALLS):
             _append(message.parts, tools.read_calls(fields.take(calls), fields.place(calls)))
         if thought := fields.take("reasoning_content", "thinking", "reasoning"):
             message.parts.insert(0, Thought(as_text(thought)))

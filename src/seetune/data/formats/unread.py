@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
+from seetune.data.formats.columns import Row
 from seetune.data.formats.fields import IGNORED, LEFT_OUT, Ledger, plain_path
-from seetune.data.formats.media_names import is_url, medium_of, names_same_file
-from seetune.data.formats.message import Message, is_blank, unquoted
-from seetune.data.formats.options import are_shown, as_options
+from seetune.data.formats.media_names import Files, Medium, is_url, medium_of
+from seetune.data.formats.message import Message, is_blank, text_of, unquoted
+from seetune.data.formats.options import Options, as_options, as_shown, choice_of
 
 _BOOKKEEPING = ("id", "tool_call_id", "type")
 """Keys of messages and calls that ask for nothing."""
 _MEDIA_WORDS = re.compile("image|img|picture|photo|video|screenshot|thumbnail")
 _OPTION_WORDS = re.compile("option|choice|candidate|alternative|distractor")
-_LETTERED = re.compile(r"(?:^|\s)\(?A[.):]\s*\S.{0,2000}?\s\(?B[.):]\s*\S", re.DOTALL)
-_LETTER = re.compile(r"\(?([A-Z])[.)]?")
+_LETTERED = re.compile(r"\(?A[.):]\s*+\S.{0,2000}?\s\(?B[.):]\s*\S", re.DOTALL)
+_NUMBER = re.compile(r"[-+.0-9eE]+")
 
 
-def account_for_unread(ledger: Ledger, messages: list[Message], warn: Warn) -> None:
+def account_for_unread(row: Row, messages: list[Message], in_table: bool, warn: Warn) -> None:
+    ledger = row.ledger
     ignored = list(ledger.passed_over)
     for fields in ledger.objects:
         for name, whole in fields.unread.items():
@@ -28,10 +31,11 @@ def account_for_unread(ledger: Ledger, messages: list[Message], warn: Warn) -> N
                 ledger.note(path, IGNORED)
                 if fields.strict and name.casefold() not in _BOOKKEEPING:
                     warn("unused_setting", f"'{path:.100}' has no effect here; remove it, or list it in ignore_columns")
-    for top, whole in ignored:
-        for path, value in _within(ledger, top, whole):
-            _refuse_media(ledger, path, value)
-            _refuse_options(path, value, messages)
+    if not ignored:
+        return
+    values = [one for path, whole in ignored for one in _within(ledger, path, whole)]
+    _refuse_media(ledger, values)
+    _refuse_options(values, messages, choice_of(row, messages, in_table))
 
 
 def _is_left_out(ledger: Ledger, path: str) -> bool:
@@ -73,37 +77,62 @@ def _within(ledger: Ledger, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         pending += reversed([*_children(path, value)])
 
 
-def _refuse_media(ledger: Ledger, path: str, value: Any) -> None:
-    medium = medium_of(value) or ("image" if is_url(value) and _MEDIA_WORDS.search(path.casefold()) else None)
-    if medium is None or any(names_same_file(value, fed) for fed in ledger.media):
+def _medium_in(path: str, value: Any) -> Medium | None:
+    return medium_of(value) or ("image" if is_url(value) and _MEDIA_WORDS.search(path.casefold()) else None)
+
+
+def _refuse_media(ledger: Ledger, values: list[tuple[str, Any]]) -> None:
+    media = [(path, value, medium) for path, value in values if (medium := _medium_in(path, value))]
+    if not media:
         return
-    if isinstance(value, bytes):
-        path = path.removesuffix(".bytes")
+    fed = Files(ledger.media)
+    unread = [(path.removesuffix(".bytes"), value, medium) for path, value, medium in media if value not in fed]
+    if not unread:
+        return
+    path, value, medium = unread[0]
+    fixes = []
+    if medium != "audio":
+        # What `columns` names wins, so it must name the fields that are read already too.
+        paths = list(dict.fromkeys([*(name for name in ledger.read_as(f"{medium}s") if _is_own(ledger, name)), path]))
+        names = path if len(paths) == 1 else f"[{', '.join(paths)}]"
+        fixes.append(f"add {{{medium}s: {names:.200}}} to columns to show it to the model")
+    if path.casefold() == "input":
+        fixes.append(f"add {{query: {path}}} if it is text")
+    fixes.append(f"set ignore_columns: {','.join(dict.fromkeys(path for path, _, _ in unread)):.200}")
     shown = f"names {value.partition('?')[0]!r:.80}" if isinstance(value, str) else "holds a file's bytes"
-    use = "" if medium == "audio" else f"add {{{medium}s: {path:.100}}} to columns to show it to the model, or "
-    raise BadRow(
-        "unread_media", f"the field '{path:.100}' {shown}, but is not read; {use}set ignore_columns: {path:.100}"
-    )
+    raise BadRow("unread_media", f"the field '{path:.100}' {shown}, but is not read; {', or '.join(fixes)}")
 
 
-def _refuse_options(path: str, value: Any, messages: list[Message]) -> None:
+def _is_own(ledger: Ledger, path: str) -> bool:
+    """A field of the row or one that `columns` names, and no key within such a field."""
+    return path in ledger.objects[0].values or plain_path(path) in ledger.mapped
+
+
+def _options_in(value: Any) -> Options | str | None:
     if isinstance(value, str):
-        options: Any = value.strip() if "B" in value and _LETTERED.match(value.lstrip()) else None
-    else:
-        options = as_options(value) if isinstance(value, list | dict) and 1 < len(value) <= 100 else None
-    if not options or len(options) < 2:
-        return
-    question = "".join(part for one in messages if one.role != "assistant" for part in one.parts if type(part) is str)
-    answer = "".join(map(str, messages[-1].parts)).strip()
-    letter = match[1] if (match := _LETTER.fullmatch(answer)) else None
-    if isinstance(options, str):
-        chosen = letter is not None
-    else:
-        are_words = isinstance(value, list) and all(isinstance(item, str) for item in value)
-        chosen = letter in options or (are_words and answer in map(str, range(len(options))))
-    if (chosen or _OPTION_WORDS.search(path.rpartition(".")[2].casefold())) and not are_shown(options, question):
-        raise BadRow(
-            "unread_options",
-            f"the field '{path:.100}' holds options, but is not read; add {{options: {path:.100}}} to columns to "
-            f"write them below the question, or set ignore_columns: {path:.100}",
-        )
+        return value.strip() if _LETTERED.match(value.lstrip()) else None
+    with suppress(BadRow):  # what is not even text holds no options
+        options = as_options(value) if isinstance(value, list | dict) and len(value) <= 100 else None
+        if options and sum(map(bool, options.values())) > 1:
+            return options
+    return None
+
+
+def _refuse_options(values: list[tuple[str, Any]], messages: list[Message], choice: str | int | None) -> None:
+    for path, value in values:
+        has_the_name = _OPTION_WORDS.search(path.rpartition(".")[2].casefold())
+        options = _options_in(value) if has_the_name or choice is not None else None
+        if not options or not (has_the_name or _is_chosen_from(options, choice)):
+            continue
+        if not as_shown(options, text_of(messages[:-1])):
+            raise BadRow(
+                "unread_options",
+                f"the field '{path:.100}' holds options, but is not read; add {{options: {path:.100}}} to columns to "
+                f"write them below the question, or set ignore_columns: {path:.100}",
+            )
+
+
+def _is_chosen_from(options: Options | str, choice: str | int | None) -> bool:
+    if isinstance(choice, int):  # numbers beside a number are more often a size or a box
+        return isinstance(options, dict) and choice < len(options) and not all(map(_NUMBER.fullmatch, options.values()))
+    return choice is not None and (isinstance(options, str) or choice in options)
