@@ -25,6 +25,9 @@ _FILLERS = {
     *("2d", "bbox", "bounding", "box", "boxes", "coordinates", "found", "image", "located", "location", "picture"),
 }
 """Words around a class that do not change it."""
+_FILLER_AS_CLASS = re.compile(r"[\s,;:*-]*(?:and )?(box|can|image|picture)[\s,;:*-]*", re.IGNORECASE)
+"""When it is all that stands beside a box."""
+_ITEM_NUMBER = re.compile(r"^[ \t]*\d+[.)](?=\s)", re.MULTILINE)
 
 
 class _Found(NamedTuple):
@@ -81,13 +84,16 @@ def _boxes(text: str) -> list[_Found]:
 def _classes(text: str, spans: list[tuple[int, int]]) -> list[tuple[str, ...]]:
     """A box has the class in its JSON object, or else the last one that is named before it.
 
-    If nothing names the first box and words follow the last, each class stands after its box.
+    If nothing names the first box and words follow the last, each class stands after its box. That is also so under a
+    heading, if it holds within the lines of those two boxes.
     """
     if not spans:
         return []
+    text = _ITEM_NUMBER.sub(lambda number: " " * len(number[0]), text)
     borders = [0, *(border for span in spans for border in span), len(text)]
     gaps = [text[start:end] for start, end in zip(borders[::2], borders[1::2], strict=True)]
-    follow = not _named_in(gaps[0], -1) and _named_in(gaps[-1], 0)
+    ends = (gaps[0], gaps[-1]), (gaps[0].rpartition("\n")[2], gaps[-1].partition("\n")[0])
+    follow = any(not _named_in(before, -1) and _named_in(after, 0) for before, after in ends)
     named = [_named_in(gap, 0) for gap in gaps[:0:-1]] if follow else [_named_in(gap, -1) for gap in gaps[:-1]]
     for number in range(1, len(named)):
         named[number] = named[number] or named[number - 1]
@@ -114,8 +120,13 @@ def _named_in(gap: str, sentence: int) -> tuple[str, ...]:
     """By Qwen's reference tokens, or else by the words of the first or last sentence that has any."""
     if references := _REFERENCE.findall(gap):
         return _words(references[sentence])
-    sentences = [words for part in _SENTENCE_END.split(gap) if (words := _without_fillers(_words(part)))]
+    sentences = list(filter(None, map(_class_in, _SENTENCE_END.split(gap))))
     return sentences[sentence] if sentences else ()
+
+
+def _class_in(sentence: str) -> tuple[str, ...]:
+    alone = _FILLER_AS_CLASS.fullmatch(sentence)
+    return _words(alone[1]) if alone else _without_fillers(_words(sentence))
 
 
 def _words(text: str) -> tuple[str, ...]:
