@@ -94,6 +94,11 @@ def test_the_defaults_are_ms_swifts():
         ("--fsdp fsdp2", {"zero_stage": 3, "engine": "torch"}),
         (r"--system 'Be brief.\nBe kind.'", {"default_system": "Be brief.\nBe kind."}),
         ("--system ''", {"default_system": ""}),
+        ("--system 'x=1 holds.' --output_dir lr=1e-4", {"default_system": "x=1 holds.", "output_dir": "lr=1e-4"}),
+        (
+            "--system '--- Be brief.' --use_dora seed=7",
+            {"default_system": "--- Be brief.", "use_dora": True, "seed": 7},
+        ),
         ("--split_dataset_ratio 0.25 --save_steps 7", {"val_size": 0.25, "eval_strategy": "steps", "eval_steps": 7}),
         ("--split_dataset_ratio 0.25 --val_dataset b.json", {"val_size": 0, "eval_dataset": ["b.json"]}),
         ("--val_dataset a.jsonl b.json --save_strategy epoch", {"eval_strategy": "epoch"}),

@@ -37,6 +37,7 @@ def split_arguments(arguments: Sequence[str], options: Sequence[str] = ()) -> tu
     overrides: dict[str, Any] = {}
     pending = list(arguments)
     is_swift = any(argument.partition("=")[0] == f"--{swift_flags.SIGN}" for argument in arguments)
+    is_value = _is_swift_value if is_swift else _is_value
     while pending:
         argument = pending.pop(0)
         key, equals, value = argument.removeprefix("--").partition("=")
@@ -47,11 +48,11 @@ def split_arguments(arguments: Sequence[str], options: Sequence[str] = ()) -> tu
             overrides[flag.removeprefix("no_")] = "false"
         elif argument.startswith("--") and flag in swift_flags.LISTS and (file or is_swift):
             # Only here is it certain that no config file or run follows the values.
-            values = list(takewhile(_is_value, pending))
+            values = list(takewhile(is_value, pending))
             del pending[: len(values)]
             overrides[key] = values[0] if len(values) == 1 else values
         elif argument.startswith("--"):
-            overrides[key] = pending.pop(0) if pending and _is_value(pending[0]) else "true"
+            overrides[key] = pending.pop(0) if pending and is_value(pending[0]) else "true"
             while flag in TAKE_SEVERAL and pending and _is_further_item(pending[0]):
                 overrides[key] += f",{pending.pop(0)}"
         elif file is None:
@@ -75,6 +76,13 @@ def _is_value(argument: str) -> bool:
     """False for the next setting, so that a bare switch may stand before it."""
     key, equals, _ = argument.partition("=")
     return not argument.startswith("--") and not (equals and key.isidentifier())
+
+
+def _is_swift_value(argument: str) -> bool:
+    """As to argparse, `lr=1e-4` and `--- Be brief` are values. Only a key of ours starts the next setting."""
+    key, equals, _ = argument.partition("=")
+    is_flag = argument.startswith("--") and " " not in key
+    return not is_flag and not (equals and key in {*SECTION_OF, *swift_flags.FLAGS})
 
 
 def _is_further_item(argument: str) -> bool:
