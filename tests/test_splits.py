@@ -118,6 +118,18 @@ def test_check_train_and_eval_name_the_pictures_that_evaluation_shares(job, abou
     assert "3 held-out rows, with 2 pictures that the model was trained on" in (run / "report.html").read_text()
 
 
+def test_twenty_rows_that_come_three_times_each_train_on_none_that_is_held_out(job):
+    ids = held(job(rows=[chat("Q", str(number)) for number in range(20)] * 3, val_size=10))
+    assert (len(ids), len({number % 20 for number in ids})) == (9, 3)
+
+
+def test_an_export_draws_the_rows_that_its_run_held_out(job, about, tmp_path):
+    settings = job(rows=[about(number, number % 4) for number in range(12)], val_size=3, max_steps=1)
+    export = seetune.export(seetune.train(settings).output_dir, tmp_path / "export").folder
+    answers = seetune.eval(export, base=False, dataset=settings["dataset"], val_size=3, max_new_tokens=1).answers
+    assert [answer.row - 1 for answer in answers] == held(settings) != held(settings, split_by="row")
+
+
 def test_a_field_groups_by_its_values_alone(job, about):
     rows = [about(number, "a", patient=patient) for number, patient in enumerate((7, 0, "7", 0))]
     assert splits(job(rows=rows, val_size=2, split_by="patient")) == {(0, 2), (1, 3)}

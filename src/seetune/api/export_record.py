@@ -19,6 +19,8 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
     settings = config.model.model_dump(mode="json", include={"template", *PROMPT_KEYS})
     settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
     settings |= config.data.model_dump(include={"mask_history", "box_frame"})
+    # Without it, `val_size` on the run's data would draw rows that were trained on.
+    settings["split_by"] = run.record.settings["split_by"] if run.record else config.data.split_by
     settings |= config.generation.model_dump(mode="json", exclude_defaults=True, exclude={"infer_dtype"})
     if made_from and run.base:
         if made_from.commit:
