@@ -1,10 +1,12 @@
 """Without `cutoff_len` nothing is cut, evaluation rows never are, and what cannot be held is left out and listed."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
-from harness import assert_identical, json_of, learned, log_of, problems_of
+from harness import assert_identical, command, flags, json_of, learned, log_of, problems_of
 from ranks import train_on
 from test_content import corpus_of
 from toys import KNOWN, chat, noise, write_rows
@@ -131,6 +133,15 @@ class TestBeyondTheMemory:
         assert accounts_of(run) == accounts_of(resumed) == [(5, 4, 0, {"beyond_memory": 1})]
         assert_identical(run, resumed)
 
+    def test_a_resume_keeps_new_rows_that_are_shorter_than_those_left_out(self, tight, tmp_path):
+        tests = write_rows(tmp_path / "test.jsonl", [text(9000, "B"), text(9, "B")])
+        tight |= {"save_strategy": "steps", "save_steps": 2, "eval_dataset": tests}
+        run = seetune.train(tight).output_dir
+        write_rows(tests, [text(9000, "B"), text(99, "B")])
+        write_rows(tmp_path / "rows.jsonl", [*SHORT, text(9000), text(99)])
+        seetune.train(tight, memory_budget=None, force_resume=True, resume_from_checkpoint=run / "checkpoint-2")
+        assert accounts_of(run) == [(6, 5, 0, {"beyond_memory": 1}), (2, 1, 1, {"beyond_memory": 1})]
+
     @pytest.mark.parametrize("changes", [{"cutoff_len": 10_000}, {"on_overlong": "stop"}, {"max_bad_share": 0.1}])
     def test_keys_that_forbid_it(self, tight, changes):
         with pytest.raises(seetune.ResourceError, match="rows.jsonl row 3"):
@@ -150,6 +161,27 @@ class TestBeyondTheMemory:
         assert "test.jsonl row 1: the row has 9,060 tokens" in capsys.readouterr().err
         assert [answer.row for answer in result.answers] == [2]
         assert result.tuned["loss"] == pytest.approx(json_of(run, "eval_results.json")["eval_loss"])
+
+
+def only_the_leanest_plan_fits(fitting, rehearse):
+    if fitting.choice.needs.total > fitting.planner.leanest().needs.total:
+        raise seetune.ResourceError("Memory ran out.")
+    rehearse()
+    return 0
+
+
+@pytest.mark.full
+def test_ranks_that_start_again_on_the_leanest_plan_keep_every_row(job, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'LOCAL_RANK' in os.environ:\n    import seetune.api.fitting as f, test_long_rows as t\n"
+        "    f.Fitting._measure = t.only_the_leanest_plan_fits\n"
+    )
+    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    settings = job(rows=[*SHORT, text(400)], num_train_epochs=1, per_device_train_batch_size=1)
+    done = command("train", *flags(settings), env=os.environ | {"NPROC_PER_NODE": "2", "PYTHONPATH": path})
+    assert done.returncode == 0, done.stderr
+    assert "All ranks start again" in done.stderr
+    assert accounts_of(settings["output_dir"]) == [(5, 5, 0, {})]
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,11 @@ class Fitting:
             except ResourceError as error:
                 needs = self._traced_needs()
                 peak, target = math.inf, needs.total - needs.activations / 2
-                if self._leaner(target) is None:
+                if (leaner := self._leaner(target)) is None:
                     raise
                 if self._ranks.count > 1:  # the others are inside a collective, so only a new start can reach them
+                    if leaner.needs.total > target:  # the new start would leave out rows to meet such a budget
+                        target = min(ESTIMATE_ERROR * leaner.needs.total, (leaner.needs.total + needs.total) / 2)
                     raise _asking_for(error, target) from None
                 clear_gradients()
             else:
@@ -110,7 +112,6 @@ class Fitting:
 
 
 def _asking_for(error: ResourceError, budget: float) -> ResourceError:
-    gigabytes = float(f"{budget / GB:.4g}")
-    asking = ResourceError(f"{error} A leaner plan is left to try, with memory_budget: {gigabytes:g}.")
-    asking.retry_with = {"memory_budget": gigabytes}
+    asking = ResourceError(f"{error} A leaner plan is left to try, with memory_budget: {budget / GB:.4g}.")
+    asking.retry_with = {"memory_budget": budget / GB}
     return asking

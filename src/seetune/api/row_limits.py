@@ -74,7 +74,10 @@ class RowLimits:
         return _largest(limits, needs, self.budget) or known_to_fit
 
     def apply(self, limit: int | None, ids: np.ndarray, ranks: Ranks) -> int | None:
-        """Leaves out those of the rows that are above any rank's limit, and returns the lowest limit."""
+        """Leaves out those of the rows that are above any rank's limit, and returns the limit for a resume.
+
+        That is just below the shortest row that was left out, since nothing is known of other rows in between.
+        """
         corpus = self.corpus
         limit = lowest(*ranks.gather(limit))
         if limit is None or not len(beyond := np.unique(ids[corpus.lengths[ids] > limit])):
@@ -89,7 +92,7 @@ class RowLimits:
         self.report(Note(f"Leaving out long rows. {fix}\n{describe(problems.values())}", warning=True))
         self.report(DataCounted(corpus.accounts))
         require_rows(corpus, self.config)
-        return limit
+        return int(corpus.lengths[beyond].min()) - 1
 
 
 def lowest(*limits: int | None) -> int | None:
