@@ -87,6 +87,9 @@ def furnish(checkpoint):
     }
     for name, own in sets.items():
         write_rows(Path(f"{name}.jsonl"), own)
+    Path("split").mkdir()
+    for name in ("train", "test"):
+        shutil.copy("few.jsonl", f"split/{name}.jsonl")
     Path("legacy.csv").write_bytes("question,answer\nQ,caf\xe9\n".encode("cp1252"))
     for folder, file in (("one", "rows"), ("two", "few")):
         Path(folder, "dataset_info.json").write_text(json.dumps({"named": {"file_name": f"../{file}.jsonl"}}))

@@ -89,6 +89,7 @@ CASES = {
     # Data
     "dataset": Case(sees.fed, "few.jsonl"),
     "eval_dataset": Case(sees.accounts, "few.jsonl"),
+    "folder_splits": Case(sees.accounts, False, dataset="split"),
     "dataset_dir": Case(sees.fed, "two", dataset="named", dataset_dir="one"),
     "media_dir": Case(sees.fed, "two", dataset="elsewhere.jsonl", media_dir="one"),
     "encoding": Case(sees.fed, "cp1251", dataset="legacy.csv", encoding="cp1252"),

@@ -89,6 +89,39 @@ def test_a_run_keeps_the_defaults_of_its_time_and_takes_keys_that_change_no_row(
     assert json_of(branch, "run.json")["settings"].items() >= then.items()
 
 
+def as_a_folder_with_splits(file):
+    lines = file.read_text().splitlines(keepends=True)
+    file.unlink()
+    file.mkdir()
+    (file / "train.jsonl").write_text("".join(lines[:3]))
+    (file / "validation.jsonl").write_text("".join(lines[3:]))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_on_a_folder_keeps_all_its_splits(stored, version):
+    run = stored(version)
+    as_a_folder_with_splits(Path("pairs.jsonl"))
+    wanted, scores = saved(run), json_of(run, "evaluation.json")["metrics"]["tuned"]
+    own = {"base": False, "media_dir": "."}
+    assert seetune.eval(run, **own).tuned == pytest.approx(scores, rel=1e-4)
+    named = seetune.eval(run, eval_dataset="pairs.jsonl", **own)
+    assert {Path(answer.file).name for answer in named.answers} == {"validation.jsonl"}
+    seetune.train(run / "seetune_config.yaml", resume_from_checkpoint=run / "checkpoint-2")
+    assert_same_update(saved(run / "checkpoint-2"), saved(run), wanted, tolerance=1e-4)
+    assert json_of(run, "run.json")["settings"]["folder_splits"] is False
+
+
+def test_a_run_that_trained_on_a_validation_split_does_not_evaluate_on_it(stored, capsys):
+    stored(1)
+    as_a_folder_with_splits(Path("rows.jsonl"))
+    written = yaml.safe_load(Path("run/seetune_config.yaml").read_text())
+    result = seetune.train({key: value for key, value in written.items() if key not in ("val_size", "eval_dataset")})
+    assert_same_update(saved("run/checkpoint-2"), saved("run"), saved("result"), tolerance=1e-4)
+    assert "eval_loss" not in result.metrics
+    said = " ".join(capsys.readouterr().err.split())
+    assert ("reading train.jsonl, validation.jsonl" in said, "and not validation.jsonl" in said) == (True, False)
+
+
 def test_a_finished_run_of_format_2_has_nothing_left_to_do(stored, capsys):
     seetune.train(stored(2) / "seetune_config.yaml")
     assert "nothing is left to do" in capsys.readouterr().err

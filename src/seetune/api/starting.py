@@ -14,11 +14,12 @@ from seetune.config.schema import RunConfig
 from seetune.core import files
 from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError
-from seetune.core.events import Reporter, Working
+from seetune.core.events import Note, Reporter, Working
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.output import LEDGER, LOCK, OutputFolder
 from seetune.core.protocols import Family, Ranks
 from seetune.core.source import ModelSource
+from seetune.dialects.dataset_info import with_datasets
 from seetune.model.precision import precision_keys
 from seetune.model.source import check_adapters, digest_ahead, pinned, pinned_for_its_adapters
 from seetune.training.checkpoint import Checkpoint
@@ -39,6 +40,7 @@ class Start:
     record: ModelRecord | None
     """The checkpoint's."""
     await_digests: Callable[[], None]
+    notes: list[Note]
 
     def earlier_folders(self) -> list[Path]:
         """Of the models that this start goes on from."""
@@ -78,13 +80,13 @@ class Start:
             raise ConfigError(str(error).replace("model_name_or_path", "ref_model")) from None
 
 
-def find_start(config: RunConfig, output: OutputFolder, ranks: Ranks, report: Reporter) -> Start:
+def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks: Ranks, report: Reporter) -> Start:
     def find() -> tuple[Checkpoint | None, ModelRecord | None]:
         checkpoint = find_checkpoint(config.output, output.path, report) if config.output.do_train else None
         return checkpoint, read_record(checkpoint.folder) if checkpoint else None
 
     checkpoint, record = ranks.leader_only(find)
-    asked = record.with_its_defaults(config) if record else config
+    asked, notes = _as_it_began(config, notes, record) if record else (config, notes)
     earlier, earlier_reference = (record.source, record.reference) if record else (None, None)
     model = ranks.leader_only(lambda: pinned(asked.model, earlier) if earlier else pinned_for_its_adapters(asked.model))
     chosen = _with_precision(with_model(asked, model), checkpoint, ranks)
@@ -94,7 +96,16 @@ def find_start(config: RunConfig, output: OutputFolder, ranks: Ranks, report: Re
         if own.model_name_or_path != model.model_name_or_path:
             own = own.model_copy(update={"model_revision": asked.model.model_revision})
         reference = with_model(reference, ranks.leader_only(lambda: pinned(own, earlier_reference)))
-    return Start(asked, chosen, reference, checkpoint, record, digest_ahead(model))
+    return Start(asked, chosen, reference, checkpoint, record, digest_ahead(model), notes)
+
+
+def _as_it_began(config: RunConfig, notes: list[Note], record: ModelRecord) -> tuple[RunConfig, list[Note]]:
+    """The defaults of the run's time may give it other files."""
+    then = record.with_its_defaults(config)
+    if (then.data.folder_splits, then.data.eval_dataset) == (config.data.folder_splits, config.data.eval_dataset):
+        return then, notes
+    outdated, (then, on_data) = with_datasets(config)[1], with_datasets(then)
+    return then, [note for note in notes if note not in outdated] + on_data
 
 
 def _with_precision(config: RunConfig, checkpoint: Checkpoint | None, ranks: Ranks) -> RunConfig:

@@ -1,6 +1,5 @@
 """One rank's whole run: prepare, agree, load, rehearse, loop, save."""
 
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -75,7 +74,7 @@ PER_NODE = {
 """Nodes may keep their files in different places. The data itself is compared by its digest."""
 
 
-def run_rank(config: RunConfig, notes: Iterable[Note], folder: Path, ranks: Ranks, watchdog: Reporter) -> None:
+def run_rank(config: RunConfig, notes: list[Note], folder: Path, ranks: Ranks, watchdog: Reporter) -> None:
     with (
         system_failures_explained(),
         own_console() as console,
@@ -85,12 +84,12 @@ def run_rank(config: RunConfig, notes: Iterable[Note], folder: Path, ranks: Rank
         report = broadcast([watchdog, trackers, console, LogFile(output, console)] if ranks.rank == 0 else [watchdog])
         ranks.leader_only(output.lock)
         try:
-            start = find_start(config, output, ranks, report)
+            start = find_start(config, notes, output, ranks, report)
         except ConfigError:
             prepare_model(config, notes, report)  # a mistake in the settings is named before what is in the folder
             raise
         config = start.config
-        model = prepare_model(config, notes, report)
+        model = prepare_model(config, start.notes, report)
         ranks.leader_only(lambda: protect_files(config, model.family, output))
         prepared = prepare_data(config, model, report)
         corpus = prepared.corpus
@@ -225,10 +224,8 @@ class _Run:
         config = self.config
         best = best_metric(config, self.corpus)
         self._agree({})
-        held, limits = (
-            self.corpus.held_out(),
-            RowLimits(self.corpus, config, budget_of(config, self.ranks), self.report),
-        )
+        held = self.corpus.held_out()
+        limits = RowLimits(self.corpus, config, budget_of(config, self.ranks), self.report)
         planner = self._planner(single_rows(self.corpus, held))
         limits.apply(limits.for_evaluation(planner, held, CHUNK_LOGITS), held, self.ranks)
         sources = self.start.sources(self.ranks, self.report)

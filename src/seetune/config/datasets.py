@@ -41,6 +41,7 @@ class DatasetSpec(BaseModel):
     encoding: str = "utf-8"
     sheet: str | None = None
     """Of a workbook."""
+    folder_splits: bool = True
     first_rows: int | None = None
     """The set ends after so many rows of its files."""
     media_roots: tuple[str, ...]

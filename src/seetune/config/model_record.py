@@ -12,9 +12,9 @@ from seetune.core.errors import ConfigError
 from seetune.core.manifest import read_manifest
 from seetune.core.source import ModelSource
 
-FORMAT_1_DEFAULTS = {"cutoff_len": 2048, "on_overlong": "trim", "logging_steps": 500}
+FORMAT_1_DEFAULTS = {"cutoff_len": 2048, "on_overlong": "trim", "logging_steps": 500, "eval_dataset": []}
 """Format 1 does not say which of its values were defaults. A key whose default changes must stand here."""
-BEFORE_THE_KEY = {"split_by": "row", "box_frame": "model"}
+BEFORE_THE_KEY = {"split_by": "row", "box_frame": "model", "folder_splits": False}
 """What a run did that was stored before one of these keys existed. Other new keys do so at their default."""
 
 

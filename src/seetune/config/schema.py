@@ -147,6 +147,8 @@ class DataSettings(Section):
     `name%25` draws a quarter of the rows."""
     eval_dataset: Names = ()
     """The same, for evaluation."""
+    folder_splits: bool = True
+    """A folder gives only the split that its key asks for. Otherwise it gives all the data files that lie in it."""
     dataset_dir: str = "data"
     """The folder of dataset_info.json."""
     media_dir: str | None = None

@@ -47,9 +47,11 @@ def is_there(path: Path) -> bool:
     return os.path.exists(path) or bool(_matches(path))  # noqa: PTH110 (Path raises on long text)
 
 
-def find_files(path: Path, split: str | None, to_evaluate: bool) -> Found:
+def find_files(path: Path, split: str | None, to_evaluate: bool, folder_splits: bool) -> Found:
     """`split` names a folder's split or a workbook's sheet. Without it, a folder gives the one for the purpose."""
     if os.path.isdir(path):  # noqa: PTH112
+        if not (folder_splits or split):
+            return _whole_folder(path)
         return _from_folder(path, split, to_evaluate)
     if not os.path.exists(path):  # noqa: PTH110
         return _from_pattern(path, split)
@@ -207,6 +209,14 @@ def _from_folder(folder: Path, split: str | None, to_evaluate: bool) -> Found:
     unplaced = not split and bool({*by_split[""]} - {*taken})
     note = Note(f"{folder}{f'@{split}' if split else ''}: {_told(taken, left, folder)}", warning=unplaced)
     return Found(tuple(map(str, taken)), has_validation=has_validation, notes=(note,) * (len(taken) + len(left) > 1))
+
+
+def _whole_folder(folder: Path) -> Found:
+    files, strays = _own_files(folder)
+    if not files:
+        raise ConfigError(f"No data file lies directly in {folder}. For its sub-folders, set folder_splits: true.")
+    note = Note(f"{folder}: folder_splits is off, so {_told(files, strays, folder)}")
+    return Found(tuple(map(str, files)), notes=(note,) * (len(files) + len(strays) > 1))
 
 
 def _advice_on(folder: Path, strays: list[Path]) -> str:

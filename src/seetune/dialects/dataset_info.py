@@ -62,16 +62,20 @@ def with_validation_splits(config: RunConfig) -> RunConfig:
         return config
     try:
         names = tuple(dict.fromkeys(one.validation for one in _find("dataset", config) if one.validation))
-    except ConfigError:  # `find_datasets` raises it again
+    except ConfigError:  # `with_datasets` raises it again
         return config
-    return config.with_changes(eval_dataset=names) if names else config
+    changed = config.with_changes(eval_dataset=names)
+    # The key stays unset, so that a resumed run that began without evaluation rows gets none.
+    changed.data.model_fields_set.discard("eval_dataset")
+    return changed
 
 
-def find_datasets(key: Key, config: RunConfig, notes: list[Note]) -> tuple[DatasetSpec, ...]:
-    """A registered name wins over a path of the same spelling. It adds to `notes`."""
-    found = _find(key, config)
-    notes += [note for one in found for note in one.notes if note not in notes]
-    return tuple(one.spec for one in found)
+def with_datasets(config: RunConfig) -> tuple[RunConfig, list[Note]]:
+    """A registered name wins over a path of the same spelling."""
+    found = {"train_sets": _find("dataset", config), "eval_sets": _find("eval_dataset", config)}
+    specs = {name: tuple(one.spec for one in named) for name, named in found.items()}
+    notes = dict.fromkeys(note for named in found.values() for one in named for note in one.notes)
+    return config.model_copy(update=specs), list(notes)
 
 
 def names_files(written: str) -> bool:
@@ -104,7 +108,8 @@ def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], 
     whole = counted.rpartition("#")[0] if rows else counted
     name, split = _with_split(whole, registry)
     roots = (str(Path(data.media_dir or data.dataset_dir).expanduser()), ".")
-    spec = DatasetSpec(name=whole, files=(), media_roots=roots, encoding=data.encoding, share=share, num_samples=rows)
+    reading = data.model_dump(include={"encoding", "folder_splits"})
+    spec = DatasetSpec(name=whole, files=(), media_roots=roots, share=share, num_samples=rows, **reading)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises on an unknown user)
     parsed = DatasetName(name) if name in registry else parse_name(name)
     in_memory = path.name.startswith(IN_MEMORY)
@@ -134,7 +139,7 @@ def _not_found(key: Key, name: str, registry: dict[str, Any], registry_file: Pat
 
 
 def _with_files(spec: DatasetSpec, name: str, path: Path, split: str | None, key: Key) -> _Named:
-    found = find_files(path, split, to_evaluate=key == "eval_dataset")
+    found = find_files(path, split, to_evaluate=key == "eval_dataset", folder_splits=spec.folder_splits)
     # The rows of a split's sub-folder may name their media from the top.
     top = (str(path),) if any(path in Path(file).parent.parents for file in found.files) else ()
     update = {"files": found.files, "sheet": found.sheet, "media_roots": (*spec.media_roots, *top)}

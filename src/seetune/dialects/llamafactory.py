@@ -17,7 +17,7 @@ from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note
 from seetune.core.parts import Part
 from seetune.dialects import swift_flags
-from seetune.dialects.dataset_info import find_datasets, with_validation_splits
+from seetune.dialects.dataset_info import with_datasets, with_validation_splits
 from seetune.dialects.deepspeed_json import read_deepspeed
 from seetune.dialects.keys import NOTED, OTHER_VALUES, REFUSED, RENAMED, TRANSLATED, ZERO_IS_UNSET
 from seetune.dialects.other_tools import refuse_other_tools
@@ -44,18 +44,13 @@ def resolve(
     if find_data:
         config = with_validation_splits(config)
     _refuse(list(contradictions(config, for_real)))
-    datasets = {}
     try:
-        if find_data:
-            datasets = {
-                "train_sets": find_datasets("dataset", config, translation.notes),
-                "eval_sets": find_datasets("eval_dataset", config, translation.notes),
-            }
+        config, on_data = with_datasets(config) if find_data else (config, [])
     except ConfigError as error:
         if for_real:
             raise
-        translation.notes.append(Note(f"The data cannot be measured. {error}", warning=True))
-    return config.model_copy(update=datasets), [*translation.notes, *idle_settings(config)]
+        on_data = [Note(f"The data cannot be measured. {error}", warning=True)]
+    return config, [*translation.notes, *on_data, *idle_settings(config)]
 
 
 def _read_dialect(given: Mapping[str, Any], ranks: int | None) -> Reading:

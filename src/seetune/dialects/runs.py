@@ -226,6 +226,8 @@ def _with_overrides(
     )
     unused = [key for key in given if key in SECTION_OF and key not in useful and key != "output_dir"]
     settings = {key: value for key, value in (stored | given).items() if key in useful or key not in SECTION_OF}
+    if given.keys() & {"dataset", "eval_dataset"} and "folder_splits" not in given:
+        settings.pop("folder_splits", None)  # it is for the run's own folders
     if "dataset" in given and not {"eval_dataset", "val_size"} & given.keys():
         settings["eval_dataset"] = settings.get("dataset")
     if settings.get("eval_dataset"):
