@@ -176,6 +176,11 @@ class TestColumns:
     def test_further_usual_names(self, shown, row):
         assert len({tuple(one.labels) + tuple(one.input_ids) for one in shown(row, chat("Q", "A"))}) == 1
 
+    def test_one_group_may_be_typed_in_several_ways(self, job):
+        rows = [QA | {"patient": value} for value in ("P01", " p01", 7, "007", "70")]
+        groups = corpus_of(job(rows=rows, split_by="patient", val_size=1)).column("group").tolist()
+        assert [groups.index(group) for group in groups] == [0, 0, 2, 2, 4]
+
     def test_a_label_never_stands_in_for_a_blank_answer(self, job):
         assert only_error(job(rows=[{"question": "Q", "answer": "", "label": "easy"}])).kind == "empty_answer"
 
@@ -241,6 +246,10 @@ class TestAnswers:
         assert learned(shown({"question": "Q"} | fields)[0]) == ["12.50<|im_end|>\n"]
         assert corpus_of(job(rows=[{"question": "Q"} | fields])).sample(0).accepted == ("$12.50",)
 
+    def test_several_fields_hold_several_answers(self, job):
+        settings = job(rows=[{"question": "Q", "one": "x", "other": "y"}], columns={"response": ["one", "other"]})
+        assert corpus_of(settings).sample(0).accepted == ("y",)
+
     def test_text_that_looks_like_a_list_stays_text(self, shown):
         texts = ["['a', 'b']", '["a","b"]', "[not JSON"]
         rows = shown(*({"question": "Q", "answer": text} for text in texts))
@@ -275,6 +284,8 @@ class TestOptions:
             {"choices": {"text": ["RBC", "WBC"], "label": ["A", "B"]}},
             {"A": "RBC", "B": "WBC", "C": None},
             {"Choice A": " A:RBC ", "Choice B": " B: WBC"},
+            {"Choice 1": "RBC", "Choice 2": "WBC"},
+            {"Choice 1": "A. RBC", "Choice 2": "B. WBC"},
             {"question": WANTED, "options": ["RBC", "WBC"]},
         ],
         ids=str,
@@ -292,7 +303,31 @@ class TestOptions:
         *got, last = shown(*rows, numbered)
         assert [learned(row)[0].removesuffix("<|im_end|>\n") for row in got] == ["WBC", "RBC", "2", "7"]
         assert (asked(last), learned(last)) == ("Which?\n1. RBC\n2. WBC", ["1<|im_end|>\n"])
-        assert only_error(job(rows=[rows[0] | {"answer": 2}])).kind == "invalid_options"
+        assert only_error(job(rows=[rows[0] | {"answer": 7}])).kind == "invalid_options"
+
+    def test_answers_that_count_from_1_are_never_shifted(self, job, shown):
+        rows = [{"question": "Which?", "choices": ["RBC", "WBC"], "answer": key} for key in (1, 1, 2)]
+        assert "cannot be skipped" in seetune.check(job(rows=rows, on_bad_row="skip")).refusal
+        got = shown(*rows, columns={"answer_number": "answer"})
+        assert [learned(row)[0][:3] for row in got] == ["RBC", "RBC", "WBC"]
+        lettered = {"question": "Which?", "A": "RBC", "B": "WBC", "answer": 1}
+        assert only_error(job(rows=[lettered])).kind == "unclear_count"
+        numbered = {"question": "Which?", "Opt1": "RBC", "Opt2": "WBC", "answer": 1}
+        (row,) = shown(numbered, columns={"options": ["Opt1", "Opt2"]})
+        assert (asked(row), learned(row)) == ("Which?\n1. RBC\n2. WBC", ["1<|im_end|>\n"])
+
+    @pytest.mark.parametrize("columns", [{}, {"options": "A,B,C"}])
+    def test_a_blank_option_moves_no_other(self, shown, columns):
+        row = {"question": "Which?", "A": "RBC", "B": "", "C": "WBC", "answer": "C"}
+        assert asked(shown(row, columns=columns)[0]) == "Which?\nA. RBC\nC. WBC"
+        (by_index,) = shown(row | {"answer": 2}, columns=columns | {"answer_index": "answer"})
+        assert learned(by_index) == ["WBC<|im_end|>\n"]
+
+    def test_a_letter_must_mark_an_option_that_is_shown(self, job):
+        rows = [{"options": ["RBC", "WBC"]}, {"options": "RBC; WBC; none"}, {"选项A": "x", "选项B": "y", "选项C": "z"}]
+        problems = seetune.check(job(rows=[{"question": "Which?", "answer": "C"} | row for row in rows])).problems
+        assert [problem.kind for problem in problems] == ["invalid_options", "invalid_options", "unread_options"]
+        assert "{options: [选项A, 选项B, 选项C]}" in problems[2].message
 
     def test_a_number_that_may_be_an_index_or_an_option_is_refused(self, job, shown):
         row = {"question": "How many?", "choices": ["1", "2", "3"], "answer": 2}
@@ -372,7 +407,7 @@ def test_the_commands_show_what_became_of_each_field(job, shown, tmp_path, name)
     done = command(name, *(f"{key}={value}" for key, value in settings.items()))
     said = " ".join((done.stdout + done.stderr).split())
     assert done.returncode == 0
-    assert "1 of 2 rows have media" in said
+    assert "media in 1 of 2 rows" in said
     assert "question as prompt; answer as response; image_name as images" in said
     assert "Ignored qid, [red]organ (1 row)" in said
     assert "Left out mask" in said

@@ -90,10 +90,11 @@ Shares = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_i
 Options = Annotated[dict[str, Any], BeforeValidator(_parsed)]
 Column = Literal[
     "prompt", "query", "response", "history", "messages", "system", "tools", "images", "videos", "audios",
-    "objects", "options", "answer_index", "chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag",
+    "objects", "options", "answer_index", "answer_number", "chosen", "rejected", "rejected_images", "rejected_videos",
+    "kto_tag",
 ]  # fmt: skip
 FieldNames = Annotated[str, BeforeValidator(_field_names), WithJsonSchema({"type": ["string", "array"]})]
-"""The field of a row that holds a column. Media and options may have several, with commas between."""
+"""The field of a row that holds a column. Some columns may have several, with commas between."""
 Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_parsed)]
 PixelRange = Annotated[tuple[float, float] | Literal["image"] | None, BeforeValidator(_pixel_range)]
 Text = Annotated[str, Field(min_length=1)]

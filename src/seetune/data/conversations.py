@@ -68,8 +68,8 @@ def _group(row: Row, field: str | None) -> str | None:
     values = [row.take(path, "split_by") for path in row.locate(field)] if field else []
     if not values:
         return None
-    # A table has 7 as text, where JSON has it as a number.
-    return ",".join(repr(value) if isinstance(value, dict | list | bytes) else str(value).strip() for value in values)
+    # People type one patient as P01 and p01, or as 7 and 007. Joining too many rows is safe, and too few is not.
+    return ",".join(str(value).strip().casefold().lstrip("0") for value in values)
 
 
 def _measured(row: Row, messages: list[Message], finder: MediaFinder) -> list[Turn]:

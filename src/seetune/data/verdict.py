@@ -5,6 +5,7 @@ from seetune.core.errors import DataError
 from seetune.core.events import DataCounted, Note, Reporter
 from seetune.core.findings import Problem, counted, describe
 from seetune.data.corpus import TEXT_ONLY, Corpus
+from seetune.data.formats.choices import UNCLEAR_COUNT
 from seetune.data.readers import UNREADABLE
 
 WARNING_EXAMPLES = 3
@@ -36,7 +37,9 @@ def refusal_of_rows(errors: list[Problem], corpus: Corpus, config: RunConfig) ->
     data, kinds = config.data, {problem.kind for problem in errors}
     found = f"{counted(len(errors), 'row')} cannot be used."
     if UNREADABLE in kinds:
-        return f"{found} Repair the unreadable file: its later rows cannot be counted, so they cannot be skipped."
+        return f"{found} A file is not read to its end, so its later rows cannot be skipped."
+    if UNCLEAR_COUNT in kinds:
+        return f"{found} The other rows' answers may be off by one, so these cannot be skipped."
     if data.on_bad_row == "stop":
         return f"{found} Fix them, or set on_bad_row: skip."
     if "overlong" in kinds:

@@ -175,7 +175,7 @@ def _fields_of(account: Account) -> list[RenderableType]:
         "Ignored": ", ".join(named(path, rows) for path, rows in account.ignored.items()),
         "Left out": ", ".join(account.left_out),
     }
-    title = f"{account.dataset}: {account.with_media:,} of {counted(account.kept, 'row')} have media."
+    title = f"{account.dataset}: media in {account.with_media:,} of {counted(account.kept, 'row')}."
     return [title, _named_lines({name: line for name, line in lines.items() if line}), ""]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from seetune.config.schema import DataSettings
 from seetune.core.errors import BadRow
 from seetune.data.formats.answers import lists_answers, read_accepted, read_answer
+from seetune.data.formats.choices import INDEX_COLUMNS
 from seetune.data.formats.columns import FIELDS, Row
 from seetune.data.formats.fields import Fields, Place, keys_of
 from seetune.data.formats.literals import parse_literal
@@ -88,8 +89,10 @@ class Layout:
 
     def _answer(self, answered: bool = True) -> list[Message]:
         row = self.row
-        if row.has("answer_index"):
-            return [Message("assistant", [as_text(row["answer_index"])])]
+        if column := next(filter(row.has, INDEX_COLUMNS), None):
+            return [Message("assistant", [as_text(row[column])])]
+        if len(paths := row.mapped.get("response", ())) > 1:
+            return [read_accepted([row.take(path, "response") for path in paths], row.place("response"))]
         has_field = row.has("response") or "response" in row.mapped or row.fields.declares(*FIELDS["response"])
         if answered and not has_field:
             raise BadRow(
@@ -120,7 +123,7 @@ class Layout:
 
     def _question(self) -> Message:
         row = self.row
-        if not any(map(row.has, ("prompt", "query", "response", "answer_index"))):
+        if not any(map(row.has, ("prompt", "query", "response", *INDEX_COLUMNS))):
             raise BadRow(
                 "unknown_format",
                 f"no conversation is among the filled fields {row.listing()}; use messages, conversations, or "

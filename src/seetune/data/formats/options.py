@@ -8,13 +8,11 @@ from typing import Any
 
 from seetune.core.errors import BadRow
 from seetune.data.formats.answers import lists_answers
+from seetune.data.formats.choices import INDEX_COLUMNS, Options, check_marks, leave_out, letter_in, resolve_number
 from seetune.data.formats.columns import FIELDS, Row
-from seetune.data.formats.fields import keys_of
+from seetune.data.formats.fields import keys_of, plain_path
 from seetune.data.formats.media_names import medium_of
 from seetune.data.formats.message import Message, as_text, folded, is_blank, text_of, unquoted
-
-Options = dict[str, str]
-"""Their texts, by the letter or number that marks each. A blank one stays, since an index counts it."""
 
 _ONE_OPTION = re.compile(r"(?:option|choice|opt|op|answer)[_ ]?([a-z]|[0-9]{1,2})|([a-z])")
 _LETTERS_A_AND_B = [re.compile(rf"(?<![A-Za-z]){letter}[.):]") for letter in "AB"]
@@ -27,10 +25,13 @@ _MARKED = re.compile(r"\s*\(?([A-Za-z])[.):\uff1a\uff0e\u3001]\s*(.+)", re.DOTAL
 def add_options(row: Row, messages: list[Message], in_table: bool) -> None:
     """An answer that is an index becomes its option's text. Letters and texts stay as they are written."""
     options = _take_options(row)
+    is_index = any(map(row.has, INDEX_COLUMNS))
     if options is None:
-        if row.has("answer_index"):
-            raise BadRow("invalid_options", "the row has an answer_index but no options; map those under columns")
+        if is_index:
+            raise BadRow("invalid_options", "the row's answer is an index, but it has no options; map those too")
         return
+    if isinstance(options, dict) and "1" in options and (is_index or letter_in(messages[-1], options)):
+        options = as_options(list(options.values())) or options
     questions = [message for message in messages if message.role == "user"]
     if not questions:
         raise BadRow("empty_question", "the row has options but no question; add one, or set the key prompt")
@@ -42,13 +43,13 @@ def add_options(row: Row, messages: list[Message], in_table: bool) -> None:
     elif sum(message.role == "assistant" for message in messages) > 1 and not row.has("history"):
         raise BadRow(
             "invalid_options",
-            f"the row has options and several questions; write them into their question, or {_leave_out(row)}",
+            f"the row has options and several questions; write them into their question, or {leave_out(row)}",
         )
     else:
         questions[-1].parts.append(f"\n{_written(options)}" if asked else _written(options))
+    check_marks(row, messages[-1], options)
     if isinstance(options, dict):
-        _require_one_choice(messages[-1], options)
-        _resolve_index(row, messages[-1], options, in_table)
+        resolve_number(row, messages[-1], options, in_table)
 
 
 def _written(options: Options | str) -> str:
@@ -88,11 +89,6 @@ def choice_of(row: Row, messages: list[Message], in_table: bool) -> str | int | 
     return int(answer["index"]) if is_number else None
 
 
-def _leave_out(row: Row) -> str:
-    names = ",".join(row.ledger.read_as("options"))
-    return f"set ignore_columns: {names:.100}"
-
-
 def as_options(value: Any) -> Options | None:
     """From a list, an object by letter, or ARC's lists of `label` and `text`."""
     if isinstance(value, list) and value and all(keys_of(item) >= {"label", "text"} for item in value):
@@ -122,9 +118,9 @@ def _text(option: Any) -> str:
 
 
 @lru_cache(maxsize=256)
-def _own_fields(names: tuple[str, ...]) -> dict[str, str]:
+def _own_fields(names: tuple[Any, ...]) -> dict[str, str]:
     """Those that hold one option each, such as A and B, by their marks."""
-    matches = {name: _ONE_OPTION.fullmatch(name.casefold()) for name in names}
+    matches = {name: _ONE_OPTION.fullmatch(name.casefold()) for name in map(str.strip, map(str, names))}
     found = {(match[1] or match[2]).upper(): name for name, match in matches.items() if match}
     for marks in (ascii_uppercase, _FROM_0, _FROM_1):
         run = list(takewhile(found.__contains__, marks))
@@ -136,16 +132,13 @@ def _own_fields(names: tuple[str, ...]) -> dict[str, str]:
 
 def _take_options(row: Row) -> Options | str | None:
     paths, mapped = row.paths("options"), "options" in row.mapped
-    if mapped and len(paths) > 1:
-        value: Any = [row.peek(path) for path in paths]
-    elif paths:
-        paths = paths[:1]
-        value = unquoted(row.peek(paths[0]), "the options", strict=False)
-    else:
-        own = {} if mapped else _own_fields(tuple(filter(row.is_free, row.fields.values)))
+    if separate := _separate_fields(row):
         # MMBench fills the options that a question lacks with pandas' word for no value.
-        own = {mark: name for mark, name in own.items() if row.peek(name) != "nan"}
-        paths, value = list(own.values()), {mark: row.peek(name) for mark, name in own.items()}
+        paths = [name for name in separate.values() if row.locate(name) and row.peek(name) != "nan"]
+        value: Any = {mark: row.peek(name) if name in paths else None for mark, name in separate.items()}
+    else:
+        paths = paths[:1]
+        value = unquoted(row.peek(paths[0]), "the options", strict=False) if paths else None
     # The names of pictures are no options as text, so they stay unread.
     if not paths or (not mapped and isinstance(value, list) and all(map(medium_of, value))):
         return None
@@ -157,38 +150,16 @@ def _take_options(row: Row) -> Options | str | None:
     return options or None
 
 
-def _require_one_choice(answer: Message, options: Options) -> None:
-    """Of a list of answers only the first is learned, but several options may be right only together."""
-    answers = {text_of([answer]), *answer.accepted}
-    marks = [mark for mark in options if mark in answers]
-    if len(marks) > 1:
-        raise BadRow(
-            "invalid_options",
-            f"the answer lists several options; give one or, if all are wanted, the text {', '.join(marks)!r:.60}",
-        )
-
-
-def _resolve_index(row: Row, answer: Message, options: Options, in_table: bool) -> None:
-    written, declared = "".join(map(str, answer.parts)).strip(), row.has("answer_index")
-    is_whole = re.fullmatch(r"(-?[0-9]{1,9})(\.0)?", written)  # pandas makes floats of a column with gaps
-    if not declared and (not is_whole or is_whole[1] in options):
-        return
-    index = int(is_whole[1]) if is_whole else -1
-    mark, text = list(options.items())[index] if 0 <= index < len(options) else (None, None)
-    if not declared and written in options.values():
-        # A table has no types, so only elsewhere do quotes show that the text is meant.
-        quoted = not row.has("response") or isinstance(row.peek(row.paths("response")[0]), str)
-        if text in (None, "", written) or (quoted and (not in_table or "response" in row.mapped)):
-            return
-        raise BadRow(
-            "invalid_options",
-            f"the answer {written} may be that option, or the index of the option {text!r:.40}; map its field under "
-            "columns, as answer_index or, if it is text, as response",
-        )
-    if mark is None or not text:
-        raise BadRow(
-            "invalid_options",
-            f"the answer {written!r:.40} is none of the {len(options)} options, whose indexes count from 0; "
-            f"give its letter or its text or, if those are no options, {_leave_out(row)}",
-        )
-    answer.parts, answer.accepted = [text], (mark,)
+def _separate_fields(row: Row) -> dict[str, str]:
+    """By their marks, if each option has a field. A blank one keeps its mark, so that the others keep theirs."""
+    if "options" in row.mapped:
+        written = row.spec.columns["options"]
+        names = [name.strip() for name in written.split(",")]
+        if len(names) == 1 or row.fields.declares(plain_path(written)):
+            return {}
+        numbers = [found[1] for name in names if (found := re.search(r"([0-9]{1,2})\W*$", name))]
+        marks = numbers if len(set(numbers)) == len(names) else map(_letters, range(len(names)))
+        return dict(zip(marks, names, strict=True))
+    own = {} if row.has("options") else _own_fields(tuple(row.fields.record))
+    free = [name for name in own.values() if row.is_free(name)]
+    return {mark: name for mark, name in own.items() if name in free or not row.fields.find(name)} if free[1:] else {}

@@ -1,23 +1,26 @@
 """What is left of a row once it has been read. It is named, and it is an error if the row means little without it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
+from seetune.data.formats.choices import Options
 from seetune.data.formats.columns import Row
 from seetune.data.formats.fields import IGNORED, LEFT_OUT, Ledger, plain_path
 from seetune.data.formats.media_names import Files, Medium, is_url, medium_of
 from seetune.data.formats.message import Message, is_blank, text_of, unquoted
-from seetune.data.formats.options import Options, as_options, as_shown, choice_of
+from seetune.data.formats.options import as_options, as_shown, choice_of
 
 _BOOKKEEPING = ("id", "tool_call_id", "type")
 """Keys of messages and calls that ask for nothing."""
 _MEDIA_WORDS = re.compile("image|img|picture|photo|video|screenshot|thumbnail")
 _OPTION_WORDS = re.compile("option|choice|candidate|alternative|distractor")
 _LETTERED = re.compile(r"\(?A[.):]\s*+\S.{0,2000}?\s\(?B[.):]\s*\S", re.DOTALL)
+_MARKED_NAME = re.compile(r"(.{0,100})([A-Ja-j1-9])\W{0,2}")
 _NUMBER = re.compile(r"[-+.0-9eE]+")
 
 
@@ -35,7 +38,10 @@ def account_for_unread(row: Row, messages: list[Message], in_table: bool, warn: 
         return
     values = [one for path, whole in ignored for one in _within(ledger, path, whole)]
     _refuse_media(ledger, values)
-    _refuse_options(values, messages, choice_of(row, messages, in_table))
+    choice = choice_of(row, messages, in_table)
+    _refuse_options(values, messages, choice)
+    if isinstance(choice, str) and not ledger.read_as("options"):
+        _refuse_option_fields([path for path, _ in values])
 
 
 def _is_left_out(ledger: Ledger, path: str) -> bool:
@@ -129,6 +135,22 @@ def _refuse_options(values: list[tuple[str, Any]], messages: list[Message], choi
                 "unread_options",
                 f"the field '{path:.100}' holds options, but is not read; add {{options: {path:.100}}} to columns to "
                 f"write them below the question, or set ignore_columns: {path:.100}",
+            )
+
+
+def _refuse_option_fields(paths: list[str]) -> None:
+    """The answer is a letter, and the names of some fields differ only in A and B, or in 1 and 2."""
+    by_stem: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in paths:
+        if found := _MARKED_NAME.fullmatch(path):
+            by_stem[found[1]][found[2].upper()] = path
+    for named in by_stem.values():
+        if named.keys() >= {"A", "B"} or named.keys() >= {"1", "2"}:
+            names = ", ".join(named[mark] for mark in sorted(named))
+            raise BadRow(
+                "unread_options",
+                f"the fields {names:.200} hold options, but are not read; add {{options: [{names:.200}]}} to columns "
+                "to write them below the question, or list them in ignore_columns",
             )
 
 

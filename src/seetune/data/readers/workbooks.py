@@ -83,7 +83,7 @@ def _only_sheet_of_rows(book: Any, known_fields: Collection[str], path: Path) ->
     if len(sheets) > 1:
         raise ValueError(
             f"it has the sheets {[sheet.title for sheet in sheets]!r:.200}; name each one that you want, as in "
-            f"{path.name}@{sheets[0].title}"
+            f"{path}@{sheets[0].title}"
         )
     return (sheets or book.worksheets)[0]
 
