@@ -113,6 +113,7 @@ def test_the_defaults_are_ms_swifts():
         ("--adapters org/adapter --hub_token x --use_hf true", {"model_hub": "huggingface", "hf_hub_token": "x"}),
         ("--rlhf_type dpo", {"lora_dropout": 0}),
         ("--val_size 0 --eval_steps 5", {"eval_strategy": "no"}),
+        ("""--lr_scheduler_kwargs '{"min_lr": 1e-6}'""", {"lr_scheduler_kwargs": {"min_lr": 1e-6}}),
         ("--strict true", {"on_bad_row": "stop"}),
         ("--dataset_shuffle false --train_dataloader_shuffle false", {"disable_shuffling": True}),
         ("--dataset a.jsonl b.json --interleave_prob 0.2 0.8", {"mix_strategy": "interleave_under"}),

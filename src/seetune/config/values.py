@@ -1,5 +1,6 @@
 """Value types that accept the spellings people use in YAML files and on command lines."""
 
+import json
 import math
 import re
 from contextlib import suppress
@@ -14,6 +15,9 @@ from seetune.core.text import encoding_named
 
 def _parsed(value: Any) -> Any:
     """A list or mapping typed on a command line arrives as text."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with suppress(ValueError):  # to PyYAML, 1e-6 is text
+            return json.loads(value)
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return yaml.safe_load(value)
