@@ -27,6 +27,8 @@ class WrittenBox(NamedTuple):
 
 def boxes_in(text: str) -> list[WrittenBox]:
     """Those with an area, in order, and each as often as it is written."""
+    if "[" not in text and "(" not in text:  # far quicker than the search
+        return []
     found = (WrittenBox([float(n) for n in match.groups() if n], *match.span()) for match in _WRITTEN.finditer(text))
     return [box for box in found if box.corners[0] < box.corners[2] and box.corners[1] < box.corners[3]]
 
@@ -62,6 +64,8 @@ def with_boxes(conversation: Conversation, media: list[Media], family: Family, w
     content = [item for turn in conversation.turns for item in turn.content]
     texts = [item for item in content if isinstance(item, str)]
     written = [(text[box.start : box.end], box.corners) for text in texts for box in boxes_in(text)]
+    if not written and not any(isinstance(item, Box) for item in content):
+        return tuple(media)
     scales = list(dict.fromkeys(family.box_scale(image) for image in images))
     for text, (_, _, right, bottom) in written:
         if max(right, bottom) <= 1 < scales[0][0] or all(right > width or bottom > height for width, height in scales):

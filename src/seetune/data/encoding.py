@@ -1,6 +1,8 @@
 """A `Conversation` to a `Sample`: what is learned, and what is cut if the row is too long."""
 
 from dataclasses import replace
+from functools import reduce
+from itertools import chain
 
 import numpy as np
 
@@ -58,7 +60,7 @@ def encode(
     for exchange in exchanges:
         learn = exchange.learn and (not data.mask_history or exchange is exchanges[-1])
         passages += [(exchange.prompt, data.train_on_prompt), (exchange.answer, learn)]
-    input_ids = np.array([token for passage, _ in passages for token in passage.ids], dtype=np.int32)
+    input_ids = np.fromiter(chain.from_iterable(passage.ids for passage, _ in passages), np.int32)
     learned = np.repeat([learn for _, learn in passages], [len(passage.ids) for passage, _ in passages])
     if any(learn and passage.media for passage, learn in passages):
         learned &= ~np.isin(input_ids, list(family.media_ids))
@@ -112,7 +114,7 @@ def prefix_length(sample: Sample, family: Family) -> int:
     """The tokens up to the end of the first image or video, if other rows can share them."""
     if not (sample.media and family.shares_prefixes):
         return 0
-    is_slot = np.logical_or.reduce([sample.input_ids == slot for slot in family.slot_ids])
+    is_slot = reduce(np.logical_or, (sample.input_ids == slot for slot in family.slot_ids))
     return int(np.flatnonzero(is_slot)[sample.media[0].tokens - 1]) + 1
 
 

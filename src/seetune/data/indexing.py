@@ -185,12 +185,8 @@ class _Encoder:
             family, data, pairs = self.family, self.config.data, self.config.preference.pairs
             read = to_conversations(record, Origin(spec.name, file, row), spec, finder, warn, pairs, data, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
-            # A family may build its conversation anew.
-            entry.group, accepted = read[0].group, read[0].accepted
-            sides = [family.arrange(conversation, warn) for conversation in read]
-            if accepted:
-                sides[0] = replace(sides[0], accepted=accepted)
-            sides = [with_text_boxes(side, family, data, warn) for side in sides]
+            entry.group = read[0].group
+            sides = [with_text_boxes(family.arrange(side, warn), family, data, warn) for side in read]
             renderings = list(map(family.render, sides))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)
             entry.findings = list(warnings)

@@ -183,7 +183,7 @@ class MediaFinder:
         text = source.strip()
         # Lists made on Windows have backslashes.
         names = [text[7:], unquote(text[7:])] if _scheme(text) == "file" else [source, text.replace("\\", "/")]
-        return [os.path.join(root, name) for name in names for root in self._roots]  # noqa: PTH118
+        return [os.path.join(root, name) for name in dict.fromkeys(names) for root in self._roots]  # noqa: PTH118
 
     def _download(self, url: str, check: Callable[[str], object]) -> str:
         """A URL is fetched once, and later runs use the copy. An error page that comes as a success is not kept."""

@@ -38,7 +38,7 @@ class Arranger:
             turns.insert(0, Turn("system", system))
         elif system:
             turns[0] = replace(turns[0], content=(*system, self.framing.after_system, *turns[0].content))
-        return Conversation(conversation.origin, tuple(turns))
+        return Conversation(conversation.origin, tuple(turns), accepted=conversation.accepted)
 
     def _written(self, content: Iterable[Content], warn: Warn) -> tuple[Content, ...]:
         marks = self.thinking.marks
@@ -83,4 +83,5 @@ def _merged(content: Iterable[Content]) -> list[Content]:
 
 def _is_question(turn: Turn) -> bool:
     """A tool's result is not: the answers around it are steps of one reply."""
-    return turn.role == "user" and not (turn.content and str(turn.content[0]).startswith("<tool_response>"))
+    first = turn.content[0] if turn.content else None
+    return turn.role == "user" and not (isinstance(first, str) and first.startswith("<tool_response>"))

@@ -82,7 +82,8 @@ def place_media(
     `numbers` are those in the names of the media's fields. Returns the listed media that have no place, because
     parts name media of their own.
     """
-    if not listed and all(type(part) is str and tag not in part for one in messages for part in one.parts):
+    typed = [part for item in messages for part in item.parts if isinstance(part, Slot) and part.kind == kind]
+    if not (listed or typed or any(tag in part for one in messages for part in one.parts if isinstance(part, str))):
         return []
     placeholder = _placeholder(tag)
     prompts = [message for message in messages if message.role != "assistant"]
@@ -90,7 +91,6 @@ def place_media(
     def tags_in(some: list[Message]) -> int:
         return sum(len(placeholder.findall(part)) for item in some for part in item.parts if isinstance(part, str))
 
-    typed = [part for item in messages for part in item.parts if isinstance(part, Slot) and part.kind == kind]
     unplaced: list[Slot] = []
     holders: list[Message] = []
     if typed or not listed:
