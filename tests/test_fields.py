@@ -148,6 +148,10 @@ class TestColumns:
         found = problems_of(job(rows=rows, columns={"response": "better"}))
         assert found == [(2, "error", "empty_answer"), (3, "error", "empty_answer")]
 
+    def test_a_reversed_map_is_explained_and_null_is_unset(self, job):
+        assert "as in {prompt: question}" in seetune.check(job(rows=[QA], columns={"question": "prompt"})).refusal
+        assert seetune.check(job(rows=[QA], columns={"images": None})).rows_kept == 1
+
     def test_a_mapped_column_may_be_blank_everywhere(self, job):
         assert seetune.check(job(rows=[QA | {"note": None}], columns={"system": "note"})).refusal is None
 

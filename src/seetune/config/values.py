@@ -4,7 +4,7 @@ import json
 import math
 import re
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, WithJsonSchema
@@ -38,6 +38,16 @@ def _items(value: Any) -> Any:
 
 def _field_names(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def _columns(value: Any) -> Any:
+    value, known = _parsed(value), get_args(Column)
+    if not isinstance(value, dict):
+        raise ValueError("write each column with its field, as in {prompt: q, response: a}")
+    for column, field in value.items():
+        if _word(column) not in known and _word(field) in known:
+            raise ValueError(f"the column comes first and then its field, as in {{{field}: {column}}}")
+    return {column: field for column, field in value.items() if field}  # null is unset, as in dataset_info.json
 
 
 def _word(value: Any) -> Any:
@@ -99,7 +109,7 @@ Column = Literal[
 ]  # fmt: skip
 FieldNames = Annotated[str, BeforeValidator(_field_names), WithJsonSchema({"type": ["string", "array"]})]
 """The field of a row that holds a column. Some columns may have several, with commas between."""
-Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_parsed)]
+Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_columns)]
 PixelRange = Annotated[tuple[float, float] | Literal["image"] | None, BeforeValidator(_pixel_range)]
 Text = Annotated[str, Field(min_length=1)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
