@@ -118,7 +118,7 @@ def reference_folder():
     return Path(os.environ["SEETUNE_REFERENCE"]).resolve()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def data_folder():
     if not (folder := os.environ.get("SEETUNE_DATA")):
         pytest.skip("SEETUNE_DATA does not name the folder of published data sets")

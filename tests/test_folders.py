@@ -152,10 +152,8 @@ def test_a_run_evaluates_the_validation_split_then_and_later(job, tmp_path, monk
     assert "the run's encoding, gbk" in capsys.readouterr().err
 
 
-def test_the_splits_of_vqa_rad():
-    if not os.environ.get("SEETUNE_DATA"):
-        pytest.skip("SEETUNE_DATA does not name the folder of real data sets")
-    folder = Path(os.environ["SEETUNE_DATA"], "vqa-rad")
+def test_the_splits_of_vqa_rad(data_folder):
+    folder = data_folder / "vqa-rad"
     config, _ = resolved(dataset=str(folder), eval_dataset=str(folder))
     found = [spec.files for spec in (*config.train_sets, *config.eval_sets)]
     assert found == [(str(folder / "trainset.json"),), (str(folder / "testset.json"),)]

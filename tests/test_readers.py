@@ -319,7 +319,7 @@ class TestWorkbooks:
             pd.DataFrame().to_excel(writer, sheet_name="Empty")
             FRAME[:1].to_excel(writer, sheet_name="May", index=False)
             FRAME[1:].to_excel(writer, sheet_name="June 2", index=False)
-        assert "the sheets ['May', 'June 2']; name each one that you want, as in a.xlsx@May" in fault(path)
+        assert f"the sheets ['May', 'June 2']; name each one that you want, as in {path}@May" in fault(path)
         assert answers(shown(dataset=f"{path}@june 2")) == ['Say "3"']
         assert "no sheet 'July'" in fault(path, sheet="July")
 
