@@ -50,7 +50,10 @@ def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path
     assert seetune.eval(run, eval_dataset=dataset, max_new_tokens=4).tuned["exact_match"] == 1
     assert seetune.chat(run, "Q") == "No"
     warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
-    assert warnings == ["warning: The model was trained on 3 of these rows, so its scores are too good."]
+    assert warnings == [
+        "warning: The model was trained on 3 of these rows, so its scores are too good.",
+        "warning: Evaluation shares 2 pictures with training, so the scores of 2 rows flatter:",
+    ]
 
 
 @pytest.mark.parametrize("family", matrix([(f,) for f in FAMILIES], quick=[("qwen2_5_vl",), ("llava",), ("gemma3",)]))
