@@ -49,7 +49,7 @@ test-transformers: install
 	for folder in $(OTHER_TRANSFORMERS); do \
 		$(BIN)/uv pip install --quiet --python $(BIN)/python --target $$folder transformers==$${folder##*/} || exit; \
 	done
-	SEETUNE_OTHER_TRANSFORMERS='$(OTHER_TRANSFORMERS)' $(BIN)/python $(PYTEST) tests/test_serving.py -k other_versions
+	SEETUNE_OTHER_TRANSFORMERS='$(OTHER_TRANSFORMERS)' $(BIN)/python $(PYTEST) tests/commands/test_serving.py -k other_versions
 
 # The GPU targets install nothing and need no network. Without .venv they run this checkout in $(PYTHON)'s environment.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

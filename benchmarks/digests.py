@@ -26,7 +26,7 @@ TENSOR_BYTES = 2**26
 
 PICTURES = """
 from seetune.data.corpus import Corpus
-from seetune.dialects.llamafactory import resolve
+from seetune.config.dialects.llamafactory import resolve
 from seetune.families import load_family
 config, _ = resolve({"model_name_or_path": "model", "dataset": "rows.jsonl", "use_cpu": True})
 family = load_family(config, print)
@@ -38,7 +38,8 @@ digest = corpus.digest(corpus.train)
 """
 WEIGHTS = """
 from pathlib import Path
-from seetune.core.digests import digest_of, remembered_digests
+from seetune.core.digests import digest_of
+from seetune.core.digests import remembered_digests
 start = time.perf_counter()
 digest = digest_of(remembered_digests(sorted(Path("base").glob("*.safetensors"))))
 seconds = time.perf_counter() - start

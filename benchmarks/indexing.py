@@ -29,7 +29,7 @@ WORDS = "the a red small dog house runs beside under bright old river two people
 
 SEETUNE = """
 from seetune.data.corpus import Corpus
-from seetune.dialects.llamafactory import resolve
+from seetune.config.dialects.llamafactory import resolve
 from seetune.families import load_family
 config, _ = resolve(settings)
 family = load_family(config, print)

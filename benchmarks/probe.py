@@ -80,8 +80,8 @@ def same_adapters(layer, name, _):
 
 def run_seetune(settings, probe):
     import seetune
-    from seetune.api import referencing
-    from seetune.training.guard import Guard
+    from seetune.training import referencing
+    from seetune.training.step import FiniteStep
 
     def timed(*arguments, score=referencing.score_rows):
         start = time.perf_counter()
@@ -90,7 +90,7 @@ def run_seetune(settings, probe):
         return scores
 
     referencing.score_rows = timed
-    probe.before(Guard, "step")
+    probe.before(FiniteStep, "step")
     seetune.train(settings)
 
 

@@ -35,9 +35,9 @@ def _longest_row(workload):
 
 def needed_bytes(workload, size, depth, rows, recompute):
     shape, (tokens, patches) = SHAPES[size], _longest_row(workload)
-    hidden, layers, tower_layers = shape["hidden"], round(shape["layers"] * depth), round(TOWER["layers"] * depth)
+    hidden, layers, encoder_layers = shape["hidden"], round(shape["layers"] * depth), round(TOWER["layers"] * depth)
     weights = layers * hidden * (3 * shape["mlp"] + 2 * hidden * (1 + shape["shared"] / shape["heads"]))
-    weights += tower_layers * TOWER["hidden"] * (3 * TOWER["mlp"] + 4 * TOWER["hidden"])
+    weights += encoder_layers * TOWER["hidden"] * (3 * TOWER["mlp"] + 4 * TOWER["hidden"])
     weights += 4 * TOWER["hidden"] * (4 * TOWER["hidden"] + hidden)
     head = hidden * shape["vocabulary"]
     weights += head * (1 if shape["tied"] else 2)
@@ -49,7 +49,7 @@ def needed_bytes(workload, size, depth, rows, recompute):
     per_layer = 2 * tokens * (10 * hidden + 8 * shape["mlp"] if workload.lora else 16 * hidden + 4 * shape["mlp"])
     per_tower_layer = 2 * patches * (20 * TOWER["hidden"] + 4 * TOWER["mlp"])
     held = per_layer * (2 if recompute else layers)
-    held += per_tower_layer * (2 if recompute or workload.lora else tower_layers)
+    held += per_tower_layer * (2 if recompute or workload.lora else encoder_layers)
     return fixed + max(rows * (held + tokens * shape["vocabulary"] * BYTES_PER_LOGIT), at_the_end)
 
 

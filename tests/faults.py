@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from seetune.config.schema import RunConfig
 from seetune.model.packed import PackedModel
-from seetune.preflight.memory import Planner
+from seetune.training.memory.planner import Planner
 
 
 def on_row(row, act):

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 import seetune
-from seetune.api import fitting, training_run
+from seetune.training import run as training_run
+from seetune.training.memory import fitter as fitting
 
 
 def allocations(events):
@@ -36,7 +37,7 @@ def peak_of(profile):
 @contextmanager
 def recording(found):
     """From the start of loading to the end of the last step. Weights are copied, since mapped ones go unrecorded."""
-    tuned, run = training_run.Tuned, training_run.Loop.run
+    tuned, run = training_run.TrainableModel, training_run.Loop.run
     profile = torch.autograd.profiler.profile(profile_memory=True)
     cuda = torch.cuda.is_available() and found.get("cuda")
 
@@ -64,12 +65,12 @@ def recording(found):
             found["file"].write_text(str(found["peak"]))
 
     own_meter = fitting.peak_during
-    training_run.Tuned, training_run.Loop.run = load, run_then_stop
+    training_run.TrainableModel, training_run.Loop.run = load, run_then_stop
     fitting.peak_during = lambda work, _: work() or 0  # one profile cannot run inside another
     try:
         yield
     finally:
-        training_run.Tuned, training_run.Loop.run, fitting.peak_during = tuned, run, own_meter
+        training_run.TrainableModel, training_run.Loop.run, fitting.peak_during = tuned, run, own_meter
 
 
 def measured_peak(settings):

@@ -5,12 +5,12 @@ import importlib
 
 gc.disable()
 for module in (
-    "seetune.api.training_run",
-    *(f"seetune.api.{name}" for name in ("checking", "estimating", "evaluating", "exporting", "chatting")),
-    "seetune.launch.launcher",
-    "seetune.engines.ddp",
-    "seetune.engines.fsdp",
-    "seetune.engines.deepspeed",
+    "seetune.training.run",
+    *(f"seetune.commands.{name}" for name in ("check", "estimate", "evaluate", "export.merge", "chat")),
+    "seetune.distributed.launcher",
+    "seetune.training.engines.ddp",
+    "seetune.training.engines.fsdp",
+    "seetune.training.engines.deepspeed",
     "torch._inductor.compile_fx",
     "matplotlib.figure",
     *(

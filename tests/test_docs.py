@@ -21,13 +21,13 @@ from harness import command
 from typer.main import get_command
 
 import seetune
-from seetune.api.digits import write_digits
 from seetune.cli.main import app
+from seetune.commands.digits import write_digits
+from seetune.config.dialects.arguments import split_arguments
+from seetune.config.dialects.json_schema import json_schema
+from seetune.config.dialects.keys import NOTED, REFUSED, RENAMED, TRANSLATED
+from seetune.config.dialects.llamafactory import resolve
 from seetune.config.schema import SECTIONS
-from seetune.dialects.arguments import split_arguments
-from seetune.dialects.json_schema import json_schema
-from seetune.dialects.keys import NOTED, REFUSED, RENAMED, TRANSLATED
-from seetune.dialects.llamafactory import resolve
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -120,7 +120,7 @@ def test_every_command_parses(words, monkeypatch):
 def assert_sound(settings):
     """ms-swift's flags read their model's config, so a folder stands in for it."""
     named = settings | {"model": "."} if "model" in settings else {"model_name_or_path": "model"} | settings
-    resolve(named, for_real=False, find_data=False)
+    resolve(named, needs_data=False, find_data=False)
 
 
 def test_every_config_resolves_and_fits_the_editors_schema(monkeypatch):

@@ -279,7 +279,7 @@ def test_the_other_value_is_one_that_the_schema_allows(key):
 
 @pytest.mark.parametrize("key", [key for key, case in CASES.items() if isinstance(case, CoveredBy)])
 def test_the_test_that_covers_a_key_exists_and_sets_it(key):
-    tree = ast.parse(Path(__file__).with_name(CASES[key].file).read_text())
+    tree = ast.parse(next(Path(__file__).parent.rglob(CASES[key].file)).read_text())
     (test,) = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == CASES[key].test)
     assert re.search(rf"\b{key}(=|': )", ast.unparse(test))
 

@@ -15,8 +15,9 @@ from test_video import rows_with_video  # noqa: F401 (a fixture)
 from toys import FAMILIES, KNOWN
 
 import seetune
-from seetune.engines.native import NativeEngine
-from seetune.model import attention, self_check
+from seetune.model import attention
+from seetune.model import kernel_check as self_check
+from seetune.training.engines.base import NativeEngine
 
 pytestmark = pytest.mark.gpu
 LORA = modes("lora", "full", "lora")

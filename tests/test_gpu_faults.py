@@ -15,8 +15,8 @@ from simulated_cuda import gpu
 from transformers import AutoProcessor
 
 import seetune
-from seetune.api.digits import write_digits
-from seetune.training.guard import Guard
+from seetune.commands.digits import write_digits
+from seetune.training.step import FiniteStep
 
 pytestmark = pytest.mark.gpu
 LORA = modes("lora", "full", "lora")
@@ -73,7 +73,7 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
 def test_the_retry_after_a_nan_fits_where_the_steps_do(job, monkeypatch, request, family, plan):
     if plan == "frugal":
         request.getfixturevalue("frugal")
-    step = Guard.step
+    step = FiniteStep.step
 
     def with_little_to_spare(self, number, *arguments):
         if number == 1:
@@ -82,7 +82,7 @@ def test_the_retry_after_a_nan_fits_where_the_steps_do(job, monkeypatch, request
             gpu.memory = 1.1 * gpu.peak
         return step(self, number, *arguments)
 
-    monkeypatch.setattr(Guard, "step", with_little_to_spare)
+    monkeypatch.setattr(FiniteStep, "step", with_little_to_spare)
     rows = [toys.chat(letter * 1000, "A") for letter in "abc"]
     settings = job(family, rows=rows, per_device_train_batch_size=1, num_train_epochs=1, disable_shuffling=True)
     with faults.on_row(2, faults.nan_gradient):

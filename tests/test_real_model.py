@@ -9,7 +9,7 @@ from toys import SMOLVLM
 from transformers import AutoProcessor
 
 import seetune
-from seetune.api.digits import digit_in, write_digits
+from seetune.commands.digits import digit_in, write_digits
 
 
 @pytest.fixture
@@ -52,8 +52,10 @@ def test_the_demo_counts_a_digit_in_any_wording(answer, digit):
 
 
 def test_the_demos_steps_on_a_toy(checkpoint, tmp_path, monkeypatch):
-    config = seetune.api.digits.CONFIG.replace(SMOLVLM, str(checkpoint("smolvlm"))).replace("size: 256", "size: 32")
-    monkeypatch.setattr(seetune.api.digits, "CONFIG", config + "max_steps: 2\n")
+    config = seetune.commands.digits.CONFIG.replace(SMOLVLM, str(checkpoint("smolvlm"))).replace(
+        "size: 256", "size: 32"
+    )
+    monkeypatch.setattr(seetune.commands.digits, "CONFIG", config + "max_steps: 2\n")
     assert seetune.demo(tmp_path).test_rows == 100
     assert json.loads((tmp_path / "demo_results.json").read_text()).keys() >= {"accuracy_before", "accuracy_after"}
     assert (tmp_path / "report.html").read_text().count("<img") == 50

@@ -12,8 +12,8 @@ from harness import ROOT, assert_matches_reference, json_of, log_of, modes, save
 from ranks import train_on
 
 import seetune
-from seetune.dialects.arguments import merge
-from seetune.dialects.llamafactory import resolve
+from seetune.config.dialects.arguments import merge
+from seetune.config.dialects.llamafactory import resolve
 
 RUNS = {
     "projector_only": ("qwen2_vl", {"projector"}),
@@ -116,7 +116,7 @@ class TestDeepSpeedFiles:
             resolved(content, **settings)
 
     def test_without_deepspeed_pytorch_shards_alike(self, resolved, monkeypatch):
-        monkeypatch.setattr("seetune.dialects.llamafactory.find_spec", lambda _: None)
+        monkeypatch.setattr("seetune.config.dialects.llamafactory.find_spec", lambda _: None)
         config, notes = resolved({"zero_optimization": {"stage": 3}})
         assert (config.hardware.engine, config.hardware.zero_stage) == ("torch", 3)
         assert "DeepSpeed is not installed" in notes

@@ -12,12 +12,12 @@ from harness import ROOT, assert_same_update, json_of, saved
 from toys import chat
 
 import seetune
-from seetune.api.preparation import prepare
+from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import FORMAT_1_DEFAULTS
+from seetune.config.runs import open_run
 from seetune.core.events import ignore
-from seetune.dialects.llamafactory import resolve
-from seetune.dialects.runs import open_run
-from seetune.training import format1
+from seetune.training.checkpoints import format1
+from seetune.training.preparation import prepare
 
 ROW = chat("<image>Which?", "No. 0", images=["pictures/0.png"])
 
@@ -189,6 +189,6 @@ def test_format_1_knows_each_default_that_has_changed_since():
     named |= {"num_train_epochs", "use_cpu", "output_dir", "logging_steps", "plot_loss", "save_steps"}
     resolved = {"bf16", "fp16", "greater_is_better"}
     then = yaml.safe_load((ROOT / "tests/format1/run/seetune_config.yaml").read_text())
-    now = resolve({"model_name_or_path": "model"}, for_real=False)[0].flat()
+    now = resolve({"model_name_or_path": "model"}, needs_data=False)[0].flat()
     changed = {key for key in then.keys() & now.keys() - named - resolved if then[key] != now[key]}
     assert {key: FORMAT_1_DEFAULTS.get(key) for key in changed} == {key: then[key] for key in changed}

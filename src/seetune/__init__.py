@@ -1,16 +1,7 @@
 """Fine-tune vision-language models. The names in `__all__` are the public API; the subpackages are not."""
 
 from seetune import _safe_path  # noqa: F401
-from seetune.api.chat import Chat, chat
-from seetune.api.check import CheckResult, check
-from seetune.api.demo import DemoResult, demo
-from seetune.api.doctor import DoctorResult, doctor
-from seetune.api.estimate import Alternative, EstimateResult, estimate
-from seetune.api.eval import EvalResult, eval
-from seetune.api.export import ExportResult, export
-from seetune.api.report import report
-from seetune.api.show import ShownRow, show
-from seetune.api.train import TrainResult, train
+from seetune.commands.api import Chat, chat, check, demo, doctor, estimate, eval, export, report, show, train
 from seetune.core.answers import Answer
 from seetune.core.errors import (
     ConfigError,
@@ -22,6 +13,17 @@ from seetune.core.errors import (
     SeetuneError,
 )
 from seetune.core.findings import Account, Finding, Problem
+from seetune.core.results import (
+    Alternative,
+    CheckResult,
+    DemoResult,
+    DoctorResult,
+    EstimateResult,
+    EvalResult,
+    ExportResult,
+    ShownRow,
+    TrainResult,
+)
 
 __all__ = [
     "Account",

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from seetune.api.chat import Chat
 from seetune.cli.arguments import Run
+from seetune.commands.api import Chat
+from seetune.config.dialects.arguments import split_arguments
 from seetune.core.errors import DataError
 from seetune.core.terminal import say
-from seetune.dialects.arguments import split_arguments
 
 HELP = "/image PATH and /video PATH attach to the next question. `clear` forgets the conversation, and `exit` ends it."
 

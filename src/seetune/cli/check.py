@@ -5,12 +5,13 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from seetune.api.check import CheckResult, check
 from seetune.cli.arguments import Settings
+from seetune.commands.api import check
+from seetune.config.dialects.arguments import split_arguments
 from seetune.core.errors import DataError
 from seetune.core.findings import describe
+from seetune.core.results import CheckResult
 from seetune.core.terminal import say
-from seetune.dialects.arguments import split_arguments
 from seetune.reporting.console import accounts_table, plain_console
 
 BAR_WIDTH = 30

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from seetune.api.demo import demo
+from seetune.commands.api import demo
 from seetune.core.terminal import say
 
 

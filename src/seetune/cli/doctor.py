@@ -5,9 +5,10 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from seetune.api.doctor import DoctorResult, doctor
+from seetune.commands.api import doctor
 from seetune.core.errors import ConfigError, RankError
 from seetune.core.processes import prints_results
+from seetune.core.results import DoctorResult
 from seetune.core.terminal import say
 from seetune.reporting.console import plain_console
 

@@ -5,12 +5,13 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from seetune.api.estimate import EstimateResult, estimate
 from seetune.cli.arguments import Settings
+from seetune.commands.api import estimate
+from seetune.config.dialects.arguments import split_arguments
 from seetune.config.stored_yaml import to_yaml
 from seetune.core.findings import counted, gigabytes
+from seetune.core.results import EstimateResult
 from seetune.core.terminal import say
-from seetune.dialects.arguments import split_arguments
 from seetune.reporting.console import plain_console
 
 

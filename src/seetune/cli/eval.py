@@ -6,11 +6,12 @@ import typer
 from rich import box
 from rich.table import Table
 
-from seetune.api.eval import EvalResult, eval
 from seetune.cli.arguments import Run
+from seetune.commands.api import eval
+from seetune.config.dialects.arguments import merge, split_arguments
 from seetune.config.stored_yaml import escaped
 from seetune.core.processes import prints_results
-from seetune.dialects.arguments import merge, split_arguments
+from seetune.core.results import EvalResult
 from seetune.reporting.console import plain_console
 from seetune.reporting.evaluations import rows_described
 from seetune.reporting.labels import metric_label, metric_value

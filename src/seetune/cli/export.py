@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
-from seetune.api.export import export
 from seetune.cli.arguments import Run
+from seetune.commands.api import export
+from seetune.config.dialects.arguments import split_arguments
 from seetune.core.processes import is_leader
 from seetune.core.terminal import say
-from seetune.dialects.arguments import split_arguments
 
 
 def command(

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from seetune.api.report import report
+from seetune.commands.api import report
 from seetune.core.processes import is_leader
 from seetune.core.terminal import say
 

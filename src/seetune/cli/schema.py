@@ -1,7 +1,7 @@
 import json
 
+from seetune.config.dialects.json_schema import json_schema
 from seetune.core.terminal import say
-from seetune.dialects.json_schema import json_schema
 
 
 def command() -> None:

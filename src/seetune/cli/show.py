@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from seetune.api.show import ShownRow, show
 from seetune.cli.arguments import Settings
+from seetune.commands.api import show
+from seetune.config.dialects.arguments import split_arguments
 from seetune.core.errors import ConfigError
+from seetune.core.results import ShownRow
 from seetune.core.terminal import say
-from seetune.dialects.arguments import split_arguments
 from seetune.reporting.console import plain_console
 
 _SLOT_RUN = re.compile(r"(<[^<>\s]+>)\1{2,}")

@@ -3,12 +3,12 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from seetune.api.train import train
 from seetune.cli.arguments import Settings
+from seetune.commands.api import train
+from seetune.config.dialects.arguments import ConfigSource, merge, split_arguments
 from seetune.config.stored_yaml import escaped
 from seetune.core.processes import prints_results
 from seetune.core.terminal import say
-from seetune.dialects.arguments import ConfigSource, merge, split_arguments
 
 
 def command(settings: Settings = None) -> None:

@@ -12,10 +12,10 @@ LORA_KEYS = ("lora_target", "lora_rank", "lora_alpha", "lora_dropout", "use_rslo
 FREEZE_KEYS = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
 
 
-def contradictions(config: RunConfig, for_real: bool) -> Iterator[str]:
-    """An estimate is not `for_real`: it needs neither the data nor the extras."""
+def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
+    """An estimate is not `needs_data`: it needs neither the data nor the extras."""
     data, tuning, hardware, output = config.data, config.tuning, config.hardware, config.output
-    if for_real and not data.dataset and not data.eval_dataset:
+    if needs_data and not data.dataset and not data.eval_dataset:
         yield "dataset is missing. Give a name from dataset_info.json, or the path of a data file."
     named_modules = tuning.additional_target or (tuning.finetuning_type == "freeze" and tuning.freeze_extra_modules)
     if set(tuning.modes.values()) == {"frozen"} and not named_modules:
@@ -41,11 +41,11 @@ def contradictions(config: RunConfig, for_real: bool) -> Iterator[str]:
         yield "fp16 and bf16 exclude each other. Set one of them to false; bf16 is the safer where the GPU has it."
     if hardware.offload == "cpu" and hardware.zero_stage == 0:
         yield "offload: cpu moves what is sharded, and zero_stage is 0. Set zero_stage to 2 or 3."
-    if for_real and hardware.engine == "deepspeed" and not find_spec("deepspeed"):
+    if needs_data and hardware.engine == "deepspeed" and not find_spec("deepspeed"):
         yield "engine: deepspeed is not installed. Run `pip install 'seetune[deepspeed]'`, or set engine: torch."
-    yield from _about_few_bits(config, for_real)
+    yield from _about_few_bits(config, needs_data)
     yield from _about_pairs(config)
-    evaluates = bool(data.val_size or data.eval_dataset) or not for_real
+    evaluates = bool(data.val_size or data.eval_dataset) or not needs_data
     for key in output.changed("eval_strategy", "eval_on_start", "do_predict"):
         if not evaluates:
             yield f"{key} needs rows to evaluate on. Set val_size or eval_dataset, or remove it."
@@ -60,9 +60,9 @@ def contradictions(config: RunConfig, for_real: bool) -> Iterator[str]:
         yield "do_train is false and there is nothing to evaluate. Remove do_train, or set eval_dataset."
 
 
-def _about_few_bits(config: RunConfig, for_real: bool) -> Iterator[str]:
+def _about_few_bits(config: RunConfig, needs_data: bool) -> Iterator[str]:
     model, hardware = config.model, config.hardware
-    if for_real and (model.quantization_bit or config.optimizer.eight_bit) and not find_spec("bitsandbytes"):
+    if needs_data and (model.quantization_bit or config.optimizer.eight_bit) and not find_spec("bitsandbytes"):
         key = "quantization_bit" if model.quantization_bit else "optim"
         yield f"{key} needs bitsandbytes. Run `pip install 'seetune[bitsandbytes]'`."
     if config.optimizer.eight_bit and hardware.zero_stage:

@@ -77,7 +77,7 @@ class Batch:
     media: tuple[Media, ...]
     """Each once. The first `fresh` go through the tower, and the features of the others are in `cached`."""
     fresh: int
-    tower_inputs: dict[str, Any]
+    encoder_inputs: dict[str, Any]
     """The family's own arguments for one tower call. Without fresh media they describe a stand-in."""
     predictors: Tensor
     """The positions whose next token is learned."""

@@ -94,7 +94,7 @@ class Family(Protocol):
     def stand_in(self) -> tuple[Media, Tensor]:
         """The smallest input that the tower accepts. It is not all zeros."""
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         """Runs in the loader, so that the forward pass computes no indices."""
 
     def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Family(Protocol):
 
     def language_layers(self, model: nn.Module) -> nn.ModuleList: ...
 
-    def tower_layers(self, model: nn.Module) -> nn.ModuleList: ...
+    def encoder_layers(self, model: nn.Module) -> nn.ModuleList: ...
 
     def see(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         """The tower: one row per patch."""

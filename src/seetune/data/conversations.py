@@ -18,7 +18,7 @@ from seetune.data.formats.message import Message, Piece, Slot
 from seetune.data.formats.objects import place_objects
 from seetune.data.formats.pairs import both_sides, is_pair, refuse_bad_answer
 from seetune.data.formats.unread import account_for_unread
-from seetune.data.media_files import MediaFinder
+from seetune.data.media.finder import MediaFinder
 
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 10_000

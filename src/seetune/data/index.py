@@ -16,7 +16,7 @@ import xxhash
 from seetune.core.conversation import Origin, Visual
 from seetune.core.findings import Problem, Severity
 from seetune.core.sample import Media, Sample
-from seetune.data.media_files import Sighting, is_as_seen
+from seetune.data.media.finder import Sighting, is_as_seen
 
 SCHEMA = pa.schema(
     [

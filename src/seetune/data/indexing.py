@@ -29,7 +29,6 @@ from seetune.core.events import Alive, Reporter, Working
 from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.core.protocols import Family
-from seetune.data.addresses import without_secrets_in
 from seetune.data.box_frames import with_text_boxes
 from seetune.data.content import content_of
 from seetune.data.conversations import to_conversations
@@ -47,9 +46,10 @@ from seetune.data.encoding import (
 from seetune.data.formats.fields import Ledger
 from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
-from seetune.data.media_files import NEVER_CURRENT, MediaFinder
-from seetune.data.readers import UNREADABLE
-from seetune.data.sources import Source, open_sources
+from seetune.data.media.addresses import without_secrets_in
+from seetune.data.media.finder import NEVER_CURRENT, MediaFinder
+from seetune.data.sources.files import UNREADABLE
+from seetune.data.sources.records import Source, open_sources
 
 CHUNK_ROWS = 256
 CHUNK_BYTES = 8 * 2**20

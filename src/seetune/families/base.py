@@ -26,15 +26,15 @@ from seetune.core.files import read_json
 from seetune.core.outside_code import forget_kernel_names
 from seetune.core.parts import Part
 from seetune.core.sample import Exchange, Media, Passage, Sample
-from seetune.families.arrangement import Arranger
-from seetune.families.framing import Frame, Framing, probe_framing, takes_system
-from seetune.families.protection import Tags, protected_tokens
-from seetune.families.saved_template import as_trained, taken_apart
+from seetune.families.chat.arrangement import Arranger
+from seetune.families.chat.protection import Tags, protected_tokens
+from seetune.families.chat.saved_template import as_trained, taken_apart
+from seetune.families.chat.template import Frame, Framing, probe_framing, takes_system
+from seetune.families.chat.thinking import choose_thinking
+from seetune.families.chat.thought_marks import Marks
+from seetune.families.chat.tokens import Markup, TokenWriter
+from seetune.families.chat.tools import tool_format
 from seetune.families.side_files import OWN_FILES, remove_local_paths, use_older_tokenizer_keys
-from seetune.families.thinking import choose_thinking
-from seetune.families.thought_marks import Marks
-from seetune.families.tokens import Markup, TokenWriter
-from seetune.families.tools import tool_format
 
 DEFAULT_MAX_PIXELS = 768 * 768
 QWEN_VL_NAMES = {
@@ -58,7 +58,7 @@ class BaseFamily(ABC):
     part_paths: dict[str, Part]
     """Module paths, the more specific first. What none of them holds is the language model."""
     decoder_path = "model.language_model"
-    tower_layers_path: str
+    encoder_layers_path: str
     media_tokens: ClassVar[tuple[str, ...]] = ()
     """The slots and markers that the processor writes. One with numbers stands for all of its kind."""
     marks = Marks()
@@ -312,8 +312,8 @@ class BaseFamily(ABC):
     def language_layers(self, model: Any) -> nn.ModuleList:
         return model.get_submodule(self.decoder_path).layers
 
-    def tower_layers(self, model: Any) -> nn.ModuleList:
-        return model.get_submodule(self.tower_layers_path)
+    def encoder_layers(self, model: Any) -> nn.ModuleList:
+        return model.get_submodule(self.encoder_layers_path)
 
     def read(self, model: Any, batch: Batch, features: Tensor | None, **options: Any) -> Tensor:
         embeddings = model.get_input_embeddings()(batch.input_ids)

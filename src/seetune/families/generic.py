@@ -26,10 +26,10 @@ from seetune.core.events import Note, Reporter
 from seetune.core.parts import Part
 from seetune.core.sample import Media, Sample
 from seetune.families.base import BaseFamily
-from seetune.families.framing import TEMPLATE_ERRORS, message
-from seetune.families.thinking import Thinking
-from seetune.families.thought_marks import with_thought
-from seetune.families.tokens import Markup
+from seetune.families.chat.template import TEMPLATE_ERRORS, message
+from seetune.families.chat.thinking import Thinking
+from seetune.families.chat.thought_marks import with_thought
+from seetune.families.chat.tokens import Markup
 
 SLOT_MASKS = ("token_type_ids", "mm_token_type_ids")
 PROBE_SIDE = 112
@@ -108,7 +108,7 @@ class Generic(BaseFamily):
         if not isinstance(head, nn.Linear) or head.bias is not None or head in decoder.modules():
             self._refuse("its output head is not one matrix after the language model")
         tower_path, self.decoder_path = _path_of(model, tower), _path_of(model, decoder)
-        self.tower_layers_path = _path_of(model, layers) if (layers := _layers_in(tower)) else ""
+        self.encoder_layers_path = _path_of(model, layers) if (layers := _layers_in(tower)) else ""
         self._language_layers_path: str = _path_of(model, _layers_in(decoder))
         base = model.base_model_prefix
         self.part_paths: dict[str, Part] = {
@@ -219,7 +219,7 @@ class Generic(BaseFamily):
         media, _ = self.measure(Visual("image", (), PROBE_SIDE, PROBE_SIDE), detail=1)
         return media, torch.full((3, *media.size), 200, dtype=torch.uint8)
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         processed = self._process(pixels, input_data_format="channels_first", return_tensors="pt")
         return {
             key: value for key, value in processed.items() if key not in ("input_ids", "attention_mask", *SLOT_MASKS)
@@ -229,7 +229,7 @@ class Generic(BaseFamily):
         return dict.fromkeys(self._slot_masks, (input_ids == self.config.image_token_id).long())
 
     def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
-        return self.tower_inputs((), pixels) | self._masks(input_ids)
+        return self.encoder_inputs((), pixels) | self._masks(input_ids)
 
     def modules_meant(self, name: str) -> tuple[str, ...]:
         return (name,) if name == "attn_pool" else super().modules_meant(name)
@@ -237,7 +237,7 @@ class Generic(BaseFamily):
     def unreached(self, skeleton: Any) -> set[str]:
         """LLaVA never uses its tower's last layer, for one. A pass without weights finds such parameters."""
         seeing = {name: p for name, p in skeleton.named_parameters() if self.part_of(name) != "language"}
-        inputs = self.tower_inputs((), [self.stand_in()[1]])
+        inputs = self.encoder_inputs((), [self.stand_in()[1]])
         inputs = {name: value.to("meta") if value.is_floating_point() else value for name, value in inputs.items()}
         try:
             gradients = torch.autograd.grad(self.see(skeleton, inputs).sum(), list(seeing.values()), allow_unused=True)
@@ -248,8 +248,8 @@ class Generic(BaseFamily):
     def language_layers(self, model: Any) -> nn.ModuleList:
         return model.get_submodule(self._language_layers_path)
 
-    def tower_layers(self, model: Any) -> nn.ModuleList:
-        return super().tower_layers(model) if self.tower_layers_path else nn.ModuleList()
+    def encoder_layers(self, model: Any) -> nn.ModuleList:
+        return super().encoder_layers(model) if self.encoder_layers_path else nn.ModuleList()
 
     def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """Tower and projector, which only the model can tell apart."""
@@ -277,7 +277,7 @@ class Generic(BaseFamily):
 
         options = self._masks(input_ids)
         if len(batch.media_slots):
-            options |= {name: value for name, value in batch.tower_inputs.items() if not value.is_floating_point()}
+            options |= {name: value for name, value in batch.encoder_inputs.items() if not value.is_floating_point()}
         if len(batch.segments.lengths) > len(lengths):  # transformers keeps rows apart where the positions start again
             options["position_ids"] = batch.positions[None]
         with model.get_input_embeddings().register_forward_hook(splice):

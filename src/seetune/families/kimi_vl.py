@@ -22,6 +22,7 @@ from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
 from seetune.core.sample import Media, Sample
 from seetune.families.base import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, BaseFamily
+from seetune.families.chat.thought_marks import Marks
 from seetune.families.published import (
     CONTRACTION,
     SIGNS_AND_SPACE,
@@ -30,7 +31,6 @@ from seetune.families.published import (
     build_tokenizer,
 )
 from seetune.families.qwen2_vl import run_block
-from seetune.families.thought_marks import Marks
 
 MAX_PATCHES_PER_SIDE = 510
 """The published code refuses 512."""
@@ -105,7 +105,7 @@ class KimiVL(BaseFamily):
     name = "Kimi-VL"
     templates = ("kimi_vl",)
     part_paths = {"model.mm_projector": "projector", "model.vision_tower": "vision"}
-    tower_layers_path = "model.vision_tower.layers"
+    encoder_layers_path = "model.vision_tower.layers"
     marks = Marks("◁think▷", "◁/think▷", empty="◁think▷◁/think▷")
     media_tokens = tuple(f"<|media_{name}|>" for name in ("start", "content", "pad", "end"))
     shows_grid = True
@@ -175,7 +175,7 @@ class KimiVL(BaseFamily):
     def _grids(media: Sequence[Media]) -> Tensor:
         return torch.tensor([(1, *item.grid[1:]) for item in media for _ in range(item.grid[0])])
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         grids, table_side = self._grids(media), self.config.vision_config.pos_emb_height
         indices, weights = get_vision_interpolation_indices_and_weights(grids, table_side, "bicubic")
         lengths = grids.prod(1).tolist()

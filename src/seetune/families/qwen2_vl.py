@@ -35,7 +35,7 @@ class Qwen2VL(BaseFamily):
     name = "Qwen2-VL"
     templates: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl", "qwen2.5_vl")
     part_paths = {"model.visual.merger": "projector", "model.visual": "vision"}
-    tower_layers_path = "model.visual.blocks"
+    encoder_layers_path = "model.visual.blocks"
     media_tokens = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>")
     shows_grid = takes_video = box_tokens = True
     video_processor_class: ClassVar[Any] = Qwen2VLVideoProcessor
@@ -138,7 +138,7 @@ class Qwen2VL(BaseFamily):
         )
         return media, torch.ones(media.patches, 3 * self._images.temporal_patch_size * patch**2)
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         grids = [item.grid for item in media]
         return {
             "pixels": torch.cat(list(pixels)),
@@ -201,12 +201,12 @@ class Qwen25VL(Qwen2VL):
         step_seconds = np.float32(self._images.temporal_patch_size / (media.source.rate or 1))
         return [(steps * (np.float32(self.config.vision_config.tokens_per_second) * step_seconds)).astype(np.int64)]
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         tower = self.config.vision_config
         grids = torch.tensor([item.grid for item in media])
         token_order, offsets = get_vision_window_index(grids, self._merge, tower.window_size, tower.patch_size)
         order = torch.arange(sum(item.patches for item in media)).view(-1, self._merge**2)[token_order].flatten()
-        inputs = super().tower_inputs(media, pixels)
+        inputs = super().encoder_inputs(media, pixels)
         # Within a frame, windows of one size come together, since SDPA takes each such run in one call.
         sizes, frames = offsets.diff().long(), torch.bucketize(offsets[:-1], inputs["frames"].offsets, right=True)
         ranking = frames * sizes.max() - sizes

@@ -62,11 +62,11 @@ class Qwen3VL(Qwen2VL):
     def _slot_runs(self, media: Media) -> list[np.ndarray]:
         return [np.zeros(1, dtype=np.int64)] * media.grid[0]
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         side = int(self.config.vision_config.num_position_embeddings**0.5)
         grids = torch.tensor([item.grid for item in media])
         corners, weights = get_vision_interpolation_indices_and_weights(grids, side, "bilinear", True, self._merge)
-        return super().tower_inputs(media, pixels) | {"corners": corners, "corner_weights": weights[:, :, None]}
+        return super().encoder_inputs(media, pixels) | {"corners": corners, "corner_weights": weights[:, :, None]}
 
     def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """The last layer's output, and beside it each deepstack layer's."""

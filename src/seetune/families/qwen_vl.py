@@ -51,7 +51,7 @@ class QwenVL(BaseFamily):
     templates = ("qwen_vl", "qwen", "chatml")
     part_paths = {"resampler": "projector", "visual": "vision"}
     decoder_path = "model"
-    tower_layers_path = "visual.resblocks"
+    encoder_layers_path = "visual.resblocks"
     media_tokens = MEDIA_TOKENS
     stock = False
     model_class = QwenVLForConditionalGeneration
@@ -135,7 +135,7 @@ class QwenVL(BaseFamily):
         media = Media(Visual("image", (), side, side), (side, side), (side, side), (1, 2, 2), IMAGE_TOKENS)
         return media, torch.ones(1, 3, side, side)
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         return {"pixels": torch.cat(list(pixels))}
 
     def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class SmolVLM(BaseFamily):
     templates = ("smolvlm", "idefics3")
     part_paths = {"model.connector": "projector", "model.vision_model": "vision"}
     decoder_path = "model.text_model"
-    tower_layers_path = "model.vision_model.encoder.layers"
+    encoder_layers_path = "model.vision_model.encoder.layers"
     media_tokens = ("<image>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>")
 
     @classmethod
@@ -120,7 +120,7 @@ class SmolVLM(BaseFamily):
         media = Media(Visual("image", (), side, side), (side, side), (side, side), (1, patches, patches), tokens=1)
         return media, torch.ones(1, 3, side, side)
 
-    def tower_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         return {"pixels": torch.cat(list(pixels))}
 
     def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from seetune.core.events import Note, Reporter
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Family
 from seetune.core.sample import Identity, Sample
+from seetune.data.batching.collation import decode
 from seetune.data.box_frames import question_with_boxes
-from seetune.data.collation import decode
 from seetune.data.conversations import to_conversations
 from seetune.data.encoding import encode
-from seetune.data.media_files import PromptFinder
+from seetune.data.media.finder import PromptFinder
 from seetune.inference.generation import Generator, prompt_of
 
 _ORIGIN = Origin("", "the prompt", 1)

@@ -37,7 +37,7 @@ def _with_float32_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def widen_vision(model: nn.Module, family: Family) -> None:
-    layers = list(family.tower_layers(model))
+    layers = list(family.encoder_layers(model))
     for layer in layers:
         layer.register_forward_pre_hook(_with_float32_input)
     in_last_layer = set(layers[-1].modules()) if layers else set()

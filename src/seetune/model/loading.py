@@ -23,7 +23,7 @@ from seetune.model.weights import BaseWeights, change_config, review_folder
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """What will be loaded and trained. Making it reads none of the model's weights, so mistakes show at once."""
 
     skeleton: Any
@@ -60,16 +60,16 @@ def _skeleton_and_adapters(
     return skeleton, [adapters.fitted(adapter, skeleton, family) for adapter in given], new_words
 
 
-def finished_blueprint(config: RunConfig, family: Family, report: Reporter = ignore) -> Blueprint:
+def inference_spec(config: RunConfig, family: Family, report: Reporter = ignore) -> ModelSpec:
     """Of a model that is only to be run. Its last adapter stays apart, as it was while it trained."""
     skeleton, merged, _ = _skeleton_and_adapters(config, family, report, ignore)
     last = merged.pop() if merged else None
     selection = Selection(last.targets if last else [], [], frozenset())
     quantized = choose_quantized(skeleton, family, config.model, selection, last.whole if last else [], ignore)
-    return Blueprint(skeleton, merged, last, selection, quantized)
+    return ModelSpec(skeleton, merged, last, selection, quantized)
 
 
-def draw_blueprint(config: RunConfig, family: Family, report: Reporter) -> Blueprint:
+def training_spec(config: RunConfig, family: Family, report: Reporter) -> ModelSpec:
     skeleton, merged, new_words = _skeleton_and_adapters(config, family, report, report)
     continued = merged.pop() if merged and not config.model.create_new_adapter else None
     if merged:
@@ -88,7 +88,7 @@ def draw_blueprint(config: RunConfig, family: Family, report: Reporter) -> Bluep
         report(Note("moe_aux_loss_coef: no effect, because the model has no router that seetune knows."))
     kept = continued.whole if continued else []
     quantized = choose_quantized(skeleton, family, config.model, selection, kept, report)
-    return Blueprint(skeleton, merged, continued, selection, quantized)
+    return ModelSpec(skeleton, merged, continued, selection, quantized)
 
 
 def _modules_of(parameters: list[str]) -> tuple[str, ...]:
@@ -114,23 +114,23 @@ def _lost_in_merge(merged: list[StoredAdapter], share: float, dtype: torch.dtype
     )
 
 
-class Tuned:
+class TrainableModel:
     """The model to train, and all that a saved copy needs besides the trained tensors."""
 
     def __init__(
         self,
         config: RunConfig,
         family: Family,
-        blueprint: Blueprint,
+        model_spec: ModelSpec,
         device: torch.device,
         dtype: torch.dtype,
         unpacked: bool = False,
         report: Reporter = ignore,
     ) -> None:
         """Only quantized layers go to `device` here. If `unpacked`, they stay plain layers with the same values."""
-        self._config, self._family, self._blueprint, self._skeleton = config, family, blueprint, blueprint.skeleton
+        self._config, self._family, self._model_spec, self._skeleton = config, family, model_spec, model_spec.skeleton
         self._device, self._dtype, self._unpacked = device, dtype, unpacked
-        selection = blueprint.selection
+        selection = model_spec.selection
         self._base = BaseWeights(config.model, family)
         model, continued = self._load(merge_last=False, report=report)
         torch.manual_seed(config.schedule.seed)
@@ -161,7 +161,7 @@ class Tuned:
                 self._trained[name] = first_names[id(parameter)]
             elif in_adapter or name.startswith(saved_modules) or not handle:
                 self._resting[name] = parameter.data
-        persistent = blueprint.skeleton.state_dict().keys()
+        persistent = model_spec.skeleton.state_dict().keys()
         for name, buffer in model.named_buffers():
             if name in persistent and (not handle or name.startswith(saved_modules)):
                 self._resting[name] = buffer
@@ -172,21 +172,21 @@ class Tuned:
 
     def _load(self, merge_last: bool, report: Reporter) -> tuple[Any, StoredAdapter | None]:
         """The model with all that is merged into it, and the last adapter. No weight is rounded more than once."""
-        blueprint, settings, selection = self._blueprint, self._config.model, self._blueprint.selection
+        model_spec, settings, selection = self._model_spec, self._config.model, self._model_spec.selection
         model = self._base.load()
         if self._unpacked:
             self._base.verify(model)
-        rows = blueprint.skeleton.get_input_embeddings().num_embeddings
+        rows = model_spec.skeleton.get_input_embeddings().num_embeddings
         grow_weights(model, self._family, rows, self._config.schedule.seed)
-        last = blueprint.continued
-        if last and not blueprint.merged:
+        last = model_spec.continued
+        if last and not model_spec.merged:
             last = adapters.without_unchanged(last, model)
-        stack = [*blueprint.merged, *filter(None, [last])]
+        stack = [*model_spec.merged, *filter(None, [last])]
         merging.replace_whole(model, stack)
         kept = last.whole if last else []
-        quantized = choose_quantized(blueprint.skeleton, self._family, settings, selection, kept, ignore)
+        quantized = choose_quantized(model_spec.skeleton, self._family, settings, selection, kept, ignore)
         # The last adapter stands in the stack for what it replaces. Its LoRA layers come on top of the quantized ones.
-        below = [*blueprint.merged, *([last.without_lora()] if last else [])]
+        below = [*model_spec.merged, *([last.without_lora()] if last else [])]
         on_top = [last] if last and merge_last else []
         saved_modules = _modules_of([*selection.full, *kept])
         survival, merged_layers = Survival(self._dtype), set(merging.layers_of(below))
@@ -204,7 +204,7 @@ class Tuned:
                     survival.add(before, parameter)
                     parameter.data = parameter.data.to(self._dtype)
         if (share := survival.share) is not None and share < LEAST_KEPT:
-            report(_lost_in_merge(blueprint.merged, share, self._dtype))
+            report(_lost_in_merge(model_spec.merged, share, self._dtype))
         return model, last
 
     def save(self, folder: Path, trained: dict[str, Tensor]) -> None:
@@ -217,7 +217,7 @@ class Tuned:
 
     def merge(self) -> None:
         """From the files again, since `stock` may have been rounded. It is left on the device, in the given type."""
-        if not self._blueprint.continued:
+        if not self._model_spec.continued:
             return
         self.stock, self._resting = None, {}
         gc.collect()

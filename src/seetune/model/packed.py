@@ -13,15 +13,15 @@ from seetune.core.batch import Batch, Prediction
 from seetune.core.device import CPU
 from seetune.core.protocols import Family
 from seetune.model import attention, experts
+from seetune.model.activation_offload import spill_inputs, split_mlps
 from seetune.model.float16 import widen_vision
-from seetune.model.frugal import spill_inputs, split_mlps
 from seetune.model.fused import fuse
 from seetune.model.head import CHUNK_LOGITS, score_targets, target_log_probs
 from seetune.model.precision import Precision
 
 
 def blocks_of(stock: nn.Module, family: Family) -> list[nn.Module]:
-    return [*family.tower_layers(stock), *family.language_layers(stock)]
+    return [*family.encoder_layers(stock), *family.language_layers(stock)]
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class PackedModel(nn.Module):
         if not (batch.fresh or self.always_see):
             return None if batch.cached is None else batch.cached.index_select(0, batch.slot_rows)
         fresh = batch.media[: batch.fresh]
-        seen = self.family.see(self.stock, batch.tower_inputs)
+        seen = self.family.see(self.stock, batch.encoder_inputs)
         if self._projector_trains:
             seen = self._with_cached(batch, seen, [media.patches for media in fresh])
             features = self.family.project(self.stock, seen, batch.media or [self._stand_in])

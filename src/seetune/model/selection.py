@@ -27,7 +27,7 @@ class Selection:
         """By their number among the tower's and then the language model's layers: those from the first that trains."""
         paths = {module: f"{path}." for path, module in skeleton.named_modules()}
         tower, language = (
-            [paths[block] for block in layers(skeleton)] for layers in (family.tower_layers, family.language_layers)
+            [paths[block] for block in layers(skeleton)] for layers in (family.encoder_layers, family.language_layers)
         )
         trained = (*self.lora, *self.full)
         embedding = paths[skeleton.get_input_embeddings()]

@@ -7,7 +7,7 @@ from typing import Any
 
 from seetune.config.schema import OutputSettings
 from seetune.core.events import Logged, Note, Reporter
-from seetune.training.checkpoint import Checkpoint
+from seetune.training.checkpoints.folder import Checkpoint
 from seetune.training.progress import Progress
 
 

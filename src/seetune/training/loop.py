@@ -11,31 +11,31 @@ from typing import Any
 
 from seetune.core.errors import NonFiniteError, SeetuneError, error_for
 from seetune.core.events import Note, StepDone, name_rows
-from seetune.data.features import Use
+from seetune.data.batching.feature_cache import CachePolicy
+from seetune.data.batching.step_loader import StepBatches, StepLoader
 from seetune.model.precision import half_precision_advice
-from seetune.training.feed import Feed, Share
-from seetune.training.guard import Guard, Outcome
+from seetune.training.checkpoints.rescue import save_before_ending
+from seetune.training.checkpoints.save import Saver
 from seetune.training.history import History
 from seetune.training.progress import Progress
-from seetune.training.rescue import save_before_ending
-from seetune.training.saving import Saver
-from seetune.training.schedule import Calendar, Course
+from seetune.training.schedule import Course, Intervals
 from seetune.training.signals import StopRequest
+from seetune.training.step import FiniteStep, Outcome
 
 ADVICE = "Lower learning_rate, and look at those rows with `seetune show`."
 
 
 class Loop:
-    def __init__(self, course: Course, feed: Feed, guard: Guard, history: History, saver: Saver) -> None:
+    def __init__(self, course: Course, feed: StepLoader, guard: FiniteStep, history: History, saver: Saver) -> None:
         self.plan, self.rate_factor = course.plan, course.rate_factor
         self.feed, self.guard, self.history, self.saver = feed, guard, history, saver
         self.config, self.progress, self.report = guard.config, guard.progress, feed.report
-        self.calendar = Calendar(self.config, self.plan.steps_per_epoch, self.plan.total_steps)
+        self.calendar = Intervals(self.config, self.plan.steps_per_epoch, self.plan.total_steps)
         self._alarming = feed.objective.alarming_loss(guard.model.stock.config.get_text_config().vocab_size)
         self._last_uses = self.plan.last_uses()
         self._advice = ADVICE + half_precision_advice(guard.model.compute_dtype)
         self._loss_was_high = False
-        self._last_applied: Share | None = None
+        self._last_applied: StepBatches | None = None
         self._before_skips: Progress | None = None
         """While steps are being skipped: the run as it was after the last one that was applied."""
         self._worth_saving = True
@@ -73,8 +73,8 @@ class Loop:
             if not self._goes_on(stop):
                 return
 
-    def _use(self, step: int) -> Use:
-        return Use(step, "training", lambda sample_id: self._last_uses[sample_id] > step)
+    def _use(self, step: int) -> CachePolicy:
+        return CachePolicy(step, "training", lambda sample_id: self._last_uses[sample_id] > step)
 
     def _goes_on(self, stop: StopRequest) -> bool:
         """What happens between two steps: evaluation, saving, and the ways to stop."""
@@ -108,7 +108,7 @@ class Loop:
         yield
         self._worth_saving = True
 
-    def _record(self, share: Share, outcome: Outcome) -> None:
+    def _record(self, share: StepBatches, outcome: Outcome) -> None:
         progress, step = self.progress, self.progress.step
         progress.rows += sum(map(len, share.rows))
         progress.tokens += share.tokens

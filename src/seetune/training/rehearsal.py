@@ -7,16 +7,16 @@ from seetune.core.batch import Batch
 from seetune.core.errors import ConfigError
 from seetune.core.parts import Part
 from seetune.core.protocols import Family
-from seetune.data.spreading import Pack
-from seetune.objectives.sft import Supervised
-from seetune.training.feed import Feed
-from seetune.training.passes import Passes
+from seetune.data.batching.load_balancing import Pack
+from seetune.data.batching.step_loader import StepLoader
+from seetune.inference.passes import Passes
+from seetune.training.stages.sft import Supervised
 
 MEDIA_ROWS_TRIED = 20
 
 
 def rehearse(
-    passes: Passes, feed: Feed, family: Family, costliest: Pack, parts: Collection[Part], loss_scale: float
+    passes: Passes, feed: StepLoader, family: Family, costliest: Pack, parts: Collection[Part], loss_scale: float
 ) -> None:
     """It leaves no trace: its step is closed, and each real step seeds its own dropout."""
     # Another objective may have no gradient on sound rows, such as a hinge that they satisfy.

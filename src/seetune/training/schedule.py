@@ -10,7 +10,7 @@ from transformers import get_scheduler
 from seetune.config.schema import RunConfig
 from seetune.config.values import in_steps
 from seetune.core.errors import ConfigError
-from seetune.data.plan import Plan
+from seetune.data.batching.plan import Plan
 
 LOG_POINTS = 50
 USUAL_INTERVAL = 500
@@ -43,7 +43,7 @@ def rate_schedule(config: RunConfig, total_steps: int) -> Callable[[int], float]
 
 
 @dataclass(frozen=True)
-class Calendar:
+class Intervals:
     config: RunConfig
     steps_per_epoch: int
     total_steps: int

@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any
 
-from seetune.data.readers.limits import MAX_NESTING, MAX_ROW_VALUES
+from seetune.data.sources.limits import MAX_NESTING, MAX_ROW_VALUES
 
 _ITEM = re.compile(r"""('(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+"|[}\]])(\s++(?=b?['"{\[]))?|['"].*""", re.DOTALL)
 """The end of an item, and the space after it if another follows. A quote that is never closed takes all the rest."""

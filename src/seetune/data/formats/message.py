@@ -11,7 +11,7 @@ from typing import Any
 from seetune.core.conversation import Call, MediaKind, Role, Thought
 from seetune.core.errors import BadRow
 from seetune.data.formats.literals import parse_literal
-from seetune.data.readers import parse_json
+from seetune.data.sources.files import parse_json
 
 LARGEST_NUMBER = 10**9
 

@@ -1,0 +1,1 @@
+"""`seetune export`: a merged model that other programs can load."""

@@ -1,0 +1,57 @@
+"""What an export says about where it comes from. Exports get published, so it names no folder of this machine."""
+
+from pathlib import Path
+
+from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
+from seetune.config.paths import model_name_only
+from seetune.config.runs import OpenedRun
+from seetune.config.schema import MediaSettings
+from seetune.core.files import EXPORT_FILE, write_json
+from seetune.core.source import ModelSource, remember_place
+from seetune.inference.scoring import PROMPT_KEYS, answering_settings
+from seetune.reporting.evaluations import Evaluation, current_evaluations
+
+
+def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtype: str) -> None:
+    """`source` is what was merged. A model without adapters was made from what its own record names."""
+    config = run.tuned
+    made_from = source if source.adapters or run.record is None else run.record.source
+    settings = config.model.model_dump(mode="json", include={"template", *PROMPT_KEYS})
+    settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
+    settings |= config.data.model_dump(include={"mask_history", "box_frame"})
+    # Without it, `val_size` on the run's data would draw rows that were trained on.
+    settings["split_by"] = run.record.settings["split_by"] if run.record else config.data.split_by
+    settings |= config.generation.model_dump(mode="json", exclude_defaults=True, exclude={"infer_dtype"})
+    if made_from and run.base:
+        if made_from.commit:
+            settings |= {"model_name_or_path": made_from.base, "model_revision": made_from.commit}
+        else:
+            base = Path(run.base.model.model_name_or_path).expanduser()
+            remember_place(made_from, str(base.resolve() if base.is_dir() else base))
+    traits = {key: value for key, value in run.record.run.items() if key == "traits"} if run.record else {}
+    record = ModelRecord(settings=settings, source=made_from and _without_folders(made_from), run=traits)
+    write_json(
+        staging / EXPORT_FILE, record.model_dump(mode="json", include={"format_version", "settings", "source", "run"})
+    )
+
+
+def _without_folders(source: ModelSource) -> ModelSource:
+    adapters = tuple(adapter.model_copy(update={"name": model_name_only(adapter.name)}) for adapter in source.adapters)
+    return source.model_copy(update={"base": model_name_only(source.base), "adapters": adapters})
+
+
+def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
+    """Those of the very weights and settings that are exported."""
+    if run.folder is None:
+        return []
+    weights, settings = source.fingerprint(), answering_settings(run.tuned)
+
+    def is_of_them(evaluation: Evaluation) -> bool:
+        if "settings" not in evaluation:  # format 1 knows only that it is of the folder's weights
+            return not run.named_on_purpose
+        then = MediaSettings().model_dump(mode="json") | BEFORE_THE_KEY | evaluation["settings"]  # newer keys too
+        return evaluation.get("weights") == weights and all(then.get(key) == settings[key] for key in settings)
+
+    found = list(filter(is_of_them, current_evaluations(run.folder)))
+    whole = {one.get("data_files") for one in found if not one.get("drawn")}
+    return [one for one in found if not (one.get("drawn") and one["data_files"] in whole)]

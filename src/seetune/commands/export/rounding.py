@@ -1,0 +1,58 @@
+"""Whether an export in half precision would keep what the run has learned."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+
+from seetune.config.runs import OpenedRun
+from seetune.config.schema import ModelSettings
+from seetune.core.errors import ConfigError
+from seetune.core.events import Note, Reporter, Working
+from seetune.core.protocols import Family
+from seetune.model import rounding
+from seetune.model.loading import ModelSpec
+from seetune.model.rounding import Survival
+from seetune.model.weights import BaseWeights, weight_files
+
+
+def type_that_keeps_the_update(
+    run: OpenedRun, family: Family, model_spec: ModelSpec, dtype: torch.dtype, report: Reporter
+) -> torch.dtype:
+    """`dtype`, or float32 if that would lose too much and the user has not asked for it."""
+    if dtype == torch.float32:
+        return dtype
+    report(Working("measuring what rounding would lose", slow=True))
+    lora, full, settings = Survival(dtype), Survival(dtype), run.tuned.model
+    if model_spec.continued:
+        stack = [*model_spec.merged, model_spec.continued]
+        rounding.survival_of_adapters(BaseWeights(settings, family).load(), stack, lora, full)
+    elif run.base and (base := _files_at_hand(run.base.model)):
+        rounding.survival_of_model(base, weight_files(family.source, settings), full)
+    kinds = {"LoRA layers": lora.share, "fully trained weights": full.share}
+    measured = {kind: share for kind, share in kinds.items() if share is not None}
+    if not measured:
+        return dtype
+    name = str(dtype).removeprefix("torch.")
+    shares = " and ".join(f"{share:.0%} of the update to the {kind}" for kind, share in measured.items())
+    text = f"Rounding to {name} keeps {shares}."
+    if min(measured.values()) >= rounding.LEAST_KEPT:
+        report(Note(text))
+        return dtype
+    if run.tuned.generation.infer_dtype != "auto":
+        report(Note(f"{text} infer_dtype=float32 keeps all of it.", warning=True))
+        return dtype
+    text += f" So the export is in float32. Serve it in float32 too, or set infer_dtype={name} to accept the loss."
+    report(Note(text, warning=True))
+    return torch.float32
+
+
+def _files_at_hand(settings: ModelSettings) -> list[Path]:
+    """A fully trained model does not need its base, so that is not fetched, and may be gone."""
+    source = str(Path(settings.model_name_or_path).expanduser())
+    try:
+        if not Path(source).is_dir():
+            source = snapshot_download(source, local_files_only=True, **settings.hub_options)
+        return weight_files(source, settings.model_copy(update={"model_name_or_path": source}))
+    except (OSError, ValueError, ConfigError):
+        return []

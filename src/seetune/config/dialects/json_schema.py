@@ -1,0 +1,37 @@
+"""Every key that a config file may have, described for editors."""
+
+from typing import Any
+
+from seetune.config.dialects.keys import NOTED, REFUSED, RENAMED, TRANSLATED
+from seetune.config.schema import SECTIONS
+
+
+def json_schema() -> dict[str, Any]:
+    keys = {
+        key: _as_written(about)
+        for one in SECTIONS.values()
+        for key, about in one.model_json_schema()["properties"].items()
+    }
+    others = TRANSLATED | {old: f"An old name of `{new}`." for old, new in RENAMED.items()}
+    others |= {key: f"No effect, because {reason}." for key, reason in NOTED.items()}
+    others |= {key: f"Refused unless switched off: {refusal.reason}." for key, refusal in REFUSED.items()}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "seetune",
+        "type": "object",
+        "properties": keys | {key: {"description": text} for key, text in others.items()},
+        "additionalProperties": False,
+    }
+
+
+def _as_written(about: dict[str, Any]) -> dict[str, Any]:
+    """Any key may be null, a list may be text with commas, and YAML reads `no` as false and 1e-4 as text."""
+    notes = {name: about.pop(name) for name in ("description", "default") if name in about}
+    about.pop("title", None)
+    forms = about.get("anyOf", [about])
+    kinds = {form.get("type") for form in forms}
+    forms += [{"type": "null"}]
+    forms += [{"type": "string"}] * ("array" in kinds)
+    forms += [{"type": "string", "pattern": r"^[-+0-9.eE]+$"}] * ("number" in kinds)
+    forms += [{"const": False}] * ("no" in about.get("enum", ()))
+    return notes | {"anyOf": forms}

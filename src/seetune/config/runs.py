@@ -1,0 +1,254 @@
+"""An output folder, an export or a LLaMA-Factory file, as the settings with which its model is run."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seetune.config.dialects import swift_flags
+from seetune.config.dialects.arguments import ConfigSource, merge
+from seetune.config.dialects.dataset_info import names_files
+from seetune.config.dialects.llamafactory import resolve
+from seetune.config.model_record import ModelRecord, model_in, read_record
+from seetune.config.paths import INPUT_KEYS
+from seetune.config.schema import SECTION_OF, SECTIONS, RunConfig
+from seetune.config.stored_yaml import escaped
+from seetune.config.values import as_switch
+from seetune.core import files
+from seetune.core.errors import ConfigError
+from seetune.core.events import Note
+from seetune.core.source import last_seen_at
+
+_PRECISION_KEYS = ("bf16", "fp16", "pure_bf16")
+DATA_KEYS = {*SECTIONS["data"].model_fields} - {"cutoff_len", "mask_history", "box_frame", "packing"}
+KEPT_KEYS = {
+    *(key for key, section in SECTION_OF.items() if section in ("model", "media", "data", "generation", "export")),
+    *(*_PRECISION_KEYS, "tf32", "flash_attn", "per_device_eval_batch_size", "use_cpu", "stall_timeout"),
+    *("stage", "loss_average", "seed", "custom_metric", "memory_budget"),
+} - {"packing"}
+"""The others only concern training."""
+_AS_TRAINED = {
+    *SECTIONS["media"].model_fields.keys() - {"media_timeout", "allow_media_hosts"},
+    *("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_tokens", "add_special_tokens"),
+    *("resize_vocab", "box_frame"),
+}
+_NOT_FROM_A_FOLDER = {
+    "custom_metric": "Code that a folder names is not run.",
+    "allow_media_hosts": "Hosts that a folder names are not contacted.",
+    "use_cpu": "",
+    "memory_budget": "",
+}
+"""A folder may be somebody else's, and from another machine."""
+_PRECISIONS = {"float32": {}, "bfloat16": {"bf16": True}, "float16": {"fp16": True}}
+
+
+@dataclass(frozen=True)
+class OpenedRun:
+    folder: Path | None
+    """Where results belong."""
+    tuned: RunConfig
+    base: RunConfig | None
+    """None if nothing says what the model was made from."""
+    notes: list[Note]
+    record: ModelRecord | None
+    """What the tuned model says about itself, if it is one of ours."""
+    from_folder: bool = False
+    """Whether the models under it are named by that record, and not by the user."""
+    named_on_purpose: frozenset[str] = frozenset()
+    """Those of model_name_or_path and adapter_name_or_path that replace the record's."""
+    uses_own_split: bool = False
+    """Whether the rows to evaluate on are those that `val_size` held out in training."""
+
+
+def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool = False) -> OpenedRun:
+    given = merge(None, overrides)
+    _refuse_swift(given)
+    if not isinstance(source, Mapping | None) and (path := Path(source).expanduser()).is_dir():
+        return _from_folder(path, given, with_data)
+    if not isinstance(source, Mapping | None) and not path.exists():
+        raise ConfigError(f"{source} does not exist. Name an output folder or a YAML file, or model_name_or_path=...")
+    written = merge(source, {})
+    _refuse_swift(written)
+    if _trains(written):
+        return _from_folder(Path(str(written["output_dir"])).expanduser(), given, with_data, fallback=_flat(written)[0])
+    settings, notes = _flat(written | given)
+    folder = Path(settings["output_dir"]).expanduser() if settings.get("output_dir") else None
+    record = _record_of_last(settings)
+    if record:  # what the file leaves open is as in training
+        named = {key for key, value in (written | given).items() if value is not None or key in _AS_TRAINED}
+        trained = {key: value for key, value in _changed(record.settings).items() if key in _AS_TRAINED - named}
+        if settings.get("enable_thinking") is None and "enable_thinking" not in named:
+            settings.pop("enable_thinking", None)
+        settings = trained | settings
+    settings, unused = _with_overrides(settings, given, with_data)
+    tuned, own_notes = _resolved(settings, with_data)
+    base = tuned.with_changes(adapter_name_or_path=()) if tuned.model.adapter_name_or_path else None
+    return OpenedRun(folder, tuned, base, list(dict.fromkeys([*notes, *own_notes, *unused])), record)
+
+
+def _refuse_swift(settings: Mapping[str, Any]) -> None:
+    if signs := sorted(settings.keys() & {swift_flags.SIGN, "adapters"}):
+        raise ConfigError(
+            f"{signs[0]}: ms-swift's flags are read by sft, rlhf, train, check, show and estimate. This command takes "
+            "the folder of a run or an adapter first, as in `seetune export output/v0-20260101-120000 --to DIR`."
+        )
+
+
+def _record_of_last(settings: Mapping[str, Any]) -> ModelRecord | None:
+    """Of the last adapter or, without one, of the model."""
+    adapters = [Path(name, settings.get("adapter_folder") or "") for name in settings.get("adapter_name_or_path", [])]
+    folder = (adapters or [Path(settings["model_name_or_path"])])[-1].expanduser()
+    return read_record(folder) if folder.is_dir() else None
+
+
+def _trains(written: Mapping[str, Any]) -> bool:
+    """A training file stands for its result, since its model_name_or_path is the untrained model."""
+    asked = {key: as_switch(key, written[key]) for key in ("do_train", "do_predict") if written.get(key) is not None}
+    trains = asked.get("do_train", not asked.get("do_predict") or "eval_dataset" in written or "val_size" in written)
+    return bool(written.get("output_dir") and written.get("dataset") and trains)
+
+
+def _flat(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Note]]:
+    """In our own keys, less those at their default."""
+    config, notes = resolve({**settings, "deepspeed": None}, needs_data=False, find_data=False)
+    return _changed(config.flat() | config.model.secrets), notes
+
+
+def _changed(flat: Mapping[str, Any]) -> dict[str, Any]:
+    def default(key: str) -> Any:
+        value = SECTIONS[SECTION_OF[key]].model_fields[key].default
+        return list(value) if isinstance(value, tuple) else value
+
+    # For enable_thinking, null is a choice of its own.
+    return {k: v for k, v in flat.items() if k in SECTION_OF and (v != default(k) or k == "enable_thinking")}
+
+
+def _from_folder(
+    folder: Path, given: dict[str, Any], with_data: bool, fallback: Mapping[str, Any] | None = None
+) -> OpenedRun:
+    adapter = files.read_json(folder / files.ADAPTER_CONFIG)
+    if not files.matching(folder, files.WEIGHT_FILES):
+        newest = max(folder.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime, default=None)
+        fix = f"Its run has not finished; name {newest}." if newest else "Name the output_dir of a finished run."
+        if version := max(folder.glob("v[0-9]*-[0-9]*"), key=lambda path: path.stat().st_mtime, default=None):
+            fix = f"Its runs lie in folders of their own, and the newest is {version}."
+        raise ConfigError(f"{folder} holds no trained model. {fix}")
+    record = read_record(folder)
+    if given.get("adapter_name_or_path") and not (adapter and record and _lie_under(record, folder, given)):
+        return _with_adapters_on(folder, given, with_data)
+    settings, notes = _stored_settings(folder, record, fallback or {}, given, with_data)
+    if adapter and "model_name_or_path" not in settings:
+        settings["model_name_or_path"] = adapter.get("base_model_name_or_path")
+    if adapter and record and record.source and not given.get("model_name_or_path"):
+        was_a_folder = Path(record.source.base).is_absolute()
+        if was_a_folder and not Path(settings["model_name_or_path"]).expanduser().is_dir():
+            raise ConfigError(
+                f"{folder} was trained on {record.source.base}, which is gone. Add model_name_or_path=FOLDER with its "
+                "new place."
+            )
+    if given.get("model_name_or_path") not in (None, settings.get("model_name_or_path")):
+        settings.pop("model_revision", None)  # it is a commit of the other repository
+    has_base = bool(settings.get("model_name_or_path") or given.get("model_name_or_path"))
+    settings, unused = _with_overrides({"model_name_or_path": str(folder)} | settings, given, with_data)
+    config, own_notes = _resolved(settings, with_data, Path(record.working_directory if record else "."))
+    base = config.with_changes(adapter_name_or_path=(), adapter_folder=None, create_new_adapter=False)
+    if given.get("adapter_name_or_path") and record:
+        # Only the adapter that the run continued is left out, since the run's own has taken its place.
+        continued = record.settings["adapter_name_or_path"][record.merged_adapters :]
+        config = config.with_changes(create_new_adapter=[config.model.adapter_name_or_path[-1]] != continued)
+    named = {"model_name_or_path"} if given.keys() & {"model_name_or_path", "model_revision"} else set()
+    return OpenedRun(
+        folder,
+        config.with_changes(**model_in(folder, config.model)),
+        base if has_base else None,
+        [*notes, *own_notes, *unused],
+        record,
+        from_folder=True,
+        named_on_purpose=frozenset(named | given.keys() & {"adapter_name_or_path"}),
+        uses_own_split=bool(config.data.val_size) and not given.keys() & {"val_size", "split_by", "seed"},
+    )
+
+
+def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool:
+    """Whether the adapters that are named stand for those under the record's, which have moved or changed."""
+    settings = _flat({"model_name_or_path": str(folder)} | given)[0]
+    first = _record_of_last(settings | {"adapter_name_or_path": settings["adapter_name_or_path"][:1]})
+    trained_on_top = first is not None and first.merged_adapters > record.merged_adapters
+    return record.merged_adapters > 0 and not trained_on_top
+
+
+def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> OpenedRun:
+    """`adapter_name_or_path` beside a folder: the folder's model, with those adapters on top."""
+    on_top = _flat({"model_name_or_path": str(folder)} | given)[0]
+    below = _from_folder(
+        folder, {k: v for k, v in given.items() if k in ("model_name_or_path", "model_revision")}, False
+    )
+    adapters = [f"{name}/{on_top.get('adapter_folder', '')}".rstrip("/") for name in on_top["adapter_name_or_path"]]
+    model = below.tuned.model
+    stack = {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
+    stack_adapters = {"adapter_name_or_path": [*model.adapter_name_or_path, *adapters]}
+    rest = {key: value for key, value in given.items() if key not in ("adapter_folder", *stack, *stack_adapters)}
+    return open_run(escaped(stack | stack_adapters), escaped(rest), with_data)
+
+
+def _stored_settings(
+    folder: Path, record: ModelRecord | None, fallback: Mapping[str, Any], given: dict[str, Any], with_data: bool
+) -> tuple[dict[str, Any], list[Note]]:
+    stored, started_in = (record.settings, Path(record.working_directory)) if record else (fallback, Path())
+    settings = _changed(stored) | {key: _found_from(started_in, stored[key]) for key in INPUT_KEYS if stored.get(key)}
+    if record and record.source and (folder / files.EXPORT_FILE).exists() and not record.source.commit:
+        settings["model_name_or_path"] = last_seen_at(record.source)  # an export names no folder
+    settings = {key: value for key, value in settings.items() if value is not None or key == "enable_thinking"}
+    notes = []
+    for key, reason in _NOT_FROM_A_FOLDER.items():
+        if settings.pop(key, None) and reason and with_data and key not in given:
+            notes.append(Note(f"{reason} For the run's {key}, give that key again."))
+    return settings, notes
+
+
+def _found_from(started_in: Path, value: Any) -> Any:
+    """Relative paths were meant from where the run started."""
+    if isinstance(value, list):
+        return [_found_from(started_in, item) for item in value]
+    moved = not os.path.isabs(value) and started_in.resolve() != Path.cwd()  # noqa: PTH117
+    return str(started_in / value) if moved and names_files(str(started_in / value)) else value
+
+
+def _with_overrides(
+    stored: dict[str, Any], given: dict[str, Any], with_data: bool
+) -> tuple[dict[str, Any], list[Note]]:
+    if any(as_switch(key, given[key]) or key == "bf16" for key in _PRECISION_KEYS if given.get(key) is not None):
+        replaced = {*_PRECISION_KEYS, "infer_dtype"} - given.keys()
+        stored = {key: value for key, value in stored.items() if key not in replaced}
+    useful = (
+        KEPT_KEYS if with_data else KEPT_KEYS - DATA_KEYS - {"stage", "loss_average", "custom_metric", "memory_budget"}
+    )
+    unused = [key for key in given if key in SECTION_OF and key not in useful and key != "output_dir"]
+    settings = {key: value for key, value in (stored | given).items() if key in useful or key not in SECTION_OF}
+    if given.keys() & {"dataset", "eval_dataset"} and "folder_splits" not in given:
+        settings.pop("folder_splits", None)  # it is for the run's own folders
+    if "dataset" in given and not {"eval_dataset", "val_size"} & given.keys():
+        settings["eval_dataset"] = settings.get("dataset")
+    if settings.get("eval_dataset"):
+        settings |= dict.fromkeys(("dataset", "val_size", "interleave_probs"))
+        if settings.get("split_by") == "row":  # a field's name stays, or that field would count as ignored
+            del settings["split_by"]
+    notes = [Note(f"{', '.join(unused)}: no effect on this command.")] * bool(unused)
+    if settings.get("encoding") and "encoding" not in given and given.keys() & {"dataset", "eval_dataset"}:
+        text = f"Text files are read with the run's encoding, {settings['encoding']}. For another, give that key."
+        notes.append(Note(text, warning=True))
+    return settings, notes
+
+
+def _resolved(settings: dict[str, Any], with_data: bool, started_in: Path = Path()) -> tuple[RunConfig, list[Note]]:
+    if with_data and not (settings.get("eval_dataset") or settings.get("val_size")):
+        raise ConfigError("The run has no held-out rows. Name some, such as eval_dataset=test.jsonl.")
+    config, notes = resolve(settings | {"do_train": False}, needs_data=with_data)
+    if (dtype := config.generation.infer_dtype) != "auto":
+        config = config.with_changes(**dict.fromkeys(_PRECISION_KEYS, False) | _PRECISIONS[dtype])
+    sets = {
+        name: tuple(spec.model_copy(update={"media_roots": (*spec.media_roots, str(started_in))}) for spec in specs)
+        for name, specs in (("train_sets", config.train_sets), ("eval_sets", config.eval_sets))
+    }
+    return config.model_copy(update=sets), notes

@@ -1,0 +1,122 @@
+"""What the public functions return."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from seetune.core.answers import Answer
+from seetune.core.findings import Account, Finding, Problem
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    output_dir: Path
+    metrics: dict[str, float]
+    """The contents of all_results.json. Empty on a node that does not see rank 0's folder."""
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    refusal: str | None
+    """Why `train` would stop, or None if it would run."""
+    rows_read: int = 0
+    rows_kept: int = 0
+    problems: list[Problem] = field(default_factory=list)
+    """One that belongs to no row has the row 0."""
+    datasets: list[Account] = field(default_factory=list)
+    lengths: dict[int, int] = field(default_factory=dict)
+    """How many rows have up to that many tokens before any cut, and more than half as many."""
+    media_tokens: dict[int, int] = field(default_factory=dict)
+    """The same for the media tokens of the kept rows that have any."""
+    cutoff_that_fits: int = 0
+    group_by_media_gain: float = 1.0
+    """How many times fewer tokens would be computed with that key."""
+
+
+@dataclass(frozen=True)
+class ShownRow:
+    dataset: str
+    file: str
+    row: int
+    """Counted from 1 within its file."""
+    text: str
+    input_ids: list[int]
+    labels: list[int]
+    """Not shifted. -100 marks a token without loss."""
+    image_grid_thw: list[list[int]] | None
+    video_grid_thw: list[list[int]] | None
+    spans: list[tuple[str, bool]]
+    """The text in pieces, each with whether it is learned."""
+    pictures: list[str]
+    """The files that were written for this row."""
+    rejected: "ShownRow | None" = None
+    """In a preference pair, the side with the worse answer."""
+
+
+@dataclass(frozen=True)
+class Alternative:
+    settings: dict[str, Any]
+    """To add to the config."""
+    gpus: int
+    total: int
+    """Bytes per device."""
+
+
+@dataclass(frozen=True)
+class EstimateResult:
+    parameters: int
+    trainable_parameters: int
+    fits: bool
+    bytes: dict[str, int]
+    """Per device: `weights`, `gradients`, `optimizer`, `activations` and `total`, as `train` would plan it."""
+    least_bytes: int
+    """The total of the leanest plan."""
+    budget_bytes: int
+    gpus: int
+    pack_tokens: int
+    recomputed_layers: int
+    checkpoint_bytes: int
+    disk_bytes: int | None
+    """For the result and all checkpoints. None without the data, which decides the number of steps."""
+    alternatives: list[Alternative]
+    """If it does not fit: the nearest settings that do, fastest first."""
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    versions: dict[str, str | None]
+    """None for a package that is not installed."""
+    devices: list[str]
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    tuned: dict[str, float]
+    base: dict[str, float]
+    """Empty if the base model was not evaluated."""
+    answers: list[Answer]
+    """The tuned model's, worst first."""
+    base_answers: list[Answer]
+    """In the same order."""
+    trained_on: int | None = None
+    """How many of the rows the model was trained on. None if nothing says what it was trained on."""
+    shared_pictures: list[str] = field(default_factory=list)
+    """The names of the rows' pictures and videos that the model is known to have been trained on."""
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    folder: Path
+    dtype: str
+    merge_error: float
+    """The relative difference between the logits before and after the adapters were merged."""
+    reload_error: float
+    """The same between the merged model and the folder, as a fresh process loads it."""
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    accuracy_before: float
+    accuracy_after: float
+    test_rows: int

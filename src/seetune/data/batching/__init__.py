@@ -1,0 +1,1 @@
+"""From indexed rows to each step's packed batches."""

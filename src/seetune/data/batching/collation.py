@@ -1,0 +1,138 @@
+"""Samples and their pixels to one packed `Batch`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL.Image import Image, Resampling
+from PIL.Image import new as new_image
+from torch import Tensor
+
+from seetune.core.batch import Batch, Segments
+from seetune.core.conversation import Origin, Visual
+from seetune.core.memory import host_memory_explained
+from seetune.core.protocols import Family
+from seetune.core.sample import Media, Sample
+from seetune.data.batching.prefixes import place_tokens
+from seetune.data.media.decoder import decode_video, render_pdf_page
+from seetune.data.media.finder import named_by_url, require_unchanged
+from seetune.data.media.images import decode_image, fitted, on_canvas
+
+T = TypeVar("T")
+
+
+def decode(media: Media, timeout: float) -> list[Image]:
+    """An image at its own size, or a video's frames at their final size. Raises `BadRow`."""
+    with named_by_url(media.source.files, media.source.urls):
+        return _decode(media, timeout)
+
+
+def _decode(media: Media, timeout: float) -> list[Image]:
+    source = media.source
+    with host_memory_explained(f"decoding {source.files[0]}"):
+        if source.times:
+            canvas = source.resized_from or media.canvas
+            frames = decode_video(source.files[0], source.times, canvas, media.size, timeout, source.levels)
+        elif source.kind == "video":
+            frames = [fitted(_picture(source, n, timeout), media.canvas, media.size) for n in range(source.frames)]
+        else:
+            frames = [on_canvas(_picture(source, 0, timeout), media.canvas, media.size)]
+    require_unchanged(source)
+    return frames
+
+
+def _picture(source: Visual, number: int, timeout: float) -> Image:
+    file, page = source.files[number], source.pages[number] if source.pages else 0
+    if source.rendered and source.rendered[number]:
+        picture = render_pdf_page(file, page, timeout)
+    else:
+        picture = decode_image(file, page, source.levels)
+    return picture.resize((source.width, source.height), Resampling.BICUBIC) if source.resized_from else picture
+
+
+def load_pixels(sample: Sample, family: Family, timeout: float) -> list[Tensor]:
+    with host_memory_explained("resizing its media", [sample.origin]):
+        return [family.pixels(media, decode(media, timeout)) for media in sample.media]
+
+
+def blank_pixels(media: Media, family: Family) -> Tensor:
+    return family.pixels(media, [new_image("RGB", media.size)] * media.source.frames)
+
+
+def collate(samples: Sequence[Sample], pixels: Sequence[Tensor | None], family: Family) -> Batch:
+    """`pixels` go with the samples' `all_media`, and are None for those whose features will come from the cache.
+
+    Without samples the batch is filler. Without fresh media its tower gets a stand-in that fills no slot.
+    """
+    return with_pixels(*outline(samples, pixels, family), family)
+
+
+def with_pixels(batch: Batch, pixels: Sequence[Tensor], family: Family) -> Batch:
+    """`pixels` go with the batch's fresh media."""
+    media, pixels = zip(*(list(zip(batch.media, pixels, strict=False)) or [family.stand_in()]), strict=True)
+    return replace(batch, encoder_inputs=family.encoder_inputs(media, pixels))
+
+
+def outline(samples: Sequence[Sample], pixels: Sequence[T | None], family: Family) -> tuple[Batch, list[T]]:
+    """The batch without its tower's inputs, and those of `pixels` that they are to be made from."""
+    rows = samples
+    filler = Sample(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
+    owners = np.array(
+        [(number, side) for number, row in enumerate(rows) for side in range(len(row.sequences))] or [(0, 0)]
+    )
+    samples = [sequence for row in rows for sequence in row.sequences] or [filler]
+    distinct, feature_rows = _distinct([item for sample in samples for item in sample.media], pixels, family)
+    marks = [_marks(sample, feature_rows, family) for sample in samples]
+    order, places, new = place_tokens(marks, family.shares_prefixes)
+    samples = [samples[row] for row in order]
+    held = np.concatenate([marks[row][len(marks[row]) - count :] for row, count in zip(order, new, strict=True)])
+    slots, positions = np.flatnonzero(held[:, 1] >= 0), held[:, 2:].T
+    learned = [np.flatnonzero(sample.learned) for sample in samples]
+    target_rows, target_sides = np.repeat(owners[order], [len(at) for at in learned], axis=0).T
+    key_places = np.concatenate(places)
+    fresh = [own for _, own in distinct if own is not None]
+    batch = Batch(
+        rows=tuple(row.origin for row in rows),
+        input_ids=_indices(held[:, 0]),
+        positions=_indices(positions if len(positions) > 1 else positions[0]),
+        segments=Segments.of(new, map(len, samples), _indices(key_places) if len(key_places) > len(held) else None),
+        media_slots=_indices(slots),
+        slot_rows=_indices(held[slots, 1]),
+        media=tuple(item for item, _ in distinct),
+        fresh=len(fresh),
+        encoder_inputs={},
+        predictors=_indices(np.concatenate([own[at - 1] for own, at in zip(places, learned, strict=True)])),
+        targets=_indices(np.concatenate([sample.input_ids[sample.learned] for sample in samples])),
+        target_rows=_indices(target_rows),
+        target_sides=_indices(target_sides),
+        reference=torch.tensor([row.reference for row in rows], dtype=torch.float32).view(-1, 2),
+    )
+    return batch, fresh
+
+
+def _indices(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(values, dtype=np.int64))
+
+
+def _distinct(
+    media: list[Media], pixels: Sequence[T | None], family: Family
+) -> tuple[list[tuple[Media, T | None]], Iterator[np.ndarray]]:
+    """Each image once, the fresh ones first, and for each of `media` in turn the rows of its features."""
+    # A model that we do not know may count its images, so it sees every one.
+    keys = [item.identity if family.known else number for number, item in enumerate(media)]
+    once = dict(zip(keys, zip(media, pixels, strict=True), strict=True))
+    once = dict(sorted(once.items(), key=lambda entry: entry[1][1] is None))
+    starts = dict(zip(once, accumulate((item.tokens for item, _ in once.values()), initial=0), strict=False))
+    return list(once.values()), (starts[key] + np.arange(once[key][0].tokens) for key in keys)
+
+
+def _marks(sample: Sample, feature_rows: Iterator[np.ndarray], family: Family) -> np.ndarray:
+    """All that the model gets of each token: its id, its row of features or -1, and its positions."""
+    features = np.full(len(sample), -1)
+    if sample.media:
+        own = [next(feature_rows) for _ in sample.media]
+        features[np.isin(sample.input_ids, list(family.slot_ids))] = np.concatenate(own)
+    return np.vstack([sample.input_ids, features, family.positions(sample)]).T

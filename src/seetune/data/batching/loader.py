@@ -1,0 +1,213 @@
+"""Decodes the next step's media in the background while this step computes, and expands them one pack at a time."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from seetune.config.schema import RunConfig
+from seetune.core.batch import Batch
+from seetune.core.device import is_gpu
+from seetune.core.errors import BadRow, DataError
+from seetune.core.events import Alive, Note, Reporter
+from seetune.core.findings import Problem, describe
+from seetune.core.memory import host_memory_explained
+from seetune.core.processes import usable_cores
+from seetune.core.protocols import Family
+from seetune.core.sample import Identity, Media, Sample
+from seetune.data.batching.collation import decode, outline, with_pixels
+from seetune.data.batching.feature_cache import CachePolicy, FeatureCache
+from seetune.data.batching.load_balancing import Pack
+from seetune.data.batching.shelf import Shelf, Shelved
+from seetune.data.corpus import Corpus
+
+MOST_DECODERS = 8
+PACKS_AHEAD = 2
+"""Of the next step, the packs that are expanded before it begins."""
+
+
+@lru_cache(maxsize=1)
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _background_pool(workers: int, name: str) -> ThreadPoolExecutor:
+    """Threads in which torch starts no OpenMP team.
+
+    Once a process has more OpenMP threads than cores, even idle ones, they sleep between operations instead of
+    spinning. Each small operation of the training thread then takes two or three times as long.
+    """
+    openmp = _openmp()
+
+    def work_alone() -> None:
+        torch.get_num_threads()  # torch sets a thread's limit at its first use, which would undo ours
+        openmp.limit(limits=1)  # for this thread only, unlike torch.set_num_threads
+
+    return ThreadPoolExecutor(workers, name, initializer=work_alone)
+
+
+def decoder_pool(config: RunConfig) -> ThreadPoolExecutor:
+    return _background_pool(config.data.dataloader_num_workers or min(usable_cores(), MOST_DECODERS), "seetune-decode")
+
+
+@dataclass
+class _Order:
+    """One pack on its way to a batch."""
+
+    samples: list[Sample]
+    media: dict[Identity, Media]
+    shelf: Shelf
+    names: dict[Identity, str] = field(default_factory=dict)
+    """In the feature cache."""
+    keep: set[Identity] = field(default_factory=set)
+    decoding: dict[Identity, Future[Shelved | BadRow]] = field(default_factory=dict)
+    """The media that are missing here are to come from the cache."""
+
+
+@dataclass
+class Loaded:
+    """A pack whose rows are settled. Of its media it holds only bytes."""
+
+    order: _Order
+    outline: Batch
+    """Without the tower's inputs and the cached features."""
+    fresh: list[Shelved]
+    failures: list[Problem]
+    """Rows whose media broke only now. They are missing from the batch; nothing takes their place."""
+    ready: Batch | None = None
+    """With the tower's inputs, if they were made ahead. It is handed out once."""
+
+
+class Loader:
+    """Threads suffice, because Pillow and torch release the interpreter lock while they work."""
+
+    def __init__(
+        self, corpus: Corpus, family: Family, config: RunConfig, device: torch.device, report: Reporter
+    ) -> None:
+        self._report = report
+        self._pin = is_gpu(device)  # so that it can fetch a batch while the host goes on
+        self._corpus, self._family, self._timeout = corpus, family, config.media.media_timeout
+        # This step's next pack has threads of its own, or it would queue behind all media of the next step.
+        self._decoders, self._expanders = decoder_pool(config), decoder_pool(config)
+        self._collator, self._packer = _background_pool(1, "seetune-collate"), _background_pool(1, "seetune-pack")
+        self._spill_error: Exception | None = None
+        self._warned = False
+        self.cache: FeatureCache | None = None
+
+    def one_ahead(self, work: Iterable[tuple[Sequence[Pack], CachePolicy | None]]) -> Iterator[Future[list[Loaded]]]:
+        """Each item is handed out once the one after it has been queued."""
+        previous = None
+        for packs, use in work:
+            current = self._collator.submit(self._load, packs, use)
+            if previous is not None:
+                yield previous
+            previous = current
+        if previous is not None:
+            yield previous
+
+    def complete(self, loaded: Loaded, use: CachePolicy | None) -> Loaded:
+        """Settles which features come from the cache, now that the step before has written its own."""
+        if self._spill_error and not self._warned:
+            self._warned = True
+            text = f"A step's pictures all stay in host memory, since they cannot wait on disk: {self._spill_error}"
+            self._report(Note(text, warning=True))
+        order, cache = loaded.order, self.cache
+        if cache is None or use is None:
+            return loaded
+        cached = {identity for identity, name in order.names.items() if cache.holds(name, use.step)}
+        if cached == order.media.keys() - order.decoding.keys():
+            return loaded
+        return self._collated(self._started(order, cached))
+
+    def expand(self, loaded: Loaded) -> Batch:
+        """The whole batch. It is the same at every call."""
+        batch, loaded.ready = loaded.ready or self._with_pixels(loaded), None
+        names = {media.identity: loaded.order.names[media.identity] for media in batch.media[batch.fresh :]}
+        if self.cache is None or not names:
+            return batch
+        with host_memory_explained("reading their cached features", batch.rows):
+            found = {identity: self.cache.read(name) for identity, name in names.items()}
+            cached = {identity: features for identity, features in found.items() if features is not None}
+            if len(cached) == len(found):
+                return replace(batch, cached=torch.cat(list(cached.values())))
+        # The cache has been emptied during the step.
+        again = self._collated(self._started(loaded.order, cached))
+        if again.outline.rows != batch.rows:
+            raise DataError(f"Media failed to decode in the middle of a step.\n{describe(again.failures)}\nFix them.")
+        return self.expand(again)
+
+    def expand_soon(self, loaded: Loaded) -> Future[Batch]:
+        return self._packer.submit(self.expand, loaded)
+
+    def close(self) -> None:
+        for pool in (self._collator, self._packer, self._decoders, self._expanders):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _load(self, packs: Sequence[Pack], use: CachePolicy | None) -> list[Loaded]:
+        shelf = Shelf(partial(setattr, self, "_spill_error"))
+        orders = [self._ordered(pack, use, shelf) for pack in packs]
+        step = []
+        for number, order in enumerate(orders):
+            step.append(loaded := self._collated(order))
+            if number < PACKS_AHEAD:
+                loaded.ready = self._with_pixels(loaded)
+        return step
+
+    def _ordered(self, pack: Pack, use: CachePolicy | None, shelf: Shelf) -> _Order:
+        samples, cache = [self._corpus.sample(sample_id) for sample_id in pack], self.cache
+        order = _Order(samples, {media.identity: media for sample in samples for media in sample.all_media}, shelf)
+        if cache is None or use is None:
+            return self._started(order, ())
+        names = self._decoders.map(lambda media: cache.name(media, use), order.media.values())
+        order.names = dict(zip(order.media, names, strict=True))
+        expected = [identity for identity, name in order.names.items() if cache.expects(name, use.step)]
+        order.keep = {
+            m.identity for i, s in zip(pack, samples, strict=True) if use.needed_later(i) for m in s.all_media
+        }
+        for identity in order.keep.difference(expected):
+            cache.promise(order.names[identity], use.step)
+        return self._started(order, expected)
+
+    def _started(self, order: _Order, cached: Collection[Identity]) -> _Order:
+        def shelved(media: Media) -> Shelved | BadRow:
+            try:
+                return order.shelf.put(self._family.resized(media, decode(media, self._timeout)))
+            except BadRow as bad:  # a copy, since its traceback would keep the whole step alive in a cycle
+                return BadRow(bad.kind, bad.message)
+
+        wanted = [identity for identity in order.media if identity not in cached]
+        jobs = {i: order.decoding.get(i) or self._decoders.submit(shelved, order.media[i]) for i in wanted}
+        return replace(order, decoding=jobs)
+
+    def _collated(self, order: _Order) -> Loaded:
+        samples, failures = [], []
+        shelved: list[Any] = []
+        for sample in order.samples:
+            self._report(Alive())
+            jobs = [order.decoding.get(media.identity) for media in sample.all_media]
+            with host_memory_explained("resizing its media", [sample.origin]):
+                results = [job.result() if job else None for job in jobs]
+            if bad := next((result for result in results if isinstance(result, BadRow)), None):
+                failures.append(Problem(sample.origin.file, sample.origin.row, "error", bad.kind, str(bad)))
+            else:
+                shelved += results
+                samples.append(sample)
+        with host_memory_explained("packing", (sample.origin for sample in samples)):
+            batch, fresh = outline(samples, shelved, self._family)
+        keep_as = [order.names[m.identity] if m.identity in order.keep else "" for m in batch.media[: batch.fresh]]
+        return Loaded(order, replace(batch, keep_as=tuple(keep_as)), fresh, failures)
+
+    def _with_pixels(self, loaded: Loaded) -> Batch:
+        def expanded(media: Media, shelved: Shelved) -> Tensor:
+            self._report(Alive())
+            return self._family.expanded(media, shelved())
+
+        with host_memory_explained("packing the media", loaded.outline.rows):
+            pixels = list(self._expanders.map(expanded, loaded.outline.media, loaded.fresh))
+            batch = with_pixels(loaded.outline, pixels, self._family)
+            return batch.map(Tensor.pin_memory) if self._pin else batch

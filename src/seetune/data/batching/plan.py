@@ -1,0 +1,134 @@
+"""The whole run, computed before it starts: which rows each step holds, and how ranks and packs share them."""
+
+import math
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from seetune.config.schema import USUAL_ROW_TOKENS, RunConfig
+from seetune.core.errors import DataError
+from seetune.data.batching.load_balancing import Layout, Pack, Sizes, bundles, spread
+
+STEPS_SEARCHED = 100
+"""For the heaviest pack. In a longer run, the heaviest steps' packs are all about full."""
+
+
+class Plan:
+    """A pure function of the data, the settings and the rank count. Steps count from 1."""
+
+    def __init__(self, epoch_ids: np.ndarray, sizes: Sizes, config: RunConfig, ranks: int) -> None:
+        schedule, data = config.schedule, config.data
+        self._sizes, self._ranks = sizes, ranks
+        self._seed = None if data.disable_shuffling else config.order_seed
+        self.epoch_ids = epoch_ids
+        pack_length = data.cutoff_len or max(USUAL_ROW_TOKENS, int(sizes.tokens[epoch_ids].max()))
+        self._groups = _pack_rows(epoch_ids, sizes.tokens, pack_length) if data.packing else None
+        self._units = len(epoch_ids if self._groups is None else self._groups)
+        self.step_size = schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps * ranks
+        self.steps_per_epoch = (math.floor if data.dataloader_drop_last else math.ceil)(self._units / self.step_size)
+        if self.steps_per_epoch == 0:
+            raise DataError(
+                f"dataloader_drop_last leaves no step: one needs {self.step_size} rows, and there are {self._units}."
+            )
+        by_epochs = math.ceil(schedule.num_train_epochs * self.steps_per_epoch)
+        self.total_steps = schedule.max_steps if schedule.max_steps > 0 else by_epochs
+        self._by_media = data.group_by_media
+        self.pack_tokens = 1
+        """The memory planner sets it."""
+        self._order = lru_cache(maxsize=2)(self._shuffle)
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        order = np.arange(self._units)
+        if self._seed is not None:
+            order = np.random.default_rng([self._seed, epoch]).permutation(self._units)
+        if not self._by_media:
+            return order
+        media = self._sizes.first_media[self.epoch_ids]
+        _, firsts, group = np.unique(media, return_index=True, return_inverse=True)
+        # A group goes where the shuffle put its first row of the file, so a large group is no likelier to come early.
+        leader = np.where(media == 0, np.arange(self._units), firsts[group])
+        return order[np.argsort(np.argsort(order)[leader[order]], kind="stable")]
+
+    def rows(self, step: int) -> np.ndarray:
+        epoch, number = divmod(step - 1, self.steps_per_epoch)
+        units = self._order(epoch)[number * self.step_size : (number + 1) * self.step_size]
+        return self.epoch_ids[units] if self._groups is None else np.concatenate([self._groups[unit] for unit in units])
+
+    def layout(self, step: int) -> Layout:
+        return spread(self.rows(step), self._sizes, self._ranks, self.pack_tokens)
+
+    def most_tokens_per_rank(self) -> int:
+        most = max(int(self._sizes.tokens[rows].sum()) for rows in self._all_rows)
+        return most if self._ranks == 1 else most // self._ranks + int(self._sizes.tokens[self.epoch_ids].max())
+
+    def heaviest_pack(self, weights: np.ndarray, pack_tokens: int) -> Pack:
+        """By any weight per sample id. Steps are tried from the heaviest down, until none can hold a heavier pack."""
+        tokens = self._sizes.tokens
+        rows = np.concatenate(self._all_rows)
+        starts = np.cumsum([0, *map(len, self._all_rows[:-1])])
+        largest, densest = (
+            np.maximum.reduceat(values, starts) for values in (weights[rows], weights[rows] / tokens[rows])
+        )
+        bounds = np.minimum(
+            np.add.reduceat(weights[rows].astype(float), starts), np.maximum(largest, densest * pack_tokens)
+        )
+        best: tuple[float, Pack] = (-1.0, [])
+        for step in dict.fromkeys(
+            [int(largest.argmax()), *np.argsort(-bounds, kind="stable")[:STEPS_SEARCHED].tolist()]
+        ):
+            if bounds[step] > best[0]:
+                packs = (
+                    pack
+                    for rank in spread(self._all_rows[step], self._sizes, self._ranks, pack_tokens)
+                    for pack in rank
+                )
+                best = max(best, *((self._shared_out(weights, pack), pack) for pack in packs if pack))
+        return best[1]
+
+    def _shared_out(self, weights: np.ndarray, pack: Pack) -> float:
+        """A pack's weight, less the share of its tokens that its rows have in common."""
+        return float(weights[pack].sum()) * self._computed(pack) / int(self._sizes.tokens[pack].sum())
+
+    def _computed(self, rows: Pack | np.ndarray) -> int:
+        return sum(bundle.tokens for bundle in bundles(rows, self._sizes, math.inf, math.inf))
+
+    def computed_share(self) -> float:
+        """Of the first steps' tokens, the share that is left to compute once rows share their prefixes."""
+        steps = [self.rows(step) for step in range(1, min(self.total_steps, STEPS_SEARCHED) + 1)]
+        return sum(map(self._computed, steps)) / int(self._sizes.tokens[np.concatenate(steps)].sum())
+
+    def last_uses(self) -> np.ndarray:
+        """Per sample id, the last step that has its first image or video. It is 0 for a row without any."""
+        _, group = np.unique(self._sizes.first_media, return_inverse=True)
+        last = np.zeros(len(group), dtype=np.int64)
+        for step, rows in enumerate(self._all_rows, start=1):
+            last[group[rows]] = step
+        return np.where(self._sizes.first_media == 0, 0, last[group])
+
+    def used_rows(self) -> np.ndarray:
+        """Each once, in the order in which they first come up."""
+        rows = np.concatenate(self._all_rows)
+        return rows[np.sort(np.unique(rows, return_index=True)[1])]
+
+    def repeats_media(self) -> bool:
+        last = self.last_uses()
+        return any((last[rows] > step).any() for step, rows in enumerate(self._all_rows, start=1))
+
+    @cached_property
+    def _all_rows(self) -> list[np.ndarray]:
+        return [self.rows(step) for step in range(1, self.total_steps + 1)]
+
+
+def _pack_rows(ids: np.ndarray, tokens: np.ndarray, limit: int, window: int = 1000) -> list[Pack]:
+    """For `packing: true`: first fit, longest first, within windows of rows so that the time stays linear."""
+    groups: list[Pack] = []
+    for start in range(0, len(ids), window):
+        some = ids[start : start + window]
+        room = np.full(len(some), limit)
+        packs: list[Pack] = [[] for _ in some]
+        for sample_id in some[np.argsort(-tokens[some], kind="stable")].tolist():
+            first = int(np.argmax(room >= tokens[sample_id]))
+            room[first] -= tokens[sample_id]
+            packs[first].append(sample_id)
+        groups += filter(None, packs)
+    return groups

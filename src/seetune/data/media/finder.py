@@ -1,0 +1,232 @@
+"""From the way a row names its media to a file on this machine, which is then known by its content."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from seetune.config.schema import MediaSettings
+from seetune.core.cache import written_since
+from seetune.core.conversation import Visual, Warn
+from seetune.core.digests import SMALL_BYTES, digest_of, file_digest, file_stamp, is_settled, remembered_digest
+from seetune.core.errors import BadRow
+from seetune.core.findings import counted
+from seetune.data.formats.message import Slot, as_text
+from seetune.data.media.addresses import ANY_HOST, without_secrets
+from seetune.data.media.downloads import is_bare_base64, place_of, store, store_base64, store_bytes
+from seetune.data.media.fetching import fetch
+from seetune.data.media.frame_folders import MAX_FRAMES, frame_names
+from seetune.data.media.visuals import File, Measurer
+
+
+class Sighting(NamedTuple):
+    """What was at a path. The stamp is empty if no file was, and the digest also if it could not be read."""
+
+    stamp: str
+    settled: bool
+    digest: str
+
+
+NEVER_CURRENT = {"": Sighting("retry", True, "retry")}
+"""No file is like this. A time-out or a failed download may pass, so it must not stay in the index."""
+
+
+def look_at(path: str) -> Sighting:
+    stamp = file_stamp(path)
+    if not stamp:
+        return Sighting("", True, "")
+    settled = is_settled(stamp)
+    try:
+        return Sighting(stamp, settled, _digest_once(path, stamp) if settled else _digest(path, stamp))
+    except OSError:  # decoding it will name the fault
+        return Sighting(stamp, False, "")
+
+
+def _digest(path: str, stamp: str) -> str:
+    size = int(stamp.partition(":")[0])
+    return file_digest(path) if size <= SMALL_BYTES else remembered_digest(path)
+
+
+_digest_once = lru_cache(maxsize=2**17)(_digest)
+
+
+@lru_cache(maxsize=2**13)
+def _measure_once(measure: Callable[..., Any], file: str, digest: str, *options: Any) -> Any:
+    """Many rows may ask about one video, and finding its frames' times reads all of it."""
+    return measure(file, *options)
+
+
+def _folder_stamp(names: list[str] | None) -> str:
+    return "" if names is None else digest_of(names)
+
+
+def is_as_seen(path: str, seen: Sighting, read_touched: bool) -> bool:
+    """A file with another stamp counts as changed, unless `read_touched` lets its content decide."""
+    if path.endswith("/"):
+        return _folder_stamp(frame_names(path)) == seen.stamp
+    same_stamp = file_stamp(path) == seen.stamp
+    if same_stamp and seen.settled:
+        return True
+    return (same_stamp or read_touched) and look_at(path).digest == seen.digest
+
+
+def require_unchanged(source: Visual) -> None:
+    """Call it after reading the files, so that a change during the reading is seen too."""
+    for file, digest in dict(zip(source.files, source.digests, strict=False)).items():
+        if look_at(file).digest != digest:
+            raise BadRow("damaged_media", f"{file} has changed since it was first read; put it back or start again")
+
+
+@contextmanager
+def named_by_url(files: Sequence[str], urls: Sequence[str]) -> Iterator[None]:
+    """A copy's name in the cache tells the user nothing."""
+    try:
+        yield
+    except BadRow as bad:
+        for file, url in zip(files, urls, strict=False):
+            if url and file in bad.message:
+                raise BadRow(bad.kind, bad.message.replace(file, url)) from None
+        raise
+
+
+def _unwrapped(source: Any) -> Any:
+    """As `datasets` stores media, or as OpenAI names them."""
+    return source.get("bytes") or source.get("path") or source.get("url") if isinstance(source, dict) else source
+
+
+def _scheme(text: str) -> str:
+    return text[:6].partition(":")[0].lower() if ":" in text[:6] else ""
+
+
+def _is_path(source: Any) -> bool:
+    text = source.strip() if isinstance(source, str) else ""
+    return bool(text) and _scheme(text) not in ("http", "https", "data") and not is_bare_base64(text)
+
+
+def _may_hold_secrets(written: str) -> bool:
+    """A URL of another scheme, or of none."""
+    return "?" in written or ("://" in written and without_secrets(written) != written)
+
+
+class MediaFinder:
+    """For one row. It fetches a URL again if the copy is older than the time `not_before`."""
+
+    def __init__(self, roots: Sequence[str], settings: MediaSettings, warn: Warn, not_before: float = 0) -> None:
+        self._roots, self._settings, self._warn, self._not_before = roots, settings, warn, not_before
+        self._urls: dict[str, str] = {}
+        self.looked_at: dict[str, Sighting] = {}
+        """Every path tried, a folder's with a slash at its end. The index is stale once one of them differs."""
+
+    def measure(self, slot: Slot) -> list[Visual]:
+        """An image's file gives one for each of its pages."""
+        measurer = Measurer(self._file, self._read, self._settings, self._warn)
+        if slot.kind == "video":
+            return [measurer.video(self._frames_in_folder(slot.source) or slot.source, slot.options)]
+        return measurer.images(slot)
+
+    def count_pages(self, source: Any) -> int:
+        """A file that cannot be read counts as one, and is named when it is measured."""
+        try:
+            return len(Measurer(self._file, self._read, self._settings, self._warn).header(source)[1].pages)
+        except BadRow:
+            return 1
+
+    def _file(self, source: Any, check: Callable[[str], object]) -> File:
+        path = self._locate(source, check)
+        return File(path, self.looked_at[path].digest, self._urls.get(path, ""))
+
+    def _read(self, measure: Callable[..., Any], file: File, *options: Any) -> Any:
+        try:
+            with named_by_url([file.path], [file.url]):
+                return _measure_once(measure, file.path, file.digest, *options)
+        except BadRow as bad:
+            if bad.kind == "timeout":
+                self.looked_at |= NEVER_CURRENT
+            raise
+
+    def _frames_in_folder(self, source: Any) -> list[str]:
+        """None if the source is a file, or anything else that is no folder."""
+        source = _unwrapped(source)
+        if not _is_path(source) or _may_hold_secrets(source):
+            return []
+        for path in self._candidates(source):
+            if file_stamp(path):
+                break
+            folder = f"{path.rstrip('/')}/"
+            names = frame_names(folder)
+            self.looked_at[folder] = Sighting(_folder_stamp(names), True, "")
+            if names is not None:
+                if not 0 < len(names) <= MAX_FRAMES:
+                    found = counted(len(names), "picture")
+                    raise BadRow("invalid_media", f"{path} holds {found}; a folder of frames needs 1 to {MAX_FRAMES:,}")
+                return [os.path.abspath(folder + name) for name in names]  # noqa: PTH100
+        return []
+
+    def _locate(self, source: Any, check: Callable[[str], object]) -> str:
+        source = _unwrapped(source)
+        if isinstance(source, bytes):
+            return self._in_cache(store_bytes(source))
+        if not isinstance(source, str) or not source.strip():
+            raise BadRow("invalid_media", f"media must be a path, a URL or bytes, not {source!r:.60}")
+        text = source.strip()
+        if _is_path(text):
+            return self._first_found(self._candidates(source), text)
+        if _scheme(text) in ("http", "https"):
+            file = self._in_cache(self._download(as_text(text), check))
+            self._urls[file] = without_secrets(text)[:200]
+            return file
+        return self._in_cache(store_base64(text))
+
+    def _candidates(self, source: str) -> list[str]:
+        text = source.strip()
+        # Lists made on Windows have backslashes.
+        names = [text[7:], unquote(text[7:])] if _scheme(text) == "file" else [source, text.replace("\\", "/")]
+        return [os.path.join(root, name) for name in dict.fromkeys(names) for root in self._roots]  # noqa: PTH118
+
+    def _download(self, url: str, check: Callable[[str], object]) -> str:
+        """A URL is fetched once, and later runs use the copy. An error page that comes as a success is not kept."""
+        path, settings = place_of(url), self._settings
+
+        def checked(file: str) -> None:
+            with named_by_url([file], [without_secrets(url)[:200]]):
+                check(file)
+
+        try:
+            if not written_since(path, self._not_before):
+                store(path, fetch(url, settings.media_timeout, settings.allow_media_hosts), self._not_before, checked)
+        except BadRow as bad:
+            if not path.exists():
+                self.looked_at |= NEVER_CURRENT
+                raise
+            self._warn("old_copy", f"an earlier download is used, since {bad}")
+        return str(path)
+
+    def _in_cache(self, path: str) -> str:
+        """Nobody edits our own files, so their stamps hold at once. Else every later start would read them."""
+        self.looked_at[path] = look_at(path)._replace(settled=True)
+        return path
+
+    def _first_found(self, candidates: list[str], written: str) -> str:
+        for path in candidates:
+            if path not in self.looked_at:
+                self.looked_at[path] = look_at(path)
+            if self.looked_at[path].stamp:
+                return path
+        if _may_hold_secrets(written):
+            self.looked_at = dict(NEVER_CURRENT)  # the paths would put its secrets in the index
+            raise BadRow("missing_media", f"{without_secrets(written)!r:.200}... is neither a file nor an http(s) URL")
+        if any(map(os.path.isdir, candidates)):
+            raise BadRow("invalid_media", f"{written!r:.200} is a folder; name its files, or list it under videos")
+        tried = ", ".join(dict.fromkeys(map(os.path.normpath, candidates)))
+        raise BadRow(
+            "missing_media", f"{written!r:.200} was not found (tried {tried!r:.600}); fix the path or set media_dir"
+        )
+
+
+class PromptFinder(MediaFinder):
+    """What the user types is no row. It may name any host, and a URL means what is there now."""
+
+    def _download(self, url: str, check: Callable[[str], object]) -> str:
+        return store_bytes(fetch(url, self._settings.media_timeout, [ANY_HOST]))

@@ -1,0 +1,1 @@
+"""From files, hubs and Python objects to records."""

@@ -1,0 +1,94 @@
+"""Where a data set's records come from: files here, or a hub through the `datasets` package."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from seetune.config.datasets import DatasetSpec, HubSource, file_type
+from seetune.config.schema import ModelSettings
+from seetune.core.errors import DataError
+from seetune.core.events import Note, Reporter, Working
+from seetune.core.hubs import from_modelscope, import_extra
+from seetune.data.formats.columns import known_fields
+from seetune.data.media.finder import look_at
+from seetune.data.sources.files import read_records, rows_of
+
+
+@dataclass(frozen=True)
+class Source:
+    files: tuple[str, ...]
+    """On this machine."""
+    records: Callable[[], Iterator[tuple[Any, float]]]
+    """Each with the share of the source that has been read."""
+    media_roots: tuple[str, ...]
+    """Absolute."""
+
+    def digests(self) -> list[str]:
+        return [look_at(file).digest for file in self.files]
+
+
+def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> list[Source]:
+    roots = tuple(str(Path(root).absolute()) for root in spec.media_roots)
+    if spec.hub:
+        report(Working(f"fetching {spec.hub.repository}", slow=True))
+        return [_from_hub(spec.name, spec.hub, roots, access)]
+    sources = []
+    for file in spec.files:
+        # LLaMA-Factory never looks beside the file, so for its sets that comes last.
+        beside = str(Path(file).absolute().parent)
+        own_roots = (*roots, beside) if spec.registered else (beside, *roots)
+        own_roots += (str(Path(beside, "images")),)  # published sets often give a picture's name without its folder
+        if file_type(file)[0] == ".xlsx" and spec.sheet is None:
+            _name_other_sheets(file, known_fields(spec), report)
+        records = partial(read_records, file, known_fields(spec), spec.encoding, spec.sheet)
+        sources.append(Source((str(Path(file).resolve()),), records, own_roots))
+    return sources if spec.first_rows is None else _cut(sources, spec.first_rows)
+
+
+def _name_other_sheets(file: str, known: Collection[str], report: Reporter) -> None:
+    from seetune.data.sources.workbooks import sheets_left_out  # only here, since openpyxl's import takes a while
+
+    report(Working(f"opening {file}", slow=True))
+    if left := sheets_left_out(Path(file), known):
+        text = f"{file}: the sheets {left!r:.200} are not read, since no header names their columns."
+        report(Note(f"{text} To read one, name it, as in {Path(file).name}@{left[0]}.", warning=True))
+
+
+def _cut(sources: list[Source], rows: int) -> list[Source]:
+    """Their first rows, counted across them. They are read in order."""
+    given = [0] * len(sources)
+
+    def records(number: int) -> Iterator[tuple[Any, float]]:
+        given[number] = 0
+        for record in islice(sources[number].records(), rows - sum(given[:number])):
+            given[number] += 1
+            yield record
+
+    return [replace(source, records=partial(records, number)) for number, source in enumerate(sources)]
+
+
+def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSettings) -> Source:
+    datasets = import_extra("datasets", f"The hub data set {name}")
+    place = hub.repository
+    if hub.on_modelscope:
+        place = from_modelscope(place, "dataset", access.cache_dir, access.ms_hub_token)
+        roots = (*roots, place)
+    try:
+        table = datasets.load_dataset(
+            place, hub.subset, hub.folder, split=hub.split, cache_dir=access.cache_dir, token=access.hf_hub_token
+        )
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise DataError(
+            f"Cannot load {name} from {hub.repository}: {error}\nCheck its name, subset and split."
+        ) from None
+
+    def records() -> Iterator[tuple[Any, float]]:
+        # As Arrow, so that images stay bytes and are not decoded.
+        batches = (batch for chunk in table.with_format("arrow").iter(64) for batch in chunk.to_batches())
+        rows = rows_of(batches, table.features.to_dict())
+        return ((row, number / len(table)) for number, row in enumerate(rows, start=1))
+
+    return Source(tuple(file["filename"] for file in table.cache_files), records, roots)

@@ -1,0 +1,108 @@
+"""Where ranks post their signs of life, and the one verdict on a failed run. It needs no collective."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from seetune.core.errors import RankError, SeetuneError, error_for
+
+
+@dataclass(frozen=True)
+class Beat:
+    """What a rank last said of itself."""
+
+    host: str
+    pulse: int
+    """Rises while the process lives."""
+    progress: int
+    """Rises while it gets work done."""
+    position: int
+    """How far it is in the steps, on a scale that all ranks share."""
+    phase: str
+    slow: bool
+    step: int | None
+    rows: str
+    stack: str
+    waiting: bool
+    """Whether it is inside a collective."""
+
+    def describe(self, rank: int, trouble: str) -> str:
+        """The stack comes first, so that the last line says it all."""
+        step = "outside a step" if self.step is None else f"at step {self.step}"
+        summary = f"rank {rank} on {self.host} {trouble}. Phase: {self.phase}, {step}, with {self.rows}."
+        return f"Stack of rank {rank}:\n{self.stack}{summary}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    exit_code: int = RankError.exit_code
+    retry_with: dict[str, float] | None = None
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> Self:
+        return cls(**json.loads(text))
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self))
+
+    def error(self) -> SeetuneError:
+        return error_for(self.exit_code, self.message)
+
+
+class LocalStore:
+    """As much of a store as a process alone needs. torch's own, `HashStore`, is missing on Windows."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+
+    def set(self, key: str, value: str) -> None:
+        self._values[key] = value
+
+    def compare_set(self, key: str, _: str, value: str) -> str:
+        return self._values.setdefault(key, value)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def get(self, key: str) -> str:
+        return self._values[key]
+
+    def multi_get(self, keys: list[str]) -> list[str]:
+        return [self._values[key] for key in keys]
+
+
+class Heartbeats:
+    """On the store that the ranks met through. Its calls block while the store's host is unreachable."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._joined: set[int] = set()
+
+    def publish(self, rank: int, beat: Beat) -> None:
+        self._store.set(f"beat/{rank}", json.dumps(asdict(beat)))
+
+    def beats(self, count: int) -> dict[int, Beat]:
+        self._joined |= {rank for rank in set(range(count)) - self._joined if self._store.check([f"beat/{rank}"])}
+        ranks = sorted(self._joined)
+        texts = self._store.multi_get([f"beat/{rank}" for rank in ranks]) if ranks else []
+        return {rank: Beat(**json.loads(text)) for rank, text in zip(ranks, texts, strict=True)}
+
+    def post(self, verdict: Failure) -> Failure:
+        """The first verdict stands, and is returned."""
+        return Failure.parse(self._store.compare_set("verdict", "", verdict.dump()))
+
+    def verdict(self) -> Failure | None:
+        return Failure.parse(self._store.get("verdict")) if self._store.check(["verdict"]) else None
+
+    def sign_off(self, node: str) -> bool:
+        """Returns whether this is the node's first rank to do so, which is the one to print the verdict."""
+        first = self._store.add(f"spoken/{node}", 1) == 1
+        self._store.add("gone", 1)
+        return bool(first)
+
+    def await_sign_off(self, count: int) -> None:
+        """For the store's host. If it left first, the others would lose the verdict with the store."""
+        while self._store.add("gone", 0) < count:
+            time.sleep(0.02)

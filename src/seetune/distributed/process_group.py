@@ -1,0 +1,161 @@
+"""This process as one rank of a run: its device, its groups, its watchdog, and how it leaves on a failure."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from seetune.config.schema import HardwareSettings
+from seetune.core.device import collective_backend, is_gpu, open_device
+from seetune.core.errors import RankError, SeetuneError
+from seetune.core.events import Reporter
+from seetune.core.processes import VERDICT_FOLDER, die_with_parent, is_rank
+from seetune.core.terminal import harmless_output, say
+from seetune.distributed.heartbeats import Failure, Heartbeats, LocalStore
+from seetune.distributed.network import choose_gloo_interface, listen, master_address
+from seetune.distributed.ranks import ProcessRanks
+from seetune.distributed.stall_detector import SLOW_AT_LEAST, SLOW_FACTOR, START_GRACE
+from seetune.distributed.watchdog import Watchdog, briefly
+
+NEVER = timedelta(days=7)
+"""The watchdog keeps the deadlines. A group's own would blame the rank that waits."""
+
+_servers: dict[tuple[str, int], Any] = {}
+"""Those of a rank 0. The process group needs its store until the process ends."""
+
+
+def host_store(host: str, port: int) -> Any:
+    """The server of the run's store, which lasts as long as this object. Port 0 takes any free one."""
+    listener = listen(host, port)
+    address, port = listener.getsockname()[:2]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def connect(host: str, port: int, patience: float) -> Any:
+    """The run's store. Each thread that uses it needs a connection of its own."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            socket.create_connection((host, port), timeout=2).close()
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RankError(
+                    f"rank 0 never joined: nothing answers at {host}:{port} ({error}). Start seetune on node 0 too, "
+                    "and check MASTER_ADDR, MASTER_PORT and the firewall."
+                ) from None
+            time.sleep(0.2)
+    store = dist.TCPStore(host, port, timeout=NEVER, wait_for_workers=False)
+    # torchrun keeps its store when it restarts the ranks.
+    return dist.PrefixStore(f"seetune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+
+@contextmanager
+def join(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
+    """Yields the ranks, and the watchdog, which must hear all events."""
+    with harmless_output(), _among_others(hardware) if is_rank() else _alone(hardware) as joined:
+        yield joined
+
+
+@contextmanager
+def _alone(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
+    """The caller may be a notebook, so a stall is raised in it. The process is ended only if that does not work."""
+    ranks = ProcessRanks(open_device(hardware.use_cpu, tf32=hardware.tf32))
+    verdicts: list[Failure] = []
+    interrupted, left = threading.Event(), threading.Event()
+    interruptible = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
+
+    def interrupt(*_: Any) -> None:
+        interrupted.set()
+        raise verdicts[0].error()
+
+    def end(verdict: Failure) -> None:
+        verdicts.append(verdict)
+        if interruptible:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+        # A main thread that can be interrupted gets the time to save its last step.
+        saving_time = max(hardware.stall_timeout * SLOW_FACTOR, SLOW_AT_LEAST)
+        if not left.wait(3) and not (interrupted.is_set() and left.wait(saving_time)):
+            _exit(verdict, speak=True)
+
+    previous = signal.signal(signal.SIGUSR2, interrupt) if interruptible else None
+    watchdog = Watchdog(Heartbeats(LocalStore()), "this process", 0, 1, hardware.stall_timeout, end)
+    try:
+        yield ranks, watchdog
+    finally:
+        left.set()
+        watchdog.stop()
+        if interruptible:
+            signal.signal(signal.SIGUSR2, previous)
+
+
+@contextmanager
+def _among_others(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
+    rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if VERDICT_FOLDER in os.environ:
+        die_with_parent()
+    hosting = False
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        host = master_address(host, several_nodes=os.environ.get("LOCAL_WORLD_SIZE") != str(count))
+        hosting = rank == 0
+    if hosting and (host, port) not in _servers:
+        _servers[host, port] = host_store(host, port)
+    patience = hardware.stall_timeout + START_GRACE
+    try:
+        store = connect(host, port, patience)
+    except RankError as error:
+        raise _handed_over(Failure(str(error)), speak=True) from None
+    board = Heartbeats(connect(host, port, patience))
+
+    def speaks() -> bool:
+        first = briefly(lambda: board.sign_off(socket.gethostname()), otherwise=True)
+        if hosting:
+            briefly(lambda: board.await_sign_off(count), otherwise=None)
+        return first
+
+    def end(verdict: Failure) -> None:
+        _exit(verdict, VERDICT_FOLDER in os.environ or speaks())
+
+    watchdog = Watchdog(board, f"{host}:{port}", rank, count, hardware.stall_timeout, end)
+    try:
+        device = open_device(hardware.use_cpu, local_rank, hardware.tf32)
+        backend = f"cpu:gloo,{device.type}:{collective_backend(device)}" if is_gpu(device) else "gloo"
+        choose_gloo_interface(store, host, rank, count)
+        if not dist.is_initialized():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=NEVER)
+        ranks = ProcessRanks(device, rank, count, dist.new_group(backend="gloo", timeout=NEVER))
+        yield ranks, watchdog
+        ranks.gather(None)
+    except Exception as error:
+        verdict = watchdog.conclude(error)
+        raise _handed_over(verdict, VERDICT_FOLDER in os.environ or speaks()) from error
+    finally:
+        watchdog.stop()
+
+
+def _handed_over(verdict: Failure, speak: bool) -> SeetuneError:
+    error = verdict.error()
+    error.shown_elsewhere = not speak
+    if folder := os.environ.get(VERDICT_FOLDER):
+        partial = Path(folder, f"{os.getpid()}.partial")
+        partial.write_text(verdict.dump())
+        partial.replace(partial.with_suffix(".verdict"))
+        error.shown_elsewhere = True
+    return error
+
+
+def _exit(verdict: Failure, speak: bool) -> None:
+    """The main thread may be stuck for good, so nothing is unwound."""
+    if not _handed_over(verdict, speak).shown_elsewhere:
+        say(f"\nerror: {verdict.message}", stderr=True)
+    os._exit(verdict.exit_code)

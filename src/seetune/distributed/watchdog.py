@@ -1,0 +1,169 @@
+"""A deadline on everything. Each rank watches all ranks, from threads that no collective can block."""
+
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import islice
+from typing import TypeVar
+
+from seetune.core.errors import ConfigError, SeetuneError
+from seetune.core.events import Alive, Event, Working, name_rows
+from seetune.core.processes import data_moved
+from seetune.distributed.heartbeats import Beat, Failure, Heartbeats
+from seetune.distributed.stall_detector import StallDetector
+
+T = TypeVar("T")
+
+STACK_FRAMES = 8
+STORE_PATIENCE = 3.0
+"""Seconds to wait for the store once the run has failed, and for a store that refuses connections."""
+_COLLECTIVE_FRAMES = ("torch/distributed/", "deepspeed/comm/", "torch/autograd/graph.py", "torch/nn/parallel/")
+_LOST_PEER = ("gloo", "nccl", "connection", "broken pipe", "socket")
+
+
+def briefly(work: Callable[[], T], otherwise: T) -> T:
+    """For a call to a store that may be gone."""
+    result: Future[T] = Future()
+
+    def attempt() -> None:
+        try:
+            result.set_result(work())
+        except (RuntimeError, SeetuneError):
+            result.set_result(otherwise)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    with suppress(TimeoutError):
+        return result.result(STORE_PATIENCE)
+    return otherwise
+
+
+def is_echo(error: Exception) -> bool:
+    """Whether it only says that another rank is gone."""
+    return isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_PEER)
+
+
+class Watchdog:
+    """A reporter. One thread talks to the store and another judges, so a blocked store cannot block the verdict."""
+
+    def __init__(
+        self, board: Heartbeats, store_host: str, rank: int, count: int, timeout: float, end: Callable[[Failure], None]
+    ) -> None:
+        self._board, self._store_host, self._rank, self._count = board, store_host, rank, count
+        self._timeout, self._end = timeout, end
+        self._tick = 0.25 * max(1, count / 8)
+        self._watched = threading.get_ident()
+        self._judge = StallDetector(count, timeout)
+        self._working = Working("starting", slow=True)
+        self._pulse = self._progress = self._position = 0
+        self._now = self._answered = 0.0
+        self._refused = False
+        self._news: tuple[dict[int, Beat], Failure | None] = {}, None
+        self._stopped = threading.Event()
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._watch)]
+        for thread in self._threads:
+            thread.start()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Working):
+            if error := sys.exception():  # what is done on the way out, such as saving, is not where it failed
+                vars(error).setdefault("raised_while", self._working)
+            self._working = event
+            self._position += event.step is not None
+        self._progress += isinstance(event, Working | Alive)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for thread in self._threads:
+            thread.join(1)
+
+    def conclude(self, error: Exception) -> Failure:
+        """Makes this rank's failure known to all, unless it is only the echo of another's."""
+        if isinstance(error, SeetuneError):
+            # Most refusals are every rank's. One that rank 0 does not post first is about this node's files.
+            own_node = self._rank > 0 and error.exit_code == ConfigError.exit_code
+            time.sleep(own_node)
+            verdict = Failure(
+                f"On rank {self._rank} ({socket.gethostname()}): " * own_node + str(error),
+                error.exit_code,
+                error.retry_with,
+            )
+        else:
+            beat = self._beat(vars(error).get("raised_while", self._working), traceback.extract_tb(error.__traceback__))
+            verdict = Failure(beat.describe(self._rank, f"raised {type(error).__name__}: {error}"))
+            if is_echo(error):
+                verdict = self._cause_elsewhere() or verdict
+        self._stopped.set()
+        return briefly(lambda: self._board.post(verdict), otherwise=verdict)
+
+    def _cause_elsewhere(self) -> Failure | None:
+        waited = STORE_PATIENCE + 4 * self._tick
+        for _ in range(round(waited / self._tick)):
+            if self._news[1]:
+                break
+            time.sleep(self._tick)
+        return self._news[1] or self._store_verdict() or self._judge.silent(self._now, STORE_PATIENCE, grace=0)
+
+    def _beat(self, working: Working, frames: traceback.StackSummary) -> Beat:
+        return Beat(
+            host=socket.gethostname(),
+            pulse=self._pulse,
+            progress=self._progress,
+            position=self._position,
+            phase=working.phase,
+            slow=working.slow,
+            step=working.step,
+            rows=name_rows(working.rows),
+            stack="".join(f"  {f.filename}:{f.lineno} in {f.name}\n" for f in frames[-STACK_FRAMES:]),
+            waiting=bool(frames) and any(place in frames[-1].filename for place in _COLLECTIVE_FRAMES),
+        )
+
+    def _stack(self) -> traceback.StackSummary:
+        """A frame keeps its tensors alive, so none is held while files are read, as `StackSummary.extract` does."""
+        innermost = islice(traceback.walk_stack(sys._current_frames().get(self._watched)), STACK_FRAMES)
+        places = [(frame.f_code.co_filename, line, frame.f_code.co_name, "") for frame, line in innermost]
+        return traceback.StackSummary.from_list(places[::-1])
+
+    def _exchange(self) -> None:
+        moved = 0
+        while True:
+            self._pulse += 1
+            # A download or one large file reports nothing, but it moves data.
+            moved, before = data_moved(), moved
+            self._progress += self._working.slow and moved != before
+            try:
+                self._board.publish(self._rank, self._beat(self._working, self._stack()))
+                self._news = self._board.beats(self._count), self._board.verdict()
+            except RuntimeError:
+                self._refused = True
+                return
+            self._answered = self._now
+            if self._stopped.wait(self._tick):
+                return
+
+    def _store_verdict(self) -> Failure | None:
+        unanswered = self._now - self._answered
+        lost = unanswered > (STORE_PATIENCE if self._refused else max(self._timeout, STORE_PATIENCE))
+        return self._judge.unreachable(self._store_host) if lost else None
+
+    def _watch(self) -> None:
+        # Time is counted in ticks, so a suspended laptop or a paused job wakes up to no alarm.
+        while not self._stopped.wait(self._tick):
+            self._now += self._tick
+            beats, verdict = self._news
+            self._judge.hear(beats, self._answered)
+            # The beats are judged as of the store's last answer: news that cannot arrive blames no other rank.
+            verdict = verdict or self._store_verdict() or self._judge.verdict(self._answered)
+            if verdict:
+                self._finish(verdict)
+                return
+
+    def _finish(self, verdict: Failure) -> None:
+        standing = briefly(lambda: self._board.post(verdict), otherwise=verdict)
+        # A failure that all ranks meet gives each a moment to reach it, and to write its last log line.
+        if not self._stopped.wait(1):
+            self._end(standing)

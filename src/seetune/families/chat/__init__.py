@@ -1,0 +1,1 @@
+"""From a conversation to tokens, by the checkpoint's chat template."""

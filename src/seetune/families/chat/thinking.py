@@ -1,0 +1,63 @@
+"""Which answers have a thinking block, and whether it is learned."""
+
+from dataclasses import dataclass, replace
+
+from seetune.config.schema import THINKING_TEMPLATES, RunConfig
+from seetune.core.conversation import Content, Thought, Turn, Warn
+from seetune.core.events import Note, Reporter
+from seetune.families.chat.thought_marks import Marks
+
+
+@dataclass(frozen=True)
+class Thinking:
+    marks: Marks
+    active: bool
+    """If not, answers stay as the rows have them."""
+    enabled: bool | None
+    keeps_history: bool
+
+    def split(self, content: tuple[Content, ...]) -> tuple[str | None, tuple[Content, ...]]:
+        """The thought that an answer starts with, if any, and the rest."""
+        first = content[0] if content else None
+        if self.active and isinstance(first, Thought):
+            return first.text, content[1:]
+        if self.active and isinstance(first, str) and self.marks.end.strip() in first:
+            thought, rest = self.marks.apart(first)
+            return thought, (rest, *content[1:])
+        return None, content
+
+    def with_block(self, answer: Turn, thought: str | None, is_history: bool, warn: Warn) -> Turn:
+        if not self.active:
+            return answer
+        bare = is_history and not self.keeps_history
+        if bare or self.enabled is False:
+            if thought and thought.strip():
+                why = "it is an earlier answer's; set preserve_thinking" if bare else "enable_thinking is false"
+                warn("dropped_thought", f"a thought is left out, because {why}")
+            thought = None
+        if bare:
+            return replace(answer, given=self.marks.empty) if self.marks.empty_in_history else answer
+        if thought is None and not self.enabled:
+            return replace(answer, given=self.marks.empty)
+        return replace(answer, content=(self.marks.around(thought or ""), *answer.content))
+
+
+def choose_thinking(config: RunConfig, template: str | None, marks: Marks, thinks: str, report: Reporter) -> Thinking:
+    """A named template means LLaMA-Factory's rules. Without one, the checkpoint's template decides."""
+    settings, template_thinks = config.model, thinks != "never"
+    named = template in THINKING_TEMPLATES
+    active = named or (template_thinks and template is None)
+    if named and not template_thinks:
+        report(
+            Note(
+                f"template: {template} puts an empty thinking block before every answer that has none, and "
+                "this model's own template does not. Unless it is a Thinking model, remove the key.",
+                warning=True,
+            )
+        )
+    elif template_thinks and not active:
+        report(Note(f"template: {template} writes no thinking block, though this model's own does.", True))
+    if not active and (idle := settings.changed("enable_thinking", "preserve_thinking")):
+        report(Note(f"{', '.join(idle)}: no effect, because the template has no thinking block."))
+    keeps_history = settings.preserve_thinking or (not config.data.mask_history if named else thinks == "always")
+    return Thinking(marks, active, settings.enable_thinking, keeps_history)

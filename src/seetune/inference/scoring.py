@@ -1,0 +1,129 @@
+"""Generated answers as metrics, and as the files that keep them."""
+
+import base64
+import io
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seetune.config.paths import name_only
+from seetune.config.schema import OutputSettings, RunConfig
+from seetune.core.answers import Answer
+from seetune.core.digests import digest_of
+from seetune.core.errors import BadRow
+from seetune.core.files import PREDICTIONS_FILE, encoded
+from seetune.core.output import OutputFolder
+from seetune.core.protocols import Family, Runner
+from seetune.core.sample import Sample
+from seetune.core.source import ModelSource
+from seetune.data.batching.collation import decode
+from seetune.data.batching.step_loader import StepLoader
+from seetune.data.corpus import Corpus
+from seetune.data.duplicates import SharedPictures, shared_pictures
+from seetune.data.known_rows import KnownRows
+from seetune.inference.answering import Answerer
+from seetune.inference.generation import Generator
+from seetune.inference.metrics import GENERATED, Metric
+from seetune.reporting.evaluations import add_evaluation
+
+PROMPT_KEYS = ("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_special_tokens")
+PICTURED_ROWS = 50
+PICTURES_PER_ROW = 4
+PICTURE_SIDE = 320
+
+
+def answerer_of(
+    runner: Runner, family: Family, feed: StepLoader, config: RunConfig, custom: dict[str, Metric]
+) -> Answerer:
+    generator = Generator(runner, family, config.generation, feed.ranks.device)
+    return Answerer(generator, feed.corpus, config, feed.ranks, feed.report, feed.handle, custom)
+
+
+def generated_names(output: OutputSettings) -> tuple[str, ...]:
+    return (*GENERATED, *([output.custom_metric.rpartition(":")[2]] if output.custom_metric else []))
+
+
+def write_predictions(output: OutputFolder, answers: Mapping[int, Answer]) -> None:
+    """LLaMA-Factory's three fields, and ours after them."""
+    lines = ({"prompt": a.prompt, "predict": a.predict, "label": a.label} | asdict(a) for a in answers.values())
+    output.write(PREDICTIONS_FILE, encoded("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)))
+
+
+def answering_settings(config: RunConfig) -> dict[str, Any]:
+    """With the weights, they decide an answer's words."""
+    prompt = config.model.model_dump(mode="json", include=set(PROMPT_KEYS))
+    media = config.media.model_dump(mode="json", exclude={"media_timeout", "allow_media_hosts"})
+    return prompt | media | config.generation.model_dump(mode="json", exclude={"max_new_tokens", "infer_dtype"})
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The model that has answered."""
+
+    config: RunConfig
+    source: ModelSource
+    rows: KnownRows
+    changed: Sequence[str] = ()
+    """The keys in which it is not the model that its run saved."""
+
+
+def write_evaluation(
+    output: OutputFolder,
+    model: Evaluated,
+    metrics: dict[str, dict[str, float]],
+    answers: dict[str, dict[int, Answer]],
+    corpus: Corpus,
+    drawn: bool = False,
+    shared: SharedPictures | None = None,
+) -> None:
+    """Both are by model, `base` and `tuned`. The rows are worst first, and the first ones have their pictures.
+
+    If they were `drawn`, they are only some of the data set's.
+    """
+
+    def goodness(sample_id: int) -> tuple[float, ...]:
+        scores = answers["tuned"][sample_id].scores
+        return scores.get("box_iou", scores["rouge-l"] / 100), scores["exact_match"], -scores["cer"]
+
+    config, ids = model.config, sorted(answers["tuned"], key=goodness)
+    content = corpus.column("content")[ids]
+    trained = np.isin(content, model.rows.trained).tolist()
+    rows: list[dict[str, Any]] = []
+    for number, sample_id in enumerate(ids):
+        pictures = _thumbnails(corpus.sample(sample_id), config.media.media_timeout) if number < PICTURED_ROWS else []
+        said = {name: asdict(own[sample_id]) for name, own in answers.items() if sample_id in own}
+        rows.append(said | {"pictures": pictures, "trained_on": trained[number]})
+    shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
+    sets, split = config.eval_sets or config.train_sets, "" if config.eval_sets else "val_size of "
+    evaluation = {
+        "weights": model.source.fingerprint(),
+        "settings": answering_settings(config),
+        "changed": list(model.changed),
+        "drawn": drawn,
+        "data": split + ", ".join(name_only(spec.name) for spec in sets),
+        "data_files": digest_of([split, sorted(str(Path(file).resolve()) for spec in sets for file in spec.files)]),
+        "rows_digest": digest_of(np.sort(content).tolist()),
+        "trained_on": model.rows.count_trained(corpus, np.array(ids, dtype=np.int64)),
+        "shared_pictures": list(map(name_only, shared.names)),
+        "metrics": metrics,
+        "rows": rows,
+    }
+    add_evaluation(output, evaluation)
+
+
+def _thumbnails(sample: Sample, timeout: float) -> list[str]:
+    """JPEG files in base64. A video has its first, middle and last frame."""
+    pictures = []
+    for media in sample.media[:PICTURES_PER_ROW]:
+        with suppress(BadRow):
+            frames = decode(media, timeout)
+            for number in sorted({0, len(frames) // 2, len(frames) - 1}):
+                frames[number].thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+                frames[number].save(file := io.BytesIO(), "JPEG", quality=85)
+                pictures.append(base64.b64encode(file.getvalue()).decode())
+    return pictures[:PICTURES_PER_ROW]

@@ -1,1 +1,0 @@
-"""Starts this node's ranks, and ends them all when one fails."""

@@ -1,0 +1,103 @@
+"""The weights that a command loads: pinned to their commits, and compared with those that were trained on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from seetune.config.model_record import ModelRecord
+from seetune.config.runs import OpenedRun
+from seetune.config.schema import ModelSettings, RunConfig
+from seetune.core.errors import ConfigError
+from seetune.core.events import Reporter, Working
+from seetune.core.processes import leads_node
+from seetune.core.protocols import Ranks
+from seetune.core.source import Difference, ModelSource
+from seetune.model.adapter_folder import adapter_folder
+from seetune.model.source import base_folder, check_adapters, check_source, identify, pinned, pinned_for_its_adapters
+
+
+def with_model(config: RunConfig, settings: ModelSettings) -> RunConfig:
+    return config.model_copy(update={"model": settings})
+
+
+def folders_of(settings: ModelSettings) -> list[Path]:
+    """Where the base and each adapter would keep their records."""
+    adapters = [adapter_folder(name, settings) for name in settings.adapter_name_or_path]
+    return [base_folder(settings), *adapters]
+
+
+def identified(settings: ModelSettings, ranks: Ranks, report: Reporter, revision: str = "main") -> ModelSource:
+    """One rank of each node reads that node's files."""
+    report(Working("checking the model's weights", slow=True))
+    found = ranks.together(lambda: identify(settings, revision) if leads_node() else None)
+    first = found[0]
+    assert first is not None
+    for rank, source in enumerate(found):
+        if source and (difference := next(first.differences(source), None)):
+            raise ConfigError(
+                f"{difference.key}: rank {rank} has another model than rank 0. Use the same files on every node."
+            )
+    return first
+
+
+def pinned_run(run: OpenedRun, ranks: Ranks) -> OpenedRun:
+    """A revision that the user has named is not replaced by that of training."""
+
+    def pin(config: RunConfig) -> RunConfig:
+        choose = pinned if "model_name_or_path" in run.named_on_purpose else pinned_for_its_adapters
+        return with_model(config, ranks.leader_only(lambda: choose(config.model)))
+
+    tuned = pin(run.tuned)
+    if run.base and run.base.model.model_name_or_path == tuned.model.model_name_or_path:
+        return replace(run, tuned=tuned, base=run.base.with_changes(model_revision=tuned.model.model_revision))
+    return replace(run, tuned=tuned, base=run.base and pin(run.base))
+
+
+def _meant_in(run: OpenedRun) -> Callable[[Difference], bool]:
+    def meant(difference: Difference) -> bool:
+        if difference.renamed and difference.key == "adapter_name_or_path":
+            return not run.from_folder  # beside a folder, another adapter may be meant to lie under it or on it
+        return difference.key in run.named_on_purpose or (difference.renamed and not run.from_folder)
+
+    return meant
+
+
+def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSource:
+    """Of the tuned model of a pinned run."""
+    settings = run.tuned.model
+    source = identified(settings, ranks, report)
+    fix = (
+        "To take a changed one as it is, give {key}=FOLDER beside the run's folder. For other adapters, name the base "
+        "and all adapters in their order, in place of that folder."
+    )
+    ranks.leader_only(lambda: check_adapters(settings, source, _meant_in(run), fix, report))
+    return source
+
+
+def check_base(run: OpenedRun, ranks: Ranks, report: Reporter) -> None:
+    """A full model does not need its base, but is compared with it."""
+    if run.base and run.record and run.record.source and not run.tuned.model.adapter_name_or_path:
+        fix = "{key}=FOLDER on the command line takes any model, changed or not."
+        then, now = run.record.source.with_first(0), identified(run.base.model, ranks, report)
+        check_source(str(run.folder), then, now, _meant_in(run), fix, report)
+
+
+@dataclass(frozen=True)
+class TrainingSources:
+    """What a training run starts from."""
+
+    start: ModelSource
+    reference: ModelSource | None
+    """Unless the reference model is the one that trains, as it starts."""
+
+    def changes_since(self, record: ModelRecord) -> list[str]:
+        pairs = ("the model", record.source, self.start), ("the reference model", record.reference, self.reference)
+        changes = [
+            f"  {name}: {difference.text}"
+            for name, then, now in pairs
+            if then and now
+            for difference in then.differences(now)
+        ]
+        if record.source and (record.reference is None) != (self.reference is None):
+            changes.append("  the reference model: only one of the two runs has one of its own")
+        return changes

@@ -1,0 +1,58 @@
+"""PyTorch's FSDP2: stage 2 keeps a layer's weights gathered between forward and backward, and stage 3 does not."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from seetune.core.device import is_gpu
+from seetune.core.protocols import Ranks
+from seetune.training.engines.base import NativeEngine
+from seetune.training.engines.footprint import reduces_once
+from seetune.training.engines.optimizer import OptimizerRecipe
+
+
+class FsdpEngine(NativeEngine):
+    sharded = in_lockstep = True
+
+    def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks, stage: int, offload: bool) -> None:
+        self._stage, self._offload = stage, offload
+        super().__init__(model, recipe, ranks)
+
+    def _distribute(self) -> nn.Module:
+        model, device = self.model, self.ranks.device
+        model.always_see = True
+        values = [sum(p.numel() for p in model.parameters() if p.requires_grad == trains) for trains in (True, False)]
+        self._reduces_once = reduces_once(*values)
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(device.type, (self.ranks.count,)),
+            # Casting the inputs would also lower the rotary tables.
+            "mp_policy": MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(pin_memory=is_gpu(device)) if self._offload else OffloadPolicy(),
+        }
+        # One layer at a time is read, cast and cut, so no rank ever holds the whole model.
+        for block in model.blocks():
+            model.place(block, device)
+            fully_shard(block, reshard_after_forward=self._stage == 3, **options)
+        model.place(model, device)
+        # The root holds the embedding and the head. It stays gathered through all chunks of the loss.
+        return fully_shard(model, reshard_after_forward=False, **options)
+
+    def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        self.model.set_requires_gradient_sync(last or not self._reduces_once)
+        return nullcontext()
+
+    def read(self, name: str, key: str) -> Tensor:
+        shard = super().read(name, key).to(self.ranks.device)
+        assert isinstance(shard, DTensor)
+        return shard.full_tensor()
+
+    def write(self, name: str, key: str, value: Tensor) -> None:
+        shard = super().read(name, key)
+        assert isinstance(shard, DTensor)
+        own = distribute_tensor(value, shard.device_mesh, shard.placements, src_data_rank=None)
+        shard.to_local().copy_(own.to_local())

@@ -1,0 +1,238 @@
+"""The fastest way to run a step within a budget. Nothing that it chooses changes the update."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from torch import nn
+
+from seetune.config.schema import RunConfig
+from seetune.core.batch import Batch
+from seetune.core.device import DeviceSpec
+from seetune.core.events import name_rows
+from seetune.core.protocols import Family
+from seetune.core.sample import Sample
+from seetune.data.batching.collation import blank_pixels, collate
+from seetune.model.attention import SAFE, fast_kernels
+from seetune.model.head import CHUNK_LOGITS
+from seetune.model.loading import ModelSpec
+from seetune.model.packed import blocks_of
+from seetune.model.precision import Precision
+from seetune.training.engines import Sharding
+from seetune.training.engines.footprint import Footprint, Group, footprint
+from seetune.training.memory.tracing import Trace, Tracer
+
+GB = 2**30
+SMALLEST_CHUNK_TOKENS = 16
+RECOMPUTE_COST = 0.4
+"""Of a layer's forward and backward pass: a half with frozen weights, and a third with trained ones."""
+VALUES_PER_FEATURE, MOST_HEADS = 6, 128
+"""For a bound: several times what a layer holds per input and output of its matrices, and more heads than any has."""
+_UNTRACEABLE = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, NotImplementedError)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The rows, as far as memory is concerned."""
+
+    longest: int
+    per_rank: int
+    """The most tokens that one rank has in a step."""
+    heaviest: Callable[[int], list[list[Sample]]]
+    """For a pack size, the packs that may need most memory."""
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    pack_tokens: int
+    recomputed: list[int]
+    """By their number among the tower's and then the language model's layers."""
+    chunk_logits: int
+    needs: Footprint
+    traced: bool = True
+    """If not, `needs` is only a bound."""
+    frugal: bool = False
+    """The last resort: MLPs run in pieces, and the inputs of the layers wait off the device."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    config: RunConfig
+    family: Family
+    model_spec: ModelSpec
+    precision: Precision
+    sharding: Sharding
+    ranks: int
+    device: DeviceSpec
+    workload: Workload
+
+    @property
+    def kernel(self) -> str:
+        """The one that the run starts on. A later change to the safe one needs no more memory."""
+        if self.config.hardware.safe_attention:
+            return SAFE
+        return next(iter(fast_kernels(self.device, self.precision.compute)))
+
+    @cached_property
+    def fixed(self) -> Footprint:
+        skeleton, config = self.model_spec.skeleton, self.config
+        trained, quantized = self.model_spec.trained_sizes(config), self.model_spec.quantized.names()
+        compute = self.precision.compute.itemsize
+        scales = (1 + 4 / 256 if config.model.double_quantization else 4) / 64
+        few_bits = 0.5 + scales if config.model.quantization_bit == 4 else 1
+        sizes = {
+            name: parameter.numel() * (few_bits if name in quantized else compute)
+            for name, parameter in skeleton.named_parameters()
+            if name not in trained
+        }
+
+        def group(belongs: Callable[[str], bool]) -> Group:
+            return Group(*(sum(size for name, size in of.items() if belongs(name)) for of in (sizes, trained)))
+
+        starts = self._layer_paths
+        layers = [group(lambda name, start=start: name.startswith(start)) for start in starts]  # type: ignore[misc]
+        rest = group(lambda name: not name.startswith(starts))
+        value_sizes = compute, self.precision.master.itemsize
+        return footprint(rest, layers, self.sharding, self.ranks, config.optimizer, value_sizes)
+
+    @cached_property
+    def _layer_paths(self) -> tuple[str, ...]:
+        paths = {module: f"{path}." for path, module in self.model_spec.skeleton.named_modules()}
+        return tuple(paths[block] for block in blocks_of(self.model_spec.skeleton, self.family))
+
+    @cached_property
+    def in_backward(self) -> list[int]:
+        return self.model_spec.selection.layers_in_backward(self.model_spec.skeleton, self.family)
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        masters_apart = self.sharding.stage > (self.sharding.engine != "deepspeed")  # the engine lowers them itself
+        precision = replace(self.precision, master=self.precision.compute) if masters_apart else self.precision
+        return Tracer(self.config, self.family, self.model_spec, precision, self.kernel)
+
+    @cached_property
+    def _traces(self) -> dict[tuple[int, bool], list[tuple[Trace, int]]]:
+        return {}
+
+    def plainly_within(self, budget: float) -> MemoryPlan | None:
+        """The fastest plan, if even a generous bound fits. That spares a small run the seconds of tracing."""
+        pack_tokens, skeleton = self._pack_sizes()[0], self.model_spec.skeleton
+        packs = self.workload.heaviest(pack_tokens)
+        tokens = max(sum(len(side) for sample in pack for side in sample.sequences) for pack in packs)
+        patches = max(sum(media.patches for sample in pack for media in sample.all_media) for pack in packs)
+        values = 2 * CHUNK_LOGITS
+        for name, parameter in skeleton.named_parameters():
+            if parameter.ndim > 1 and name.startswith(self._layer_paths):
+                *experts, rows, columns = parameter.shape
+                count = (
+                    tokens
+                    if self.family.part_of(name) == "language"
+                    else max(patches, tokens * (not self.family.known))
+                )
+                values += count * math.prod(experts) * (rows + columns) * VALUES_PER_FEATURE
+        if not self.family.known:  # it may hold the scores too
+            values += max(tokens, patches) ** 2 * len(self._layer_paths) * MOST_HEADS
+        needs = replace(self.fixed, activations=4 * values)
+        recomputed = self.in_backward[: self.config.hardware.recompute_layers or 0]
+        return MemoryPlan(pack_tokens, recomputed, CHUNK_LOGITS, needs, traced=False) if needs.total <= budget else None
+
+    def fastest_within(self, budget: float) -> MemoryPlan:
+        """The leanest plan, if none fits. Its `needs` tell."""
+        best: MemoryPlan | None = None
+        for pack_tokens in self._pack_sizes():
+            if best and self._slowness(best.pack_tokens, best.recomputed) <= self._slowness(pack_tokens, []):
+                break
+            plans = self._plans(pack_tokens, last_resort=best is None)
+            fitting = next((plan for plan in plans if plan.needs.total <= budget), None)
+            best = min(
+                filter(None, (best, fitting)), key=lambda p: self._slowness(p.pack_tokens, p.recomputed), default=None
+            )
+        return best or self.leanest()
+
+    def fits(self, budget: float) -> bool:
+        return (self.plainly_within(budget) or self.fastest_within(budget)).needs.total <= budget
+
+    def without_gradients(self, chunk_logits: int) -> int:
+        """The bytes for the loss of the workload's heaviest pack, or for an answer to it."""
+        text = self.model_spec.skeleton.config.get_text_config()
+        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+        width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        keys_and_values = 2 * text.num_hidden_layers * heads * width * self.precision.compute.itemsize
+
+        def needs(batch: Batch) -> int:
+            return self._tracer.forward_peak(batch, chunk_logits) + self._beside(batch) + keys_and_values * batch.tokens
+
+        try:
+            return self.fixed.total + max(map(needs, map(self._blank_batch, self.workload.heaviest(1))))
+        except _UNTRACEABLE:
+            if self.family.known:
+                raise
+            return self.fixed.total
+
+    def leanest(self) -> MemoryPlan:
+        return min(self._plans(self._pack_sizes()[-1], last_resort=True), key=lambda plan: plan.needs.total)
+
+    def heaviest_rows(self, plan: MemoryPlan) -> str:
+        return name_rows(sample.origin for pack in self.workload.heaviest(plan.pack_tokens) for sample in pack)
+
+    @cached_property
+    def traceable(self) -> bool:
+        """A generic model may look at its values. Its activations are then unknown, and it gets the leanest plan."""
+        try:
+            return self.family.known or bool(self._traced(self._pack_sizes()[0]))
+        except _UNTRACEABLE:
+            return False
+
+    def _pack_sizes(self) -> list[int]:
+        if given := self.config.hardware.pack_tokens:
+            return [given]
+        longest = self.workload.longest
+        largest = max(min(self.workload.per_rank, self.device.largest_pack), longest)
+        return [*(largest >> halved for halved in range(math.ceil(math.log2(largest / longest)))), longest]
+
+    def _slowness(self, pack_tokens: int, recomputed: list[int]) -> float:
+        recomputing = RECOMPUTE_COST * len(recomputed) / max(len(self.in_backward), 1)
+        return (1 + recomputing) * (1 + self.device.pass_overhead / pack_tokens)
+
+    def _plans(self, pack_tokens: int, last_resort: bool) -> Iterator[MemoryPlan]:
+        """Fastest first. Smaller chunks of logits cost less time than a recomputed layer."""
+        given, layers = self.config.hardware.recompute_layers, self.in_backward
+        smallest = SMALLEST_CHUNK_TOKENS * self.model_spec.skeleton.get_output_embeddings().out_features
+        chunks = [*(chunk for shift in range(0, 12, 2) if (chunk := CHUNK_LOGITS >> shift) > smallest), smallest]
+        if not self.traceable:
+            if pack_tokens == self._pack_sizes()[-1]:
+                yield MemoryPlan(pack_tokens, layers[:given], chunks[0], self.fixed)
+            return
+        counts = range(len(layers) + 1) if given is None else [given]
+        ways = [(layers[:count], False) for count in counts]
+        if last_resort and self.family.known and pack_tokens == self._pack_sizes()[-1] and counts[-1] >= len(layers):
+            ways.append((layers, True))
+        for (recomputed, frugal), chunk in product(ways, chunks):
+            traces = self._traced(pack_tokens, frugal)
+            needs = replace(self.fixed, activations=max(more + trace.peak(recomputed, chunk) for trace, more in traces))
+            yield MemoryPlan(pack_tokens, recomputed, chunk, needs, frugal=frugal)
+
+    def _traced(self, pack_tokens: int, frugal: bool = False) -> list[tuple[Trace, int]]:
+        """Each with the bytes that a trace does not see."""
+        if (pack_tokens, frugal) not in self._traces:
+            batches = map(self._blank_batch, self.workload.heaviest(pack_tokens))
+            self._traces[pack_tokens, frugal] = [
+                (self._tracer.trace(one, frugal), self._beside(one)) for one in batches
+            ]
+        return self._traces[pack_tokens, frugal]
+
+    def _blank_batch(self, samples: list[Sample]) -> Batch:
+        media = [item for sample in samples for item in sample.all_media]
+        blank = {item.identity: blank_pixels(item, self.family) for item in media}
+        return collate(samples, [blank[item.identity] for item in media], self.family)
+
+    def _beside(self, batch: Batch) -> int:
+        """The batch's own copy on a GPU, and a quantized layer's weights while they are unpacked."""
+        sizes: list[Any] = []
+        batch.map(lambda tensor: sizes.append(tensor.nbytes * self.device.is_gpu))
+        skeleton: nn.Module = self.model_spec.skeleton
+        unpacked = max((skeleton.get_parameter(name).numel() for name in self.model_spec.quantized.names()), default=0)
+        return sum(sizes) + 2 * unpacked * self.precision.compute.itemsize

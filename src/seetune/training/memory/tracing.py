@@ -1,0 +1,222 @@
+"""The memory that one pack's forward and backward pass need, found by running the real modules on tensors without data.
+
+Only the last layer of each kind runs. The others count as copies of it, so a trace takes the same time at any depth.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from seetune.config.schema import RunConfig
+from seetune.core.batch import Batch
+from seetune.core.protocols import Family
+from seetune.model import adapters
+from seetune.model.activation_offload import split_mlps
+from seetune.model.attention import SAFE, like_safe_in_memory
+from seetune.model.head import CHUNK_LOGITS
+from seetune.model.loading import ModelSpec
+from seetune.model.packed import Kernels, PackedModel, blocks_of
+from seetune.model.precision import Precision
+
+BYTES_PER_LOGIT = 8
+"""A chunk of logits and its log-softmax are alive together."""
+
+
+@dataclass
+class _Stretch:
+    """A stretch of the pass."""
+
+    level: int
+    """So many layers have run and hold their activations."""
+    peak: int = 0
+    """Beside those."""
+
+
+@dataclass
+class Trace:
+    kept: list[int]
+    """Per layer, the bytes that it holds for the backward pass."""
+    recomputed: list[int]
+    """The same if it is recomputed."""
+    logits: int
+    frugal: bool
+    stretches: list[_Stretch] = field(default_factory=list)
+    second_forward: dict[int, int] = field(default_factory=dict)
+    """By layer, the peak while it is recomputed, beside what the layers before it hold."""
+
+    def peak(self, recomputed_layers: list[int], chunk_logits: int) -> int:
+        held = [self.recomputed[n] if n in recomputed_layers else kept for n, kept in enumerate(self.kept)]
+        if self.frugal:  # only the input of the layer that runs is on the device
+            held = [0] * len(held)
+        fewer_logits = max(min(self.logits, CHUNK_LOGITS) - chunk_logits, 0) * BYTES_PER_LOGIT
+        peaks = [s.peak + sum(held[: s.level]) - fewer_logits * (s.level == len(held)) for s in self.stretches]
+        peaks += [peak + sum(held[: n + 1]) for n, peak in self.second_forward.items() if n in recomputed_layers]
+        return max(peaks) + max(self.recomputed) * self.frugal
+
+
+class _Meter(TorchDispatchMode):
+    """Counts the storage that operations make, for as long as it lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._known.update(t.untyped_storage() for t in tree_leaves(args) if isinstance(t, Tensor))
+        if func is torch.ops.aten._grouped_mm.default:  # without data it takes only bfloat16
+            left, right, offsets = args[:3]
+            result = left.new_empty(*[len(offsets)] * (right.ndim == 2), len(left), right.shape[-1])
+        else:
+            result = func(*args, **(kwargs or {}))
+        for storage in (t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+class _OnBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, call: Callable[[], None]) -> Tensor:
+        ctx.call = call
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, None]:
+        ctx.call()
+        return upstreams[0], None
+
+
+class _Skipped(nn.Module):
+    def __init__(self, in_backward: bool) -> None:
+        super().__init__()
+        self._in_backward = in_backward
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden.detach().requires_grad_() if self._in_backward and not hidden.requires_grad else hidden
+
+
+class Tracer:
+    def __init__(
+        self, config: RunConfig, family: Family, model_spec: ModelSpec, precision: Precision, kernel: str
+    ) -> None:
+        stock = copy.deepcopy(model_spec.skeleton)
+        family.adapt(stock)
+        self._in_backward = model_spec.selection.layers_in_backward(stock, family)
+        self._stands_for = self._thin_out(stock, family, model_spec)
+        present = dict(stock.named_modules())
+        if targets := [path for path in model_spec.selection.lora if path in present]:
+            adapters.attach(stock, model_spec.adapter_config(config), targets)
+        for name, parameter in stock.named_parameters(remove_duplicate=False):
+            parameter.requires_grad_(adapters.is_adapter_weight(name) or name in model_spec.selection.full)
+        self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self._make_fake(stock, precision)
+        kernels = Kernels("sdpa" if kernel == SAFE else kernel)
+        self._model = PackedModel(stock, family, precision, kernels, config.optimizer.moe_aux_loss_coef)
+        if kernel == SAFE and family.known:
+            stock.set_attn_implementation(like_safe_in_memory())
+
+    def _thin_out(self, stock: Any, family: Family, model_spec: ModelSpec) -> list[int]:
+        """For each layer, the number of the one that runs in its place."""
+        paths = {module: path for path, module in stock.named_modules()}
+        trained = sorted({*model_spec.selection.lora, *model_spec.selection.full})
+        kinds = [
+            (
+                *(type(block), number in self._in_backward),
+                *((name, parameter.shape) for name, parameter in block.named_parameters()),
+                *(name.removeprefix(paths[block]) for name in trained if name.startswith(f"{paths[block]}.")),
+            )
+            for number, block in enumerate(blocks_of(stock, family))
+        ]
+        last = {kind: number for number, kind in enumerate(kinds)}
+        for number, block in enumerate(blocks_of(stock, family)):
+            if number != last[kinds[number]]:
+                stock.set_submodule(paths[block], _Skipped(number in self._in_backward))
+        return [last[kind] for kind in kinds]
+
+    def _make_fake(self, stock: nn.Module, precision: Precision) -> None:
+        fakes: dict[Tensor, nn.Parameter] = {}
+        with self._fakes:
+            for module in stock.modules():
+                for name, parameter in module.named_parameters(recurse=False):
+                    if parameter not in fakes:
+                        dtype = precision.master if parameter.requires_grad else precision.compute
+                        fake = nn.Parameter(torch.empty(parameter.shape, dtype=dtype), parameter.requires_grad)
+                        fake.grad = torch.empty_like(fake) if fake.requires_grad else None
+                        fakes[parameter] = fake
+                    setattr(module, name, fakes[parameter])
+                for name, buffer in module.named_buffers(recurse=False):
+                    setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+    def forward_peak(self, batch: Batch, chunk_logits: int) -> int:
+        """Of a pass without gradients, in which no layer keeps anything."""
+        model, meter, fake_batch = self._model, _Meter(), batch.map(self._fakes.from_tensor)
+        if model.family.known:
+            split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), False)
+        model.chunk_logits = chunk_logits
+        try:
+            with self._fakes, meter, torch.no_grad():
+                model(fake_batch)
+        finally:
+            model.chunk_logits = CHUNK_LOGITS
+        return meter.peak
+
+    def trace(self, batch: Batch, frugal: bool) -> Trace:
+        model, meter, count = self._model, _Meter(), len(self._stands_for)
+        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), frugal, [_Stretch(0)])
+        if model.family.known:
+            split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), frugal)
+        entered: dict[int, int] = {}
+
+        def begin(level: int) -> None:
+            ending = trace.stretches[-1]
+            ending.peak = meter.peak - sum(trace.kept[: ending.level])
+            trace.stretches.append(_Stretch(level))
+            meter.peak = meter.live
+
+        def watch(number: int, block: nn.Module) -> list[Any]:
+            def before(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+                begin(number)
+                entered[number] = meter.live
+                return _OnBackward.apply(inputs[0], lambda: begin(number)), *inputs[1:]
+
+            def after(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+                if number in self._in_backward and not isinstance(block, _Skipped):
+                    trace.kept[number], trace.recomputed[number] = meter.live - entered[number], output.nbytes
+                working = meter.peak - entered[number]
+                begin(number + 1)
+
+                def before_backward() -> None:
+                    trace.second_forward[number] = meter.live - sum(trace.kept[: number + 1]) + working
+                    begin(number)
+
+                return _OnBackward.apply(output, before_backward)
+
+            return [block.register_forward_pre_hook(before), block.register_forward_hook(after)]
+
+        hooks = [hook for number, block in enumerate(model.blocks()) for hook in watch(number, block)]
+        fake_batch = batch.map(self._fakes.from_tensor)
+        try:
+            with self._fakes, meter:
+                prediction = model(fake_batch)
+                (prediction.log_probs.sum() + prediction.penalty).backward()
+                begin(0)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        trace.kept, trace.recomputed = ([held[n] for n in self._stands_for] for held in (trace.kept, trace.recomputed))
+        return trace

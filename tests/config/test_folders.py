@@ -1,0 +1,194 @@
+"""Which files a name stands for: folders and their splits, patterns, and entries of dataset_info.json."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import datasets
+import pytest
+from harness import json_of, learned
+from toys import chat, write_rows
+
+import seetune
+from seetune.config.dialects.llamafactory import resolve
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def lay_out(names, folder="set"):
+    for name in names.split():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(Path(folder, name), [chat("Q", f"{name} {number}") for number in range(2)])
+
+
+def resolved(**settings):
+    return resolve({"model_name_or_path": "m", "dataset": "set"} | settings)
+
+
+def files_of(specs):
+    return " ".join(os.path.relpath(file, "set") for spec in specs for file in spec.files)
+
+
+def register(**entry):
+    Path("dataset_info.json").write_text(json.dumps({"mine": entry}))
+    return {"dataset": "mine", "dataset_dir": "."}
+
+
+LAYOUTS = {
+    "hub": ("data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet", "data/validation-0.parquet",
+            "data/test-0.parquet", "README.md dataset_infos.json labels.json"),
+    "Roboflow": ("train/annotations.jsonl", "valid/annotations.jsonl", "test/annotations.jsonl", "README.roboflow.txt"),
+    "imagefolder": ("train/cats/metadata.csv train/dogs/metadata.csv", "val/metadata.jsonl", "test/metadata.csv", ""),
+    "VQA-RAD": ("trainset.json", "", "testset.json", "images/a.jpg"),
+    "words": ("MyTrain2014.json", "qa.dev.jsonl.gz", "qa_test-dev.csv", "trainval.json train/a.json"),
+    "Chinese": ("训练集.xlsx", "验证集.xlsx", "测试集.xlsx", "~$训练集.xlsx"),
+    "only what is held out is named": ("contest.json rows.json", "val.json", "", ""),
+    "two splits in one sub-folder": ("train_data/rows.json", "", "test/train-0.parquet", "train_data/test.json"),
+    "copies": ("train.csv train2.jsonl", "", "test.csv", "train.xlsx train2.jsonl.gz train.txt"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("train", "validation", "test", "others"), LAYOUTS.values(), ids=LAYOUTS)
+def test_a_folder_gives_the_split_for_the_purpose(train, validation, test, others):
+    lay_out(f"{train} {validation} {test} {others}")
+    config, _ = resolved()
+    assert (files_of(config.train_sets), files_of(config.eval_sets)) == (train, validation)
+    assert files_of(resolved(eval_dataset="set")[0].eval_sets) == (test or validation)
+    assert [resolved(val_size=size)[0].eval_sets for size in (0, 0.5)] == [(), ()]
+
+
+def test_the_files_that_are_taken_and_left_are_named():
+    lay_out("train.json val.json test.json extra.json")
+    assert [(note.text, note.warning) for note in resolved(eval_strategy="epoch")[1]] == [
+        ("set: reading train.json, and not extra.json, test.json, val.json.", True),
+        ("set@validation: reading val.json, and not extra.json, test.json, train.json.", False),
+    ]
+
+
+def test_a_split_or_a_pattern_by_name():
+    lay_out("train-0.json train-1.json test-0.json val.json extra/deep/a.json cache-1.arrow a-0.txt")
+    for name, wanted in {
+        "set@test": "test-0.json",
+        "set@dev#5%50": "val.json",
+        "set@train": "train-0.json train-1.json",
+        "set/train-*.json": "train-0.json train-1.json",
+        "set/*-0.*": "test-0.json train-0.json",
+        "set/*.txt": "a-0.txt",
+        "set/**/a.json": "extra/deep/a.json",
+    }.items():
+        config, _ = resolved(dataset=name)
+        assert (files_of(config.train_sets), config.eval_sets) == (wanted, ())
+
+
+def test_signs_in_a_name_that_exists_mean_nothing():
+    lay_out("a@b[1].json c.json", "v[2]@x")
+    assert resolved(dataset="v[2]@x/a@b[1].json")[0].train_sets[0].files == ("v[2]@x/a@b[1].json",)
+    assert resolved(dataset="v[2]@x/c*")[0].train_sets[0].files == ("v[2]@x/c.json",)
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        ("test.json val.json", {}, "set has no training split, only test.json, val.json"),
+        ("train.json", {"eval_dataset": "set"}, "set has no test or validation split"),
+        ("train.json", {"dataset": "set@test"}, "set has no split 'test'"),
+        ("train.json", {"dataset": "set/train.json@test"}, "is one file"),
+        ("train.json", {"dataset": "set/*.csv"}, "matches no file"),
+        ("a.png", {"dataset": "~nobody-here/a@test"}, "is neither a file or folder"),
+        ("a.png", {"dataset": "set/*"}, "matches no data file, only a.png"),
+        ("en/train.json fr/train.json", {}, "Name one of its sub-folders: en, fr"),
+        ("metadata.csv train/a.png test/a.png", {}, "is one table for test, train"),
+        ("Annotations/a.xml", {}, "Pascal VOC"),
+        ("data.yaml train/labels/a.txt", {}, "YOLO"),
+        ("cat/a.png dog/a.png", {}, "a folder per class"),
+        ("a.xls", {"dataset": "set/a.xls"}, "Save it as .xlsx or as CSV"),
+        ("a.ods", {}, "Save it as .xlsx or as CSV"),
+        ("a.tar.gz", {"dataset": "set/a.tar.gz"}, "Unpack it"),
+        ("a.xml", {"dataset": "set/a.xml"}, "XML annotations are not read"),
+    ],
+)
+def test_what_holds_no_such_rows_is_explained(files, settings, message):
+    lay_out(files)
+    with pytest.raises(seetune.ConfigError, match=re.escape(message)):
+        resolved(**settings)
+
+
+def answers(rows):
+    return [learned(row)[0].removesuffix("<|im_end|>\n") for row in rows]
+
+
+def test_only_the_files_of_a_saved_set_count(shown):
+    def rows(*said):
+        return datasets.Dataset.from_list([{"question": "Q", "answer": answer} for answer in said])
+
+    splits = {"train_sft": rows("a", "b"), "validation": rows("c"), "test": rows("d")}
+    datasets.DatasetDict(splits).save_to_disk("set")
+    datasets.load_from_disk("set").map(lambda row: {"answer": "discarded"})
+    assert list(Path("set/train_sft").glob("cache-*.arrow"))
+    write_rows(Path("set/train_sft/dump.jsonl"), [chat("Q", "stray")])
+    assert answers(shown(dataset="set/train_sft")) == ["a", "b"]
+    assert answers(shown(dataset="set")) == ["a", "b", "c"]
+    assert answers(shown(dataset="set", eval_dataset="set")) == ["a", "b", "d"]
+    next(Path("set/train_sft").glob("data-*.arrow")).unlink()
+    with pytest.raises(seetune.ConfigError, match="lists data-00000-of-00001.arrow, which is missing"):
+        resolved()
+
+
+def test_a_run_evaluates_the_validation_split_then_and_later(job, tmp_path, monkeypatch, capsys):
+    lay_out("train/a.jsonl valid/a.jsonl test/a.jsonl")
+    run = seetune.train(job(dataset="set", encoding="gbk", max_steps=1, eval_strategy="epoch")).output_dir
+    monkeypatch.chdir(tmp_path / "set/test")
+    result = seetune.eval(run, base=False, max_new_tokens=1)
+    assert sorted(answer.label for answer in result.answers) == ["valid/a.jsonl 0", "valid/a.jsonl 1"]
+    assert result.tuned["loss"] == pytest.approx(json_of(run, "all_results.json")["eval_loss"], rel=1e-4)
+    assert result.trained_on == 0
+    assert "the run's encoding" not in capsys.readouterr().err
+    result = seetune.eval(run, dataset="..", base=False, max_new_tokens=1)
+    assert sorted(answer.label for answer in result.answers) == ["test/a.jsonl 0", "test/a.jsonl 1"]
+    assert "the run's encoding, gbk" in capsys.readouterr().err
+
+
+def test_the_splits_of_vqa_rad(data_folder):
+    folder = data_folder / "vqa-rad"
+    config, _ = resolved(dataset=str(folder), eval_dataset=str(folder))
+    found = [spec.files for spec in (*config.train_sets, *config.eval_sets)]
+    assert found == [(str(folder / "trainset.json"),), (str(folder / "testset.json"),)]
+
+
+class TestEntries:
+    def test_a_split_of_local_files(self, shown):
+        lay_out("train-0.json train-1.json val.json test.json")
+        first = ["train-0.json 0", "train-0.json 1", "train-1.json 0"]
+        assert answers(shown(**register(file_name="set", split="train[:3]"))) == first
+        assert answers(shown(**register(file_name="set/test.json", split="train[:1]"))) == ["test.json 0"]
+        assert files_of(resolved(**register(file_name="set", split="test"))[0].train_sets) == "test.json"
+
+    def test_the_validation_split_has_the_entrys_columns_and_not_its_count(self):
+        lay_out("train.json val.json")
+        (spec,) = resolved(**register(file_name="set", num_samples=9, columns={"prompt": "q"}))[0].eval_sets
+        assert (files_of([spec]), spec.columns, spec.num_samples) == ("val.json", {"prompt": "q"}, None)
+
+    def test_a_remark_gets_a_note(self):
+        lay_out("a.json")
+        (note,) = resolved(**register(file_name="set/a.json", additional_info="x", description="y", source="z"))[1]
+        assert note.text.endswith("additional_info, description, source: no effect, because entries have no such key.")
+
+    @pytest.mark.parametrize(
+        ("entry", "message"),
+        [
+            ({"colums": {}}, "Did you mean 'columns'?"),
+            ({"Ranking": True}, "Did you mean 'ranking'?"),
+            ({"images": "photo"}, "Put it under columns"),
+            ({"split": "train[90%:]"}, "not 'train[90%:]'"),
+            ({"split": "test"}, "has no split 'test'"),
+            ({"subset": "en"}, "subset and folder are for hub sets"),
+        ],
+    )
+    def test_what_would_have_no_effect_is_refused(self, entry, message):
+        lay_out("a.json")
+        with pytest.raises(seetune.ConfigError, match=re.escape(message)):
+            resolved(**register(file_name="set/a.json", **entry))

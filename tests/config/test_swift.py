@@ -1,0 +1,384 @@
+"""ms-swift's command line, with the meanings and defaults of its own source."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import toys
+import yaml
+from harness import command, json_of, learned, log_of, saved
+from toys import chat, write_rows
+
+import seetune
+from seetune import ConfigError
+from seetune.config.dialects import keys, swift_flags
+from seetune.config.dialects.arguments import merge, split_arguments
+from seetune.config.dialects.llamafactory import resolve
+from seetune.config.dialects.swift_start import start_swift
+from seetune.config.dialects.swift_variables import READ
+from seetune.config.schema import SECTION_OF
+from seetune.core.processes import VERDICT_FOLDER
+
+ROWS = [chat(f"<image>question {n}", f"answer {n}", images=["a.png"]) for n in range(8)]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kept = {name: value for name, value in os.environ.items() if name not in {*READ, "NPROC_PER_NODE", "NNODES"}}
+    monkeypatch.setattr(os, "environ", kept)
+    toys.noise(tmp_path / "a.png", 448, 448)
+    write_rows(tmp_path / "a.jsonl", ROWS)
+    write_rows(tmp_path / "b.json", [chat(f"other {n}", "yes") for n in range(6)])
+    for kind in ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm"):
+        Path(kind).mkdir()
+        Path(kind, "config.json").write_text(json.dumps({"model_type": kind}))
+
+
+def settings_of(flags, model="qwen2_5_vl"):
+    return merge(*split_arguments(["--model", str(model), "--dataset", "a.jsonl", *shlex.split(flags)]))
+
+
+def read(flags="", model="qwen2_5_vl", **options):
+    config, notes = resolve(settings_of(flags, model), **options)
+    return config.flat() | config.model.secrets, "\n".join(note.text for note in notes)
+
+
+def assert_has(flat, **wanted):
+    assert {key: flat[key] for key in wanted} == wanted
+
+
+def test_the_defaults_are_ms_swifts():
+    flat, notes = read()
+    assert_has(flat, learning_rate=1e-4, lr_scheduler_type="cosine", weight_decay=0.1, adam_beta2=0.95)
+    assert_has(flat, lora_rank=8, lora_alpha=32, lora_dropout=0.05, lora_target=["all"], num_train_epochs=3)
+    assert_has(flat, train_vision="frozen", train_projector="frozen", train_language="lora", on_bad_row="skip")
+    assert_has(flat, per_device_train_batch_size=1, gradient_accumulation_steps=16, logging_steps=5, val_size=0)
+    assert_has(flat, image_max_pixels=16384 * 28**2, video_max_pixels=768 * 28**2, video_maxlen=768, video_minlen=4)
+    assert_has(flat, output_dir="output/qwen2_5_vl", eval_strategy="no", box_tokens=True, cutoff_len=None)
+    assert "ms-swift" in notes
+    assert "no effect" not in notes + read("--tuner_type full")[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "meant"),
+    [
+        ("--train_type full", {"train_language": "full", "train_vision": "frozen", "learning_rate": 1e-5}),
+        ("--tuner_type full --freeze_aligner false", {"train_projector": "full", "train_vision": "frozen"}),
+        ("--freeze_vit false --freeze_llm true", {"train_vision": "lora", "train_language": "frozen"}),
+        (
+            "--tuner_type lora_llm --freeze_vit true",
+            {"train_vision": "full", "train_projector": "full", "train_language": "lora", "lora_dropout": 0},
+        ),
+        ("--target_modules q_proj v_proj", {"lora_target": ["q_proj", "v_proj"]}),
+        ("--target_modules all-linear", {"lora_target": ["all"]}),
+        ("--modules_to_save all-embedding lm_head", {"additional_target": ["embed_tokens", "lm_head"]}),
+        ("--torch_dtype bfloat16", {"bf16": True, "fp16": None}),
+        ("--torch_dtype float16", {"bf16": None, "fp16": True}),
+        ("--torch_dtype float32", {"bf16": False, "fp16": None}),
+        ("--max_length 99", {"cutoff_len": 99, "on_overlong": "skip"}),
+        ("--max_model_len 99", {"cutoff_len": 99, "on_overlong": "skip"}),
+        ("--max_length 99 --truncation_strategy right", {"on_overlong": "trim"}),
+        ("--max_length 99 --truncation_strategy left --loss_scale last_round", {"on_overlong": "trim"}),
+        ("--max_length 99 --on_overlong shrink", {"on_overlong": "shrink"}),
+        ("--loss_scale last_round+ignore_empty_think", {"mask_history": True, "train_on_prompt": False}),
+        ("--loss_scale all", {"mask_history": False, "train_on_prompt": True}),
+        ("--deepspeed zero2", {"zero_stage": 2, "offload": "none"}),
+        ("--deepspeed zero3_offload", {"zero_stage": 3, "offload": "cpu"}),
+        ("""--deepspeed '{"zero_optimization": {"stage": 1}}'""", {"zero_stage": 1}),
+        ("--fsdp fsdp2", {"zero_stage": 3, "engine": "torch"}),
+        (r"--system 'Be brief.\nBe kind.'", {"default_system": "Be brief.\nBe kind."}),
+        ("--system ''", {"default_system": ""}),
+        ("--system 'x=1 holds.' --output_dir lr=1e-4", {"default_system": "x=1 holds.", "output_dir": "lr=1e-4"}),
+        (
+            "--system '--- Be brief.' --use_dora seed=7",
+            {"default_system": "--- Be brief.", "use_dora": True, "seed": 7},
+        ),
+        ("--split_dataset_ratio 0.25 --save_steps 7", {"val_size": 0.25, "eval_strategy": "steps", "eval_steps": 7}),
+        ("--split_dataset_ratio 0.25 --val_dataset b.json", {"val_size": 0, "eval_dataset": ["b.json"]}),
+        ("--val_dataset a.jsonl b.json --save_strategy epoch", {"eval_strategy": "epoch"}),
+        ("--eval_strategy steps --eval_steps 5", {"eval_strategy": "no"}),
+        ("--val_dataset b.json --predict_with_generate true", {"metric_for_best_model": "rouge-l"}),
+        ("--per_device_train_batch_size 3", {"gradient_accumulation_steps": 6}),
+        ("--per_device_train_batch_size 32", {"gradient_accumulation_steps": 1}),
+        ("--vit_lr 1e-6 --aligner_lr 2e-6", {"vision_learning_rate": 1e-6, "projector_learning_rate": 2e-6}),
+        ("--quant_method bnb --quant_bits 4 --bnb_4bit_quant_type fp4", {"quantization_type": "fp4"}),
+        ("--adapters qwen3_vl", {"adapter_name_or_path": ["qwen3_vl"], "model_hub": None}),
+        ("--adapters org/adapter --hub_token secret", {"model_hub": "modelscope", "ms_hub_token": "secret"}),
+        ("--adapters org/adapter --hub_token x --use_hf true", {"model_hub": "huggingface", "hf_hub_token": "x"}),
+        ("--rlhf_type dpo", {"lora_dropout": 0}),
+        ("--val_size 0 --eval_steps 5", {"eval_strategy": "no"}),
+        ("""--lr_scheduler_kwargs '{"min_lr": 1e-6}'""", {"lr_scheduler_kwargs": {"min_lr": 1e-6}}),
+        ("--strict true", {"on_bad_row": "stop"}),
+        ("--dataset_shuffle false --train_dataloader_shuffle false", {"disable_shuffling": True}),
+        ("--dataset a.jsonl b.json --interleave_prob 0.2 0.8", {"mix_strategy": "interleave_under"}),
+        ("--new_special_tokens '<a,b>' '<c>'", {"add_special_tokens": ["<a,b>", "<c>"]}),
+        ("--attn_impl eager", {"flash_attn": "eager"}),
+        ("--template qwen3_vl --enable_thinking false", {"template": None, "enable_thinking": None}),
+        ("--max_pixels 50176", {"image_max_pixels": 50176}),
+        ("""--model_kwargs '{"fps_max_frames": 2}'""", {"video_maxlen": 2, "video_minlen": 2}),
+        (
+            "--rlhf_type dpo --beta 0.3 --loss_type ipo --rpo_alpha 0.5",
+            {"stage": "dpo", "pref_beta": 0.3, "pref_loss": "ipo", "pref_ftx": 0.5, "mask_history": True},
+        ),
+    ],
+)
+def test_what_a_flag_means(flags, meant):
+    assert_has(read(flags)[0], **meant)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--train_type vera", "--train_type vera is refused: use lora"),
+        ("--max_length 99 --truncation_strategy left", "--truncation_strategy left is refused"),
+        ("--max_length x", "--max_length: 'x' is not allowed"),
+        ("--max_length 99 --cutoff_len 98", "--max_length and cutoff_len mean the same"),
+        ("--max_length 99 --packing true --packing_length 200", "--packing_length 200 is refused"),
+        ("--loss_scale hermes", "--loss_scale hermes is refused"),
+        ("--loss_type infonce", "--loss_type infonce is refused"),
+        ("--rlhf_type grpo", "--rlhf_type grpo is refused"),
+        ("--torch_dtype int8", "--torch_dtype int8 is refused"),
+        ("--split_dataset_ratio 1", "--split_dataset_ratio: '1' is not allowed"),
+        ("--system missing.txt", "--system: cannot read missing.txt"),
+        ("--freeze_vit maybe", "--freeze_vit: 'maybe' is not allowed"),
+        ("--freez_vit false", "Did you mean 'freeze_vit'"),
+        ("--norm_bbox norm1000", "--norm_bbox norm1000 is refused"),
+        ("--dataset swift/self-cognition#500", "only ms-swift fills in its names"),
+        ("--dataset a.jsonl#0", "asks for no rows"),
+        ("--dataset a.jsonl#2 --dataset_shuffle false", "--max_samples takes the first"),
+        ("--dataset data/missing.jsonl", "'data/missing.jsonl' is neither a file"),
+        ("""--columns '{"response": "caption"}'""", "caption is no column"),
+        ("""--columns '{"a": "query", "b": "query"}'""", "a is that column already"),
+        ("""--model_kwargs '{"max_pixel": 5}'""", "--model_kwargs max_pixel is refused"),
+        ("""--model_kwargs '{"max_pixels": "many"}'""", "MAX_PIXELS: 'many' is not allowed"),
+        ("""--model_kwargs '{"qwenvl_bbox_format": "json"}'""", "Write legacy or new"),
+        ("--model ./missing", "--model: there is no folder ./missing"),
+    ],
+)
+def test_a_mistake_is_named_by_the_users_own_flag(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        read(flags)
+
+
+def test_no_flag_has_two_meanings():
+    flags = [*swift_flags.RENAMED, *swift_flags.TRANSLATED, *swift_flags.NOTED, *swift_flags.REFUSED]
+    assert len(flags) == len(set(flags))
+    assert set(swift_flags.RENAMED.values()) <= {*SECTION_OF, *keys.TRANSLATED, *swift_flags.TRANSLATED}
+
+
+def test_a_noted_flag_is_named_and_changes_nothing():
+    flat, notes = read(" ".join(f"--{flag} 1" for flag in swift_flags.NOTED))
+    assert flat == read()[0]
+    assert {word.strip("-,:") for word in notes.split()} >= swift_flags.NOTED.keys()
+
+
+@pytest.mark.parametrize("flag", sorted(swift_flags.REFUSED))
+def test_a_refused_flag_passes_only_switched_off(flag):
+    assert read(f"--{flag} {swift_flags.REFUSED[flag].harmless[0]}") == read()
+    with pytest.raises(ConfigError, match=f"--{flag} other is refused"):
+        read(f"--{flag} other")
+
+
+def test_a_flag_without_the_sign_is_named_as_ms_swifts():
+    with pytest.raises(ConfigError, match=r"'torch_dtype'\. It is a flag of ms-swift, and is read only beside --model"):
+        resolve({"model_name_or_path": "m", "dataset": "a.jsonl", "torch_dtype": "bfloat16"})
+
+
+def test_the_system_prompt_and_new_tokens_may_be_files():
+    Path("system.txt").write_text("A path has a \\n in it.\n")
+    Path("tokens.txt").write_text("<a>\n<b> <c>")
+    flat, _ = read("--system system.txt --new_special_tokens tokens.txt '<d>'")
+    assert_has(flat, default_system="A path has a \\n in it.\n", add_special_tokens=["<a>", "<b>", "<c>", "<d>"])
+
+
+class TestVariables:
+    def test_tokens_are_as_wide_as_the_models_and_win_over_pixels(self):
+        os.environ |= {"MAX_PIXELS": "9", "IMAGE_MAX_TOKEN_NUM": "10", "VIDEO_MAX_PIXELS": "50176", "FPS": "0.5"}
+        assert_has(read()[0], image_max_pixels=10 * 28**2, video_max_pixels=50176, video_fps=0.5)
+        assert_has(read(model="qwen3_vl")[0], image_max_pixels=10 * 32**2, video_min_pixels=128 * 32**2)
+        flat, notes = read(model="smolvlm")
+        assert_has(flat, image_max_pixels=9, video_maxlen=128, box_tokens=None)
+        assert "IMAGE_MAX_TOKEN_NUM: no effect" in notes
+
+    def test_the_smaller_of_the_flag_and_the_variable_holds_and_our_key_wins(self):
+        os.environ["MAX_PIXELS"] = "5000"
+        assert [read(f"--max_pixels {n}")[0]["image_max_pixels"] for n in (4000, 6000)] == [4000, 5000]
+        flat, notes = read("--image_max_pixels 7000")
+        assert flat["image_max_pixels"] == 7000
+        assert "MAX_PIXELS: no effect, because image_max_pixels wins" in notes
+
+    def test_another_dialect_names_the_key(self):
+        os.environ["MAX_PIXELS"] = "5000"
+        config, (note,) = resolve({"model_name_or_path": "m", "dataset": "a.jsonl"})
+        assert config.media.image_max_pixels is None
+        assert note.text.startswith("MAX_PIXELS: no effect")
+        assert "image_max_pixels" in note.text
+
+    def test_a_config_file_has_its_own_which_the_environment_beats(self):
+        os.environ["FPS"] = "3"
+        variables = {"MAX_PIXELS": "5000", "FPS": 1, "NPROC_PER_NODE": 4}
+        Path("sft.yaml").write_text(yaml.safe_dump({"model": "qwen3_vl", "dataset": ["b.json"], "ENV": variables}))
+        settings = merge(*split_arguments(["sft.yaml", "--dataset", "a.jsonl", "b.json"]))
+        flat = resolve(settings)[0].flat()
+        assert_has(flat, image_max_pixels=5000, video_fps=3, gradient_accumulation_steps=4)
+        assert flat["dataset"] == ["a.jsonl", "b.json"]
+        start_swift(settings)
+        assert (os.environ["NPROC_PER_NODE"], os.environ.get("MAX_PIXELS")) == ("4", None)
+
+    def test_a_step_has_16_rows_on_any_number_of_ranks(self):
+        assert read(ranks=8)[0]["gradient_accumulation_steps"] == 2
+        os.environ |= {"NPROC_PER_NODE": "2", "NNODES": "2"}
+        assert read()[0]["gradient_accumulation_steps"] == 4
+
+    def test_gpus_widen_a_step_only_if_the_ranks_are_asked_for(self):
+        os.environ |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", VERDICT_FOLDER: "."}
+        flags = "--per_device_train_batch_size 2 --gradient_accumulation_steps 3"
+        assert_has(read(flags)[0], per_device_train_batch_size=1, gradient_accumulation_steps=3)
+        assert_has(read("--per_device_train_batch_size 16")[0], gradient_accumulation_steps=8)
+        os.environ["NPROC_PER_NODE"] = "2"
+        assert_has(read(flags)[0], per_device_train_batch_size=2, gradient_accumulation_steps=3)
+
+
+def test_a_run_gets_the_next_version_where_there_are_versions_unless_its_ranks_start_apart():
+    assert start_swift(settings_of("--output_dir out"))[0]["output_dir"] == "out"
+    assert start_swift(settings_of("--output_dir out --add_version true"))[0]["output_dir"].startswith("out/v0-2")
+    Path("out/v9-20250101-000000").mkdir(parents=True)
+    assert start_swift(settings_of("--output_dir out"))[0]["output_dir"].startswith("out/v10-2")
+    assert start_swift(settings_of("--output_dir out --add_version false"))[0]["output_dir"] == "out"
+    os.environ["NNODES"] = "2"
+    settings, (note,) = start_swift(settings_of("--output_dir out"))
+    assert settings["output_dir"] == "out"
+    assert note.text.startswith("--add_version: no effect")
+
+
+class TestWhatIsFed:
+    @pytest.fixture
+    def fed(self, checkpoint):
+        return lambda flags="", family="qwen2_5_vl": list(seetune.show(settings_of(flags, checkpoint(family))))
+
+    @pytest.mark.parametrize(
+        ("family", "variable", "answer"),
+        [
+            ("qwen2_5_vl", "", "<|object_ref_start|>cat<|object_ref_end|><|box_start|>(0,112),(224,448)<|box_end|>"),
+            ("qwen3_vl", "", "<|object_ref_start|>cat<|object_ref_end|><|box_start|>(0,250),(500,1000)<|box_end|>"),
+            ("qwen3_vl", "new", "cat[0, 250, 500, 1000]"),
+            ("qwen2_vl", "new", "cat[0, 250, 500, 1000]"),
+        ],
+    )
+    def test_boxes(self, fed, family, variable, answer):
+        os.environ["QWENVL_BBOX_FORMAT"] = variable
+        objects = {"ref": ["cat"], "bbox": [[0, 112, 224, 448]]}
+        write_rows(Path("a.jsonl"), [chat("<image>Find it.", "<ref-object><bbox>", images=["a.png"], objects=objects)])
+        assert learned(fed(family=family)[0])[0].startswith(f"{answer}<|im_end|>")
+
+    def test_a_large_picture_keeps_its_size_unless_a_variable_limits_it(self, fed):
+        toys.noise(Path("a.png"), 1120, 1120)
+        assert fed()[0].image_grid_thw == [[1, 80, 80]]
+        os.environ["IMAGE_MAX_TOKEN_NUM"] = "16"
+        assert fed(family="qwen3_vl")[0].image_grid_thw == [[1, 8, 8]]
+
+    def test_columns_map_a_field_to_a_column(self, fed):
+        write_rows(Path("a.jsonl"), [{"q": "Who?", "text2": "Me.", "output": "no", "shot": "a.png", "mask": "a.png"}])
+        (row,) = fed("""--columns '{"q": "query", "text2": "response", "shot": "images", "mask": "_"}'""")
+        assert learned(row)[0].startswith("Me.<")
+        assert "Who?" in row.text
+        assert len(row.image_grid_thw) == 1
+
+    def test_overlong_and_bad_rows_are_dropped(self, fed):
+        write_rows(Path("a.jsonl"), [chat("a", "b" * 200), {"messages": "?"}, chat("a", "b"), chat("a", "c")])
+        assert [row.row for row in fed("--max_length 100")] == [3, 4]
+
+    def test_a_number_draws_or_repeats_rows(self, checkpoint):
+        result = seetune.check(settings_of("--dataset a.jsonl#3 b.json#10", checkpoint("qwen2_5_vl")))
+        assert [(one.kept, one.repeated) for one in result.datasets] == [(3, 0), (6, 4)]
+
+
+def test_hub_sets_keep_their_hub_in_their_names():
+    config, _ = resolve(settings_of("--dataset org/one:en/zh HF::org/two#5 --val_dataset org/three:x#7"))
+    assert config.data.dataset == ("ms::org/one:en", "ms::org/one:zh", "hf::org/two#5")
+    again, _ = resolve(config.flat())
+    for specs in ((*config.train_sets, *config.eval_sets), (*again.train_sets, *again.eval_sets)):
+        assert [(s.hub.repository, s.hub.on_modelscope, s.hub.subset, s.num_samples) for s in specs] == [
+            ("org/one", True, "en", None),
+            ("org/one", True, "zh", None),
+            ("org/two", False, None, 5),
+            ("org/three", True, "x", 7),
+        ]
+    os.environ["USE_HF"] = "1"
+    assert read("--dataset org/one")[0]["dataset"] == ["hf::org/one"]
+
+
+def test_a_run_from_modelscope_finds_its_model_again(checkpoint, monkeypatch):
+    """The service cannot run in a test, so a stand-in for its download function copies a folder."""
+    monkeypatch.setitem(sys.modules, "modelscope", None)
+    with pytest.raises(ConfigError, match=r"(?s)pip install modelscope.*--use_hf true"):
+        read(model="org/model")
+
+    def snapshot_download(name, *_, **__):
+        return shutil.copytree(checkpoint("qwen2_5_vl"), Path("downloads", name).absolute(), dirs_exist_ok=True)
+
+    monkeypatch.setitem(sys.modules, "modelscope", SimpleNamespace(snapshot_download=snapshot_download))
+    flags = "--max_steps 1 --max_pixels 3136 --use_cpu true --report_to none --val_dataset b.json"
+    result = seetune.train(settings_of(flags, "org/model"))
+    assert result.output_dir.parent == Path("output/model")
+    scored = seetune.eval(result.output_dir, base=False, max_new_tokens=1, use_cpu=True)
+    assert scored.tuned["loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_only_the_programs_name_changes_and_the_run_keeps_its_variables(checkpoint, ranks):
+    flags = f"""--model {checkpoint("qwen2_5_vl")} --dataset a.jsonl b.json#4 --val_dataset a.jsonl#2 --use_cpu true
+        --train_type lora --target_modules q_proj v_proj --num_train_epochs 2 --save_steps 1 --output_dir out
+        --model_name Bot 'The Bot' --attn_impl flash_attn --report_to none --add_version true"""
+    variables = {"MAX_PIXELS": "3136", "NPROC_PER_NODE": str(ranks)}
+    done = command("sft", *shlex.split(flags), env=os.environ | variables)
+    assert done.returncode == 0, done.stderr
+    assert "--model_name: no effect" in done.stderr
+    (run,) = Path("out").iterdir()
+    assert run.name.startswith("v0-")
+    assert {name.split(".")[-3] for name in saved(run)} == {"q_proj", "v_proj"}
+    assert [line["current_steps"] for line in log_of(run) if "eval_loss" in line][:2] == [1, 2]
+    assert json_of(run, "trainer_state.json")["global_step"] == 2
+
+    os.environ["MAX_PIXELS"] = "50176"
+    scored = seetune.eval(run, base=False, max_new_tokens=1, use_cpu=True)
+    assert scored.tuned["loss"] == pytest.approx(json.loads(done.stdout)["eval_loss"], rel=1e-4)
+    with pytest.raises(ConfigError, match=f"the newest is {run}"):
+        seetune.eval("out")
+
+
+def test_the_other_commands_take_the_same_flags(checkpoint):
+    flags = "--model", checkpoint("qwen2_5_vl"), "--dataset", "a.jsonl", "b.json#2", "--max_length", "200", "--json"
+    assert json.loads(command("check", *flags).stdout)["rows_kept"] == 2
+    assert json.loads(command("show", *flags).stdout)["file"] == "b.json"
+    assert json.loads(command("estimate", *flags, "--gpus", "2", "--gpu-memory", "24").stdout)["fits"]
+
+
+def test_rlhf_learns_from_pairs(checkpoint):
+    write_rows(Path("a.jsonl"), [chat("Well?", "Yes.", rejected_response="No.")])
+    flags = "--dataset a.jsonl --use_cpu true --max_steps 1 --report_to none --output_dir out"
+    done = command("rlhf", "--model", checkpoint("qwen2_5_vl"), *flags.split())
+    assert done.returncode == 0, done.stderr
+    assert log_of("out")[0]["loss"] == pytest.approx(0.6931, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("infer --adapters run", "seetune chat RUN"),
+        ("deploy --model run", "seetune export RUN"),
+        ("pt --model m", "does not pre-train"),
+        ("export --adapters run --merge_lora true", "takes the folder of a run"),
+        ("eval --model run --eval_dataset gsm8k", "takes the folder of a run"),
+    ],
+)
+def test_its_other_commands_say_what_to_run(arguments, advice):
+    done = command(*arguments.split())
+    assert done.returncode == 2
+    assert advice in done.stderr

@@ -1,0 +1,199 @@
+"""Every engine, on real ranks, against the single-process reference trainer."""
+
+import ctypes
+import math
+import os
+import re
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import faults
+import numpy as np
+import pytest
+import reference
+import torch
+import toys
+from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, log_of, matrix, modes
+from ranks import ENGINES, start, train_on
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+import seetune.model.packed
+import seetune.training.run
+
+CHOICES = {
+    "all": ALL_FULL,
+    "projector": modes("frozen", "full", "frozen"),
+    "frozen-tower": modes("frozen", "frozen", "full"),
+    "lora": modes("lora", "full", "lora"),
+}
+
+
+def small_loss_chunks(rank):
+    """Seven targets a chunk, so that the ranks have unequal numbers of them."""
+    seetune.training.memory.planner.CHUNK_LOGITS = 7 * 280
+
+
+def sizes(count, step_rows):
+    return {"per_device_train_batch_size": 1, "gradient_accumulation_steps": step_rows // count}
+
+
+@pytest.mark.parametrize(
+    ("engine", "count", "choice"),
+    matrix(
+        list(product(ENGINES, (2, 3), CHOICES)),
+        quick=[
+            *((engine, 2, "all") for engine in ("ddp", "fsdp3", "fsdp3-offload", "deepspeed0", "deepspeed3")),
+            *(("fsdp3", 3, "frozen-tower"), ("deepspeed3", 3, "frozen-tower"), ("zero1", 3, "lora")),
+            *(("deepspeed2", 2, "projector"), ("fsdp2", 2, "lora")),
+        ],
+    ),
+)
+def test_updates_equal_the_reference(job, tmp_path, engine, count, choice):
+    # The steps: one image among text, so a text-only rank; all text; mixed; and one row, so ranks with none.
+    step_rows = 2 * count
+    images = [2] + [0] * (2 * step_rows - 1) + [1, 0, 3, 1, 0, 1][:step_rows] + [1]
+    rows = toys.drawn_rows(tmp_path, images)
+    evaluation = toys.write_rows(tmp_path / "one.jsonl", rows[:1])
+    settings = job(rows=rows, eval_dataset=str(evaluation), max_grad_norm=0.5, **CHOICES[choice], **ENGINES[engine])
+    settings |= sizes(count, step_rows)
+
+    model, processor = assert_matches_reference(settings, rows, train_on(count, small_loss_chunks), step_rows)
+
+    assert model.config.tie_word_embeddings
+    wanted = reference.step_loss(model, processor, rows[:1]).item()
+    assert json_of(settings["output_dir"], "eval_results.json")["eval_loss"] == pytest.approx(wanted, rel=1e-5)
+    run = json_of(settings["output_dir"], "run.json")
+    assert (run["engine"], run["zero_stage"]) == (settings["engine"], settings["zero_stage"])
+    assert [rank["rank"] for rank in run["ranks"]] == list(range(count))
+
+
+@pytest.mark.parametrize("seed", matrix([(seed,) for seed in range(22)], quick=[(3,), (8,)]))
+def test_drawn_mixes(job, tmp_path, seed):
+    random = np.random.default_rng(seed)
+    count, accumulation = int(random.integers(2, 4)), int(random.integers(1, 4))
+    chosen = random.choice(["frozen", "lora", "full"], 3).tolist()
+    chosen[random.integers(3)] = str(random.choice(["lora", "full"]))
+    rows = toys.drawn_rows(tmp_path, [*random.choice([0, 0, 1, 2], random.integers(1, 14)), 1], seed)
+    settings = job(
+        str(random.choice(toys.FIRST)), rows, **modes(*chosen), **list(ENGINES.values())[seed % len(ENGINES)]
+    )
+    settings |= sizes(count, count * accumulation) | {
+        "pack_tokens": int(random.integers(1, 500)),
+        "loss_average": str(random.choice(["token", "sample"])),
+        "recompute_layers": int(random.integers(5)),
+    }
+    assert_matches_reference(settings, rows, train_on(count), count * accumulation)
+
+
+def nan_in_row_6(kind, rank):
+    faults.on_row(6, faults.nan_gradient if kind == "gradient" else faults.nan_loss(6))
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind"),
+    matrix(
+        list(product(ENGINES, ("gradient", "loss"))),
+        quick=[("ddp", "loss"), ("fsdp3", "gradient"), ("deepspeed2-offload", "gradient"), ("deepspeed3", "loss")],
+    ),
+)
+def test_a_nan_on_one_rank_is_a_skipped_step(job, mixed_rows, engine, kind):
+    settings = job(**ALL_FULL, **ENGINES[engine], **sizes(2, 4))
+    assert_matches_reference(settings, mixed_rows, train_on(2, partial(nan_in_row_6, kind)), leave_out=[2])
+    line = log_of(settings["output_dir"])[1]
+    assert not math.isfinite(line["grad_norm"])
+    assert sorted(row["row"] for row in line["rows"]) == ([6] if kind == "loss" else [5, 6, 7, 8])
+
+
+def no_rehearsal(rank):
+    seetune.training.run.rehearse = lambda *_: None
+
+
+@pytest.mark.parametrize("engine", matrix([(engine,) for engine in ENGINES], quick=[("deepspeed3",), ("fsdp2",)]))
+def test_the_rehearsal_leaves_no_trace(job, tmp_path, engine):
+    settings = job(max_steps=3, lora_dropout=0.2, weight_decay=0.1, **CHOICES["lora"], **ENGINES[engine], **sizes(2, 4))
+    train_on(2)(settings)
+    train_on(2, no_rehearsal)(settings | {"output_dir": str(tmp_path / "unrehearsed")})
+    assert_identical(settings["output_dir"], tmp_path / "unrehearsed")
+
+
+def lowered(rank):
+    torch.cpu.get_capabilities = lambda: {"amx_bf16": True}
+
+    def check_rotary_tables(module, arguments):
+        assert all(buffer.dtype == torch.float32 for buffer in module.buffers(recurse=False))
+
+    register_module_forward_pre_hook(check_rotary_tables)
+
+
+@pytest.mark.parametrize("engine", matrix([(engine,) for engine in ENGINES], quick=[("deepspeed3",), ("fsdp3",)]))
+def test_bf16(job, mixed_rows, checkpoint, engine):
+    base = str(checkpoint("qwen2_5_vl", torch.bfloat16))
+    settings = job(
+        model_name_or_path=base, bf16=True, **modes("frozen", "full", "full"), **ENGINES[engine], **sizes(2, 4)
+    )
+    assert_matches_reference(settings, mixed_rows, train_on(2, lowered), tolerance=5e-2)
+
+
+def test_deepspeeds_masters_start_unrounded(job):
+    settings = job(bf16=True, learning_rate=0, max_steps=1, **ALL_FULL, **ENGINES["deepspeed3"])
+    train_on(2, lowered)(settings)
+    assert_identical(settings["output_dir"], settings["model_name_or_path"])
+
+
+def other_rate(rank):
+    return {"learning_rate": 1e-3} if rank else None
+
+
+def other_rows(path, rank):
+    if rank:
+        os.chdir(path)
+
+
+def test_ranks_name_a_difference_in_settings(job):
+    running = start(job(), 2, other_rate)
+    assert running.finish() == [2, 2]
+    assert running.output.count("learning_rate: 5e-05 on rank 0, 0.001 on rank 1") == 1
+
+
+def test_a_bad_row_on_one_node_names_that_rank(job, tmp_path):
+    toys.write_rows(tmp_path / "node1/rows.jsonl", [toys.chat("<image>", "A", images=["absent.png"])])
+    running = start(job(dataset="rows.jsonl"), 2, partial(other_rows, tmp_path / "node1"))
+    assert running.finish() == [2, 2]
+    assert re.search(r"On rank 1 \(.*\): missing_media: 1 row\n  rows.jsonl row 1", running.output)
+
+
+def test_ranks_name_a_difference_in_data(job, mixed_rows, tmp_path):
+    toys.write_rows(tmp_path / "node1/rows.jsonl", [*mixed_rows[:-1], toys.chat("Other?", "Yes.")])
+    running = start(job(dataset="rows.jsonl"), 2, partial(other_rows, tmp_path / "node1"))
+    assert running.finish() == [2, 2]
+    assert "rank 1 differs from rank 0:\n  the data: " in running.output
+
+
+def record_memory(rank):
+    """Private memory once the engine stands, less what the process had before it loaded the model."""
+
+    def private():
+        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    load = seetune.training.run._Run._load
+
+    def measured(*arguments, **options):
+        before = private()
+        loaded = load(*arguments, **options)
+        ctypes.CDLL(None).malloc_trim(0)
+        Path(f"memory{rank}").write_text(str(private() - before))
+        return loaded
+
+    seetune.training.run._Run._load = measured
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
+def test_at_stage_3_a_rank_holds_only_its_share(job, tmp_path, engine):
+    parts = toys.qwen_parts("qwen2_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=512, layers=48)
+    model = toys.save_checkpoint(tmp_path / "model", *parts)
+    size = (model / "model.safetensors").stat().st_size
+    settings = job(rows=[toys.chat("Q", "A")], model_name_or_path=str(model), max_steps=1, lora_rank=1)
+    train_on(4, record_memory)(settings | ENGINES[engine])
+    assert max(int((tmp_path / f"memory{rank}").read_text()) for rank in range(4)) < 0.4 * size

@@ -1,0 +1,234 @@
+"""The estimate against measured peaks, the planner, and what happens when memory or disk run out."""
+
+import os
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+import yaml
+from harness import ALL_FULL, PLAIN_SGD, assert_same_update, command, flags, json_of, matrix, modes, saved
+from measuring import measured_peak, write_peak
+from ranks import ENGINES, train_on
+from torch.nn.modules.module import register_module_forward_pre_hook
+from toys import chat
+
+import seetune
+from seetune.model.packed import PackedModel
+
+GB = 2**30
+LORA = modes("frozen", "frozen", "lora")
+SETTINGS = {
+    "LoRA": ("deep", LORA),
+    "LoRA, all recomputed": ("deep", LORA | {"recompute_layers": 99}),
+    "full, half recomputed": ("deep", ALL_FULL | {"recompute_layers": 5}),
+    "full with SGD, a row per pass": ("deep", ALL_FULL | {"optim": "sgd", "pack_tokens": 1}),
+    "projector only": ("deep", modes("frozen", "full", "frozen")),
+    "two layers": ("deep", {"finetuning_type": "freeze"}),
+    "safe kernel": ("deep", LORA | {"flash_attn": "eager"}),
+    "fp16": ("deep", modes("lora", "full", "lora") | {"fp16": True, "pack_tokens": 400}),
+    "QLoRA": ("deep", LORA | {"quantization_bit": 4, "lora_rank": 64}),
+    "8-bit AdamW": ("deep", ALL_FULL | {"optim": "adamw_8bit", "pack_tokens": 1, "recompute_layers": 99}),
+    "a large vocabulary": ("wordy", LORA | {"train_on_prompt": True}),
+    "its logits in small chunks": ("wordy", ALL_FULL | {"train_on_prompt": True, "memory_budget": 0.06}),
+    **{family: (family, ALL_FULL) for family in ("qwen_vl", "qwen3_vl_moe", "qwen3_5", "kimi_vl", "smolvlm", "llava")},
+}
+QUICK = ("LoRA", "full, half recomputed", "safe kernel", "its logits in small chunks", "kimi_vl")
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, tmp_path_factory):
+    @cache
+    def folder_of(name):
+        if name in toys.FAMILIES:
+            return checkpoint(name)
+        config, processor = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=128, layers=6)
+        config.text_config.vocab_size = 12_000 if name == "wordy" else config.text_config.vocab_size
+        return toys.save_checkpoint(tmp_path_factory.mktemp(name), config, processor)
+
+    return folder_of
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.full) for n in SETTINGS])
+def test_the_estimate_is_within_a_tenth_of_the_measured_peak(job, model, name):
+    which, changes = SETTINGS[name]
+    settings = job(model_name_or_path=model(which), per_device_train_batch_size=4, num_train_epochs=1, **changes)
+    estimated, peak = seetune.estimate(settings), measured_peak(settings)
+    print(f"{name}: {estimated.bytes['total'] / peak:.3f}")
+    assert estimated.bytes["total"] == pytest.approx(peak, rel=0.1)
+    assert estimated.pack_tokens == json_of(settings["output_dir"], "run.json")["pack_tokens"]
+
+
+@pytest.mark.parametrize(
+    "engine",
+    ["zero1", *(pytest.param(e, marks=pytest.mark.full) for e in ("fsdp2", "fsdp3", "deepspeed2", "deepspeed3"))],
+)
+def test_the_estimate_on_two_ranks(job, model, tmp_path, engine):
+    settings = job(
+        model_name_or_path=model("deep"),
+        per_device_train_batch_size=2,
+        num_train_epochs=1,
+        **ALL_FULL,
+        **ENGINES[engine],
+    )
+    train_on(2, write_peak)(settings)
+    peak = max(int((tmp_path / f"peak{rank}").read_text()) for rank in range(2))
+    estimated = seetune.estimate(settings, gpus=2).bytes["total"]
+    print(f"{engine}: {estimated / peak:.3f}")
+    assert estimated == pytest.approx(peak, rel=0.1)
+
+
+@pytest.fixture
+def largest_last(job, model, tmp_path):
+    sizes = [(60, 60)] * 15 + [(700, 500)]
+    rows = [
+        chat("<image>Q", "A", images=[str(toys.noise(tmp_path / f"{n}.png", *size))]) for n, size in enumerate(sizes)
+    ]
+    return job(rows=rows, model_name_or_path=model("deep"), num_train_epochs=1, **ALL_FULL, **PLAIN_SGD)
+
+
+def test_a_tight_budget_holds_and_gives_the_same_weights(largest_last, tmp_path):
+    estimated = seetune.estimate(largest_last)
+    budget = 1.15 * estimated.least_bytes
+    loose_peak = measured_peak(largest_last | {"output_dir": tmp_path / "loose"})
+    assert measured_peak(largest_last | {"memory_budget": budget / GB}) <= budget < 0.7 * loose_peak
+    assert json_of(largest_last["output_dir"], "run.json")["recomputed_layers"] > 0
+    assert_same_update(
+        *map(saved, (largest_last["model_name_or_path"], largest_last["output_dir"], tmp_path / "loose"))
+    )
+
+
+def test_the_least_budget_is_met_by_the_frugal_plan(job, model, capsys):
+    settings = job(rows=[chat("Q" * 1500, "A" * 100)] * 2, model_name_or_path=model("deep"), max_steps=2, **LORA)
+    least = seetune.estimate(settings).least_bytes
+    assert measured_peak(settings | {"memory_budget": least / GB}) == pytest.approx(least, rel=0.1)
+    assert "their inputs on disk, MLPs in pieces" in capsys.readouterr().err
+
+
+def test_a_budget_that_nothing_fits_names_the_rows_before_any_weight_loads(largest_last, monkeypatch):
+    monkeypatch.delattr("seetune.model.loading.BaseWeights")
+    with pytest.raises(
+        seetune.ResourceError, match=r"leanest plan needs .* for \S+rows.jsonl rows? (\d+, )*16\. Raise it"
+    ):
+        seetune.train(largest_last, memory_budget=0.001)
+
+
+def out_of_memory_without_recomputing(module, arguments):
+    real = isinstance(module, PackedModel) and type(arguments[0].input_ids) is torch.Tensor
+    if real and os.environ.get("RANK", "1") == "1" and not module.blocks()[0].gradient_checkpointing:
+        raise torch.OutOfMemoryError
+
+
+def test_a_rehearsal_that_runs_out_starts_again_leaner(largest_last, capsys):
+    with register_module_forward_pre_hook(out_of_memory_without_recomputing):
+        assert seetune.train(largest_last).metrics["skipped_steps"] == 0
+    assert "ran out of memory, so it starts again on a leaner plan" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_a_rehearsal_above_the_budget_starts_again_leaner(largest_last, capsys):
+    total, held = seetune.estimate(largest_last).bytes["total"], []
+
+    def take_more(module, arguments):
+        if isinstance(module, PackedModel) and type(arguments[0].input_ids) is torch.Tensor:
+            held[:] = [None]
+            held[:] = [torch.empty(total // 5, dtype=torch.uint8)]
+
+    with register_module_forward_pre_hook(take_more):
+        seetune.train(largest_last, memory_budget=1.05 * total / GB)
+    assert re.search(r"The rehearsal took \S+ GB of \S+, so it starts again", capsys.readouterr().err)
+
+
+@pytest.mark.full
+def test_all_ranks_start_again_when_one_runs_out(largest_last, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'LOCAL_RANK' in os.environ:\n    import test_memory as t\n"
+        "    t.register_module_forward_pre_hook(t.out_of_memory_without_recomputing)\n"
+    )
+    path = os.pathsep.join(
+        [str(tmp_path), str(Path(__file__).parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    )
+    environment = os.environ | {"NPROC_PER_NODE": "2", "PYTHONPATH": path}
+    result = command("train", *flags(largest_last), "zero_stage=3", env=environment)
+    assert result.returncode == 0, result.stderr
+    assert re.search("rank 1 ran out of memory while rehearsing.* All ranks start again", result.stderr)
+
+
+def test_running_out_later_names_the_rows_and_keeps_the_checkpoint(job):
+    calls = []
+
+    def fail_at_step_2(module, arguments):
+        calls.extend([1] * isinstance(module, PackedModel))
+        if len(calls) == 5:  # two for the rehearsal, one for step 1, one to confirm it
+            raise torch.OutOfMemoryError
+
+    settings = job(save_strategy="steps", save_steps=1, disable_shuffling=True)
+    with (
+        register_module_forward_pre_hook(fail_at_step_2),
+        pytest.raises(seetune.ResourceError, match="rows 9, 10, 11.*Lower memory_budget"),
+    ):
+        seetune.train(settings)
+    seetune.train(settings)
+    assert json_of(settings["output_dir"], "run.json")["first_step"] == 1
+
+
+@pytest.mark.full
+def test_the_disk_is_foreseen_and_too_little_is_reported_at_the_start(job, model, tmp_path, monkeypatch, capsys):
+    settings = job(model_name_or_path=model("deep"), save_strategy="steps", save_steps=1, max_steps=3, **ALL_FULL)
+    estimated = seetune.estimate(settings)
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=estimated.checkpoint_bytes))
+    with pytest.raises(seetune.ResourceError, match="for each of 3 checkpoints"):
+        seetune.train(settings)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=estimated.disk_bytes - 1))
+    output = seetune.train(settings).output_dir
+    assert re.search("warning: output_dir: .* free", capsys.readouterr().err)
+    assert sum(file.stat().st_size for file in output.rglob("*")) == pytest.approx(estimated.disk_bytes, rel=0.1)
+
+
+class TestFromTheConfigAlone:
+    @pytest.mark.parametrize("family", matrix([(f,) for f in toys.KNOWN], quick=[("qwen3_vl_moe",), ("smolvlm",)]))
+    def test_every_family_counts_as_a_real_run_does(self, job, checkpoint, tmp_path, family, capsys):
+        shutil.copy(checkpoint(family) / "config.json", tmp_path)
+        changes = modes("lora", "full", "lora") | {"lora_target": "all,experts" if "moe" in family else "all"}
+        estimated = seetune.estimate(
+            changes, model_name_or_path=tmp_path, cutoff_len=300, per_device_train_batch_size=1
+        )
+        output = seetune.train(job(family, max_steps=1, **changes)).output_dir
+        assert estimated.trainable_parameters == sum(
+            t.numel() for n, t in saved(output).items() if "pos_embed" not in n or "lora" in n
+        )
+        assert estimated.fits
+        assert estimated.bytes["activations"] > 0
+
+    @pytest.mark.parametrize(
+        ("name", "parameters"),
+        [
+            ("Qwen2.5-VL-3B-Instruct", 3_754_622_976),
+            pytest.param("Qwen-VL-Chat", 9_656_935_168, marks=pytest.mark.full),
+            pytest.param("Kimi-VL-A3B-Instruct", 16_407_656_048, marks=pytest.mark.full),
+            pytest.param("Qwen3-VL-30B-A3B-Instruct", 31_070_754_032, marks=pytest.mark.full),
+            pytest.param("Qwen3.5-0.8B", 852_985_920, marks=pytest.mark.full),
+        ],
+    )
+    def test_the_published_configs(self, reference_folder, name, parameters):
+        folder = reference_folder / "model-configs" / name
+        estimated = seetune.estimate(
+            model_name_or_path=folder, bf16=True, per_device_train_batch_size=1, cutoff_len=512
+        )
+        assert estimated.parameters == parameters
+        assert estimated.bytes["weights"] == pytest.approx(2 * parameters, rel=0.03)
+
+    def test_what_does_not_fit_gets_lines_that_do(self, reference_folder):
+        settings = {"model_name_or_path": reference_folder / "model-configs/Qwen2.5-VL-7B-Instruct", "bf16": True}
+        settings |= {"finetuning_type": "full", "cutoff_len": 1024, "per_device_train_batch_size": 1}
+        result = command("estimate", *flags(settings), "--gpus", "8", "--gpu-memory", "40")
+        assert "It does not fit" in result.stdout
+        fastest = yaml.safe_load(result.stdout.split("fastest first:\n\n")[1].split("\n\n")[0])
+        assert fastest == {"zero_stage": 3}
+        pasted = seetune.estimate(settings | fastest, gpus=8, gpu_memory=40)
+        assert pasted.fits
+        assert pasted.bytes["optimizer"] == pasted.trainable_parameters * 8 // 8
