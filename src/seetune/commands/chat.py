@@ -6,7 +6,7 @@ from seetune.config.runs import OpenedRun
 from seetune.core.device import open_device
 from seetune.core.errors import system_failures_explained
 from seetune.core.events import Reporter
-from seetune.distributed.ranks import ProcessRanks
+from seetune.distributed.ranks import Ranks
 from seetune.inference.dialogue import Dialogue
 from seetune.inference.generation import Generator
 from seetune.inference.runner import family_of, hold, precision_of
@@ -16,7 +16,7 @@ from seetune.model.pinning import checked_source, pinned_run
 
 @system_failures_explained()
 def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
-    ranks = ProcessRanks(open_device(run.tuned.hardware.use_cpu, tf32=run.tuned.hardware.tf32))
+    ranks = Ranks(open_device(run.tuned.hardware.use_cpu, tf32=run.tuned.hardware.tf32))
     for note in run.notes:
         report(note)
     run = pinned_run(run, ranks)

@@ -15,7 +15,7 @@ from seetune.core.events import Note, Reporter, Working, broadcast
 from seetune.core.files import EVALUATION_FILE, WEIGHT_FILES, matching
 from seetune.core.findings import counted, describe
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Family, Ranks
+from seetune.core.protocols import Family
 from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
 from seetune.data.batching.loader import Loader
@@ -23,6 +23,7 @@ from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
+from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluation
 from seetune.inference.metrics import custom_metrics, summary
 from seetune.inference.passes import ForwardPasses

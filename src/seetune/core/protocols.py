@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from seetune.core.conversation import Box, Conversation, Visual, Warn
 from seetune.core.parts import Part
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from seetune.core.batch import Batch, Prediction
-
-T = TypeVar("T")
 
 
 class Family(Protocol):
@@ -158,26 +156,6 @@ class Objective(Protocol):
 
     def alarming_loss(self, vocabulary: int) -> float:
         """A loss above this is far worse than guessing."""
-
-
-class Ranks(Protocol):
-    """The processes of a run, and the way they agree."""
-
-    rank: int
-    count: int
-    device: torch.device
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-
-    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
-        """The source rank's tensor, on every rank's device. The others pass one of the same shape and type."""
-
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If the work is refused on one rank, all raise that error."""
-
-    def leader_only(self, work: Callable[[], T]) -> T:
-        """The same for work that rank 0 does alone."""
 
 
 class Runner(Protocol):

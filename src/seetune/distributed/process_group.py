@@ -22,7 +22,7 @@ from seetune.core.processes import VERDICT_FOLDER, die_with_parent, is_rank
 from seetune.core.terminal import harmless_output, say
 from seetune.distributed.heartbeats import Failure, Heartbeats, LocalStore
 from seetune.distributed.network import choose_gloo_interface, listen, master_address
-from seetune.distributed.ranks import ProcessRanks
+from seetune.distributed.ranks import Ranks
 from seetune.distributed.stall_detector import SLOW_AT_LEAST, SLOW_FACTOR, START_GRACE
 from seetune.distributed.watchdog import Watchdog, briefly
 
@@ -60,16 +60,16 @@ def connect(host: str, port: int, patience: float) -> Any:
 
 
 @contextmanager
-def join(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
+def join(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
     """Yields the ranks, and the watchdog, which must hear all events."""
     with harmless_output(), _among_others(hardware) if is_rank() else _alone(hardware) as joined:
         yield joined
 
 
 @contextmanager
-def _alone(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
+def _alone(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
     """The caller may be a notebook, so a stall is raised in it. The process is ended only if that does not work."""
-    ranks = ProcessRanks(open_device(hardware.use_cpu, tf32=hardware.tf32))
+    ranks = Ranks(open_device(hardware.use_cpu, tf32=hardware.tf32))
     verdicts: list[Failure] = []
     interrupted, left = threading.Event(), threading.Event()
     interruptible = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
@@ -99,7 +99,7 @@ def _alone(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]
 
 
 @contextmanager
-def _among_others(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Reporter]]:
+def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
     rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if VERDICT_FOLDER in os.environ:
@@ -133,7 +133,7 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[ProcessRanks, Re
         choose_gloo_interface(store, host, rank, count)
         if not dist.is_initialized():
             dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=NEVER)
-        ranks = ProcessRanks(device, rank, count, dist.new_group(backend="gloo", timeout=NEVER))
+        ranks = Ranks(device, rank, count, dist.new_group(backend="gloo", timeout=NEVER))
         yield ranks, watchdog
         ranks.gather(None)
     except Exception as error:

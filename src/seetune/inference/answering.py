@@ -14,11 +14,11 @@ from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Reporter, Working
 from seetune.core.findings import Problem
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.protocols import Ranks
 from seetune.core.sample import Sample
 from seetune.data.batching.collation import blank_pixels, load_pixels
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.corpus import Corpus
+from seetune.distributed.ranks import Ranks
 from seetune.inference.generation import Generator, Reply, prompt_of, reply_in
 from seetune.inference.metrics import Metric, score
 

@@ -14,8 +14,9 @@ from seetune.core.conversation import Origin
 from seetune.core.device import synchronize
 from seetune.core.events import Reporter, Working, name_rows
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.protocols import Engine, Objective, Ranks, Runner
+from seetune.core.protocols import Engine, Objective, Runner
 from seetune.data.batching.feature_cache import FeatureCache
+from seetune.distributed.ranks import Ranks
 
 Totals = dict[str, tuple[float, int]]
 """Sums, each with the number of its values."""

@@ -10,7 +10,8 @@ from seetune.config.schema import RunConfig
 from seetune.core.device import is_gpu, spec_of
 from seetune.core.events import Alive, Reporter, Working, ignore
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.protocols import Family, Ranks
+from seetune.core.protocols import Family
+from seetune.distributed.ranks import Ranks
 from seetune.families import load_family
 from seetune.inference.holding import Holder
 from seetune.model import attention, kernel_check

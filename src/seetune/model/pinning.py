@@ -10,8 +10,8 @@ from seetune.config.schema import ModelSettings, RunConfig
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter, Working
 from seetune.core.processes import leads_node
-from seetune.core.protocols import Ranks
 from seetune.core.source import Difference, ModelSource
+from seetune.distributed.ranks import Ranks
 from seetune.model.adapter_folder import adapter_folder
 from seetune.model.source import base_folder, check_adapters, check_source, identify, pinned, pinned_for_its_adapters
 

@@ -15,7 +15,7 @@ from seetune.core import VERSION, files
 from seetune.core.events import Note, Reporter
 from seetune.core.findings import Account, Problem
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Ranks
+from seetune.distributed.ranks import Ranks
 from seetune.training.progress import Progress
 
 

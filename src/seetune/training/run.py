@@ -18,13 +18,14 @@ from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Workin
 from seetune.core.files import SCORE_RECORDS, TRAINER_STATE
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Engine, Ranks
+from seetune.core.protocols import Engine
 from seetune.data.bad_rows import admit
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.loader import Loader
 from seetune.data.batching.plan import Plan
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.duplicates import twins
+from seetune.distributed.ranks import Ranks
 from seetune.inference.passes import Passes
 from seetune.inference.runner import checked_kernels
 from seetune.inference.self_check import packs_exactly

@@ -28,7 +28,7 @@ from seetune.core.processes import child_environment, python_command
 from seetune.core.protocols import Family
 from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource
-from seetune.distributed.ranks import ProcessRanks
+from seetune.distributed.ranks import Ranks
 from seetune.inference import reloading
 from seetune.inference.dialogue import next_prompt
 from seetune.inference.generation import stock_inputs
@@ -51,11 +51,11 @@ def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> Export
     device = open_device(run.tuned.hardware.use_cpu or run.tuned.export.export_device == "cpu")
     for note in run.notes:
         report(note)
-    run = pinned_run(run, ProcessRanks(device))
+    run = pinned_run(run, Ranks(device))
     config = with_trained_thinking(run)
     family = family_of(config, report)
     model_spec = inference_spec(config, family, report)
-    source = checked_source(run, ProcessRanks(device), report)
+    source = checked_source(run, Ranks(device), report)
     dtype = _export_dtype(run, family, model_spec, report)
     _remarks(run, family, model_spec, dtype, report)
     probe = _probe(family)

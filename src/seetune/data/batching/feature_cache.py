@@ -24,8 +24,8 @@ from seetune.core.device import synchronize
 from seetune.core.digests import digest_of
 from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
-from seetune.core.protocols import Ranks
 from seetune.core.sample import Media
+from seetune.distributed.ranks import Ranks
 
 ABANDONED_SECONDS = 3600
 """Another run's features are removed once it has not used them for this long."""

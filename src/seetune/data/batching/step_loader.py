@@ -14,11 +14,12 @@ from seetune.core.conversation import Origin
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.findings import Problem, describe
-from seetune.core.protocols import Objective, Ranks
+from seetune.core.protocols import Objective
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Layout, Pack
 from seetune.data.batching.loader import Loaded, Loader
 from seetune.data.corpus import Corpus
+from seetune.distributed.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from seetune.core.errors import DataError, SeetuneError
 from seetune.core.events import Note
 from seetune.core.terminal import say
-from seetune.distributed.ranks import ProcessRanks
+from seetune.distributed.ranks import Ranks
 from seetune.distributed.watchdog import is_echo
 from seetune.training.checkpoints.save import Saver
 
@@ -27,7 +27,7 @@ def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None
         if not replicated or store.ranks.rank not in store.writers or is_echo(error):
             return
         saver = copy.copy(saver)
-        saver.store = replace(store, ranks=ProcessRanks(store.ranks.device), writers=[0])
+        saver.store = replace(store, ranks=Ranks(store.ranks.device), writers=[0])
     traceback.clear_frames(error.__traceback__)  # their tensors may be why memory ran out
     folder = saver.checkpoint_folder(progress.step)
     try:

@@ -15,9 +15,9 @@ from seetune.core.events import Note, Reporter
 from seetune.core.files import RUN_FILE, read_json
 from seetune.core.findings import counted
 from seetune.core.manifest import damage
-from seetune.core.protocols import Ranks
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
+from seetune.distributed.ranks import Ranks
 from seetune.inference.metrics import metric_file
 from seetune.model.pinning import TrainingSources
 from seetune.training.checkpoints import format1

@@ -18,7 +18,8 @@ from seetune.core.digests import file_digest
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter, Working
 from seetune.core.files import writing
-from seetune.core.protocols import Engine, Ranks
+from seetune.core.protocols import Engine
+from seetune.distributed.ranks import Ranks
 from seetune.training.checkpoints import format1
 from seetune.training.checkpoints.folder import STATE_FOLDER, Checkpoint
 

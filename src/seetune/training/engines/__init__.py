@@ -5,7 +5,8 @@ from typing import Any
 
 from seetune.config.schema import HardwareSettings
 from seetune.core.events import Note, Reporter
-from seetune.core.protocols import Engine, Ranks
+from seetune.core.protocols import Engine
+from seetune.distributed.ranks import Ranks
 
 
 @dataclass(frozen=True)

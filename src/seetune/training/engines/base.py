@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from seetune.core.batch import Batch, Prediction
 from seetune.core.parts import Part
-from seetune.core.protocols import Ranks
+from seetune.distributed.ranks import Ranks
 from seetune.inference.holding import Holder
 from seetune.training.engines.optimizer import OptimizerRecipe, set_rate_factor
 

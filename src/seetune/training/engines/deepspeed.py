@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from seetune.core.batch import Batch, Prediction
 from seetune.core.device import collective_backend, is_gpu
 from seetune.core.parts import Part
-from seetune.core.protocols import Ranks
+from seetune.distributed.ranks import Ranks
 from seetune.training.engines.base import NativeEngine, gradient_factor, joined_norms
 from seetune.training.engines.footprint import DEEPSPEED_BUCKET
 from seetune.training.engines.optimizer import OptimizerRecipe, set_rate_factor

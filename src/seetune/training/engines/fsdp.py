@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from seetune.core.device import is_gpu
-from seetune.core.protocols import Ranks
+from seetune.distributed.ranks import Ranks
 from seetune.training.engines.base import NativeEngine
 from seetune.training.engines.footprint import reduces_once
 from seetune.training.engines.optimizer import OptimizerRecipe

@@ -8,9 +8,9 @@ from seetune.config.schema import RunConfig
 from seetune.core.device import allocated_bytes, peak_during, usable_bytes
 from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
-from seetune.core.protocols import Ranks
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
+from seetune.distributed.ranks import Ranks
 from seetune.training.engines.footprint import Footprint
 from seetune.training.memory.planner import GB, MemoryPlan, Planner, Workload
 

@@ -10,11 +10,11 @@ import numpy as np
 from seetune.config.schema import USUAL_ROW_TOKENS, RunConfig
 from seetune.core.events import DataCounted, Note, Reporter, Working
 from seetune.core.findings import Problem, describe, gigabytes
-from seetune.core.protocols import Ranks
 from seetune.data.bad_rows import require_rows
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
+from seetune.distributed.ranks import Ranks
 from seetune.training.memory.fitter import ESTIMATE_ERROR, workload_of
 from seetune.training.memory.planner import Planner, Workload
 
