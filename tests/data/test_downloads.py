@@ -2,10 +2,16 @@
 
 import base64
 import io
+import ipaddress
 import json
+import logging
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -55,16 +61,24 @@ class Site(BaseHTTPRequestHandler):
             pass
 
 
-@pytest.fixture
-def site(monkeypatch, tmp_path):
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
+@contextmanager
+def serving(tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.requests, server.logins, server.size, server.bodies = [], [], (112, 56), {"/page": b"<html>"}
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def site(monkeypatch, tmp_path):
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
+    with serving() as server:
+        yield server
 
 
 @pytest.fixture
@@ -87,13 +101,17 @@ def test_a_url_is_fetched_once(fetching, site):
     assert site.requests == ["/a.png", "/%E5%9B%BE%20%E7%89%87.png", "/moved", "/a.png", "/endless-move", "/a.png"]
 
 
-def test_downloads_have_limits_and_a_failure_is_not_remembered(fetching, monkeypatch):
-    monkeypatch.setattr("seetune.data.media.fetching.MAX_DOWNLOAD_BYTES", 2**22)
+def test_downloads_have_limits_and_a_failure_is_not_remembered(fetching):
     wanted = dict.fromkeys(("absent", "drip", "short", "escape"), "download_failed")
-    wanted |= {"huge": "limit", "endless": "limit", "page": "damaged_media", "flaky": "download_failed"}
+    wanted |= {"huge": "limit", "page": "damaged_media", "flaky": "download_failed"}
     settings = fetching(*wanted, media_timeout=2)
     assert [kind for _, _, kind in problems_of(settings)] == list(wanted.values())
     assert [kind for _, _, kind in problems_of(settings)] == list(wanted.values())[:-1]
+
+
+def test_a_body_of_no_stated_length_ends_at_the_limit(site):
+    with pytest.raises(BadRow, match="above the limit of 4 MB"):
+        fetch(f"{site.url}/endless", 30, ["127.0.0.1"], limit=2**22)
 
 
 def test_a_page_of_text_is_named_by_its_url_and_not_kept(fetching, site):
@@ -151,9 +169,26 @@ class TestHosts:
             return look_up("127.0.0.1", *arguments, **options)
 
         monkeypatch.setattr(socket, "getaddrinfo", noted)
-        monkeypatch.setattr(addresses, "is_public", lambda address: True)
+        monkeypatch.setattr(ipaddress.IPv4Address, "is_global", True)
         assert fetch(f"http://localhost:{site.server_port}/a.png", 5, [])
         assert asked == ["localhost", "127.0.0.1"]
+
+    @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+    def test_a_certificate_must_fit_the_name_and_not_the_address(self, tmp_path, monkeypatch):
+        key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost"
+        subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setattr(ipaddress.IPv4Address, "is_global", True)
+        look_up = socket.getaddrinfo
+        monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **named: look_up("127.0.0.1", *rest, **named))
+        with serving(context) as server:
+            assert fetch(f"https://localhost:{server.server_port}/moved", 5, []).startswith(b"\x89PNG")
+            with pytest.raises(BadRow, match="certificate"):
+                fetch(f"https://other.test:{server.server_port}/a.png", 5, [])
 
     def test_a_proxy_may_be_private_but_what_it_is_asked_for_may_not(self, site, monkeypatch):
         """The names exist only in this test, and the proxy forwards nothing."""
@@ -206,6 +241,11 @@ class TestSecrets:
     def test_a_password_goes_to_its_own_host_only(self, site):
         fetch(f"http://me:p%40ss@127.0.0.1:{site.server_port}/elsewhere", 5, ["127.0.0.1", "localhost"])
         assert site.logins == [f"Basic {base64.b64encode(b'me:p@ss').decode()}", None]
+
+    def test_none_reaches_the_log_of_the_users_program(self, site, caplog):
+        caplog.set_level(logging.INFO)
+        assert fetch(f"{site.url}/a.png?token=SECRET", 5, ["127.0.0.1"])
+        assert "SECRET" not in caplog.text
 
     def test_none_reaches_a_message_or_a_file(self, job, site, tmp_path, capsys):
         site.bodies["/half.jpg"] = noise(tmp_path / "whole.jpg", 200, 200).read_bytes()[:5000]
