@@ -23,7 +23,7 @@ from seetune.data.batching.plan import Plan
 from seetune.families import load_family
 from seetune.model.loading import training_spec
 from seetune.model.precision import training_precision
-from seetune.training.engines import choose_sharding
+from seetune.training.engines.sharding import choose_sharding
 from seetune.training.memory.disk import disk_need
 from seetune.training.memory.fitter import workload_of
 from seetune.training.memory.planner import GB, Planner, Workload

@@ -37,7 +37,7 @@ from seetune.model.precision import Precision
 from seetune.model.source import digest_ahead
 from seetune.reporting.page import write_report
 from seetune.training.checkpoints import format1
-from seetune.training.engines import Sharding
+from seetune.training.engines.sharding import Sharding
 from seetune.training.memory.fitter import budget_of
 from seetune.training.memory.planner import Planner
 from seetune.training.memory.row_limits import RowLimits, single_rows

@@ -47,8 +47,9 @@ from seetune.training.checkpoints.resume import NAME_WEIGHTS, differences, ident
 from seetune.training.checkpoints.resuming import Resuming
 from seetune.training.checkpoints.save import Saver
 from seetune.training.checkpoints.state import StateStore
-from seetune.training.engines import choose_sharding, start_engine
+from seetune.training.engines import start_engine
 from seetune.training.engines.optimizer import OptimizerRecipe
+from seetune.training.engines.sharding import choose_sharding
 from seetune.training.held_out import HeldOut
 from seetune.training.history import History
 from seetune.training.loop import Loop, stopped

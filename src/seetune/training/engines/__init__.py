@@ -1,43 +1,14 @@
-"""How gradients are summed and weights are held. Nothing else calls a collective."""
+"""Engines hold the weights and the optimizer, and sum the gradients over the ranks."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from seetune.config.schema import HardwareSettings
-from seetune.core.events import Note, Reporter
-from seetune.core.protocols import Engine
 from seetune.distributed.ranks import Ranks
+from seetune.model.packed import PackedModel
+from seetune.training.engines.base import Engine, NativeEngine
+from seetune.training.engines.optimizer import OptimizerRecipe
+from seetune.training.engines.sharding import Sharding
 
 
-@dataclass(frozen=True)
-class Sharding:
-    """What really runs."""
-
-    engine: str
-    stage: int
-    offload: bool
-
-    def describe(self, ranks: int) -> str:
-        native = "FSDP2" if self.stage > 1 else "DDP" if ranks > 1 else "one device"
-        name = "DeepSpeed" if self.engine == "deepspeed" else f"PyTorch, {native}"
-        return name + f", ZeRO stage {self.stage}" * bool(self.stage) + ", offloaded to the CPU" * self.offload
-
-
-def choose_sharding(hardware: HardwareSettings, ranks: int, report: Reporter) -> Sharding:
-    stage, offload = hardware.zero_stage, hardware.offload == "cpu"
-    if hardware.engine == "deepspeed":
-        return Sharding("deepspeed", stage, offload)
-    if offload and stage == 1:
-        report(Note("PyTorch offloads through FSDP2, so zero_stage 1 runs as 2."))
-        stage = 2
-    if stage and ranks == 1 and not offload:
-        report(Note(f"zero_stage {stage}: no effect, because one rank has nobody to share with."))
-        stage = 0
-    return Sharding("torch", stage, offload)
-
-
-def start_engine(sharding: Sharding, model: Any, recipe: Any, ranks: Ranks) -> Engine:
-    """Each engine is imported only when it is used, since FSDP2 and DeepSpeed take seconds to."""
+def start_engine(sharding: Sharding, model: PackedModel, recipe: OptimizerRecipe, ranks: Ranks) -> Engine:
+    """Returns the engine around the model. Only that one is imported, since FSDP2 and DeepSpeed take seconds."""
     if sharding.engine == "deepspeed":
         from seetune.training.engines.deepspeed import DeepSpeedReplicas, DeepSpeedZero
 
@@ -51,7 +22,7 @@ def start_engine(sharding: Sharding, model: Any, recipe: Any, ranks: Ranks) -> E
     if ranks.count > 1:
         from seetune.training.engines.ddp import DdpEngine, ShardedOptimizerEngine
 
-        return (ShardedOptimizerEngine if sharding.stage else DdpEngine)(model, recipe, ranks)
-    from seetune.training.engines.base import NativeEngine
-
+        if sharding.stage == 1:
+            return ShardedOptimizerEngine(model, recipe, ranks)
+        return DdpEngine(model, recipe, ranks)
     return NativeEngine(model, recipe, ranks)

@@ -1,6 +1,7 @@
-"""What PyTorch's own engines share: the gated, clipped step."""
+"""The interface of all engines, and the engine for one device, which PyTorch's other engines extend."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +15,6 @@ from torch.optim import Optimizer
 from seetune.core.batch import Batch, Prediction
 from seetune.core.parts import Part
 from seetune.distributed.ranks import Ranks
-from seetune.inference.holding import Holder
 from seetune.training.engines.optimizer import OptimizerRecipe, set_rate_factor
 
 
@@ -23,38 +23,95 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def gradient_factor(norm: float, max_norm: float, loss_scale: float) -> float:
-    """Takes the loss scale out, and clips as `torch.nn.utils.clip_grad_norm_` does."""
-    return (min(max_norm / (norm + 1e-6), 1.0) if max_norm else 1.0) / loss_scale
+    """Returns the factor that takes the loss scale out and clips as `torch.nn.utils.clip_grad_norm_` does."""
+    clipping = min(max_norm / (norm + 1e-6), 1.0) if max_norm else 1.0
+    return clipping / loss_scale
 
 
-def joined_norms(shares: list[dict[Part, float]], loss_scale: float) -> dict[Part, float]:
-    return {part: math.hypot(*(share[part] for share in shares)) / loss_scale for part in shares[0]}
+def joined_norms(shards: list[dict[Part, float]], loss_scale: float) -> dict[Part, float]:
+    """Returns each part's gradient norm, from the norms of the ranks' shards."""
+    return {part: math.hypot(*(shard[part] for shard in shards)) / loss_scale for part in shards[0]}
 
 
-class NativeEngine(Holder):
-    """On its own it trains one device. Subclasses wrap or shard the placed model first."""
+class Engine(ABC):
+    """The holder of a model's weights and optimizer in training. All ranks call the same methods in the same order."""
+
+    in_lockstep = False
+    """Whether calling a layer needs the other ranks to call it too."""
+
+    def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks) -> None:
+        self.model, self.ranks = model, ranks
+        self.shapes: dict[str, torch.Size] = {name: parameter.shape for name, parameter in model.trained().items()}
+        """The trained parameters, by name."""
+        self.state_keys = recipe.state_keys
+        """What is held for each of them: `weight`, then the optimizer's tensors."""
+        self.part_norms: dict[Part, float] = {}
+        """Each trained part's gradient norm at the last `step`, before clipping."""
+        self._max_norm = recipe.settings.max_grad_norm
+
+    @torch.no_grad()
+    def forward(self, batch: Batch) -> Prediction:
+        """Runs the batch without gradients or dropout."""
+        return self._in_eval_mode()(batch)
+
+    @torch.no_grad()
+    def with_stock(self, work: Callable[[Any], Tensor]) -> Tensor:
+        """Runs any work on the stock model in the same way, with transformers' own attention."""
+        return self._in_eval_mode()(work)
+
+    def _in_eval_mode(self) -> nn.Module:
+        return self.model.eval()
+
+    @abstractmethod
+    def accumulate(self, batch: Batch, loss: Callable[[Prediction], Tensor], loss_scale: float, last: bool) -> Tensor:
+        """Adds the gradient of `loss(prediction)` to the step's sum over batches and ranks. Returns the loss."""
+
+    @abstractmethod
+    def gradient_sizes(self) -> dict[str, float]:
+        """Returns the largest magnitude in each parameter's gradient. It is slow, and meant for the rehearsal."""
+
+    @abstractmethod
+    def step(self, rate_factor: float, loss_scale: float, allowed: bool) -> float:
+        """Clips and updates, if allowed and the gradient is finite. Clears the gradient and returns its norm."""
+
+    @abstractmethod
+    def read(self, name: str, key: str) -> Tensor:
+        """Returns one tensor of the training state, whole and in full precision, however it is sharded."""
+
+    @abstractmethod
+    def write(self, name: str, key: str, value: Tensor) -> None:
+        """Sets one tensor of the training state. Every rank passes the whole value."""
+
+    @abstractmethod
+    def set_update_count(self, updates: int) -> None:
+        """Sets the last piece of the optimizer's state: how many steps it has applied."""
+
+
+class NativeEngine(Engine):
+    """The engine for one device. Subclasses wrap or shard the model in `_distribute`."""
 
     sharded = False
     """Whether each rank holds only its share of a gradient."""
 
     def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks) -> None:
-        self.ranks = ranks
-        super().__init__(model, ranks.device)
+        super().__init__(model, recipe, ranks)
+        self.wrapped = self._distribute()
         self.trained: dict[str, nn.Parameter] = model.trained()
-        self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}
-        self.state_keys = recipe.state_keys
-        self.part_norms: dict[Part, float] = {}
         self._by_part: dict[Part, list[nn.Parameter]] = defaultdict(list)
         for name, parameter in self.trained.items():
             self._by_part[recipe.part_of(name)].append(parameter)
         self._parameters = dict(model.stock.named_parameters())
-        self._max_norm = recipe.settings.max_grad_norm
         self.optimizer, self.local_optimizer = self._optimizers(recipe)
         self._moments = recipe.moments(self.local_optimizer)
         self._moments.allocate()
 
+    def _distribute(self) -> nn.Module:
+        """Puts the model on the device, and returns the module to call in training."""
+        self.model.place(self.model, self.ranks.device)
+        return self.model
+
     def _optimizers(self, recipe: OptimizerRecipe) -> tuple[Optimizer, Optimizer]:
-        """The one to step, and the one that holds this rank's state."""
+        """Returns the optimizer to step, and the one that holds this rank's state."""
         optimizer = recipe.build(self.trained)
         return optimizer, optimizer
 
@@ -80,11 +137,12 @@ class NativeEngine(Holder):
         by_part = {part: [_local(p.grad) for p in own if p.grad is not None] for part, own in self._by_part.items()}
         gradients = [gradient for own in by_part.values() for gradient in own]
         norms = self.ranks.gather({part: float(nn.utils.get_total_norm(own)) for part, own in by_part.items()})
-        # Replicas should agree. Taking one rank's word keeps them equal even if rounding differs between devices.
+        # Replicas should agree. Using rank 0's norm keeps them equal even if rounding differs between devices.
         self.part_norms = joined_norms(norms if self.sharded else norms[:1], loss_scale)
         norm = math.hypot(*self.part_norms.values())
         if allowed and math.isfinite(norm):
-            if (factor := gradient_factor(norm, self._max_norm, loss_scale)) != 1:
+            factor = gradient_factor(norm, self._max_norm, loss_scale)
+            if factor != 1:
                 torch._foreach_mul_(gradients, factor)
             set_rate_factor(self.optimizer, rate_factor)
             self.optimizer.step()

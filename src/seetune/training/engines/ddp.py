@@ -15,6 +15,8 @@ from seetune.training.engines.optimizer import OptimizerRecipe
 
 
 class DdpEngine(NativeEngine):
+    """The engine in which every rank holds the whole model and the whole optimizer."""
+
     def _distribute(self) -> nn.Module:
         # Every trained parameter gets a gradient in every pass, so there is no search for unused ones.
         return DistributedDataParallel(super()._distribute(), broadcast_buffers=False, gradient_as_bucket_view=True)
@@ -25,6 +27,8 @@ class DdpEngine(NativeEngine):
 
 
 class ShardedOptimizerEngine(DdpEngine):
+    """ZeRO stage 1: the optimizer's state of each parameter lies on one rank."""
+
     def _optimizers(self, recipe: OptimizerRecipe) -> tuple[Optimizer, Optimizer]:
         optimizer = ZeroRedundancyOptimizer(recipe.groups(self.trained), recipe.kind, **recipe.options)
         return optimizer, optimizer.optim

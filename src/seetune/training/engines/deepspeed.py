@@ -15,11 +15,10 @@ from torch.optim import Optimizer
 
 from seetune.core.batch import Batch, Prediction
 from seetune.core.device import collective_backend, is_gpu
-from seetune.core.parts import Part
 from seetune.distributed.ranks import Ranks
-from seetune.training.engines.base import NativeEngine, gradient_factor, joined_norms
-from seetune.training.engines.footprint import DEEPSPEED_BUCKET
+from seetune.training.engines.base import Engine, NativeEngine, gradient_factor, joined_norms
 from seetune.training.engines.optimizer import OptimizerRecipe, set_rate_factor
+from seetune.training.engines.sharding import DEEPSPEED_BUCKET
 
 
 def _config(stage: int, dtype: torch.dtype, offload: bool, model: Any, pin_memory: bool) -> dict[str, Any]:
@@ -34,7 +33,9 @@ def _config(stage: int, dtype: torch.dtype, offload: bool, model: Any, pin_memor
         zero |= {"sub_group_size": DEEPSPEED_BUCKET}
     if offload:
         host = {"device": "cpu", "pin_memory": pin_memory}
-        zero |= {"offload_optimizer": host} | ({"offload_param": host} if stage == 3 else {})
+        zero["offload_optimizer"] = host
+        if stage == 3:
+            zero["offload_param"] = host
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -56,7 +57,7 @@ def _start(ranks: Ranks) -> None:
 
 
 def _gather_whole(model: nn.Module, blocks: list[nn.Module]) -> None:
-    """Then what a layer calls inside may depend on the data, as experts and rows do."""
+    """Makes DeepSpeed gather each layer whole, so that the calls inside may depend on the data, as experts do."""
 
     def with_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         # DeepSpeed frees a layer when its input's gradient is done. Without one, that is before the backward pass.
@@ -79,7 +80,7 @@ def _accumulate(engine: Any, batch: Batch, loss: Callable[[Prediction], Tensor],
 
 
 class DeepSpeedReplicas(NativeEngine):
-    """Stage 0. DeepSpeed sums the gradients, and the weights keep their float32 masters, which its bf16 mode hides."""
+    """DeepSpeed at stage 0. It only sums the gradients, since its bf16 mode would hide the float32 masters."""
 
     def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks) -> None:
         _start(ranks)
@@ -91,22 +92,21 @@ class DeepSpeedReplicas(NativeEngine):
         return _accumulate(self.wrapped, batch, loss, loss_scale * self.ranks.count, last)
 
 
-class DeepSpeedZero:
-    """Stages 1 to 3. `step` is always called on DeepSpeed, since skipping it leaks gradients into the next step.
+class DeepSpeedZero(Engine):
+    """DeepSpeed at stages 1 to 3.
 
-    What decides is a gate on the optimizer inside, which DeepSpeed calls once for each flat piece of the weights.
+    DeepSpeed's `step` is always called, since skipping it leaks gradients into the next step. A hook on the optimizer
+    inside decides whether the update is applied. DeepSpeed calls it once for each flat piece of the weights.
     """
 
     def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks, stage: int, offload: bool) -> None:
         _start(ranks)
-        self._model, self._ranks, self._stage = model, ranks, stage
+        super().__init__(model, recipe, ranks)
+        self._stage = stage
         self.in_lockstep = stage == 3
-        self._max_norm = recipe.settings.max_grad_norm
         self._trained: dict[str, nn.Parameter] = model.trained()
-        self.shapes = {name: parameter.shape for name, parameter in self._trained.items()}
-        self.state_keys = recipe.state_keys
         self._optimizer = recipe.build(self._trained)
-        self.part_norms: dict[Part, float] = {group["part"]: 0.0 for group in self._optimizer.param_groups}
+        self.part_norms = {group["part"]: 0.0 for group in self._optimizer.param_groups}
         config = _config(stage, model.compute_dtype, offload, model, pin_memory=is_gpu(ranks.device))
         model.always_see |= stage == 3
         model.master_dtype = model.compute_dtype  # the masters are DeepSpeed's
@@ -143,6 +143,7 @@ class DeepSpeedZero:
         return norm / self._loss_scale if norm >= 0 else math.nan  # -1 is DeepSpeed's word for not finite
 
     def _gate(self, optimizer: Optimizer, *_: Any) -> None:
+        """Clips the gradients, or hides them from the optimizer if the step is not to be applied."""
         norm = self._norm()
         pieces = [(g["part"], p, p.grad) for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
         for part, piece, gradient in pieces:
@@ -154,23 +155,17 @@ class DeepSpeedZero:
                 piece.grad = None
 
     def _give_back(self, *_: Any) -> None:
-        """With offload, DeepSpeed keeps using these buffers."""
+        """Puts the withheld gradients back, since with offload DeepSpeed keeps using these buffers."""
         for piece, gradient in self._withheld:
             piece.grad = gradient
         self._withheld.clear()
 
-    @torch.no_grad()
-    def forward(self, batch: Batch) -> Prediction:
+    def _in_eval_mode(self) -> nn.Module:
         self._engine.eval()
-        return self._engine(batch)
-
-    @torch.no_grad()
-    def with_stock(self, work: Callable[[Any], Tensor]) -> Tensor:
-        self._engine.eval()
-        return self._engine(work)
+        return self._engine
 
     def accumulate(self, batch: Batch, loss: Callable[[Prediction], Tensor], loss_scale: float, last: bool) -> Tensor:
-        return _accumulate(self._engine, batch, loss, loss_scale * self._ranks.count, last)
+        return _accumulate(self._engine, batch, loss, loss_scale * self.ranks.count, last)
 
     def gradient_sizes(self) -> dict[str, float]:
         gradients = ((name, utils.safe_get_full_grad(parameter)) for name, parameter in self._trained.items())
@@ -181,7 +176,7 @@ class DeepSpeedZero:
         set_rate_factor(self._optimizer, rate_factor)
         self.part_norms = dict.fromkeys(self.part_norms, 0.0)
         self._engine.step()
-        self.part_norms = joined_norms(self._ranks.gather(self.part_norms), loss_scale)
+        self.part_norms = joined_norms(self.ranks.gather(self.part_norms), loss_scale)
         return self._norm()
 
     def read(self, name: str, key: str) -> Tensor:
@@ -191,12 +186,14 @@ class DeepSpeedZero:
         return utils.safe_get_full_optimizer_state(parameter, key)
 
     def write(self, name: str, key: str, value: Tensor) -> None:
-        parameter, count = self._trained[name], self._ranks.count
-        set_weight, set_state, given = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state, value
+        parameter, count = self._trained[name], self.ranks.count
         if self._stage == 3:
             # There the setters of whole tensors fail unless the size divides by the ranks, so we cut the share.
             set_weight, set_state = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
-            given = pad(value.flatten(), (0, -value.numel() % count)).view(count, -1)[self._ranks.rank]
+            given = pad(value.flatten(), (0, -value.numel() % count)).view(count, -1)[self.ranks.rank]
+        else:
+            set_weight, set_state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+            given = value
         if key != "weight":
             set_state(parameter, given, key)
             return

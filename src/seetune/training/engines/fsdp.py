@@ -12,11 +12,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from seetune.core.device import is_gpu
 from seetune.distributed.ranks import Ranks
 from seetune.training.engines.base import NativeEngine
-from seetune.training.engines.footprint import reduces_once
 from seetune.training.engines.optimizer import OptimizerRecipe
+from seetune.training.engines.sharding import reduces_once
 
 
 class FsdpEngine(NativeEngine):
+    """The engine that shards weights, gradients and the optimizer's state, layer by layer."""
+
     sharded = in_lockstep = True
 
     def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks, stage: int, offload: bool) -> None:
@@ -26,8 +28,9 @@ class FsdpEngine(NativeEngine):
     def _distribute(self) -> nn.Module:
         model, device = self.model, self.ranks.device
         model.always_see = True
-        values = [sum(p.numel() for p in model.parameters() if p.requires_grad == trains) for trains in (True, False)]
-        self._reduces_once = reduces_once(*values)
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
+        self._reduces_once = reduces_once(trained, frozen)
         options: dict[str, Any] = {
             "mesh": init_device_mesh(device.type, (self.ranks.count,)),
             # Casting the inputs would also lower the rotary tables.

@@ -11,7 +11,7 @@ from seetune.core.events import Note, Reporter
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
-from seetune.training.engines.footprint import Footprint
+from seetune.training.memory.footprint import Footprint
 from seetune.training.memory.planner import GB, MemoryPlan, Planner, Workload
 
 ESTIMATE_ERROR = 1.1

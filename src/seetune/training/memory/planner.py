@@ -21,8 +21,8 @@ from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.packed import blocks_of
 from seetune.model.precision import Precision
-from seetune.training.engines import Sharding
-from seetune.training.engines.footprint import Footprint, Group, footprint
+from seetune.training.engines.sharding import Sharding
+from seetune.training.memory.footprint import Footprint, Group, footprint
 from seetune.training.memory.tracing import Trace, Tracer
 
 GB = 2**30
@@ -95,8 +95,7 @@ class Planner:
         starts = self._layer_paths
         layers = [group(lambda name, start=start: name.startswith(start)) for start in starts]  # type: ignore[misc]
         rest = group(lambda name: not name.startswith(starts))
-        value_sizes = compute, self.precision.master.itemsize
-        return footprint(rest, layers, self.sharding, self.ranks, config.optimizer, value_sizes)
+        return footprint(rest, layers, self.sharding, self.ranks, config.optimizer, self.precision)
 
     @cached_property
     def _layer_paths(self) -> tuple[str, ...]:
