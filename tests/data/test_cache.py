@@ -67,7 +67,7 @@ def test_what_the_key_leaves_out_are_settings_of_its_sections():
 
 @pytest.mark.parametrize("damage", ["cut off", "empty", "zeroed tokens"])
 def test_a_damaged_index_is_rebuilt(settings, cache, damage):
-    wanted, tokens = ids(settings), corpus_of(settings).sample(0).input_ids.tobytes()
+    wanted, tokens = ids(settings), corpus_of(settings).example(0).sequences[0].input_ids.tobytes()
     (index,) = cache.glob("index/*.arrow")
     whole = index.read_bytes()
     index.unlink()

@@ -59,7 +59,7 @@ def test_a_picture_of_equal_size_and_mtime_is_another_row(job, tmp_path, monkeyp
     assert red.column("digest") != blue.column("digest")
     assert red.column("content") != blue.column("content")
     with pytest.raises(BadRow, match="a.bmp has changed"):
-        decode(red.sample(0).media[0], 60)
+        decode(red.example(0).media[0], 60)
 
 
 def test_a_data_file_of_equal_size_and_mtime_is_read_again(job):
@@ -73,7 +73,7 @@ def test_a_data_file_of_equal_size_and_mtime_is_read_again(job):
 @pytest.mark.parametrize("video", ["a.mp4", ["a.bmp", "b.bmp"]])
 def test_a_video_that_is_replaced_is_a_bad_row(job, tmp_path, video):
     toys.clip(tmp_path / "a.mp4", 5), paint(tmp_path / "a.bmp", "red"), paint(tmp_path / "b.bmp", "red")
-    (media,) = corpus_of(job(rows=[chat("<video>", "A", videos=[video])])).sample(0).media
+    (media,) = corpus_of(job(rows=[chat("<video>", "A", videos=[video])])).example(0).media
     assert decode(media, 60)
     toys.clip(tmp_path / "a.mp4", 6), paint(tmp_path / "b.bmp", "blue")
     with pytest.raises(BadRow, match="has changed") as raised:
@@ -84,7 +84,7 @@ def test_a_video_that_is_replaced_is_a_bad_row(job, tmp_path, video):
 def test_a_touched_or_copied_picture_is_the_same(job, tmp_path):
     original = corpus_of(job(rows=[chat("<image>", "A", images=[paint(tmp_path / "a.bmp", "red")])]))
     (tmp_path / "a.bmp").touch()
-    assert decode(original.sample(0).media[0], 60)
+    assert decode(original.example(0).media[0], 60)
     copy = shutil.copy(tmp_path / "a.bmp", tmp_path / "b.bmp")
     copied = corpus_of(job(rows=[chat("<image>", "A", images=[str(copy)])]))
     for column in ("digest", "content", "first_media"):

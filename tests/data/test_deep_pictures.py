@@ -44,7 +44,7 @@ def write_by_ffmpeg(path, frames, layout, codec, **options):
 @pytest.fixture
 def media_of(job):
     def of(row, **settings):
-        return prepare(*resolve(job(rows=[row], **settings)), lambda _: None).corpus.sample(0).media
+        return prepare(*resolve(job(rows=[row], **settings)), lambda _: None).corpus.example(0).media
 
     return of
 

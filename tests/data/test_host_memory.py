@@ -93,7 +93,7 @@ def test_features_do_not_pile_up(job, tmp_path, on_disk):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_keeps_pictures_as_bytes(job, tmp_path, family):
     prepared = prepare(*resolve(job(family, rows=pictures(tmp_path, 1))), lambda _: None)
-    (media,) = prepared.corpus.sample(0).media
+    (media,) = prepared.corpus.example(0).media
     assert prepared.family.resized(media, collation.decode(media, 60)).dtype == torch.uint8
 
 
@@ -160,7 +160,7 @@ def test_memory_that_runs_out_names_the_row(job, tmp_path, ranks):
 def test_a_very_thin_picture_is_resized_before_it_is_padded(job, tmp_path, shape):
     Image.new("RGB", shape, "red").save(tmp_path / "thin.png")
     rows = [chat("<image>", "A", images=[str(tmp_path / "thin.png")])]
-    (media,) = prepare(*resolve(job(rows=rows)), lambda _: None).corpus.sample(0).media
+    (media,) = prepare(*resolve(job(rows=rows)), lambda _: None).corpus.example(0).media
     (picture,) = collation.decode(media, 60)
     assert picture.size == media.size
     values = np.asarray(picture) if shape[1] == 1 else np.asarray(picture).swapaxes(0, 1)

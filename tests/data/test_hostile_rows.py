@@ -66,7 +66,7 @@ def read(job, tmp_path):
         assert unused <= {
             problem.row for problem in problems if problem.kind and problem.message.encode(errors="replace")
         }
-        assert all(corpus.sample(sample_id).learned.any() for sample_id in corpus.kept())
+        assert all(corpus.example(sample_id).sequences[0].learned.any() for sample_id in corpus.kept())
         return account.read
 
     return rows_in

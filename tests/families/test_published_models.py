@@ -20,7 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 import seetune
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.conversation import Origin, Visual
-from seetune.core.sample import Media, Sample
+from seetune.core.example import Example, Media, TokenSequence
 from seetune.data.batching.collation import collate
 from seetune.families import kimi_vl, load_family, qwen_vl
 from seetune.families.published import PublishedFolder, build_tokenizer
@@ -70,7 +70,7 @@ def test_the_original_outputs_and_a_round_trip(original, name, tmp_path):
             expected["pixel_values"].split([math.prod(grid) for grid in grids]),
         )
     input_ids = expected["input_ids"].reshape(1, -1)
-    sample = Sample(Origin("", "", 1), input_ids[0].numpy(), np.arange(input_ids.shape[1]) > 0, tuple(media))
+    sample = TokenSequence(Origin("", "", 1), input_ids[0].numpy(), np.arange(input_ids.shape[1]) > 0, tuple(media))
     model = base.load(torch.float32)
 
     assert_close(model(input_ids, **family.stock_inputs([sample], input_ids, pixels)).logits, expected["logits"])
@@ -78,7 +78,7 @@ def test_the_original_outputs_and_a_round_trip(original, name, tmp_path):
     family.adapt(model)
     packed, batch = (
         PackedModel(model, family, Precision(torch.float32), Kernels("sdpa")),
-        collate([sample], pixels, family),
+        collate([Example.of(sample)], pixels, family),
     )
     assert_close(family.project(model, family.see(model, batch.encoder_inputs), media), expected["image_features"])
     wanted = expected["logits"].flatten(0, -2)[:-1].log_softmax(-1).gather(1, input_ids[0, 1:, None])

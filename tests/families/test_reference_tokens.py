@@ -94,7 +94,9 @@ def test_ids_labels_and_positions(recorded, real, tmp_path, name):
     for field in ("text", "input_ids", "labels", "image_grid_thw", "video_grid_thw"):
         assert getattr(shown, field) == case[field]
     prepared = prepare(*resolve(settings), lambda _: None)
-    np.testing.assert_array_equal(prepared.family.positions(prepared.corpus.sample(0)), case["position_ids_thw"])
+    np.testing.assert_array_equal(
+        prepared.family.positions(prepared.corpus.example(0).sequences[0]), case["position_ids_thw"]
+    )
 
 
 def test_the_saved_limits_win_over_those_in_the_published_processor(real, tmp_path):
@@ -158,4 +160,4 @@ def test_a_saved_qwen3_processor_keeps_the_limit_per_frame(real, tmp_path):
         prepared.family.save_side_files(tmp_path / scope)
         stock = transformers.AutoProcessor.from_pretrained(tmp_path / scope).video_processor
         assert stock([Image.new("RGB", (640, 360))] * 6, do_sample_frames=False)["video_grid_thw"].tolist() == [grid]
-        assert list(prepared.corpus.sample(0).media[0].grid) == grid
+        assert list(prepared.corpus.example(0).media[0].grid) == grid

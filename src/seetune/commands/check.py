@@ -24,7 +24,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         corpus = prepared.corpus
         problems = list(corpus.problems())
         found = {} if quick else dict(decoding_problems(corpus, config, console))
-        corpus.discard({sample_id: one.kind for sample_id, one in found.items() if one.severity == "error"})
+        corpus.discard({example_id: one.kind for example_id, one in found.items() if one.severity == "error"})
         console(Working("looking for duplicates"))
         problems += [*found.values(), *twins(corpus, console)]
 

@@ -14,10 +14,10 @@ from seetune.core.conversation import Origin, Visual
 from seetune.core.device import CPU, MODERN_GPU, DeviceSpec, gpu_count, open_device, spec_of, usable_bytes
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working, ignore
+from seetune.core.example import Example, TokenSequence
 from seetune.core.findings import counted
 from seetune.core.protocols import Family
 from seetune.core.results import Alternative, EstimateResult
-from seetune.core.sample import Sample
 from seetune.data.bad_rows import admit
 from seetune.data.batching.plan import Plan
 from seetune.families import load_family
@@ -124,29 +124,29 @@ def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workl
             return prepared.family, workload_of(plan, prepared.corpus), plan, prepared
     length, schedule = config.data.cutoff_len or USUAL_ROW_TOKENS, config.schedule
     report(Note(f"Each row is assumed to have {length:,} tokens: a large photo, and an answer. cutoff_len sets that."))
-    rows = partial(_assumed_pair if config.preference.pairs else _assumed_row, family, length)
+    rows = partial(_assumed_example, family, length, 2 if config.preference.pairs else 1)
     length *= len(rows(0).sequences)
     per_rank = length * schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps
 
-    def heaviest(pack_tokens: int) -> list[list[Sample]]:
+    def heaviest(pack_tokens: int) -> list[list[Example]]:
         return [[rows(n) for n in range(max(min(pack_tokens, per_rank) // length, 1))]]
 
     return family, Workload(length, per_rank, heaviest), None, None
 
 
-def _assumed_row(family: Family, length: int, number: int) -> Sample:
+def _assumed_row(family: Family, length: int, number: int) -> TokenSequence:
     sizes = (family.measure(Visual("image", (str(number),), *PHOTO), 0.8**shrunk)[0] for shrunk in range(30))
     media = [item for item in sizes if item.tokens + 2 <= length][:1]
     slots = sum(item.tokens for item in media)
     input_ids = np.random.default_rng(number).choice(sorted({*range(64)} - family.media_ids), length)
     input_ids[1 : 1 + slots] = min(family.slot_ids)
-    return Sample(Origin("", "an assumed row", number + 1), input_ids, np.arange(length) > slots, tuple(media))
+    return TokenSequence(Origin("", "an assumed row", number + 1), input_ids, np.arange(length) > slots, tuple(media))
 
 
-def _assumed_pair(family: Family, length: int, number: int) -> Sample:
-    chosen = _assumed_row(family, length, number)
-    other_ids = np.where(chosen.learned, chosen.input_ids[0], chosen.input_ids)
-    return replace(chosen, rejected=replace(chosen, input_ids=other_ids))
+def _assumed_example(family: Family, length: int, sequences: int, number: int) -> Example:
+    own = _assumed_row(family, length, number)
+    variant = replace(own, input_ids=np.where(own.learned, own.input_ids[0], own.input_ids))
+    return replace(Example.of(own), sequences=(own, *[variant] * (sequences - 1)))
 
 
 def _changes(config: RunConfig, device: DeviceSpec, gpus: int) -> Iterator[tuple[float, dict[str, Any]]]:

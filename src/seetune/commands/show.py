@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, groupby
 from pathlib import Path
 
@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw
 from seetune.config.schema import RunConfig
 from seetune.core.errors import BadRow, ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note
+from seetune.core.example import IGNORE, Media, TokenSequence
 from seetune.core.protocols import Family
 from seetune.core.results import ShownRow
-from seetune.core.sample import IGNORE, Media, Sample
 from seetune.data.bad_rows import admit
 from seetune.data.batching.collation import decode
 from seetune.training.preparation import own_console, prepare
@@ -36,19 +36,23 @@ def shown_rows(
     if first_only:
         ids = ids[np.unique(corpus.set_numbers(ids), return_index=True)[1]]
     return (
-        _shown(corpus.sample(int(sample_id)), prepared.family, pictures, config.media.media_timeout)
+        _shown(corpus.example(int(sample_id)).sequences, prepared.family, pictures, config.media.media_timeout)
         for sample_id in ids
     )
 
 
-def _shown(sample: Sample, family: Family, pictures: str | os.PathLike[str] | None, timeout: float) -> ShownRow:
+def _shown(
+    sequences: Sequence[TokenSequence], family: Family, pictures: str | os.PathLike[str] | None, timeout: float
+) -> ShownRow:
+    sample, *others = sequences
+
     def text_of(ids: list[int]) -> str:
         return str(family.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def grids(kind: str) -> list[list[int]] | None:
         return [list(media.grid) for media in sample.media if media.source.kind == kind and family.shows_grid] or None
 
-    ids, other = sample.input_ids.tolist(), sample.rejected
+    ids = sample.input_ids.tolist()
     runs = groupby(zip(ids, sample.learned.tolist(), strict=True), key=lambda token: token[1])
     return ShownRow(
         dataset=sample.origin.dataset,
@@ -62,12 +66,12 @@ def _shown(sample: Sample, family: Family, pictures: str | os.PathLike[str] | No
         spans=[(text_of([token for token, _ in run]), learned) for learned, run in runs],
         pictures=[] if pictures is None else _save_pictures(sample, Path(pictures), timeout),
         rejected=None
-        if other is None
-        else _shown(other, family, None if other.media == sample.media else pictures, timeout),
+        if not others
+        else _shown(others, family, None if others[0].media == sample.media else pictures, timeout),
     )
 
 
-def _save_pictures(sample: Sample, folder: Path, timeout: float) -> list[str]:
+def _save_pictures(sample: TokenSequence, folder: Path, timeout: float) -> list[str]:
     stem = re.sub(r"[^\w-]", "_", Path(sample.origin.file).stem)
     saved = []
     try:

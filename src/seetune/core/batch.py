@@ -12,7 +12,7 @@ from torch import Tensor, device
 
 from seetune.core.conversation import Origin
 from seetune.core.device import upload
-from seetune.core.sample import Media
+from seetune.core.example import Media
 
 
 def _offsets(lengths: Iterable[int]) -> Tensor:
@@ -55,8 +55,10 @@ class Segments:
 
 
 class Prediction(NamedTuple):
+    """What the model makes of a batch."""
+
     log_probs: Tensor
-    """Of the batch's targets."""
+    """For each target, its log-probability in float32."""
     penalty: Tensor | float = 0.0
     """The routers' balance loss, which adds to the batch's mean loss."""
     hits: Tensor | None = None
@@ -65,6 +67,8 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """The sequences of some rows, packed end to end without padding."""
+
     rows: tuple[Origin, ...]
     """Empty for filler, which keeps a rank in step with the others and has no loss."""
     input_ids: Tensor
@@ -75,32 +79,41 @@ class Batch:
     slot_rows: Tensor
     """For each of those, its row among the features of `media`."""
     media: tuple[Media, ...]
-    """Each once. The first `fresh` go through the tower, and the features of the others are in `cached`."""
+    """Each once. The first `fresh` are encoded, and the features of the others are in `cached`."""
     fresh: int
     encoder_inputs: dict[str, Any]
-    """The family's own arguments for one tower call. Without fresh media they describe a stand-in."""
+    """The family's own arguments for one call of the vision encoder. Without fresh media they describe a dummy."""
     predictors: Tensor
     """The positions whose next token is learned."""
     targets: Tensor
-    target_rows: Tensor
-    """For each target, its row's index in this batch."""
-    target_sides: Tensor
-    """For each target, 1 if it is in a pair's rejected answer, and else 0."""
-    reference: Tensor
-    """For each row, `Sample.reference`."""
+    target_sequences: Tensor
+    """For each target, the number of its sequence. Sequences count through the rows in order, but targets do not."""
+    sequence_rows: Tensor
+    """For each sequence, its row's index in `rows`."""
+    extras: dict[str, Tensor]
+    """The sequences' `extras`, joined: one entry per sequence, or one per target in the order of `targets`."""
     cached: Tensor | None = None
     keep_as: tuple[str, ...] = ()
     """For each of the fresh media, the name that its features are cached under, or nothing."""
 
     @property
     def tokens(self) -> int:
-        """As the rows have them: a shared prefix counts for each."""
+        """The number of tokens as the rows have them: a shared prefix counts for each."""
         return sum(self.segments.key_lengths) if self.rows else 0
 
-    def by_answer(self, values: Tensor) -> Tensor:
-        """One value per target, summed to [rows, 2]: each row's answer, and its rejected one."""
-        places = 2 * self.target_rows + self.target_sides
-        return values.new_zeros(2 * len(self.rows)).index_add(0, places, values).view(-1, 2)
+    @property
+    def target_rows(self) -> Tensor:
+        """For each target, its row's index in `rows`."""
+        return self.sequence_rows[self.target_sequences]
+
+    @property
+    def in_first_sequence(self) -> Tensor:
+        """For each target, whether it is in its row's own conversation and not in a variant."""
+        return self.target_sequences == torch.searchsorted(self.sequence_rows, self.target_rows)
+
+    def per_sequence(self, values: Tensor) -> Tensor:
+        """Sums one value per target to one per sequence. The sequences of a row are next to each other, in order."""
+        return values.new_zeros(len(self.sequence_rows)).index_add(0, self.target_sequences, values)
 
     def map(self, change: Callable[[Tensor], Any]) -> Batch:
         return _mapped(self, change)

@@ -83,7 +83,7 @@ class Box:
     """If the row has it in plain text: that text, cut at the numbers."""
 
     def worded(self, by_family: str) -> str:
-        """The family's numbers, in the row's own text if there is one."""
+        """Returns the family's numbers, in the row's own text if there is one."""
         if not self.around:
             return by_family
         numbers = [*re.findall(r"\d+(?:\.\d+)?", by_family), ""]
@@ -121,6 +121,8 @@ Warn = Callable[[str, str], None]
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a conversation."""
+
     role: Role
     content: tuple[Content, ...]
     learn: bool = True
@@ -131,6 +133,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Conversation:
+    """The turns of one row, with what else the row says about them."""
+
     origin: Origin
     turns: tuple[Turn, ...]
     tools: tuple[str, ...] = ()
@@ -139,3 +143,10 @@ class Conversation:
     """Answers that are as right as the last turn's, but are not learned."""
     group: str | None = None
     """The value of the field that `split_by` names."""
+    variants: tuple["Conversation", ...] = ()
+    """The same row with other answers or media, for a stage that compares them. They have no variants themselves."""
+
+    @property
+    def versions(self) -> tuple["Conversation", ...]:
+        """The conversation and then its variants. Each becomes one sequence of tokens."""
+        return (self, *self.variants)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from seetune.core.conversation import Box, Conversation, Visual, Warn
+from seetune.core.example import Exchange, Media, Passage, TokenSequence
 from seetune.core.parts import Part
-from seetune.core.sample import Exchange, Media, Passage, Sample
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -78,7 +78,7 @@ class Family(Protocol):
 
     def without_thought(self, answer: str) -> str: ...
 
-    def positions(self, sample: Sample) -> np.ndarray:
+    def positions(self, sample: TokenSequence) -> np.ndarray:
         """Rotary positions of one row, tokens on the last axis."""
 
     def pixels(self, media: Media, frames: Sequence[Image]) -> Tensor: ...
@@ -95,7 +95,9 @@ class Family(Protocol):
     def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         """Runs in the loader, so that the forward pass computes no indices."""
 
-    def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def stock_inputs(
+        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
         """The media arguments of the stock model's own forward pass."""
 
     def part_of(self, name: str) -> Part:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from seetune.core.conversation import Box, Conversation, Visual, Warn
 from seetune.core.errors import BadRow
+from seetune.core.example import Media
 from seetune.core.protocols import Family
-from seetune.core.sample import Media
 
 OVERSHOOT = 1.01
 """Labelling tools often end a box a pixel or two past the edge. That much is clipped."""

@@ -1,7 +1,6 @@
 """What a row says and shows, as one number. It does not depend on the model, the settings or any file's name."""
 
 import json
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal
 
@@ -10,17 +9,19 @@ import xxhash
 from seetune.core.conversation import Box, Content, Conversation, Turn, Visual
 
 
-def content_of(sides: Sequence[Conversation], media_by: Literal["digests", "files"] = "digests") -> int:
-    """Takes the conversations as they were read, before a family has arranged them.
+def content_of(conversation: Conversation, media_by: Literal["digests", "files"] = "digests") -> int:
+    """Returns the hash of a conversation as it was read, before a family has arranged it.
 
     With its media known by their `files` instead, a row stays the same when its pictures are saved anew.
     """
-    written = [(side.tools, [(turn.role, _items(turn, media_by)) for turn in side.turns]) for side in sides]
+    written = [
+        (one.tools, [(turn.role, _items(turn, media_by)) for turn in one.turns]) for one in conversation.versions
+    ]
     return xxhash.xxh3_64_intdigest(json.dumps(written).encode())
 
 
 def _items(turn: Turn, media_by: str) -> list[Any]:
-    """Neighbouring texts are joined, since layouts cut the same text into different pieces."""
+    """Lists the content with neighbouring texts joined, since layouts cut the same text into different pieces."""
     items: list[Any] = []
     for are_texts, run in groupby(filter(None, turn.content), key=lambda item: isinstance(item, str)):
         if are_texts:
@@ -35,4 +36,5 @@ def _described(item: Content, media_by: str) -> Any:
         return item.kind, getattr(item, media_by), *filter(None, (item.pages, item.clip))
     if isinstance(item, Box):
         return "box", getattr(item.image, media_by), item.corners, *item.image.pages
+    # Stored runs hold these hashes, so the names of the classes and the order of their fields must stay.
     return type(item).__name__, *vars(item).values()

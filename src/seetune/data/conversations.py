@@ -25,7 +25,7 @@ MAX_MEDIA = 10_000
 _PLAIN = DataSettings()
 
 
-def to_conversations(
+def to_conversation(
     record: Any,
     origin: Origin,
     spec: DatasetSpec,
@@ -34,8 +34,8 @@ def to_conversations(
     pairs: bool = False,
     data: DataSettings = _PLAIN,
     ledger: Ledger | None = None,
-) -> list[Conversation]:
-    """One or, with `pairs`, the chosen and the rejected. The `ledger` learns what became of each field."""
+) -> Conversation:
+    """Reads a record. With `pairs`, the worse answer is its variant. The `ledger` learns what became of each field."""
     row = Row(record, spec, ledger or Ledger())
     if is_pair(row) and not pairs:
         raise BadRow("preference_pair", "the row is a preference pair; set stage: dpo, or keep one answer")
@@ -56,7 +56,8 @@ def to_conversations(
         if not any(isinstance(part, Slot) for one in sides[0] for part in one.parts):
             raise BadRow("empty_question", f"the row has an answer but no question among {row.listing()}")
         warn("no_question", "the row shows its media and asks nothing; fill in its question, or set the key prompt")
-    return conversations
+    own, *variants = conversations
+    return replace(own, variants=tuple(variants)) if variants else own
 
 
 @lru_cache(maxsize=16)

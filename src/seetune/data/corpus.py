@@ -18,9 +18,9 @@ from seetune.config.schema import RunConfig
 from seetune.core.conversation import Origin
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter
+from seetune.core.example import Example
 from seetune.core.findings import Account, Problem, counted
 from seetune.core.protocols import Family
-from seetune.core.sample import Sample
 from seetune.data.encoding import for_evaluation
 from seetune.data.field_accounts import account_for_fields, report_media_free
 from seetune.data.index import Index
@@ -61,6 +61,8 @@ def _take_out(account: Account, reason: str, uses: int) -> None:
 
 
 class Corpus:
+    """The examples of all data sets of a run, each named by its id, and their split."""
+
     def __init__(self, config: RunConfig, family: Family, report: Reporter, language_trains: bool) -> None:
         not_before = time.time() if config.data.overwrite_cache else 0
         self._config = config
@@ -83,17 +85,17 @@ class Corpus:
         if not language_trains:
             self._drop_text_only(training)
         self.train = self._mix(training)
-        """The sample ids of one epoch."""
+        """The example ids of one epoch."""
         groups = _by_name([(one.index.name, one.ids) for one in evaluation] or held_out)
         if groups and not config.data.eval_on_each_dataset:
             groups = {"": np.concatenate(list(groups.values()))}
         self.evaluation = groups
-        """Sample ids by the name that their loss is reported under."""
+        """Example ids by the name that their loss is reported under."""
         self.reference: np.ndarray | None = None
-        """By sample id, once the reference model has seen the pairs."""
+        """By example id, once the reference model has seen the pairs."""
         self.found_later: list[Problem] = []
         """Those that no index holds, since they depend on other rows or on the machine."""
-        self.discard({sample_id: problem.kind for sample_id, problem in self.keep_whole(self.held_out()).items()})
+        self.discard({example_id: problem.kind for example_id, problem in self.keep_whole(self.held_out()).items()})
         self.set_aside = self.held_out()
         """The evaluation rows, before any is left out for this machine's memory."""
         report_media_free(self.accounts, report)
@@ -101,17 +103,20 @@ class Corpus:
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([one.index.column(name) for one in self._sets])
 
-    def set_numbers(self, sample_ids: Any) -> Any:
-        return np.searchsorted(self._starts, sample_ids, side="right") - 1
+    def set_numbers(self, example_ids: Any) -> Any:
+        return np.searchsorted(self._starts, example_ids, side="right") - 1
 
-    def sample(self, sample_id: int) -> Sample:
-        one = self._sets[self.set_numbers(sample_id)]
-        sample = one.index.sample(sample_id - one.start)
-        return sample if self.reference is None else replace(sample, reference=tuple(self.reference[sample_id]))
+    def example(self, example_id: int) -> Example:
+        one = self._sets[self.set_numbers(example_id)]
+        example = one.index.example(example_id - one.start)
+        if self.reference is None:
+            return example
+        scored = zip(example.sequences, self.reference[example_id], strict=True)
+        return replace(example, sequences=tuple(replace(one, extras={"reference": score}) for one, score in scored))
 
-    def origin(self, sample_id: int) -> Origin:
-        one = self._sets[self.set_numbers(sample_id)]
-        return one.index.origin(sample_id - one.start)
+    def origin(self, example_id: int) -> Origin:
+        one = self._sets[self.set_numbers(example_id)]
+        return one.index.origin(example_id - one.start)
 
     def kept(self) -> np.ndarray:
         """Every row that trains or evaluates, once and in file order."""
@@ -127,15 +132,15 @@ class Corpus:
         return lengths[lengths > 0]
 
     def pictures(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One sample id and one `picture_id` for each media file of those rows."""
+        """One example id and one `picture_id` for each media file of those rows."""
         found = [(one.start, *one.index.pictures()) for one in self._sets]
         rows = np.concatenate([start + positions for start, positions, _ in found])
         wanted = np.isin(rows, ids)
         return rows[wanted], np.concatenate([pictures for _, _, pictures in found])[wanted]
 
-    def accepted(self, sample_id: int) -> tuple[str, ...]:
-        one = self._sets[self.set_numbers(sample_id)]
-        return one.index.accepted(sample_id - one.start)
+    def accepted(self, example_id: int) -> tuple[str, ...]:
+        one = self._sets[self.set_numbers(example_id)]
+        return one.index.accepted(example_id - one.start)
 
     def keep_whole(self, ids: np.ndarray) -> dict[int, Problem]:
         """Undoes any cut in those rows. Returns the ones that cannot be used whole, each with the reason."""
@@ -149,15 +154,15 @@ class Corpus:
         return lost
 
     def leave_out(self, problems: dict[int, Problem]) -> None:
-        """Takes out sound samples by their ids, and lists them among the problems."""
+        """Takes out sound examples by their ids, and lists them among the problems."""
         self.found_later += problems.values()
-        self.discard({sample_id: problem.kind for sample_id, problem in problems.items()})
+        self.discard({example_id: problem.kind for example_id, problem in problems.items()})
 
     def discard(self, reasons: dict[int, str]) -> None:
-        """Takes out the samples with these ids, and counts them."""
+        """Takes out the examples with these ids, and counts them."""
         ids = np.array(list(reasons), dtype=np.int64)
-        for sample_id, uses in zip(reasons, self._uses(ids), strict=True):
-            _take_out(self.accounts[self.set_numbers(sample_id)], reasons[sample_id], uses)
+        for example_id, uses in zip(reasons, self._uses(ids), strict=True):
+            _take_out(self.accounts[self.set_numbers(example_id)], reasons[example_id], uses)
         self.sound_rows -= len(ids)
         self.train = self.train[~np.isin(self.train, ids)]
         remaining = {name: group[~np.isin(group, ids)] for name, group in self.evaluation.items()}
@@ -169,9 +174,9 @@ class Corpus:
         accounts, kept = deepcopy(self.accounts), self.kept()
         places = {match[1]: int(match[2]) for failure in failures if (match := _ORIGIN.match(failure))}
         suspects = kept[np.isin(self.column("row")[kept], list(places.values()))]
-        for sample_id, uses in zip(suspects.tolist(), self._uses(suspects), strict=True):
-            if str(self.origin(sample_id)) in places:
-                _take_out(accounts[self.set_numbers(sample_id)], "failed_to_decode", uses)
+        for example_id, uses in zip(suspects.tolist(), self._uses(suspects), strict=True):
+            if str(self.origin(example_id)) in places:
+                _take_out(accounts[self.set_numbers(example_id)], "failed_to_decode", uses)
         return accounts
 
     def _uses(self, ids: np.ndarray) -> list[int]:

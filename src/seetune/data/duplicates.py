@@ -17,9 +17,9 @@ def twins(corpus: Corpus, report: Reporter, shared_only: bool = False) -> Iterat
     yield from equal.values()
     shared = shared_pictures(corpus, corpus.held_out(), corpus.pictures(corpus.train)[1])
     shared.announce(report, "`seetune check --json`")
-    for sample_id, names in shared.by_row.items():
-        if sample_id not in equal or equal[sample_id].kind == "duplicate":
-            origin = corpus.origin(sample_id)
+    for example_id, names in shared.by_row.items():
+        if example_id not in equal or equal[example_id].kind == "duplicate":
+            origin = corpus.origin(example_id)
             message = f"training has {', '.join(names)} too, so the row's scores flatter; keep a picture on one side"
             yield Problem(origin.file, origin.row, "warning", "picture_in_training", message)
 
@@ -33,17 +33,17 @@ def _equal_rows(corpus: Corpus, shared_only: bool) -> Iterator[tuple[int, Proble
     candidates = kept[np.isin(digests[kept], suspect)]
     first = None
     # By digest, and in each group the training rows first.
-    for sample_id in candidates[np.lexsort((~trains[candidates], digests[candidates]))].tolist():
-        if first is None or digests[sample_id] != digests[first]:
-            first = sample_id
-        origin = corpus.origin(sample_id)
+    for example_id in candidates[np.lexsort((~trains[candidates], digests[candidates]))].tolist():
+        if first is None or digests[example_id] != digests[first]:
+            first = example_id
+        origin = corpus.origin(example_id)
         place = origin.file, origin.row
-        if trains[first] and not trains[sample_id]:
+        if trains[first] and not trains[example_id]:
             message = f"the row is also trained on, as {corpus.origin(first)}, so its loss flatters; remove one"
-            yield sample_id, Problem(*place, "warning", "shared_with_training", message)
-        elif first != sample_id and not shared_only:
+            yield example_id, Problem(*place, "warning", "shared_with_training", message)
+        elif first != example_id and not shared_only:
             message = f"the row repeats {corpus.origin(first)}; remove one unless it should weigh more"
-            yield sample_id, Problem(*place, "warning", "duplicate", message)
+            yield example_id, Problem(*place, "warning", "duplicate", message)
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,11 @@ def shared_pictures(corpus: Corpus, ids: np.ndarray, trained: np.ndarray) -> Sha
     rows, pictures = corpus.pictures(ids)
     are_shared = np.isin(pictures, trained)
     shared, names, by_row = set(pictures[are_shared].tolist()), dict[str, str](), {}
-    for sample_id in np.unique(rows[are_shared]).tolist():
+    for example_id in np.unique(rows[are_shared]).tolist():
         own = {}
-        for source in (media.source for media in corpus.sample(sample_id).all_media):
+        for source in (media.source for media in corpus.example(example_id).media):
             for digest, file, url in zip(source.digests, source.files, source.urls or source.files, strict=True):
                 if picture_id(digest) in shared:
                     own[digest] = names.setdefault(digest, url or file)
-        by_row[sample_id] = list(own.values())
+        by_row[example_id] = list(own.values())
     return SharedPictures(list(names.values()), by_row)

@@ -1,5 +1,6 @@
-"""A `Conversation` to a `Sample`: what is learned, and what is cut if the row is too long."""
+"""A `Conversation` to an `Example`: what is learned, and what is cut if the row is too long."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import chain
@@ -9,9 +10,9 @@ import numpy as np
 from seetune.config.schema import DataSettings
 from seetune.core.conversation import Conversation, Warn
 from seetune.core.errors import BadRow
+from seetune.core.example import Example, Exchange, GroundTruth, Passage, TokenSequence
 from seetune.core.findings import counted
 from seetune.core.protocols import Family
-from seetune.core.sample import Exchange, Passage, Sample
 from seetune.data.boxes import with_boxes
 from seetune.data.sizes import name_unmet_sizes
 
@@ -31,18 +32,19 @@ def limit_of(family: Family, data: DataSettings) -> int:
 
 
 def for_evaluation(family: Family, data: DataSettings) -> DataSettings:
-    """The settings under which a row is whole or left out. Only a `cutoff_len` beyond the context still counts."""
+    """Returns the settings under which a row is whole or left out. Only a `cutoff_len` beyond the context counts."""
     extended = data.cutoff_len if limit_of(family, data) > family.context else None
     return data.model_copy(update={"cutoff_len": extended, "on_overlong": "skip"})
 
 
 def encode(
     conversation: Conversation, rendering: Rendering, family: Family, data: DataSettings, warn: Warn, spare: int = 0
-) -> Sample:
-    """The prompt is cut or shrunk as if the last answer were `spare` tokens longer."""
+) -> Example:
+    """Encodes one conversation. The prompt is cut or shrunk as if the last answer were `spare` tokens longer."""
     opening, exchanges = rendering
     name_unmet_sizes(opening, exchanges, family.name, warn)
     full_length, limit = length_of(opening, exchanges) + spare, limit_of(family, data)
+    last_answer, accepted = exchanges[-1].answer, conversation.accepted
     if full_length > limit:
         name = "cutoff_len" if data.cutoff_len else "the model's context"
         excess = f"the row has {full_length:,} tokens and {name} is {limit:,}"
@@ -52,9 +54,13 @@ def encode(
             raise refusal("overlong", f"{excess}; {_fix(data)}, or for training set on_overlong to trim or shrink")
         if action == "shrink" and (shrunk := _shrink(conversation, family, limit - spare)):
             opening, exchanges = shrunk
+            last_answer = exchanges[-1].answer
             warn("shrunk", f"{excess}, so its media were scaled down")
         else:
-            exchanges = _trim(opening, exchanges, family, data, spare, excess, warn)
+            kept = _trim(opening, exchanges, family, data, spare, excess, warn)
+            if len(kept) < len(exchanges) and not data.mask_history:  # an earlier answer is the last one now
+                last_answer, accepted = exchanges[len(kept) - 1].answer, ()
+            exchanges = kept
 
     passages = [(opening, data.train_on_prompt)]
     for exchange in exchanges:
@@ -73,33 +79,40 @@ def encode(
             name = next(filter(None, item.source.urls), item.source.files[0])
             warn("padded", f"{name} is too thin for the model, so it is padded with white")
     answer_start = len(input_ids) - len(exchanges[-1].answer.ids)
-    return Sample(conversation.origin, input_ids, learned, media, answer_start, accepted=conversation.accepted)
+    sequence = TokenSequence(conversation.origin, input_ids, learned, media, answer_start)
+    return Example((sequence,), GroundTruth(np.array(last_answer.ids, np.int32), accepted))
 
 
-def encode_pair(
-    conversations: list[Conversation], renderings: list[Rendering], family: Family, data: DataSettings, warn: Warn
-) -> Sample:
-    """Both sides lose the same of their prompt, and from its start, since the answers are at the end."""
+def encode_versions(
+    versions: Sequence[Conversation], renderings: Sequence[Rendering], family: Family, data: DataSettings, warn: Warn
+) -> Example:
+    """Encodes a conversation and its variants.
+
+    All lose the same part of their prompt, and from its start, since they differ in the answers at the end.
+    """
+    if len(versions) == 1:
+        return encode(versions[0], renderings[0], family, data, warn)
     lengths = [length_of(*rendering) for rendering in renderings]
     limit = limit_of(family, data)
     if max(lengths) > limit:
         data = data.model_copy(update={"mask_history": True})
-    chosen, rejected = (
-        encode(conversation, rendering, family, data, warn, spare=max(lengths) - length)
-        for conversation, rendering, length in zip(conversations, renderings, lengths, strict=True)
-    )
-    if shared_tokens(chosen, rejected) == len(chosen) == len(rejected):
-        if renderings[0] == renderings[1] or max(lengths) <= limit:
-            raise LeftOut("identical_answers", "the chosen and the rejected answer are identical; change or remove one")
+    examples = [
+        encode(version, rendering, family, data, warn, spare=max(lengths) - length)
+        for version, rendering, length in zip(versions, renderings, lengths, strict=True)
+    ]
+    first, *others = (example.sequences[0] for example in examples)
+    if all(shared_tokens(first, other) == len(first) == len(other) for other in others):
+        if max(lengths) <= limit or all(rendering == renderings[0] for rendering in renderings):
+            raise LeftOut("identical_answers", "the answers to be compared are identical; change or remove one")
         raise LeftOut(
             "identical_after_cut",
-            f"cut to {limit:,} tokens, the two answers are identical; set cutoff_len: {max(lengths)}",
+            f"cut to {limit:,} tokens, the answers to be compared are identical; set cutoff_len: {max(lengths)}",
         )
-    return replace(chosen, rejected=rejected)
+    return Example((first, *others), examples[0].label)
 
 
-def shared_tokens(one: Sample, other: Sample) -> int:
-    """How many they begin with alike, if they have the same media."""
+def shared_tokens(one: TokenSequence, other: TokenSequence) -> int:
+    """Counts the tokens that both begin with. Sequences with different media share none."""
     if [media.identity for media in one.media] != [media.identity for media in other.media]:
         return 0
     shorter = min(len(one), len(other))
@@ -110,12 +123,12 @@ def length_of(opening: Passage, exchanges: list[Exchange]) -> int:
     return len(opening.ids) + sum(map(len, exchanges))
 
 
-def prefix_length(sample: Sample, family: Family) -> int:
-    """The tokens up to the end of the first image or video, if other rows can share them."""
-    if not (sample.media and family.shares_prefixes):
+def prefix_length(sequence: TokenSequence, family: Family) -> int:
+    """Counts the tokens up to the end of the first image or video, if other rows can share them."""
+    if not (sequence.media and family.shares_prefixes):
         return 0
-    is_slot = reduce(np.logical_or, (sample.input_ids == slot for slot in family.slot_ids))
-    return int(np.flatnonzero(is_slot)[sample.media[0].tokens - 1]) + 1
+    is_slot = reduce(np.logical_or, (sequence.input_ids == slot for slot in family.slot_ids))
+    return int(np.flatnonzero(is_slot)[sequence.media[0].tokens - 1]) + 1
 
 
 def _fix(data: DataSettings) -> str:
@@ -123,7 +136,7 @@ def _fix(data: DataSettings) -> str:
 
 
 def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering | None:
-    """The most detailed rendering that fits, or none if the text alone is too long."""
+    """Returns the most detailed rendering that fits, or none if the text alone is too long."""
     if length_of(*family.render(conversation, SHRINK_FACTOR**SHRINK_ATTEMPTS)) > limit:
         return None
     renderings = (family.render(conversation, SHRINK_FACTOR**attempt) for attempt in range(1, SHRINK_ATTEMPTS + 1))

@@ -1,4 +1,4 @@
-"""One data set's samples on disk, with one entry per row read. It is memory-mapped, so its size costs no RAM."""
+"""One data set's examples on disk, with one entry per row read. It is memory-mapped, so its size costs no RAM."""
 
 import json
 from collections import Counter
@@ -14,15 +14,15 @@ import pyarrow.compute as pc
 import xxhash
 
 from seetune.core.conversation import Origin, Visual
+from seetune.core.example import Example, GroundTruth, Media, TokenSequence
 from seetune.core.findings import Problem, Severity
-from seetune.core.sample import Media, Sample
 from seetune.data.media.finder import Sighting, is_as_seen
 
 SCHEMA = pa.schema(
     [
         ("file", pa.int32()),
         ("row", pa.int64()),
-        ("length", pa.int32()),  # to compute, of both sides of a pair; 0 for a row that was left out
+        ("length", pa.int32()),  # to compute, of all its sequences; 0 for a row that was left out
         ("full_length", pa.int32()),
         ("media_tokens", pa.int32()),
         ("patches", pa.int32()),
@@ -38,11 +38,11 @@ SCHEMA = pa.schema(
         ("first_media", pa.uint64()),
         ("prefix", pa.uint64()),
         ("prefix_tokens", pa.int32()),
-        ("answer_start", pa.int32()),
-        ("rejected_start", pa.int32()),  # a pair's second side follows the first in the next three
-        ("input_ids", pa.large_binary()),
+        ("answer_start", pa.int32()),  # of the first sequence
+        ("sequences", pa.large_string()),  # for each, its length, the start of its answer and its media
+        ("input_ids", pa.large_binary()),  # of each sequence in turn
         ("learned", pa.large_binary()),
-        ("media", pa.large_string()),
+        ("label_ids", pa.large_binary()),
         ("accepted", pa.list_(pa.large_string())),
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
         ("fields", pa.large_string()),  # the paths in the row, each with the use that was made of it
@@ -54,9 +54,11 @@ SCHEMA = pa.schema(
 
 @dataclass
 class Entry:
+    """What indexing has found out about one row."""
+
     file: int
     row: int
-    sample: Sample | None = None
+    example: Example | None = None
     content: int = 0
     place: int = 0
     group: str | None = None
@@ -65,19 +67,20 @@ class Entry:
     prefix_tokens: int = 0
     """Up to the end of its first image or video."""
     shared_tokens: int = 0
-    """By the two sides of a pair."""
+    """The tokens that its variants take over from its first sequence."""
     fields: tuple[tuple[str, str], ...] = ()
     findings: list[tuple[Severity, str, str]] = field(default_factory=list)
     """Severity, kind and message. If the row was left out, the last one says why."""
     looked_at: dict[str, Sighting] = field(default_factory=dict)
 
 
-def _computed_media(sample: Sample) -> list[Media]:
-    """Those that both sides of a pair show count once."""
-    if sample.rejected is None:
-        return list(sample.media)
-    chosen = {media.identity for media in sample.media}
-    return [*sample.media, *(media for media in sample.rejected.media if media.identity not in chosen)]
+def _computed_media(example: Example) -> list[Media]:
+    """Returns the media of the first sequence, and those of the variants that it does not have."""
+    first, *variants = example.sequences
+    if not variants:
+        return list(first.media)
+    shown = {media.identity for media in first.media}
+    return [*first.media, *(media for one in variants for media in one.media if media.identity not in shown)]
 
 
 _dumps_once = lru_cache(maxsize=256)(json.dumps)
@@ -90,15 +93,15 @@ def picture_id(digest: str) -> int:
 def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
     rows = []
     for entry in entries:
-        sample = entry.sample
-        sides = sample.sequences if sample else ()
-        media = _computed_media(sample) if sample else []
-        ids = b"".join(side.input_ids.tobytes() for side in sides)
-        learned = b"".join(side.learned.tobytes() for side in sides)
-        identities = repr([item.identity for side in sides for item in side.media]).encode()
+        example = entry.example
+        sequences = example.sequences if example else ()
+        media = _computed_media(example) if example else []
+        ids = b"".join(one.input_ids.tobytes() for one in sequences)
+        learned = b"".join(one.learned.tobytes() for one in sequences)
+        identities = repr([item.identity for one in sequences for item in one.media]).encode()
         digest = xxhash.xxh3_64_intdigest(ids + learned + identities)
         whole = to_record_batch([entry.whole]) if entry.whole else None
-        uncut = _computed_media(entry.whole.sample) if entry.whole and entry.whole.sample else media
+        uncut = _computed_media(entry.whole.example) if entry.whole and entry.whole.example else media
         rows.append(
             {
                 "file": entry.file,
@@ -118,12 +121,12 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "first_media": xxhash.xxh3_64_intdigest(repr(media[0].identity).encode()) if media else 0,
                 "prefix": xxhash.xxh3_64_intdigest(ids[: 4 * entry.prefix_tokens]),
                 "prefix_tokens": entry.prefix_tokens,
-                "answer_start": sample.answer_start if sample else 0,
-                "rejected_start": len(sample or ()),
+                "answer_start": sequences[0].answer_start if example else 0,
+                "sequences": json.dumps([(len(one), one.answer_start, one.media) for one in sequences], default=vars),
                 "input_ids": ids,
                 "learned": learned,
-                "media": json.dumps([side.media for side in sides], default=vars),
-                "accepted": sample.accepted if sample else (),
+                "label_ids": example.label.answer_ids.tobytes() if example else b"",
+                "accepted": example.label.accepted if example else (),
                 "whole": whole.serialize().to_pybytes() if whole else None,
                 "fields": _dumps_once(entry.fields),
                 "findings": json.dumps(entry.findings) if entry.findings else None,
@@ -142,6 +145,8 @@ def _media(stored: dict[str, Any]) -> Media:
 
 
 class Index:
+    """The index file of one data set, open for reading. An entry is named by its position."""
+
     def __init__(self, path: Path, name: str, files: Sequence[str]) -> None:
         self.name = name
         self._files = files
@@ -196,14 +201,17 @@ class Index:
         file, row = (self._table[name][position].as_py() for name in ("file", "row"))
         return Origin(self.name, self._files[file], row)
 
-    def sample(self, position: int) -> Sample:
-        names = "input_ids", "learned", "media", "answer_start", "rejected_start"
-        ids, learned, media, answer_start, border = (self._value(name, position) for name in names)
-        ids, learned = np.frombuffer(ids, dtype=np.int32), np.frombuffer(learned, dtype=np.bool_)
-        origin, media = self.origin(position), [tuple(map(_media, side)) for side in json.loads(media)]
-        rejected = Sample(origin, ids[border:], learned[border:], media[1]) if media[1:] else None
-        accepted = self.accepted(position)
-        return Sample(origin, ids[:border], learned[:border], media[0], answer_start, rejected, accepted=accepted)
+    def example(self, position: int) -> Example:
+        origin = self.origin(position)
+        ids = np.frombuffer(self._value("input_ids", position), dtype=np.int32)
+        learned = np.frombuffer(self._value("learned", position), dtype=np.bool_)
+        sequences, start = [], 0
+        for length, answer_start, media in json.loads(self._value("sequences", position)):
+            own = slice(start, start + length)
+            sequences.append(TokenSequence(origin, ids[own], learned[own], tuple(map(_media, media)), answer_start))
+            start += length
+        label_ids = np.frombuffer(self._value("label_ids", position), dtype=np.int32)
+        return Example(tuple(sequences), GroundTruth(label_ids, self.accepted(position)))
 
     def problems(self) -> Iterator[tuple[int, list[Problem]]]:
         """The positions that have findings, with those."""

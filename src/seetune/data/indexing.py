@@ -31,12 +31,11 @@ from seetune.core.processes import die_with_parent, usable_cores
 from seetune.core.protocols import Family
 from seetune.data.box_frames import with_text_boxes
 from seetune.data.content import content_of
-from seetune.data.conversations import to_conversations
+from seetune.data.conversations import to_conversation
 from seetune.data.encoding import (
     LeftOut,
     Rendering,
-    encode,
-    encode_pair,
+    encode_versions,
     for_evaluation,
     length_of,
     limit_of,
@@ -172,7 +171,7 @@ class _Encoder:
 
     def _entry(self, file_number: int, row: int, record: Any) -> Entry:
         spec, file = self.spec, self.spec.files[file_number]
-        warnings: dict[tuple[Severity, str, str], None] = {}  # each once, though both sides of a pair have it
+        warnings: dict[tuple[Severity, str, str], None] = {}  # each once, though every variant of the row has it
 
         def warn(kind: str, message: str) -> None:
             warnings["warning", kind, message] = None
@@ -183,17 +182,17 @@ class _Encoder:
             if isinstance(record, BadRow):
                 raise record
             family, data, pairs = self.family, self.config.data, self.config.preference.pairs
-            read = to_conversations(record, Origin(spec.name, file, row), spec, finder, warn, pairs, data, ledger)
+            read = to_conversation(record, Origin(spec.name, file, row), spec, finder, warn, pairs, data, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
-            entry.group = read[0].group
-            sides = [with_text_boxes(family.arrange(side, warn), family, data, warn) for side in read]
-            renderings = list(map(family.render, sides))
+            entry.group = read.group
+            versions = [with_text_boxes(family.arrange(one, warn), family, data, warn) for one in read.versions]
+            renderings = list(map(family.render, versions))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)
             entry.findings = list(warnings)
             uncut = replace(entry) if entry.full_length > limit_of(family, data) else None
-            self._encode(entry, sides, renderings, data)
-            if uncut and entry.sample:  # val_size may hold it out
-                self._encode(uncut, sides, renderings, for_evaluation(family, data))
+            self._encode(entry, versions, renderings, data)
+            if uncut and entry.example:  # val_size may hold it out
+                self._encode(uncut, versions, renderings, for_evaluation(family, data))
                 entry.whole = uncut
         except BadRow as bad:
             entry.findings = [_finding(bad)]
@@ -204,23 +203,24 @@ class _Encoder:
         entry.looked_at, entry.fields = finder.looked_at, ledger.summary()
         return entry
 
-    def _encode(self, entry: Entry, sides: list[Conversation], renderings: list[Rendering], data: DataSettings) -> None:
-        """Gives the entry its sample, or the reason why it has none."""
+    def _encode(
+        self, entry: Entry, versions: list[Conversation], renderings: list[Rendering], data: DataSettings
+    ) -> None:
+        """Gives the entry its example, or the reason why it has none."""
         family, findings = self.family, list(entry.findings)
 
         def warn(kind: str, message: str) -> None:
             findings.append(("warning", kind, message))
 
         try:
-            if self.config.preference.pairs:
-                entry.sample = encode_pair(sides, renderings, family, data, warn)
-                entry.shared_tokens = shared_tokens(*entry.sample.sequences) * family.shares_prefixes
-            else:
-                entry.sample = encode(sides[0], renderings[0], family, data, warn)
+            entry.example = encode_versions(versions, renderings, family, data, warn)
         except BadRow as bad:
             entry.findings = [_finding(bad)]
         else:
-            entry.prefix_tokens = prefix_length(entry.sample, family)
+            first, *others = entry.example.sequences
+            entry.prefix_tokens = prefix_length(first, family)
+            if family.shares_prefixes:
+                entry.shared_tokens = sum(shared_tokens(first, other) for other in others)
             entry.findings = list(dict.fromkeys(findings))
 
 

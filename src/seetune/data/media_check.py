@@ -9,9 +9,9 @@ from PIL.Image import Image
 from seetune.config.schema import RunConfig
 from seetune.core.errors import BadRow
 from seetune.core.events import Reporter, Working
+from seetune.core.example import Media
 from seetune.core.findings import Problem, Severity
 from seetune.core.memory import host_memory_explained
-from seetune.core.sample import Media
 from seetune.data.batching.collation import decode
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.corpus import Corpus
@@ -23,7 +23,7 @@ REMEMBERED_MEDIA = 200_000
 
 
 def decoding_problems(corpus: Corpus, config: RunConfig, report: Reporter) -> Iterator[tuple[int, Problem]]:
-    """Sample ids, each with an error if it has one, or else with a warning."""
+    """Example ids, each with an error if it has one, or else with a warning."""
 
     @lru_cache(maxsize=REMEMBERED_MEDIA)
     def fault_of(media: Media) -> tuple[Severity, str, str] | None:
@@ -33,11 +33,11 @@ def decoding_problems(corpus: Corpus, config: RunConfig, report: Reporter) -> It
             return "error", bad.kind, bad.message
         return ("warning", "flat_picture", flattened) if flattened else None
 
-    def problem_of(sample_id: int) -> Problem | None:
-        sample = corpus.sample(sample_id)
-        with host_memory_explained("decoding its media", [sample.origin]):
-            fault = min(filter(None, map(fault_of, sample.all_media)), key=lambda one: one[0] != "error", default=None)
-        return Problem(sample.origin.file, sample.origin.row, *fault) if fault else None
+    def problem_of(example_id: int) -> Problem | None:
+        example = corpus.example(example_id)
+        with host_memory_explained("decoding its media", [example.origin]):
+            fault = min(filter(None, map(fault_of, example.media)), key=lambda one: one[0] != "error", default=None)
+        return Problem(example.origin.file, example.origin.row, *fault) if fault else None
 
     kept = corpus.kept()
     with_media = kept[corpus.patches[kept] > 0].tolist()

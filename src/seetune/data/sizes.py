@@ -1,7 +1,7 @@
 """Names a row's own size settings that the model does not follow."""
 
 from seetune.core.conversation import Warn
-from seetune.core.sample import Exchange, Passage
+from seetune.core.example import Exchange, Passage
 
 SLACK = 32
 """Models round each side to their patches, by up to this many pixels."""

@@ -22,10 +22,10 @@ from seetune.core.batch import Batch
 from seetune.core.conversation import Box, Content, Conversation, Label, Turn, Visual, Warn
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Note, Reporter
+from seetune.core.example import Exchange, Media, Passage, TokenSequence
 from seetune.core.files import read_json
 from seetune.core.outside_code import forget_kernel_names
 from seetune.core.parts import Part
-from seetune.core.sample import Exchange, Media, Passage, Sample
 from seetune.families.chat.arrangement import Arranger
 from seetune.families.chat.protection import Tags, protected_tokens
 from seetune.families.chat.saved_template import as_trained, taken_apart
@@ -287,7 +287,7 @@ class BaseFamily(ABC):
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return resized
 
-    def positions(self, sample: Sample) -> np.ndarray:
+    def positions(self, sample: TokenSequence) -> np.ndarray:
         return np.arange(len(sample))
 
     # The model

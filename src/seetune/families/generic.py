@@ -23,8 +23,8 @@ from seetune.core.batch import Batch
 from seetune.core.conversation import Content, Conversation, Origin, Thought, Turn, Visual
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Note, Reporter
+from seetune.core.example import Media, TokenSequence
 from seetune.core.parts import Part
-from seetune.core.sample import Media, Sample
 from seetune.families.base import BaseFamily
 from seetune.families.chat.template import TEMPLATE_ERRORS, message
 from seetune.families.chat.thinking import Thinking
@@ -228,7 +228,9 @@ class Generic(BaseFamily):
     def _masks(self, input_ids: Tensor) -> dict[str, Tensor]:
         return dict.fromkeys(self._slot_masks, (input_ids == self.config.image_token_id).long())
 
-    def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def stock_inputs(
+        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
         return self.encoder_inputs((), pixels) | self._masks(input_ids)
 
     def modules_meant(self, name: str) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from seetune.config.schema import RunConfig
 from seetune.core.batch import Segments
 from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
-from seetune.core.sample import Media, Sample
+from seetune.core.example import Media, TokenSequence
 from seetune.families.base import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, BaseFamily
 from seetune.families.chat.thought_marks import Marks
 from seetune.families.published import (
@@ -192,7 +192,9 @@ class KimiVL(BaseFamily):
             "in_blocks": starts + rows * widths + columns,
         }
 
-    def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def stock_inputs(
+        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
         grids = self._grids([item for sample in samples for item in sample.media])
         return {"pixel_values": torch.cat(list(pixels)), "image_grid_thw": grids}
 

@@ -23,7 +23,7 @@ from seetune.core.batch import Segments
 from seetune.core.conversation import Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
-from seetune.core.sample import Media, Sample
+from seetune.core.example import Media, TokenSequence
 from seetune.families.base import DEFAULT_MAX_PIXELS, BaseFamily
 from seetune.families.side_files import change_processor
 
@@ -101,7 +101,7 @@ class Qwen2VL(BaseFamily):
         """For each unbroken run of its slots, the times of the steps in it."""
         return [np.arange(media.grid[0])]
 
-    def positions(self, sample: Sample) -> np.ndarray:
+    def positions(self, sample: TokenSequence) -> np.ndarray:
         """Time, row and column. Text advances all three together; media spread over a box from the same corner."""
         slots = np.flatnonzero(np.isin(sample.input_ids, list(self.slot_ids)))
         positions = np.empty((3, len(sample)), dtype=np.int64)
@@ -146,7 +146,9 @@ class Qwen2VL(BaseFamily):
             "frames": Segments.of(rows * columns for steps, rows, columns in grids for _ in range(steps)),
         }
 
-    def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def stock_inputs(
+        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
         media = [item for sample in samples for item in sample.media]
         inputs = {"mm_token_type_ids": (input_ids == self.config.image_token_id).int()}
         inputs["mm_token_type_ids"] += 2 * (input_ids == self.config.video_token_id)
@@ -215,7 +217,9 @@ class Qwen25VL(Qwen2VL):
         by_window = {name: inputs[name][order] for name in ("pixels", "position_ids")}
         return inputs | by_window | {"windows": windows, "unsort": order.argsort()}
 
-    def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def stock_inputs(
+        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
         rates = [item.source.rate for sample in samples for item in sample.media if item.source.kind == "video"]
         timing = {"second_per_grid_ts": self._images.temporal_patch_size / torch.tensor(rates)} if rates else {}
         return super().stock_inputs(samples, input_ids, pixels) | timing

@@ -16,7 +16,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 from seetune.config.schema import MediaSettings
 from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Visual
-from seetune.core.sample import Media
+from seetune.core.example import Media
 from seetune.families.qwen2_vl import Qwen2VL, engine_flags, pixel_limits, run_block
 from seetune.families.side_files import change_processor
 

@@ -18,7 +18,7 @@ from seetune.config.schema import RunConfig
 from seetune.core.conversation import Content, Conversation, Visual, Warn
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
-from seetune.core.sample import Media, Sample
+from seetune.core.example import Media, TokenSequence
 from seetune.families.base import FRAMES_AS_IMAGES, BaseFamily
 from seetune.families.published import (
     CONTRACTION,
@@ -138,7 +138,9 @@ class QwenVL(BaseFamily):
     def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         return {"pixels": torch.cat(list(pixels))}
 
-    def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def stock_inputs(
+        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
         return {"pixel_values": torch.cat(list(pixels))[None]}  # beams repeat the first axis
 
     def modules_meant(self, name: str) -> tuple[str, ...]:

@@ -20,8 +20,8 @@ from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.conversation import Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
+from seetune.core.example import Media, TokenSequence
 from seetune.core.files import read_json, write_json
-from seetune.core.sample import Media, Sample
 from seetune.families.base import FRAMES_AS_IMAGES, BaseFamily
 from seetune.families.side_files import change_processor, change_tensor
 
@@ -123,7 +123,9 @@ class SmolVLM(BaseFamily):
     def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
         return {"pixels": torch.cat(list(pixels))}
 
-    def stock_inputs(self, samples: Sequence[Sample], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+    def stock_inputs(
+        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
         # The model flattens rows and tiles, so all tiles may pass as one row's.
         return {"pixel_values": torch.cat(list(pixels))[None]}
 

@@ -12,9 +12,9 @@ from seetune.config.schema import RunConfig
 from seetune.core.answers import Answer
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Reporter, Working
+from seetune.core.example import TokenSequence
 from seetune.core.findings import Problem
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.sample import Sample
 from seetune.data.batching.collation import blank_pixels, load_pixels
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.corpus import Corpus
@@ -74,10 +74,10 @@ class Answerer:
                 yield own or [rows[-1]], len(own)
                 start += at_once
 
-    def _prompt(self, sample_id: int) -> Sample:
-        return prompt_of(self._corpus.sample(sample_id), self._family)
+    def _prompt(self, sample_id: int) -> TokenSequence:
+        return prompt_of(self._corpus.example(sample_id).sequences[0], self._family)
 
-    def _decoded(self, prompts: list[Sample], wanted: int) -> tuple[list[list[Tensor]], list[Problem | None]]:
+    def _decoded(self, prompts: list[TokenSequence], wanted: int) -> tuple[list[list[Tensor]], list[Problem | None]]:
         """All ranks learn of the failures among the rows that count, and of memory that ran out."""
         found: list[tuple[list[Tensor], Problem | None]] = []
 
@@ -89,7 +89,7 @@ class Answerer:
         self._on_failures([one for theirs in self._ranks.together(own_failures) for one in theirs])
         return [pixels for pixels, _ in found], [failure for _, failure in found]
 
-    def _pixels(self, prompt: Sample) -> tuple[list[Tensor], Problem | None]:
+    def _pixels(self, prompt: TokenSequence) -> tuple[list[Tensor], Problem | None]:
         try:
             return load_pixels(prompt, self._family, self._config.media.media_timeout), None
         except BadRow as bad:
@@ -99,10 +99,11 @@ class Answerer:
     def _scored(self, replies: dict[int, Reply]) -> dict[int, Answer]:
         family, answers = self._family, {}
         for sample_id, reply in replies.items():
-            sample = self._corpus.sample(sample_id)
+            example = self._corpus.example(sample_id)
+            sample, accepted = example.sequences[0], example.label.accepted
             ids, origin = sample.input_ids.tolist(), sample.origin
-            label = reply_in(ids[sample.answer_start :], [family.stop_id], family).text
-            said, *right = map(family.without_thought, (reply.text, label, *sample.accepted))
+            label = reply_in(example.label.answer_ids.tolist(), [family.stop_id], family).text
+            said, *right = map(family.without_thought, (reply.text, label, *accepted))
             scores = score(said, right[0], right[1:]) | {"stop_rate": float(reply.stopped)}
             try:
                 for name, metric in self._custom.items():
@@ -112,6 +113,6 @@ class Answerer:
                 raise ConfigError(f"{error}, on {origin}.") from None
             prompt = family.text_of(ids[: sample.answer_start])
             answers[sample_id] = Answer(
-                origin.dataset, origin.file, origin.row, prompt, label, reply.text, scores, list(sample.accepted)
+                origin.dataset, origin.file, origin.row, prompt, label, reply.text, scores, list(accepted)
             )
         return answers

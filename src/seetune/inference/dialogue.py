@@ -9,12 +9,12 @@ from seetune.config.schema import DataSettings, RunConfig
 from seetune.core.conversation import Conversation, Origin, Turn
 from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Note, Reporter
+from seetune.core.example import Identity, TokenSequence
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Family
-from seetune.core.sample import Identity, Sample
 from seetune.data.batching.collation import decode
 from seetune.data.box_frames import question_with_boxes
-from seetune.data.conversations import to_conversations
+from seetune.data.conversations import to_conversation
 from seetune.data.encoding import encode
 from seetune.data.media.finder import PromptFinder
 from seetune.inference.generation import Generator, prompt_of
@@ -27,9 +27,9 @@ def _silent(kind: str, message: str) -> None:
     pass
 
 
-def next_prompt(turns: Sequence[Turn], family: Family) -> Sample:
+def next_prompt(turns: Sequence[Turn], family: Family) -> TokenSequence:
     row = family.arrange(Conversation(_ORIGIN, (*turns, Turn("assistant", ("...",)))), _silent)
-    return prompt_of(encode(row, family.render(row), family, _ANY_LENGTH, _silent), family)
+    return prompt_of(encode(row, family.render(row), family, _ANY_LENGTH, _silent).sequences[0], family)
 
 
 def read_question(text: str, images: Sequence[str], videos: Sequence[str], config: RunConfig) -> Turn:
@@ -39,7 +39,7 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], confi
     record = {"messages": messages, "images": list(images), "videos": list(videos)}
     spec, finder = DatasetSpec(name="", files=(), media_roots=()), PromptFinder(["."], config.media, _silent)
     try:
-        return to_conversations(record, _ORIGIN, spec, finder, _silent)[0].turns[0]
+        return to_conversation(record, _ORIGIN, spec, finder, _silent).turns[0]
     except BadRow as bad:
         raise DataError(str(bad).replace("the row", "the prompt").removesuffix(" or set media_dir")) from None
 
@@ -85,7 +85,7 @@ class Dialogue:
         self._turns += [question, Turn("assistant", (reply.text,))]
         return reply.text
 
-    def _refuse_if_too_long(self, prompt: Sample) -> None:
+    def _refuse_if_too_long(self, prompt: TokenSequence) -> None:
         limit = max(self._family.context, self._config.data.cutoff_len or 0)
         if len(prompt) > limit:
             raise DataError(

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from seetune.config.schema import GenerationSettings
+from seetune.core.example import TokenSequence
 from seetune.core.protocols import Family, Runner
-from seetune.core.sample import Sample
 
 SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
 """LLaMA-Factory's."""
@@ -32,12 +32,12 @@ class Reply:
     """False if it was cut off at `max_new_tokens`."""
 
 
-def prompt_of(sample: Sample, family: Family) -> Sample:
+def prompt_of(sample: TokenSequence, family: Family) -> TokenSequence:
     """Up to its last answer, and without the media in that."""
     input_ids = sample.input_ids[: sample.answer_start]
     slots = np.isin(input_ids, list(family.slot_ids)).sum()
     shown = int((np.cumsum([media.tokens for media in sample.media]) <= slots).sum())
-    return Sample(sample.origin, input_ids, sample.learned[: len(input_ids)], sample.media[:shown])
+    return TokenSequence(sample.origin, input_ids, sample.learned[: len(input_ids)], sample.media[:shown])
 
 
 def reply_in(ids: list[int], stops: Sequence[int], family: Family) -> Reply:
@@ -45,7 +45,7 @@ def reply_in(ids: list[int], stops: Sequence[int], family: Family) -> Reply:
     return Reply(family.text_of(ids[:end]).strip(), stopped=end is not None)
 
 
-def stock_inputs(prompts: Sequence[Sample], pixels: Sequence[Tensor], family: Family) -> dict[str, Tensor]:
+def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], family: Family) -> dict[str, Tensor]:
     rows = [torch.tensor(prompt.input_ids, dtype=torch.long) for prompt in prompts]
     input_ids = pad_sequence(rows, batch_first=True, padding_value=family.stop_id, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
@@ -61,7 +61,10 @@ class Generator:
     device: torch.device
 
     def __call__(
-        self, prompts: Sequence[Sample], pixels: Sequence[Tensor], on_tokens: Callable[[list[int]], None] | None = None
+        self,
+        prompts: Sequence[TokenSequence],
+        pixels: Sequence[Tensor],
+        on_tokens: Callable[[list[int]], None] | None = None,
     ) -> list[Reply]:
         """`on_tokens` gets the first prompt's answer so far, each time that it grows."""
         inputs = {name: tensor.to(self.device) for name, tensor in stock_inputs(prompts, pixels, self.family).items()}

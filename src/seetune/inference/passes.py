@@ -63,7 +63,7 @@ class ForwardPasses:
         for prediction, batch in self.predictions(phase, step, batches):
             assert prediction.hits is not None
             loss += float(self.objective.loss(prediction.log_probs, batch))
-            hits = prediction.hits[batch.target_sides == 0]
+            hits = prediction.hits[batch.in_first_sequence]
             measures.append(self.objective.measures(prediction.log_probs, batch) | {TEACHER_FORCED: hits})
         everyone = self.ranks.gather((loss, _totals(measures)))
         return sum(loss for loss, _ in everyone), [totals for _, totals in everyone]

@@ -7,15 +7,15 @@ from torch import Tensor
 from seetune.config.schema import DataSettings
 from seetune.core.batch import Batch
 from seetune.core.conversation import Conversation, Origin, Turn, Visual
+from seetune.core.example import Example, TokenSequence
 from seetune.core.protocols import Family
-from seetune.core.sample import Sample
 from seetune.data.batching.collation import collate
 from seetune.data.encoding import encode
 
 SIZE = (168, 112)
 ANSWER = "Seven violet otters, 4096 lanterns and a quince, all of them waiting at the far end of the pier."
 
-Probe = tuple[Sample, Tensor]
+Probe = tuple[TokenSequence, Tensor]
 """A row and its image's pixels."""
 
 
@@ -25,14 +25,14 @@ def probe_row(family: Family, number: int) -> Probe:
     question = Turn("user", (Visual("image", (), *SIZE), "What is here?")), Turn("assistant", (ANSWER,))
     turns = (*greeting, *question) if number else (*question, *greeting)
     row = family.arrange(Conversation(Origin("", "a probe", number + 1), turns), lambda *_: None)
-    sample = encode(row, family.render(row), family, DataSettings(cutoff_len=2**20), lambda *_: None)
+    sample = encode(row, family.render(row), family, DataSettings(cutoff_len=2**20), lambda *_: None).sequences[0]
     noise = np.random.default_rng(number).integers(256, size=(*SIZE[::-1], 3), dtype=np.uint8)
     return sample, family.pixels(sample.media[0], [Image.fromarray(noise)])
 
 
 def batch_of(family: Family, *probes: Probe) -> Batch:
     samples, pixels = zip(*probes, strict=True)
-    return collate(samples, pixels, family)
+    return collate(list(map(Example.of, samples)), pixels, family)
 
 
 def stock_inputs(family: Family, probe: Probe, batch: Batch) -> dict[str, Tensor]:

@@ -16,10 +16,10 @@ from seetune.config.schema import OutputSettings, RunConfig
 from seetune.core.answers import Answer
 from seetune.core.digests import digest_of
 from seetune.core.errors import BadRow
+from seetune.core.example import Example
 from seetune.core.files import PREDICTIONS_FILE, encoded
 from seetune.core.output import OutputFolder
 from seetune.core.protocols import Family, Runner
-from seetune.core.sample import Sample
 from seetune.core.source import ModelSource
 from seetune.data.batching.collation import decode
 from seetune.data.batching.step_loader import StepLoader
@@ -95,7 +95,7 @@ def write_evaluation(
     trained = np.isin(content, model.rows.trained).tolist()
     rows: list[dict[str, Any]] = []
     for number, sample_id in enumerate(ids):
-        pictures = _thumbnails(corpus.sample(sample_id), config.media.media_timeout) if number < PICTURED_ROWS else []
+        pictures = _thumbnails(corpus.example(sample_id), config.media.media_timeout) if number < PICTURED_ROWS else []
         said = {name: asdict(own[sample_id]) for name, own in answers.items() if sample_id in own}
         rows.append(said | {"pictures": pictures, "trained_on": trained[number]})
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
@@ -116,10 +116,10 @@ def write_evaluation(
     add_evaluation(output, evaluation)
 
 
-def _thumbnails(sample: Sample, timeout: float) -> list[str]:
+def _thumbnails(example: Example, timeout: float) -> list[str]:
     """JPEG files in base64. A video has its first, middle and last frame."""
     pictures = []
-    for media in sample.media[:PICTURES_PER_ROW]:
+    for media in example.sequences[0].media[:PICTURES_PER_ROW]:
         with suppress(BadRow):
             frames = decode(media, timeout)
             for number in sorted({0, len(frames) // 2, len(frames) - 1}):

@@ -31,7 +31,8 @@ def traits_of(corpus: Corpus, family: Family, earlier: Sequence[Path]) -> dict[s
     `earlier` are the folders of the models that the run goes on from.
     """
     ids = np.unique(corpus.train)
-    samples = map(corpus.sample, np.random.default_rng(0).permutation(ids)[:ROWS_LOOKED_AT].tolist())
+    drawn = np.random.default_rng(0).permutation(ids)[:ROWS_LOOKED_AT].tolist()
+    samples = (corpus.example(example_id).sequences[0] for example_id in drawn)
     answers = (family.text_of(sample.input_ids[sample.answer_start :].tolist()).strip() for sample in samples)
     records = filter(None, map(read_record, earlier))
     return {

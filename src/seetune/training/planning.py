@@ -58,7 +58,7 @@ def best_metric(config: RunConfig, corpus: Corpus) -> str:
     if written == "accuracy" and "accuracy" not in metrics:  # LLaMA-Factory's name, unless it is the user's metric
         wanted = f"eval_{TEACHER_FORCED}"
     if names.get(wanted) == "box_iou" and not any(
-        m.boxes for i in corpus.held_out().tolist() for m in corpus.sample(i).media
+        m.boxes for i in corpus.held_out().tolist() for m in corpus.example(i).sequences[0].media
     ):
         raise ConfigError("metric_for_best_model: box_iou needs evaluation rows with a box in their answer.")
     if wanted in names:

@@ -1,4 +1,4 @@
-"""Samples and their pixels to one packed `Batch`."""
+"""Examples and their pixels to one packed `Batch`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Origin, Visual
+from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.memory import host_memory_explained
 from seetune.core.protocols import Family
-from seetune.core.sample import Media, Sample
 from seetune.data.batching.prefixes import place_tokens
 from seetune.data.media.decoder import decode_video, render_pdf_page
 from seetune.data.media.finder import named_by_url, require_unchanged
@@ -53,21 +53,21 @@ def _picture(source: Visual, number: int, timeout: float) -> Image:
     return picture.resize((source.width, source.height), Resampling.BICUBIC) if source.resized_from else picture
 
 
-def load_pixels(sample: Sample, family: Family, timeout: float) -> list[Tensor]:
-    with host_memory_explained("resizing its media", [sample.origin]):
-        return [family.pixels(media, decode(media, timeout)) for media in sample.media]
+def load_pixels(sequence: TokenSequence, family: Family, timeout: float) -> list[Tensor]:
+    with host_memory_explained("resizing its media", [sequence.origin]):
+        return [family.pixels(media, decode(media, timeout)) for media in sequence.media]
 
 
 def blank_pixels(media: Media, family: Family) -> Tensor:
     return family.pixels(media, [new_image("RGB", media.size)] * media.source.frames)
 
 
-def collate(samples: Sequence[Sample], pixels: Sequence[Tensor | None], family: Family) -> Batch:
-    """`pixels` go with the samples' `all_media`, and are None for those whose features will come from the cache.
+def collate(examples: Sequence[Example], pixels: Sequence[Tensor | None], family: Family) -> Batch:
+    """Packs examples. `pixels` go with their `media`, and are None where the features will come from the cache.
 
-    Without samples the batch is filler. Without fresh media its tower gets a stand-in that fills no slot.
+    Without examples the batch is filler. Without fresh media the vision encoder gets a dummy that fills no slot.
     """
-    return with_pixels(*outline(samples, pixels, family), family)
+    return with_pixels(*outline(examples, pixels, family), family)
 
 
 def with_pixels(batch: Batch, pixels: Sequence[Tensor], family: Family) -> Batch:
@@ -76,41 +76,44 @@ def with_pixels(batch: Batch, pixels: Sequence[Tensor], family: Family) -> Batch
     return replace(batch, encoder_inputs=family.encoder_inputs(media, pixels))
 
 
-def outline(samples: Sequence[Sample], pixels: Sequence[T | None], family: Family) -> tuple[Batch, list[T]]:
-    """The batch without its tower's inputs, and those of `pixels` that they are to be made from."""
-    rows = samples
-    filler = Sample(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
-    owners = np.array(
-        [(number, side) for number, row in enumerate(rows) for side in range(len(row.sequences))] or [(0, 0)]
-    )
-    samples = [sequence for row in rows for sequence in row.sequences] or [filler]
-    distinct, feature_rows = _distinct([item for sample in samples for item in sample.media], pixels, family)
-    marks = [_marks(sample, feature_rows, family) for sample in samples]
+def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Family) -> tuple[Batch, list[T]]:
+    """Returns the batch without the vision encoder's inputs, and those of `pixels` that they are to be made from."""
+    filler = TokenSequence(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
+    sequences = [sequence for example in examples for sequence in example.sequences] or [filler]
+    distinct, feature_rows = _distinct([item for sequence in sequences for item in sequence.media], pixels, family)
+    marks = [_marks(sequence, feature_rows, family) for sequence in sequences]
     order, places, new = place_tokens(marks, family.shares_prefixes)
-    samples = [samples[row] for row in order]
-    held = np.concatenate([marks[row][len(marks[row]) - count :] for row, count in zip(order, new, strict=True)])
-    slots, positions = np.flatnonzero(held[:, 1] >= 0), held[:, 2:].T
-    learned = [np.flatnonzero(sample.learned) for sample in samples]
-    target_rows, target_sides = np.repeat(owners[order], [len(at) for at in learned], axis=0).T
+    packed = [sequences[number] for number in order]
+    held = np.concatenate([marks[number][-count:] for number, count in zip(order, new, strict=True)])
+    slots = np.flatnonzero(held[:, 1] >= 0)
+    positions = held[:, 2:].T
+    learned = [np.flatnonzero(sequence.learned) for sequence in packed]
     key_places = np.concatenate(places)
     fresh = [own for _, own in distinct if own is not None]
     batch = Batch(
-        rows=tuple(row.origin for row in rows),
+        rows=tuple(example.origin for example in examples),
         input_ids=_indices(held[:, 0]),
         positions=_indices(positions if len(positions) > 1 else positions[0]),
-        segments=Segments.of(new, map(len, samples), _indices(key_places) if len(key_places) > len(held) else None),
+        segments=Segments.of(new, map(len, packed), _indices(key_places) if len(key_places) > len(held) else None),
         media_slots=_indices(slots),
         slot_rows=_indices(held[slots, 1]),
         media=tuple(item for item, _ in distinct),
         fresh=len(fresh),
         encoder_inputs={},
         predictors=_indices(np.concatenate([own[at - 1] for own, at in zip(places, learned, strict=True)])),
-        targets=_indices(np.concatenate([sample.input_ids[sample.learned] for sample in samples])),
-        target_rows=_indices(target_rows),
-        target_sides=_indices(target_sides),
-        reference=torch.tensor([row.reference for row in rows], dtype=torch.float32).view(-1, 2),
+        targets=_indices(np.concatenate([sequence.input_ids[sequence.learned] for sequence in packed])),
+        target_sequences=_indices(np.repeat(order, [len(at) for at in learned])),
+        sequence_rows=_indices(np.array([row for row, example in enumerate(examples) for _ in example.sequences])),
+        extras={name: _joined([one.extras[name] for one in sequences], order) for name in sequences[0].extras},
     )
     return batch, fresh
+
+
+def _joined(extras: list[np.ndarray], order: list[int]) -> Tensor:
+    """Joins single numbers in the order of the sequences, and arrays in the order in which the targets are packed."""
+    if np.ndim(extras[0]) == 0:
+        return torch.from_numpy(np.stack(extras))
+    return torch.from_numpy(np.concatenate([extras[number] for number in order]))
 
 
 def _indices(values: np.ndarray) -> Tensor:
@@ -129,10 +132,10 @@ def _distinct(
     return list(once.values()), (starts[key] + np.arange(once[key][0].tokens) for key in keys)
 
 
-def _marks(sample: Sample, feature_rows: Iterator[np.ndarray], family: Family) -> np.ndarray:
+def _marks(sequence: TokenSequence, feature_rows: Iterator[np.ndarray], family: Family) -> np.ndarray:
     """All that the model gets of each token: its id, its row of features or -1, and its positions."""
-    features = np.full(len(sample), -1)
-    if sample.media:
-        own = [next(feature_rows) for _ in sample.media]
-        features[np.isin(sample.input_ids, list(family.slot_ids))] = np.concatenate(own)
-    return np.vstack([sample.input_ids, features, family.positions(sample)]).T
+    features = np.full(len(sequence), -1)
+    if sequence.media:
+        own = [next(feature_rows) for _ in sequence.media]
+        features[np.isin(sequence.input_ids, list(family.slot_ids))] = np.concatenate(own)
+    return np.vstack([sequence.input_ids, features, family.positions(sequence)]).T

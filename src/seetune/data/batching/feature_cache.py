@@ -24,7 +24,7 @@ from seetune.core.device import synchronize
 from seetune.core.digests import digest_of
 from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
-from seetune.core.sample import Media
+from seetune.core.example import Media
 from seetune.distributed.ranks import Ranks
 
 ABANDONED_SECONDS = 3600
@@ -43,7 +43,7 @@ class CachePolicy:
     purpose: str
     """Training and evaluation keep theirs apart, so that evaluating cannot change the weights' last bits."""
     needed_later: Callable[[int], bool]
-    """By sample id."""
+    """By example id."""
 
 
 class FeatureCache:

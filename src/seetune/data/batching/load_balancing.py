@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 Pack = list[int]
-"""The sample ids of one micro-batch. An empty pack is filler."""
+"""The example ids of one micro-batch. An empty pack is filler."""
 Layout = list[list[Pack]]
 """Packs by rank. Every rank has the same number."""
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Per sample id."""
+    """Per example id."""
 
     tokens: np.ndarray
     cost: np.ndarray

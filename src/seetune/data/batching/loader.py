@@ -15,11 +15,11 @@ from seetune.core.batch import Batch
 from seetune.core.device import is_gpu
 from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Alive, Note, Reporter
+from seetune.core.example import Example, Identity, Media
 from seetune.core.findings import Problem, describe
 from seetune.core.memory import host_memory_explained
 from seetune.core.processes import usable_cores
 from seetune.core.protocols import Family
-from seetune.core.sample import Identity, Media, Sample
 from seetune.data.batching.collation import decode, outline, with_pixels
 from seetune.data.batching.feature_cache import CachePolicy, FeatureCache
 from seetune.data.batching.load_balancing import Pack
@@ -59,7 +59,7 @@ def decoder_pool(config: RunConfig) -> ThreadPoolExecutor:
 class _Order:
     """One pack on its way to a batch."""
 
-    samples: list[Sample]
+    examples: list[Example]
     media: dict[Identity, Media]
     shelf: Shelf
     names: dict[Identity, str] = field(default_factory=dict)
@@ -159,16 +159,14 @@ class Loader:
         return step
 
     def _ordered(self, pack: Pack, use: CachePolicy | None, shelf: Shelf) -> _Order:
-        samples, cache = [self._corpus.sample(sample_id) for sample_id in pack], self.cache
-        order = _Order(samples, {media.identity: media for sample in samples for media in sample.all_media}, shelf)
+        examples, cache = [self._corpus.example(example_id) for example_id in pack], self.cache
+        order = _Order(examples, {media.identity: media for example in examples for media in example.media}, shelf)
         if cache is None or use is None:
             return self._started(order, ())
         names = self._decoders.map(lambda media: cache.name(media, use), order.media.values())
         order.names = dict(zip(order.media, names, strict=True))
         expected = [identity for identity, name in order.names.items() if cache.expects(name, use.step)]
-        order.keep = {
-            m.identity for i, s in zip(pack, samples, strict=True) if use.needed_later(i) for m in s.all_media
-        }
+        order.keep = {m.identity for i, s in zip(pack, examples, strict=True) if use.needed_later(i) for m in s.media}
         for identity in order.keep.difference(expected):
             cache.promise(order.names[identity], use.step)
         return self._started(order, expected)
@@ -185,20 +183,20 @@ class Loader:
         return replace(order, decoding=jobs)
 
     def _collated(self, order: _Order) -> Loaded:
-        samples, failures = [], []
+        examples, failures = [], []
         shelved: list[Any] = []
-        for sample in order.samples:
+        for example in order.examples:
             self._report(Alive())
-            jobs = [order.decoding.get(media.identity) for media in sample.all_media]
-            with host_memory_explained("resizing its media", [sample.origin]):
+            jobs = [order.decoding.get(media.identity) for media in example.media]
+            with host_memory_explained("resizing its media", [example.origin]):
                 results = [job.result() if job else None for job in jobs]
             if bad := next((result for result in results if isinstance(result, BadRow)), None):
-                failures.append(Problem(sample.origin.file, sample.origin.row, "error", bad.kind, str(bad)))
+                failures.append(Problem(example.origin.file, example.origin.row, "error", bad.kind, str(bad)))
             else:
                 shelved += results
-                samples.append(sample)
-        with host_memory_explained("packing", (sample.origin for sample in samples)):
-            batch, fresh = outline(samples, shelved, self._family)
+                examples.append(example)
+        with host_memory_explained("packing", (example.origin for example in examples)):
+            batch, fresh = outline(examples, shelved, self._family)
         keep_as = [order.names[m.identity] if m.identity in order.keep else "" for m in batch.media[: batch.fresh]]
         return Loaded(order, replace(batch, keep_as=tuple(keep_as)), fresh, failures)
 

@@ -62,7 +62,7 @@ class Plan:
         return most if self._ranks == 1 else most // self._ranks + int(self._sizes.tokens[self.epoch_ids].max())
 
     def heaviest_pack(self, weights: np.ndarray, pack_tokens: int) -> Pack:
-        """By any weight per sample id. Steps are tried from the heaviest down, until none can hold a heavier pack."""
+        """By any weight per example id. Steps are tried from the heaviest down, until none can hold a heavier pack."""
         tokens = self._sizes.tokens
         rows = np.concatenate(self._all_rows)
         starts = np.cumsum([0, *map(len, self._all_rows[:-1])])
@@ -98,7 +98,7 @@ class Plan:
         return sum(map(self._computed, steps)) / int(self._sizes.tokens[np.concatenate(steps)].sum())
 
     def last_uses(self) -> np.ndarray:
-        """Per sample id, the last step that has its first image or video. It is 0 for a row without any."""
+        """Per example id, the last step that has its first image or video. It is 0 for a row without any."""
         _, group = np.unique(self._sizes.first_media, return_inverse=True)
         last = np.zeros(len(group), dtype=np.int64)
         for step, rows in enumerate(self._all_rows, start=1):
@@ -126,9 +126,9 @@ def _pack_rows(ids: np.ndarray, tokens: np.ndarray, limit: int, window: int = 10
         some = ids[start : start + window]
         room = np.full(len(some), limit)
         packs: list[Pack] = [[] for _ in some]
-        for sample_id in some[np.argsort(-tokens[some], kind="stable")].tolist():
-            first = int(np.argmax(room >= tokens[sample_id]))
-            room[first] -= tokens[sample_id]
-            packs[first].append(sample_id)
+        for example_id in some[np.argsort(-tokens[some], kind="stable")].tolist():
+            first = int(np.argmax(room >= tokens[example_id]))
+            room[first] -= tokens[example_id]
+            packs[first].append(example_id)
         groups += filter(None, packs)
     return groups

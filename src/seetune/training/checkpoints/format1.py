@@ -49,9 +49,10 @@ def row_digests(corpus: Corpus, ids: np.ndarray) -> np.ndarray:
     """Of each row's tokens, and its media's shapes and file sizes."""
     distinct, places = np.unique(ids, return_inverse=True)
     digests = []
-    for sample in map(corpus.sample, distinct.tolist()):
-        first_side = set(sample.media)
-        media = [*sample.media, *(item for item in sample.all_media if item not in first_side)]
+    for sample in map(corpus.example, distinct.tolist()):
+        first = sample.sequences[0].media
+        shown = set(first)
+        media = [*first, *(item for item in sample.media if item not in shown)]
         shapes = [
             (item.canvas, item.grid, item.source.times, [str(Path(file).stat().st_size) for file in item.source.files])
             for item in media
@@ -69,8 +70,8 @@ def data_digest(corpus: Corpus, ids: np.ndarray) -> str:
 def regroups(corpus: Corpus) -> bool:
     """Format 1 took the first media of two rows for the same if their names and sizes were."""
     pairs = set()
-    for sample in map(corpus.sample, np.unique(corpus.train).tolist()):
-        for media in sample.media[:1]:
+    for sample in map(corpus.example, np.unique(corpus.train).tolist()):
+        for media in sample.sequences[0].media[:1]:
             files = tuple((Path(file).name, Path(file).stat().st_size) for file in media.source.files)
             pairs.add(((files, media.identity[1:]), media.identity))
     return not len(pairs) == len({then for then, _ in pairs}) == len({now for _, now in pairs})

@@ -26,7 +26,7 @@ def workload_of(plan: Plan, corpus: Corpus) -> Workload:
     return Workload(
         longest=int(corpus.lengths[plan.epoch_ids].max()),
         per_rank=plan.most_tokens_per_rank(),
-        heaviest=lambda tokens: [list(map(corpus.sample, pack)) for pack in {*map(tuple, heaviest(tokens))}],
+        heaviest=lambda tokens: [list(map(corpus.example, pack)) for pack in {*map(tuple, heaviest(tokens))}],
     )
 
 

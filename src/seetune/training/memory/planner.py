@@ -13,8 +13,8 @@ from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
 from seetune.core.device import DeviceSpec
 from seetune.core.events import name_rows
+from seetune.core.example import Example
 from seetune.core.protocols import Family
-from seetune.core.sample import Sample
 from seetune.data.batching.collation import blank_pixels, collate
 from seetune.model.attention import SAFE, fast_kernels
 from seetune.model.head import CHUNK_LOGITS
@@ -41,7 +41,7 @@ class Workload:
     longest: int
     per_rank: int
     """The most tokens that one rank has in a step."""
-    heaviest: Callable[[int], list[list[Sample]]]
+    heaviest: Callable[[int], list[list[Example]]]
     """For a pack size, the packs that may need most memory."""
 
 
@@ -121,7 +121,7 @@ class Planner:
         pack_tokens, skeleton = self._pack_sizes()[0], self.model_spec.skeleton
         packs = self.workload.heaviest(pack_tokens)
         tokens = max(sum(len(side) for sample in pack for side in sample.sequences) for pack in packs)
-        patches = max(sum(media.patches for sample in pack for media in sample.all_media) for pack in packs)
+        patches = max(sum(media.patches for sample in pack for media in sample.media) for pack in packs)
         values = 2 * CHUNK_LOGITS
         for name, parameter in skeleton.named_parameters():
             if parameter.ndim > 1 and name.startswith(self._layer_paths):
@@ -223,8 +223,8 @@ class Planner:
             ]
         return self._traces[pack_tokens, frugal]
 
-    def _blank_batch(self, samples: list[Sample]) -> Batch:
-        media = [item for sample in samples for item in sample.all_media]
+    def _blank_batch(self, samples: list[Example]) -> Batch:
+        media = [item for sample in samples for item in sample.media]
         blank = {item.identity: blank_pixels(item, self.family) for item in media}
         return collate(samples, [blank[item.identity] for item in media], self.family)
 

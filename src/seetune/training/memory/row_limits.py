@@ -104,7 +104,7 @@ def single_rows(corpus: Corpus, ids: np.ndarray) -> Workload:
     measures = corpus.lengths, corpus.patches, corpus.column("targets")
     heaviest = {int(ids[measure[ids].argmax()]) for measure in measures}
     longest = int(corpus.lengths[ids].max())
-    return Workload(longest, longest, lambda _: [[corpus.sample(sample_id)] for sample_id in heaviest])
+    return Workload(longest, longest, lambda _: [[corpus.example(sample_id)] for sample_id in heaviest])
 
 
 def _largest(limits: list[int], needs: Callable[[int], int], budget: float) -> int | None:

@@ -17,14 +17,22 @@ CERTAIN = -1e-7
 """The largest mean log-probability that has finite odds in float32."""
 
 
+def _by_pair(values: Tensor, batch: Batch) -> Tensor:
+    """Sums one value per target to [pairs, 2]: the chosen answer, and the rejected one."""
+    return batch.per_sequence(values).view(-1, 2)
+
+
 @dataclass
 class Likelihood(Supervised):
     """Pairs without a reference model: the supervised loss of the chosen answers, and how often they are likelier."""
 
     measure_names: tuple[str, ...] = ("preference_accuracy",)
 
+    def loss(self, log_probs: Tensor, batch: Batch) -> Tensor:
+        return -(_by_pair(log_probs, batch)[:, 0] / _by_pair(torch.ones_like(log_probs), batch)[:, 0]).sum()
+
     def measures(self, log_probs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        chosen, rejected = batch.by_answer(log_probs).T
+        chosen, rejected = _by_pair(log_probs, batch).T
         return {"preference_accuracy": (chosen > rejected).float()}
 
 
@@ -41,8 +49,8 @@ class Preference:
 
     def _scores(self, log_probs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each as [pairs, 2]: the answers' scores against the reference model, and their mean log-probabilities."""
-        sums, counts = batch.by_answer(log_probs), batch.by_answer(torch.ones_like(log_probs))
-        scores = sums - batch.reference
+        sums, counts = _by_pair(log_probs, batch), _by_pair(torch.ones_like(log_probs), batch)
+        scores = sums - batch.extras["reference"].view(-1, 2) if batch.extras else sums
         return scores / counts if self.settings.pref_loss in PER_TOKEN else scores, sums / counts
 
     def loss(self, log_probs: Tensor, batch: Batch) -> Tensor:

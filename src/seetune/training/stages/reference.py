@@ -30,7 +30,7 @@ def score_rows(
     for share in in_rounds(feed, ids, sizes, pack_tokens, use):
         own: dict[Origin, list[float]] = {}
         for prediction, batch in passes.predictions("running the reference model", use.step, share.batches):
-            own |= dict(zip(batch.rows, batch.by_answer(prediction.log_probs).tolist(), strict=True))
+            own |= dict(zip(batch.rows, batch.per_sequence(prediction.log_probs).view(-1, 2).tolist(), strict=True))
         found = {origin: pair for rank in passes.ranks.gather(own) for origin, pair in rank.items()}
         if broken := [origin for origin, pair in found.items() if not np.isfinite(pair).all()]:
             raise NonFiniteError(
@@ -43,7 +43,7 @@ def score_rows(
 
 
 def read_scores(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str]) -> np.ndarray:
-    """By sample id, and NaN for a row that is not the one which was scored.
+    """By example id, and NaN for a row that is not the one which was scored.
 
     A key stands for the run and the model. There is one for each format.
     """

@@ -21,7 +21,7 @@ class Supervised:
     def loss(self, log_probs: Tensor, batch: Batch) -> Tensor:
         if self.average == "token":
             return -log_probs.sum()
-        return -(batch.by_answer(log_probs)[:, 0] / batch.by_answer(torch.ones_like(log_probs))[:, 0]).sum()
+        return -(batch.per_sequence(log_probs) / batch.per_sequence(torch.ones_like(log_probs))).sum()
 
     def measures(self, log_probs: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {}

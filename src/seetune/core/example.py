@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from seetune.core.conversation import Box, Origin, Visual
@@ -18,13 +19,15 @@ Identity = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Media:
+    """An image or a video at the size at which one model sees it."""
+
     source: Visual
     canvas: tuple[int, int]
     """Width and height before resizing: the source's own, unless it is too thin and must be padded."""
     size: tuple[int, int]
     """Width and height as the model sees it."""
     grid: tuple[int, int, int]
-    """Time steps (or tiles), rows and columns of the tower's patches."""
+    """Time steps (or tiles), rows and columns of the vision encoder's patches."""
     tokens: int
     boxes: tuple[tuple[float, ...], ...] = ()
     """The row's boxes and points on this image, as the model will read them, in fractions of `size`."""
@@ -43,7 +46,7 @@ class Media:
         return (*plain, source.pages, source.levels) if source.pages or source.levels else plain
 
     def place(self, box: Box) -> tuple[float, ...]:
-        """The box in fractions of what the model sees, which may have been padded."""
+        """Returns the box in fractions of what the model sees, which may have been padded."""
         shares = self.source.width / self.canvas[0], self.source.height / self.canvas[1]
         return tuple(value * shares[number % 2] for number, value in enumerate(box.corners))
 
@@ -69,7 +72,9 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Sample:
+class TokenSequence:
+    """The tokens of one conversation, with the media whose slots they hold."""
+
     origin: Origin
     input_ids: np.ndarray
     learned: np.ndarray
@@ -77,20 +82,44 @@ class Sample:
     media: tuple[Media, ...]
     answer_start: int = 0
     """Where its last answer begins."""
-    rejected: Sample | None = None
-    """In a preference pair, the same row with the worse answer."""
-    reference: tuple[float, float] = (0.0, 0.0)
-    """The reference model's log-probabilities of a pair's two answers."""
-    accepted: tuple[str, ...] = ()
-    """Answers that are as right as its last one."""
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """What a stage adds for its loss: under each name one number, or an array with one entry per target.
+
+    All sequences of a run have the same names. `Batch.extras` joins them.
+    """
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
-    @property
-    def sequences(self) -> tuple[Sample, ...]:
-        return (self,) if self.rejected is None else (self, self.rejected)
+
+@dataclass(frozen=True)
+class GroundTruth:
+    """The right answers to the last prompt of a row's first sequence. They are whole even if the sequence was cut."""
+
+    answer_ids: np.ndarray
+    """The row's own answer, with its end token."""
+    accepted: tuple[str, ...] = ()
+    """Answers that are as right."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row as sequences of tokens. They always stay in one batch, so that a loss can compare them."""
+
+    sequences: tuple[TokenSequence, ...]
+    """The row's own conversation, and then its variants."""
+    label: GroundTruth
+
+    @classmethod
+    def of(cls, sequence: TokenSequence) -> Example:
+        """Returns the example whose only sequence is this uncut one."""
+        return cls((sequence,), GroundTruth(sequence.input_ids[sequence.answer_start :]))
 
     @property
-    def all_media(self) -> list[Media]:
+    def origin(self) -> Origin:
+        return self.sequences[0].origin
+
+    @property
+    def media(self) -> list[Media]:
+        """The media of each sequence in turn, with repeats."""
         return [media for sequence in self.sequences for media in sequence.media]
