@@ -16,7 +16,7 @@ from toys import chat
 from seetune.config.dialects.llamafactory import resolve
 from seetune.data.corpus import Corpus
 from seetune.data.formats.columns import FIELDS
-from seetune.data.sources.files import MAX_NESTING, MAX_ROW_BYTES
+from seetune.data.sources.limits import MAX_NESTING, MAX_ROW_BYTES
 from seetune.families import load_family
 
 KEYS = st.sampled_from(

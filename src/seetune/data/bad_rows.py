@@ -6,7 +6,7 @@ from seetune.core.events import DataCounted, Note, Reporter
 from seetune.core.findings import Problem, counted, describe
 from seetune.data.corpus import TEXT_ONLY, Corpus
 from seetune.data.formats.choices import UNCLEAR_COUNT
-from seetune.data.sources.files import UNREADABLE
+from seetune.data.sources.limits import UNREADABLE
 
 WARNING_EXAMPLES = 3
 

@@ -19,6 +19,8 @@ _WRITTEN = re.compile(
 
 
 class WrittenBox(NamedTuple):
+    """A box that was found in a text."""
+
     corners: list[float]
     start: int
     end: int

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 _NUMBER = r"-?(?:\d{1,9}(?:\.\d+)?|\.\d+)(?:[eE]-\d{1,3})?"
 _COMMA = r"\s*[,\uff0c]\s*"
-_PAIR = rf"{_NUMBER}{_COMMA}{_NUMBER}"
+_POINT = rf"{_NUMBER}{_COMMA}{_NUMBER}"
 _CORNER_NAMES = ("x1 y1 x2 y2", "x0 y0 x1 y1", "x_?min y_?min x_?max y_?max", "left top right bottom")
 _NAMED = "|".join(
     rf"""{_COMMA}\\?["']?""".join(rf"""{name}\\?["']?\s*[:=]\s*{_NUMBER}""" for name in names.split())
     for names in _CORNER_NAMES
 )
 _FOUND = re.compile(
-    rf"\(\s*{_PAIR}\s*\)(?:{_COMMA}\(\s*{_PAIR}\s*\))*"
-    rf"|\(\s*{_PAIR}{_COMMA}{_PAIR}\s*\)"
+    rf"\(\s*{_POINT}\s*\)(?:{_COMMA}\(\s*{_POINT}\s*\))*"
+    rf"|\(\s*{_POINT}{_COMMA}{_POINT}\s*\)"
     rf"|\[\s*{_NUMBER}(?:{_COMMA}{_NUMBER})+\s*\]"
     rf"|<(?:b?box|point)>\s*{_NUMBER}(?:(?:{_COMMA}|\s+){_NUMBER}){{1,3}}\s*</"
     rf"|<loc\d{{4}}>(?:<loc\d{{4}}>)*|{_NAMED}"
@@ -30,6 +30,8 @@ _MARK_LENGTH = 60
 
 
 class Coordinates(NamedTuple):
+    """Numbers in a text that may be a box or a point."""
+
     values: list[float]
     start: int
     end: int

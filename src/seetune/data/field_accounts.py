@@ -10,7 +10,7 @@ from seetune.config.schema import DataSettings
 from seetune.core.errors import DataError, did_you_mean
 from seetune.core.events import Note, Reporter
 from seetune.core.findings import Account
-from seetune.data.formats.fields import IGNORED, LEFT_OUT, SEEN, plain_path
+from seetune.data.formats.fields import IGNORED, LEFT_OUT, SEEN, last_name, names_in, plain_path
 from seetune.data.formats.layouts import PROMPT_KEY
 from seetune.data.index import Index
 
@@ -55,7 +55,7 @@ def report_media_free(accounts: Sequence[Account], report: Reporter) -> None:
 
 
 def _spellings(path: str) -> tuple[str, str]:
-    return plain_path(path), plain_path(path).rpartition(".")[2]
+    return plain_path(path), last_name(path)
 
 
 def _fill(account: Account, uses: Counter[tuple[str, str]]) -> None:
@@ -74,9 +74,12 @@ def _commonest(rows_by_path: dict[str, int]) -> dict[str, int]:
 def _require(columns: Mapping[Any, str], found: list[_Found], where: str, report: Reporter) -> None:
     paths = sorted({path for one in found for path in one.paths} - {PROMPT_KEY})
     present = set(map(plain_path, paths))
-    for column, names in columns.items() if paths else ():
-        wanted = [] if plain_path(names) in present else [name.strip() for name in names.split(",")]
-        for name in (name for name in wanted if plain_path(name) not in present):
+    for column, names in columns.items():
+        if not paths or plain_path(names) in present:
+            continue
+        for name in names_in(names):
+            if plain_path(name) in present:
+                continue
             fault = f"{where} has {column}: {name}, but no row"
             hint = did_you_mean(name, paths) or f" The rows have {', '.join(paths):.400}."
             if all(one.complete for one in found):

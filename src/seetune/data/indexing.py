@@ -47,7 +47,7 @@ from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
 from seetune.data.media.addresses import without_secrets_in
 from seetune.data.media.finder import NEVER_CURRENT, MediaFinder
-from seetune.data.sources.files import UNREADABLE
+from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.records import Source, open_sources
 
 CHUNK_ROWS = 256

@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any
 
-from seetune.data.formats.fields import Fields, Place, keys_of
+from seetune.data.formats.fields import Fields, Place, keys_of, last_name
 from seetune.data.formats.message import Message, as_json, as_text, folded, is_blank
 from seetune.data.formats.parts import MEDIA_TYPES, TYPES, read_parts
 
@@ -27,7 +27,7 @@ def read_answer(value: Any, place: Place, in_message: bool = False) -> Message:
 
 def lists_answers(path: str) -> bool:
     """Such a field holds right answers, whatever their type."""
-    return path.rpartition(".")[2].casefold() in ("answers", "captions")
+    return last_name(path) in ("answers", "captions")
 
 
 def read_accepted(value: Any, place: Place) -> Message:

@@ -5,12 +5,12 @@ from functools import lru_cache
 from typing import Any
 
 from seetune.config.datasets import DatasetSpec
-from seetune.data.formats.fields import LEFT_OUT, SEEN, Fields, Ledger, Place, keys_of, plain_path, values_at
+from seetune.data.formats.fields import LEFT_OUT, SEEN, Fields, Ledger, Place, keys_of, names_in, plain_path, values_at
 from seetune.data.formats.message import is_blank, unquoted
 
 FIELDS = {
     "messages": ("conversations", "messages", "conversation"),
-    "pairs": ("texts",),
+    "exchanges": ("texts",),
     "prompt": ("instruction", "prompt", "question"),
     "query": ("input", "query"),
     "response": ("output", "response", "completion", "answer"),
@@ -43,7 +43,7 @@ _OTHER_HEADERS = {"text", "image_path", "image_url", "image_name", "img", "file_
 
 def known_fields(spec: DatasetSpec) -> set[str]:
     """Those that mark a line of a table as its header."""
-    paths = {plain_path(path) for names in spec.columns.values() for path in (names, *names.split(","))}
+    paths = {plain_path(path) for names in spec.columns.values() for path in (names, *names_in(names))}
     return _NAMES | _OTHER_HEADERS | paths | {path.partition(".")[0] for path in paths}
 
 
@@ -73,7 +73,8 @@ class Row:
             self.ledger.note(names, SEEN)
             return [names]
         paths = []
-        for path in [names.strip()] if self.fields.declares(plain_path(names)) else map(str.strip, names.split(",")):
+        is_one_name = self.fields.declares(plain_path(names))
+        for path in [names.strip()] if is_one_name else names_in(names):
             found = list(values_at(self.fields.record, path))
             filled = [value for value in found if not is_blank(value)]
             if found:

@@ -15,6 +15,16 @@ def plain_path(path: str) -> str:
     return path.replace("[]", "").strip().casefold()
 
 
+def last_name(path: str) -> str:
+    """Returns the name of the innermost field of a path, in lower case."""
+    return plain_path(path).rpartition(".")[2]
+
+
+def names_in(setting: str) -> list[str]:
+    """Returns the fields that a value of `columns` lists with commas."""
+    return [name.strip() for name in setting.split(",")]
+
+
 class Ledger:
     """The use that was made of each field of one row, at any depth."""
 
@@ -51,7 +61,7 @@ class Place(NamedTuple):
 
 
 class Fields:
-    """One object. Names match in any letter case, and a blank field counts as absent."""
+    """The fields of one JSON object. Names match in any letter case, and a blank field counts as absent."""
 
     def __init__(self, record: Any, what: str, place: Place, strict: bool = False) -> None:
         """An unread key of a `strict` object, such as a message, was meant to have an effect."""

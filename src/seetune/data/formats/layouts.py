@@ -24,6 +24,8 @@ _PRINTED = re.compile(r"[\[{][\[{ ]*'")
 
 
 class Layout:
+    """A reader of one row's turns, in whichever layout the row has them."""
+
     def __init__(self, row: Row, data: DataSettings, in_table: bool) -> None:
         """The cells of a table are text, whatever they held."""
         self.row, self._data, self.in_table = row, data, in_table
@@ -53,8 +55,8 @@ class Layout:
         flat = "prompt" in row.mapped and "messages" not in row.mapped
         if row.has("messages") and not flat:
             messages = self._listed("messages")
-        elif row.has("pairs") and not flat:  # the Cauldron
-            messages = self._listed("pairs")
+        elif row.has("exchanges") and not flat:  # the Cauldron
+            messages = self._listed("exchanges")
         elif self._holds_messages("prompt"):  # TRL
             messages = self._listed("prompt")
         else:
@@ -164,15 +166,16 @@ def _require_one_question(name: str, value: Any, column: str) -> None:
         )
 
 
-def _exchange(pair: Any, place: Place) -> list[Message]:
+def _exchange(item: Any, place: Place) -> list[Message]:
     system = None
-    if isinstance(pair, dict):
-        fields = Fields(pair, "a pair", place)
-        system, pair = fields.take("system"), [fields.take(*_ASKING), fields.take(*_ANSWERING)]
-    if not isinstance(pair, list) or len(pair) != 2:
-        raise BadRow("invalid_row", f"a question with its answer was expected, not {pair!r:.60}")
+    if isinstance(item, dict):
+        fields = Fields(item, "a question with its answer", place)
+        system = fields.take("system")
+        item = [fields.take(*_ASKING), fields.take(*_ANSWERING)]
+    if not isinstance(item, list) or len(item) != 2:
+        raise BadRow("invalid_row", f"a question with its answer was expected, not {item!r:.60}")
     opening = [] if system is None else [Message("system", read_parts(system, place))]
-    return [*opening, Message("user", read_parts(pair[0], place)), read_answer(pair[1], place)]
+    return [*opening, Message("user", read_parts(item[0], place)), read_answer(item[1], place)]
 
 
 def _asks(message: Message) -> bool:

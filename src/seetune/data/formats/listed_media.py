@@ -23,7 +23,7 @@ def place_all_media(
     in_parts = any(isinstance(part, Slot) and part.source is not None for one in messages for part in one.parts)
     for kind, tag in placeholder_tags().items():
         column = side + f"{kind}s" if side and row.has(side + f"{kind}s") else f"{kind}s"
-        paths = row.paths(column)[: None if column in row.mapped else 1]
+        paths = row.paths(column) if column in row.mapped else row.paths(column)[:1]
         if not (paths or column in row.mapped or in_parts or row.has("images") or row.has("videos")):
             paths = _by_other_names(row, kind)
         if paths and row.spec.registered and row.spec.columns and column == f"{kind}s" and column not in row.mapped:

@@ -11,7 +11,7 @@ from typing import Any
 from seetune.core.conversation import Call, MediaKind, Role, Thought
 from seetune.core.errors import BadRow
 from seetune.data.formats.literals import parse_literal
-from seetune.data.sources.files import parse_json
+from seetune.data.sources.json_values import parse_json
 
 LARGEST_NUMBER = 10**9
 
@@ -34,6 +34,8 @@ Piece = str | Slot | Thought | Call
 
 @dataclass
 class Message:
+    """One turn of a row, with places for its media."""
+
     role: Role
     parts: list[Piece]
     learn: bool = True
@@ -75,7 +77,9 @@ def unquoted(value: Any, what: str, strict: bool = True) -> Any:
 def as_list(value: Any, what: str) -> list[Any]:
     """A single value counts as a list of one."""
     value = unquoted(value, what)
-    return [] if is_blank(value) else value if isinstance(value, list) else [value]
+    if is_blank(value):
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def as_json(value: Any) -> str:
@@ -101,7 +105,7 @@ def as_text(value: Any) -> str:
     try:
         text.encode()
     except UnicodeError:
-        raise BadRow("invalid_row", "the text has half of a surrogate pair, as from a cut emoji; remove it") from None
+        raise BadRow("invalid_row", "the text has half of a character, as from a cut emoji; remove it") from None
     return text
 
 

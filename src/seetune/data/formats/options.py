@@ -10,7 +10,7 @@ from seetune.core.errors import BadRow
 from seetune.data.formats.answers import lists_answers
 from seetune.data.formats.choices import INDEX_COLUMNS, Options, check_marks, leave_out, letter_in, resolve_number
 from seetune.data.formats.columns import FIELDS, Row
-from seetune.data.formats.fields import keys_of, plain_path
+from seetune.data.formats.fields import keys_of, names_in, plain_path
 from seetune.data.formats.media_names import medium_of
 from seetune.data.formats.message import Message, as_text, folded, is_blank, text_of, unquoted
 
@@ -154,7 +154,7 @@ def _separate_fields(row: Row) -> dict[str, str]:
     """By their marks, if each option has a field. A blank one keeps its mark, so that the others keep theirs."""
     if "options" in row.mapped:
         written = row.spec.columns["options"]
-        names = [name.strip() for name in written.split(",")]
+        names = names_in(written)
         if len(names) == 1 or row.fields.declares(plain_path(written)):
             return {}
         numbers = [found[1] for name in names if (found := re.search(r"([0-9]{1,2})\W*$", name))]

@@ -38,10 +38,10 @@ def _part(item: Any, place: Place) -> list[Piece]:
     if kind in MEDIA_TYPES:
         media = MEDIA_TYPES[kind]
         name = fields.find(media, f"{media}_url", "url", "path", "value", "source", "base64", "bytes", "data")
-        slot = read_slot(media, name and fields.take(name), fields.place(name))
+        slot = read_slot(media, fields.take(name) if name else None, fields.place(name))
         return [Slot(media, slot.source, slot.options | media_options(fields.take, media))]
     name = fields.find(kind, "text", "value")
-    value = name and fields.take(name)
+    value = fields.take(name) if name else None
     if kind in TEXT_TYPES:
         return ["" if value is None else as_text(value)]
     if kind in THOUGHT_TYPES:

@@ -105,7 +105,8 @@ def _is_thought(message: Message) -> bool:
 
 def _message(speaker: str, fields: Fields, content_names: tuple[str, ...]) -> Message:
     name = fields.find(*content_names)
-    content, place = name and fields.take(name), fields.place(name)
+    content = fields.take(*content_names)
+    place = fields.place(name)
     if speaker == "assistant":
         message = read_answer(content, place, in_message=True)
         if calls := fields.find(*_CALLS):

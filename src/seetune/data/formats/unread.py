@@ -10,7 +10,7 @@ from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats.choices import Options
 from seetune.data.formats.columns import Row
-from seetune.data.formats.fields import IGNORED, LEFT_OUT, Ledger, plain_path
+from seetune.data.formats.fields import IGNORED, LEFT_OUT, Ledger, last_name, plain_path
 from seetune.data.formats.media_names import Files, Medium, is_url, medium_of
 from seetune.data.formats.message import Message, is_blank, text_of, unquoted
 from seetune.data.formats.options import as_options, as_shown, choice_of
@@ -46,9 +46,9 @@ def account_for_unread(row: Row, messages: list[Message], in_table: bool, warn: 
 
 def _is_left_out(ledger: Ledger, path: str) -> bool:
     """A key's own name is enough for one that would not be read anyway."""
-    return bool(ledger.left_out) and not {plain_path(path), plain_path(path).rpartition(".")[2]}.isdisjoint(
-        ledger.left_out
-    )
+    if not ledger.left_out:
+        return False
+    return plain_path(path) in ledger.left_out or last_name(path) in ledger.left_out
 
 
 def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -126,7 +126,7 @@ def _options_in(value: Any) -> Options | str | None:
 
 def _refuse_options(values: list[tuple[str, Any]], messages: list[Message], choice: str | int | None) -> None:
     for path, value in values:
-        has_the_name = _OPTION_WORDS.search(path.rpartition(".")[2].casefold())
+        has_the_name = _OPTION_WORDS.search(last_name(path))
         options = _options_in(value) if has_the_name or choice is not None else None
         if not options or not (has_the_name or _is_chosen_from(options, choice)):
             continue

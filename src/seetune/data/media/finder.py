@@ -22,7 +22,7 @@ from seetune.data.media.visuals import File, Measurer
 
 
 class Sighting(NamedTuple):
-    """What was at a path. The stamp is empty if no file was, and the digest also if it could not be read."""
+    """What was found at a path. The stamp is empty if no file was there, and the digest if it could not be read."""
 
     stamp: str
     settled: bool
@@ -111,7 +111,7 @@ def _may_hold_secrets(written: str) -> bool:
 
 
 class MediaFinder:
-    """For one row. It fetches a URL again if the copy is older than the time `not_before`."""
+    """The finder of one row's media. It fetches a URL again if the copy is older than the time `not_before`."""
 
     def __init__(self, roots: Sequence[str], settings: MediaSettings, warn: Warn, not_before: float = 0) -> None:
         self._roots, self._settings, self._warn, self._not_before = roots, settings, warn, not_before
@@ -226,7 +226,7 @@ class MediaFinder:
 
 
 class PromptFinder(MediaFinder):
-    """What the user types is no row. It may name any host, and a URL means what is there now."""
+    """The finder of media that a user types. They may be on any host, and a URL is fetched each time."""
 
     def _download(self, url: str, check: Callable[[str], object]) -> str:
         return store_bytes(fetch(url, self._settings.media_timeout, [ANY_HOST]))

@@ -13,6 +13,8 @@ SAME_TIME = 2e-3
 
 
 class Sampling(NamedTuple):
+    """The settings that choose a video's frames: their rate, their number and the clip."""
+
     fps: float
     fewest: int
     most: int
@@ -22,6 +24,8 @@ class Sampling(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The frames that were chosen from a video."""
+
     numbers: list[int]
     seconds: tuple[float, ...]
     """From the first frame of the whole video."""

@@ -38,6 +38,8 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 * 2**20)
 
 
 class Page(NamedTuple):
+    """One picture in an image file, or one page of a PDF."""
+
     number: int
     """Among all the images in its file, from 0."""
     width: int
@@ -50,6 +52,8 @@ class Page(NamedTuple):
 
 
 class Header(NamedTuple):
+    """What is known of an image file before its pixels are decoded."""
+
     pages: tuple[Page, ...]
     animated: bool = False
 

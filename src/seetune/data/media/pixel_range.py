@@ -15,6 +15,8 @@ FLAT = 0.1
 
 
 class Tones(NamedTuple):
+    """The range of values in a picture of more than 8 bits."""
+
     low: float
     high: float
     detail: Levels

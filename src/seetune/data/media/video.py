@@ -67,9 +67,10 @@ def probe(path: str, sampling: Sampling) -> Probe:
         shown = np.sort([float(pts * stream.time_base) for pts, _ in packets])
         last_frame = np.median(np.diff(shown)) if len(shown) > 1 else float((packets[0][1] or 0) * stream.time_base)
         duration = max(shown[-1] - shown[0] + last_frame, SAME_TIME)
-        # Sound may run on after the pictures, so the container's length counts only without it.
         declared = float(stream.duration * stream.time_base) if stream.duration else 0.0
-        declared = declared or (container.duration or 0) / av.time_base * (len(container.streams) == 1)
+        # Sound may run on after the pictures, so the container's length counts only without it.
+        if not declared and len(container.streams) == 1:
+            declared = (container.duration or 0) / av.time_base
         # An animation often rests on its last frame.
         rest = float((packets[-1][1] or 0) * stream.time_base)
         if declared > 1.1 * (duration + max(shown[0], 0)) + 0.5 + rest:

@@ -23,6 +23,8 @@ ROUNDING_ROOM = 64
 
 
 class File(NamedTuple):
+    """A media file on this machine."""
+
     path: str
     digest: str
     url: str
@@ -47,7 +49,10 @@ def pages_in(path: str, timeout: float) -> Header:
 
 
 class Measurer:
-    """For one row. `locate` takes a source and a check for its download, and `read` remembers what it finds."""
+    """The reader of the sizes, pages and frames of one row's media.
+
+    `locate` takes a source and a check for its download. `read` remembers what it finds.
+    """
 
     def __init__(
         self,
@@ -144,7 +149,7 @@ class Measurer:
             limits: dict[str, Any] = {"min_pixels": 1, "max_pixels": (max(width, height) + ROUNDING_ROOM) ** 2}
             return replace(visual, width=width, height=height, resized_from=(visual.width, visual.height), **limits)
         limits = {name: int(options[name]) for name in ("max_pixels", "min_pixels") if name in options}
-        # Qwen's tower takes frames in pairs, so qwen_vl_utils counts a pair's pixels once.
+        # Qwen's vision encoder takes two frames at a time, so qwen_vl_utils counts their pixels once.
         share = 2 * options.get("total_pixels", math.inf) / visual.frames
         if share < limits.get("max_pixels", self._settings.video_max_pixels):
             limits["max_pixels"] = max(int(share), 1)

@@ -75,7 +75,7 @@ def _reading(kind: pa.DataType, feature: Any) -> Reading | None:
         return partial(_with_members, members) if members else None
     if pa.types.is_map(kind):
         read_item = _reading(kind.item_type, None)
-        return lambda pairs: {key: _read(read_item, item) for key, item in pairs}
+        return lambda entries: {key: _read(read_item, item) for key, item in entries}
     if pa.types.is_dictionary(kind):
         return _reading(kind.value_type, feature)
     if hasattr(kind, "value_type"):

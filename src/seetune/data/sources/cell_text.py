@@ -36,7 +36,9 @@ def _moment(value: date | time | timedelta, number_format: str) -> str:
     """In ISO form, since Excel shows the usual date formats by the language of the machine."""
     if isinstance(value, timedelta):
         minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
-        return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}" + f":{seconds:02}" * ("s" in number_format)
+        sign = "-" if value.days < 0 else ""
+        text = f"{sign}{minutes // 60}:{minutes % 60:02}"
+        return f"{text}:{seconds:02}" if "s" in number_format else text
     precision = "seconds" if "s" in number_format else "minutes"
     if isinstance(value, datetime):
         return value.isoformat(" ", precision) if "h" in number_format else value.date().isoformat()
@@ -62,7 +64,8 @@ def _formatted(number: Decimal, number_format: str) -> str:
         for token in tokens
         if not token["unseen"]
     )
-    return "-" * (number < 0 and not own_sign) + "".join(pieces).strip()
+    sign = "-" if number < 0 and not own_sign else ""
+    return sign + "".join(pieces).strip()
 
 
 def _digits(number: Decimal, pattern: str) -> str:
@@ -75,4 +78,5 @@ def _digits(number: Decimal, pattern: str) -> str:
     rounded = number.quantize(Decimal(1).scaleb(-len(fraction)), context=_EXACT)
     before, _, after = format(rounded, ",f" if "," in whole else "f").partition(".")
     after = after.rstrip("0").ljust(fraction.count("0"), "0")
-    return before.zfill(whole.count("0")) + f".{after}" * bool(after)
+    before = before.zfill(whole.count("0"))
+    return f"{before}.{after}" if after else before

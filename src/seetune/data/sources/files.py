@@ -12,14 +12,11 @@ import pyarrow as pa
 
 from seetune.config.datasets import KEPT_ROWS, file_type
 from seetune.core.errors import BadRow
-from seetune.data.sources.arrow import arrow_rows, parquet_rows, rows_of
+from seetune.data.sources.arrow import arrow_rows, parquet_rows
 from seetune.data.sources.json_files import json_lines, json_rows, kept_rows
-from seetune.data.sources.json_values import parse_json
-from seetune.data.sources.limits import MAX_NESTING, MAX_ROW_BYTES, UNREADABLE
+from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.tables import csv_rows
 from seetune.data.sources.text_file import TextFile
-
-__all__ = ["MAX_NESTING", "MAX_ROW_BYTES", "UNREADABLE", "parse_json", "read_records", "rows_of"]
 
 _OF_TEXT = {
     ".json": json_rows,

@@ -47,9 +47,9 @@ def _nests(value: Any) -> bool:
 
 
 class JsonStream:
-    """Steps through the arrays and objects that hold rows, and has `json` parse each row.
+    """A reader that steps through the arrays and objects that hold rows, and has `json` parse each row.
 
-    Streaming parsers refuse NaN and respell numbers.
+    The streaming parsers of other libraries refuse NaN and respell numbers.
     """
 
     def __init__(self, file: TextFile) -> None:

@@ -14,11 +14,14 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.core.hubs import from_modelscope, import_extra
 from seetune.data.formats.columns import known_fields
 from seetune.data.media.finder import look_at
-from seetune.data.sources.files import read_records, rows_of
+from seetune.data.sources.arrow import rows_of
+from seetune.data.sources.files import read_records
 
 
 @dataclass(frozen=True)
 class Source:
+    """The records of one data set, with the files and folders that they come from."""
+
     files: tuple[str, ...]
     """On this machine."""
     records: Callable[[], Iterator[tuple[Any, float]]]

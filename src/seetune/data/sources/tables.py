@@ -19,6 +19,8 @@ DELIMITERS = ",;\t|"
 
 
 class Header:
+    """The header line of a table, which gives each cell of a row its field name."""
+
     def __init__(self, cells: Sequence[str], known_fields: Collection[str]) -> None:
         self._cells = [cell.strip() for cell in cells]
         self._own: list[str] = []

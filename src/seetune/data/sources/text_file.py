@@ -24,7 +24,7 @@ _UNPACKED: dict[str, Callable[[BinaryIO], Any]] = {
 
 
 class TextFile:
-    """Each call of `chunks` or `lines` starts at the top, and ends the reading before it."""
+    """A text file, perhaps compressed. Each call of `chunks` or `lines` starts at the top, and ends the one before."""
 
     def __init__(self, path: Path, compression: str, encoding: str) -> None:
         self._path, self._compression, self._encoding = path, compression, encoding
