@@ -55,7 +55,7 @@ def by_reason(reasons):
 
 def key_reference():
     lines = ["# Keys", "", "Generated from the schema. A key that is not on this page is an error; `null` means unset."]
-    for section in SECTIONS.values():
+    for section in (one for one in SECTIONS.values() if one.model_fields):
         lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += [f"| `{key}` | {default_of(f)} | {meaning_of(f)} |" for key, f in section.model_fields.items()]
     lines += ["", "## Other spellings", "", "| Key | Meaning |", "|---|---|"]

@@ -14,7 +14,6 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import chat, noise
 
 import seetune
-from seetune.config.schema import SECTION_OF
 from seetune.core.errors import DataError, ResourceError
 from seetune.data import indexing
 
@@ -59,10 +58,6 @@ def test_a_special_token_that_the_tokenizer_has_already_makes_another_index(sett
     before = ids(settings)
     after = ids(settings, add_special_tokens="<|vision_pad|>")
     assert before != after == ids(settings, add_special_tokens="<|vision_pad|>", overwrite_cache=True)
-
-
-def test_what_the_key_leaves_out_are_settings_of_its_sections():
-    assert {SECTION_OF[key] for key in indexing.NOT_IN_KEY} == {"model", "media", "data"}
 
 
 @pytest.mark.parametrize("damage", ["cut off", "empty", "zeroed tokens"])

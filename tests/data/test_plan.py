@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seetune.config.schema import SECTION_OF, SECTIONS, RunConfig
+from seetune.config.schema import RunConfig
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.plan import Plan
 
@@ -18,9 +18,8 @@ def sizes_of(lengths, costs, first_media=0, prefix_tokens=0):
 
 def plan(lengths, ranks, first_media=0, **settings):
     settings["model_name_or_path"] = "model"
-    sections = {name: {key: settings[key] for key in settings if SECTION_OF[key] == name} for name in SECTIONS}
     sizes = sizes_of(lengths, lengths * (1.0 + np.arange(len(lengths)) % 3), first_media)
-    return Plan(np.arange(len(lengths)), sizes, RunConfig(**sections), ranks), sizes
+    return Plan(np.arange(len(lengths)), sizes, RunConfig.from_keys(settings), ranks), sizes
 
 
 @given(LENGTHS, st.integers(1, 5), st.integers(1, 700))

@@ -122,7 +122,7 @@ class TestEncodings:
         stage = written(tmp_path / "ds.json", '{"zero_optimization": {"stage": 2}}'.encode("utf-16"))
         lines = f"model_name_or_path: m\r\ndefault_system: 你好\r\ndeepspeed: {stage}\r\n"
         config, _ = resolve(merge(written(tmp_path / "run.yaml", lines.encode("utf-16")), {}), needs_data=False)
-        assert (config.model.default_system, config.hardware.zero_stage) == ("你好", 2)
+        assert (config.prompt.default_system, config.hardware.zero_stage) == ("你好", 2)
 
 
 @pytest.mark.parametrize("name", TEXTS)

@@ -113,7 +113,8 @@ def test_the_real_kimi_vl_has_the_published_names_and_size(reference_folder):
 @pytest.mark.parametrize("module", [qwen_vl, kimi_vl])
 def test_the_tokenizer_splits_as_tiktoken_does(reference_folder, job, module):
     """Kimi's own ranks are not at hand, so both patterns run on Qwen's."""
-    ranks = PublishedFolder(str(reference_folder), resolve(job())[0].model).read_ranks("qwen.tiktoken")
+    config = resolve(job())[0]
+    ranks = PublishedFolder(str(reference_folder), config.model, config.prompt).read_ranks("qwen.tiktoken")
     text = "I'LL paint 12345 camelCaseHTTP words:\r\n\n  这是一只猫，ok? ÉtéS 🙂 </end>   "  # noqa: RUF001
     wanted = tiktoken.Encoding("test", pat_str=module.SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={})
     assert build_tokenizer(ranks, module.SPLIT_PATTERN, {151_700: "<s>"})(text + "<s>").input_ids == [

@@ -122,9 +122,9 @@ def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workl
             admit(prepared.corpus, list(prepared.corpus.problems()), config, report)
             plan = plot_course(config, prepared, sizes_of(prepared), gpus).plan
             return prepared.family, workload_of(plan, prepared.corpus), plan, prepared
-    length, schedule = config.data.cutoff_len or USUAL_ROW_TOKENS, config.schedule
+    length, schedule = config.rows.cutoff_len or USUAL_ROW_TOKENS, config.schedule
     report(Note(f"Each row is assumed to have {length:,} tokens: a large photo, and an answer. cutoff_len sets that."))
-    rows = partial(_assumed_example, family, length, 2 if config.preference.pairs else 1)
+    rows = partial(_assumed_example, family, length, config.stage.sequences_per_row)
     length *= len(rows(0).sequences)
     per_rank = length * schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps
 

@@ -84,7 +84,9 @@ def evaluate_run(
         ids = _that_fit(ids, corpus, config, family, precision, ranks, report)
         shared = _shared_pictures(run, corpus, ids)
         shared.announce(report, EVALUATION_FILE)
-        objective = Likelihood("sample") if config.preference.pairs else Supervised(config.optimizer.loss_average)
+        objective = (
+            Likelihood("sample") if config.stage.row_kind == "pair" else Supervised(config.optimizer.loss_average)
+        )
         sizes = sizes_at(corpus.lengths, corpus, family)
         pack_tokens = config.hardware.per_device_eval_batch_size * int(corpus.lengths[ids].max())
         pack_tokens = min(pack_tokens, config.evaluation_tokens)

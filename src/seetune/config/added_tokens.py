@@ -11,10 +11,10 @@ _KEYS = ("add_tokens", "add_special_tokens")
 
 def with_earlier_tokens(config: RunConfig) -> RunConfig:
     """They come first, since the adapter's embedding has their rows in that order."""
-    settings = config.model
-    if not (config.output.do_train and settings.adapter_name_or_path):
+    model, settings = config.model, config.prompt
+    if not (config.output.do_train and model.adapter_name_or_path):
         return config
-    folder = Path(settings.adapter_name_or_path[-1], settings.adapter_folder or "").expanduser()
+    folder = Path(model.adapter_name_or_path[-1], model.adapter_folder or "").expanduser()
     record = read_record(folder) if folder.is_dir() else None
     stored = record.settings if record else {}
     plain, special = (tuple(stored.get(key) or ()) for key in _KEYS)
@@ -33,5 +33,5 @@ def with_earlier_tokens(config: RunConfig) -> RunConfig:
         resize_vocab=resized or settings.resize_vocab,
     )
     # A key that was not given stays unset, so that a resumed run keeps the value that it began with.
-    changed.model.model_fields_set.intersection_update(settings.model_fields_set)
+    changed.prompt.model_fields_set.intersection_update(settings.model_fields_set)
     return changed

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from seetune.config.schema import SECTION_OF, SECTIONS, ModelSettings, RunConfig
+from seetune.config.schema import SECTION_OF, ModelSettings, RunConfig
 from seetune.core import files
 from seetune.core.errors import ConfigError
 from seetune.core.manifest import read_manifest
@@ -28,7 +28,7 @@ class ModelRecord(BaseModel):
     source: ModelSource | None = None
     """What training started from. Format 1 does not know."""
     reference: ModelSource | None = None
-    """The reference model of a preference run, if it was another."""
+    """The reference model of the stage, if it was another."""
     run: dict[str, Any] = {}
     """As in run.json. An export has only the `traits` of its rows."""
 
@@ -45,18 +45,18 @@ class ModelRecord(BaseModel):
 
     def with_its_defaults(self, config: RunConfig) -> RunConfig:
         """A default that has changed since the run began does not change the run."""
-        sections = {}
-        for name, kind in SECTIONS.items():
-            section = getattr(config, name)
+        changes: dict[str, Any] = {}
+        for section in config.sections.values():
+            kind = type(section)
             unset = (kind.model_fields.keys() - section.model_fields_set) & {*self.defaults} & self.settings.keys()
             stored = kind.model_validate(section.model_dump() | {key: self.settings[key] for key in unset})
-            changed = {key: getattr(stored, key) for key in unset if getattr(stored, key) != getattr(section, key)}
-            sections[name] = section.model_copy(update=changed)
-        return config.model_copy(update=sections)
+            changes |= {key: getattr(stored, key) for key in unset if getattr(stored, key) != getattr(section, key)}
+        return config.with_changes(**changes)
 
 
 def keys_at_default(config: RunConfig) -> list[str]:
-    return [key for key in config.flat() if not getattr(config, SECTION_OF[key]).changed(key)]
+    """Returns the stored keys whose value is the default."""
+    return [key for key in config.flat() if not config.changed(key)]
 
 
 def model_in(folder: Path, trained_with: ModelSettings) -> dict[str, Any]:

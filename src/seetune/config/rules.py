@@ -1,10 +1,12 @@
 """Rules that span several settings."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
 from seetune.config.schema import RunConfig
+from seetune.config.stages import ReferenceSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 
@@ -25,7 +27,7 @@ def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
         )
     if config.model.adapter_name_or_path and not tuning.uses_lora:
         yield "adapter_name_or_path needs a part that trains with LoRA. Set finetuning_type: lora, or remove the key."
-    if data.train_on_prompt and data.mask_history:
+    if config.rows.train_on_prompt and config.rows.mask_history:
         yield "train_on_prompt and mask_history exclude each other. Remove one."
     if data.group_by_media and data.packing:
         yield "group_by_media and packing both decide which rows share a step. Remove packing."
@@ -44,7 +46,8 @@ def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
     if needs_data and hardware.engine == "deepspeed" and not find_spec("deepspeed"):
         yield "engine: deepspeed is not installed. Run `pip install 'seetune[deepspeed]'`, or set engine: torch."
     yield from _about_few_bits(config, needs_data)
-    yield from _about_pairs(config)
+    refused = config.stage.refused_keys()
+    yield from (refused[key] for key in config.changed(*refused))
     evaluates = bool(data.val_size or data.eval_dataset) or not needs_data
     for key in output.changed("eval_strategy", "eval_on_start", "do_predict"):
         if not evaluates:
@@ -80,33 +83,14 @@ def _about_few_bits(config: RunConfig, needs_data: bool) -> Iterator[str]:
         yield "quantization_bit: 8 cannot be sharded. Use 4 bits, or zero_stage 0 or 1 without offload."
 
 
-def _about_pairs(config: RunConfig) -> Iterator[str]:
-    preference = config.preference
-    if not preference.pairs:
-        return
-    for key in config.data.changed("packing", "train_on_prompt"):
-        yield f"{key} does not go with stage: dpo, in which a step is a number of pairs of answers. Remove it."
-    if preference.dpo_label_smoothing and preference.pref_loss != "sigmoid":
-        yield f"dpo_label_smoothing is for pref_loss: sigmoid, not {preference.pref_loss}. Remove one of them."
-
-
 def idle_settings(config: RunConfig) -> Iterator[Note]:
     """Settings that were given, but that this run has no use for."""
     tuning, optimizer, schedule, output = config.tuning, config.optimizer, config.schedule, config.output
     adam_keys = optimizer.changed("adam_beta1", "adam_beta2", "adam_epsilon")
     bits = config.model.quantization_bit
-    preference, generation = config.preference, config.generation
-    reference_keys = preference.changed("ref_model", "ref_model_adapters", "ref_model_quantization_bit")
-    pair_keys = preference.changed("pref_loss", "pref_beta", "pref_ftx", "simpo_gamma", "dpo_label_smoothing")
+    generation = config.generation
+    yield from _idle_in_this_stage(config)
     cases = [
-        (not preference.pairs, pair_keys + reference_keys, "stage is not dpo"),
-        (preference.pairs and not preference.needs_reference, reference_keys, "this pref_loss has no reference model"),
-        (
-            preference.pairs and preference.pref_loss != "simpo",
-            preference.changed("simpo_gamma"),
-            "pref_loss is not simpo",
-        ),
-        (preference.pairs, optimizer.changed("loss_average"), "every pair weighs the same"),
         (
             not generation.samples,
             generation.changed("top_p", "top_k") + ["temperature"] * bool(generation.temperature),
@@ -151,6 +135,26 @@ def idle_settings(config: RunConfig) -> Iterator[Note]:
             yield Note(f"{', '.join(keys)}: no effect, because {reason}.")
 
 
+def _idle_in_this_stage(config: RunConfig) -> Iterator[Note]:
+    chosen = config.stage
+    reasons: dict[str, str] = {}
+    for stage in config.stages.values():
+        if stage is not chosen:
+            reasons |= dict.fromkeys(type(stage).model_fields, f"stage is not {stage.name}")
+    if not chosen.needs_reference:
+        reasons |= dict.fromkeys(ReferenceSettings.model_fields, f"stage: {chosen.name} has no reference model")
+    reasons |= chosen.idle_keys()
+    yield from no_effect({key: reasons[key] for key in config.changed(*reasons)})
+
+
+def no_effect(reasons: Mapping[str, str]) -> list[Note]:
+    """Returns one note for each reason, with all the keys that have no effect for that reason."""
+    keys = defaultdict(list)
+    for key, reason in reasons.items():
+        keys[reason].append(key)
+    return [Note(f"{', '.join(names)}: no effect, because {reason}.") for reason, names in keys.items()]
+
+
 def output_folder(config: RunConfig) -> Path:
     """Where to train into. Commands that only read need none, so the schema does not demand it."""
     if config.output.output_dir is None:
@@ -163,12 +167,12 @@ def output_folder(config: RunConfig) -> Path:
 
 def local_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
     """The models and data files on this machine that the settings name, each with its key."""
-    model, preference = config.model, config.preference
+    model, reference = config.model, config.reference
     named = {
         "model_name_or_path": [model.model_name_or_path],
         "adapter_name_or_path": [f"{name}/{model.adapter_folder or ''}" for name in model.adapter_name_or_path],
-        "ref_model": [preference.ref_model] if preference.ref_model else [],
-        "ref_model_adapters": list(preference.ref_model_adapters),
+        "ref_model": [reference.ref_model] if reference.ref_model else [],
+        "ref_model_adapters": list(reference.ref_model_adapters),
         "dataset": [file for spec in config.train_sets for file in spec.files],
         "eval_dataset": [file for spec in config.eval_sets for file in spec.files],
     }

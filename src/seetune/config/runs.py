@@ -21,9 +21,16 @@ from seetune.core.events import Note
 from seetune.core.source import last_seen_at
 
 _PRECISION_KEYS = ("bf16", "fp16", "pure_bf16")
-DATA_KEYS = {*SECTIONS["data"].model_fields} - {"cutoff_len", "mask_history", "box_frame", "packing"}
+DATA_KEYS = {*SECTIONS["rows"].model_fields, *SECTIONS["data"].model_fields} - {
+    "cutoff_len",
+    "mask_history",
+    "box_frame",
+    "packing",
+}
 KEPT_KEYS = {
-    *(key for key, section in SECTION_OF.items() if section in ("model", "media", "data", "generation", "export")),
+    *(key for key, section in SECTION_OF.items() if section in ("model", "prompt", "media", "rows", "data")),
+    *SECTIONS["generation"].model_fields,
+    *SECTIONS["export"].model_fields,
     *(*_PRECISION_KEYS, "tf32", "flash_attn", "per_device_eval_batch_size", "use_cpu", "stall_timeout"),
     *("stage", "loss_average", "seed", "custom_metric", "memory_budget"),
 } - {"packing"}

@@ -1,10 +1,22 @@
 """Every setting that seetune honours. Field names are the keys that users write, and defaults are LLaMA-Factory's."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    create_model,
+)
 
 from seetune.config.datasets import DatasetSpec
+from seetune.config.section import Section
+from seetune.config.stages import ReferenceSettings, StageSettings, stage_classes
 from seetune.config.values import (
     Bits,
     Columns,
@@ -20,6 +32,7 @@ from seetune.config.values import (
 )
 from seetune.core.parts import PARTS, Mode, Part
 
+STAGES = stage_classes()
 Interval = Annotated[Literal["no", "steps", "epoch"], Word]
 THINKING_TEMPLATES = ("qwen3_vl", "qwen3_5", "qwen3_6", "kimi_vl")
 """LLaMA-Factory's templates that give every answer a thinking block."""
@@ -27,21 +40,6 @@ FETCHING_KEYS = {"media_timeout", "allow_media_hosts"}
 """The media settings that change no pixel."""
 USUAL_ROW_TOKENS = 2048
 """It sizes packs and estimates where `cutoff_len` is unset."""
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        protected_namespaces=(),
-        use_attribute_docstrings=True,
-    )
-
-    def changed(self, *keys: str) -> list[str]:
-        """Those of the keys whose value is not the default."""
-        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 
 
 class ModelSettings(Section):
@@ -59,29 +57,12 @@ class ModelSettings(Section):
     """For private hub models. It is never written to the output folder."""
     ms_hub_token: str | None = Field(None, exclude=True, repr=False)
     """The same for ModelScope."""
-    add_tokens: Names = ()
-    """New ordinary tokens. The embedding and the head then train in full."""
-    add_special_tokens: Names = ()
-    """The same, marked as special, so that decoding usually leaves them out."""
-    resize_vocab: bool = False
-    """Grow the embedding if the tokenizer has outgrown it. New tokens do so anyway. It never shrinks."""
     adapter_name_or_path: Names = ()
     """LoRA adapters to start from. The last one goes on training; earlier ones are merged into the model."""
     adapter_folder: str | None = None
     """The sub-folder that holds each adapter."""
     create_new_adapter: bool = False
     """Merge all given adapters and train a new one."""
-    template: Annotated[str, Word] | None = None
-    """Optional: the checkpoint's own chat template is used. Another family's name is an error."""
-    default_system: str | None = None
-    """The system prompt of rows that have none. Unset, it is the template's; empty, there is no system turn."""
-    strip_text: bool = False
-    """Remove the white space around each piece of text, as qwen-vl-finetune does."""
-    enable_thinking: bool | None = None
-    """True learns an empty thinking block where an answer has none, null only gives it, and false also removes
-    thoughts. With a thinking `template`, the default is true."""
-    preserve_thinking: bool = False
-    """Keep the thoughts of earlier answers where the template, or `mask_history`, would leave them out."""
     quantization_bit: Bits = None
     """QLoRA: hold the frozen language layers in 4 or 8 bits. It needs the `bitsandbytes` extra."""
     quantization_method: Annotated[str, Word] = "bnb"
@@ -102,6 +83,28 @@ class ModelSettings(Section):
     @property
     def hub_options(self) -> dict[str, Any]:
         return {"revision": self.model_revision, "cache_dir": self.cache_dir, "token": self.hf_hub_token}
+
+
+class PromptSettings(Section):
+    """Chat template and tokens"""
+
+    template: Annotated[str, Word] | None = None
+    """Optional: the checkpoint's own chat template is used. Another family's name is an error."""
+    default_system: str | None = None
+    """The system prompt of rows that have none. Unset, it is the template's; empty, there is no system turn."""
+    strip_text: bool = False
+    """Remove the white space around each piece of text, as qwen-vl-finetune does."""
+    enable_thinking: bool | None = None
+    """True learns an empty thinking block where an answer has none, null only gives it, and false also removes
+    thoughts. With a thinking `template`, the default is true."""
+    preserve_thinking: bool = False
+    """Keep the thoughts of earlier answers where the template, or `mask_history`, would leave them out."""
+    add_tokens: Names = ()
+    """New ordinary tokens. The embedding and the head then train in full."""
+    add_special_tokens: Names = ()
+    """The same, marked as special, so that decoding usually leaves them out."""
+    resize_vocab: bool = False
+    """Grow the embedding if the tokenizer has outgrown it. New tokens do so anyway. It never shrinks."""
 
 
 class MediaSettings(Section):
@@ -139,6 +142,30 @@ class MediaSettings(Section):
     `*.example.com` is all hosts of that domain, and `*` is any host."""
 
 
+class RowSettings(Section):
+    """How a row is read"""
+
+    columns: Columns = {}
+    """For data named by path: the field that holds each column, as in `{prompt: q, images: meta.photo}`. What it
+    names wins, and a name that no row has is an error."""
+    ignore_columns: Names = ()
+    """Fields that are left out on purpose, such as `mask` or `meta.source_image`."""
+    prompt: Text | None = None
+    """The question for rows that have none, such as captions."""
+    box_frame: Annotated[Literal["pixels", "fractions", "thousandths", "model"], Word] | None = None
+    """What the numbers of boxes in plain text mean. They are converted, except for `model`."""
+    cutoff_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a training row, media included. Unset, nothing is cut, and rows beyond the model's context or
+    the memory are left out. Evaluation rows are never cut."""
+    on_overlong: Annotated[Literal["trim", "skip", "shrink", "stop"], Word] | None = None
+    """What happens to a training row above `cutoff_len`, or else the model's context. Unset, it is `trim` with a
+    `cutoff_len` and `skip` without."""
+    train_on_prompt: bool = False
+    """Learn the prompts' text too."""
+    mask_history: bool = False
+    """Learn only the last answer of a row."""
+
+
 class DataSettings(Section):
     """Data"""
 
@@ -155,21 +182,6 @@ class DataSettings(Section):
     """The base of relative media paths. Unset, it is `dataset_dir`."""
     encoding: Encoding = "utf-8"
     """Of text files without a byte order mark, such as `gbk` or `cp1252`. Nothing is guessed."""
-    columns: Columns = {}
-    """For data named by path: the field that holds each column, as in `{prompt: q, images: meta.photo}`. What it
-    names wins, and a name that no row has is an error."""
-    ignore_columns: Names = ()
-    """Fields that are left out on purpose, such as `mask` or `meta.source_image`."""
-    prompt: Text | None = None
-    """The question for rows that have none, such as captions."""
-    box_frame: Annotated[Literal["pixels", "fractions", "thousandths", "model"], Word] | None = None
-    """What the numbers of boxes in plain text mean. They are converted, except for `model`."""
-    cutoff_len: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a training row, media included. Unset, nothing is cut, and rows beyond the model's context or
-    the memory are left out. Evaluation rows are never cut."""
-    on_overlong: Annotated[Literal["trim", "skip", "shrink", "stop"], Word] | None = None
-    """What happens to a training row above `cutoff_len`, or else the model's context. Unset, it is `trim` with a
-    `cutoff_len` and `skip` without."""
     on_bad_row: Annotated[Literal["stop", "skip"], Word] = "stop"
     """What happens to a row that cannot be used."""
     max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.5
@@ -183,10 +195,6 @@ class DataSettings(Section):
     field's name, rows that have the same value there; with `row`, nothing."""
     eval_on_each_dataset: bool = False
     """Report `eval_<name>_loss` for each data set."""
-    train_on_prompt: bool = False
-    """Learn the prompts' text too."""
-    mask_history: bool = False
-    """Learn only the last answer of a row."""
     mix_strategy: Annotated[Literal["concat", "interleave_under", "interleave_over", "interleave_once"], Word] = (
         "concat"
     )
@@ -219,6 +227,8 @@ class DataSettings(Section):
 class TuningSettings(Section):
     """What trains"""
 
+    stage: Annotated[Literal[tuple(STAGES)], Word] = "sft"  # type: ignore[valid-type]
+    """The training method. `sft` learns the answers of the rows. Every other stage has a section of its own."""
     finetuning_type: Annotated[Literal["lora", "full", "freeze"], Word] = "lora"
     """How the parts that are not frozen train. `freeze` is `full` on a few language layers."""
     train_vision: Annotated[Mode, Word] = "frozen"
@@ -258,37 +268,6 @@ class TuningSettings(Section):
     @property
     def uses_lora(self) -> bool:
         return "lora" in self.modes.values()
-
-
-class PreferenceSettings(Section):
-    """Preference tuning"""
-
-    stage: Annotated[Literal["sft", "dpo"], Word] = "sft"
-    """`sft` learns answers. `dpo` learns from pairs of a better and a worse one. Other stages are refused."""
-    pref_loss: Annotated[Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"], Word] = "sigmoid"
-    """The loss of a pair. `orpo` and `simpo` need no reference model."""
-    pref_beta: PositiveFloat = 0.1
-    """The scale of the rewards. For `orpo`, the weight of the odds ratio."""
-    pref_ftx: NonNegativeFloat = 0
-    """The weight of a supervised loss on the chosen answer."""
-    simpo_gamma: float = 0.5
-    """The margin that `simpo` aims at."""
-    dpo_label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0
-    """With `sigmoid`: the share of pairs that are taken to be the wrong way round."""
-    ref_model: Text | None = None
-    """The reference model. Unset, it is `model_name_or_path`, without the adapter that trains."""
-    ref_model_adapters: Names = ()
-    """Adapters on the reference model."""
-    ref_model_quantization_bit: Bits = None
-    """Hold `ref_model` in 4 or 8 bits."""
-
-    @property
-    def pairs(self) -> bool:
-        return self.stage == "dpo"
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.pairs and self.pref_loss not in ("orpo", "simpo")
 
 
 class OptimizerSettings(Section):
@@ -560,15 +539,16 @@ class ExportSettings(Section):
 
 
 class RunConfig(BaseModel):
-    """A run's settings, resolved once."""
+    """All settings of a run, checked and grouped into sections. Make one with `from_keys`."""
 
     model_config = ConfigDict(frozen=True)
 
     model: ModelSettings
+    prompt: PromptSettings
     media: MediaSettings
+    rows: RowSettings
     data: DataSettings
     tuning: TuningSettings
-    preference: PreferenceSettings
     optimizer: OptimizerSettings
     schedule: ScheduleSettings
     hardware: HardwareSettings
@@ -576,33 +556,68 @@ class RunConfig(BaseModel):
     trackers: TrackerSettings
     generation: GenerationSettings
     export: ExportSettings
+    reference: ReferenceSettings
+    stages: dict[str, SerializeAsAny[StageSettings]]
+    """The settings of every stage, by its name. `stage` gives those of the chosen one."""
     train_sets: tuple[DatasetSpec, ...] = ()
     eval_sets: tuple[DatasetSpec, ...] = ()
 
+    @classmethod
+    def from_keys(cls, values: Mapping[str, Any]) -> "RunConfig":
+        """Sorts the keys into their sections and checks each value. One `ValidationError` lists all that are wrong."""
+        sections = dict(_ALL_SECTIONS.model_validate({name: {} for name in SECTIONS} | _by_section(values)))
+        stages = {name: sections.pop(name) for name in STAGES}
+        return cls(**sections, stages=stages)
+
+    @property
+    def stage(self) -> StageSettings:
+        return self.stages[self.tuning.stage]
+
+    @property
+    def sections(self) -> dict[str, Section]:
+        """Every section by its name, those of the stages included."""
+        return {name: self.stages[name] if name in STAGES else getattr(self, name) for name in SECTIONS}
+
     def flat(self) -> dict[str, Any]:
-        """Every key with its value, as a config file would hold them."""
-        return {key: value for name in SECTIONS for key, value in getattr(self, name).model_dump(mode="json").items()}
+        """Returns every key with its value, as a config file would hold them."""
+        dumps = [section.model_dump(mode="json") for section in self.sections.values()]
+        return {key: value for dump in dumps for key, value in dump.items()}
+
+    def changed(self, *keys: str) -> list[str]:
+        """Returns those of the keys, of any section, whose value is not the default."""
+        sections = self.sections
+        return [key for key in keys if sections[SECTION_OF[key]].changed(key)]
 
     def with_changes(self, **values: Any) -> "RunConfig":
-        """They are not checked."""
-        sections = {SECTION_OF[key] for key in values}
-        own = {name: {key: value for key, value in values.items() if SECTION_OF[key] == name} for name in sections}
-        return self.model_copy(update={name: getattr(self, name).model_copy(update=own[name]) for name in sections})
+        """Returns a copy with other values for some keys. The values are not checked."""
+        sections = self.sections
+        for name, changes in _by_section(values).items():
+            sections[name] = sections[name].model_copy(update=changes)
+        stages = {name: sections.pop(name) for name in STAGES}
+        return self.model_copy(update={**sections, "stages": stages})
 
     @property
     def evaluation_tokens(self) -> int:
-        """The most that evaluation takes at once, unless one row has more."""
-        sides = 2 if self.preference.pairs else 1
-        return self.hardware.per_device_eval_batch_size * sides * (self.data.cutoff_len or USUAL_ROW_TOKENS)
+        """The most tokens that evaluation takes at once, unless one row has more."""
+        sequences = self.hardware.per_device_eval_batch_size * self.stage.sequences_per_row
+        return sequences * (self.rows.cutoff_len or USUAL_ROW_TOKENS)
 
     @property
     def order_seed(self) -> int:
         return self.schedule.seed if self.data.data_seed is None else self.data.data_seed
 
 
+def _by_section(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        sections.setdefault(SECTION_OF[key], {})[key] = value
+    return sections
+
+
 SECTIONS: dict[str, type[Section]] = {
     name: field.annotation
     for name, field in RunConfig.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
-}
+} | STAGES
 SECTION_OF = {key: name for name, section in SECTIONS.items() for key in section.model_fields}
+_ALL_SECTIONS = create_model("Sections", **SECTIONS)  # type: ignore[call-overload]

@@ -23,7 +23,7 @@ def admit(corpus: Corpus, problems: list[Problem], config: RunConfig, report: Re
     if warnings:
         report(Note(describe(warnings, WARNING_EXAMPLES), warning=True))
     longest = corpus.full_lengths(with_evaluation=False).max(initial=0)
-    if config.data.cutoff_len and longest > config.data.cutoff_len:
+    if config.rows.cutoff_len and longest > config.rows.cutoff_len:
         report(Note(f"cutoff_len: {longest} would keep every row whole."))
     for account in corpus.accounts:
         if unused := account.dropped.get("max_samples"):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from seetune.config.schema import DataSettings
+from seetune.config.schema import RowSettings
 from seetune.core.conversation import Box, Content, Conversation, Turn, Visual, Warn
 from seetune.core.errors import BadRow
 from seetune.core.protocols import Family
@@ -28,12 +28,12 @@ class _View(NamedTuple):
     padding: Size
 
 
-def with_text_boxes(conversation: Conversation, family: Family, data: DataSettings, warn: Warn) -> Conversation:
+def with_text_boxes(conversation: Conversation, family: Family, settings: RowSettings, warn: Warn) -> Conversation:
     """Takes an arranged row, in which thoughts and calls are text too. A system prompt's boxes are only examples."""
     texts = [item for turn in conversation.turns for item in turn.content if isinstance(item, str)]
-    if data.box_frame == "model" or not any(any(coordinates_in(text)) for text in (*texts, *conversation.accepted)):
+    if settings.box_frame == "model" or not any(any(coordinates_in(text)) for text in (*texts, *conversation.accepted)):
         return conversation
-    converter, turns = _Converter(family, data, warn), []
+    converter, turns = _Converter(family, settings, warn), []
     # A box in a turn before the first picture is on that picture.
     converter.see(next((turn for turn in conversation.turns if _visuals(turn)), conversation.turns[0]))
     for turn in conversation.turns:
@@ -42,11 +42,11 @@ def with_text_boxes(conversation: Conversation, family: Family, data: DataSettin
     return replace(conversation, turns=tuple(turns), accepted=tuple(map(converter.written, conversation.accepted)))
 
 
-def question_with_boxes(earlier: list[Turn], question: Turn, family: Family, data: DataSettings) -> Turn:
+def question_with_boxes(earlier: list[Turn], question: Turn, family: Family, settings: RowSettings) -> Turn:
     """For a chat, whose answers are in the model's frame already. So is a question, unless a frame is named."""
-    if data.box_frame in (None, "model"):
+    if settings.box_frame in (None, "model"):
         return question
-    converter = _Converter(family, data, lambda *_: None)
+    converter = _Converter(family, settings, lambda *_: None)
     for turn in (*earlier, question):
         converter.see(turn)
     return converter.turn(question)
@@ -57,9 +57,9 @@ def _visuals(turn: Turn) -> list[Visual]:
 
 
 class _Converter:
-    def __init__(self, family: Family, data: DataSettings, warn: Warn) -> None:
-        self._family, self._frame, self._warn = family, data.box_frame, warn
-        self._may_shrink = data.on_overlong == "shrink"
+    def __init__(self, family: Family, settings: RowSettings, warn: Warn) -> None:
+        self._family, self._frame, self._warn = family, settings.box_frame, warn
+        self._may_shrink = settings.on_overlong == "shrink"
         self._views: dict[_View, Visual] = {}
         self._has_image = False
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from seetune.config.datasets import DatasetSpec, file_type
-from seetune.config.schema import DataSettings
+from seetune.config.schema import RowSettings
 from seetune.core.conversation import Content, Conversation, MediaKind, Origin, Turn, Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
@@ -22,7 +22,7 @@ from seetune.data.media.finder import MediaFinder
 
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 10_000
-_PLAIN = DataSettings()
+_PLAIN = RowSettings()
 
 
 def to_conversation(
@@ -32,14 +32,15 @@ def to_conversation(
     finder: MediaFinder,
     warn: Warn,
     pairs: bool = False,
-    data: DataSettings = _PLAIN,
+    settings: RowSettings = _PLAIN,
+    split_field: str | None = None,
     ledger: Ledger | None = None,
 ) -> Conversation:
     """Reads a record. With `pairs`, the worse answer is its variant. The `ledger` learns what became of each field."""
     row = Row(record, spec, ledger or Ledger())
     if is_pair(row) and not pairs:
         raise BadRow("preference_pair", "the row is a preference pair; set stage: dpo, or keep one answer")
-    layout, group = Layout(row, data, _is_table(origin.file)), _group(row, data.split_field)
+    layout, group = Layout(row, settings, _is_table(origin.file)), _group(row, split_field)
     sides = both_sides(layout, warn) if pairs else (layout.finished(layout.turns()),)
     if not pairs:
         refuse_bad_answer(row)

@@ -67,7 +67,7 @@ class Corpus:
         not_before = time.time() if config.data.overwrite_cache else 0
         self._config = config
         specs = (*config.train_sets, *config.eval_sets)
-        uncut = config.model_copy(update={"data": for_evaluation(family, config.data)})
+        uncut = config.model_copy(update={"rows": for_evaluation(family, config.rows)})
         indexes = [open_index(spec, family, config, report, not_before) for spec in config.train_sets]
         indexes += [open_index(spec, family, uncut, report, not_before) for spec in config.eval_sets]
         starts = accumulate(map(len, indexes), initial=0)
@@ -76,7 +76,7 @@ class Corpus:
         self.lengths, self.patches = self.column("length"), self.column("patches")
         self.sound_rows = sum(len(np.unique(one.ids)) for one in self._sets)
         self.accounts = tuple(one.account for one in self._sets)
-        account_for_fields(list(zip(specs, indexes, self.accounts, strict=True)), config.data, report)
+        account_for_fields(list(zip(specs, indexes, self.accounts, strict=True)), config.rows, report)
 
         training, evaluation = self._sets[: len(config.train_sets)], self._sets[len(config.train_sets) :]
         held_out = self._hold_out(training, report)

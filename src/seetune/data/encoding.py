@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from seetune.config.schema import DataSettings
+from seetune.config.schema import RowSettings
 from seetune.core.conversation import Conversation, Warn
 from seetune.core.errors import BadRow
 from seetune.core.example import Example, Exchange, GroundTruth, Passage, TokenSequence
@@ -27,45 +27,45 @@ class LeftOut(BadRow):
 Rendering = tuple[Passage, list[Exchange]]
 
 
-def limit_of(family: Family, data: DataSettings) -> int:
-    return data.cutoff_len or family.context
+def limit_of(family: Family, settings: RowSettings) -> int:
+    return settings.cutoff_len or family.context
 
 
-def for_evaluation(family: Family, data: DataSettings) -> DataSettings:
+def for_evaluation(family: Family, settings: RowSettings) -> RowSettings:
     """Returns the settings under which a row is whole or left out. Only a `cutoff_len` beyond the context counts."""
-    extended = data.cutoff_len if limit_of(family, data) > family.context else None
-    return data.model_copy(update={"cutoff_len": extended, "on_overlong": "skip"})
+    extended = settings.cutoff_len if limit_of(family, settings) > family.context else None
+    return settings.model_copy(update={"cutoff_len": extended, "on_overlong": "skip"})
 
 
 def encode(
-    conversation: Conversation, rendering: Rendering, family: Family, data: DataSettings, warn: Warn, spare: int = 0
+    conversation: Conversation, rendering: Rendering, family: Family, settings: RowSettings, warn: Warn, spare: int = 0
 ) -> Example:
     """Encodes one conversation. The prompt is cut or shrunk as if the last answer were `spare` tokens longer."""
     opening, exchanges = rendering
     name_unmet_sizes(opening, exchanges, family.name, warn)
-    full_length, limit = length_of(opening, exchanges) + spare, limit_of(family, data)
+    full_length, limit = length_of(opening, exchanges) + spare, limit_of(family, settings)
     last_answer, accepted = exchanges[-1].answer, conversation.accepted
     if full_length > limit:
-        name = "cutoff_len" if data.cutoff_len else "the model's context"
+        name = "cutoff_len" if settings.cutoff_len else "the model's context"
         excess = f"the row has {full_length:,} tokens and {name} is {limit:,}"
-        action = data.on_overlong or ("trim" if data.cutoff_len else "skip")
+        action = settings.on_overlong or ("trim" if settings.cutoff_len else "skip")
         if action in ("stop", "skip"):
             refusal = BadRow if action == "stop" else LeftOut
-            raise refusal("overlong", f"{excess}; {_fix(data)}, or for training set on_overlong to trim or shrink")
+            raise refusal("overlong", f"{excess}; {_fix(settings)}, or for training set on_overlong to trim or shrink")
         if action == "shrink" and (shrunk := _shrink(conversation, family, limit - spare)):
             opening, exchanges = shrunk
             last_answer = exchanges[-1].answer
             warn("shrunk", f"{excess}, so its media were scaled down")
         else:
-            kept = _trim(opening, exchanges, family, data, spare, excess, warn)
-            if len(kept) < len(exchanges) and not data.mask_history:  # an earlier answer is the last one now
+            kept = _trim(opening, exchanges, family, settings, spare, excess, warn)
+            if len(kept) < len(exchanges) and not settings.mask_history:  # an earlier answer is the last one now
                 last_answer, accepted = exchanges[len(kept) - 1].answer, ()
             exchanges = kept
 
-    passages = [(opening, data.train_on_prompt)]
+    passages = [(opening, settings.train_on_prompt)]
     for exchange in exchanges:
-        learn = exchange.learn and (not data.mask_history or exchange is exchanges[-1])
-        passages += [(exchange.prompt, data.train_on_prompt), (exchange.answer, learn)]
+        learn = exchange.learn and (not settings.mask_history or exchange is exchanges[-1])
+        passages += [(exchange.prompt, settings.train_on_prompt), (exchange.answer, learn)]
     input_ids = np.fromiter(chain.from_iterable(passage.ids for passage, _ in passages), np.int32)
     learned = np.repeat([learn for _, learn in passages], [len(passage.ids) for passage, _ in passages])
     if any(learn and passage.media for passage, learn in passages):
@@ -84,20 +84,20 @@ def encode(
 
 
 def encode_versions(
-    versions: Sequence[Conversation], renderings: Sequence[Rendering], family: Family, data: DataSettings, warn: Warn
+    versions: Sequence[Conversation], renderings: Sequence[Rendering], family: Family, settings: RowSettings, warn: Warn
 ) -> Example:
     """Encodes a conversation and its variants.
 
     All lose the same part of their prompt, and from its start, since they differ in the answers at the end.
     """
     if len(versions) == 1:
-        return encode(versions[0], renderings[0], family, data, warn)
+        return encode(versions[0], renderings[0], family, settings, warn)
     lengths = [length_of(*rendering) for rendering in renderings]
-    limit = limit_of(family, data)
+    limit = limit_of(family, settings)
     if max(lengths) > limit:
-        data = data.model_copy(update={"mask_history": True})
+        settings = settings.model_copy(update={"mask_history": True})
     examples = [
-        encode(version, rendering, family, data, warn, spare=max(lengths) - length)
+        encode(version, rendering, family, settings, warn, spare=max(lengths) - length)
         for version, rendering, length in zip(versions, renderings, lengths, strict=True)
     ]
     first, *others = (example.sequences[0] for example in examples)
@@ -131,8 +131,8 @@ def prefix_length(sequence: TokenSequence, family: Family) -> int:
     return int(np.flatnonzero(is_slot)[sequence.media[0].tokens - 1]) + 1
 
 
-def _fix(data: DataSettings) -> str:
-    return "raise cutoff_len" if data.cutoff_len else "shorten it or lower image_max_pixels"
+def _fix(settings: RowSettings) -> str:
+    return "raise cutoff_len" if settings.cutoff_len else "shorten it or lower image_max_pixels"
 
 
 def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering | None:
@@ -144,22 +144,29 @@ def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering
 
 
 def _trim(
-    opening: Passage, exchanges: list[Exchange], family: Family, data: DataSettings, spare: int, excess: str, warn: Warn
+    opening: Passage,
+    exchanges: list[Exchange],
+    family: Family,
+    settings: RowSettings,
+    spare: int,
+    excess: str,
+    warn: Warn,
 ) -> list[Exchange]:
-    room = limit_of(family, data) - len(opening.ids)
+    room = limit_of(family, settings) - len(opening.ids)
     # With mask_history the last answer is the only one learned, so the oldest turns go instead.
-    order = -1 if data.mask_history else 1
+    order = -1 if settings.mask_history else 1
     ends = np.cumsum([len(exchange) for exchange in exchanges[::order]])
     fitting = int(np.searchsorted(ends, room - spare, side="right"))
     if fitting:
         dropped = counted(len(exchanges) - fitting, "exchange")
-        warn("trimmed_turns", f"{excess}, so it lost {dropped} at its {'start' if data.mask_history else 'end'}")
+        warn("trimmed_turns", f"{excess}, so it lost {dropped} at its {'start' if settings.mask_history else 'end'}")
         return exchanges[::order][:fitting][::order]
     only = exchanges[::order][0]
     answer_room = room - len(only.prompt.ids)
     if answer_room < 1 or not family.media_ids.isdisjoint(only.answer.ids[answer_room:]):
         raise LeftOut(
-            "overlong", f"{excess}, and no cut spares its prompt and media; {_fix(data)}, or set on_overlong: shrink"
+            "overlong",
+            f"{excess}, and no cut spares its prompt and media; {_fix(settings)}, or set on_overlong: shrink",
         )
-    warn("trimmed_answer", f"{excess}, so an answer lost its end and teaches no stopping; {_fix(data)}")
+    warn("trimmed_answer", f"{excess}, so an answer lost its end and teaches no stopping; {_fix(settings)}")
     return [replace(only, answer=replace(only.answer, ids=only.answer.ids[:answer_room]))]

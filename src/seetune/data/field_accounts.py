@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.schema import DataSettings
+from seetune.config.schema import RowSettings
 from seetune.core.errors import DataError, did_you_mean
 from seetune.core.events import Note, Reporter
 from seetune.core.findings import Account
@@ -28,7 +28,7 @@ class _Found:
 
 
 def account_for_fields(
-    sets: Sequence[tuple[DatasetSpec, Index, Account]], data: DataSettings, report: Reporter
+    sets: Sequence[tuple[DatasetSpec, Index, Account]], settings: RowSettings, report: Reporter
 ) -> None:
     found = []
     for spec, index, account in sets:
@@ -39,13 +39,13 @@ def account_for_fields(
             _require(spec.columns, found[-1:], f"The entry {spec.name} of dataset_info.json", report)
     by_path = [one for one, (spec, _, _) in zip(found, sets, strict=True) if not spec.registered]
     if by_path:
-        _require(data.columns, by_path, "columns", report)
-    elif data.columns and sets:
+        _require(settings.columns, by_path, "columns", report)
+    elif settings.columns and sets:
         report(Note("columns: no effect, because each data set has its own in dataset_info.json.", warning=True))
     known = {part for one in found for path in one.paths for part in _spellings(path)}
-    if known and (idle := [name for name in data.ignore_columns if plain_path(name) not in known]):
+    if known and (idle := [name for name in settings.ignore_columns if plain_path(name) not in known]):
         report(Note(f"ignore_columns: no effect for {', '.join(idle)}, which no row has filled."))
-    if known and data.prompt and not any(PROMPT_KEY in one.paths for one in found):
+    if known and settings.prompt and not any(PROMPT_KEY in one.paths for one in found):
         report(Note("prompt: no effect, because every row has a question of its own.", warning=True))
 
 

@@ -20,7 +20,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.schema import FETCHING_KEYS, DataSettings, RunConfig
+from seetune.config.schema import FETCHING_KEYS, RowSettings, RunConfig
 from seetune.core.cache import cache_folder, cache_writing, unwritable, written_since
 from seetune.core.conversation import Conversation, Origin
 from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
@@ -54,20 +54,6 @@ CHUNK_ROWS = 256
 CHUNK_BYTES = 8 * 2**20
 LESS_MEMORY = "Lower preprocessing_num_workers, or give the job more memory."
 LIBRARIES = ("transformers", "tokenizers", "pillow", "av", "pyarrow")
-NOT_IN_KEY = {
-    # Where the model is and how it is held. The family's fingerprint and config say what it is.
-    *("model_name_or_path", "model_revision", "model_hub", "cache_dir", "adapter_name_or_path", "adapter_folder"),
-    *("create_new_adapter", "quantization_bit", "quantization_method", "quantization_type", "double_quantization"),
-    # The data set's own description, its sources and the limit on its rows stand for these.
-    *("dataset", "eval_dataset", "dataset_dir", "media_dir", "max_samples"),
-    # What is done with the rows afterwards.
-    *("on_bad_row", "max_bad_share", "val_size", "eval_on_each_dataset", "mix_strategy", "interleave_probs"),
-    *("packing", "group_by_media", "disable_shuffling", "data_seed", "dataloader_drop_last"),
-    "split_by",  # only a field's name changes the index
-    # How the work is done. An index in which a download failed is never used again.
-    *("dataloader_num_workers", "preprocessing_num_workers", "overwrite_cache", *FETCHING_KEYS),
-}
-"""Every other setting of the model, the media and the data makes another index, so a new one cannot be forgotten."""
 
 Chunk = list[bytes]
 """Rows as file number, row number and record. They are pickled already, which tells their size."""
@@ -108,14 +94,14 @@ def _digests(sources: list[Source]) -> list[list[str]]:
 def _key(encoder: "_Encoder", limit: int | None) -> str:
     """All that an index is made from, except for the media files, which it lists itself."""
     config, family = encoder.config, encoder.family
-    sections = config.model, config.media, config.data
+    sections = config.prompt, config.media, config.rows
     return digest_of(
         {
             "code": _code_fingerprint(),
             "model": (family.fingerprint, family.config.to_json_string()),
-            "settings": [section.model_dump(mode="json", exclude=NOT_IN_KEY) for section in sections],
+            "settings": [section.model_dump(mode="json", exclude=FETCHING_KEYS) for section in sections],
             "group": config.data.split_field,
-            "pairs": config.preference.pairs,
+            "pairs": config.stage.row_kind == "pair",
             "tags": placeholder_tags(),
             "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
             "sources": [(source.files, source.media_roots) for source in encoder.sources],
@@ -176,13 +162,14 @@ class _Encoder:
         def warn(kind: str, message: str) -> None:
             warnings["warning", kind, message] = None
 
-        entry, ledger = Entry(file_number, row), Ledger(self.config.data.ignore_columns)
+        entry, ledger = Entry(file_number, row), Ledger(self.config.rows.ignore_columns)
         finder = MediaFinder(self.sources[file_number].media_roots, self.config.media, warn, self.not_before)
         try:
             if isinstance(record, BadRow):
                 raise record
-            family, data, pairs = self.family, self.config.data, self.config.preference.pairs
-            read = to_conversation(record, Origin(spec.name, file, row), spec, finder, warn, pairs, data, ledger)
+            family, data, pairs = self.family, self.config.rows, self.config.stage.row_kind == "pair"
+            origin, split_field = Origin(spec.name, file, row), self.config.data.split_field
+            read = to_conversation(record, origin, spec, finder, warn, pairs, data, split_field, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             entry.group = read.group
             versions = [with_text_boxes(family.arrange(one, warn), family, data, warn) for one in read.versions]
@@ -204,7 +191,7 @@ class _Encoder:
         return entry
 
     def _encode(
-        self, entry: Entry, versions: list[Conversation], renderings: list[Rendering], data: DataSettings
+        self, entry: Entry, versions: list[Conversation], renderings: list[Rendering], data: RowSettings
     ) -> None:
         """Gives the entry its example, or the reason why it has none."""
         family, findings = self.family, list(entry.findings)

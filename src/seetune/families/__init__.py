@@ -38,7 +38,7 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
         stored = PreTrainedConfig.get_config_dict(name, **settings.hub_options)[0]
         _refuse_unusable(name, stored)
         family = _family_class(_family_of(stored))
-        _check_template(settings.template, family, name, report)
+        _check_template(config.prompt.template, family, name, report)
         loaded = family.load(name, config, report, geometry_only)
         if config.media.box_tokens is not None and not hasattr(loaded, "box_tokens"):
             report(Note(f"box_tokens: no effect, because {loaded.name} has one way to write a box."))

@@ -88,7 +88,7 @@ class BaseFamily(ABC):
         self.context = getattr(model_config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         forget_kernel_names(model_config)
         self.model_class = self.model_class or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)]
-        self.tokenizer, settings = processor.tokenizer, config.model
+        self.tokenizer, settings = processor.tokenizer, config.prompt
         if self.tokenizer is None:
             self.stop_id, self.new_token_ids = 0, [0] * len((*settings.add_tokens, *settings.add_special_tokens))
             return
@@ -138,13 +138,13 @@ class BaseFamily(ABC):
         frames = "".join(frame.header + frame.footer for frame in framing.frames.values())
         slots = [getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         slots = self.tokenizer.convert_ids_to_tokens([slot for slot in slots if slot is not None])
-        wanted = {token for token in config.model.add_special_tokens if token not in frames and token not in slots}
+        wanted = {token for token in config.prompt.add_special_tokens if token not in frames and token not in slots}
         return (protected | self._media_marks) - wanted
 
     def _as_asked(self, framing: Framing, config: RunConfig, report: Reporter) -> Framing:
-        if config.model.default_system is not None:
-            framing = replace(framing, default_system=config.model.default_system)
-        if config.model.strip_text:
+        if config.prompt.default_system is not None:
+            framing = replace(framing, default_system=config.prompt.default_system)
+        if config.prompt.strip_text:
             framing = replace(framing, strips="texts")
         answer = framing.frames["assistant"]
         if self._writer.first_protected(answer.footer) is None:

@@ -114,7 +114,7 @@ class KimiVL(BaseFamily):
 
     @classmethod
     def load(cls, source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Self:
-        folder, tokenizer, template = PublishedFolder(source, config.model), None, ""
+        folder, tokenizer, template = PublishedFolder(source, config.model, config.prompt), None, ""
         images: dict[str, Any] = dict(PUBLISHED_IMAGES)
         if not geometry_only:
             about, images = folder.read_json("tokenizer_config.json"), folder.read_json("preprocessor_config.json")

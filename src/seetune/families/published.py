@@ -14,7 +14,7 @@ from tokenizers.normalizers import Normalizer
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from seetune.config.schema import ModelSettings
+from seetune.config.schema import ModelSettings, PromptSettings
 from seetune.core.errors import ConfigError
 
 SIDE_FILES = (
@@ -26,8 +26,8 @@ SIGNS_AND_SPACE = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 class PublishedFolder:
-    def __init__(self, source: str, settings: ModelSettings) -> None:
-        if changed := settings.changed("add_tokens", "add_special_tokens"):
+    def __init__(self, source: str, settings: ModelSettings, prompt: PromptSettings) -> None:
+        if changed := prompt.changed("add_tokens", "add_special_tokens"):
             raise ConfigError(f"{changed[0]}: this model's tokenizer files cannot store new tokens. Remove the key.")
         wanted = [*SIDE_FILES, "config.json"]
         local = Path(source).is_dir()

@@ -58,7 +58,7 @@ class QwenVL(BaseFamily):
 
     @classmethod
     def load(cls, source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Self:
-        folder, tokenizer = PublishedFolder(source, config.model), None
+        folder, tokenizer = PublishedFolder(source, config.model, config.prompt), None
         if not geometry_only:
             ranks = folder.read_ranks("qwen.tiktoken")
             tokenizer = build_tokenizer(ranks, SPLIT_PATTERN, dict(enumerate(SPECIAL_TOKENS, len(ranks))), NFC())
@@ -72,7 +72,7 @@ class QwenVL(BaseFamily):
         self._side = tower["image_size"] = self._choose_side(tower["image_size"], config, report)
         idle = "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"
         self._note_idle(config, report, idle, "scales every image and frame to image_size")
-        if (config.data.cutoff_len or 0) > (trained := model_config.max_position_embeddings):
+        if (config.rows.cutoff_len or 0) > (trained := model_config.max_position_embeddings):
             report(Note(f"Qwen-VL was trained on {trained:,} tokens, and its own code scales attention past them."))
         super().__init__(source, model_config, processor, config, report)
         self.slot_ids = frozenset({tower["image_start_id"] + 2})

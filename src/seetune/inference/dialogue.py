@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.schema import DataSettings, RunConfig
+from seetune.config.schema import RowSettings, RunConfig
 from seetune.core.conversation import Conversation, Origin, Turn
 from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Note, Reporter
@@ -20,7 +20,7 @@ from seetune.data.media.finder import PromptFinder
 from seetune.inference.generation import Generator, prompt_of
 
 _ORIGIN = Origin("", "the prompt", 1)
-_ANY_LENGTH = DataSettings(cutoff_len=2**31)
+_ANY_LENGTH = RowSettings(cutoff_len=2**31)
 
 
 def _silent(kind: str, message: str) -> None:
@@ -57,7 +57,7 @@ class Dialogue:
         """A question that fails leaves the conversation as it was."""
         family, shown = self._family, ""
         try:
-            question = question_with_boxes(self._turns, question, family, self._config.data)
+            question = question_with_boxes(self._turns, question, family, self._config.rows)
             prompt = next_prompt([*self._turns, question], family)
             self._refuse_if_too_long(prompt)
             for media in prompt.media:
@@ -86,7 +86,7 @@ class Dialogue:
         return reply.text
 
     def _refuse_if_too_long(self, prompt: TokenSequence) -> None:
-        limit = max(self._family.context, self._config.data.cutoff_len or 0)
+        limit = max(self._family.context, self._config.rows.cutoff_len or 0)
         if len(prompt) > limit:
             raise DataError(
                 f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from seetune.config.schema import DataSettings
+from seetune.config.schema import RowSettings
 from seetune.core.batch import Batch
 from seetune.core.conversation import Conversation, Origin, Turn, Visual
 from seetune.core.example import Example, TokenSequence
@@ -25,7 +25,7 @@ def probe_row(family: Family, number: int) -> Probe:
     question = Turn("user", (Visual("image", (), *SIZE), "What is here?")), Turn("assistant", (ANSWER,))
     turns = (*greeting, *question) if number else (*question, *greeting)
     row = family.arrange(Conversation(Origin("", "a probe", number + 1), turns), lambda *_: None)
-    sample = encode(row, family.render(row), family, DataSettings(cutoff_len=2**20), lambda *_: None).sequences[0]
+    sample = encode(row, family.render(row), family, RowSettings(cutoff_len=2**20), lambda *_: None).sequences[0]
     noise = np.random.default_rng(number).integers(256, size=(*SIZE[::-1], 3), dtype=np.uint8)
     return sample, family.pixels(sample.media[0], [Image.fromarray(noise)])
 

@@ -59,12 +59,12 @@ def _stock(folder: str, prompts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]
 
 
 def _ours(folder: str, prompts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
-    from seetune.config.schema import SECTIONS, RunConfig
+    from seetune.config.schema import RunConfig
     from seetune.core.events import ignore
     from seetune.families import load_family
     from seetune.model.weights import BaseWeights
 
-    config = RunConfig.model_validate({name: {} for name in SECTIONS} | {"model": {"model_name_or_path": folder}})
+    config = RunConfig.from_keys({"model_name_or_path": folder})
     return BaseWeights(config.model, load_family(config, ignore)).load(), {}
 
 

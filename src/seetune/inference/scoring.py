@@ -56,7 +56,7 @@ def write_predictions(output: OutputFolder, answers: Mapping[int, Answer]) -> No
 
 def answering_settings(config: RunConfig) -> dict[str, Any]:
     """With the weights, they decide an answer's words."""
-    prompt = config.model.model_dump(mode="json", include=set(PROMPT_KEYS))
+    prompt = config.prompt.model_dump(mode="json", include=set(PROMPT_KEYS))
     media = config.media.model_dump(mode="json", exclude={"media_timeout", "allow_media_hosts"})
     return prompt | media | config.generation.model_dump(mode="json", exclude={"max_new_tokens", "infer_dtype"})
 

@@ -52,7 +52,7 @@ def _saw_video(record: ModelRecord | None) -> bool:
 
 def with_trained_thinking(run: OpenedRun) -> RunConfig:
     """Unset, `enable_thinking` follows each row. If all of them think, the model never saw a prompt that does not."""
-    if run.tuned.model.enable_thinking is None and _traits(run.record).get("always_thinks"):
+    if run.tuned.prompt.enable_thinking is None and _traits(run.record).get("always_thinks"):
         return run.tuned.with_changes(enable_thinking=True)
     return run.tuned
 

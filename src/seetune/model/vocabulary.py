@@ -17,7 +17,7 @@ NOISE = 0.1
 
 def grow_config(model_config: Any, family: Family, config: RunConfig, report: Reporter) -> bool:
     """Returns whether there are rows that have never been trained."""
-    text, settings = model_config.get_text_config(), config.model
+    text, settings = model_config.get_text_config(), config.prompt
     rows = text.vocab_size
     # Unless the run asks for it, a token that the model lacks stays without a row, and rows that use it are refused.
     tokens = len(family.tokenizer or ()) if family.new_token_ids or settings.resize_vocab else rows

@@ -42,7 +42,9 @@ def part_summaries(
 
 def facts(planner: Planner, plan: Plan, memory: MemoryPlan, budget: float, kernel: str, ranks: Ranks) -> dict[str, str]:
     config, device = planner.config, planner.device
-    step = counted(plan.step_size, "pack" if config.data.packing else "pair" if config.preference.pairs else "row")
+    step = counted(
+        plan.step_size, "pack" if config.data.packing else "pair" if config.stage.row_kind == "pair" else "row"
+    )
     epochs = plan.total_steps / plan.steps_per_epoch
     chunk = memory.chunk_logits // planner.model_spec.skeleton.get_output_embeddings().out_features
     recomputed = f"{len(memory.recomputed)} of {counted(len(planner.in_backward), 'layer')} recomputed"
@@ -64,10 +66,10 @@ def differences_that_apply(config: RunConfig, corpus: Corpus, selection: Selecti
     tuning, has_media = config.tuning, corpus.patches[corpus.train].any()
     generates = config.output.do_predict or config.output.predict_with_generate
     cases = [
-        (config.preference.pairs and tuning.lora_dropout > 0, "lora_dropout holds in preference tuning too"),
+        (config.stage.row_kind == "pair" and tuning.lora_dropout > 0, "lora_dropout holds in preference tuning too"),
         (generates and config.generation.do_sample is None and not config.generation.samples, "answers are greedy"),
         (
-            config.optimizer.loss_average == "token" and not config.preference.pairs,
+            config.optimizer.loss_average == "token" and config.stage.row_kind == "answer",
             "every learned token of a step weighs the same",
         ),
         (tuning.uses_lora and tuning.train_projector != "frozen", "the projector really trains beside LoRA"),
@@ -76,7 +78,7 @@ def differences_that_apply(config: RunConfig, corpus: Corpus, selection: Selecti
             "the whole tower trains, not only the blocks numbered like the language layers",
         ),
         (has_media, "images are set upright and on white, and resized once"),
-        (has_media and config.data.train_on_prompt, "media tokens are not learned"),
+        (has_media and config.rows.train_on_prompt, "media tokens are not learned"),
         (config.data.packing, "packed rows never see each other"),
     ]
     if applying := [text for applies, text in cases if applies]:

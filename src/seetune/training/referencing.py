@@ -27,13 +27,13 @@ from seetune.training.stages.reference import read_scores, score_rows, write_sco
 
 def other_reference(config: RunConfig) -> RunConfig | None:
     """None if the reference is the model as it starts to train."""
-    preference, model = config.preference, config.model
-    if preference.changed("ref_model", "ref_model_adapters", "ref_model_quantization_bit"):
+    reference, model = config.reference, config.model
+    if reference.changed("ref_model", "ref_model_adapters", "ref_model_quantization_bit"):
         return config.with_changes(
-            model_name_or_path=preference.ref_model or model.model_name_or_path,
-            adapter_name_or_path=preference.ref_model_adapters,
+            model_name_or_path=reference.ref_model or model.model_name_or_path,
+            adapter_name_or_path=reference.ref_model_adapters,
             adapter_folder=None,
-            quantization_bit=preference.ref_model_quantization_bit,
+            quantization_bit=reference.ref_model_quantization_bit,
         )
     if model.adapter_name_or_path and not model.create_new_adapter:
         return config.with_changes(adapter_name_or_path=model.adapter_name_or_path[:-1])
@@ -63,7 +63,7 @@ class Referencing:
         other, feed = self.other, self.feed
         if other is None or not len(self._missing):
             return
-        if not self.config.preference.changed("ref_model", "ref_model_adapters"):
+        if not self.config.reference.changed("ref_model", "ref_model_adapters"):
             feed.report(
                 Note("As in LLaMA-Factory, the reference lacks the adapter that trains. See ref_model_adapters.")
             )

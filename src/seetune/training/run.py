@@ -197,7 +197,7 @@ class _Run:
         """The course without the rows that are beyond the memory, its planner, and the limit on their tokens."""
         config, checkpoint = self.config, self.start.checkpoint
         planner = self._planner(workload_of(course.plan, self.corpus))
-        limit = checkpoint.progress.training_limit if checkpoint and not config.data.cutoff_len else None
+        limit = checkpoint.progress.training_limit if checkpoint and not config.rows.cutoff_len else None
         if checkpoint is None or config.output.force_resume:
             limit = lowest(limit, limits.for_training(planner, self.sizes))
         if limit := limits.apply(limit, self.corpus.train, self.ranks):
@@ -246,7 +246,7 @@ class _Run:
 
     def _referencing(self, trained: np.ndarray, sources: TrainingSources, run_id: str | None) -> Referencing | None:
         """Without a run, the scores are not kept."""
-        if not self.config.preference.needs_reference:
+        if not self.config.stage.needs_reference:
             return None
         ids, checkpoint = np.concatenate([trained, np.unique(self.corpus.held_out())]), self.start.checkpoint
         folders = [self.output.path, *([checkpoint.folder.parent] if checkpoint else [])] if run_id else []
@@ -278,7 +278,7 @@ class _Run:
         if "vision" in parts or not self.family.known or not config.hardware.feature_cache_size:
             return None
         evaluates_media = any(self.corpus.patches[ids].any() for ids in self.corpus.evaluation.values())
-        seen_twice = config.preference.needs_reference or (evaluates_media and config.output.evaluates_again)
+        seen_twice = config.stage.needs_reference or (evaluates_media and config.output.evaluates_again)
         if not (seen_twice or plan.repeats_media()):
             return None
         key = (

@@ -75,7 +75,7 @@ class Start:
         try:
             return identified(self.reference.model, ranks, report, self.asked.model.model_revision)
         except ConfigError as error:
-            same = self.record and self.record.settings.get("ref_model") == self.config.preference.ref_model
+            same = self.record and self.record.settings.get("ref_model") == self.config.reference.ref_model
             if self.record and same:  # its scores are kept, so a resume can do without it
                 return self.record.reference
             raise ConfigError(str(error).replace("model_name_or_path", "ref_model")) from None
@@ -91,7 +91,7 @@ def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks
     earlier, earlier_reference = (record.source, record.reference) if record else (None, None)
     model = ranks.leader_only(lambda: pinned(asked.model, earlier) if earlier else pinned_for_its_adapters(asked.model))
     chosen = _with_precision(with_model(asked, model), checkpoint, ranks)
-    reference = other_reference(chosen) if asked.preference.needs_reference else None
+    reference = other_reference(chosen) if asked.stage.needs_reference else None
     if reference:
         own = reference.model
         if own.model_name_or_path != model.model_name_or_path:
@@ -145,7 +145,7 @@ def _names_written(config: RunConfig, family: Family, output: OutputFolder) -> l
     names += [MANIFEST, files.MODEL_FILE, files.ROWS_FILE, files.ADAPTER_CONFIG, "generation_config.json"]
     if not config.tuning.uses_lora:
         names += ["config.json", "model.safetensors.index.json"]
-    if config.preference.needs_reference:
+    if config.stage.needs_reference:
         names.append(files.REFERENCE_FILE)
     if config.output.do_predict:
         names.append(files.EVALUATION_FILE)

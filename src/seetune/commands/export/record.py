@@ -16,9 +16,9 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
     """`source` is what was merged. A model without adapters was made from what its own record names."""
     config = run.tuned
     made_from = source if source.adapters or run.record is None else run.record.source
-    settings = config.model.model_dump(mode="json", include={"template", *PROMPT_KEYS})
+    settings = config.prompt.model_dump(mode="json", include={"template", *PROMPT_KEYS})
     settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
-    settings |= config.data.model_dump(include={"mask_history", "box_frame"})
+    settings |= config.rows.model_dump(include={"mask_history", "box_frame"})
     # Without it, `val_size` on the run's data would draw rows that were trained on.
     settings["split_by"] = run.record.settings["split_by"] if run.record else config.data.split_by
     settings |= config.generation.model_dump(mode="json", exclude_defaults=True, exclude={"infer_dtype"})

@@ -102,7 +102,7 @@ def _find(key: Key, config: RunConfig) -> list[_Named]:
 
 def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], registry_file: Path) -> _Named:
     """In full, a name is `place@split#rows%share`."""
-    data, pairs = config.data, config.preference.pairs
+    data, pairs = config.data, config.stage.row_kind == "pair"
     counted, share = _with_share(key, written, registry)
     rows = None if counted in registry else parse_name(counted).rows
     whole = counted.rpartition("#")[0] if rows else counted
@@ -117,12 +117,14 @@ def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], 
         return _registered(spec, name, split, registry[name], registry_file, key, pairs)
     if parsed.hub or (data.dataset_dir == "ONLINE" and not in_memory):
         entry = {f"{hub}_hub_url": parsed.place for hub in ([parsed.hub] if parsed.hub else ["hf", "ms"])}
-        written_out = entry | {"subset": parsed.subset, "columns": data.columns}
+        written_out = entry | {"subset": parsed.subset, "columns": config.rows.columns}
         return _registered(spec, name, split, written_out, registry_file, key, pairs)
     if not is_there(path):
         raise ConfigError(f"{key}: {_not_found(key, whole, registry, registry_file)}")
     shown = path.stem + whole.removeprefix(name) if in_memory else whole
-    return _with_files(spec.model_copy(update={"name": shown, "columns": {**data.columns}}), name, path, split, key)
+    return _with_files(
+        spec.model_copy(update={"name": shown, "columns": {**config.rows.columns}}), name, path, split, key
+    )
 
 
 def _not_found(key: Key, name: str, registry: dict[str, Any], registry_file: Path) -> str:

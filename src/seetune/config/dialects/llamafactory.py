@@ -20,7 +20,7 @@ from seetune.config.dialects.scripts import SCRIPTS, read_script
 from seetune.config.dialects.swift import read_swift
 from seetune.config.dialects.swift_variables import unread_variables
 from seetune.config.rules import contradictions, idle_settings
-from seetune.config.schema import SECTION_OF, SECTIONS, THINKING_TEMPLATES, RunConfig
+from seetune.config.schema import SECTION_OF, STAGES, THINKING_TEMPLATES, RunConfig
 from seetune.config.values import as_switch
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note
@@ -86,11 +86,8 @@ class _Translation:
         if "deepspeed" in self.settings:
             self._take_deepspeed(self.settings["deepspeed"])
         self._take_other_values()
-        sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
-        for key in self.settings.keys() & SECTION_OF.keys():
-            sections[SECTION_OF[key]][key] = self.settings[key]
         try:
-            config = RunConfig.model_validate(sections)
+            config = RunConfig.from_keys({key: value for key, value in self.settings.items() if key in SECTION_OF})
         except ValidationError as invalid:
             self.refusals += [self._invalid(error) for error in invalid.errors()]
         _refuse(self.refusals)
@@ -115,7 +112,7 @@ class _Translation:
         if error["type"] == "missing":
             return f"{key} is missing. Add it to the config."
         if key == "stage":
-            return f"stage: {error['input']} is refused: seetune has the stages sft and dpo."
+            return f"stage: {error['input']} is refused: seetune has the stages {' and '.join(STAGES)}."
         return f"{self.written_as.get(key, key)}: {error['input']!r} is not allowed. {error['msg']}."
 
     def _switch(self, key: str) -> bool | None:

@@ -21,7 +21,7 @@ class Plan:
         self._sizes, self._ranks = sizes, ranks
         self._seed = None if data.disable_shuffling else config.order_seed
         self.epoch_ids = epoch_ids
-        pack_length = data.cutoff_len or max(USUAL_ROW_TOKENS, int(sizes.tokens[epoch_ids].max()))
+        pack_length = config.rows.cutoff_len or max(USUAL_ROW_TOKENS, int(sizes.tokens[epoch_ids].max()))
         self._groups = _pack_rows(epoch_ids, sizes.tokens, pack_length) if data.packing else None
         self._units = len(epoch_ids if self._groups is None else self._groups)
         self.step_size = schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps * ranks

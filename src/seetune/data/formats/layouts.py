@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from seetune.config.schema import DataSettings
+from seetune.config.schema import RowSettings
 from seetune.core.errors import BadRow
 from seetune.data.formats.answers import lists_answers, read_accepted, read_answer
 from seetune.data.formats.choices import INDEX_COLUMNS
@@ -26,9 +26,9 @@ _PRINTED = re.compile(r"[\[{][\[{ ]*'")
 class Layout:
     """A reader of one row's turns, in whichever layout the row has them."""
 
-    def __init__(self, row: Row, data: DataSettings, in_table: bool) -> None:
+    def __init__(self, row: Row, settings: RowSettings, in_table: bool) -> None:
         """The cells of a table are text, whatever they held."""
-        self.row, self._data, self.in_table = row, data, in_table
+        self.row, self._settings, self.in_table = row, settings, in_table
         self.lacks_question = False
 
     def finished(self, messages: list[Message]) -> list[Message]:
@@ -42,9 +42,9 @@ class Layout:
         # LLaMA-Factory's entries map `system` for the rows that have no system message.
         if row.has("system") and (not own_system or ("system" in row.mapped and not row.spec.registered)):
             messages[:own_system] = [Message("system", read_parts(row["system"], row.place("system")))]
-        if self._data.prompt and not any(map(_asks, messages)):
+        if self._settings.prompt and not any(map(_asks, messages)):
             self.lacks_question = False
-            _ask(messages, self._data.prompt)
+            _ask(messages, self._settings.prompt)
             row.ledger.note(PROMPT_KEY, "prompt")
         add_options(row, messages, self.in_table)
         return messages
@@ -71,7 +71,7 @@ class Layout:
         return messages
 
     def read(self, items: list[Any], place: Place) -> list[Message]:
-        return read_messages(items, self.row.spec.tags, place, self._data.train_on_prompt)
+        return read_messages(items, self.row.spec.tags, place, self._settings.train_on_prompt)
 
     def answer(self, value: Any, place: Place) -> list[Message]:
         """Text, an object or a list, which may hold messages."""

@@ -44,7 +44,7 @@ class Thinking:
 
 def choose_thinking(config: RunConfig, template: str | None, marks: Marks, thinks: str, report: Reporter) -> Thinking:
     """A named template means LLaMA-Factory's rules. Without one, the checkpoint's template decides."""
-    settings, template_thinks = config.model, thinks != "never"
+    settings, template_thinks = config.prompt, thinks != "never"
     named = template in THINKING_TEMPLATES
     active = named or (template_thinks and template is None)
     if named and not template_thinks:
@@ -59,5 +59,5 @@ def choose_thinking(config: RunConfig, template: str | None, marks: Marks, think
         report(Note(f"template: {template} writes no thinking block, though this model's own does.", True))
     if not active and (idle := settings.changed("enable_thinking", "preserve_thinking")):
         report(Note(f"{', '.join(idle)}: no effect, because the template has no thinking block."))
-    keeps_history = settings.preserve_thinking or (not config.data.mask_history if named else thinks == "always")
+    keeps_history = settings.preserve_thinking or (not config.rows.mask_history if named else thinks == "always")
     return Thinking(marks, active, settings.enable_thinking, keeps_history)

@@ -34,10 +34,13 @@ def identity(config: RunConfig, step_size: int, data_digest: str) -> dict[str, A
     """All that decides the updates. A resume with any of it changed would not be the same run."""
     sections = (
         config.model,
+        config.prompt,
         config.media,
+        config.rows,
         config.data,
         config.tuning,
-        config.preference,
+        *config.stages.values(),
+        config.reference,
         config.optimizer,
         config.schedule,
     )

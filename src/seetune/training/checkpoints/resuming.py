@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seetune.config.schema import SECTION_OF, SECTIONS
+from seetune.config.schema import SECTION_OF, SECTIONS, STAGES
 from seetune.core.digests import digest_of, file_digest
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
@@ -30,7 +30,8 @@ from seetune.training.start import Start
 
 MEASURE_KEYS = (
     *SECTIONS["generation"].model_fields,
-    *("loss_average", "pref_loss", "pref_beta", "custom_metric", "predict_with_generate", "compute_accuracy"),
+    *("loss_average", "custom_metric", "predict_with_generate", "compute_accuracy"),
+    *(key for stage in STAGES.values() for key in stage.evaluation_keys),
 )
 """With the rows, they decide what an evaluation reports."""
 _ONLY_START = ("overwrite_output_dir", "resume_from_checkpoint", "force_resume")

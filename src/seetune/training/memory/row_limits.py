@@ -32,8 +32,8 @@ class RowLimits:
 
     def for_training(self, planner: Planner, sizes: Sizes) -> int | None:
         """None also if too few rows would be left, since it is then the settings that do not fit."""
-        data, ids = self.config.data, self.corpus.train
-        if data.cutoff_len or data.on_overlong == "stop" or planner.fits(self.budget):
+        settings, ids = self.config.rows, self.corpus.train
+        if settings.cutoff_len or settings.on_overlong == "stop" or planner.fits(self.budget):
             return None
         lengths = self.corpus.lengths[ids]
         # No row is lost for the sake of a faster plan.
@@ -45,7 +45,7 @@ class RowLimits:
             plan = Plan(ids[lengths <= limit], sizes, free, planner.ranks)
             return replace(planner, config=free, workload=workload_of(plan, self.corpus)).leanest().needs.total
 
-        shortest_limit = np.quantile(lengths, 1 - data.max_bad_share, method="inverted_cdf")
+        shortest_limit = np.quantile(lengths, 1 - self.config.data.max_bad_share, method="inverted_cdf")
         limits = np.unique(lengths[lengths >= shortest_limit]).tolist()
         if needs(limits[-1]) <= self.budget:
             return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from seetune.config.schema import PreferenceSettings
+from seetune.config.stages import PreferenceSettings
 from seetune.core.batch import Batch
 from seetune.training.stages.sft import Supervised
 

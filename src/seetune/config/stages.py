@@ -1,0 +1,101 @@
+"""The settings and the rules of each stage, which is a training method.
+
+To add a stage, add a subclass of `StageSettings` to this file, with its `name` and its keys. That is all that config
+needs: `stage: NAME` is then allowed, and the keys are checked, stored, documented and compared on a resume.
+"""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from seetune.config.section import Section
+from seetune.config.values import Bits, Names, Text, Word
+
+RowKind = Literal["answer", "pair"]
+"""What a row holds: one answer to learn, or a chosen and a rejected answer."""
+
+
+class ReferenceSettings(Section):
+    """The reference model, for a stage that compares the trained model with one."""
+
+    ref_model: Text | None = None
+    """The folder or hub name of the reference model. If it is unset, the reference is `model_name_or_path` without
+    the adapter that is trained."""
+    ref_model_adapters: Names = ()
+    """The LoRA adapters to apply to the reference model."""
+    ref_model_quantization_bit: Bits = None
+    """Loads the reference model in 4 or 8 bits."""
+
+
+class StageSettings(Section):
+    """The settings of a stage. This base class is supervised fine-tuning, which has no keys of its own."""
+
+    name: ClassVar[str] = "sft"
+    """The value of the key `stage`."""
+    row_kind: ClassVar[RowKind] = "answer"
+    evaluation_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of its keys that change what an evaluation reports."""
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.row_kind == "pair" else 1
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    def refused_keys(self) -> dict[str, str]:
+        """Returns the keys, of any section, that must stay at their default, each with its error message."""
+        return {}
+
+    def idle_keys(self) -> dict[str, str]:
+        """Returns the keys, of any section, that have no effect, each with the reason that follows "because"."""
+        return {}
+
+
+class PreferenceSettings(StageSettings):
+    """Preference tuning, with `stage: dpo`. It learns from pairs of a chosen and a rejected answer."""
+
+    name = "dpo"
+    row_kind = "pair"
+    evaluation_keys = ("pref_loss", "pref_beta")
+
+    pref_loss: Annotated[Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"], Word] = "sigmoid"
+    """The loss of a pair. `sigmoid` is the loss of DPO. `orpo` and `simpo` need no reference model."""
+    pref_beta: PositiveFloat = 0.1
+    """The scale of the rewards. For `orpo`, it is the weight of the odds ratio."""
+    pref_ftx: NonNegativeFloat = 0
+    """The weight of an added supervised loss on the chosen answer."""
+    simpo_gamma: float = 0.5
+    """The target margin of `simpo`."""
+    dpo_label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0
+    """The share of pairs whose labels are assumed to be swapped. It needs `pref_loss: sigmoid`."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.pref_loss not in ("orpo", "simpo")
+
+    def refused_keys(self) -> dict[str, str]:
+        refused = {
+            key: f"{key} does not go with stage: dpo, in which a step is a number of pairs of answers. Remove it."
+            for key in ("packing", "train_on_prompt")
+        }
+        if self.pref_loss != "sigmoid":
+            refused["dpo_label_smoothing"] = (
+                f"dpo_label_smoothing is for pref_loss: sigmoid, not {self.pref_loss}. Remove one of them."
+            )
+        return refused
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"loss_average": "every pair weighs the same"}
+        if self.pref_loss != "simpo":
+            idle["simpo_gamma"] = "pref_loss is not simpo"
+        if not self.needs_reference:
+            idle |= dict.fromkeys(ReferenceSettings.model_fields, "this pref_loss has no reference model")
+        return idle
+
+
+def stage_classes() -> dict[str, type[StageSettings]]:
+    """Returns the settings class of every stage, by the stage's name."""
+    classes: list[type[StageSettings]] = [StageSettings, *StageSettings.__subclasses__()]
+    return {stage.name: stage for stage in classes}
