@@ -1,4 +1,4 @@
-"""Where ranks post their signs of life, and the one verdict on a failed run. It needs no collective."""
+"""Where ranks post their signs of life, and the first failure of a run. It needs no collective."""
 
 import json
 import time
@@ -10,7 +10,7 @@ from seetune.core.errors import RankError, SeetuneError, error_for
 
 @dataclass(frozen=True)
 class Beat:
-    """What a rank last said of itself."""
+    """One heartbeat: what a rank last reported about itself."""
 
     host: str
     pulse: int
@@ -28,7 +28,7 @@ class Beat:
     """Whether it is inside a collective."""
 
     def describe(self, rank: int, trouble: str) -> str:
-        """The stack comes first, so that the last line says it all."""
+        """Returns the rank's stack and then a summary, so that the last line names the trouble."""
         step = "outside a step" if self.step is None else f"at step {self.step}"
         summary = f"rank {rank} on {self.host} {trouble}. Phase: {self.phase}, {step}, with {self.rows}."
         return f"Stack of rank {rank}:\n{self.stack}{summary}"
@@ -36,9 +36,12 @@ class Beat:
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a run has ended, in a form that can be passed between processes."""
+
     message: str
     exit_code: int = RankError.exit_code
     retry_with: dict[str, float] | None = None
+    """Settings with which the launcher is to start all ranks again."""
 
     @classmethod
     def parse(cls, text: str | bytes) -> Self:
@@ -52,7 +55,7 @@ class Failure:
 
 
 class LocalStore:
-    """As much of a store as a process alone needs. torch's own, `HashStore`, is missing on Windows."""
+    """A key-value store for a single process. torch's own, `HashStore`, is missing on Windows."""
 
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
@@ -74,7 +77,7 @@ class LocalStore:
 
 
 class Heartbeats:
-    """On the store that the ranks met through. Its calls block while the store's host is unreachable."""
+    """The ranks' heartbeats, in the run's store. Its calls block while the store's host is unreachable."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -89,20 +92,20 @@ class Heartbeats:
         texts = self._store.multi_get([f"beat/{rank}" for rank in ranks]) if ranks else []
         return {rank: Beat(**json.loads(text)) for rank, text in zip(ranks, texts, strict=True)}
 
-    def post(self, verdict: Failure) -> Failure:
-        """The first verdict stands, and is returned."""
-        return Failure.parse(self._store.compare_set("verdict", "", verdict.dump()))
+    def post(self, failure: Failure) -> Failure:
+        """Stores the failure unless another came first, and returns the stored one."""
+        return Failure.parse(self._store.compare_set("failure", "", failure.dump()))
 
-    def verdict(self) -> Failure | None:
-        return Failure.parse(self._store.get("verdict")) if self._store.check(["verdict"]) else None
+    def failure(self) -> Failure | None:
+        return Failure.parse(self._store.get("failure")) if self._store.check(["failure"]) else None
 
-    def sign_off(self, node: str) -> bool:
-        """Returns whether this is the node's first rank to do so, which is the one to print the verdict."""
+    def leave(self, node: str) -> bool:
+        """Counts this rank as gone. Returns whether it is its node's first, which is to print the failure."""
         first = self._store.add(f"spoken/{node}", 1) == 1
         self._store.add("gone", 1)
         return bool(first)
 
-    def await_sign_off(self, count: int) -> None:
-        """For the store's host. If it left first, the others would lose the verdict with the store."""
+    def await_leaving(self, count: int) -> None:
+        """Waits until all ranks are gone. If the store's host left first, they could not read the failure."""
         while self._store.add("gone", 0) < count:
             time.sleep(0.02)

@@ -19,26 +19,26 @@ from seetune.distributed.heartbeats import Failure, Heartbeats
 from seetune.distributed.layout import NodeLayout, number
 from seetune.distributed.network import master_address
 from seetune.distributed.process_group import connect, host_store
-from seetune.distributed.watchdog import briefly
+from seetune.distributed.watchdog import try_store
 
 LINGER = 2.0
-"""After a failure, the seconds that the other ranks and nodes get to read the verdict."""
+"""After a failure, the seconds that the other ranks and nodes get to read the failure."""
 
 
 @harmless_output()
 def launch(command: list[str], settings: dict[str, Any], layout: NodeLayout) -> None:
-    """The settings follow `command` as a file. Raises the run's own error once all ranks are gone, so it comes last."""
+    """Runs the command on the settings in every rank. A failure is raised once all are gone, so it is shown last."""
     while True:
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="seetune-", suffix=".yaml") as file:
             file.write(to_yaml(settings))
             file.flush()
-            verdict = run_ranks([*command, file.name], layout)
-        if verdict is None:
+            failure = run_ranks([*command, file.name], layout)
+        if failure is None:
             return
-        if verdict.retry_with is None:
-            raise verdict.error()
-        say(f"note: {verdict.message} All ranks start again with that.", stderr=True)
-        settings = settings | verdict.retry_with
+        if failure.retry_with is None:
+            raise failure.error()
+        say(f"note: {failure.message} All ranks start again with that.", stderr=True)
+        settings = settings | failure.retry_with
 
 
 def run_ranks(arguments: list[str], layout: NodeLayout, variables: dict[str, str] | None = None) -> Failure | None:
@@ -65,27 +65,31 @@ def _run_fixed(command: list[str], environment: dict[str, str], layout: NodeLayo
     first = layout.node * layout.per_node
     environments = [shared | {"RANK": str(first + i), "LOCAL_RANK": str(i)} for i in range(layout.per_node)]
     with _children(command, environments) as (children, forwarded):
-        while not any(codes := [child.poll() for child in children]):
+        while True:
+            codes = [child.poll() for child in children]
+            if any(codes):
+                break
             if None not in codes:
                 return None
             time.sleep(0.05)
         local_rank, code = min(((i, code) for i, code in enumerate(codes) if code), key=lambda found: found[1])
-        verdict = _written_verdict(folder) if code > 0 else None
-        if verdict is None and (stopped_by := -code if code < 0 else code - 128) in forwarded:
-            verdict = Failure(
+        failure = _written_failure(folder) if code > 0 else None
+        stopped_by = -code if code < 0 else code - 128
+        if failure is None and stopped_by in forwarded:
+            failure = Failure(
                 f"Stopped by {signal.Signals(stopped_by).name}, with no new checkpoint.", 128 + stopped_by
             )
-        if verdict is None:
-            verdict = _announce_death(first + local_rank, code, host, port, layout.count)
-        if layout.nodes > 1 or verdict.exit_code != Failure.exit_code:
+        if failure is None:
+            failure = _announce_death(first + local_rank, code, host, port, layout.count)
+        if layout.nodes > 1 or failure.exit_code != Failure.exit_code:
             deadline = time.monotonic() + LINGER
             while time.monotonic() < deadline and (layout.nodes > 1 or None in [child.poll() for child in children]):
                 time.sleep(0.05)
-        return verdict
+        return failure
 
 
 def _run_elastic(command: list[str], environment: dict[str, str], layout: NodeLayout, folder: Path) -> Failure | None:
-    """A changing set of nodes is torchrun's trade. Each restart resumes from the newest checkpoint."""
+    """Leaves a changing set of nodes to torchrun. Each restart resumes from the newest checkpoint."""
     torchrun = [
         *python_command("torch.distributed.run", "--rdzv-backend=c10d", f"--rdzv-id={os.environ['RDZV_ID']}"),
         f"--rdzv-endpoint={layout.host}:{layout.port}",
@@ -99,32 +103,33 @@ def _run_elastic(command: list[str], environment: dict[str, str], layout: NodeLa
     with _children([*torchrun, *command], [environment | {"PYTHONUNBUFFERED": "1"}]) as ((child,), _):
         if child.wait() == 0:
             return None
-    return _written_verdict(folder) or Failure("A rank died; torchrun's report above names it.")
+    return _written_failure(folder) or Failure("A rank died; torchrun's report above names it.")
 
 
-def _written_verdict(folder: Path) -> Failure | None:
-    files = sorted(folder.glob("*.verdict"), key=lambda file: file.stat().st_mtime)
+def _written_failure(folder: Path) -> Failure | None:
+    files = sorted(folder.glob("*.failure"), key=lambda file: file.stat().st_mtime)
     return Failure.parse(files[-1].read_text()) if files else None
 
 
 def _announce_death(rank: int, code: int, host: str, port: int, count: int) -> Failure:
     how = f"ended with exit code {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
-    how += ", which is also how the system ends a process when host memory runs out" * (code == -signal.SIGKILL)
+    if code == -signal.SIGKILL:
+        how += ", which is also how the system ends a process when host memory runs out"
     unheard = Failure(f"rank {rank} {how}, before it joined the run.")
 
     def announce() -> Failure:
-        board = Heartbeats(connect(host, port, patience=0))
-        beat = board.beats(count).get(rank)
-        return board.post(Failure(beat.describe(rank, how)) if beat else unheard)
+        heartbeats = Heartbeats(connect(host, port, patience=0))
+        beat = heartbeats.beats(count).get(rank)
+        return heartbeats.post(Failure(beat.describe(rank, how)) if beat else unheard)
 
-    return briefly(announce, otherwise=unheard)
+    return try_store(announce, otherwise=unheard)
 
 
 @contextmanager
 def _children(
     command: list[str], environments: list[dict[str, str]]
 ) -> Iterator[tuple[list[subprocess.Popen[bytes]], set[int]]]:
-    """Each in a session of its own, so that Ctrl-C reaches it once, through us. Also yields the signals passed on."""
+    """Yields the children and the signals passed on. Each has its own session, so Ctrl-C reaches it only once."""
     forwarded: set[int] = set()
     children: list[subprocess.Popen[bytes]] = []
 

@@ -13,6 +13,8 @@ from seetune.core.processes import is_rank
 
 @dataclass(frozen=True)
 class NodeLayout:
+    """The nodes of a run, the ranks on each, this node's number, and the address where they meet."""
+
     per_node: int
     nodes: int
     node: int
@@ -26,6 +28,7 @@ class NodeLayout:
 
 
 def number(name: str, default: int, lowest: int = 0, highest: int = 65_535) -> int:
+    """Returns the whole number in an environment variable."""
     text = os.environ.get(name, "").strip()
     if text and not (text.isdecimal() and lowest <= int(text) <= highest):
         raise ConfigError(f"{name} is '{text}', but must be a whole number from {lowest} to {highest}.")
@@ -33,7 +36,7 @@ def number(name: str, default: int, lowest: int = 0, highest: int = 65_535) -> i
 
 
 def node_layout(hardware: HardwareSettings) -> NodeLayout | None:
-    """None if this process is to train itself."""
+    """Returns the ranks to start, or None if this process is to do the work itself."""
     if is_rank():
         return None
     gpus = 0 if hardware.use_cpu else gpu_count()

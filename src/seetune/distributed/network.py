@@ -29,15 +29,16 @@ def choose_gloo_interface(store: Any, master: str, rank: int, count: int) -> Non
 
 
 def named_for_nccl(setting: str, interfaces: list[str]) -> list[str]:
-    """NCCL takes prefixes, whole names after `=`, or the ones to avoid after `^`, which prefer none."""
+    """Returns the interfaces that NCCL's setting prefers: by prefix, by whole name after `=`, and none after `^`."""
     if not setting or setting.startswith("^"):
         return []
-    names, exact = setting.removeprefix("=").split(","), setting.startswith("=")
+    names = setting.removeprefix("=").split(",")
+    exact = setting.startswith("=")
     return [one for name in names for one in interfaces if one == name or (not exact and one.startswith(name))]
 
 
 def _addresses_by_interface() -> dict[str, list[str]]:
-    """Without those that have only an IPv6 address for their own link, which gloo cannot use."""
+    """Returns each interface's addresses, less the link-local ones of IPv6, which gloo cannot use."""
     found = {
         name: [a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6) and "%" not in a.address]
         for name, addresses in psutil.net_if_addrs().items()
@@ -46,7 +47,7 @@ def _addresses_by_interface() -> dict[str, list[str]]:
 
 
 def _address_towards(host: str) -> str:
-    """This node's own address on the way to that host. Connecting a datagram socket sends nothing."""
+    """Returns this node's own address on the way to that host. Connecting a datagram socket sends nothing."""
     places = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     family, kind, _, _, place = min(places, key=lambda one: one[0] != socket.AF_INET)
     with socket.socket(family, kind) as probe:
@@ -59,12 +60,13 @@ def _is_loopback(address: str) -> bool:
 
 
 def master_address(host: str, several_nodes: bool) -> str:
-    """Debian gives a host's own name a loopback address. The other nodes know it by the one on its interface."""
+    """Returns the address by which other nodes reach the host. Debian gives a host's own name a loopback address."""
     if not several_nodes or host == "localhost" or not _names_only_loopback(host):
         return host
     outward = {name: own for name, own in _addresses_by_interface().items() if not any(map(_is_loopback, own))}
-    named = f"={chosen}" if (chosen := os.environ.get("GLOO_SOCKET_IFNAME")) else os.environ.get("NCCL_SOCKET_IFNAME")
-    interfaces = named_for_nccl(named or "", list(outward)) or list(outward)
+    for_gloo = os.environ.get("GLOO_SOCKET_IFNAME")
+    named = f"={for_gloo}" if for_gloo else os.environ.get("NCCL_SOCKET_IFNAME", "")
+    interfaces = named_for_nccl(named, list(outward)) or list(outward)
     addresses = [address for name in interfaces for address in outward[name]]
     addresses = [address for address in addresses if ":" not in address] or addresses
     if len(addresses) > 1:
@@ -76,7 +78,7 @@ def master_address(host: str, several_nodes: bool) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On that address alone, because ranks trust whoever connects. Of a name's addresses, IPv4 comes first."""
+    """Listens on that address alone, because ranks trust whoever connects. Of a name's addresses, IPv4 comes first."""
     try:
         places = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -95,7 +97,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _names_only_loopback(host: str) -> bool:
-    """An address that is written in numbers means just that."""
+    """Returns whether the host is a name, not an address in numbers, and resolves to loopback only."""
     with suppress(ValueError):
         ipaddress.ip_address(host)
         return False

@@ -24,24 +24,24 @@ from seetune.distributed.heartbeats import Failure, Heartbeats, LocalStore
 from seetune.distributed.network import choose_gloo_interface, listen, master_address
 from seetune.distributed.ranks import Ranks
 from seetune.distributed.stall_detector import SLOW_AT_LEAST, SLOW_FACTOR, START_GRACE
-from seetune.distributed.watchdog import Watchdog, briefly
+from seetune.distributed.watchdog import Watchdog, try_store
 
 NEVER = timedelta(days=7)
 """The watchdog keeps the deadlines. A group's own would blame the rank that waits."""
 
 _servers: dict[tuple[str, int], Any] = {}
-"""Those of a rank 0. The process group needs its store until the process ends."""
+"""The stores that this process hosts as rank 0. The process group needs its store until the process ends."""
 
 
 def host_store(host: str, port: int) -> Any:
-    """The server of the run's store, which lasts as long as this object. Port 0 takes any free one."""
+    """Starts the server of the run's store, which lasts as long as the result. Port 0 takes any free one."""
     listener = listen(host, port)
     address, port = listener.getsockname()[:2]
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def connect(host: str, port: int, patience: float) -> Any:
-    """The run's store. Each thread that uses it needs a connection of its own."""
+    """Connects to the run's store. Each thread that uses it needs a connection of its own."""
     deadline = time.monotonic() + patience
     while True:
         try:
@@ -62,30 +62,31 @@ def connect(host: str, port: int, patience: float) -> Any:
 @contextmanager
 def join(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
     """Yields the ranks, and the watchdog, which must hear all events."""
-    with harmless_output(), _among_others(hardware) if is_rank() else _alone(hardware) as joined:
+    joining = _among_others(hardware) if is_rank() else _alone(hardware)
+    with harmless_output(), joining as joined:
         yield joined
 
 
 @contextmanager
 def _alone(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
-    """The caller may be a notebook, so a stall is raised in it. The process is ended only if that does not work."""
+    """Runs as the only rank. A stall is raised in the caller, such as a notebook, or else ends the process."""
     ranks = Ranks(open_device(hardware.use_cpu, tf32=hardware.tf32))
-    verdicts: list[Failure] = []
+    failures: list[Failure] = []
     interrupted, left = threading.Event(), threading.Event()
     interruptible = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
 
     def interrupt(*_: Any) -> None:
         interrupted.set()
-        raise verdicts[0].error()
+        raise failures[0].error()
 
-    def end(verdict: Failure) -> None:
-        verdicts.append(verdict)
+    def end(failure: Failure) -> None:
+        failures.append(failure)
         if interruptible:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
         # A main thread that can be interrupted gets the time to save its last step.
         saving_time = max(hardware.stall_timeout * SLOW_FACTOR, SLOW_AT_LEAST)
         if not left.wait(3) and not (interrupted.is_set() and left.wait(saving_time)):
-            _exit(verdict, speak=True)
+            _exit(failure, show=True)
 
     previous = signal.signal(signal.SIGUSR2, interrupt) if interruptible else None
     watchdog = Watchdog(Heartbeats(LocalStore()), "this process", 0, 1, hardware.stall_timeout, end)
@@ -114,19 +115,21 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]
     try:
         store = connect(host, port, patience)
     except RankError as error:
-        raise _handed_over(Failure(str(error)), speak=True) from None
-    board = Heartbeats(connect(host, port, patience))
+        raise _hand_over(Failure(str(error)), show=True) from None
+    heartbeats = Heartbeats(connect(host, port, patience))
 
-    def speaks() -> bool:
-        first = briefly(lambda: board.sign_off(socket.gethostname()), otherwise=True)
+    def shows_failure() -> bool:
+        if VERDICT_FOLDER in os.environ:
+            return False  # the launcher does
+        first = try_store(lambda: heartbeats.leave(socket.gethostname()), otherwise=True)
         if hosting:
-            briefly(lambda: board.await_sign_off(count), otherwise=None)
+            try_store(lambda: heartbeats.await_leaving(count), otherwise=None)
         return first
 
-    def end(verdict: Failure) -> None:
-        _exit(verdict, VERDICT_FOLDER in os.environ or speaks())
+    def end(failure: Failure) -> None:
+        _exit(failure, shows_failure())
 
-    watchdog = Watchdog(board, f"{host}:{port}", rank, count, hardware.stall_timeout, end)
+    watchdog = Watchdog(heartbeats, f"{host}:{port}", rank, count, hardware.stall_timeout, end)
     try:
         device = open_device(hardware.use_cpu, local_rank, hardware.tf32)
         backend = f"cpu:gloo,{device.type}:{collective_backend(device)}" if is_gpu(device) else "gloo"
@@ -137,25 +140,26 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]
         yield ranks, watchdog
         ranks.gather(None)
     except Exception as error:
-        verdict = watchdog.conclude(error)
-        raise _handed_over(verdict, VERDICT_FOLDER in os.environ or speaks()) from error
+        failure = watchdog.conclude(error)
+        raise _hand_over(failure, shows_failure()) from error
     finally:
         watchdog.stop()
 
 
-def _handed_over(verdict: Failure, speak: bool) -> SeetuneError:
-    error = verdict.error()
-    error.shown_elsewhere = not speak
+def _hand_over(failure: Failure, show: bool) -> SeetuneError:
+    """Returns the error to raise. If our launcher started this rank, the failure is left in a file for it."""
+    error = failure.error()
+    error.shown_elsewhere = not show
     if folder := os.environ.get(VERDICT_FOLDER):
         partial = Path(folder, f"{os.getpid()}.partial")
-        partial.write_text(verdict.dump())
-        partial.replace(partial.with_suffix(".verdict"))
+        partial.write_text(failure.dump())  # without fsync, since a stuck disk may be what has failed
+        partial.replace(partial.with_suffix(".failure"))
         error.shown_elsewhere = True
     return error
 
 
-def _exit(verdict: Failure, speak: bool) -> None:
-    """The main thread may be stuck for good, so nothing is unwound."""
-    if not _handed_over(verdict, speak).shown_elsewhere:
-        say(f"\nerror: {verdict.message}", stderr=True)
-    os._exit(verdict.exit_code)
+def _exit(failure: Failure, show: bool) -> None:
+    """Ends the process without unwinding anything, since the main thread may be stuck for good."""
+    if not _hand_over(failure, show).shown_elsewhere:
+        say(f"\nerror: {failure.message}", stderr=True)
+    os._exit(failure.exit_code)

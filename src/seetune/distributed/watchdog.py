@@ -15,19 +15,17 @@ from seetune.core.errors import ConfigError, SeetuneError
 from seetune.core.events import Alive, Event, Working, name_rows
 from seetune.core.processes import data_moved
 from seetune.distributed.heartbeats import Beat, Failure, Heartbeats
-from seetune.distributed.stall_detector import StallDetector
+from seetune.distributed.stall_detector import STORE_PATIENCE, StallDetector
 
 T = TypeVar("T")
 
 STACK_FRAMES = 8
-STORE_PATIENCE = 3.0
-"""Seconds to wait for the store once the run has failed, and for a store that refuses connections."""
 _COLLECTIVE_FRAMES = ("torch/distributed/", "deepspeed/comm/", "torch/autograd/graph.py", "torch/nn/parallel/")
 _LOST_PEER = ("gloo", "nccl", "connection", "broken pipe", "socket")
 
 
-def briefly(work: Callable[[], T], otherwise: T) -> T:
-    """For a call to a store that may be gone."""
+def try_store(work: Callable[[], T], otherwise: T) -> T:
+    """Returns the result of a call to the store, or `otherwise` if the store is gone or slow."""
     result: Future[T] = Future()
 
     def attempt() -> None:
@@ -42,27 +40,37 @@ def briefly(work: Callable[[], T], otherwise: T) -> T:
     return otherwise
 
 
-def is_echo(error: Exception) -> bool:
-    """Whether it only says that another rank is gone."""
+def is_lost_peer(error: Exception) -> bool:
+    """Returns whether the error only says that another rank is gone."""
     return isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_PEER)
 
 
 class Watchdog:
-    """A reporter. One thread talks to the store and another judges, so a blocked store cannot block the verdict."""
+    """A reporter that turns events into heartbeats, and calls `end` when any rank fails or stalls.
+
+    One thread talks to the store and another checks the deadlines, so a blocked store cannot block the check.
+    """
 
     def __init__(
-        self, board: Heartbeats, store_host: str, rank: int, count: int, timeout: float, end: Callable[[Failure], None]
+        self,
+        heartbeats: Heartbeats,
+        store_host: str,
+        rank: int,
+        count: int,
+        timeout: float,
+        end: Callable[[Failure], None],
     ) -> None:
-        self._board, self._store_host, self._rank, self._count = board, store_host, rank, count
-        self._timeout, self._end = timeout, end
+        self._heartbeats, self._store_host, self._rank, self._count = heartbeats, store_host, rank, count
+        self._end = end
         self._tick = 0.25 * max(1, count / 8)
         self._watched = threading.get_ident()
-        self._judge = StallDetector(count, timeout)
+        self._detector = StallDetector(count, timeout)
         self._working = Working("starting", slow=True)
         self._pulse = self._progress = self._position = 0
         self._now = self._answered = 0.0
         self._refused = False
-        self._news: tuple[dict[int, Beat], Failure | None] = {}, None
+        self._beats: dict[int, Beat] = {}
+        self._posted: Failure | None = None
         self._stopped = threading.Event()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._watch)]
         for thread in self._threads:
@@ -73,8 +81,10 @@ class Watchdog:
             if error := sys.exception():  # what is done on the way out, such as saving, is not where it failed
                 vars(error).setdefault("raised_while", self._working)
             self._working = event
-            self._position += event.step is not None
-        self._progress += isinstance(event, Working | Alive)
+            if event.step is not None:
+                self._position += 1
+        if isinstance(event, Working | Alive):
+            self._progress += 1
 
     def stop(self) -> None:
         self._stopped.set()
@@ -82,31 +92,29 @@ class Watchdog:
             thread.join(1)
 
     def conclude(self, error: Exception) -> Failure:
-        """Makes this rank's failure known to all, unless it is only the echo of another's."""
+        """Makes this rank's failure known to all, unless it only follows from another's. Returns the first."""
         if isinstance(error, SeetuneError):
             # Most refusals are every rank's. One that rank 0 does not post first is about this node's files.
-            own_node = self._rank > 0 and error.exit_code == ConfigError.exit_code
-            time.sleep(own_node)
-            verdict = Failure(
-                f"On rank {self._rank} ({socket.gethostname()}): " * own_node + str(error),
-                error.exit_code,
-                error.retry_with,
-            )
+            message = str(error)
+            if self._rank > 0 and error.exit_code == ConfigError.exit_code:
+                time.sleep(1)
+                message = f"On rank {self._rank} ({socket.gethostname()}): {error}"
+            failure = Failure(message, error.exit_code, error.retry_with)
         else:
             beat = self._beat(vars(error).get("raised_while", self._working), traceback.extract_tb(error.__traceback__))
-            verdict = Failure(beat.describe(self._rank, f"raised {type(error).__name__}: {error}"))
-            if is_echo(error):
-                verdict = self._cause_elsewhere() or verdict
+            failure = Failure(beat.describe(self._rank, f"raised {type(error).__name__}: {error}"))
+            if is_lost_peer(error):
+                failure = self._cause_elsewhere() or failure
         self._stopped.set()
-        return briefly(lambda: self._board.post(verdict), otherwise=verdict)
+        return try_store(lambda: self._heartbeats.post(failure), otherwise=failure)
 
     def _cause_elsewhere(self) -> Failure | None:
         waited = STORE_PATIENCE + 4 * self._tick
         for _ in range(round(waited / self._tick)):
-            if self._news[1]:
+            if self._posted:
                 break
             time.sleep(self._tick)
-        return self._news[1] or self._store_verdict() or self._judge.silent(self._now, STORE_PATIENCE, grace=0)
+        return self._posted or self._store_failure() or self._detector.silent(self._now, STORE_PATIENCE, grace=0)
 
     def _beat(self, working: Working, frames: traceback.StackSummary) -> Beat:
         return Beat(
@@ -123,7 +131,7 @@ class Watchdog:
         )
 
     def _stack(self) -> traceback.StackSummary:
-        """A frame keeps its tensors alive, so none is held while files are read, as `StackSummary.extract` does."""
+        """Returns the watched thread's stack. `StackSummary.extract` would keep tensors alive while it reads files."""
         innermost = islice(traceback.walk_stack(sys._current_frames().get(self._watched)), STACK_FRAMES)
         places = [(frame.f_code.co_filename, line, frame.f_code.co_name, "") for frame, line in innermost]
         return traceback.StackSummary.from_list(places[::-1])
@@ -133,11 +141,14 @@ class Watchdog:
         while True:
             self._pulse += 1
             # A download or one large file reports nothing, but it moves data.
-            moved, before = data_moved(), moved
-            self._progress += self._working.slow and moved != before
+            before = moved
+            moved = data_moved()
+            if self._working.slow and moved != before:
+                self._progress += 1
             try:
-                self._board.publish(self._rank, self._beat(self._working, self._stack()))
-                self._news = self._board.beats(self._count), self._board.verdict()
+                self._heartbeats.publish(self._rank, self._beat(self._working, self._stack()))
+                self._beats = self._heartbeats.beats(self._count)
+                self._posted = self._heartbeats.failure()
             except RuntimeError:
                 self._refused = True
                 return
@@ -145,25 +156,22 @@ class Watchdog:
             if self._stopped.wait(self._tick):
                 return
 
-    def _store_verdict(self) -> Failure | None:
-        unanswered = self._now - self._answered
-        lost = unanswered > (STORE_PATIENCE if self._refused else max(self._timeout, STORE_PATIENCE))
-        return self._judge.unreachable(self._store_host) if lost else None
+    def _store_failure(self) -> Failure | None:
+        return self._detector.unreachable(self._store_host, self._now - self._answered, self._refused)
 
     def _watch(self) -> None:
         # Time is counted in ticks, so a suspended laptop or a paused job wakes up to no alarm.
         while not self._stopped.wait(self._tick):
             self._now += self._tick
-            beats, verdict = self._news
-            self._judge.hear(beats, self._answered)
+            self._detector.hear(self._beats, self._answered)
             # The beats are judged as of the store's last answer: news that cannot arrive blames no other rank.
-            verdict = verdict or self._store_verdict() or self._judge.verdict(self._answered)
-            if verdict:
-                self._finish(verdict)
+            failure = self._posted or self._store_failure() or self._detector.verdict(self._answered)
+            if failure:
+                self._finish(failure)
                 return
 
-    def _finish(self, verdict: Failure) -> None:
-        standing = briefly(lambda: self._board.post(verdict), otherwise=verdict)
+    def _finish(self, failure: Failure) -> None:
+        first = try_store(lambda: self._heartbeats.post(failure), otherwise=failure)
         # A failure that all ranks meet gives each a moment to reach it, and to write its last log line.
         if not self._stopped.wait(1):
-            self._end(standing)
+            self._end(first)

@@ -9,7 +9,7 @@ from seetune.core.errors import DataError, SeetuneError
 from seetune.core.events import Note
 from seetune.core.terminal import say
 from seetune.distributed.ranks import Ranks
-from seetune.distributed.watchdog import is_echo
+from seetune.distributed.watchdog import is_lost_peer
 from seetune.training.checkpoints.save import Saver
 
 
@@ -24,7 +24,7 @@ def save_before_ending(error: Exception, saver: Saver, replicated: bool) -> None
     alone = store.ranks.count > 1 and not (isinstance(error, SeetuneError) and error.on_all_ranks)
     if alone:
         # The others wait in a collective.
-        if not replicated or store.ranks.rank not in store.writers or is_echo(error):
+        if not replicated or store.ranks.rank not in store.writers or is_lost_peer(error):
             return
         saver = copy.copy(saver)
         saver.store = replace(store, ranks=Ranks(store.ranks.device), writers=[0])
