@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest --numprocesses auto --maxprocesses 8
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets]'
 
-.PHONY: install demo test test-full test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests memory-table
+.PHONY: install demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests memory-table
 
 install: .venv/installed
 
@@ -17,8 +17,8 @@ demo: install
 
 # The simulated device takes over its process, so the tests for GPUs run apart from the others.
 define run_tests
-	$(1)/python $(PYTEST) -m '$(2) not gpu'
-	$(1)/python $(PYTEST) -m '$(2) gpu' -p simulated_cuda tests/test_gpu*.py
+	$(1)/python $(PYTEST) -m '$(2) not gpu' $(3)
+	$(1)/python $(PYTEST) -m '$(2) gpu' -p simulated_cuda tests/test_gpu*.py $(3)
 endef
 
 test: install
@@ -26,6 +26,16 @@ test: install
 
 test-full: install
 	$(call run_tests,$(BIN),)
+
+# One shard of the tests that `make test` leaves out. Unless SHARD names it, each commit takes the one after its
+# parent's. A shallow clone cannot count its commits, so there the commit's hash picks it.
+# pytest's exit code 5 says that the shard has no test of that kind.
+SHARDS := 8
+COMMIT_NUMBER = $(if $(filter true,$(shell git rev-parse --is-shallow-repository)),\
+	0x$(shell git rev-parse HEAD | cut -c 1-7),$(shell git rev-list --count HEAD))
+SHARD ?= $(shell echo $$(($(COMMIT_NUMBER) % $(SHARDS) + 1)))
+test-shard: install
+	$(call run_tests,$(BIN),full and,--shard $(SHARD)/$(SHARDS) || [ $$? = 5 ])
 
 # `make test` at the two ends of the version ranges in pyproject.toml, each in an environment of its own.
 test-oldest: .ranges/oldest

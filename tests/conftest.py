@@ -1,3 +1,5 @@
+"""Shared fixtures and the order of the tests. Only a fixture that needs torch imports it."""
+
 import os
 
 # One thread each: toy models gain nothing from more, and tests run side by side.
@@ -7,34 +9,68 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 import gc
 import signal
+import sys
+import tempfile
+import zlib
 from functools import cache
 from pathlib import Path
 
-import faults
-import huggingface_hub
 import pytest
-import torch
-import toys
-import zoo
+from children import fork_server
 from hypothesis import settings as hypothesis_settings
-from simulated_cuda import gpu
 
 import seetune
 
+TESTS = Path(__file__).parent
+
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-faults.cpu_without_bfloat16()
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", metavar="K/N", help="run only shard K of N, counting from 1")
+
+
+def pytest_configure(config):
+    paths = [str(TESTS / "children"), str(TESTS), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(paths)))
+    if fork_server.FOLDER not in os.environ:  # xdist's workers share their controller's
+        folder = tempfile.TemporaryDirectory(prefix="forks-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        fork_server.prepare(folder.name)
+
+
+def pytest_collection_modifyitems(config, items):
+    if shard := config.getoption("--shard"):
+        number, count = map(int, shard.split("/"))
+        if not 1 <= number <= count:
+            raise pytest.UsageError(f"--shard {shard}: the shards are 1 to {count}")
+        others = {item for item in items if zlib.crc32(item.nodeid.encode()) % count != number - 1}
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
 def pytest_collection_finish():
-    gc.freeze()
     gc.set_threshold(100_000)  # as the program does
 
 
+@cache
+def freeze_imports(_module_count):
+    """seetune collects garbage before it loads a model. That is quick if the libraries' objects are left out."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if "torch" in sys.modules:
+        import faults
+
+        faults.cpu_without_bfloat16()
+    freeze_imports(len(sys.modules))
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
 
 
@@ -43,6 +79,10 @@ def fresh_gpu(request, monkeypatch):
     """For a test marked `gpu`: one card, no hub, true float32, and torch's switches as a new process has them."""
     if not request.node.get_closest_marker("gpu"):
         return
+    import huggingface_hub
+    import torch
+    from simulated_cuda import gpu
+
     monkeypatch.setenv("NPROC_PER_NODE", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -52,11 +92,28 @@ def fresh_gpu(request, monkeypatch):
         gpu.become(os.environ["SIMULATED_CARD"])
         if hasattr(torch.backends, "python_native"):
             torch.backends.python_native.triton.enable()
+    else:
+        request.getfixturevalue("fresh_processes")  # a real driver does not survive a fork
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """Every process that seetune starts makes its own imports. Otherwise the one that checks an export is forked."""
+    monkeypatch.delenv(fork_server.FOLDER)
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """The ranks that seetune's launcher or torchrun starts are forked too. Their launcher can only kill them."""
+    monkeypatch.setenv(fork_server.FOR_RANKS, "1")
 
 
 @pytest.fixture(scope="session")
 def real_smolvlm():
     """Its name, once it is in the hub's cache. A session's fixture runs before a test takes the hub offline."""
+    import huggingface_hub
+    import toys
+
     try:
         huggingface_hub.snapshot_download(toys.SMOLVLM, ignore_patterns="onnx/*")
     except OSError:
@@ -73,17 +130,36 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
+    import zoo
+
     return cache(lambda family, *dtype: zoo.make_checkpoint(family, tmp_path_factory.mktemp(family), *dtype))
 
 
 @pytest.fixture(scope="session")
 def mixed_rows(tmp_path_factory):
+    import toys
+
     return toys.drawn_rows(tmp_path_factory.mktemp("images"), toys.MIXED)
+
+
+@pytest.fixture
+def rows_with_video(tmp_path):
+    from toys import chat, clip, noise
+
+    first, second = str(clip(tmp_path / "a.mp4", 25)), str(clip(tmp_path / "b.mp4", 47, size=(112, 140)))
+    image = str(noise(tmp_path / "a.png", 90, 70))
+    return [
+        chat("<video>Q<image>", "A", "And <video>?", "B", videos=[first, second], images=[image]),
+        chat("<image>Q", "A", images=[image]),
+        chat("Q", "A"),
+        chat("<video>Q", "A", videos=[second]),
+    ]
 
 
 @pytest.fixture
 def job(checkpoint, mixed_rows, tmp_path, request):
     """Settings for a toy run on the mixed rows, or on the given ones."""
+    import toys
 
     def settings(family="qwen2_5_vl", rows=None, **overrides):
         return {
@@ -101,12 +177,16 @@ def job(checkpoint, mixed_rows, tmp_path, request):
 
 @pytest.fixture
 def frugal(monkeypatch):
+    import faults
+
     faults.always_frugal(change=monkeypatch.setattr)
 
 
 @pytest.fixture
 def shown(job, tmp_path):
     """What the model is fed for the given rows. Beside them lies a.png, which is 16 tokens to Qwen."""
+    import toys
+
     toys.noise(tmp_path / "a.png", 112, 112)
     return lambda *rows, **settings: list(seetune.show(job(rows=rows, **settings)))
 

@@ -11,7 +11,6 @@ from simulated_cuda import CARDS, gpu
 from test_preference import pairs, textbook  # noqa: F401 (a fixture)
 from test_quantization import NF4, stock_quantized
 from test_reuse import alike_rows
-from test_video import rows_with_video  # noqa: F401 (a fixture)
 from toys import FAMILIES, KNOWN
 
 import seetune
@@ -116,7 +115,7 @@ def test_the_frugal_plan_with_a_copy_for_each_row(job, mixed_rows, frugal):
     assert_matches_reference(job(**ALL_FULL, **FLOAT32, pack_tokens=1), mixed_rows, tolerance=1e-4)
 
 
-def test_video(job, rows_with_video):  # noqa: F811
+def test_video(job, rows_with_video):
     assert_matches_reference(job(rows=rows_with_video, **ALL_FULL), rows_with_video, tolerance=HALF_TOLERANCE)
 
 

@@ -19,52 +19,24 @@ import yaml
 import zoo
 from harness import ALL_FULL, json_of, matrix, stored_tensors
 from safetensors.torch import save_file
+from serving import BASE_SAMPLING, named_differences, opened, side_files
 from toys import chat
 
 import seetune
 from seetune.commands.export.merge import _export_dtype
 from seetune.config.dialects.llamafactory import resolve
-from seetune.config.model_record import ModelRecord
-from seetune.config.runs import OpenedRun
 from seetune.core.conversation import Turn
 from seetune.core.events import ignore
 from seetune.families import load_family
 from seetune.inference.dialogue import next_prompt, read_question
-from seetune.inference.prompt_check import differences, probe_prompts
-from seetune.inference.reloading import written_by
-from seetune.inference.serving import licence_of, prepare_serving, traits_of, with_trained_thinking
+from seetune.inference.serving import licence_of, traits_of
 from seetune.model.loading import inference_spec
 from seetune.reporting.card import model_card
 from seetune.training.preparation import prepare
 
 ONE_STEP = {"max_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "save_strategy": "no", "plot_loss": False}
-BASE_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 THOUGHT = "<think>\nHm.\n</think>\n\n"
 AWKWARD = 'Say "{{ 7 }}" -%}\n #} \\n 猫🐈.'
-
-
-def opened(base, record=None, **settings):
-    config, _ = resolve({"model_name_or_path": str(base), "do_train": False} | settings, needs_data=False)
-    return OpenedRun(None, config, None, [], ModelRecord(settings={}, run=record or {}))
-
-
-def side_files(base, folder, record=None, **settings):
-    """All of an export but its weights. Returns the family that wrote them, and the card's notes."""
-    run = opened(base, record, **settings)
-    family = load_family(with_trained_thinking(run), ignore)
-    folder.mkdir(exist_ok=True)
-    shutil.copyfile(Path(base, "config.json"), folder / "config.json")
-    (folder / "generation_config.json").write_text(json.dumps(BASE_SAMPLING | {"presence_penalty": 1.5}))
-    family.save_side_files(folder)
-    family.save_serving_files(folder)
-    return family, prepare_serving(run, family, folder, ignore)
-
-
-def named_differences(folder, family, **settings):
-    prompts = probe_prompts(family, opened(folder, **settings).tuned.media, folder)
-    processor = transformers.AutoProcessor.from_pretrained(folder)
-    written = {name: torch.tensor(written_by(processor, prompt.request)) for name, prompt in prompts.items()}
-    return list(differences(prompts, written, family))
 
 
 def as_messages(texts, system=None, plain=False):

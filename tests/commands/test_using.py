@@ -17,7 +17,6 @@ from toys import FAMILIES, chat
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import seetune
-from seetune.inference.metrics import score
 
 TEACHING = {"learning_rate": 1e-2, "max_steps": 60, "max_grad_norm": 1, "lora_rank": 16, "logging_steps": 20}
 TEACHING |= {"additional_target": "lm_head", "use_cpu": True, "save_strategy": "no", "plot_loss": False}
@@ -352,28 +351,6 @@ class TestDuringTraining:
         settings = job(val_size=1, max_steps=1, max_new_tokens=1, do_predict=True)
         assert seetune.train(settings, custom_metric=f"{tmp_path}/own.py:f").metrics["predict_f"] == 0.5
         assert capsys.readouterr().out.count("loaded") == 1
-
-
-@pytest.mark.parametrize(
-    ("answer", "label", "wanted"),
-    [
-        ("kitten", "sitting", {"exact_match": 0, "anls": 4 / 7, "cer": 3 / 7}),
-        ("CAT", "cat", {"exact_match": 0, "anls": 1, "rouge-1": 100}),
-        ("abxy", "abcd", {"anls": 0}),
-        ("", "cat", {"cer": 1, "bleu-4": 0, "rouge-l": 0}),
-        ("+", "+", {"bleu-4": 100, "rouge-2": 100}),
-        ("the cat sat on a mat", "the cat sat on the mat", {"bleu-4": 100 * (5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25}),
-        ("一只黑猫在睡觉。", "一只白猫在睡觉", {"rouge-1": 600 / 7, "rouge-2": 400 / 6, "rouge-l": 600 / 7}),
-        ("一只黑猫在睡觉", "一只白猫在睡觉", {"bleu-4": 100 * (6 / 7 * 4 / 6 * 2 / 5 * 1 / 4) ** 0.25}),
-        ("<box>(0,0),(10,10)</box>", "<box>(5,0),(15,10)</box>", {"box_iou": 1 / 3}),
-        ("[20, 20, 30, 30] [0, 0, 9, 9] [50, 50, 60, 60]", "[0, 0, 9, 9] [20, 20, 30, 30]", {"box_iou": 2 / 3}),
-        ("nothing", "[0, 0, 9, 9]", {"box_iou": 0}),
-    ],
-)
-def test_scores(answer, label, wanted):
-    scores = score(answer, label)
-    assert {name: scores[name] for name in wanted} == pytest.approx(wanted)
-    assert ("box_iou" in scores) == ("box_iou" in wanted)
 
 
 @pytest.mark.parametrize(("name", "instead"), [("webui", "seetune report"), ("api", "vLLM"), ("env", "seetune doctor")])

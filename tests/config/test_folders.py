@@ -5,10 +5,7 @@ import os
 import re
 from pathlib import Path
 
-import datasets
 import pytest
-from harness import json_of, learned
-from toys import chat, write_rows
 
 import seetune
 from seetune.config.dialects.llamafactory import resolve
@@ -22,7 +19,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 def lay_out(names, folder="set"):
     for name in names.split():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-        write_rows(Path(folder, name), [chat("Q", f"{name} {number}") for number in range(2)])
+        Path(folder, name).write_text('{"question": "Q", "answer": "A"}')
 
 
 def resolved(**settings):
@@ -117,41 +114,6 @@ def test_what_holds_no_such_rows_is_explained(files, settings, message):
         resolved(**settings)
 
 
-def answers(rows):
-    return [learned(row)[0].removesuffix("<|im_end|>\n") for row in rows]
-
-
-def test_only_the_files_of_a_saved_set_count(shown):
-    def rows(*said):
-        return datasets.Dataset.from_list([{"question": "Q", "answer": answer} for answer in said])
-
-    splits = {"train_sft": rows("a", "b"), "validation": rows("c"), "test": rows("d")}
-    datasets.DatasetDict(splits).save_to_disk("set")
-    datasets.load_from_disk("set").map(lambda row: {"answer": "discarded"})
-    assert list(Path("set/train_sft").glob("cache-*.arrow"))
-    write_rows(Path("set/train_sft/dump.jsonl"), [chat("Q", "stray")])
-    assert answers(shown(dataset="set/train_sft")) == ["a", "b"]
-    assert answers(shown(dataset="set")) == ["a", "b", "c"]
-    assert answers(shown(dataset="set", eval_dataset="set")) == ["a", "b", "d"]
-    next(Path("set/train_sft").glob("data-*.arrow")).unlink()
-    with pytest.raises(seetune.ConfigError, match="lists data-00000-of-00001.arrow, which is missing"):
-        resolved()
-
-
-def test_a_run_evaluates_the_validation_split_then_and_later(job, tmp_path, monkeypatch, capsys):
-    lay_out("train/a.jsonl valid/a.jsonl test/a.jsonl")
-    run = seetune.train(job(dataset="set", encoding="gbk", max_steps=1, eval_strategy="epoch")).output_dir
-    monkeypatch.chdir(tmp_path / "set/test")
-    result = seetune.eval(run, base=False, max_new_tokens=1)
-    assert sorted(answer.label for answer in result.answers) == ["valid/a.jsonl 0", "valid/a.jsonl 1"]
-    assert result.tuned["loss"] == pytest.approx(json_of(run, "all_results.json")["eval_loss"], rel=1e-4)
-    assert result.trained_on == 0
-    assert "the run's encoding" not in capsys.readouterr().err
-    result = seetune.eval(run, dataset="..", base=False, max_new_tokens=1)
-    assert sorted(answer.label for answer in result.answers) == ["test/a.jsonl 0", "test/a.jsonl 1"]
-    assert "the run's encoding, gbk" in capsys.readouterr().err
-
-
 def test_the_splits_of_vqa_rad(data_folder):
     folder = data_folder / "vqa-rad"
     config, _ = resolved(dataset=str(folder), eval_dataset=str(folder))
@@ -160,13 +122,6 @@ def test_the_splits_of_vqa_rad(data_folder):
 
 
 class TestEntries:
-    def test_a_split_of_local_files(self, shown):
-        lay_out("train-0.json train-1.json val.json test.json")
-        first = ["train-0.json 0", "train-0.json 1", "train-1.json 0"]
-        assert answers(shown(**register(file_name="set", split="train[:3]"))) == first
-        assert answers(shown(**register(file_name="set/test.json", split="train[:1]"))) == ["test.json 0"]
-        assert files_of(resolved(**register(file_name="set", split="test"))[0].train_sets) == "test.json"
-
     def test_the_validation_split_has_the_entrys_columns_and_not_its_count(self):
         lay_out("train.json val.json")
         (spec,) = resolved(**register(file_name="set", num_samples=9, columns={"prompt": "q"}))[0].eval_sets

@@ -76,14 +76,6 @@ def test_what_makes_no_sense_is_still_refused(flags, message):
         resolved(flags)
 
 
-def test_both_of_deepspeeds_names_for_a_key_are_accepted():
-    config = pytest.importorskip("deepspeed.runtime.zero.config").DeepSpeedZeroConfig
-    names = {name: field.alias for name, field in config.model_fields.items() if field.alias}
-    assert "gather_16bit_weights_on_model_save" in names
-    for spelled in (names.keys(), names.values()):
-        assert resolved(deepspeed={"zero_optimization": dict.fromkeys(spelled, 1) | {"stage": 3}})["zero_stage"] == 3
-
-
 def test_deepspeeds_older_offload_switches_and_comments():
     file = {"_comment": "ours", "zero_optimization": {"stage": 3, "cpu_offload_params": True}}
     assert resolved(deepspeed=file)["offload"] == "cpu"

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from harness import command
 
 from seetune import ConfigError
 from seetune.config.dialects.arguments import merge, split_arguments
@@ -32,18 +31,6 @@ def resolved(*arguments, **settings):
 def test_no_key_has_two_meanings():
     keys = [*SECTION_OF, *RENAMED, *TRANSLATED, *NOTED, *REFUSED]
     assert len(keys) == len(set(keys))
-
-
-def test_every_key_of_transformers_trainer_is_known():
-    from transformers import Seq2SeqTrainingArguments
-
-    assert Seq2SeqTrainingArguments.__dataclass_fields__.keys() <= {
-        *SECTION_OF,
-        *RENAMED,
-        *TRANSLATED,
-        *NOTED,
-        *REFUSED,
-    }
 
 
 def test_the_defaults_are_llamafactorys():
@@ -186,7 +173,8 @@ def test_an_unclear_config_is_explained(tmp_path, saved, message):
 
 
 def test_the_command_exits_2_with_the_fix():
-    result = command("train", "clean.yaml", "--lora_rnak", "4")
+    arguments = [sys.executable, "-m", "seetune", "train", "clean.yaml", "--lora_rnak", "4"]
+    result = subprocess.run(arguments, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr == "error: Unknown key 'lora_rnak'. Did you mean 'lora_rank'?\n"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import assert_identical
-from test_content import corpus_of
+from reading import corpus_of
 from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import chat, noise
 

@@ -6,22 +6,15 @@ import shutil
 import pytest
 import toys
 from PIL import Image
+from reading import corpus_of
 from toys import chat
 
 import seetune
-from seetune.config.dialects.llamafactory import resolve
 from seetune.core import digests
 from seetune.core.errors import BadRow
 from seetune.data.batching.collation import decode
-from seetune.data.corpus import Corpus
 from seetune.data.media import finder as media_files
 from seetune.data.media import visuals
-from seetune.families import load_family
-
-
-def corpus_of(settings):
-    config = resolve(settings)[0]
-    return Corpus(config, load_family(config, lambda _: None), lambda _: None, language_trains=True)
 
 
 def paint(path, colour):

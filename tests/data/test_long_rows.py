@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import assert_identical, command, flags, json_of, learned, log_of, problems_of
 from ranks import train_on
-from test_content import corpus_of
+from reading import corpus_of
 from toys import KNOWN, chat, noise, write_rows
 
 import seetune

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_content import corpus_of
+from reading import corpus_of
 from toys import chat, noise
 
 from seetune.data.indexing import _Encoder

@@ -9,7 +9,7 @@ import pytest
 from harness import json_of
 from hypothesis import given
 from hypothesis import strategies as st
-from test_content import corpus_of
+from reading import corpus_of
 from toys import chat, clip, noise, write_rows
 
 import seetune

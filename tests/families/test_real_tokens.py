@@ -10,7 +10,7 @@ import toys
 from harness import log_of, problems_of
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
-from test_serving import named_differences, opened, side_files
+from serving import named_differences, opened, side_files
 from toys import chat
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata

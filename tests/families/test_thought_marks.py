@@ -4,7 +4,7 @@ import pytest
 import toys
 import zoo
 from harness import learned, problems_of
-from test_serving import side_files
+from serving import side_files
 from toys import chat
 from transformers import AutoProcessor
 

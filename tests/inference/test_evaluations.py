@@ -130,3 +130,24 @@ def test_the_users_own_metric_picks_the_best_whatever_it_is_called(settings, tmp
         seetune.train(settings | watching, custom_metric=f"{tmp_path}/own.py:accuracy").output_dir, "trainer_state.json"
     )
     assert (state["best_metric"], state["best_global_step"]) == (6, 1)
+
+
+def test_accepted_answers_reach_every_metric_and_the_stored_predictions(job, tmp_path):
+    (tmp_path / "own.py").write_text("def length(answer, label):\n    return len(label)\n")
+    tests = tmp_path / "test.jsonl"
+    settings = job(eval_dataset=tests, do_train=False, do_predict=True)
+    settings |= {"custom_metric": f"{tmp_path}/own.py:length", "max_new_tokens": 3}
+
+    def predict(answer, **changes):
+        toys.write_rows(tests, [{"question": "Total?", "answer": answer}])
+        seetune.train(settings | changes)
+        return json_of(settings["output_dir"], "generated_predictions.jsonl")
+
+    alone = predict("31.00")
+    assert (alone["scores"]["exact_match"], alone["accepted"]) == (0, [])
+    right = ["31.00", alone["predict"], "thirty-one ringgit"]
+    several = predict(right)
+    assert [several["label"], *several["accepted"]] == right
+    assert [several["scores"][name] for name in ("exact_match", "cer", "length")] == [1, 0, 18]
+    smallest = predict(right, metric_for_best_model="length", greater_is_better=False)
+    assert smallest["scores"]["length"] == len(alone["predict"])

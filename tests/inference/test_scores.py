@@ -4,10 +4,7 @@ import json
 import unicodedata
 
 import pytest
-from harness import json_of
-from toys import write_rows
 
-import seetune
 from seetune.inference.metrics import score
 
 BY_WORDS = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
@@ -142,22 +139,23 @@ def test_box_iou(answer, label, wanted):
     assert score(answer, label).get("box_iou") == wanted
 
 
-def test_accepted_answers_reach_every_metric_and_the_stored_predictions(job, tmp_path):
-    (tmp_path / "own.py").write_text("def length(answer, label):\n    return len(label)\n")
-    tests = tmp_path / "test.jsonl"
-    settings = job(eval_dataset=tests, do_train=False, do_predict=True)
-    settings |= {"custom_metric": f"{tmp_path}/own.py:length", "max_new_tokens": 3}
-
-    def predict(answer, **changes):
-        write_rows(tests, [{"question": "Total?", "answer": answer}])
-        seetune.train(settings | changes)
-        return json_of(settings["output_dir"], "generated_predictions.jsonl")
-
-    alone = predict("31.00")
-    assert (alone["scores"]["exact_match"], alone["accepted"]) == (0, [])
-    right = ["31.00", alone["predict"], "thirty-one ringgit"]
-    several = predict(right)
-    assert [several["label"], *several["accepted"]] == right
-    assert [several["scores"][name] for name in ("exact_match", "cer", "length")] == [1, 0, 18]
-    smallest = predict(right, metric_for_best_model="length", greater_is_better=False)
-    assert smallest["scores"]["length"] == len(alone["predict"])
+@pytest.mark.parametrize(
+    ("answer", "label", "wanted"),
+    [
+        ("kitten", "sitting", {"exact_match": 0, "anls": 4 / 7, "cer": 3 / 7}),
+        ("CAT", "cat", {"exact_match": 0, "anls": 1, "rouge-1": 100}),
+        ("abxy", "abcd", {"anls": 0}),
+        ("", "cat", {"cer": 1, "bleu-4": 0, "rouge-l": 0}),
+        ("+", "+", {"bleu-4": 100, "rouge-2": 100}),
+        ("the cat sat on a mat", "the cat sat on the mat", {"bleu-4": 100 * (5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25}),
+        ("一只黑猫在睡觉。", "一只白猫在睡觉", {"rouge-1": 600 / 7, "rouge-2": 400 / 6, "rouge-l": 600 / 7}),
+        ("一只黑猫在睡觉", "一只白猫在睡觉", {"bleu-4": 100 * (6 / 7 * 4 / 6 * 2 / 5 * 1 / 4) ** 0.25}),
+        ("<box>(0,0),(10,10)</box>", "<box>(5,0),(15,10)</box>", {"box_iou": 1 / 3}),
+        ("[20, 20, 30, 30] [0, 0, 9, 9] [50, 50, 60, 60]", "[0, 0, 9, 9] [20, 20, 30, 30]", {"box_iou": 2 / 3}),
+        ("nothing", "[0, 0, 9, 9]", {"box_iou": 0}),
+    ],
+)
+def test_scores(answer, label, wanted):
+    scores = score(answer, label)
+    assert {name: scores[name] for name in wanted} == pytest.approx(wanted)
+    assert ("box_iou" in scores) == ("box_iou" in wanted)

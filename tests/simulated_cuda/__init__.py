@@ -9,7 +9,6 @@ memory and the host's waits. It knows nothing of stream order, real kernels' rou
 
 import os
 from importlib import import_module
-from pathlib import Path
 
 from simulated_cuda import modes, runtime
 from simulated_cuda.card import CARDS, gpu
@@ -18,7 +17,7 @@ __all__ = ["CARDS", "gpu", "install"]
 
 
 def install():
-    """It lasts for the process, and for the ranks and other helpers that seetune starts from it."""
+    """It lasts for the process. tests/children/sitecustomize.py gives it to those that seetune starts, too."""
     from seetune.core.outside_code import preload_bitsandbytes
 
     # These ask the real driver while they are imported. bitsandbytes then keeps its kernels for the CPU.
@@ -27,9 +26,6 @@ def install():
     preload_bitsandbytes()
     gpu.become(os.environ.setdefault("SIMULATED_CARD", "H100"))
     gpu.installed = True
-    here = Path(__file__).parent
-    paths = [str(here / "children"), str(here.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(paths)))
     runtime.replace_cuda()
     modes.enter()
 

@@ -10,7 +10,7 @@ import pytest
 import toys
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from test_formats import FILES, layouts
+from layouts import FILES, layouts
 from toys import chat
 
 from seetune.config.dialects.llamafactory import resolve

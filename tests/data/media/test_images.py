@@ -6,13 +6,9 @@ import toys
 from harness import ALL_FULL, assert_matches_reference, json_of, matrix, problems_of
 from PIL import ExifTags, Image, ImageOps
 from ranks import ENGINES, start, train_on
-from toys import chat
+from reading import picture_row
 
 import seetune
-
-
-def picture_row(name):
-    return chat("<image>", "A", images=[str(name)])
 
 
 @pytest.fixture

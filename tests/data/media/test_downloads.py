@@ -19,8 +19,7 @@ from urllib.parse import urlsplit
 import pytest
 from harness import problems_of
 from PIL import Image
-from test_content import corpus_of
-from test_images import picture_row
+from reading import corpus_of, picture_row
 from toys import chat, noise
 
 import seetune

@@ -10,7 +10,6 @@ import av
 import numpy as np
 import psutil
 import pytest
-import toys
 from harness import ALL_FULL, assert_matches_reference, modes, problems_of
 from PIL import Image
 from ranks import ENGINES, train_on
@@ -103,18 +102,6 @@ def test_a_phones_rotation_is_applied(tmp_path):
     width, height, times, *_ = probe_video(str(tmp_path / "turned.mp4"), Sampling(2, 1, 8), timeout=60)
     (frame,) = decode_video(str(tmp_path / "turned.mp4"), times, (width, height), (width, height), timeout=60)
     assert (frame.size, frame.getpixel((2, 81))[0] > 200, frame.getpixel((2, 2))[0] < 50) == ((56, 84), True, True)
-
-
-@pytest.fixture
-def rows_with_video(tmp_path):
-    first, second = str(clip(tmp_path / "a.mp4", 25)), str(clip(tmp_path / "b.mp4", 47, size=(112, 140)))
-    image = str(toys.noise(tmp_path / "a.png", 90, 70))
-    return [
-        chat("<video>Q<image>", "A", "And <video>?", "B", videos=[first, second], images=[image]),
-        chat("<image>Q", "A", images=[image]),
-        chat("Q", "A"),
-        chat("<video>Q", "A", videos=[second]),
-    ]
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])

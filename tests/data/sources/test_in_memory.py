@@ -8,8 +8,9 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from harness import assert_identical, learned
+from harness import assert_identical
 from PIL import ExifTags, Image
+from reading import answers
 from toys import chat
 
 import seetune
@@ -27,10 +28,6 @@ def pictured(count):
 
 def fed(rows):
     return [(row.input_ids, row.labels, row.image_grid_thw) for row in rows]
-
-
-def answers(rows):
-    return [learned(row)[0].removesuffix("<|im_end|>\n") for row in rows]
 
 
 def png(image):

@@ -3,64 +3,30 @@
 import bz2
 import csv
 import gzip
+import io
 import json
 import lzma
-import pickle
 import re
+from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from pathlib import Path
 from zipfile import ZipFile
 
 import datasets
 import numpy as np
-import openpyxl
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import toys
-from harness import learned
 from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl.drawing.image import Image as SheetPicture
+from PIL import Image
+from records import FRAME, ROWS, TEXTS, fault, records, workbook, written
 
 import seetune
 from seetune.config.dialects.arguments import merge
 from seetune.config.dialects.llamafactory import resolve
-from seetune.core.errors import BadRow
-from seetune.data.sources import text_file, workbooks
-from seetune.data.sources.files import read_records
-
-KNOWN = {"question", "answer", "image", "images", "messages"}
-ROWS = [{"question": "图里是什么?", "answer": "一只猫"}, {"question": "How many,\nroughly?", "answer": 'Say "3"'}]
-FRAME = pd.DataFrame(ROWS)
-
-
-def records(path, **options):
-    return [record for record, _ in read_records(str(path), KNOWN, **options)]
-
-
-def written(path, content):
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-def fault(path, **options):
-    last = records(path, **options)[-1]
-    assert isinstance(last, BadRow)
-    return last.message
-
-
-def answers(rows):
-    return [learned(row)[0].removesuffix("<|im_end|>\n") for row in rows]
-
-
-TEXTS = {
-    "rows.json": json.dumps(ROWS, ensure_ascii=False, indent=1),
-    "rows.jsonl": FRAME.to_json(orient="records", lines=True, force_ascii=False),
-    "rows.csv": FRAME.to_csv(index=False),
-    "rows.txt": FRAME.to_csv(index=False, sep="\t", lineterminator="\r\n"),
-}
 
 
 class TestEncodings:
@@ -97,23 +63,6 @@ class TestEncodings:
         with pytest.raises(seetune.ConfigError, match=f"encoding: '{name}' is not allowed.*gbk in China"):
             resolve({"model_name_or_path": "m", "dataset": "d", "encoding": name})
 
-    def test_the_key_reaches_the_rows_and_the_registry(self, shown, job, tmp_path):
-        path = written(tmp_path / "图里.csv", TEXTS["rows.csv"].encode("gbk"))
-        assert answers(shown(dataset=path, encoding="gbk"))[0] == "一只猫"
-        (problem,) = seetune.check(job(dataset=path)).problems
-        assert (problem.file, "line 2 is not utf-8 text" in problem.message) == (str(path), True)
-
-        registered = {"dataset": "cats", "dataset_dir": str(tmp_path)}
-        written(tmp_path / "dataset_info.json", '{"cats": {"file_name": "图里.csv"}}'.encode("gbk"))
-        assert answers(shown(**registered, encoding="gbk"))[0] == "一只猫"
-        (tmp_path / "a.csv").write_text(TEXTS["rows.csv"], "utf-8")
-        assert len(shown(dataset=tmp_path / "a.csv", dataset_dir=tmp_path)) == 2
-        assert re.search("dataset_info.json is not utf-8.*key encoding", seetune.check(job(**registered)).refusal)
-        written(
-            tmp_path / "dataset_info.json", '{"cats": {"file_name": "图里.csv", "encoding": "gbk"}}'.encode("utf-16")
-        )
-        assert answers(shown(**registered))[0] == "一只猫"
-
     def test_one_damaged_line_leaves_the_others(self, tmp_path):
         first, bad, last = records(written(tmp_path / "a.jsonl", b'{"answer": "a"}\n{"answer": "\xff"}\n{"answer": 1}'))
         assert (first, bad.kind, bad.message[:6], last) == ({"answer": "a"}, "invalid_json", "line 2", {"answer": 1})
@@ -125,11 +74,30 @@ class TestEncodings:
         assert (config.prompt.default_system, config.hardware.zero_stage) == ("你好", 2)
 
 
+@contextmanager
+def short_reads(most):
+    """Files give at most that many bytes at a time, so that a reader's chunks end anywhere."""
+    cut, plain = [], Path.open
+
+    class Slow(io.BufferedReader):
+        def read(self, size=-1):
+            cut.append(size > most)
+            return super().read(min(size, most))
+
+    def opened(path, mode="r", *arguments, **options):
+        return Slow(io.FileIO(path)) if mode == "rb" else plain(path, mode, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "open", opened)
+        yield
+    assert any(cut)
+
+
 @pytest.mark.parametrize("name", TEXTS)
 @pytest.mark.parametrize("end", ["\r", "\r\n"])
-def test_line_ends(tmp_path, monkeypatch, name, end):
-    monkeypatch.setattr(text_file, "CHUNK_BYTES", 5)
-    rows = records(written(tmp_path / name, TEXTS[name].replace("\r", "").replace("\n", end)))
+def test_line_ends(tmp_path, name, end):
+    with short_reads(5):
+        rows = records(written(tmp_path / name, TEXTS[name].replace("\r", "").replace("\n", end)))
     assert [row["answer"] for row in rows] == ["一只猫", 'Say "3"']
 
 
@@ -145,18 +113,6 @@ def test_compressed_files_whole_and_cut(tmp_path, name, suffix, pack):
 
 
 class TestJson:
-    @pytest.mark.parametrize(("name", "frame"), [("a.json", "[{}]"), ("a.jsonl", "{}")])
-    def test_numbers_are_learned_as_written(self, shown, tmp_path, name, frame):
-        numbers = ["9.10", "1e3", "1E-7", "0.0000001", "-0.50", "2.5", "7", "12345678901234567890.10"]
-        rows = (",\n" if name == "a.json" else "\n").join(f'{{"question": "Q", "answer": {n}}}' for n in numbers)
-        path = written(tmp_path / name, frame.format(rows))
-        assert answers(shown(dataset=path)) == numbers
-        assert pickle.loads(pickle.dumps(records(path)[1]["answer"])) == 1000
-
-    def test_nan_is_no_value(self, shown, tmp_path):
-        rows = [{"question": "Q", "answer": "NaN", "image": float("nan")}]
-        assert answers(shown(dataset=written(tmp_path / "a.json", json.dumps(rows)))) == ["NaN"]
-
     @pytest.mark.parametrize("orient", ["records", "columns", "index", "table"])
     @pytest.mark.parametrize(("name", "indent"), [("a.json", 0), ("a.jsonl", 2)])
     def test_as_pandas_writes_it(self, tmp_path, orient, name, indent):
@@ -175,18 +131,6 @@ class TestJson:
         wrapped = {"licenses": [{"name": "CC"}], "data": ROWS, "version": 1}
         beside = {"licenses": "...", "version": 1}
         assert records(written(tmp_path / "a.json", json.dumps(wrapped))) == [row | beside for row in ROWS]
-
-    @pytest.mark.parametrize(
-        "outer", [{"dataset_name": "docvqa", "dataset_split": "val"}, {"label": "May"}, {"system": "Be brief."}]
-    )
-    def test_rows_under_a_key_are_learned(self, shown, tmp_path, outer):
-        path = written(tmp_path / "a.json", json.dumps(outer | {"data": ROWS}))
-        assert answers(shown(dataset=path)) == ["一只猫", 'Say "3"']
-
-    def test_a_picture_that_is_a_rows_key_is_never_passed_over(self, shown, job, tmp_path):
-        path = written(tmp_path / "a.json", json.dumps({"a.png": ROWS[0]}))
-        assert seetune.check(job(dataset=path)).refusal
-        assert shown(dataset=path, columns={"images": "id"})[0].image_grid_thw == [[1, 8, 8]]
 
     @pytest.mark.parametrize(
         "row", [{"notes": ROWS, "question": "Q", "answer": "A"}, {"images": [{"path": "a"}], "q": "Q"}]
@@ -217,18 +161,11 @@ class TestJson:
     @given(st.lists(values), st.integers(1, 9), st.booleans())
     def test_chunks_may_end_anywhere(self, tmp_path_factory, rows, size, escaped):
         path = written(tmp_path_factory.getbasetemp() / "drawn.json", json.dumps(rows, ensure_ascii=escaped))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(text_file, "CHUNK_BYTES", size)
+        with short_reads(size):
             assert records(path) == rows
 
 
 class TestCsv:
-    def test_a_header_of_other_names_is_shown_with_the_key_that_maps_it(self, shown, job, tmp_path):
-        path = written(tmp_path / "a.csv", "Export of May\nFrage;Antwort\nWas?;Das, ja.\n")
-        (problem,) = seetune.check(job(dataset=path)).problems
-        assert "['Frage', 'Antwort']; map yours with the key columns" in problem.message
-        assert answers(shown(dataset=path, columns={"prompt": "Frage", "response": "Antwort"})) == ["Das, ja."]
-
     def test_no_cell_is_lost_to_a_repeated_or_empty_name(self, tmp_path):
         path = written(tmp_path / "a.csv", ",question,answer,note,Note,\n0,Q,A,x,y,z\n")
         assert list(records(path)[0].items()) == [
@@ -246,15 +183,6 @@ class TestCsv:
         assert records(tmp_path / "a.csv") == [{"seen\nby": "me", "question": "Q", "answer": "A"}]
 
 
-def workbook(path, *rows, change=lambda sheet: None):
-    book = openpyxl.Workbook()
-    for row in rows:
-        book.active.append(row)
-    change(book.active)
-    book.save(path)
-    return path
-
-
 def with_xml_changed(path, changes):
     with ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
@@ -268,12 +196,6 @@ def with_xml_changed(path, changes):
 
 class TestWorkbooks:
     HEADER = ("question", "answer")
-
-    def test_as_pandas_writes_it_under_a_title(self, shown, tmp_path):
-        FRAME.to_excel(tmp_path / "a.xlsx", index=False)
-        assert answers(shown(dataset=tmp_path / "a.xlsx")) == ["一只猫", 'Say "3"']
-        path = workbook(tmp_path / "b.xlsx", ["May"], [], [None, *self.HEADER], [], [None, "Q", "A"], [" "])
-        assert records(path) == [{"column 1": "", "question": "Q", "answer": "A"}]
 
     CELLS = (
         *((7, "General", "7"), (7.0, "General", "7"), (0.1 + 0.2, "General", "0.3"), (1e-7, "General", "0.0000001")),
@@ -315,29 +237,15 @@ class TestWorkbooks:
         FRAME.to_excel(path := tmp_path / "a.xlsx", index=False)
         assert records(with_xml_changed(path, {b'ref="A1:B3"': b'ref="A1:A1"'})) == ROWS
 
-    def test_one_of_several_sheets_is_named(self, shown, tmp_path):
-        with pd.ExcelWriter(path := tmp_path / "a.xlsx") as writer:
-            pd.DataFrame().to_excel(writer, sheet_name="Empty")
-            FRAME[:1].to_excel(writer, sheet_name="May", index=False)
-            FRAME[1:].to_excel(writer, sheet_name="June 2", index=False)
-        assert f"the sheets ['May', 'June 2']; name each one that you want, as in {path}@May" in fault(path)
-        assert answers(shown(dataset=f"{path}@june 2")) == ['Say "3"']
-        assert "no sheet 'July'" in fault(path, sheet="July")
-
-    def test_a_sheet_without_a_header_is_left_out_by_name(self, shown, tmp_path, capsys):
-        with pd.ExcelWriter(path := tmp_path / "a.xlsx") as writer:
-            pd.DataFrame({"Column": ["question", "answer"]}).to_excel(writer, sheet_name="Remarks")
-            FRAME.to_excel(writer, sheet_name="Rows", index=False)
-        assert len(shown(dataset=path)) == 2
-        assert "the sheets ['Remarks'] are not read" in " ".join(capsys.readouterr().err.split())
-
-    def test_what_cannot_be_read_is_named(self, tmp_path, monkeypatch):
-        toys.noise(tmp_path / "a.png", 8, 8)
+    def test_what_cannot_be_read_is_named(self, tmp_path):
+        Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
         picture = SheetPicture(tmp_path / "a.png")
         path = workbook(tmp_path / "a.xlsx", self.HEADER, ("Q", "A"), change=lambda s: s.add_image(picture, "C2"))
         assert "embedded pictures" in fault(path)
         assert "is damaged" in fault(with_xml_changed(workbook(path, self.HEADER), {b"</sheetData>": b""}))
-        monkeypatch.setattr(workbooks, "MAX_UNPACKED_BYTES", 100)
+        with ZipFile(path, "a") as archive:
+            archive.writestr("large", "")
+            archive.getinfo("large").file_size = 2**31
         assert "above the limit" in fault(path)
         assert "no workbook" in fault(written(path, "question,answer"))
 
@@ -382,12 +290,6 @@ class TestArrow:
         pq.write_table(table, tmp_path / "a.parquet")
         good, bad = records(tmp_path / "a.parquet")
         assert (good, bad.message[:22]) == ({"objects": {"kind": ["dog", "cat"]}}, "the class 2 is none of")
-
-    def test_a_class_from_the_hub_is_learned_by_name(self, shown, tmp_path):
-        rows = datasets.Dataset.from_dict({"question": ["Q"], "answer": [1]}).cast_column("answer", self.CLASSES)
-        rows.to_parquet(tmp_path / "repository/train.parquet")
-        settings = {"dataset": str(tmp_path / "repository"), "dataset_dir": "ONLINE", "cache_dir": tmp_path / "hub"}
-        assert answers(shown(**settings)) == ["dog"]
 
     def test_other_types_keep_their_meaning(self, tmp_path):
         columns = {

@@ -9,27 +9,12 @@ import pandas as pd
 import pytest
 import toys
 from harness import command, learned, matrix, problems_of
-from test_formats import register
+from reading import ONE_PICTURE, QA, asked, corpus_of, only_error, register
 from toys import chat, write_rows
 
 import seetune
 from seetune.config.dialects.llamafactory import resolve
-from seetune.data.corpus import Corpus
 from seetune.families import load_family
-
-QA = {"question": "What is it?", "answer": "A cat."}
-ONE_PICTURE = [[1, 8, 8]]
-
-
-def asked(row):
-    return row.text.partition("user\n")[2].partition("<|im_end|>")[0].replace("<|image_pad|>", "")
-
-
-def only_error(settings):
-    result = seetune.check(settings)
-    (problem,) = [problem for problem in result.problems if problem.severity == "error"]
-    assert result.refusal
-    return problem
 
 
 class TestPictures:
@@ -423,11 +408,6 @@ def test_the_commands_show_what_became_of_each_field(job, shown, tmp_path, name)
 def test_a_set_without_any_media_is_pointed_out(shown, capsys):
     shown(QA | {"image_id": 17})
     assert "has a picture or a video" in capsys.readouterr().err
-
-
-def corpus_of(settings, family=None):
-    config = resolve(settings)[0]
-    return Corpus(config, family or load_family(config, lambda _: None), lambda _: None, language_trains=True)
 
 
 SOUND_ROWS = [

@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 import toys
 from harness import learned, problems_of
-from test_fields import ONE_PICTURE, QA, asked, only_error
-from test_formats import register
+from reading import ONE_PICTURE, QA, asked, only_error, register
 from toys import chat, write_rows
 
 import seetune

@@ -1,0 +1,33 @@
+"""The test suite's own promises."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+WITHOUT_TORCH = "config", "data/sources/test_readers.py", "inference/test_scores.py"
+
+
+@pytest.mark.parametrize("depth", ["--setup-only", pytest.param("--exitfirst", marks=pytest.mark.full)])
+def test_settings_readers_and_metrics_are_tested_without_torch(tmp_path, depth):
+    script = "import sys, pytest; sys.exit(pytest.main() or ('torch was imported' if 'torch' in sys.modules else 0))"
+    options = [depth, "--quiet", f"--basetemp={tmp_path}", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-c", script, *options, *(TESTS / path for path in WITHOUT_TORCH)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr
+
+
+def imported_by(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_no_test_file_is_imported():
+    found = [(file.name, name) for file in TESTS.rglob("*.py") for name in imported_by(file)]
+    assert [(file, name) for file, name in found if name.startswith("test_")] == []
