@@ -1,15 +1,12 @@
 """The model of a `Chat`."""
 
-import torch
-
 from seetune.config.runs import OpenedRun
 from seetune.core.device import open_device
 from seetune.core.errors import system_failures_explained
 from seetune.core.events import Reporter
 from seetune.distributed.ranks import Ranks
 from seetune.inference.dialogue import Dialogue
-from seetune.inference.generation import Generator
-from seetune.inference.runner import family_of, hold, precision_of
+from seetune.inference.loading import family_of, load_runner, precision_of
 from seetune.inference.serving import with_trained_thinking
 from seetune.model.pinning import checked_source, pinned_run
 
@@ -24,6 +21,5 @@ def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
     family = family_of(config, report)
     if config.model.adapter_name_or_path or run.record:
         checked_source(run, ranks, report)
-    holder = hold(config, family, precision_of(run, family, ranks.device, report), ranks, report)
-    torch.manual_seed(config.schedule.seed)
-    return Dialogue(Generator(holder, family, config.generation, ranks.device), config, report)
+    runner = load_runner(config, family, precision_of(run, family, ranks.device, report), ranks, report)
+    return Dialogue(runner, config, report)

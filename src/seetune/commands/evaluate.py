@@ -24,11 +24,10 @@ from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.distributed.ranks import Ranks
-from seetune.inference.evaluation import Evaluation
-from seetune.inference.metrics import custom_metrics, summary
-from seetune.inference.passes import ForwardPasses
-from seetune.inference.runner import family_of, hold, precision_of
-from seetune.inference.scoring import Evaluated, answerer_of, answering_settings, write_evaluation
+from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
+from seetune.inference.loading import family_of, load_runner, precision_of
+from seetune.inference.metrics import custom_metrics
+from seetune.inference.scoring import Evaluated, answering_settings, write_evaluation
 from seetune.inference.self_check import packs_exactly
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import inference_spec
@@ -88,20 +87,17 @@ def evaluate_run(
             Likelihood("sample") if config.stage.row_kind == "pair" else Supervised(config.optimizer.loss_average)
         )
         sizes = sizes_at(corpus.lengths, corpus, family)
-        pack_tokens = config.hardware.per_device_eval_batch_size * int(corpus.lengths[ids].max())
-        pack_tokens = min(pack_tokens, config.evaluation_tokens)
         metrics, answers, broken_rows = dict[str, dict[str, float]](), {}, list[str]()
         for name, (own_config, own_family) in models.items():
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
             with closing(Loader(corpus, own_family, config, ranks.device, report)) as loader:
                 feed = StepLoader(corpus, loader, objective, ranks, config.data, report, broken_rows)
-                passes = ForwardPasses(hold(own_config, own_family, precision, ranks, report), objective, ranks, report)
-                if with_loss:
-                    packs = packs_exactly(passes, own_family, precision.compute)
-                    metrics[name] = Evaluation(passes, feed, sizes, pack_tokens if packs else 1).of(ids, 0)
-                answers[name] = answerer_of(passes.engine, own_family, feed, config, custom)(ids)
-                metrics[name] = metrics.get(name, {}) | summary(list(answers[name].values()))
-                del passes
+                runner = load_runner(own_config, own_family, precision, ranks, report)
+                packs = with_loss and packs_exactly(runner, own_family, precision.compute)
+                pack_tokens = evaluation_pack_tokens(config, corpus.lengths[ids], None if packs else 1)
+                evaluator = Evaluator(runner, feed, config, custom, sizes, pack_tokens)
+                metrics[name], answers[name] = evaluator.evaluate(ids, with_loss=with_loss, with_answers=True)
+                del runner, evaluator
         report(Working("writing the results", slow=True))
         evaluated = Evaluated(config, source, _trained_rows(run), _changed_keys(run, source))
         ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus, drawn, shared))

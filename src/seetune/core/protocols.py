@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from seetune.core.conversation import Box, Conversation, Visual, Warn
@@ -13,11 +13,10 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     import numpy as np
-    import torch
     from PIL.Image import Image
     from torch import Tensor, nn
 
-    from seetune.core.batch import Batch, Prediction
+    from seetune.core.batch import Batch
 
 
 class Family(Protocol):
@@ -158,44 +157,3 @@ class Objective(Protocol):
 
     def alarming_loss(self, vocabulary: int) -> float:
         """A loss above this is far worse than guessing."""
-
-
-class Runner(Protocol):
-    """Holds the weights. All ranks call the same methods in the same order."""
-
-    in_lockstep: bool
-    """Whether calling a layer needs the other ranks to call it too."""
-
-    def forward(self, batch: Batch) -> Prediction:
-        """Without gradients or dropout."""
-
-    def with_stock(self, work: Callable[[Any], Tensor]) -> Tensor:
-        """The same for any work on the stock model, with transformers' own attention."""
-
-
-class Engine(Runner, Protocol):
-    """Holds the optimizer too."""
-
-    shapes: dict[str, torch.Size]
-    """The trained parameters, by name."""
-    state_keys: tuple[str, ...]
-    """What is held for each of them: `weight`, then the optimizer's tensors."""
-    part_norms: dict[Part, float]
-    """Each trained part's share of the gradient at the last `step`, before clipping."""
-
-    def accumulate(self, batch: Batch, loss: Callable[[Prediction], Tensor], loss_scale: float, last: bool) -> Tensor:
-        """Adds the gradient of `loss(prediction)` to the step's sum over batches and ranks. Returns the loss."""
-
-    def gradient_sizes(self) -> dict[str, float]:
-        """The largest gradient magnitude of each parameter that has a gradient. Slow; for the rehearsal."""
-
-    def step(self, rate_factor: float, loss_scale: float, allowed: bool) -> float:
-        """Clips and updates, if allowed and the gradient is finite. Clears the gradient and returns its norm."""
-
-    def read(self, name: str, key: str) -> Tensor:
-        """One tensor of the training state, whole and in full precision, however it is sharded."""
-
-    def write(self, name: str, key: str, value: Tensor) -> None: ...
-
-    def set_update_count(self, updates: int) -> None:
-        """The last piece of the optimizer's state: how many steps it has applied."""

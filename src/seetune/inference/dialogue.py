@@ -1,6 +1,7 @@
 """A conversation with a model. Each prompt is written as a training row with the same turns would be."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from torch import Tensor
 
@@ -17,7 +18,8 @@ from seetune.data.box_frames import question_with_boxes
 from seetune.data.conversations import to_conversation
 from seetune.data.encoding import encode
 from seetune.data.media.finder import PromptFinder
-from seetune.inference.generation import Generator, prompt_of
+from seetune.inference.generation import Sampling, prompt_of
+from seetune.inference.runner import Runner
 
 _ORIGIN = Origin("", "the prompt", 1)
 _ANY_LENGTH = RowSettings(cutoff_len=2**31)
@@ -45,8 +47,9 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], confi
 
 
 class Dialogue:
-    def __init__(self, generator: Generator, config: RunConfig, report: Reporter) -> None:
-        self._generator, self._family, self._config, self._report = generator, generator.family, config, report
+    def __init__(self, runner: Runner, config: RunConfig, report: Reporter) -> None:
+        self._runner, self._family, self._config, self._report = runner, runner.family, config, report
+        self._seeds = count(config.schedule.seed)
         self._turns: list[Turn] = []
         self._pixels: dict[Identity, Tensor] = {}
 
@@ -72,13 +75,21 @@ class Dialogue:
                 on_text(text[len(shown) :])
                 shown = text
 
-        def show_so_far(ids: list[int]) -> None:
+        ids: list[int] = []
+
+        def show_so_far(token: int) -> None:
+            ids.append(token)
             show(family.text_of(ids).rstrip("\ufffd").strip())  # the last character may still lack some of its bytes
 
         with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
-            (reply,) = self._generator([prompt], [self._pixels[media.identity] for media in prompt.media], show_so_far)
+            (reply,) = self._runner.generate(
+                [prompt],
+                [self._pixels[media.identity] for media in prompt.media],
+                Sampling(self._config.generation, next(self._seeds)),
+                show_so_far,
+            )
         show(reply.text)
-        if not reply.stopped:
+        if reply.finish_reason == "length":
             self._report(
                 Note(f"The answer is cut off at max_new_tokens: {self._config.generation.max_new_tokens}.", True)
             )

@@ -1,53 +1,109 @@
-"""The metrics of held-out rows. Each row counts once, however many ranks there are."""
+"""The metrics of held-out rows, for `eval` and for a run. Each row counts once, however many ranks there are."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from seetune.config.schema import RunConfig
+from seetune.core.answers import Answer
+from seetune.core.batch import Batch
+from seetune.core.protocols import Objective
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.step_loader import StepBatches, StepLoader
-from seetune.inference.passes import TEACHER_FORCED, ForwardPasses, Totals, means
+from seetune.inference.answering import answer_rows
+from seetune.inference.metrics import Metric, summary
+from seetune.inference.runner import Runner
 
 ROWS_PER_RANK = 32
-"""Decoded at a time."""
+"""How many rows a rank decodes at a time."""
+TEACHER_FORCED = "teacher_forced_accuracy"
+Totals = dict[str, tuple[float, int]]
+"""For each measure, the sum of its values and their number."""
 
 
 def metric_name(group: str, metric: str) -> str:
     return "_".join(filter(None, ("eval", group, metric)))
 
 
+def totals_of(measures: list[dict[str, Tensor]]) -> Totals:
+    """Adds up the measures of several batches."""
+    joined = {name: torch.cat([one[name] for one in measures]) for name in measures[0]}
+    return {name: (float(values.sum()), len(values)) for name, values in joined.items()}
+
+
+def means(totals: Iterable[Totals]) -> dict[str, float]:
+    """Returns each measure's mean over all the totals."""
+    parts: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    for one in totals:
+        for name, part in one.items():
+            parts[name].append(part)
+    sums = {name: (sum(total for total, _ in own), sum(count for _, count in own)) for name, own in parts.items()}
+    return {name: total / count if count else math.nan for name, (total, count) in sums.items()}
+
+
+def measure(
+    runner: Runner, objective: Objective, batches: Sequence[Batch], phase: str, step: int | None
+) -> tuple[float, list[Totals]]:
+    """Returns the loss, summed over the batches of all ranks, and each rank's measures."""
+    loss, measures = 0.0, []
+    for prediction, batch in runner.score(batches, phase, step):
+        assert prediction.hits is not None
+        loss += float(objective.loss(prediction.log_probs, batch))
+        hits = prediction.hits[batch.in_first_sequence]
+        measures.append(objective.measures(prediction.log_probs, batch) | {TEACHER_FORCED: hits})
+    by_rank = runner.ranks.gather((loss, totals_of(measures)))
+    return sum(loss for loss, _ in by_rank), [totals for _, totals in by_rank]
+
+
 def in_rounds(
     feed: StepLoader, ids: np.ndarray, sizes: Sizes, pack_tokens: int, use: CachePolicy | None
 ) -> Iterator[StepBatches]:
+    """Yields this rank's batches of the rows, a few rows at a time."""
     at_once = ROWS_PER_RANK * feed.ranks.count
     rounds = (ids[start : start + at_once] for start in range(0, len(ids), at_once))
     return feed.shares((spread(some, sizes, feed.ranks.count, pack_tokens), use) for some in rounds)
 
 
+def evaluation_pack_tokens(config: RunConfig, lengths: np.ndarray, limit: int | None) -> int:
+    """Returns the size of a pack that holds a batch of the longest of these rows, and at most `limit`."""
+    tokens = config.hardware.per_device_eval_batch_size * int(lengths.max(initial=1))
+    return min(tokens, config.evaluation_tokens, limit or tokens)
+
+
 @dataclass(frozen=True)
-class Evaluation:
-    passes: ForwardPasses
+class Evaluator:
+    """A model with the rows and the settings that it is evaluated on."""
+
+    runner: Runner
     feed: StepLoader
+    config: RunConfig
+    custom_metrics: dict[str, Metric]
     sizes: Sizes
     pack_tokens: int
-    recurs: bool = False
-    teacher_forced: bool = True
-    score_answers: Callable[[np.ndarray], dict[str, float]] | None = None
 
-    def run(self, step: int) -> dict[str, float]:
-        groups = self.feed.corpus.evaluation.items()
-        return {metric_name(group, name): value for group, ids in groups for name, value in self.of(ids, step).items()}
+    def evaluate(
+        self, ids: np.ndarray, step: int = 0, *, with_loss: bool, with_answers: bool
+    ) -> tuple[dict[str, float], dict[int, Answer]]:
+        """Returns the rows' metrics, and their generated answers by sample id."""
+        metrics = self._loss_metrics(ids, step) if with_loss else {}
+        if not with_answers:
+            return metrics, {}
+        answers = answer_rows(self.runner, self.feed, ids, self.config, self.custom_metrics)
+        return metrics | summary(list(answers.values())), answers
 
-    def of(self, ids: np.ndarray, step: int) -> dict[str, float]:
-        loss, divisor, totals = 0.0, 0.0, list[Totals]()
-        use = CachePolicy(step, "evaluation", lambda _: self.recurs)
-        for share in in_rounds(self.feed, ids, self.sizes, self.pack_tokens, use):
-            own_loss, own_totals = self.passes.measure("evaluating", step, share.batches)
-            loss, divisor, totals = loss + own_loss, divisor + share.divisor, totals + own_totals
-        metrics = {"loss": loss / divisor if divisor else math.nan} | means(totals)
-        if not self.teacher_forced:
-            del metrics[TEACHER_FORCED]
-        return metrics | (self.score_answers(ids) if self.score_answers else {})
+    def _loss_metrics(self, ids: np.ndarray, step: int) -> dict[str, float]:
+        loss = divisor = 0.0
+        totals: list[Totals] = []
+        policy = CachePolicy(step, "evaluation", lambda _: self.config.output.evaluates_again)
+        for share in in_rounds(self.feed, ids, self.sizes, self.pack_tokens, policy):
+            own_loss, own_totals = measure(self.runner, self.feed.objective, share.batches, "evaluating", step)
+            loss += own_loss
+            divisor += share.divisor
+            totals += own_totals
+        return {"loss": loss / divisor if divisor else math.nan} | means(totals)

@@ -1,8 +1,9 @@
-"""Answers from the stock model's own `generate`, fed by the same rendering and image code as training."""
+"""What generation takes and returns, and the arguments that it gives to the stock model's `generate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,42 +11,75 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from seetune.config.schema import GenerationSettings
+from seetune.core.device import is_gpu
 from seetune.core.example import TokenSequence
-from seetune.core.protocols import Family, Runner
+from seetune.core.protocols import Family
 
 SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
-"""LLaMA-Factory's."""
+"""LLaMA-Factory's defaults."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How one call of `Runner.generate` chooses its tokens. The same call always gives the same tokens."""
+
+    settings: GenerationSettings
+    seed: int
+    with_log_probs: bool = False
+    """Whether to return each token's log-probability. All logits are then held until the call ends."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What a model has generated for one prompt."""
+
+    token_ids: list[int]
+    """The stop token is the last of them, if there was one."""
+    text: str
+    finish_reason: Literal["stop", "length"]
+    log_probs: list[float] | None = None
+    """The model's own, before temperature and penalties."""
 
 
 def decoding_options(settings: GenerationSettings) -> dict[str, Any]:
-    """Each is named, or the checkpoint's own sampling settings would apply."""
+    """Returns transformers' options. Each is named, or the checkpoint's own sampling settings would apply."""
     options = settings.model_dump(include={"num_beams", "repetition_penalty", "length_penalty"})
     if settings.samples:
         options |= SAMPLING_DEFAULTS | settings.model_dump(include=set(SAMPLING_DEFAULTS), exclude_none=True)
     return options | {"do_sample": settings.samples}
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    stopped: bool
-    """False if it was cut off at `max_new_tokens`."""
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds the random generators of the host and of `device`, and restores them at the end."""
+    with torch.random.fork_rng([device] if is_gpu(device) else []):
+        torch.default_generator.manual_seed(seed)
+        if is_gpu(device):
+            torch.get_device_module(device).manual_seed(seed)
+        yield
 
 
 def prompt_of(sample: TokenSequence, family: Family) -> TokenSequence:
-    """Up to its last answer, and without the media in that."""
+    """Returns the sample up to its last answer, and without the media in that answer."""
     input_ids = sample.input_ids[: sample.answer_start]
     slots = np.isin(input_ids, list(family.slot_ids)).sum()
     shown = int((np.cumsum([media.tokens for media in sample.media]) <= slots).sum())
     return TokenSequence(sample.origin, input_ids, sample.learned[: len(input_ids)], sample.media[:shown])
 
 
-def reply_in(ids: list[int], stops: Sequence[int], family: Family) -> Reply:
-    end = next((place for place, token in enumerate(ids) if token in stops), None)
-    return Reply(family.text_of(ids[:end]).strip(), stopped=end is not None)
+def completion_of(
+    ids: list[int], stops: Sequence[int], family: Family, log_probs: list[float] | None = None
+) -> Completion:
+    """Cuts the tokens after the first stop token, since a batch pads its shorter answers."""
+    stop = next((place for place, token in enumerate(ids) if token in stops), None)
+    text = family.text_of(ids[:stop]).strip()
+    if stop is None:
+        return Completion(ids, text, "length", log_probs)
+    return Completion(ids[: stop + 1], text, "stop", None if log_probs is None else log_probs[: stop + 1])
 
 
 def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], family: Family) -> dict[str, Tensor]:
+    """Returns the stock model's arguments for the prompts, padded on the left."""
     rows = [torch.tensor(prompt.input_ids, dtype=torch.long) for prompt in prompts]
     input_ids = pad_sequence(rows, batch_first=True, padding_value=family.stop_id, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
@@ -53,52 +87,17 @@ def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], fam
     return inputs | (family.stock_inputs(prompts, input_ids, pixels) if pixels else {})
 
 
-@dataclass(frozen=True)
-class Generator:
-    runner: Runner
-    family: Family
-    settings: GenerationSettings
-    device: torch.device
+class TokenStreamer:
+    """A streamer for transformers that hands on each new token of the first prompt."""
 
-    def __call__(
-        self,
-        prompts: Sequence[TokenSequence],
-        pixels: Sequence[Tensor],
-        on_tokens: Callable[[list[int]], None] | None = None,
-    ) -> list[Reply]:
-        """`on_tokens` gets the first prompt's answer so far, each time that it grows."""
-        inputs = {name: tensor.to(self.device) for name, tensor in stock_inputs(prompts, pixels, self.family).items()}
-        stops: list[int] = []
-
-        def generate(model: Any) -> Tensor:
-            own = model.generation_config.eos_token_id
-            stops.extend(own if isinstance(own, list) else [own])
-            streamer = _Streamer(on_tokens) if on_tokens and self.settings.num_beams == 1 else None
-            return model.generate(**inputs, **self._options(), eos_token_id=stops, streamer=streamer)
-
-        answers = self.runner.with_stock(generate)[:, inputs["input_ids"].shape[1] :]
-        return [reply_in(ids, stops, self.family) for ids in answers.tolist()]
-
-    def _options(self) -> dict[str, Any]:
-        return decoding_options(self.settings) | {
-            "max_new_tokens": self.settings.max_new_tokens,
-            "use_cache": True,
-            "pad_token_id": self.family.stop_id,
-            "suppress_tokens": sorted(self.family.slot_ids),  # a model would take one for the place of an image
-            "synced_gpus": self.runner.in_lockstep,
-        }
-
-
-class _Streamer:
-    """transformers' calling convention, in which the prompt comes first."""
-
-    def __init__(self, on_tokens: Callable[[list[int]], None]) -> None:
-        self._on_tokens = on_tokens
-        self._ids: list[int] | None = None
+    def __init__(self, on_token: Callable[[int], None]) -> None:
+        self._on_token = on_token
+        self._after_prompt = False
 
     def put(self, tokens: Tensor) -> None:
-        self._ids = [] if self._ids is None else [*self._ids, int(tokens[0])]
-        self._on_tokens(self._ids)
+        if self._after_prompt:  # the first call has the prompt
+            self._on_token(int(tokens[0]))
+        self._after_prompt = True
 
     def end(self) -> None:
         pass

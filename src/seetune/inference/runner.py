@@ -1,73 +1,126 @@
-"""A finished model, loaded whole onto one device for passes without gradients."""
+"""All work on a model that needs no gradients: scoring given tokens, and generating new ones."""
 
-import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from seetune.config.runs import OpenedRun
-from seetune.config.schema import RunConfig
-from seetune.core.device import is_gpu, spec_of
-from seetune.core.events import Alive, Reporter, Working, ignore
+from seetune.core.batch import Batch, Prediction
+from seetune.core.device import synchronize
+from seetune.core.events import Reporter, Working, name_rows
+from seetune.core.example import TokenSequence
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Family
+from seetune.data.batching.feature_cache import FeatureCache
 from seetune.distributed.ranks import Ranks
-from seetune.families import load_family
-from seetune.inference.holding import Holder
-from seetune.model import attention, kernel_check
-from seetune.model.fused import adapter_layers
-from seetune.model.loading import TrainableModel, inference_spec
-from seetune.model.packed import Kernels, PackedModel, blocks_of
-from seetune.model.precision import Precision, asked_precision, nearest_precision
+from seetune.inference.generation import (
+    Completion,
+    Sampling,
+    TokenStreamer,
+    completion_of,
+    decoding_options,
+    seeded,
+    stock_inputs,
+)
+
+T = TypeVar("T")
 
 
-def family_of(config: RunConfig, report: Reporter) -> Family:
-    report(Working("reading the model's config and tokenizer", slow=True))
-    return load_family(config, ignore)
+@dataclass(frozen=True)
+class Runner:
+    """A model that runs without gradients or dropout. All ranks call the same methods in the same order."""
 
+    module: nn.Module
+    """A `PackedModel` on its device, or a training engine's `module`."""
+    family: Family
+    ranks: Ranks
+    report: Reporter
+    in_lockstep: bool = False
+    """Whether the weights are sharded, so that all ranks must call each layer together."""
+    cache: FeatureCache | None = None
 
-def stored_precision(run: OpenedRun, family: Family) -> Precision | None:
-    """The checkpoint's own, if neither a run nor the user has named one."""
-    named = run.tuned.hardware.names_precision or (run.from_folder and run.record and run.record.run)
-    return None if named else Precision(family.config.dtype or torch.float32)
+    def score(self, batches: Sequence[Batch], phase: str, step: int | None = None) -> list[tuple[Prediction, Batch]]:
+        """Returns the log-probabilities of each batch's targets, and that batch on the device, without its pixels.
 
+        `phase` and `step` say in messages what is being done. Only the features of a step are cached.
+        """
+        scored = []
+        for host_batch in batches:
+            with self.on_device(host_batch, phase, step) as batch:
+                scored.append((self.forward(batch), replace(batch, encoder_inputs={}, cached=None)))
+        synchronize(self.ranks.device)  # the features must have reached the host
+        if self.ranks.count > 1:
+            self.report(Working("waiting for the other ranks' loss", step))
+        self.store_features(step)
+        return scored
 
-def precision_of(run: OpenedRun, family: Family, device: torch.device, report: Reporter) -> Precision:
-    stored = stored_precision(run, family) if is_gpu(device) else None
-    return nearest_precision(stored or asked_precision(run.tuned.hardware), spec_of(device), report)
+    def generate(
+        self,
+        prompts: Sequence[TokenSequence],
+        pixels: Sequence[Tensor],
+        sampling: Sampling,
+        on_token: Callable[[int], None] | None = None,
+    ) -> list[Completion]:
+        """Answers the prompts. `pixels` are those of all their media, in order.
 
+        `on_token` gets each token of the first answer as it comes, unless there are several beams.
+        """
+        family, settings = self.family, sampling.settings
+        inputs = {name: value.to(self.ranks.device) for name, value in stock_inputs(prompts, pixels, family).items()}
+        options = decoding_options(settings) | {
+            "max_new_tokens": settings.max_new_tokens,
+            "use_cache": True,
+            "pad_token_id": family.stop_id,
+            "suppress_tokens": sorted(family.slot_ids),  # a model would take one for the place of an image
+            "synced_gpus": self.in_lockstep,
+            "streamer": TokenStreamer(on_token) if on_token and settings.num_beams == 1 else None,
+            "return_dict_in_generate": True,
+            "output_logits": sampling.with_log_probs,
+        }
 
-def checked_kernels(
-    stock: nn.Module,
-    family: Family,
-    skeleton: nn.Module,
-    dtype: torch.dtype,
-    safe: bool,
-    ranks: Ranks,
-    report: Reporter,
-) -> Kernels:
-    """The fastest that are sound on every rank. With `safe`, attention runs on the safe kernel."""
-    if not family.known:
-        return Kernels(attention.SAFE if safe else "sdpa")
-    candidates = {} if safe else attention.fast_kernels(spec_of(ranks.device), dtype)
-    kernel = kernel_check.first_sound_kernel(
-        candidates, kernel_check.head_widths(skeleton), ranks.device, dtype, report
-    )
-    modules = [*skeleton.modules(), *adapter_layers(blocks_of(stock, family))]
-    unsound = kernel_check.unsound_replacements(modules, ranks.device, dtype, report)
-    slowest = max(ranks.gather(kernel), key=list(attention.KERNELS).index)
-    return Kernels(slowest, frozenset().union(*ranks.gather(unsound)))
+        def complete(model: Any) -> list[Completion]:
+            stops = model.generation_config.eos_token_id
+            stops = stops if isinstance(stops, list) else [stops]
+            output = model.generate(**inputs, **options, eos_token_id=stops)
+            answers = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
+            if not sampling.with_log_probs:
+                return [completion_of(ids, stops, family) for ids in answers]
+            beams = output.get("beam_indices")
+            log_probs = model.compute_transition_scores(output.sequences, output.logits, beams, normalize_logits=True)
+            return [
+                completion_of(ids, stops, family, own) for ids, own in zip(answers, log_probs.tolist(), strict=True)
+            ]
 
+        with seeded(sampling.seed, self.ranks.device):
+            return self.with_stock(complete)
 
-def hold(config: RunConfig, family: Family, precision: Precision, ranks: Ranks, report: Reporter) -> Holder:
-    gc.collect()  # a model that was held before has reference cycles
-    report(Working("loading the model", slow=True))
-    model_spec, safe = inference_spec(config, family, report), config.hardware.safe_attention
-    with out_of_memory_explained("loading the model", ranks.rank, "Use half precision, or quantize it to 4 bits."):
-        tuned = TrainableModel(config, family, model_spec, ranks.device, precision.compute, report=report)
-        stock = tuned.stock.requires_grad_(False)
-        del tuned  # it holds the weights as they were loaded
-        kernels = checked_kernels(stock, family, model_spec.skeleton, precision.compute, safe, ranks, report)
-        model = PackedModel(stock, family, precision, kernels)
-        model.after_each_layer(lambda: report(Alive()))
-        return Holder(model, ranks.device)
+    @torch.no_grad()
+    def forward(self, batch: Batch) -> Prediction:
+        """Runs one batch that is on the device already."""
+        self.module.eval()
+        return self.module(batch)
+
+    @torch.no_grad()
+    def with_stock(self, work: Callable[[Any], T]) -> T:
+        """Calls `work` on the stock model, with transformers' own attention."""
+        self.module.eval()
+        return self.module(work)
+
+    @contextmanager
+    def on_device(self, batch: Batch, phase: str, step: int | None) -> Iterator[Batch]:
+        """Uploads the batch for one pass, and names its rows if the memory runs out."""
+        self.report(Working(phase, step, batch.rows))
+        doing = f"{phase} on {batch.tokens:,} tokens ({name_rows(batch.rows)})"
+        fix = "Lower memory_budget or image_max_pixels, set a lower cutoff_len, or raise zero_stage."
+        with out_of_memory_explained(doing, self.ranks.rank, fix):
+            yield batch.to(self.ranks.device)
+        if self.cache and step is not None:
+            self.cache.set_aside(step)
+
+    def store_features(self, step: int | None) -> None:
+        """Writes the step's image features to the cache."""
+        if self.cache and step is not None:
+            self.cache.flush(step)

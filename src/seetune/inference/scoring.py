@@ -19,29 +19,18 @@ from seetune.core.errors import BadRow
 from seetune.core.example import Example
 from seetune.core.files import PREDICTIONS_FILE, encoded
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Family, Runner
 from seetune.core.source import ModelSource
 from seetune.data.batching.collation import decode
-from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows
-from seetune.inference.answering import Answerer
-from seetune.inference.generation import Generator
-from seetune.inference.metrics import GENERATED, Metric
+from seetune.inference.metrics import GENERATED
 from seetune.reporting.evaluations import add_evaluation
 
 PROMPT_KEYS = ("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_special_tokens")
 PICTURED_ROWS = 50
 PICTURES_PER_ROW = 4
 PICTURE_SIDE = 320
-
-
-def answerer_of(
-    runner: Runner, family: Family, feed: StepLoader, config: RunConfig, custom: dict[str, Metric]
-) -> Answerer:
-    generator = Generator(runner, family, config.generation, feed.ranks.device)
-    return Answerer(generator, feed.corpus, config, feed.ranks, feed.report, feed.handle, custom)
 
 
 def generated_names(output: OutputSettings) -> tuple[str, ...]:

@@ -16,8 +16,8 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Working
 from seetune.core.protocols import Family
 from seetune.inference.exact_check import Verdict, exact_verdict
-from seetune.inference.passes import ForwardPasses
 from seetune.inference.probe_rows import batch_of, probe_row, stock_inputs
+from seetune.inference.runner import Runner
 from seetune.model.attention import SAFE, stock_implementation
 
 EXACT, ROUNDED = 1e-4, 0.1
@@ -28,16 +28,16 @@ EMBEDDING_ERROR = 3e-2
 ONE_BY_ONE = "calling its tower, language model and head one by one"
 
 
-def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> bool:
+def packs_exactly(runner: Runner, family: Family, dtype: torch.dtype) -> bool:
     """Raises `ConfigError` if even one row alone comes out wrong. All ranks get rank 0's verdict."""
     if family.known:
         return True
-    passes.report(Working("comparing with the stock model", slow=True))
+    runner.report(Working("comparing with the stock model", slow=True))
     family.pads = False
-    verdict = passes.ranks.leader_only(lambda: _verdict_or_obstacle(family))
+    verdict = runner.ranks.leader_only(lambda: _verdict_or_obstacle(family))
     if isinstance(verdict, str):
-        _compare_loaded_model(passes, family, dtype)
-        passes.report(
+        _compare_loaded_model(runner, family, dtype)
+        runner.report(
             Note(
                 f"This model has no family of its own, and no small copy of it could be tried ({verdict}). So each row "
                 "has a pass of its own, and the stock model's results were compared only in the run's precision.",
@@ -52,7 +52,7 @@ def packs_exactly(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> 
         _refuse(family, "its tokens see the text after them, and so their own labels")
     family.pads = not verdict.packs
     how = "so rows are packed" if verdict.packs else "but not when rows are packed, so each has a pass of its own"
-    passes.report(Note(f"This model has no family of its own. It gives the stock model's results, {how}."))
+    runner.report(Note(f"This model has no family of its own. It gives the stock model's results, {how}."))
     return verdict.packs
 
 
@@ -95,19 +95,19 @@ def _alike(one: Tensor, other: Tensor) -> bool:
     return bool(((one - other).norm(dim=-1) <= EMBEDDING_ERROR * one.norm(dim=-1)).all())
 
 
-def _compare_loaded_model(passes: ForwardPasses, family: Family, dtype: torch.dtype) -> None:
+def _compare_loaded_model(runner: Runner, family: Family, dtype: torch.dtype) -> None:
     calls, bound = _Calls(), EXACT if dtype == torch.float32 else ROUNDED
     try:
-        stock, ours = _stock_and_ours(passes, family, calls)
+        stock, ours = _stock_and_ours(runner, family, calls)
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         _refuse(family, f"{ONE_BY_ONE} fails ({error})")
     difference = float((stock - ours).abs().mean())
     close = difference < EXACT or (difference < bound and calls.have_the_same_inputs())
-    if not all(passes.ranks.gather(close and torch.equal(calls.logits[0], calls.logits[-1]))):
+    if not all(runner.ranks.gather(close and torch.equal(calls.logits[0], calls.logits[-1]))):
         _refuse(family, f"{ONE_BY_ONE} gives other logits")
 
 
-def _stock_and_ours(passes: ForwardPasses, family: Family, calls: _Calls) -> tuple[Tensor, Tensor]:
+def _stock_and_ours(runner: Runner, family: Family, calls: _Calls) -> tuple[Tensor, Tensor]:
     """A row's log-probabilities by both passes."""
     probe = probe_row(family, 0)
     batch = batch_of(family, probe)
@@ -121,9 +121,9 @@ def _stock_and_ours(passes: ForwardPasses, family: Family, calls: _Calls) -> tup
             model.set_attn_implementation(stock_implementation(model, SAFE, for_training=True))
         hooks.enter_context(model.get_decoder().register_forward_pre_hook(calls.note_inputs, with_kwargs=True))
         with model.get_output_embeddings().register_forward_hook(lambda _, __, output: note_logits(output)):
-            placed = {name: value.to(passes.ranks.device) for name, value in inputs.items()}
+            placed = {name: value.to(runner.ranks.device) for name, value in inputs.items()}
             note_logits(model(**placed, use_cache=False).logits)
         return calls.logits[-1].log_softmax(-1)[torch.arange(len(batch.targets)), batch.targets]
 
     with ExitStack() as hooks:
-        return passes.engine.with_stock(by_stock), passes.engine.forward(batch.to(passes.ranks.device)).log_probs
+        return runner.with_stock(by_stock), runner.forward(batch.to(runner.ranks.device)).log_probs

@@ -1,68 +1,45 @@
 """What a run does with its held-out rows: evaluations while it trains, and answers at its end."""
 
-from dataclasses import dataclass
-
-import numpy as np
-
 from seetune.config.model_record import model_in
-from seetune.config.schema import RunConfig
-from seetune.core.answers import Answer
 from seetune.core.events import Working
 from seetune.core.output import OutputFolder
-from seetune.data.batching.load_balancing import Sizes
-from seetune.data.batching.step_loader import StepLoader
 from seetune.data.known_rows import KnownRows
-from seetune.inference.evaluation import Evaluation
-from seetune.inference.metrics import summary
-from seetune.inference.passes import TEACHER_FORCED, Passes
-from seetune.inference.scoring import Evaluated, answerer_of, generated_names, write_evaluation, write_predictions
+from seetune.inference.evaluation import TEACHER_FORCED, Evaluator, metric_name
+from seetune.inference.scoring import Evaluated, generated_names, write_evaluation, write_predictions
 from seetune.model.source import identify
-from seetune.training.preparation import Prepared
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    config: RunConfig
-    prepared: Prepared
-    feed: StepLoader
-    passes: Passes
+def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> dict[str, float]:
+    """Returns the metrics of every evaluation set: those that the settings ask for, and `best_metric`."""
+    settings = evaluator.config.output
+    asks_for_answers = settings.predict_with_generate or bool(settings.custom_metric)
+    with_answers = asks_for_answers or best_metric.endswith(generated_names(settings))
+    found: dict[str, float] = {}
+    for group, ids in evaluator.feed.corpus.evaluation.items():
+        metrics, _ = evaluator.evaluate(ids, step, with_loss=True, with_answers=with_answers)
+        if not (settings.compute_accuracy or best_metric.endswith(TEACHER_FORCED)):
+            del metrics[TEACHER_FORCED]
+        found |= {metric_name(group, name): value for name, value in metrics.items()}
+    return found
 
-    def evaluation(self, sizes: Sizes, largest_pack: int | None, best_metric: str) -> Evaluation:
-        longest = max((int(sizes.tokens[ids].max()) for ids in self.feed.corpus.evaluation.values()), default=1)
-        pack_tokens, output = self.config.hardware.per_device_eval_batch_size * longest, self.config.output
-        pack_tokens = min(pack_tokens, self.config.evaluation_tokens)
-        generates = (
-            output.predict_with_generate or output.custom_metric or best_metric.endswith(generated_names(output))
-        )
-        return Evaluation(
-            self.passes,
-            self.feed,
-            sizes,
-            min(pack_tokens, largest_pack or pack_tokens),
-            recurs=output.evaluates_again,
-            teacher_forced=output.compute_accuracy or best_metric.endswith(TEACHER_FORCED),
-            score_answers=(lambda ids: summary(list(self._answers(ids).values()))) if generates else None,
-        )
 
-    def predict(self, output: OutputFolder, rows: KnownRows | None) -> dict[str, float]:
-        """With `rows`, the model is the result in that folder, and the answers are its evaluation too."""
-        config, feed = self.config, self.feed
-        if not config.output.do_predict:
-            return {}
-        answers = self._answers(feed.corpus.held_out())
-        metrics = summary(list(answers.values()))
+def predict(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None) -> dict[str, float]:
+    """Writes the answers that `do_predict` asks for, and returns their metrics.
 
-        def write() -> None:
-            write_predictions(output, answers)
-            if rows:
-                result = config.with_changes(**model_in(output.path, config.model))
-                model = Evaluated(config, identify(result.model), rows)
-                write_evaluation(output, model, {"tuned": metrics}, {"tuned": answers}, feed.corpus)
+    With `rows`, the model is the result in that folder, and the answers are stored as its evaluation too.
+    """
+    config, feed = evaluator.config, evaluator.feed
+    if not config.output.do_predict:
+        return {}
+    metrics, answers = evaluator.evaluate(feed.corpus.held_out(), with_loss=False, with_answers=True)
 
-        feed.report(Working("writing the results", slow=True))
-        feed.ranks.leader_only(write)
-        return {f"predict_{name}": value for name, value in metrics.items()}
+    def write() -> None:
+        write_predictions(output, answers)
+        if rows:
+            result = config.model.model_copy(update=model_in(output.path, config.model))
+            model = Evaluated(config, identify(result), rows)
+            write_evaluation(output, model, {"tuned": metrics}, {"tuned": answers}, feed.corpus)
 
-    def _answers(self, ids: np.ndarray) -> dict[int, Answer]:
-        family, custom = self.prepared.family, self.prepared.custom_metrics
-        return answerer_of(self.passes.engine, family, self.feed, self.config, custom)(ids)
+    feed.report(Working("writing the results", slow=True))
+    feed.ranks.leader_only(write)
+    return {f"predict_{name}": value for name, value in metrics.items()}

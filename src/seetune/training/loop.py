@@ -13,6 +13,7 @@ from seetune.core.errors import NonFiniteError, SeetuneError, error_for
 from seetune.core.events import Note, StepDone, name_rows
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.step_loader import StepBatches, StepLoader
+from seetune.inference.evaluation import measure
 from seetune.model.precision import half_precision_advice
 from seetune.training.checkpoints.rescue import save_before_ending
 from seetune.training.checkpoints.save import Saver
@@ -161,7 +162,9 @@ class Loop:
         if self._last_applied is None:
             return True
         batches = self._last_applied.batches[:1]
-        return math.isfinite(self.guard.passes.measure("checking the model", self.progress.step, batches)[0])
+        passes = self.guard.passes
+        loss, _ = measure(passes.runner, passes.objective, batches, "checking the model", self.progress.step)
+        return math.isfinite(loss)
 
     def _confirm_sound(self) -> None:
         if self._last_applied and not self._is_sound():

@@ -8,8 +8,7 @@ from seetune.core.protocols import Family
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
-from seetune.inference.evaluation import metric_name
-from seetune.inference.passes import TEACHER_FORCED
+from seetune.inference.evaluation import TEACHER_FORCED, metric_name
 from seetune.inference.scoring import generated_names
 from seetune.model.cost import row_costs
 from seetune.training.preparation import Prepared

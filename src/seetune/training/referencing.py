@@ -18,8 +18,8 @@ from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.loader import Loader
 from seetune.data.batching.step_loader import StepLoader
-from seetune.inference.passes import ForwardPasses
-from seetune.inference.runner import family_of, hold
+from seetune.inference.loading import family_of, load_runner
+from seetune.inference.runner import Runner
 from seetune.inference.self_check import packs_exactly
 from seetune.model.precision import Precision
 from seetune.training.stages.reference import read_scores, score_rows, write_scores
@@ -74,19 +74,17 @@ class Referencing:
         if own.name != family.name or own.tokenizer.get_vocab() != family.tokenizer.get_vocab():
             raise ConfigError(f"ref_model: {own.source} must be a {family.name} with the model's own vocabulary.")
         with closing(Loader(feed.corpus, own, other, feed.ranks.device, feed.report)) as loader:
-            passes = ForwardPasses(
-                hold(other, own, precision, feed.ranks, feed.report), feed.objective, feed.ranks, feed.report
-            )
-            packs_exactly(passes, own, precision.compute)
-            self._score(passes, replace(feed, loader=loader), int(self.sizes.tokens[self._missing].max()))
-        del passes
+            runner = load_runner(other, own, precision, feed.ranks, feed.report)
+            packs_exactly(runner, own, precision.compute)
+            self._score(runner, replace(feed, loader=loader), int(self.sizes.tokens[self._missing].max()))
+        del runner
         gc.collect()
 
-    def after_loading(self, passes: ForwardPasses, pack_tokens: int) -> None:
+    def after_loading(self, runner: Runner, pack_tokens: int) -> None:
         """While the weights are still those of the start."""
         feed = self.feed
         if len(self._missing):
-            self._score(passes, feed, pack_tokens)
+            self._score(runner, feed, pack_tokens)
         else:
             feed.report(Note(f"The reference log-probabilities of {counted(len(self.ids), 'pair')} are ready."))
         feed.corpus.reference = self._scores
@@ -94,8 +92,8 @@ class Referencing:
     def keep(self, output: OutputFolder) -> None:
         write_scores(output, self._scores, self.feed.corpus, self.keys[FORMAT_VERSION])
 
-    def _score(self, passes: ForwardPasses, feed: StepLoader, pack_tokens: int) -> None:
+    def _score(self, runner: Runner, feed: StepLoader, pack_tokens: int) -> None:
         trains = set(feed.corpus.train.tolist())
         use = CachePolicy(0, "training", trains.__contains__)
-        self._scores[self._missing] = score_rows(passes, feed, self._missing, self.sizes, pack_tokens, use)
+        self._scores[self._missing] = score_rows(runner, feed, self._missing, self.sizes, pack_tokens, use)
         self._missing = self._missing[:0]

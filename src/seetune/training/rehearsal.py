@@ -9,7 +9,7 @@ from seetune.core.parts import Part
 from seetune.core.protocols import Family
 from seetune.data.batching.load_balancing import Pack
 from seetune.data.batching.step_loader import StepLoader
-from seetune.inference.passes import Passes
+from seetune.training.passes import Passes
 from seetune.training.stages.sft import Supervised
 
 MEDIA_ROWS_TRIED = 20
@@ -24,13 +24,13 @@ def rehearse(
     with_media = corpus.train[corpus.patches[corpus.train] > 0]
 
     def load(pack: Pack) -> list[Batch]:
-        return list(next(feed.shares([([[pack]] * passes.ranks.count, None)])).batches)
+        return list(next(feed.shares([([[pack]] * feed.ranks.count, None)])).batches)
 
     # The costliest comes last, when the gradients already take their memory.
     batches = []
     for sample_id in with_media[corpus.lengths[with_media].argsort(kind="stable")[:MEDIA_ROWS_TRIED]].tolist():
         batches = load([sample_id])
-        if any(passes.ranks.gather(batches[0].fresh)):
+        if any(feed.ranks.gather(batches[0].fresh)):
             break
     batches += load(costliest)
     passes.accumulate("rehearsing", None, batches, max(sum(len(b.targets) for b in batches), 1), loss_scale)

@@ -18,7 +18,6 @@ from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Workin
 from seetune.core.files import SCORE_RECORDS, TRAINER_STATE
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Engine
 from seetune.data.bad_rows import admit
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.loader import Loader
@@ -26,8 +25,9 @@ from seetune.data.batching.plan import Plan
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.duplicates import twins
 from seetune.distributed.ranks import Ranks
-from seetune.inference.passes import Passes
-from seetune.inference.runner import checked_kernels
+from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
+from seetune.inference.loading import checked_kernels
+from seetune.inference.runner import Runner
 from seetune.inference.self_check import packs_exactly
 from seetune.inference.serving import traits_of
 from seetune.model.checkpointing import checkpointing_verified
@@ -48,9 +48,10 @@ from seetune.training.checkpoints.resuming import Resuming
 from seetune.training.checkpoints.save import Saver
 from seetune.training.checkpoints.state import StateStore
 from seetune.training.engines import start_engine
+from seetune.training.engines.base import Engine
 from seetune.training.engines.optimizer import OptimizerRecipe
 from seetune.training.engines.sharding import choose_sharding
-from seetune.training.held_out import HeldOut
+from seetune.training.held_out import evaluate_held_out, predict
 from seetune.training.history import History
 from seetune.training.loop import Loop, stopped
 from seetune.training.machine import check_machine
@@ -59,6 +60,7 @@ from seetune.training.memory.fitter import MemoryFitter, budget_of, workload_of
 from seetune.training.memory.planner import GB, MemoryPlan, Planner, Workload
 from seetune.training.memory.row_limits import RowLimits, lowest, single_rows
 from seetune.training.overview import differences_that_apply, facts, part_summaries
+from seetune.training.passes import Passes
 from seetune.training.planning import best_metric, plot_course, sizes_of
 from seetune.training.preparation import Prepared, own_console, prepare_data, prepare_model
 from seetune.training.progress import Progress
@@ -149,12 +151,13 @@ class _Run:
         checkpoint = self.start.checkpoint
         referencing = self._referencing(plan.used_rows(), sources, progress.run_id)
         tuned, model, passes = self._load(progress.safe_kernel)
-        if not packs_exactly(passes, self.family, self.precision.compute):
+        if not packs_exactly(passes.runner, self.family, self.precision.compute):
             fitting.forbid_packing()
         if cache := self._feature_cache(plan, progress, sources):
-            self.feed.loader.cache, model.collect, passes = cache, cache.collect, replace(passes, cache=cache)
+            self.feed.loader.cache, model.collect = cache, cache.collect
+            passes = replace(passes, runner=replace(passes.runner, cache=cache))
         if referencing:
-            referencing.after_loading(passes, fitting.choice.pack_tokens)
+            referencing.after_loading(passes.runner, fitting.choice.pack_tokens)
             ranks.leader_only(lambda: referencing.keep(output))
         if checkpoint:
             self._restore(passes.engine, checkpoint)
@@ -167,9 +170,9 @@ class _Run:
         store = StateStore(passes.engine, ranks, writers, report)
         record, rows = self.start.record_of_run(sources, described), resuming.known_rows()
         saver = Saver(output, config.output, tuned, store, kept_identity, record, rows, progress, plan, checkpoint)
-        held_out = HeldOut(config, self.prepared, self.feed, passes)
-        evaluation = held_out.evaluation(self.sizes, plan.pack_tokens, course.best_metric)
-        history = History(progress, config.output, plan.steps_per_epoch, course.best_metric, evaluation.run, report)
+        evaluator = self._evaluator(passes.runner, plan.pack_tokens)
+        evaluate = partial(evaluate_held_out, evaluator, course.best_metric)
+        history = History(progress, config.output, plan.steps_per_epoch, course.best_metric, evaluate, report)
         loop = Loop(course, self.feed, FiniteStep(passes, model, config, progress), history, saver)
         if checkpoint and lost_best:
             earlier = ranks.leader_only(lambda: resuming.contenders(saver.earlier_checkpoints()))
@@ -183,7 +186,7 @@ class _Run:
             stopped_by = max(ranks.gather(stop.signal_number))
         if stopped_by and self.corpus.evaluation:
             raise stopped(stopped_by, f"before the last evaluation. The result is saved in {output.path}")
-        self._score_result(saver, history, held_out)
+        self._score_result(saver, history, evaluator)
         ranks.leader_only(lambda: records.mark_finished(output, progress.step, resuming.asked))
         ranks.leader_only(lambda: write_report(output.path))
         if cache and (config.output.save_strategy == "no" or config.output.save_only_model):
@@ -205,12 +208,12 @@ class _Run:
             planner = self._planner(workload_of(course.plan, self.corpus))
         return course, planner, limit
 
-    def _score_result(self, saver: Saver, history: History, held_out: HeldOut) -> None:
+    def _score_result(self, saver: Saver, history: History, evaluator: Evaluator) -> None:
         settings, ranks = self.config.output, self.ranks
         evaluated = history.final_evaluation() if settings.do_eval and self.corpus.evaluation else {}
         if settings.do_predict and settings.load_best_model_at_end and saver.progress.best_step is not None:
             self._restore(saver.store.engine, ranks.leader_only(saver.best_checkpoint))
-        self._write_results(saver, eval=evaluated, predict=held_out.predict(self.output, saver.rows))
+        self._write_results(saver, eval=evaluated, predict=predict(evaluator, self.output, saver.rows))
         if settings.plot_loss:
             ranks.leader_only(lambda: draw_plots(self.output, saver.progress.history))
 
@@ -234,13 +237,13 @@ class _Run:
         sources = self.start.sources(self.ranks, self.report)
         referencing = self._referencing(self.corpus.train[:0], sources, None) if config.output.do_eval else None
         _, _, passes = self._load(safe_kernel=False)
-        held_out = HeldOut(config, self.prepared, self.feed, passes)
-        packs = packs_exactly(passes, self.family, self.precision.compute)
-        evaluation = held_out.evaluation(self.sizes, config.hardware.pack_tokens if packs else 1, best)
+        packs = packs_exactly(passes.runner, self.family, self.precision.compute)
+        evaluator = self._evaluator(passes.runner, config.hardware.pack_tokens if packs else 1)
         if referencing:
-            referencing.after_loading(passes, evaluation.pack_tokens)
+            referencing.after_loading(passes.runner, evaluator.pack_tokens)
         self.ranks.leader_only(lambda: self.output.remove(SCORE_RECORDS))
-        evaluated, predicted = evaluation.run(0) if config.output.do_eval else {}, held_out.predict(self.output, None)
+        evaluated = evaluate_held_out(evaluator, best, 0) if config.output.do_eval else {}
+        predicted = predict(evaluator, self.output, None)
         self.ranks.leader_only(lambda: records.write_results(self.output, eval=evaluated, predict=predicted))
         self.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
 
@@ -258,6 +261,10 @@ class _Run:
         referencing = Referencing(self.config, other, self.feed, self.sizes, ids, keys, folders)
         referencing.before_loading(self.family, self.precision)
         return referencing
+
+    def _evaluator(self, runner: Runner, largest_pack: int | None) -> Evaluator:
+        pack_tokens = evaluation_pack_tokens(self.config, self.sizes.tokens[self.corpus.held_out()], largest_pack)
+        return Evaluator(runner, self.feed, self.config, self.prepared.custom_metrics, self.sizes, pack_tokens)
 
     def _planner(self, workload: Workload) -> Planner:
         machine = self.precision, self.sharding, self.ranks.count, spec_of(self.ranks.device)
@@ -321,7 +328,8 @@ class _Run:
         recipe = OptimizerRecipe(config.optimizer, self.family.part_of)
         with explained():
             engine = start_engine(self.sharding, model, recipe, ranks)
-        return tuned, model, Passes(engine, self.objective, ranks, self.report)
+        runner = Runner(engine.module, self.family, ranks, self.report, engine.in_lockstep)
+        return tuned, model, Passes(engine, self.objective, runner)
 
     def _restore(self, engine: Engine, checkpoint: Checkpoint) -> None:
         StateStore(engine, self.ranks, [0], self.report).load(checkpoint)

@@ -11,9 +11,10 @@ from seetune.core.conversation import Origin
 from seetune.core.events import Note, Working, name_rows
 from seetune.core.parts import Part
 from seetune.data.batching.step_loader import StepBatches
-from seetune.inference.passes import Passes, means
+from seetune.inference.evaluation import means
 from seetune.model.attention import SAFE
 from seetune.model.packed import PackedModel
+from seetune.training.passes import Passes
 from seetune.training.progress import Progress
 
 STEPS_BEFORE_LARGER_SCALE = 2000
@@ -49,7 +50,7 @@ class FiniteStep:
 
     def step(self, step: int, share: StepBatches, rate_factor: float) -> Outcome:
         outcome = self._with_safe_kernel(step, share, rate_factor)
-        self.passes.store_features(step)  # the last attempt's, not those of a kernel that has failed
+        self.passes.runner.store_features(step)  # the last attempt's, not those of a kernel that has failed
         return outcome
 
     def _with_safe_kernel(self, step: int, share: StepBatches, rate_factor: float) -> Outcome:
@@ -63,7 +64,7 @@ class FiniteStep:
             self.model.use_kernel(fast)
             return outcome
         self.progress.safe_kernel = True
-        self.passes.report(
+        self.passes.runner.report(
             Note(
                 f"Step {step} was not finite on the {fast} attention kernel, but is on the safe one, which stays on. "
                 f"({outcome.name_suspects()})",
@@ -89,13 +90,13 @@ class FiniteStep:
         return outcome
 
     def _attempt(self, step: int, share: StepBatches, rate_factor: float, loss_scale: float) -> Outcome:
-        passes, ranks = self.passes, self.passes.ranks
+        passes, ranks = self.passes, self.passes.runner.ranks
         # Dropout depends on these three alone, so a retry or a resume draws the same and there is no state to save.
         torch.manual_seed(
             int(np.random.SeedSequence([self.config.schedule.seed, step, ranks.rank]).generate_state(1)[0])
         )
         own = passes.accumulate("training", step, share.batches, share.divisor, loss_scale)
-        passes.report(Working("updating the weights", step, share.rows[ranks.rank]))
+        passes.runner.report(Working("updating the weights", step, share.rows[ranks.rank]))
         results = ranks.gather(own)
         loss = sum(part for part, _, _ in results)
         self.updating = math.isfinite(loss)

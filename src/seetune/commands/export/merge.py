@@ -32,8 +32,8 @@ from seetune.distributed.ranks import Ranks
 from seetune.inference import reloading
 from seetune.inference.dialogue import next_prompt
 from seetune.inference.generation import stock_inputs
+from seetune.inference.loading import family_of, stored_precision
 from seetune.inference.prompt_check import QUESTION, differences, probe_prompts
-from seetune.inference.runner import family_of, stored_precision
 from seetune.inference.serving import licence_of, prepare_serving, with_trained_thinking
 from seetune.model.adapters import is_adapter_weight
 from seetune.model.loading import ModelSpec, TrainableModel, inference_spec

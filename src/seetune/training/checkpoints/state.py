@@ -18,10 +18,10 @@ from seetune.core.digests import file_digest
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter, Working
 from seetune.core.files import writing
-from seetune.core.protocols import Engine
 from seetune.distributed.ranks import Ranks
 from seetune.training.checkpoints import format1
 from seetune.training.checkpoints.folder import STATE_FOLDER, Checkpoint
+from seetune.training.engines.base import Engine
 
 PIECE_VALUES = 2**28
 """1 GB."""

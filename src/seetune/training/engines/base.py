@@ -41,6 +41,8 @@ class Engine(ABC):
 
     def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks) -> None:
         self.model, self.ranks = model, ranks
+        self.module: nn.Module = model
+        """What a `Runner` calls for passes without gradients."""
         self.shapes: dict[str, torch.Size] = {name: parameter.shape for name, parameter in model.trained().items()}
         """The trained parameters, by name."""
         self.state_keys = recipe.state_keys
@@ -48,19 +50,6 @@ class Engine(ABC):
         self.part_norms: dict[Part, float] = {}
         """Each trained part's gradient norm at the last `step`, before clipping."""
         self._max_norm = recipe.settings.max_grad_norm
-
-    @torch.no_grad()
-    def forward(self, batch: Batch) -> Prediction:
-        """Runs the batch without gradients or dropout."""
-        return self._in_eval_mode()(batch)
-
-    @torch.no_grad()
-    def with_stock(self, work: Callable[[Any], Tensor]) -> Tensor:
-        """Runs any work on the stock model in the same way, with transformers' own attention."""
-        return self._in_eval_mode()(work)
-
-    def _in_eval_mode(self) -> nn.Module:
-        return self.model.eval()
 
     @abstractmethod
     def accumulate(self, batch: Batch, loss: Callable[[Prediction], Tensor], loss_scale: float, last: bool) -> Tensor:

@@ -121,6 +121,7 @@ class DeepSpeedZero(Engine):
                 _gather_whole(model, model.blocks())
         buffers = [(owner, *named) for owner in model.modules() for named in owner.named_buffers(recurse=False)]
         self._engine, self._zero, *_ = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)
+        self.module = self._engine
         for owner, name, buffer in buffers:  # DeepSpeed lowers the rotary frequencies too
             setattr(owner, name, buffer)
 
@@ -159,10 +160,6 @@ class DeepSpeedZero(Engine):
         for piece, gradient in self._withheld:
             piece.grad = gradient
         self._withheld.clear()
-
-    def _in_eval_mode(self) -> nn.Module:
-        self._engine.eval()
-        return self._engine
 
     def accumulate(self, batch: Batch, loss: Callable[[Prediction], Tensor], loss_scale: float, last: bool) -> Tensor:
         return _accumulate(self._engine, batch, loss, loss_scale * self.ranks.count, last)

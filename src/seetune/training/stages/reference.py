@@ -18,27 +18,27 @@ from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.inference.evaluation import in_rounds
-from seetune.inference.passes import ForwardPasses
+from seetune.inference.runner import Runner
 from seetune.training.checkpoints import format1
 
 
 def score_rows(
-    passes: ForwardPasses, feed: StepLoader, ids: np.ndarray, sizes: Sizes, pack_tokens: int, use: CachePolicy
+    runner: Runner, feed: StepLoader, ids: np.ndarray, sizes: Sizes, pack_tokens: int, use: CachePolicy
 ) -> np.ndarray:
     """[rows, 2], on every rank. A row whose media fail to decode gets NaN."""
     scores: dict[Origin, list[float]] = {}
     for share in in_rounds(feed, ids, sizes, pack_tokens, use):
         own: dict[Origin, list[float]] = {}
-        for prediction, batch in passes.predictions("running the reference model", use.step, share.batches):
+        for prediction, batch in runner.score(share.batches, "running the reference model", use.step):
             own |= dict(zip(batch.rows, batch.per_sequence(prediction.log_probs).view(-1, 2).tolist(), strict=True))
-        found = {origin: pair for rank in passes.ranks.gather(own) for origin, pair in rank.items()}
+        found = {origin: pair for rank in runner.ranks.gather(own) for origin, pair in rank.items()}
         if broken := [origin for origin, pair in found.items() if not np.isfinite(pair).all()]:
             raise NonFiniteError(
                 f"The reference model's log-probabilities are not finite for {name_rows(broken)}. Look at those "
                 "rows with `seetune show`. If the run is in float16, try bf16: true, or bf16: false for float32."
             )
         scores |= found
-        passes.report(Working("running the reference model", done=len(scores), total=len(ids)))
+        runner.report(Working("running the reference model", done=len(scores), total=len(ids)))
     return np.array([scores.get(feed.corpus.origin(i), (np.nan, np.nan)) for i in ids.tolist()], dtype=np.float32)
 
 
