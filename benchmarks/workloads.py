@@ -71,7 +71,7 @@ WORKLOADS = {
         answer=10,
     ),
     "smolvlm": Workload(
-        "SmolVLM-256M, three epochs, frozen tower",
+        "SmolVLM-256M, three epochs, frozen vision encoder",
         (Row(12, (512, 512)), Row(20), Row(9, (512, 512)), Row(35)),
         answer=31,
         on_gpu=False,
