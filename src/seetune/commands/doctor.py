@@ -1,4 +1,4 @@
-"""The tests that `doctor` runs."""
+"""The `doctor` command: versions, devices, attention kernels and the communication between ranks."""
 
 import os
 import platform
@@ -31,10 +31,12 @@ def examine(timeout: float) -> DoctorResult:
         return DoctorResult({}, [], [communication])
     versions = {"seetune": VERSION, "python": platform.python_version(), "cuda": torch.version.cuda}
     cpu = f"CPU, {counted(usable_cores(), 'core')}, {'with' if spec_of(CPU).has_bf16 else 'without'} fast bfloat16"
+    about_gpu = []
     try:
-        device, about_gpu = open_device(use_cpu=False), []
+        device = open_device(use_cpu=False)
     except ConfigError as error:
-        device, about_gpu = CPU, [Finding("GPU", "error", str(error))]
+        device = CPU
+        about_gpu.append(Finding("GPU", "error", str(error)))
     return DoctorResult(
         versions | {package: installed(package) for package in PACKAGES},
         [*gpu_names(), cpu],
@@ -43,19 +45,24 @@ def examine(timeout: float) -> DoctorResult:
 
 
 def _kernels(device: torch.device) -> Iterator[Finding]:
-    spec, dtypes = spec_of(device), [torch.float32]
+    """Compares each fast attention kernel with the plain one, in each type that the device has."""
+    spec = spec_of(device)
+    dtypes = [torch.float32]
     if spec.is_gpu:
-        dtypes += [torch.float16] + [torch.bfloat16] * spec.has_bf16
+        dtypes.append(torch.float16)
+        if spec.has_bf16:
+            dtypes.append(torch.bfloat16)
     for dtype in dtypes:
         for name, kernel in fast_kernels(spec, dtype).items():
-            fault = kernel_fault(kernel, HEAD_WIDTHS, device, dtype)
-            detail = f"it {fault}, so a run would use a slower one" if fault else "equals the plain one, gradients too"
-            yield Finding(
-                f"{name} attention in {str(dtype).removeprefix('torch.')}", "warning" if fault else "ok", detail
-            )
+            title = f"{name} attention in {str(dtype).removeprefix('torch.')}"
+            if fault := kernel_fault(kernel, HEAD_WIDTHS, device, dtype):
+                yield Finding(title, "warning", f"it {fault}, so a run would use a slower one")
+            else:
+                yield Finding(title, "ok", "equals the plain one, gradients too")
 
 
 def _communication(hardware: HardwareSettings) -> Finding:
+    """Starts ranks that run `doctor` again, or, in such a rank, tests the collectives."""
     if sys.platform == "win32":
         return Finding("Communication", "warning", "on Windows seetune runs as one process. WSL runs several")
     try:
@@ -67,8 +74,8 @@ def _communication(hardware: HardwareSettings) -> Finding:
         layout = node_layout(hardware)
         on_cpu = {} if layout else {"CUDA_VISIBLE_DEVICES": ""}
         layout = layout or NodeLayout(nodes=1, node=0, per_node=2, host="127.0.0.1", port=0)
-        if verdict := run_ranks(["doctor", f"--timeout={hardware.stall_timeout}"], layout, on_cpu):
-            raise verdict.error()
+        if failure := run_ranks(["doctor", f"--timeout={hardware.stall_timeout}"], layout, on_cpu):
+            raise failure.error()
     except (RankError, ConfigError) as error:
         if VERDICT_FOLDER in os.environ:
             raise

@@ -149,7 +149,7 @@ def _that_fit(
     if len(ids):
         machine = precision, Sharding("torch", 0, False), 1, spec_of(ranks.device)
         planner = Planner(config, family, inference_spec(config, family), *machine, single_rows(corpus, ids))
-        limits = RowLimits(corpus, config, budget_of(config, ranks), report)
+        limits = RowLimits(corpus, config, budget_of(config.hardware, ranks), report)
         limits.apply(limits.for_evaluation(planner, ids, CHUNK_LOGITS), ids, ranks)
         ids = ids[np.isin(ids, corpus.kept())]
     if not len(ids):

@@ -21,6 +21,7 @@ SMALLEST_SHARED_MEMORY = 2**30
 
 
 def installed(package: str) -> str | None:
+    """Returns the package's version, or None if it is not installed."""
     try:
         return version(package)
     except PackageNotFoundError:
@@ -28,7 +29,12 @@ def installed(package: str) -> str | None:
 
 
 def _numbers(release: str) -> tuple[int, ...]:
+    """Returns a release's first numbers. `packaging` refuses those of Linux, such as 4.18.0-553.el8."""
     return tuple(map(int, re.findall(r"\d+", release)[:3]))
+
+
+def _finding(name: str, found: str, faulty: bool, fault: str, source: str) -> Finding:
+    return Finding(name, "warning", found + fault, source) if faulty else Finding(name, "ok", found, source)
 
 
 def known_faults(device: torch.device) -> Iterator[Finding]:
@@ -42,20 +48,16 @@ def known_faults(device: torch.device) -> Iterator[Finding]:
         old = _numbers(deepspeed) < SOUND_DEEPSPEED
         fix = " may report a NaN gradient's norm as 1.0 and apply it. Run `pip install 'deepspeed>=0.19.8'`"
         source = "https://github.com/hiyouga/LlamaFactory/issues/7388, reproduced on DeepSpeed 0.16.7"
-        yield Finding("DeepSpeed", "warning" if old else "ok", deepspeed + fix * old, source)
+        yield _finding("DeepSpeed", deepspeed, old, fix, source)
     if sys.platform == "linux":
         old = _numbers(platform.release()) < SOUND_LINUX
         fix = " is before 5.5, on which runs with several processes have hung. Upgrade it if this one stalls"
-        yield Finding(
-            "Linux", "warning" if old else "ok", platform.release() + fix * old, "accelerate's check_os_kernel"
-        )
+        yield _finding("Linux", platform.release(), old, fix, "accelerate's check_os_kernel")
     if Path("/dev/shm").is_dir():
         size = shutil.disk_usage("/dev/shm").total
-        small, fix = size < SMALLEST_SHARED_MEMORY, ", which is little for NCCL. Start Docker with --shm-size=8g"
-        detail = f"{size >> 20:,} MB" + fix * small
-        yield Finding(
-            "/dev/shm", "warning" if small else "ok", detail, "https://github.com/pytorch/tutorials/pull/2475"
-        )
+        fix = ", which is little for NCCL. Start Docker with --shm-size=8g"
+        source = "https://github.com/pytorch/tutorials/pull/2475"
+        yield _finding("/dev/shm", f"{size >> 20:,} MB", size < SMALLEST_SHARED_MEMORY, fix, source)
     if is_gpu(device):
         detail = "supported" if spec_of(device).has_bf16 else "this GPU has none, so runs compute in float16"
         yield Finding("bfloat16", "ok", detail)
@@ -64,7 +66,7 @@ def known_faults(device: torch.device) -> Iterator[Finding]:
 
 
 def check_machine(engine: str, ranks: int, device: torch.device, report: Reporter) -> None:
-    """Those of the faults that concern this run."""
+    """Reports the known faults that concern this run, and refuses a faulty DeepSpeed."""
     concerns = {"DeepSpeed": engine == "deepspeed", "Linux": ranks > 1, "/dev/shm": ranks > 1 and is_gpu(device)}
     concerns["Apple GPU"] = True
     for finding in known_faults(device):

@@ -48,7 +48,7 @@ def facts(planner: Planner, plan: Plan, memory: MemoryPlan, budget: float, kerne
     epochs = plan.total_steps / plan.steps_per_epoch
     chunk = memory.chunk_logits // planner.model_spec.skeleton.get_output_embeddings().out_features
     recomputed = f"{len(memory.recomputed)} of {counted(len(planner.in_backward), 'layer')} recomputed"
-    if memory.frugal:
+    if memory.offload_activations:
         recomputed += f", their inputs {'in host memory' if device.is_gpu else 'on disk'}, MLPs in pieces"
     needs = f"about {gigabytes(memory.needs.total)} of" if memory.traced else "well within"
     return {

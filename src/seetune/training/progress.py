@@ -1,4 +1,4 @@
-"""How far a run has come. With the weights and the optimizer's state, it is all that a resume needs."""
+"""The counters of a run. Their names are stored in every checkpoint."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +8,11 @@ from seetune.core.lineage import Start
 
 @dataclass
 class Progress:
+    """How far a run has come. With the weights and the optimizer's state, it is all that a resume needs."""
+
     run_id: str
     line: list[Start] = field(default_factory=list)
+    """The starts of `train` that led to these weights."""
     step: int = 0
     updates: int = 0
     """The steps that were applied, not skipped."""

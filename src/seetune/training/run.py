@@ -128,7 +128,7 @@ class _Run:
         course = plot_course(config, self.prepared, self.sizes, ranks.count)
         self._agree(self._identity(course.plan) | {"the steps": course.plan.total_steps})
         report(Working("planning the memory", slow=True))
-        limits = RowLimits(self.corpus, config, budget_of(config, ranks), report)
+        limits = RowLimits(self.corpus, config, budget_of(config.hardware, ranks), report)
         course, planner, training_limit = self._within_memory(course, limits)
         plan, run_identity = course.plan, self._identity(course.plan)
         resuming = Resuming(self.start, self.corpus, course, ranks, report)
@@ -231,7 +231,7 @@ class _Run:
         best = best_metric(config, self.corpus)
         self._agree({})
         held = self.corpus.held_out()
-        limits = RowLimits(self.corpus, config, budget_of(config, self.ranks), self.report)
+        limits = RowLimits(self.corpus, config, budget_of(config.hardware, self.ranks), self.report)
         planner = self._planner(single_rows(self.corpus, held))
         limits.apply(limits.for_evaluation(planner, held, CHUNK_LOGITS), held, self.ranks)
         sources = self.start.sources(self.ranks, self.report)
@@ -272,11 +272,11 @@ class _Run:
 
     def _rehearse(self, plan: Plan, model: PackedModel, passes: Passes, memory: MemoryPlan) -> None:
         plan.pack_tokens, model.chunk_logits = memory.pack_tokens, memory.chunk_logits
-        model.recompute(memory.recomputed, cache_folder("activations") if memory.frugal else None)
+        model.recompute(memory.recomputed, cache_folder("activations") if memory.offload_activations else None)
         costliest = plan.heaviest_pack(self.sizes.cost, plan.pack_tokens)
         # In float16, small gradients would round to zero without the loss scale.
         loss_scale = Progress.loss_scale if self.precision.compute == torch.float16 else 1
-        with checkpointing_verified(model.blocks(), memory.recomputed, memory.frugal):
+        with checkpointing_verified(model.blocks(), memory.recomputed, memory.offload_activations):
             rehearse(passes, self.feed, self.family, costliest, self.model_spec.selection.parts, loss_scale)
 
     def _feature_cache(self, plan: Plan, progress: Progress, sources: TrainingSources) -> FeatureCache | None:
@@ -357,7 +357,7 @@ class _Run:
             "pack_tokens": memory.pack_tokens,
         }
         chosen |= {"recomputed_layers": len(memory.recomputed), "memory_budget_bytes": round(fitting.budget)}
-        chosen["frugal"] = memory.frugal
+        chosen["frugal"] = memory.offload_activations
         parts = part_summaries(config, self.family, self.model_spec, engine.shapes, report)
         shown = facts(fitting.planner, plan, memory, fitting.budget, kernel, ranks)
         chosen |= {"total_steps": plan.total_steps, "facts": shown, "parts": list(map(asdict, parts))}

@@ -9,7 +9,7 @@ from seetune.core.processes import STOP_SIGNALS
 
 
 class StopRequest:
-    """A second Ctrl-C interrupts at once."""
+    """A context in which a stop signal is only noted, in `signal_number`. A second Ctrl-C interrupts at once."""
 
     def __init__(self) -> None:
         self.signal_number = 0

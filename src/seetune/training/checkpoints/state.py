@@ -33,6 +33,8 @@ def _piece_file(folder: Path, number: int) -> Path:
 
 @dataclass(frozen=True)
 class StateStore:
+    """The writer and reader of an engine's state. All ranks call it together."""
+
     engine: Engine
     ranks: Ranks
     writers: Sequence[int]
@@ -40,6 +42,7 @@ class StateStore:
     report: Reporter
 
     def pieces(self) -> list[list[str]]:
+        """Returns the names of the parameters in each file."""
         pieces: list[list[str]] = [[]]
         values = 0
         for name, shape in self.engine.shapes.items():
@@ -52,7 +55,8 @@ class StateStore:
 
     def save(self, folder: Path, step: int) -> dict[Path, str]:
         """Returns the files' digests, which each writer takes while its file is still in memory."""
-        pieces, digests = list(enumerate(self.pieces())), {}
+        pieces = list(enumerate(self.pieces()))
+        digests = {}
         for start in range(0, len(pieces), len(self.writers)):
             own: dict[str, Tensor] = {}
             own_number = 0
@@ -71,7 +75,7 @@ class StateStore:
         return digests
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Rank 0 reads, so the folder need be on its disk only."""
+        """Puts the checkpoint's state into the engine. Rank 0 reads, so the folder need be on its disk only."""
         keys, shapes = self.engine.state_keys, self.engine.shapes
         if unmatched := sorted({name for names in checkpoint.pieces for name in names} ^ shapes.keys()):
             raise _misfit(checkpoint, f"only one of the two runs trains {unmatched[0]}")

@@ -15,6 +15,8 @@ from seetune.training.memory.planner import GB
 
 @dataclass(frozen=True)
 class DiskNeed:
+    """The bytes of a run's result and of one checkpoint, and the number of checkpoints."""
+
     model: int
     checkpoint: int
     checkpoints: int
@@ -40,7 +42,7 @@ def disk_need(
 
 
 def check_disk(need: DiskNeed, output: Path, report: Reporter) -> None:
-    """A run that cannot save once is refused. One that would fill the disk later may be looked after in time."""
+    """Refuses a run that cannot save once, and warns of one that would fill the disk later."""
     free = shutil.disk_usage(output).free
     if free >= need.total:
         return
@@ -49,6 +51,7 @@ def check_disk(need: DiskNeed, output: Path, report: Reporter) -> None:
         f"{need.model / GB:.3g} for the model, and {need.checkpoint / GB:.3g} for each of {need.checkpoints} "
         "checkpoints. Free some space, or set save_total_limit or save_only_model."
     )
-    if free < need.model + need.checkpoint * bool(need.checkpoints):
+    least = need.model + need.checkpoint if need.checkpoints else need.model
+    if free < least:
         raise ResourceError(text)
     report(Note(text, warning=True))

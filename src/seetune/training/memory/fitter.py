@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import HardwareSettings
 from seetune.core.device import allocated_bytes, peak_during, usable_bytes
 from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
@@ -30,13 +30,14 @@ def workload_of(plan: Plan, corpus: Corpus) -> Workload:
     )
 
 
-def budget_of(config: RunConfig, ranks: Ranks) -> float:
-    given = config.hardware.memory_budget
+def budget_of(hardware: HardwareSettings, ranks: Ranks) -> float:
+    """Returns the bytes that a run may use on each device."""
+    given = hardware.memory_budget
     return given * GB if given else min(ranks.gather(usable_bytes(ranks.device)))
 
 
 class MemoryFitter:
-    """Every decision here rests on values that all ranks share."""
+    """The choice of a run's memory plan. Every decision here rests on values that all ranks share."""
 
     def __init__(self, planner: Planner, budget: float, ranks: Ranks, report: Reporter) -> None:
         """Raises `ResourceError`, before any weight is loaded, if the given budget is far too small."""
@@ -47,6 +48,7 @@ class MemoryFitter:
             raise self._nothing_fits(self.choice.needs.total)
 
     def forbid_packing(self) -> None:
+        """Chooses again, for a model that can take only one row at a time."""
         self.planner = replace(self.planner, config=self.planner.config.with_changes(pack_tokens=1))
         self.choice = self._first_choice()
 
@@ -55,14 +57,16 @@ class MemoryFitter:
         return roomy or self.planner.fastest_within(self.budget)
 
     def settle(self, rehearse: Callable[[MemoryPlan], None], clear_gradients: Callable[[], object]) -> None:
-        """Ends with a rehearsal of the plan that is to run."""
+        """Rehearses ever leaner plans until one fits. The last rehearsal is of `choice`, which is to run."""
         while True:
             try:
                 peak = max(self._ranks.gather(self._measure(lambda: rehearse(self.choice))))
             except ResourceError as error:
                 needs = self._traced_needs()
-                peak, target = math.inf, needs.total - needs.activations / 2
-                if (leaner := self._leaner(target)) is None:
+                peak = math.inf
+                target = needs.total - needs.activations / 2
+                leaner = self._leaner(target)
+                if leaner is None:
                     raise
                 if self._ranks.count > 1:  # the others are inside a collective, so only a new start can reach them
                     if leaner.needs.total > target:  # the new start would leave out rows to meet such a budget
@@ -74,7 +78,8 @@ class MemoryFitter:
                     return
                 needs = self._traced_needs()
                 target = needs.total - max(peak - self.budget, needs.activations / 10)
-            if (leaner := self._leaner(target)) is None:
+            leaner = self._leaner(target)
+            if leaner is None:
                 if self._is_given:
                     raise self._nothing_fits(peak)
                 self._report(Note(f"Memory is tight: the leanest plan took {peak / GB:.3g} GB.", warning=True))
@@ -93,6 +98,7 @@ class MemoryFitter:
         return plan if plan.needs.total < self.choice.needs.total else None
 
     def _measure(self, work: Callable[[], None]) -> float:
+        """Runs the work and returns the device's peak bytes, or 0 where they cannot be known."""
         device, sharding, fixed = self._ranks.device, self.planner.sharding, self.planner.fixed
         if (held := allocated_bytes(device)) is not None:
             return held + peak_during(work, device)

@@ -36,9 +36,10 @@ _UNTRACEABLE = (RuntimeError, TypeError, ValueError, IndexError, AttributeError,
 
 @dataclass(frozen=True)
 class Workload:
-    """The rows, as far as memory is concerned."""
+    """The sizes of a run's rows and packs, as far as they decide its memory."""
 
     longest: int
+    """The tokens of the longest row."""
     per_rank: int
     """The most tokens that one rank has in a step."""
     heaviest: Callable[[int], list[list[Example]]]
@@ -47,19 +48,23 @@ class Workload:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """One way to run a step, and the memory that it needs."""
+
     pack_tokens: int
     recomputed: list[int]
-    """By their number among the tower's and then the language model's layers."""
+    """By their number among the vision encoder's and then the language model's layers."""
     chunk_logits: int
     needs: Footprint
     traced: bool = True
     """If not, `needs` is only a bound."""
-    frugal: bool = False
+    offload_activations: bool = False
     """The last resort: MLPs run in pieces, and the inputs of the layers wait off the device."""
 
 
 @dataclass(frozen=True)
 class Planner:
+    """An estimator of a run's memory, which compares pack sizes, recomputed layers and chunks of logits."""
+
     config: RunConfig
     family: Family
     model_spec: ModelSpec
@@ -71,13 +76,14 @@ class Planner:
 
     @property
     def kernel(self) -> str:
-        """The one that the run starts on. A later change to the safe one needs no more memory."""
+        """The attention kernel that the run starts on. A later change to the safe one needs no more memory."""
         if self.config.hardware.safe_attention:
             return SAFE
         return next(iter(fast_kernels(self.device, self.precision.compute)))
 
     @cached_property
     def fixed(self) -> Footprint:
+        """The memory of the weights, the gradients and the optimizer, which no plan changes."""
         skeleton, config = self.model_spec.skeleton, self.config
         trained, quantized = self.model_spec.trained_sizes(config), self.model_spec.quantized.names()
         compute = self.precision.compute.itemsize
@@ -89,12 +95,12 @@ class Planner:
             if name not in trained
         }
 
-        def group(belongs: Callable[[str], bool]) -> Group:
-            return Group(*(sum(size for name, size in of.items() if belongs(name)) for of in (sizes, trained)))
+        def group(names: list[str]) -> Group:
+            return Group(sum(sizes.get(name, 0) for name in names), sum(trained.get(name, 0) for name in names))
 
-        starts = self._layer_paths
-        layers = [group(lambda name, start=start: name.startswith(start)) for start in starts]  # type: ignore[misc]
-        rest = group(lambda name: not name.startswith(starts))
+        names = [*sizes, *trained]
+        layers = [group([name for name in names if name.startswith(path)]) for path in self._layer_paths]
+        rest = group([name for name in names if not name.startswith(self._layer_paths)])
         return footprint(rest, layers, self.sharding, self.ranks, config.optimizer, self.precision)
 
     @cached_property
@@ -104,11 +110,13 @@ class Planner:
 
     @cached_property
     def in_backward(self) -> list[int]:
+        """The layers that the backward pass goes through."""
         return self.model_spec.selection.layers_in_backward(self.model_spec.skeleton, self.family)
 
     @cached_property
     def _tracer(self) -> Tracer:
-        masters_apart = self.sharding.stage > (self.sharding.engine != "deepspeed")  # the engine lowers them itself
+        # From these stages on, the engine keeps the master weights apart and computes with lowered copies.
+        masters_apart = self.sharding.stage >= (1 if self.sharding.engine == "deepspeed" else 2)
         precision = replace(self.precision, master=self.precision.compute) if masters_apart else self.precision
         return Tracer(self.config, self.family, self.model_spec, precision, self.kernel)
 
@@ -117,7 +125,7 @@ class Planner:
         return {}
 
     def plainly_within(self, budget: float) -> MemoryPlan | None:
-        """The fastest plan, if even a generous bound fits. That spares a small run the seconds of tracing."""
+        """Returns the fastest plan if even a generous bound fits. That spares a small run the seconds of tracing."""
         pack_tokens, skeleton = self._pack_sizes()[0], self.model_spec.skeleton
         packs = self.workload.heaviest(pack_tokens)
         tokens = max(sum(len(side) for sample in pack for side in sample.sequences) for pack in packs)
@@ -139,23 +147,25 @@ class Planner:
         return MemoryPlan(pack_tokens, recomputed, CHUNK_LOGITS, needs, traced=False) if needs.total <= budget else None
 
     def fastest_within(self, budget: float) -> MemoryPlan:
-        """The leanest plan, if none fits. Its `needs` tell."""
+        """Returns the fastest plan that fits or, if none does, the leanest. The caller compares its `needs`."""
         best: MemoryPlan | None = None
         for pack_tokens in self._pack_sizes():
             if best and self._slowness(best.pack_tokens, best.recomputed) <= self._slowness(pack_tokens, []):
                 break
             plans = self._plans(pack_tokens, last_resort=best is None)
             fitting = next((plan for plan in plans if plan.needs.total <= budget), None)
-            best = min(
-                filter(None, (best, fitting)), key=lambda p: self._slowness(p.pack_tokens, p.recomputed), default=None
-            )
+            if fitting is None:
+                continue
+            slowness = self._slowness(fitting.pack_tokens, fitting.recomputed)
+            if best is None or slowness < self._slowness(best.pack_tokens, best.recomputed):
+                best = fitting
         return best or self.leanest()
 
     def fits(self, budget: float) -> bool:
         return (self.plainly_within(budget) or self.fastest_within(budget)).needs.total <= budget
 
     def without_gradients(self, chunk_logits: int) -> int:
-        """The bytes for the loss of the workload's heaviest pack, or for an answer to it."""
+        """Returns the bytes for the loss of the workload's heaviest pack, or for an answer to it."""
         text = self.model_spec.skeleton.config.get_text_config()
         heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
@@ -179,13 +189,14 @@ class Planner:
 
     @cached_property
     def traceable(self) -> bool:
-        """A generic model may look at its values. Its activations are then unknown, and it gets the leanest plan."""
+        """Whether the model runs on tensors without data. If not, its activations are unknown."""
         try:
             return self.family.known or bool(self._traced(self._pack_sizes()[0]))
         except _UNTRACEABLE:
             return False
 
     def _pack_sizes(self) -> list[int]:
+        """Returns the pack sizes to try, each half of the one before, down to the longest row."""
         if given := self.config.hardware.pack_tokens:
             return [given]
         longest = self.workload.longest
@@ -197,10 +208,11 @@ class Planner:
         return (1 + recomputing) * (1 + self.device.pass_overhead / pack_tokens)
 
     def _plans(self, pack_tokens: int, last_resort: bool) -> Iterator[MemoryPlan]:
-        """Fastest first. Smaller chunks of logits cost less time than a recomputed layer."""
+        """Yields the fastest first. Smaller chunks of logits cost less time than a recomputed layer."""
         given, layers = self.config.hardware.recompute_layers, self.in_backward
         smallest = SMALLEST_CHUNK_TOKENS * self.model_spec.skeleton.get_output_embeddings().out_features
-        chunks = [*(chunk for shift in range(0, 12, 2) if (chunk := CHUNK_LOGITS >> shift) > smallest), smallest]
+        quartered = [CHUNK_LOGITS // 4**times for times in range(6)]
+        chunks = [*(chunk for chunk in quartered if chunk > smallest), smallest]
         if not self.traceable:
             if pack_tokens == self._pack_sizes()[-1]:
                 yield MemoryPlan(pack_tokens, layers[:given], chunks[0], self.fixed)
@@ -209,19 +221,19 @@ class Planner:
         ways = [(layers[:count], False) for count in counts]
         if last_resort and self.family.known and pack_tokens == self._pack_sizes()[-1] and counts[-1] >= len(layers):
             ways.append((layers, True))
-        for (recomputed, frugal), chunk in product(ways, chunks):
-            traces = self._traced(pack_tokens, frugal)
+        for (recomputed, offload), chunk in product(ways, chunks):
+            traces = self._traced(pack_tokens, offload)
             needs = replace(self.fixed, activations=max(more + trace.peak(recomputed, chunk) for trace, more in traces))
-            yield MemoryPlan(pack_tokens, recomputed, chunk, needs, frugal=frugal)
+            yield MemoryPlan(pack_tokens, recomputed, chunk, needs, offload_activations=offload)
 
-    def _traced(self, pack_tokens: int, frugal: bool = False) -> list[tuple[Trace, int]]:
-        """Each with the bytes that a trace does not see."""
-        if (pack_tokens, frugal) not in self._traces:
+    def _traced(self, pack_tokens: int, offload: bool = False) -> list[tuple[Trace, int]]:
+        """Returns a trace of each of the heaviest packs, with the bytes that the trace does not see."""
+        if (pack_tokens, offload) not in self._traces:
             batches = map(self._blank_batch, self.workload.heaviest(pack_tokens))
-            self._traces[pack_tokens, frugal] = [
-                (self._tracer.trace(one, frugal), self._beside(one)) for one in batches
+            self._traces[pack_tokens, offload] = [
+                (self._tracer.trace(one, offload), self._beside(one)) for one in batches
             ]
-        return self._traces[pack_tokens, frugal]
+        return self._traces[pack_tokens, offload]
 
     def _blank_batch(self, samples: list[Example]) -> Batch:
         media = [item for sample in samples for item in sample.media]
@@ -229,9 +241,10 @@ class Planner:
         return collate(samples, [blank[item.identity] for item in media], self.family)
 
     def _beside(self, batch: Batch) -> int:
-        """The batch's own copy on a GPU, and a quantized layer's weights while they are unpacked."""
+        """Returns the bytes of the batch's copy on a GPU, and of a quantized layer's unpacked weights."""
         sizes: list[Any] = []
-        batch.map(lambda tensor: sizes.append(tensor.nbytes * self.device.is_gpu))
+        if self.device.is_gpu:
+            batch.map(lambda tensor: sizes.append(tensor.nbytes))
         skeleton: nn.Module = self.model_spec.skeleton
         unpacked = max((skeleton.get_parameter(name).numel() for name in self.model_spec.quantized.names()), default=0)
         return sum(sizes) + 2 * unpacked * self.precision.compute.itemsize

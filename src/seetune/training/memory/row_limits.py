@@ -23,7 +23,7 @@ BEYOND_MEMORY = "beyond_memory"
 
 @dataclass(frozen=True)
 class RowLimits:
-    """A limit is the most tokens of a row that is kept, or None if all are."""
+    """The search for the longest row that fits a budget. A limit is that row's tokens, or None if all fit."""
 
     corpus: Corpus
     config: RunConfig
@@ -31,7 +31,7 @@ class RowLimits:
     report: Reporter
 
     def for_training(self, planner: Planner, sizes: Sizes) -> int | None:
-        """None also if too few rows would be left, since it is then the settings that do not fit."""
+        """Returns the limit. It is None also if too few rows would be left, since then the settings do not fit."""
         settings, ids = self.config.rows, self.corpus.train
         if settings.cutoff_len or settings.on_overlong == "stop" or planner.fits(self.budget):
             return None
@@ -53,7 +53,7 @@ class RowLimits:
         return _largest(limits, needs, self.budget / ESTIMATE_ERROR) or _largest(limits, needs, self.budget)
 
     def for_evaluation(self, planner: Planner, ids: np.ndarray, chunk_logits: int, known_to_fit: int = 0) -> int | None:
-        """None also if the model leaves no room for any row."""
+        """Returns the limit for those rows. It is None also if the model leaves no room for any row."""
         lengths = self.corpus.lengths[ids]
         if self.config.hardware.memory_budget is None:  # usual rows come in whole batches, so one is not worth a trace
             known_to_fit = max(known_to_fit, USUAL_ROW_TOKENS)
@@ -80,7 +80,10 @@ class RowLimits:
         """
         corpus = self.corpus
         limit = lowest(*ranks.gather(limit))
-        if limit is None or not len(beyond := np.unique(ids[corpus.lengths[ids] > limit])):
+        if limit is None:
+            return None
+        beyond = np.unique(ids[corpus.lengths[ids] > limit])
+        if not len(beyond):
             return limit
         problems = {}
         for sample_id in beyond.tolist():
@@ -100,7 +103,7 @@ def lowest(*limits: int | None) -> int | None:
 
 
 def single_rows(corpus: Corpus, ids: np.ndarray) -> Workload:
-    """Each row is a pack of its own."""
+    """Returns the workload in which each row is a pack of its own."""
     measures = corpus.lengths, corpus.patches, corpus.column("targets")
     heaviest = {int(ids[measure[ids].argmax()]) for measure in measures}
     longest = int(corpus.lengths[ids].max())
@@ -108,7 +111,7 @@ def single_rows(corpus: Corpus, ids: np.ndarray) -> Workload:
 
 
 def _largest(limits: list[int], needs: Callable[[int], int], budget: float) -> int | None:
-    """The last of the rising limits that fits. The first is tried first, since often none does."""
+    """Returns the last of the rising limits that fits. The first is tried first, since often none does."""
     if needs(limits[0]) > budget:
         return None
     return limits[bisect_left(limits, True, lo=1, key=lambda limit: needs(limit) > budget) - 1]

@@ -32,7 +32,7 @@ BYTES_PER_LOGIT = 8
 
 @dataclass
 class _Stretch:
-    """A stretch of the pass."""
+    """A stretch of the pass between two layer boundaries."""
 
     level: int
     """So many layers have run and hold their activations."""
@@ -42,24 +42,30 @@ class _Stretch:
 
 @dataclass
 class Trace:
+    """The memory of one pack's forward and backward pass, by layer."""
+
     kept: list[int]
     """Per layer, the bytes that it holds for the backward pass."""
     recomputed: list[int]
     """The same if it is recomputed."""
     logits: int
-    frugal: bool
+    offload: bool
     stretches: list[_Stretch] = field(default_factory=list)
     second_forward: dict[int, int] = field(default_factory=dict)
     """By layer, the peak while it is recomputed, beside what the layers before it hold."""
 
     def peak(self, recomputed_layers: list[int], chunk_logits: int) -> int:
+        """Returns the peak bytes if those layers are recomputed, and logits come in chunks of that size."""
         held = [self.recomputed[n] if n in recomputed_layers else kept for n, kept in enumerate(self.kept)]
-        if self.frugal:  # only the input of the layer that runs is on the device
+        if self.offload:  # only the input of the layer that runs is on the device
             held = [0] * len(held)
         fewer_logits = max(min(self.logits, CHUNK_LOGITS) - chunk_logits, 0) * BYTES_PER_LOGIT
-        peaks = [s.peak + sum(held[: s.level]) - fewer_logits * (s.level == len(held)) for s in self.stretches]
+        peaks = []
+        for stretch in self.stretches:
+            in_head = stretch.level == len(held)
+            peaks.append(stretch.peak + sum(held[: stretch.level]) - (fewer_logits if in_head else 0))
         peaks += [peak + sum(held[: n + 1]) for n, peak in self.second_forward.items() if n in recomputed_layers]
-        return max(peaks) + max(self.recomputed) * self.frugal
+        return max(peaks) + max(self.recomputed) if self.offload else max(peaks)
 
 
 class _Meter(TorchDispatchMode):
@@ -74,7 +80,8 @@ class _Meter(TorchDispatchMode):
         self._known.update(t.untyped_storage() for t in tree_leaves(args) if isinstance(t, Tensor))
         if func is torch.ops.aten._grouped_mm.default:  # without data it takes only bfloat16
             left, right, offsets = args[:3]
-            result = left.new_empty(*[len(offsets)] * (right.ndim == 2), len(left), right.shape[-1])
+            groups = [len(offsets)] if right.ndim == 2 else []
+            result = left.new_empty(*groups, len(left), right.shape[-1])
         else:
             result = func(*args, **(kwargs or {}))
         for storage in (t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)):
@@ -90,6 +97,8 @@ class _Meter(TorchDispatchMode):
 
 
 class _OnBackward(torch.autograd.Function):
+    """An identity that calls a function when the backward pass reaches it."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, call: Callable[[], None]) -> Tensor:
         ctx.call = call
@@ -102,6 +111,8 @@ class _OnBackward(torch.autograd.Function):
 
 
 class _Skipped(nn.Module):
+    """A placeholder for a layer that is not run, because a later one is of the same kind."""
+
     def __init__(self, in_backward: bool) -> None:
         super().__init__()
         self._in_backward = in_backward
@@ -111,6 +122,8 @@ class _Skipped(nn.Module):
 
 
 class Tracer:
+    """A copy of the model on tensors without data, which measures the memory of a pass."""
+
     def __init__(
         self, config: RunConfig, family: Family, model_spec: ModelSpec, precision: Precision, kernel: str
     ) -> None:
@@ -131,7 +144,7 @@ class Tracer:
             stock.set_attn_implementation(like_safe_in_memory())
 
     def _thin_out(self, stock: Any, family: Family, model_spec: ModelSpec) -> list[int]:
-        """For each layer, the number of the one that runs in its place."""
+        """Keeps one layer of each kind. Returns, for each layer, the number of the one that runs in its place."""
         paths = {module: path for path, module in stock.named_modules()}
         trained = sorted({*model_spec.selection.lora, *model_spec.selection.full})
         kinds = [
@@ -163,7 +176,7 @@ class Tracer:
                     setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
     def forward_peak(self, batch: Batch, chunk_logits: int) -> int:
-        """Of a pass without gradients, in which no layer keeps anything."""
+        """Returns the peak bytes of a pass without gradients, in which no layer keeps anything."""
         model, meter, fake_batch = self._model, _Meter(), batch.map(self._fakes.from_tensor)
         if model.family.known:
             split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), False)
@@ -175,11 +188,11 @@ class Tracer:
             model.chunk_logits = CHUNK_LOGITS
         return meter.peak
 
-    def trace(self, batch: Batch, frugal: bool) -> Trace:
+    def trace(self, batch: Batch, offload: bool) -> Trace:
         model, meter, count = self._model, _Meter(), len(self._stands_for)
-        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), frugal, [_Stretch(0)])
+        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), offload, [_Stretch(0)])
         if model.family.known:
-            split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), frugal)
+            split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), offload)
         entered: dict[int, int] = {}
 
         def begin(level: int) -> None:
