@@ -119,6 +119,12 @@ def test_the_rehearsal_leaves_no_trace(job, tmp_path, monkeypatch):
     assert_identical(settings["output_dir"], tmp_path / "unrehearsed")
 
 
+def test_the_rehearsal_finds_a_parameter_that_was_not_frozen(job, monkeypatch):
+    monkeypatch.setattr(torch.nn.Parameter, "requires_grad_", lambda self, _=True: torch.Tensor.requires_grad_(self))
+    with pytest.raises(seetune.ConfigError, match=r"a gradient on \S+, which should be frozen"):
+        seetune.train(job(**modes("frozen", "full", "lora")))
+
+
 def test_the_rehearsal_finds_a_part_that_cannot_learn(job, checkpoint, tmp_path):
     model = reference.load(checkpoint("smolvlm"))
     model.model.connector.modality_projection.proj.weight.data.zero_()

@@ -15,7 +15,6 @@ from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.step_loader import StepBatches, StepLoader
 from seetune.inference.evaluation import measure
 from seetune.model.precision import half_precision_advice
-from seetune.training.checkpoints.rescue import save_before_ending
 from seetune.training.checkpoints.save import Saver
 from seetune.training.history import History
 from seetune.training.progress import Progress
@@ -46,7 +45,7 @@ class Loop:
             self._train(stop)
         except Exception as error:
             if self._worth_saving and not self.guard.updating:
-                save_before_ending(error, self.saver, self.config.hardware.zero_stage == 0)
+                self.saver.rescue(error, replicated=self.config.hardware.zero_stage == 0)
             raise
 
     def _train(self, stop: StopRequest) -> None:

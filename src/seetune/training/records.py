@@ -8,19 +8,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from seetune.config.model_record import run_of_format_1
 from seetune.config.schema import RunConfig
 from seetune.config.stored_yaml import to_yaml
 from seetune.core import VERSION, files
 from seetune.core.events import Note, Reporter
-from seetune.core.findings import Account, Problem
+from seetune.core.findings import Account, Problem, counted
 from seetune.core.output import OutputFolder
+from seetune.data.corpus import Corpus
+from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.distributed.ranks import Ranks
 from seetune.training.progress import Progress
 
 
 def describe_start(progress: Progress, chosen: dict[str, Any]) -> dict[str, Any]:
-    """What run.json and each model's own record say alike."""
+    """Returns what run.json and each model's own record say alike."""
     return {
         "run_id": progress.run_id,
         "line": progress.line,
@@ -52,13 +56,34 @@ def announce(
 
 
 def _keep_format_1(output: OutputFolder) -> None:
-    """Its result and its checkpoints have no records of their own, and the folder's are about to be replaced."""
+    """Keeps the record of a run of format 1. Its models have none of their own, and the folder's is to be replaced."""
     if record := run_of_format_1(output.path):
         output.write_json(files.FORMAT_1_RUN, record.model_dump(mode="json"))
 
 
+def known_rows(
+    corpus: Corpus, used: np.ndarray, earlier_models: list[Path], resumed: Path | None, report: Reporter
+) -> KnownRows:
+    """Returns the rows of this run and of the models that it goes on from. Warns of evaluation rows among them."""
+    content = corpus.column("content")
+    own = np.unique(content[used])
+    held_out = content[corpus.set_aside]
+    before = trained_in(earlier_models)
+    if seen := int(np.isin(held_out, np.setdiff1d(before.trained, own)).sum()):
+        text = f"The model was trained on {counted(seen, 'evaluation row')} before, so its scores are too good."
+        report(Note(text, warning=True))
+    then = read_known_rows(resumed) if resumed else None
+    moved = int(np.isin(then.held_out, np.setdiff1d(own, then.trained)).sum()) if then else 0
+    if moved:
+        text = f"Training now takes {moved:,} of the rows that were held out, since the split has changed."
+        report(Note(text, warning=True))
+    places = np.union1d(corpus.column("place")[used], before.places)
+    pictures = np.union1d(corpus.pictures(used)[1], before.pictures)
+    return KnownRows(np.union1d(own, before.trained), places, pictures, held_out, before.complete)
+
+
 def mark_finished(output: OutputFolder, step: int, asked: str) -> None:
-    """`asked` is the digest of all that the command asked for."""
+    """Notes in run.json that the command with the digest `asked` has finished."""
     run = files.read_json(output.path / files.RUN_FILE)
     output.write_json(files.RUN_FILE, run | {"finished": {"step": step, "asked": asked}})
 

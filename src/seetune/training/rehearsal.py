@@ -1,14 +1,15 @@
 """Before step 1: proof that the heaviest batch fits, and that exactly the chosen parameters get a gradient."""
 
-from collections.abc import Collection
+from collections.abc import Set
 from dataclasses import replace
 
 from seetune.core.batch import Batch
 from seetune.core.errors import ConfigError
-from seetune.core.parts import Part
 from seetune.core.protocols import Family
 from seetune.data.batching.load_balancing import Pack
 from seetune.data.batching.step_loader import StepLoader
+from seetune.model.adapters import adapted_layer, is_adapter_weight
+from seetune.model.selection import Selection
 from seetune.training.passes import Passes
 from seetune.training.stages.sft import Supervised
 
@@ -16,7 +17,7 @@ MEDIA_ROWS_TRIED = 20
 
 
 def rehearse(
-    passes: Passes, feed: StepLoader, family: Family, costliest: Pack, parts: Collection[Part], loss_scale: float
+    passes: Passes, feed: StepLoader, family: Family, costliest: Pack, selection: Selection, loss_scale: float
 ) -> None:
     """It leaves no trace: its step is closed, and each real step seeds its own dropout."""
     # Another objective may have no gradient on sound rows, such as a hinge that they satisfy.
@@ -36,14 +37,20 @@ def rehearse(
     passes.accumulate("rehearsing", None, batches, max(sum(len(b.targets) for b in batches), 1), loss_scale)
     sizes = passes.engine.gradient_sizes()
     passes.engine.step(rate_factor=0, loss_scale=loss_scale, allowed=False)
+    _check_gradients(sizes, passes.engine.shapes.keys(), selection, family)
 
-    trained = passes.engine.shapes.keys()
-    if stray := sorted(sizes.keys() - trained):
-        raise ConfigError(f"The rehearsal found a gradient on {stray[0]}, which should be frozen.")
+
+def _check_gradients(sizes: dict[str, float], trained: Set[str], selection: Selection, family: Family) -> None:
+    """Refuses a gradient that the settings do not ask for, and the lack of one that they do."""
+    lora, full = set(selection.lora), set(selection.full)
+    for name in sorted(sizes):
+        chosen = adapted_layer(name) in lora if is_adapter_weight(name) else name in full
+        if not chosen:
+            raise ConfigError(f"The rehearsal found a gradient on {name}, which should be frozen.")
     if idle := sorted(trained - sizes.keys()):
         raise ConfigError(f"The rehearsal found that the loss does not reach {idle[0]}. Do not ask to train it.")
-    for part in parts:
-        # A fresh adapter's A matrix has a zero gradient, so parts are judged whole. NaN is left to the guard.
+    for part in sorted(selection.parts):
+        # A fresh adapter's A matrix has a zero gradient, so parts are judged whole. NaN is left to the step.
         if all(size == 0 for name, size in sizes.items() if family.part_of(name) == part):
             raise ConfigError(
                 f"The rehearsal found a gradient of zero throughout the {part} part, so it would not train. "

@@ -1,5 +1,6 @@
 """One rank's whole run: prepare, agree, load, rehearse, loop, save."""
 
+import uuid
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,6 +17,7 @@ from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError, system_failures_explained
 from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Working, broadcast
 from seetune.core.files import SCORE_RECORDS, TRAINER_STATE
+from seetune.core.manifest import damage
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
 from seetune.data.bad_rows import admit
@@ -43,8 +45,15 @@ from seetune.reporting.trackers import Trackers
 from seetune.training import records
 from seetune.training.checkpoints import format1
 from seetune.training.checkpoints.folder import Checkpoint
-from seetune.training.checkpoints.resume import NAME_WEIGHTS, differences, identity
-from seetune.training.checkpoints.resuming import Resuming
+from seetune.training.checkpoints.resume import (
+    NAME_WEIGHTS,
+    Resume,
+    choice_of_best,
+    command_digest,
+    differences,
+    evaluation_digest,
+    identity,
+)
 from seetune.training.checkpoints.save import Saver
 from seetune.training.checkpoints.state import StateStore
 from seetune.training.engines import start_engine
@@ -131,24 +140,33 @@ class _Run:
         limits = RowLimits(self.corpus, config, budget_of(config.hardware, ranks), report)
         course, planner, training_limit = self._within_memory(course, limits)
         plan, run_identity = course.plan, self._identity(course.plan)
-        resuming = Resuming(self.start, self.corpus, course, ranks, report)
-        progress = replace(resuming.progress(), training_limit=training_limit)
-        self.feed.broken_rows = progress.broken_rows
+        checkpoint, start_id = self.start.checkpoint, ranks.leader_only(lambda: uuid.uuid4().hex)
+        earlier_progress = checkpoint.progress if checkpoint else Progress("")
         disk = disk_need(
-            config, self.model_spec, plan.total_steps - progress.step, plan.total_steps, plan.steps_per_epoch
+            config, self.model_spec, plan.total_steps - earlier_progress.step, plan.total_steps, plan.steps_per_epoch
         )
         ranks.leader_only(lambda: check_disk(disk, output.path, report))
         fitting = MemoryFitter(planner, limits.budget, ranks, report)
         held, chunk_logits = self.corpus.held_out(), fitting.choice.chunk_logits
         evaluation_limit = limits.for_evaluation(planner, held, chunk_logits, known_to_fit=planner.workload.longest)
-        progress.evaluation_limit = limits.apply(lowest(evaluation_limit, progress.evaluation_limit), held, ranks)
+        evaluation_limit = limits.apply(lowest(evaluation_limit, earlier_progress.evaluation_limit), held, ranks)
+        resume = Resume(checkpoint, self.start.record, config, self.corpus, plan, ranks, report) if checkpoint else None
+        if resume:
+            progress = resume.continued(start_id, course.best_metric)
+        else:
+            measured_with, best_by = (
+                evaluation_digest(config, self.corpus),
+                choice_of_best(course.best_metric, config.output),
+            )
+            progress = Progress(start_id, [(start_id, 0)], measured_with=measured_with, best_by=best_by)
+        progress.training_limit, progress.evaluation_limit = training_limit, evaluation_limit
+        self.feed.broken_rows = progress.broken_rows
         sources = self.start.sources(ranks, report)
-        resuming.check(run_identity, sources)
-        if resuming.has_finished(output.path):
-            return
-        lost_best = resuming.outdate_evaluations(progress)
+        if resume:
+            resume.check(sources, self.start.asked.model)
+            if resume.has_finished(output.path):
+                return
 
-        checkpoint = self.start.checkpoint
         referencing = self._referencing(plan.used_rows(), sources, progress.run_id)
         tuned, model, passes = self._load(progress.safe_kernel)
         if not packs_exactly(passes.runner, self.family, self.precision.compute):
@@ -168,14 +186,24 @@ class _Run:
         kept_identity = {key: value for key, value in run_identity.items() if key not in NAME_WEIGHTS}
         described, writers = self._announce(plan, fitting, progress, passes.engine, model.kernel, kept_identity)
         store = StateStore(passes.engine, ranks, writers, report)
-        record, rows = self.start.record_of_run(sources, described), resuming.known_rows()
+        record, resumed = self.start.record_of_run(sources, described), checkpoint.folder if checkpoint else None
+        rows = ranks.leader_only(
+            lambda: records.known_rows(self.corpus, plan.used_rows(), self.start.earlier_folders(), resumed, report)
+        )
         saver = Saver(output, config.output, tuned, store, kept_identity, record, rows, progress, plan, checkpoint)
         evaluator = self._evaluator(passes.runner, plan.pack_tokens)
         evaluate = partial(evaluate_held_out, evaluator, course.best_metric)
         history = History(progress, config.output, plan.steps_per_epoch, course.best_metric, evaluate, report)
         loop = Loop(course, self.feed, FiniteStep(passes, model, config, progress), history, saver)
-        if checkpoint and lost_best:
-            earlier = ranks.leader_only(lambda: resuming.contenders(saver.earlier_checkpoints()))
+        needs_best = config.output.load_best_model_at_end or config.output.early_stopping_steps
+        if needs_best and checkpoint and checkpoint.progress.best_step is not None and progress.best_step is None:
+            earlier = ranks.leader_only(
+                lambda: [
+                    one
+                    for one in saver.earlier_checkpoints()
+                    if one.pieces and loop.calendar.evaluates(one.progress.step) and not damage(one.folder)
+                ]
+            )
             history.choose_again(earlier, partial(self._restore, passes.engine))
             self._restore(passes.engine, checkpoint)
         self.feed.waited = 0
@@ -187,14 +215,14 @@ class _Run:
         if stopped_by and self.corpus.evaluation:
             raise stopped(stopped_by, f"before the last evaluation. The result is saved in {output.path}")
         self._score_result(saver, history, evaluator)
-        ranks.leader_only(lambda: records.mark_finished(output, progress.step, resuming.asked))
+        ranks.leader_only(lambda: records.mark_finished(output, progress.step, command_digest(config, self.corpus)))
         ranks.leader_only(lambda: write_report(output.path))
         if cache and (config.output.save_strategy == "no" or config.output.save_only_model):
             cache.remove()
         report(Finished(output.path))
 
     def _identity(self, plan: Plan) -> dict[str, Any]:
-        return identity(self.config, plan.step_size, self.corpus.digest(self.corpus.train))
+        return identity(self.config, plan, self.corpus)
 
     def _within_memory(self, course: Course, limits: RowLimits) -> tuple[Course, Planner, int | None]:
         """The course without the rows that are beyond the memory, its planner, and the limit on their tokens."""
@@ -277,7 +305,7 @@ class _Run:
         # In float16, small gradients would round to zero without the loss scale.
         loss_scale = Progress.loss_scale if self.precision.compute == torch.float16 else 1
         with checkpointing_verified(model.blocks(), memory.recomputed, memory.offload_activations):
-            rehearse(passes, self.feed, self.family, costliest, self.model_spec.selection.parts, loss_scale)
+            rehearse(passes, self.feed, self.family, costliest, self.model_spec.selection, loss_scale)
 
     def _feature_cache(self, plan: Plan, progress: Progress, sources: TrainingSources) -> FeatureCache | None:
         """Only for a frozen tower, and only if some image comes up again."""

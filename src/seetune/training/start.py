@@ -22,8 +22,7 @@ from seetune.distributed.ranks import Ranks
 from seetune.model.pinning import TrainingSources, folders_of, identified, with_model
 from seetune.model.precision import precision_keys
 from seetune.model.source import check_adapters, digest_ahead, pinned, pinned_for_its_adapters
-from seetune.training.checkpoints.folder import Checkpoint
-from seetune.training.checkpoints.resume import find_checkpoint
+from seetune.training.checkpoints.folder import Checkpoint, find_checkpoint
 from seetune.training.referencing import other_reference
 
 _OF_A_TRAINER = (*files.WEIGHT_FILES, files.TRAINER_STATE, files.LOG_FILE, "all_results.json")

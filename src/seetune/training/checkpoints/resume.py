@@ -1,17 +1,29 @@
-"""Whether a run starts anew or goes on, and from where."""
+"""Whether a command may go on from a checkpoint, and which of the checkpoint's evaluations still hold."""
 
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from seetune.config.model_record import read_record
-from seetune.config.schema import OutputSettings, RunConfig
-from seetune.core import files
-from seetune.core.digests import digest_of
+import numpy as np
+
+from seetune.config.model_record import ModelRecord
+from seetune.config.schema import SECTION_OF, SECTIONS, STAGES, ModelSettings, OutputSettings, RunConfig
+from seetune.core.digests import digest_of, file_digest
 from seetune.core.errors import ConfigError
-from seetune.core.events import Note, Reporter, Working
-from seetune.core.lineage import line_of
-from seetune.core.manifest import MANIFEST, damage
-from seetune.training.checkpoints.folder import Checkpoint, checkpoint_folders, read_checkpoint
+from seetune.core.events import Note, Reporter
+from seetune.core.files import RUN_FILE, read_json
+from seetune.core.findings import counted
+from seetune.core.manifest import damage
+from seetune.data.batching.plan import Plan
+from seetune.data.corpus import Corpus
+from seetune.data.known_rows import read_known_rows
+from seetune.distributed.ranks import Ranks
+from seetune.inference.metrics import metric_file
+from seetune.model.pinning import TrainingSources
+from seetune.training.checkpoints import format1
+from seetune.training.checkpoints.folder import START_AGAIN, Checkpoint
+from seetune.training.progress import Progress
 
 FREE_TO_CHANGE = {
     *("cache_dir", "media_timeout", "template", "enable_thinking", "print_param_status", "max_nonfinite_steps"),
@@ -27,11 +39,17 @@ NAME_WEIGHTS = {
 }
 """The weights themselves are compared, so these may change. Only format 1 has nothing but the names."""
 THE_DATA = "the data"
-START_AGAIN = "set overwrite_output_dir: true or another output_dir to start again"
+MEASURE_KEYS = (
+    *SECTIONS["generation"].model_fields,
+    *("loss_average", "custom_metric", "predict_with_generate", "compute_accuracy"),
+    *(key for stage in STAGES.values() for key in stage.evaluation_keys),
+)
+"""With the rows, they decide what an evaluation reports."""
+_ONLY_START = ("overwrite_output_dir", "resume_from_checkpoint", "force_resume")
 
 
-def identity(config: RunConfig, step_size: int, data_digest: str) -> dict[str, Any]:
-    """All that decides the updates. A resume with any of it changed would not be the same run."""
+def identity(config: RunConfig, plan: Plan, corpus: Corpus) -> dict[str, Any]:
+    """Returns all that decides the updates. A resume with any of it changed would not be the same run."""
     sections = (
         config.model,
         config.prompt,
@@ -44,112 +62,152 @@ def identity(config: RunConfig, step_size: int, data_digest: str) -> dict[str, A
         config.optimizer,
         config.schedule,
     )
-    settings = {
-        k: v for section in sections for k, v in section.model_dump(mode="json", exclude=FREE_TO_CHANGE).items()
-    }
-    precision = config.hardware.model_dump(include={"bf16", "fp16", "pure_bf16"})
-    return (
-        settings | precision | {"the step size (batch size x accumulation x ranks)": step_size, THE_DATA: data_digest}
-    )
+    found: dict[str, Any] = {}
+    for section in sections:
+        found |= section.model_dump(mode="json", exclude=FREE_TO_CHANGE)
+    found |= config.hardware.model_dump(include={"bf16", "fp16", "pure_bf16"})
+    found["the step size (batch size x accumulation x ranks)"] = plan.step_size
+    found[THE_DATA] = corpus.digest(corpus.train)
+    return found
 
 
 def differences(one: dict[str, Any], other: dict[str, Any], one_is: str, other_is: str) -> list[str]:
-    """A key that only one side knows was added by a later release, and is no difference."""
+    """Returns a line for each key that differs. One that only one side knows is from a later release, and is none."""
     changed = [key for key in one if key in other and one[key] != other[key]]
     return [f"  {key}: {one[key]} {one_is}, {other[key]} {other_is}" for key in changed]
 
 
-def check_resumable(checkpoint: Checkpoint, changes: list[str], settings: OutputSettings, report: Reporter) -> None:
-    if not checkpoint.pieces:
-        raise ConfigError(
-            f"{checkpoint.folder} was saved with save_only_model, so it cannot be resumed; {START_AGAIN}."
+def evaluation_digest(config: RunConfig, corpus: Corpus) -> str:
+    """Returns the digest of the rows and settings that decide what an evaluation reports."""
+    settings = config.flat()
+    rows = {name: corpus.digest(ids) for name, ids in corpus.evaluation.items()}
+    measure = {key: settings[key] for key in MEASURE_KEYS}
+    accepted = list(map(corpus.accepted, corpus.held_out().tolist()))
+    if any(accepted):
+        measure["accepted"] = accepted
+    if code := metric_file(settings["custom_metric"]):
+        measure["custom_metric"] += file_digest(code)
+    return digest_of([rows, measure])
+
+
+def command_digest(config: RunConfig, corpus: Corpus, without: Collection[str] = ()) -> str:
+    """Returns the digest of all that the command asks for, less the keys in `without`."""
+    settings = {key: value for key, value in config.flat().items() if key not in (*_ONLY_START, *without)}
+    return digest_of([settings, evaluation_digest(config, corpus)])
+
+
+def choice_of_best(metric: str, settings: OutputSettings) -> str:
+    """Returns the rule for the best step, in the words that checkpoints store."""
+    return f"the {'largest' if settings.seeks_largest else 'smallest'} {metric}"
+
+
+@dataclass(frozen=True)
+class Resume:
+    """A checkpoint, and the command that is to go on from it. All ranks call its methods together."""
+
+    checkpoint: Checkpoint
+    record: ModelRecord | None
+    """The checkpoint's."""
+    config: RunConfig
+    corpus: Corpus
+    plan: Plan
+    ranks: Ranks
+    report: Reporter
+
+    def check(self, sources: TrainingSources, asked: ModelSettings) -> None:
+        """Refuses other settings, rows or weights than the checkpoint's, unless `force_resume` is set."""
+        folder, settings = self.checkpoint.folder, self.config.output
+        if not self.checkpoint.pieces:
+            raise ConfigError(f"{folder} was saved with save_only_model, so it cannot be resumed; {START_AGAIN}.")
+        changes = self._changes(sources, asked)
+        if not changes:
+            return
+        changed = "\n".join(changes)
+        if not settings.force_resume:
+            fix = "remove resume_from_checkpoint to start again" if settings.resume_from_checkpoint else START_AGAIN
+            raise ConfigError(
+                f"{folder} is from a run with other settings:\n{changed}\n"
+                f"Set force_resume: true to go on with the new ones, or {fix}."
+            )
+        self.report(Note(f"force_resume: going on with changed settings:\n{changed}", warning=True))
+        only_shortened = all(change.startswith(("  max_steps:", "  num_train_epochs:")) for change in changes)
+        if self.checkpoint.progress.step >= self.plan.total_steps and not only_shortened:
+            raise ConfigError(
+                f"force_resume: no step is left after {folder}, so nothing would be trained with the new "
+                f"settings. Name an earlier checkpoint, raise max_steps, or {START_AGAIN}."
+            )
+
+    def _changes(self, sources: TrainingSources, asked: ModelSettings) -> list[str]:
+        """Returns a line for each difference. Format 1 stored the model's settings as `asked`, not pinned."""
+        corpus = self.corpus
+        then, now = self.checkpoint.identity, identity(self.config, self.plan, corpus)
+        is_format_1 = self.checkpoint.format_version == 1
+        if is_format_1:
+            now |= asked.model_dump(mode="json", include={"model_revision", "adapter_name_or_path"})
+            now[THE_DATA] = format1.data_digest(corpus, corpus.train)
+        data_digest = now.pop(THE_DATA)
+        changes = differences(then, now, "then", "now")
+        if data_digest != then[THE_DATA]:
+            changes.append(f"  {THE_DATA}: the training rows now have other tokens or media{self._new_rows()}")
+        if is_format_1 and self.config.data.group_by_media and format1.regroups(corpus):
+            changes.append("  group_by_media: pictures are now grouped by their content, which gives another order")
+        if self.record:
+            changes += sources.changes_since(self.record)
+        return changes
+
+    def _new_rows(self) -> str:
+        corpus = self.corpus
+        then = self.ranks.leader_only(lambda: read_known_rows(self.checkpoint.folder))
+        if then is None:
+            return ""
+        used = self.plan.used_rows()
+        new = np.sort(used[~np.isin(corpus.column("content")[used], then.trained)])
+        return f". New or changed: {counted(len(new), 'row')}, such as {corpus.origin(int(new[0]))}" if len(new) else ""
+
+    def has_finished(self, output: Path) -> bool:
+        """Returns whether the folder holds the result of this very command, from a later step than the checkpoint."""
+        if self.config.output.resume_from_checkpoint or self.config.output.force_resume:
+            return False
+        step = self.ranks.leader_only(lambda: self._finished_at(output))
+        if step is not None:
+            self.report(Note(f"The run in {output} has finished at step {step}, so nothing is left to do."))
+        return step is not None
+
+    def _finished_at(self, output: Path) -> int | None:
+        run = read_json(output / RUN_FILE)
+        finished = run.get("finished", {})
+        # If a key that the run did not know changes its rows, `check` has refused already.
+        newer_keys = SECTION_OF.keys() - run.get("settings", {}).keys()
+        if finished.get("asked") != command_digest(self.config, self.corpus, without=newer_keys):
+            return None
+        if finished["step"] <= self.checkpoint.progress.step or damage(output):
+            return None
+        return finished["step"]
+
+    def continued(self, start_id: str, best_metric: str) -> Progress:
+        """Returns the checkpoint's progress. Evaluations and a best step that were found another way are set aside."""
+        earlier = self.checkpoint.progress
+        progress = replace(
+            earlier,
+            line=[*earlier.line, (start_id, earlier.step)],
+            measured_with=evaluation_digest(self.config, self.corpus),
+            best_by=choice_of_best(best_metric, self.config.output),
         )
-    changed = "\n".join(changes)
-    start_again = "remove resume_from_checkpoint to start again" if settings.resume_from_checkpoint else START_AGAIN
-    if changed and not settings.force_resume:
-        raise ConfigError(
-            f"{checkpoint.folder} is from a run with other settings:\n{changed}\n"
-            f"Set force_resume: true to go on with the new ones, or {start_again}."
-        )
-    if changed:
-        report(Note(f"force_resume: going on with changed settings:\n{changed}", warning=True))
+        if self.checkpoint.format_version == 1 and self._measures_as_format_1_did():
+            return progress
+        other_rows = progress.measured_with != earlier.measured_with
+        if other_rows:
+            for entry in progress.history:
+                if any(name.startswith("eval_") for name in entry):
+                    entry["outdated"] = True
+        if earlier.best_step is not None and (other_rows or progress.best_by != earlier.best_by):
+            return replace(progress, best_metric=None, best_step=None, evaluations_since_best=0)
+        return progress
 
-
-def find_checkpoint(settings: OutputSettings, output: Path, report: Reporter) -> Checkpoint | None:
-    """The one to go on from. It has been read in full, and is whole."""
-    report(Working("checking the checkpoint", slow=True))
-    if settings.resume_from_checkpoint:
-        checkpoint = _named(Path(settings.resume_from_checkpoint).expanduser())
-        if not settings.overwrite_output_dir:
-            _refuse_another_runs_folder(checkpoint, settings, output)
-        folders = checkpoint_folders(output)
-        if checkpoint.folder.resolve() in [folder.resolve() for folder in folders[:-1]]:
-            text = f"Going back: the later checkpoints and the result in {output} are replaced as the run reaches them."
-            report(Note(f"{text} Another output_dir would keep them."))
-        return checkpoint
-    return None if settings.overwrite_output_dir else _newest(output, report)
-
-
-def _named(folder: Path) -> Checkpoint:
-    checkpoint = read_checkpoint(folder)
-    fault = damage(folder) if checkpoint else f"it has no readable {files.STATE_FILE}"
-    if checkpoint is None or fault:
-        raise ConfigError(
-            f"resume_from_checkpoint: {folder} is not a whole checkpoint of seetune's: {fault}. To start from its "
-            "weights alone, name it as model_name_or_path or adapter_name_or_path."
-        )
-    return checkpoint
-
-
-def _refuse_another_runs_folder(checkpoint: Checkpoint, settings: OutputSettings, output: Path) -> None:
-    """Going back within a folder replaces what came after, as is meant. A branch must not replace another branch."""
-    run = files.read_versioned(output / files.RUN_FILE)
-    inside = checkpoint.folder.resolve().parent == output.resolve()
-    if inside:
-        belongs = run.get("run_id") in (None, checkpoint.progress.run_id)
-    else:
-        same_settings = run.get("identity") == digest_of(checkpoint.identity) and not settings.force_resume
-        belongs = checkpoint.is_on(line_of(run)) and same_settings
-    result = files.matching(output, files.WEIGHT_FILES)
-    if result and belongs:
-        record = read_record(output)
-        belongs = record is not None and record.run.get("run_id") == checkpoint.progress.run_id
-    others = [folder for folder in checkpoint_folders(output) if folder.resolve() != checkpoint.folder.resolve()]
-    if not belongs and (held := result or others):
-        raise ConfigError(
-            f"output_dir: {output} holds {held[0].name} of another run than {checkpoint.folder}. Choose another "
-            "folder, or set overwrite_output_dir: true to replace it."
-        )
-
-
-def _newest(output: Path, report: Reporter) -> Checkpoint | None:
-    run = files.read_versioned(output / files.RUN_FILE)
-    found = {folder: read_checkpoint(folder) for folder in reversed(checkpoint_folders(output))}
-    last_saved = max(filter(None, found.values()), key=lambda one: one.saved_at, default=None)
-    line = line_of(run) or (last_saved.progress.line if last_saved else [])
-    # A start that has saved nothing yet may have gone on from a checkpoint in another folder.
-    if run.get("resumed_from") and Path(run["resumed_from"]).parent != output.resolve():
-        found[Path(run["resumed_from"])] = read_checkpoint(Path(run["resumed_from"]))
-    damaged, foreign = list[str](), list[Path]()
-    for folder, checkpoint in found.items():
-        if checkpoint and not checkpoint.is_on(line):
-            same_run = checkpoint.progress.run_id == line[0][0]
-            whose = "from before the run went back" if same_run else "from an earlier run in this folder"
-            report(Note(f"{folder} is {whose}, and is passed over."))
-        elif checkpoint or (folder / files.STATE_FILE).exists() or (folder / MANIFEST).exists():
-            fault = damage(folder) if checkpoint else f"{files.STATE_FILE} cannot be read"
-            if not fault:
-                for text in damaged:
-                    report(Note(f"{text}. It is passed over.", warning=True))
-                return checkpoint
-            damaged.append(f"{folder} is not whole: {fault}")
-        elif (folder / "training_args.bin").exists():
-            foreign.append(folder)
-    if damaged:
-        raise ConfigError(f"{damaged[0]}. No other checkpoint can be resumed. Restore that file, or {START_AGAIN}.")
-    if held := foreign or files.matching(output, files.WEIGHT_FILES):
-        raise ConfigError(
-            f"output_dir: {output} holds {held[0].name}, but no checkpoint that seetune can resume. "
-            "Choose another folder, or set overwrite_output_dir: true."
-        )
-    return None
+    def _measures_as_format_1_did(self) -> bool:
+        record, settings = self.record, self.config.flat()
+        if record is None:
+            return False
+        keys = (*MEASURE_KEYS, "metric_for_best_model", "greater_is_better", "eval_on_each_dataset")
+        same_rows = record.run.get("held_out_digest") == format1.data_digest(self.corpus, self.corpus.held_out())
+        return same_rows and all(record.settings.get(key, settings[key]) == settings[key] for key in keys)

@@ -2,9 +2,10 @@
 
 import shutil
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,15 @@ from torch import Tensor
 from seetune.config.model_record import ModelRecord
 from seetune.config.schema import OutputSettings
 from seetune.core import files
-from seetune.core.errors import ConfigError, NonFiniteError
-from seetune.core.events import Working
+from seetune.core.errors import ConfigError, DataError, NonFiniteError, SeetuneError
+from seetune.core.events import Note, Working
 from seetune.core.manifest import damage, read_manifest, remove_listed_files
 from seetune.core.output import OutputFolder
+from seetune.core.terminal import say
 from seetune.data.batching.plan import Plan
 from seetune.data.known_rows import KnownRows
+from seetune.distributed.ranks import Ranks
+from seetune.distributed.watchdog import is_lost_peer
 from seetune.model.loading import TrainableModel
 from seetune.training.checkpoints.folder import STATE_FOLDER, Checkpoint, checkpoint_id, checkpoints_on
 from seetune.training.checkpoints.state import StateStore
@@ -27,6 +31,8 @@ from seetune.training.progress import Progress
 
 @dataclass
 class Saver:
+    """The writer of a run's checkpoints and of its result. All ranks call it together, except for `rescue`."""
+
     output: OutputFolder
     settings: OutputSettings
     tuned: TrainableModel
@@ -40,36 +46,70 @@ class Saver:
 
     def __post_init__(self) -> None:
         self._parent = checkpoint_id(self.progress) if self.resumed else None
-        self.saved_step = self.progress.step
-        """Of the newest checkpoint that can be resumed."""
+        self._saved_step = self.progress.step
+        """The step of the newest checkpoint that can be resumed."""
 
     def checkpoint_folder(self, step: int) -> Path:
         return self.output.path / f"checkpoint-{step}"
 
-    def checkpoint(self, resumable: bool, rotate: bool = True) -> None:
-        step, ranks = self.progress.step, self.store.ranks
-        weights = self._weights()
-        with self._staging() as staging:
-            digests = self.store.save(staging, step) if resumable else {}
-            self.store.report(Working("saving", step, slow=True))
-            ranks.leader_only(lambda: self._complete_checkpoint(staging, weights, digests))
+    def checkpoint(self, resumable: bool) -> None:
+        """Saves the present step, and removes the checkpoints that are beyond `save_total_limit`."""
+        self._write_checkpoint(self.store, resumable)
+        self.store.ranks.leader_only(self._rotate)
+
+    def rescue(self, error: Exception, replicated: bool) -> None:
+        """Saves the last step before the error ends the run. If the state is `replicated`, one rank can do so alone.
+
+        Older checkpoints stay, since the model that is saved here has not been tried.
+        """
+        progress, store = self.progress, self.store
+        if progress.step <= self._saved_step or not progress.updates:
+            return
+        alone = store.ranks.count > 1 and not (isinstance(error, SeetuneError) and error.on_all_ranks)
+        if alone:
+            # The others wait in a collective.
+            if not replicated or store.ranks.rank not in store.writers or is_lost_peer(error):
+                return
+            store = replace(store, ranks=Ranks(store.ranks.device), writers=[0])
+        traceback.clear_frames(error.__traceback__)  # their tensors may be why memory ran out
+        folder = self.checkpoint_folder(progress.step)
+        try:
+            self._write_checkpoint(store, resumable=True)
+        except Exception as second:  # the first error is the one to report
+            while alone and self.output.staging.exists():  # another rank is saving, and our leaving would end it
+                time.sleep(0.1)
+            if not (alone and folder.exists()):
+                store.report(Note(f"Step {progress.step} could not be saved: {second}", warning=True))
+                return
+        saved = f"The run up to step {progress.step} is saved in {folder}."
+        if isinstance(error, DataError):
+            saved += " To go on from there with other rows or media, set force_resume: true."
+        error.add_note(saved)
+        if store.ranks.rank == 0:  # a rank that has saved alone has no console
+            say(f"note: {saved}", stderr=True)
+
+    def _write_checkpoint(self, store: StateStore, resumable: bool) -> None:
+        step = self.progress.step
+        weights = self._weights(store)
+        with self._staging(store.ranks) as staging:
+            digests = store.save(staging, step) if resumable else {}
+            store.report(Working("saving", step, slow=True))
+            store.ranks.leader_only(lambda: self._complete_checkpoint(staging, weights, digests))
         self._parent = checkpoint_id(self.progress)
         if resumable:
-            self.saved_step = step
-        if rotate:
-            ranks.leader_only(self._rotate)
+            self._saved_step = step
 
     def final(self) -> None:
-        """The last weights or, with `load_best_model_at_end`, those of the best checkpoint."""
+        """Saves the result: the last weights or, with `load_best_model_at_end`, those of the best checkpoint."""
         from_best = self.settings.load_best_model_at_end and self.progress.best_step is not None
         has_trained = self.resumed is None or self.progress.step > self.resumed.progress.step
-        weights = self._weights() if has_trained and not from_best else None
+        weights = self._weights(self.store) if has_trained and not from_best else None
         self.store.report(Working("saving", self.progress.step, slow=True))
-        with self._staging() as staging:
+        with self._staging(self.store.ranks) as staging:
             self.store.ranks.leader_only(lambda: self._complete_final(staging, weights, from_best))
 
     def earlier_checkpoints(self) -> list[Checkpoint]:
-        """Those on the way to the present weights, by step. A branch has some in the folder that it came from."""
+        """Returns those on the way to the present weights, by step. A branch has some in the folder it came from."""
         homes = [*([self.resumed.folder.parent] if self.resumed else []), self.output.path]
         found = {one.progress.step: one for home in homes for one in checkpoints_on(self.progress.line, home)}
         return [found[step] for step in sorted(found) if step <= self.progress.step]
@@ -85,9 +125,11 @@ class Saver:
         return best
 
     def trainer_state(self) -> dict[str, Any]:
-        """In transformers' format, for the tools that read it."""
+        """Returns the run's state in transformers' format, for the tools that read it."""
         progress = self.progress
         best = None if progress.best_step is None else self.checkpoint_folder(progress.best_step)
+        if best and not best.exists() and progress.best_step != progress.step:
+            best = None
         return {
             "global_step": progress.step,
             "epoch": progress.step / self.plan.steps_per_epoch,
@@ -95,20 +137,20 @@ class Saver:
             "num_input_tokens_seen": progress.tokens,
             "best_metric": progress.best_metric,
             "best_global_step": progress.best_step,
-            "best_model_checkpoint": str(best)
-            if best and (best.exists() or progress.best_step == progress.step)
-            else None,
+            "best_model_checkpoint": str(best) if best else None,
             "log_history": progress.history,
         }
 
-    def _weights(self) -> dict[str, Tensor]:
-        """On rank 0 only."""
-        engine, ranks, weights = self.store.engine, self.store.ranks, {}
-        self.store.report(Working("saving", self.progress.step, slow=True))
+    def _weights(self, store: StateStore) -> dict[str, Tensor]:
+        """Returns the trained weights on rank 0, and nothing on the others. Refuses weights that are not finite."""
+        engine, ranks = store.engine, store.ranks
+        weights = {}
+        store.report(Working("saving", self.progress.step, slow=True))
         broken = None
         for name in engine.shapes:
             tensor = engine.read(name, "weight")
-            broken = broken or (None if tensor.isfinite().all() else name)
+            if broken is None and not tensor.isfinite().all():
+                broken = name
             if ranks.rank == 0:
                 weights[name] = tensor.cpu()
         if broken := next(filter(None, ranks.gather(broken)), None):
@@ -118,9 +160,9 @@ class Saver:
         return weights
 
     @contextmanager
-    def _staging(self) -> Iterator[Path]:
+    def _staging(self, ranks: Ranks) -> Iterator[Path]:
         with ExitStack() as on_rank_0:
-            self.store.ranks.leader_only(lambda: on_rank_0.enter_context(self.output.staged()))
+            ranks.leader_only(lambda: on_rank_0.enter_context(self.output.staged()))
             yield self.output.staging
 
     def _write_records(self, staging: Path, step: int) -> None:
@@ -157,7 +199,7 @@ class Saver:
                 remove_listed_files(checkpoint.folder)
 
     def _complete_final(self, staging: Path, weights: dict[str, Tensor] | None, from_best: bool) -> None:
-        """Without `weights` it is a copy of a checkpoint, with the settings that this was trained with."""
+        """Writes the result. Without `weights` it is a copy of a checkpoint, with that checkpoint's settings."""
         with files.writing(self.output.path):
             if weights is None:
                 source = self.best_checkpoint() if from_best else self.resumed
