@@ -37,7 +37,7 @@ def side_files(base, folder, record=None, **settings):
 
 
 def named_differences(folder, family, **settings):
-    prompts = probe_prompts(family, opened(folder, **settings).tuned.media, folder)
+    prompts = probe_prompts(family, opened(folder, **settings).config.media, folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     written = {name: torch.tensor(written_by(processor, prompt.request)) for name, prompt in prompts.items()}
     return list(differences(prompts, written, family))

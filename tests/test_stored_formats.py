@@ -78,7 +78,7 @@ def test_a_run_chats_evaluates_and_exports(stored, version):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_run_keeps_the_defaults_of_its_time_and_takes_keys_that_change_no_row(stored, version):
     run, then = stored(version), {"cutoff_len": 2048, "on_overlong": "trim", "split_by": "row", "box_frame": "model"}
-    assert open_run(run, {}, with_data=True).tuned.flat().items() >= then.items()
+    assert open_run(run, {}, with_data=True).config.flat().items() >= then.items()
     written = yaml.safe_load((run / "seetune_config.yaml").read_text())
     settings = {key: value for key, value in written.items() if key not in then}
     settings |= {"ignore_columns": "note", "encoding": "gbk", "pixel_range": "0,4095", "output_dir": "branch"}

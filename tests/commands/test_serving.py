@@ -115,7 +115,7 @@ def test_the_saved_template_writes_trainings_prompts(base, tmp_path, name, key):
     # seetune reads its own export with the run's settings, or with none as the base of another run.
     again, _ = side_files(tmp_path / "first", tmp_path / "second", **settings)
     assert (tmp_path / "second/chat_template.jinja").read_text() == template
-    unset = load_family(opened(tmp_path / "first").tuned, ignore)
+    unset = load_family(opened(tmp_path / "first").config, ignore)
 
     talks = [
         [" Q\n"],
@@ -211,7 +211,7 @@ def test_the_saved_processor_samples_video_as_training_did(checkpoint, tmp_path,
     settings, folder = VIDEO_SETTINGS[key], tmp_path / "out"
     family, notes = side_files(checkpoint(name), folder, **settings)
     clip = toys.clip(tmp_path / "a.mp4", 40, size=(640, 360))
-    (media,) = next_prompt([read_question("Q", [], [str(clip)], opened(folder, **settings).tuned)], family).media
+    (media,) = next_prompt([read_question("Q", [], [str(clip)], opened(folder, **settings).config)], family).media
     frames = {
         "videos": [np.zeros((40, 360, 640, 3), np.uint8)],
         "video_metadata": [{"total_num_frames": 40, "fps": 10}],
@@ -257,13 +257,13 @@ def test_a_results_files_have_the_keys_that_transformers_4_reads(checkpoint, tmp
     qwen = shutil.copytree(checkpoint("qwen2_vl"), tmp_path / "base")
     as_published = json_of(qwen, "tokenizer_config.json") | {"additional_special_tokens": ["<|vision_start|>"]}
     (qwen / "tokenizer_config.json").write_text(json.dumps(as_published))
-    load_family(opened(qwen, image_max_pixels=9000).tuned, ignore).save_side_files(tmp_path)
+    load_family(opened(qwen, image_max_pixels=9000).config, ignore).save_side_files(tmp_path)
     assert json_of(tmp_path, "preprocessor_config.json").items() >= {"min_pixels": 3136, "max_pixels": 9000}.items()
     assert json_of(tmp_path, "video_preprocessor_config.json")["max_pixels"] == 65536
     tokenizer = json_of(tmp_path, "tokenizer_config.json")
     assert tokenizer["additional_special_tokens"] == ["<|vision_start|>"]
     assert isinstance(tokenizer.get("extra_special_tokens", {}), dict)
-    load_family(opened(checkpoint("gemma3")).tuned, ignore).save_side_files(tmp_path)
+    load_family(opened(checkpoint("gemma3")).config, ignore).save_side_files(tmp_path)
     tokenizer = json_of(tmp_path, "tokenizer_config.json")
     assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert tokenizer["extra_special_tokens"]["boi_token"] == "<start_of_image>"
@@ -289,9 +289,12 @@ def test_the_bases_licence(tmp_path, card, wanted):
 @pytest.mark.parametrize(("settings", "noted"), [({}, True), ({"bf16": True, "infer_dtype": "float32"}, False)])
 def test_only_a_float32_run_is_called_one(checkpoint, settings, noted):
     run, notes = opened(checkpoint("qwen2_vl", torch.bfloat16), **settings), []
-    run = replace(run, tuned=run.tuned.with_changes(bf16=False))  # as infer_dtype leaves it
-    family = load_family(run.tuned, ignore)
-    assert _export_dtype(run, family, inference_spec(run.tuned, family, ignore), notes.append) == torch.float32
+    run = replace(run, config=run.config.with_changes(bf16=False))  # as infer_dtype leaves it
+    family = load_family(run.config, ignore)
+    assert (
+        _export_dtype(run, family, inference_spec(run.config.model, run.config.prompt, family, ignore), notes.append)
+        == torch.float32
+    )
     assert any("as the run was" in note.text for note in notes) == noted
 
 

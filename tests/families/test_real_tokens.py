@@ -88,7 +88,7 @@ def test_an_export_of_smolvlm2_writes_and_samples_video_as_training_did(tmp_path
     AutoProcessor.from_pretrained(SMOLVLM2)  # fetches its files into that folder
     settings = {"video_fps": 0.5, "video_maxlen": 12}
     family, notes = side_files(base, tmp_path, {"traits": {"video": True}}, **settings)
-    assert "a video" in probe_prompts(family, opened(base, **settings).tuned.media, tmp_path)
+    assert "a video" in probe_prompts(family, opened(base, **settings).config.media, tmp_path)
     assert named_differences(tmp_path, family, **settings) == []
     videos = AutoProcessor.from_pretrained(tmp_path).video_processor
     assert (videos.fps, videos.num_frames) == (0.5, 12)

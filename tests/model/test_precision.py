@@ -43,13 +43,15 @@ def fast_bf16(monkeypatch):
 def opened(base, *adapters, **keys):
     config = open_run(
         None, {"model_name_or_path": str(base), "adapter_name_or_path": list(map(str, adapters))} | keys
-    ).tuned
+    ).config
     return config, load_family(config, ignore)
 
 
 def tuned(base, *adapters, dtype=torch.float32, **keys):
     config, family = opened(base, *adapters, **keys)
-    return TrainableModel(config, family, inference_spec(config, family), CPU, dtype, unpacked=True)
+    return TrainableModel(
+        inference_spec(config.model, config.prompt, family), family, CPU, dtype, config.schedule.seed, unpacked=True
+    )
 
 
 def loss_of(model, base, rows):

@@ -163,13 +163,13 @@ def eval(
     with ExitStack() as scratch:
         named = given.get("output_dir") or _own_folder(opened) or scratch.enter_context(tempfile.TemporaryDirectory())
         output = Path(named).expanduser()
-        if layout := node_layout(opened.tuned.hardware):
+        if layout := node_layout(opened.config.hardware):
             source = [os.fspath(run)] if isinstance(run, str | os.PathLike) else []
             settings = (given if source else merge(run, overrides)) | {"output_dir": str(output)}
             options = [*[f"--rows={rows}"] * bool(rows), *["--no-base"] * (not base), *["--no-loss"] * (not loss)]
             launch(["eval", *source, *options, "--overrides"], settings, layout)
         else:
-            with join(opened.tuned.hardware) as (ranks, watchdog):
+            with join(opened.config.hardware) as (ranks, watchdog):
                 from seetune.commands.evaluate import evaluate_run
 
                 evaluate_run(opened, rows, base, loss, output, ranks, watchdog)
@@ -191,7 +191,7 @@ def _own_folder(run: OpenedRun) -> Path | None:
 def export(run: ConfigSource = None, /, to: str | os.PathLike[str] | None = None, **overrides: Any) -> ExportResult:
     """A merged, standalone model. The folder gets its files only once they are verified."""
     opened = open_run(_with_rows_kept(run), _with_rows_kept(overrides))
-    if not (named := to or opened.tuned.export.export_dir):
+    if not (named := to or opened.config.export.export_dir):
         raise ConfigError("export_dir is missing. Name the new folder with --to DIR.")
 
     from seetune.commands.export.merge import export_run
@@ -205,9 +205,11 @@ def export(run: ConfigSource = None, /, to: str | os.PathLike[str] | None = None
 def _claim(output: OutputFolder, run: OpenedRun) -> None:
     """The folder must be empty, or hold an export that is as we wrote it and that this one does not rest on."""
     folder = output.path
-    if folder.resolve() in [path.resolve() for _, path in local_inputs(run.tuned)]:
+    if folder.resolve() in [path.resolve() for _, path in local_inputs(run.config)]:
         raise ConfigError(f"export_dir: {folder} is what is being exported. Choose another folder.")
-    output.refuse_inputs([*local_inputs(run.tuned), *(local_inputs(run.base) if run.base else ())], WEIGHT_FILES)
+    output.refuse_inputs(
+        [*local_inputs(run.config), *(local_inputs(run.config.with_model(run.base)) if run.base else ())], WEIGHT_FILES
+    )
     output.lock()
     earlier = {Path(name).parts[0] for name in read_manifest(folder)} if (folder / EXPORT_FILE).exists() else set()
     # An export that was killed while its files were moved in has no manifest yet.
@@ -279,7 +281,7 @@ class Chat:
         from seetune.inference.dialogue import read_question
         from seetune.training.preparation import own_console
 
-        question = read_question(prompt, _listed(image), _listed(video), self._run.tuned)
+        question = read_question(prompt, _listed(image), _listed(video), self._run.config)
         with own_console() as console:
             self._dialogue = self._dialogue or open_dialogue(self._run, console)
             console.close()

@@ -81,7 +81,7 @@ def run_estimate(
     stored = skeleton.state_dict(keep_vars=True).values()
     return EstimateResult(
         parameters=sum(tensor.numel() for tensor in set(stored)),
-        trainable_parameters=sum(planner.model_spec.trained_sizes(config).values()),
+        trainable_parameters=sum(planner.model_spec.trained_sizes().values()),
         fits=fits,
         bytes=asdict(choice.needs) | {"total": choice.needs.total},
         least_bytes=planner.leanest().needs.total,

@@ -25,7 +25,7 @@ from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
-from seetune.inference.loading import family_of, load_runner, precision_of
+from seetune.inference.loading import load_runner, precision_of, read_family
 from seetune.inference.metrics import custom_metrics
 from seetune.inference.scoring import Evaluated, answering_settings, write_evaluation
 from seetune.inference.self_check import packs_exactly
@@ -55,13 +55,13 @@ def evaluate_run(
             report(note)
         ranks.leader_only(lambda: _claim(output, run))
         run = pinned_run(run, ranks)
-        config = run.tuned
+        config = run.config
         await_digests = digest_ahead(config.model)
         custom = custom_metrics(config.output.custom_metric)
-        models = {"tuned": (config, family_of(config, report))}
+        models = {"tuned": (config.model, read_family(config.model, config, report))}
         if with_base and run.base:
             try:
-                models["base"] = run.base, family_of(run.base, report)
+                models["base"] = run.base, read_family(run.base, config, report)
             except ConfigError as error:
                 raise ConfigError(f"{error}\nOr leave the base model out, with --no-base.") from None
         family = models["tuned"][1]
@@ -88,11 +88,11 @@ def evaluate_run(
         )
         sizes = sizes_at(corpus.lengths, corpus, family)
         metrics, answers, broken_rows = dict[str, dict[str, float]](), {}, list[str]()
-        for name, (own_config, own_family) in models.items():
+        for name, (model, own_family) in models.items():
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
             with closing(Loader(corpus, own_family, config, ranks.device, report)) as loader:
                 feed = StepLoader(corpus, loader, objective, ranks, config.data, report, broken_rows)
-                runner = load_runner(own_config, own_family, precision, ranks, report)
+                runner = load_runner(model, own_family, config, precision, ranks, report)
                 packs = with_loss and packs_exactly(runner, own_family, precision.compute)
                 pack_tokens = evaluation_pack_tokens(config, corpus.lengths[ids], None if packs else 1)
                 evaluator = Evaluator(runner, feed, config, custom, sizes, pack_tokens)
@@ -107,7 +107,7 @@ def evaluate_run(
 
 
 def _claim(output: OutputFolder, run: OpenedRun) -> None:
-    model = run.tuned.model
+    model = run.config.model
     own = Path((model.model_name_or_path, *model.adapter_name_or_path)[-1]).expanduser()
     if matching(output.path, WEIGHT_FILES) and output.path.resolve() != own.resolve():
         raise ConfigError(
@@ -124,7 +124,7 @@ def _chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Repor
     if not len(ids):
         raise DataError("No held-out row is left to evaluate on. Name some, such as eval_dataset=test.jsonl.")
     drawn = rows is not None and rows < len(ids)
-    ids = np.sort(np.random.default_rng(run.tuned.schedule.seed).permutation(ids)[:rows])
+    ids = np.sort(np.random.default_rng(run.config.schedule.seed).permutation(ids)[:rows])
     seen = _trained_rows(run).count_trained(corpus, ids)
     if seen is None and run.record:
         report(Note("It is not known whether the model was trained on these rows."))
@@ -148,7 +148,9 @@ def _that_fit(
         ids = np.setdiff1d(ids, list(lost))
     if len(ids):
         machine = precision, Sharding("torch", 0, False), 1, spec_of(ranks.device)
-        planner = Planner(config, family, inference_spec(config, family), *machine, single_rows(corpus, ids))
+        planner = Planner(
+            config, family, inference_spec(config.model, config.prompt, family), *machine, single_rows(corpus, ids)
+        )
         limits = RowLimits(corpus, config, budget_of(config.hardware, ranks), report)
         limits.apply(limits.for_evaluation(planner, ids, CHUNK_LOGITS), ids, ranks)
         ids = ids[np.isin(ids, corpus.kept())]
@@ -188,7 +190,7 @@ def _held_out_in_training(run: OpenedRun, corpus: Corpus, report: Reporter) -> n
 
 def _trained_rows(run: OpenedRun) -> KnownRows:
     """If another tool has trained the model last, it may have been on anything."""
-    folders = folders_of(run.tuned.model)
+    folders = folders_of(run.config.model)
     known = trained_in(folders)
     return known if read_known_rows(folders[-1]) else replace(known, complete=False)
 
@@ -196,8 +198,8 @@ def _trained_rows(run: OpenedRun) -> KnownRows:
 def _changed_keys(run: OpenedRun, source: ModelSource) -> list[str]:
     if run.record is None:
         return []
-    stored, now = run.record.settings, answering_settings(run.tuned)
-    now["quantization_bit"] = run.tuned.model.quantization_bit
+    stored, now = run.record.settings, answering_settings(run.config)
+    now["quantization_bit"] = run.config.model.quantization_bit
     changed = [key for key, value in now.items() if stored.get(key, value) != value]
     if source.adapters and run.record.rests_on:
         changed += [difference.key for difference in run.record.rests_on.differences(source.with_first(-1))]

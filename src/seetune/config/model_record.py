@@ -59,14 +59,14 @@ def keys_at_default(config: RunConfig) -> list[str]:
     return [key for key in config.flat() if not config.changed(key)]
 
 
-def model_in(folder: Path, trained_with: ModelSettings) -> dict[str, Any]:
-    """The keys that name the model which a run with those settings has saved in the folder."""
-    plain = {"adapter_folder": None, "create_new_adapter": False}
+def model_in(folder: Path, trained_with: ModelSettings) -> ModelSettings:
+    """Returns the settings that name the model which a run has saved in the folder."""
+    base = trained_with.without_adapters()
     if not (folder / files.ADAPTER_CONFIG).exists():
-        return plain | {"model_name_or_path": str(folder), "model_revision": "main", "adapter_name_or_path": ()}
+        return base.model_copy(update={"model_name_or_path": str(folder), "model_revision": "main"})
     merged = trained_with.adapter_name_or_path[: None if trained_with.create_new_adapter else -1]
     below = [f"{name}/{trained_with.adapter_folder}" if trained_with.adapter_folder else name for name in merged]
-    return plain | {"adapter_name_or_path": (*below, str(folder))}
+    return base.model_copy(update={"adapter_name_or_path": (*below, str(folder))})
 
 
 def read_record(folder: Path) -> ModelRecord | None:

@@ -12,7 +12,7 @@ from seetune.config.dialects.dataset_info import names_files
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord, model_in, read_record
 from seetune.config.paths import INPUT_KEYS
-from seetune.config.schema import SECTION_OF, SECTIONS, RunConfig
+from seetune.config.schema import SECTION_OF, SECTIONS, ModelSettings, RunConfig
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import as_switch
 from seetune.core import files
@@ -52,10 +52,13 @@ _PRECISIONS = {"float32": {}, "bfloat16": {"bf16": True}, "float16": {"fp16": Tr
 
 @dataclass(frozen=True)
 class OpenedRun:
+    """A trained model that `eval`, `chat` or `export` has been given, with the settings to run it."""
+
     folder: Path | None
     """Where results belong."""
-    tuned: RunConfig
-    base: RunConfig | None
+    config: RunConfig
+    """Its `model` is the tuned model."""
+    base: ModelSettings | None
     """None if nothing says what the model was made from."""
     notes: list[Note]
     record: ModelRecord | None
@@ -89,9 +92,9 @@ def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool
             settings.pop("enable_thinking", None)
         settings = trained | settings
     settings, unused = _with_overrides(settings, given, with_data)
-    tuned, own_notes = _resolved(settings, with_data)
-    base = tuned.with_changes(adapter_name_or_path=()) if tuned.model.adapter_name_or_path else None
-    return OpenedRun(folder, tuned, base, list(dict.fromkeys([*notes, *own_notes, *unused])), record)
+    config, own_notes = _resolved(settings, with_data)
+    base = config.model.without_adapters() if config.model.adapter_name_or_path else None
+    return OpenedRun(folder, config, base, list(dict.fromkeys([*notes, *own_notes, *unused])), record)
 
 
 def _refuse_swift(settings: Mapping[str, Any]) -> None:
@@ -159,16 +162,17 @@ def _from_folder(
     has_base = bool(settings.get("model_name_or_path") or given.get("model_name_or_path"))
     settings, unused = _with_overrides({"model_name_or_path": str(folder)} | settings, given, with_data)
     config, own_notes = _resolved(settings, with_data, Path(record.working_directory if record else "."))
-    base = config.with_changes(adapter_name_or_path=(), adapter_folder=None, create_new_adapter=False)
+    trained_with = config.model
     if given.get("adapter_name_or_path") and record:
         # Only the adapter that the run continued is left out, since the run's own has taken its place.
         continued = record.settings["adapter_name_or_path"][record.merged_adapters :]
-        config = config.with_changes(create_new_adapter=[config.model.adapter_name_or_path[-1]] != continued)
+        is_new = [trained_with.adapter_name_or_path[-1]] != continued
+        trained_with = trained_with.model_copy(update={"create_new_adapter": is_new})
     named = {"model_name_or_path"} if given.keys() & {"model_name_or_path", "model_revision"} else set()
     return OpenedRun(
         folder,
-        config.with_changes(**model_in(folder, config.model)),
-        base if has_base else None,
+        config.with_model(model_in(folder, trained_with)),
+        trained_with.without_adapters() if has_base else None,
         [*notes, *own_notes, *unused],
         record,
         from_folder=True,
@@ -192,7 +196,7 @@ def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> O
         folder, {k: v for k, v in given.items() if k in ("model_name_or_path", "model_revision")}, False
     )
     adapters = [f"{name}/{on_top.get('adapter_folder', '')}".rstrip("/") for name in on_top["adapter_name_or_path"]]
-    model = below.tuned.model
+    model = below.config.model
     stack = {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
     stack_adapters = {"adapter_name_or_path": [*model.adapter_name_or_path, *adapters]}
     rest = {key: value for key, value in given.items() if key not in ("adapter_folder", *stack, *stack_adapters)}

@@ -72,6 +72,10 @@ class ModelSettings(Section):
     double_quantization: bool = True
     """With 4 bits, quantize the scales too."""
 
+    def without_adapters(self) -> "ModelSettings":
+        """Returns the settings of the base model alone."""
+        return self.model_copy(update={"adapter_name_or_path": (), "adapter_folder": None, "create_new_adapter": False})
+
     @property
     def secrets(self) -> dict[str, Any]:
         return {"hf_hub_token": self.hf_hub_token, "ms_hub_token": self.ms_hub_token}
@@ -587,6 +591,9 @@ class RunConfig(BaseModel):
         """Returns those of the keys, of any section, whose value is not the default."""
         sections = self.sections
         return [key for key in keys if sections[SECTION_OF[key]].changed(key)]
+
+    def with_model(self, model: ModelSettings) -> "RunConfig":
+        return self.model_copy(update={"model": model})
 
     def with_changes(self, **values: Any) -> "RunConfig":
         """Returns a copy with other values for some keys. The values are not checked."""

@@ -25,7 +25,7 @@ class AdapterSource(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
-    """An absolute folder, or a hub name with `@` and its commit."""
+    """An absolute folder, or a hub name with `@`, its commit and any sub-folder."""
     digest: str
 
 
@@ -67,6 +67,10 @@ class ModelSource(BaseModel):
             then, since = (", ".join(one.name for one in source.adapters) or "none" for source in (self, now))
             text = f"the adapters under it were {then}, and are now {since}" if then != since else f"{then} has changed"
             yield Difference("adapter_name_or_path", text, then != since)
+
+    @property
+    def bits(self) -> int | None:
+        return int(self.quantization.split()[0]) if self.quantization else None
 
     @property
     def label(self) -> str:

@@ -1,4 +1,4 @@
-"""A finished model, loaded whole onto one device for passes without gradients."""
+"""Loads a model, for training or as a `Runner`."""
 
 import gc
 
@@ -6,38 +6,45 @@ import torch
 from torch import nn
 
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import RunConfig
+from seetune.config.schema import ModelSettings, RunConfig
 from seetune.core.device import is_gpu, spec_of
+from seetune.core.errors import ConfigError
 from seetune.core.events import Alive, Reporter, Working, ignore
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.protocols import Family
+from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
 from seetune.families import load_family
+from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
+from seetune.inference.self_check import packs_exactly
 from seetune.model import attention, kernel_check
 from seetune.model.fused import adapter_layers
-from seetune.model.loading import TrainableModel, inference_spec
+from seetune.model.loading import ModelSpec, TrainableModel, inference_spec
 from seetune.model.packed import Kernels, PackedModel, blocks_of
 from seetune.model.precision import Precision, asked_precision, nearest_precision
+from seetune.model.source import settings_for
 
 
-def family_of(config: RunConfig, report: Reporter) -> Family:
+def read_family(model: ModelSettings, config: RunConfig, report: Reporter) -> Family:
+    """Reads a model's config and tokenizer. They write prompts and size media as `config` says."""
     report(Working("reading the model's config and tokenizer", slow=True))
-    return load_family(config, ignore)
+    return load_family(config.with_model(model), ignore)
 
 
 def stored_precision(run: OpenedRun, family: Family) -> Precision | None:
-    """The checkpoint's own, if neither a run nor the user has named one."""
-    named = run.tuned.hardware.names_precision or (run.from_folder and run.record and run.record.run)
+    """Returns the checkpoint's own precision, if neither a run nor the user has named one."""
+    named = run.config.hardware.names_precision or (run.from_folder and run.record and run.record.run)
     return None if named else Precision(family.config.dtype or torch.float32)
 
 
 def precision_of(run: OpenedRun, family: Family, device: torch.device, report: Reporter) -> Precision:
+    """Returns the precision in which a finished model runs on this device."""
     stored = stored_precision(run, family) if is_gpu(device) else None
-    return nearest_precision(stored or asked_precision(run.tuned.hardware), spec_of(device), report)
+    return nearest_precision(stored or asked_precision(run.config.hardware), spec_of(device), report)
 
 
-def checked_kernels(
+def _checked_kernels(
     stock: nn.Module,
     family: Family,
     skeleton: nn.Module,
@@ -46,7 +53,7 @@ def checked_kernels(
     ranks: Ranks,
     report: Reporter,
 ) -> Kernels:
-    """The fastest that are sound on every rank. With `safe`, attention runs on the safe kernel."""
+    """Returns the fastest kernels that are sound on every rank. `safe` asks for the safe attention."""
     if not family.known:
         return Kernels(attention.SAFE if safe else "sdpa")
     candidates = {} if safe else attention.fast_kernels(spec_of(ranks.device), dtype)
@@ -59,16 +66,60 @@ def checked_kernels(
     return Kernels(slowest, frozenset().union(*ranks.gather(unsound)))
 
 
-def load_runner(config: RunConfig, family: Family, precision: Precision, ranks: Ranks, report: Reporter) -> Runner:
+def load_model(
+    model_spec: ModelSpec,
+    family: Family,
+    config: RunConfig,
+    precision: Precision,
+    ranks: Ranks,
+    report: Reporter,
+    safe_kernel: bool = False,
+) -> tuple[TrainableModel, PackedModel]:
+    """Loads the weights, and chooses their kernels. The caller puts them on the device, or shards them."""
+    dtype = precision.compute
+    weights = TrainableModel(model_spec, family, ranks.device, dtype, config.schedule.seed, report=report)
+    if not model_spec.trains:
+        weights.stock.requires_grad_(False)
+    safe = safe_kernel or config.hardware.safe_attention
+    kernels = _checked_kernels(weights.stock, family, model_spec.skeleton, dtype, safe, ranks, report)
+    balance_weight = config.optimizer.moe_aux_loss_coef if model_spec.trains else 0
+    model = PackedModel(weights.stock, family, precision, kernels, balance_weight)
+    model.after_each_layer(lambda: report(Alive()))
+    return weights, model
+
+
+def load_runner(
+    model: ModelSettings, family: Family, config: RunConfig, precision: Precision, ranks: Ranks, report: Reporter
+) -> Runner:
+    """Loads a model whole onto this rank's device."""
     gc.collect()  # a model that was held before has reference cycles
     report(Working("loading the model", slow=True))
-    model_spec, safe = inference_spec(config, family, report), config.hardware.safe_attention
-    with out_of_memory_explained("loading the model", ranks.rank, "Use half precision, or quantize it to 4 bits."):
-        tuned = TrainableModel(config, family, model_spec, ranks.device, precision.compute, report=report)
-        stock = tuned.stock.requires_grad_(False)
-        del tuned  # it holds the weights as they were loaded
-        kernels = checked_kernels(stock, family, model_spec.skeleton, precision.compute, safe, ranks, report)
-        model = PackedModel(stock, family, precision, kernels)
-        model.after_each_layer(lambda: report(Alive()))
-        model.place(model, ranks.device)
-    return Runner(model, family, ranks, report)
+    model_spec = inference_spec(model, config.prompt, family, report)
+    fix = "Use half precision, or quantize it to 4 bits."
+    with out_of_memory_explained("loading the model", ranks.rank, fix), seeded(config.schedule.seed, ranks.device):
+        # The other half is dropped at once, since it holds the weights as they were before placing.
+        packed = load_model(model_spec, family, config, precision, ranks, report)[1]
+        packed.place(packed, ranks.device)
+    return Runner(packed, family, ranks, report)
+
+
+def load_source(
+    source: ModelSource,
+    key: str,
+    like: Family,
+    config: RunConfig,
+    precision: Precision,
+    ranks: Ranks,
+    report: Reporter,
+) -> Runner:
+    """Loads a second model that is to read the tokens of `like`. Refusals name `key`, the setting that chose it."""
+    model = settings_for(source, config.model)
+    try:
+        family = read_family(model, config, report)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("model_name_or_path", key)) from None
+    if family.name != like.name or family.tokenizer.get_vocab() != like.tokenizer.get_vocab():
+        raise ConfigError(f"{key}: {family.source} must be a {like.name} with the model's own vocabulary.")
+    runner = load_runner(model, family, config, precision, ranks, report)
+    packs_exactly(runner, family, precision.compute)
+    return runner

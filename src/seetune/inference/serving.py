@@ -52,14 +52,14 @@ def _saw_video(record: ModelRecord | None) -> bool:
 
 def with_trained_thinking(run: OpenedRun) -> RunConfig:
     """Unset, `enable_thinking` follows each row. If all of them think, the model never saw a prompt that does not."""
-    if run.tuned.prompt.enable_thinking is None and _traits(run.record).get("always_thinks"):
-        return run.tuned.with_changes(enable_thinking=True)
-    return run.tuned
+    if run.config.prompt.enable_thinking is None and _traits(run.record).get("always_thinks"):
+        return run.config.with_changes(enable_thinking=True)
+    return run.config
 
 
 def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Reporter) -> list[str]:
     """Completes the folder of a merged model. Returns what its card is to say of serving it."""
-    settings = run.tuned.generation
+    settings = run.config.generation
     _save_decoding(folder / "generation_config.json", settings, family)
     how = "samples as the run did" if settings.samples else "is greedy"
     notes = [f"Unless a request says otherwise, decoding {how}."]
@@ -91,7 +91,7 @@ def _save_decoding(file: Path, settings: GenerationSettings, family: Family) -> 
 
 def licence_of(run: OpenedRun) -> dict[str, Any]:
     """The keys of the base's model card that state it. A base without a readable card has none."""
-    settings, stated = (run.base or run.tuned).model, None
+    settings, stated = run.base or run.config.model, None
     with suppress(OSError, ValueError, yaml.YAMLError, ConfigError):
         access = *settings.modelscope_access, settings.model_revision
         source = model_source(settings.model_name_or_path, *access, with_weights=False)

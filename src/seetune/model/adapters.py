@@ -249,10 +249,10 @@ def attach(model: Any, config: Any, targets: list[str]) -> Any:
     return handle
 
 
-def attach_new(model: Any, tuning: TuningSettings, targets: list[str]) -> Any:
-    handle = attach(model, new_config(tuning), targets)
+def attach_new(model: Any, config: Any, targets: list[str]) -> Any:
+    handle = attach(model, config, targets)
     for layer in model.modules():
-        if tuning.use_dora and isinstance(layer, LoraLayer):
+        if config.use_dora and isinstance(layer, LoraLayer):
             # PEFT takes the norms in the weight's type. Rounded, they would change the model before step 1.
             weight = dequantize_module_weight(layer.get_base_layer()).detach()
             layer.lora_magnitude_vector["default"].weight.data = weight.float().norm(dim=1)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import ModelSettings, PromptSettings, RunConfig
 from seetune.core.events import Note, Reporter, ignore
 from seetune.core.protocols import Family
 from seetune.model import adapters, experts, merging
@@ -18,7 +18,7 @@ from seetune.model.adapters import StoredAdapter
 from seetune.model.quantization import Quantized, choose_quantized, quantize, round_as_quantized
 from seetune.model.rounding import LEAST_KEPT, Survival
 from seetune.model.selection import Selection, select
-from seetune.model.vocabulary import grow_config, grow_weights
+from seetune.model.vocabulary import grow_config, grow_weights, note_new_tokens
 from seetune.model.weights import BaseWeights, change_config, review_folder
 
 
@@ -26,18 +26,21 @@ from seetune.model.weights import BaseWeights, change_config, review_folder
 class ModelSpec:
     """What will be loaded and trained. Making it reads none of the model's weights, so mistakes show at once."""
 
+    settings: ModelSettings
     skeleton: Any
+    """The model on the meta device."""
     merged: list[StoredAdapter]
     continued: StoredAdapter | None
+    """The adapter that stays apart from the weights, if there is one."""
+    lora_config: Any
+    """PEFT's config of that adapter, or of a new one."""
     selection: Selection
     quantized: Quantized
+    trains: bool
 
-    def adapter_config(self, config: RunConfig) -> Any:
-        return self.continued.config if self.continued else adapters.new_config(config.tuning)
-
-    def trained_sizes(self, config: RunConfig) -> dict[str, int]:
-        """The values that train, by parameter or, for an adapter, by layer."""
-        full, lora = set(self.selection.full), self.adapter_config(config)
+    def trained_sizes(self) -> dict[str, int]:
+        """Returns how many values train, by parameter or, for an adapter, by layer."""
+        full, lora = set(self.selection.full), self.lora_config
         sizes = {name: parameter.numel() for name, parameter in self.skeleton.named_parameters() if name in full}
         for path in self.selection.lora:
             matrices = [p.shape for p in self.skeleton.get_submodule(path).parameters() if p.ndim > 1]
@@ -48,29 +51,42 @@ class ModelSpec:
         return sizes
 
 
-def _skeleton_and_adapters(
-    config: RunConfig, family: Family, report: Reporter, report_words: Reporter
-) -> tuple[Any, list[StoredAdapter], bool]:
+def _skeleton(family: Family, prompt: PromptSettings) -> tuple[Any, int]:
+    """Returns the model on the meta device, and the number of its new tokens."""
     model_config = copy.deepcopy(family.config)
-    new_words = grow_config(model_config, family, config, report_words)
+    new_tokens = grow_config(model_config, family, prompt)
     with torch.device("meta"):
-        skeleton = family.model_class._from_config(model_config)
+        return family.model_class._from_config(model_config), new_tokens
+
+
+def _read_adapters(settings: ModelSettings, skeleton: Any, family: Family, report: Reporter) -> list[StoredAdapter]:
     review_folder(family.source, report)
-    given = (adapters.read_adapter(name, config.model, report) for name in config.model.adapter_name_or_path)
-    return skeleton, [adapters.fitted(adapter, skeleton, family) for adapter in given], new_words
+    given = (adapters.read_adapter(name, settings, report) for name in settings.adapter_name_or_path)
+    return [adapters.fitted(adapter, skeleton, family) for adapter in given]
 
 
-def inference_spec(config: RunConfig, family: Family, report: Reporter = ignore) -> ModelSpec:
-    """Of a model that is only to be run. Its last adapter stays apart, as it was while it trained."""
-    skeleton, merged, _ = _skeleton_and_adapters(config, family, report, ignore)
+def inference_spec(
+    settings: ModelSettings, prompt: PromptSettings, family: Family, report: Reporter = ignore
+) -> ModelSpec:
+    """Describes a model that is only to be run. Its last adapter stays apart, as it was while it trained."""
+    skeleton, _ = _skeleton(family, prompt)
+    merged = _read_adapters(settings, skeleton, family, report)
     last = merged.pop() if merged else None
     selection = Selection(last.targets if last else [], [], frozenset())
-    quantized = choose_quantized(skeleton, family, config.model, selection, last.whole if last else [], ignore)
-    return ModelSpec(skeleton, merged, last, selection, quantized)
+    quantized = choose_quantized(skeleton, family, settings, selection, last.whole if last else [], ignore)
+    return ModelSpec(
+        settings, skeleton, merged, last, last.config if last else None, selection, quantized, trains=False
+    )
 
 
 def training_spec(config: RunConfig, family: Family, report: Reporter) -> ModelSpec:
-    skeleton, merged, new_words = _skeleton_and_adapters(config, family, report, report)
+    """Describes the model that a run trains."""
+    skeleton, new_tokens = _skeleton(family, config.prompt)
+    rows = skeleton.config.get_text_config().vocab_size
+    if config.tuning.uses_lora and rows > family.config.get_text_config().vocab_size:
+        report(Note(f"Call resize_token_embeddings({rows}) on the base before loading this adapter."))
+    note_new_tokens(new_tokens, config.prompt, report)
+    merged = _read_adapters(config.model, skeleton, family, report)
     continued = merged.pop() if merged and not config.model.create_new_adapter else None
     if merged:
         names = ", ".join(adapter.name for adapter in merged)
@@ -83,12 +99,15 @@ def training_spec(config: RunConfig, family: Family, report: Reporter) -> ModelS
                 f"dropout ({stored.lora_dropout}) hold, not the lora_ keys."
             )
         )
-    selection = select(skeleton, family, config.tuning, continued.targets if continued else None, new_words, report)
+    selection = select(
+        skeleton, family, config.tuning, continued.targets if continued else None, new_tokens > 0, report
+    )
     if config.optimizer.moe_aux_loss_coef and not experts.routers(skeleton):
         report(Note("moe_aux_loss_coef: no effect, because the model has no router that seetune knows."))
     kept = continued.whole if continued else []
     quantized = choose_quantized(skeleton, family, config.model, selection, kept, report)
-    return ModelSpec(skeleton, merged, continued, selection, quantized)
+    lora_config = continued.config if continued else adapters.new_config(config.tuning)
+    return ModelSpec(config.model, skeleton, merged, continued, lora_config, selection, quantized, trains=True)
 
 
 def _modules_of(parameters: list[str]) -> tuple[str, ...]:
@@ -119,31 +138,31 @@ class TrainableModel:
 
     def __init__(
         self,
-        config: RunConfig,
-        family: Family,
         model_spec: ModelSpec,
+        family: Family,
         device: torch.device,
         dtype: torch.dtype,
+        seed: int,
         unpacked: bool = False,
         report: Reporter = ignore,
     ) -> None:
         """Only quantized layers go to `device` here. If `unpacked`, they stay plain layers with the same values."""
-        self._config, self._family, self._model_spec, self._skeleton = config, family, model_spec, model_spec.skeleton
-        self._device, self._dtype, self._unpacked = device, dtype, unpacked
+        self._family, self._model_spec, self._skeleton = family, model_spec, model_spec.skeleton
+        self._device, self._dtype, self._seed, self._unpacked = device, dtype, seed, unpacked
         selection = model_spec.selection
-        self._base = BaseWeights(config.model, family)
+        self._base = BaseWeights(model_spec.settings, family)
         model, continued = self._load(merge_last=False, report=report)
-        torch.manual_seed(config.schedule.seed)
+        torch.manual_seed(seed)
         handle = None
         if continued:
             handle = adapters.attach_stored(model, continued)
         elif selection.lora:
-            handle = adapters.attach_new(model, config.tuning, selection.lora)
+            handle = adapters.attach_new(model, model_spec.lora_config, selection.lora)
         self.adapter_config = handle and handle.peft_config["default"]
         if self.adapter_config:
             base = Path(family.source)
             self.adapter_config.base_model_name_or_path = str(base.resolve() if base.is_dir() else base)
-            revision = config.model.model_revision
+            revision = model_spec.settings.model_revision
             self.adapter_config.revision = None if base.is_dir() or revision == "main" else revision
         _adapt(model, family)
 
@@ -172,12 +191,12 @@ class TrainableModel:
 
     def _load(self, merge_last: bool, report: Reporter) -> tuple[Any, StoredAdapter | None]:
         """The model with all that is merged into it, and the last adapter. No weight is rounded more than once."""
-        model_spec, settings, selection = self._model_spec, self._config.model, self._model_spec.selection
+        model_spec, settings, selection = self._model_spec, self._model_spec.settings, self._model_spec.selection
         model = self._base.load()
         if self._unpacked:
             self._base.verify(model)
         rows = model_spec.skeleton.get_input_embeddings().num_embeddings
-        grow_weights(model, self._family, rows, self._config.schedule.seed)
+        grow_weights(model, self._family, rows, self._seed)
         last = model_spec.continued
         if last and not model_spec.merged:
             last = adapters.without_unchanged(last, model)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from seetune.config.model_record import ModelRecord
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import ModelSettings, RunConfig
+from seetune.config.schema import ModelSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter, Working
 from seetune.core.processes import leads_node
@@ -14,10 +15,6 @@ from seetune.core.source import Difference, ModelSource
 from seetune.distributed.ranks import Ranks
 from seetune.model.adapter_folder import adapter_folder
 from seetune.model.source import base_folder, check_adapters, check_source, identify, pinned, pinned_for_its_adapters
-
-
-def with_model(config: RunConfig, settings: ModelSettings) -> RunConfig:
-    return config.model_copy(update={"model": settings})
 
 
 def folders_of(settings: ModelSettings) -> list[Path]:
@@ -41,16 +38,15 @@ def identified(settings: ModelSettings, ranks: Ranks, report: Reporter, revision
 
 
 def pinned_run(run: OpenedRun, ranks: Ranks) -> OpenedRun:
-    """A revision that the user has named is not replaced by that of training."""
-
-    def pin(config: RunConfig) -> RunConfig:
-        choose = pinned if "model_name_or_path" in run.named_on_purpose else pinned_for_its_adapters
-        return with_model(config, ranks.leader_only(lambda: choose(config.model)))
-
-    tuned = pin(run.tuned)
-    if run.base and run.base.model.model_name_or_path == tuned.model.model_name_or_path:
-        return replace(run, tuned=tuned, base=run.base.with_changes(model_revision=tuned.model.model_revision))
-    return replace(run, tuned=tuned, base=run.base and pin(run.base))
+    """Puts commits in place of hub branches: those of training, unless the user has named a revision."""
+    pin = pinned if "model_name_or_path" in run.named_on_purpose else pinned_for_its_adapters
+    tuned = ranks.leader_only(partial(pin, run.config.model))
+    base = run.base
+    if base and base.model_name_or_path == tuned.model_name_or_path:
+        base = base.model_copy(update={"model_revision": tuned.model_revision})
+    elif base:
+        base = ranks.leader_only(partial(pin, base))
+    return replace(run, config=run.config.with_model(tuned), base=base)
 
 
 def _meant_in(run: OpenedRun) -> Callable[[Difference], bool]:
@@ -64,7 +60,7 @@ def _meant_in(run: OpenedRun) -> Callable[[Difference], bool]:
 
 def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSource:
     """Of the tuned model of a pinned run."""
-    settings = run.tuned.model
+    settings = run.config.model
     source = identified(settings, ranks, report)
     fix = (
         "To take a changed one as it is, give {key}=FOLDER beside the run's folder. For other adapters, name the base "
@@ -76,9 +72,9 @@ def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSourc
 
 def check_base(run: OpenedRun, ranks: Ranks, report: Reporter) -> None:
     """A full model does not need its base, but is compared with it."""
-    if run.base and run.record and run.record.source and not run.tuned.model.adapter_name_or_path:
+    if run.base and run.record and run.record.source and not run.config.model.adapter_name_or_path:
         fix = "{key}=FOLDER on the command line takes any model, changed or not."
-        then, now = run.record.source.with_first(0), identified(run.base.model, ranks, report)
+        then, now = run.record.source.with_first(0), identified(run.base, ranks, report)
         check_source(str(run.folder), then, now, _meant_in(run), fix, report)
 
 

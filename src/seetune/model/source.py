@@ -51,7 +51,7 @@ def _commit_of(name: str, file: str, revision: str, settings: ModelSettings) -> 
 
 def pinned(settings: ModelSettings, earlier: ModelSource | None = None) -> ModelSettings:
     """With a commit in place of each hub branch: that of `earlier`, if it is from the same repository, or today's."""
-    then = [adapter.name for adapter in earlier.adapters] if earlier else []
+    then = [re.sub(r"(@[0-9a-f]{40})/.*", r"\1", adapter.name) for adapter in earlier.adapters] if earlier else []
     config_file = Path(settings.adapter_folder or "", ADAPTER_CONFIG).as_posix()
     adapters = []
     for name in settings.adapter_name_or_path:
@@ -135,12 +135,31 @@ def identify(settings: ModelSettings, revision: str = "main") -> ModelSource:
     )
 
 
+def settings_for(source: ModelSource, like: ModelSettings) -> ModelSettings:
+    """Returns the settings that load `source`. The hub, its cache and the 4-bit format are those of `like`."""
+    adapters = tuple(adapter.name for adapter in source.adapters)
+    # A name on ModelScope has no commit, and so does not hold its sub-folder.
+    lacks_folder = all(name in like.adapter_name_or_path and not Path(name).is_dir() for name in adapters)
+    names = {
+        "model_name_or_path": source.base,
+        "model_revision": source.commit or source.revision,
+        "adapter_name_or_path": adapters,
+        "adapter_folder": like.adapter_folder if lacks_folder else None,
+        "quantization_bit": source.bits,
+    }
+    return like.model_copy(update=names)
+
+
 def _identified_adapters(settings: ModelSettings) -> Iterator[AdapterSource]:
     for name in settings.adapter_name_or_path:
         folder, local = adapter_folder(name, settings), Path(name).expanduser().is_dir()
         config = {key: value for key, value in read_json(folder / ADAPTER_CONFIG).items() if key not in _ONLY_DESCRIBE}
         digest = digest_of([_digest_of_weights(adapter_weight_files(folder), local), config])
-        yield AdapterSource(name=str(folder.resolve()) if local else name, digest=digest)
+        if local:
+            name = str(folder.resolve())
+        elif settings.adapter_folder and _is_commit(name.partition("@")[2]):
+            name = f"{name}/{settings.adapter_folder}"
+        yield AdapterSource(name=name, digest=digest)
 
 
 def _digest_of_side_file(path: Path) -> str:

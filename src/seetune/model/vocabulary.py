@@ -1,10 +1,11 @@
 """Rows for new tokens. The embedding grows if it must, and never shrinks to the tokenizer's size."""
 
+import math
 from typing import Any
 
 import torch
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import PromptSettings
 from seetune.core.events import Note, Reporter
 from seetune.core.findings import counted
 from seetune.core.protocols import Family
@@ -15,31 +16,32 @@ NOISE = 0.1
 """Around the mean row, as a share of the rows' spread. It tells new tokens apart from the first step."""
 
 
-def grow_config(model_config: Any, family: Family, config: RunConfig, report: Reporter) -> bool:
-    """Returns whether there are rows that have never been trained."""
-    text, settings = model_config.get_text_config(), config.prompt
+def grow_config(model_config: Any, family: Family, prompt: PromptSettings) -> int:
+    """Makes room in `model_config` for the tokenizer. Returns how many tokens have never been trained."""
+    text = model_config.get_text_config()
     rows = text.vocab_size
     # Unless the run asks for it, a token that the model lacks stays without a row, and rows that use it are refused.
-    tokens = len(family.tokenizer or ()) if family.new_token_ids or settings.resize_vocab else rows
+    tokens = len(family.tokenizer or ()) if family.new_token_ids or prompt.resize_vocab else rows
     if tokens > rows:
-        text.vocab_size = -(-tokens // ROW_MULTIPLE) * ROW_MULTIPLE
+        text.vocab_size = math.ceil(tokens / ROW_MULTIPLE) * ROW_MULTIPLE
         if "vocab_size" in vars(model_config):
             model_config.vocab_size = text.vocab_size
-        if config.tuning.uses_lora:
-            report(Note(f"Call resize_token_embeddings({text.vocab_size}) on the base before loading this adapter."))
-    new = max(len(family.new_token_ids), tokens - rows)
+    return max(len(family.new_token_ids), tokens - rows)
+
+
+def note_new_tokens(new: int, prompt: PromptSettings, report: Reporter) -> None:
+    """Says what the keys that add tokens do to a training run."""
     if new:
         report(Note(f"The vocabulary has {counted(new, 'new token')}, so the embedding and the head train in full."))
-    elif idle := settings.changed("add_tokens", "add_special_tokens", "resize_vocab"):
+    elif idle := prompt.changed("add_tokens", "add_special_tokens", "resize_vocab"):
         report(Note(f"{', '.join(idle)}: nothing to add, because the model has a row for each of those tokens."))
-    if settings.add_special_tokens:
+    if prompt.add_special_tokens:
         report(Note("Other programs usually skip special tokens. Use add_tokens for those that they should show."))
-    return bool(new)
 
 
 @torch.no_grad()
 def grow_weights(model: Any, family: Family, rows: int, seed: int) -> None:
-    """A new token may also land on a spare row, which holds nothing useful."""
+    """Initializes the rows of the new tokens. A new token may also land on a spare row, which holds nothing useful."""
     old_rows = model.get_input_embeddings().num_embeddings
     first_new = min([old_rows, *family.new_token_ids])
     end = rows if rows > old_rows else first_new + len(family.new_token_ids)

@@ -36,7 +36,7 @@ def predict(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None) 
     def write() -> None:
         write_predictions(output, answers)
         if rows:
-            result = config.model.model_copy(update=model_in(output.path, config.model))
+            result = model_in(output.path, config.model)
             model = Evaluated(config, identify(result), rows)
             write_evaluation(output, model, {"tuned": metrics}, {"tuned": answers}, feed.corpus)
 

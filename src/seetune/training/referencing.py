@@ -1,42 +1,40 @@
 """Which model is the reference of a preference run, and when it runs."""
 
 import gc
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from seetune.config.schema import RunConfig
-from seetune.core.errors import ConfigError
+from seetune.config.schema import ModelSettings, RunConfig
+from seetune.config.stages import ReferenceSettings
 from seetune.core.events import Note
 from seetune.core.files import FORMAT_VERSION
 from seetune.core.findings import counted
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Family
+from seetune.core.source import ModelSource
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.loader import Loader
 from seetune.data.batching.step_loader import StepLoader
-from seetune.inference.loading import family_of, load_runner
 from seetune.inference.runner import Runner
-from seetune.inference.self_check import packs_exactly
-from seetune.model.precision import Precision
 from seetune.training.stages.reference import read_scores, score_rows, write_scores
 
 
-def other_reference(config: RunConfig) -> RunConfig | None:
-    """None if the reference is the model as it starts to train."""
-    reference, model = config.reference, config.model
+def reference_model(reference: ReferenceSettings, model: ModelSettings) -> ModelSettings | None:
+    """Returns None if the reference is the model as it starts to train."""
     if reference.changed("ref_model", "ref_model_adapters", "ref_model_quantization_bit"):
-        return config.with_changes(
-            model_name_or_path=reference.ref_model or model.model_name_or_path,
-            adapter_name_or_path=reference.ref_model_adapters,
-            adapter_folder=None,
-            quantization_bit=reference.ref_model_quantization_bit,
-        )
+        names = {
+            "model_name_or_path": reference.ref_model or model.model_name_or_path,
+            "adapter_name_or_path": reference.ref_model_adapters,
+            "adapter_folder": None,
+            "quantization_bit": reference.ref_model_quantization_bit,
+        }
+        return model.model_copy(update=names)
     if model.adapter_name_or_path and not model.create_new_adapter:
-        return config.with_changes(adapter_name_or_path=model.adapter_name_or_path[:-1])
+        return model.model_copy(update={"adapter_name_or_path": model.adapter_name_or_path[:-1]})
     return None
 
 
@@ -45,7 +43,7 @@ class Referencing:
     """Fills in `Corpus.reference` for the pairs that need it, from an earlier start of the same run if it can."""
 
     config: RunConfig
-    other: RunConfig | None
+    other: ModelSource | None
     feed: StepLoader
     sizes: Sizes
     ids: np.ndarray
@@ -58,7 +56,7 @@ class Referencing:
         self._scores = self.feed.ranks.leader_only(lambda: read_scores(self.folders, self.feed.corpus, self.keys))
         self._missing = self.ids[np.isnan(self._scores[self.ids, 0])]
 
-    def before_loading(self, family: Family, precision: Precision) -> None:
+    def before_loading(self, load: Callable[[ModelSource], Runner]) -> None:
         """Another model is loaded, run and freed before the one that trains takes its memory."""
         other, feed = self.other, self.feed
         if other is None or not len(self._missing):
@@ -67,15 +65,8 @@ class Referencing:
             feed.report(
                 Note("As in LLaMA-Factory, the reference lacks the adapter that trains. See ref_model_adapters.")
             )
-        try:
-            own = family_of(other, feed.report)
-        except ConfigError as error:
-            raise ConfigError(str(error).replace("model_name_or_path", "ref_model")) from None
-        if own.name != family.name or own.tokenizer.get_vocab() != family.tokenizer.get_vocab():
-            raise ConfigError(f"ref_model: {own.source} must be a {family.name} with the model's own vocabulary.")
-        with closing(Loader(feed.corpus, own, other, feed.ranks.device, feed.report)) as loader:
-            runner = load_runner(other, own, precision, feed.ranks, feed.report)
-            packs_exactly(runner, own, precision.compute)
+        runner = load(other)
+        with closing(Loader(feed.corpus, runner.family, self.config, feed.ranks.device, feed.report)) as loader:
             self._score(runner, replace(feed, loader=loader), int(self.sizes.tokens[self._missing].max()))
         del runner
         gc.collect()

@@ -15,11 +15,12 @@ from seetune.core.cache import cache_folder
 from seetune.core.device import heap_kept, spec_of
 from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError, system_failures_explained
-from seetune.core.events import Alive, Finished, Note, Planned, Reporter, Working, broadcast
+from seetune.core.events import Finished, Note, Planned, Reporter, Working, broadcast
 from seetune.core.files import SCORE_RECORDS, TRAINER_STATE
 from seetune.core.manifest import damage
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
+from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.loader import Loader
@@ -28,7 +29,7 @@ from seetune.data.batching.step_loader import StepLoader
 from seetune.data.duplicates import twins
 from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
-from seetune.inference.loading import checked_kernels
+from seetune.inference.loading import load_model, load_source
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import packs_exactly
 from seetune.inference.serving import traits_of
@@ -73,7 +74,7 @@ from seetune.training.passes import Passes
 from seetune.training.planning import best_metric, plot_course, sizes_of
 from seetune.training.preparation import Prepared, own_console, prepare_data, prepare_model
 from seetune.training.progress import Progress
-from seetune.training.referencing import Referencing, other_reference
+from seetune.training.referencing import Referencing, reference_model
 from seetune.training.rehearsal import rehearse
 from seetune.training.schedule import Course
 from seetune.training.signals import StopRequest
@@ -281,14 +282,17 @@ class _Run:
             return None
         ids, checkpoint = np.concatenate([trained, np.unique(self.corpus.held_out())]), self.start.checkpoint
         folders = [self.output.path, *([checkpoint.folder.parent] if checkpoint else [])] if run_id else []
-        other = self.start.reference
+        other, asked = sources.reference, self.start.asked
         keys = {
-            1: format1.reference_key(run_id, (other_reference(self.start.asked) or self.start.asked).model),
+            1: format1.reference_key(run_id, reference_model(asked.reference, asked.model) or asked.model),
             2: digest_of([run_id, (sources.reference or sources.start).fingerprint(), str(self.precision)]),
         }
         referencing = Referencing(self.config, other, self.feed, self.sizes, ids, keys, folders)
-        referencing.before_loading(self.family, self.precision)
+        referencing.before_loading(self._load_reference)
         return referencing
+
+    def _load_reference(self, source: ModelSource) -> Runner:
+        return load_source(source, "ref_model", self.family, self.config, self.precision, self.ranks, self.report)
 
     def _evaluator(self, runner: Runner, largest_pack: int | None) -> Evaluator:
         pack_tokens = evaluation_pack_tokens(self.config, self.sizes.tokens[self.corpus.held_out()], largest_pack)
@@ -344,15 +348,11 @@ class _Run:
             out_of_memory_explained, "loading the model", ranks.rank, "`seetune estimate` lists the settings that fit."
         )
         with explained():
-            tuned = TrainableModel(
-                config, self.family, self.model_spec, ranks.device, self.precision.compute, report=self.report
+            tuned, model = load_model(
+                self.model_spec, self.family, config, self.precision, ranks, self.report, safe_kernel
             )
-        safe, dtype = safe_kernel or hardware.safe_attention, self.precision.compute
-        kernels = checked_kernels(tuned.stock, self.family, self.model_spec.skeleton, dtype, safe, ranks, self.report)
-        model = PackedModel(tuned.stock, self.family, self.precision, kernels, config.optimizer.moe_aux_loss_coef)
         if hardware.torch_compile:
             model.compile_layers()
-        model.after_each_layer(lambda: self.report(Alive()))
         recipe = OptimizerRecipe(config.optimizer, self.family.part_of)
         with explained():
             engine = start_engine(self.sharding, model, recipe, ranks)

@@ -9,7 +9,7 @@ from typing import Any
 from seetune.config.dialects.dataset_info import with_datasets
 from seetune.config.model_record import ModelRecord, keys_at_default, read_record
 from seetune.config.rules import local_inputs
-from seetune.config.schema import RunConfig
+from seetune.config.schema import ModelSettings, RunConfig
 from seetune.core import files
 from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError
@@ -19,11 +19,11 @@ from seetune.core.output import LEDGER, LOCK, OutputFolder
 from seetune.core.protocols import Family
 from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
-from seetune.model.pinning import TrainingSources, folders_of, identified, with_model
+from seetune.model.pinning import TrainingSources, folders_of, identified
 from seetune.model.precision import precision_keys
 from seetune.model.source import check_adapters, digest_ahead, pinned, pinned_for_its_adapters
 from seetune.training.checkpoints.folder import Checkpoint, find_checkpoint
-from seetune.training.referencing import other_reference
+from seetune.training.referencing import reference_model
 
 _OF_A_TRAINER = (*files.WEIGHT_FILES, files.TRAINER_STATE, files.LOG_FILE, "all_results.json")
 """If one of these is not ours, the folder is another trainer's output."""
@@ -35,7 +35,7 @@ class Start:
     """As given, with the defaults of the run's own time."""
     config: RunConfig
     """The same with the precision chosen, and with commits in place of hub branches."""
-    reference: RunConfig | None
+    reference: ModelSettings | None
     checkpoint: Checkpoint | None
     record: ModelRecord | None
     """The checkpoint's."""
@@ -72,7 +72,7 @@ class Start:
         if self.reference is None:
             return None
         try:
-            return identified(self.reference.model, ranks, report, self.asked.model.model_revision)
+            return identified(self.reference, ranks, report, self.asked.model.model_revision)
         except ConfigError as error:
             same = self.record and self.record.settings.get("ref_model") == self.config.reference.ref_model
             if self.record and same:  # its scores are kept, so a resume can do without it
@@ -89,13 +89,13 @@ def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks
     asked, notes = _as_it_began(config, notes, record) if record else (config, notes)
     earlier, earlier_reference = (record.source, record.reference) if record else (None, None)
     model = ranks.leader_only(lambda: pinned(asked.model, earlier) if earlier else pinned_for_its_adapters(asked.model))
-    chosen = _with_precision(with_model(asked, model), checkpoint, ranks)
-    reference = other_reference(chosen) if asked.stage.needs_reference else None
+    chosen = _with_precision(asked.with_model(model), checkpoint, ranks)
+    reference = reference_model(asked.reference, model) if asked.stage.needs_reference else None
     if reference:
-        own = reference.model
+        own = reference
         if own.model_name_or_path != model.model_name_or_path:
             own = own.model_copy(update={"model_revision": asked.model.model_revision})
-        reference = with_model(reference, ranks.leader_only(lambda: pinned(own, earlier_reference)))
+        reference = ranks.leader_only(lambda: pinned(own, earlier_reference))
     return Start(asked, chosen, reference, checkpoint, record, digest_ahead(model), notes)
 
 

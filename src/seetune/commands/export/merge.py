@@ -32,7 +32,7 @@ from seetune.distributed.ranks import Ranks
 from seetune.inference import reloading
 from seetune.inference.dialogue import next_prompt
 from seetune.inference.generation import stock_inputs
-from seetune.inference.loading import family_of, stored_precision
+from seetune.inference.loading import read_family, stored_precision
 from seetune.inference.prompt_check import QUESTION, differences, probe_prompts
 from seetune.inference.serving import licence_of, prepare_serving, with_trained_thinking
 from seetune.model.adapters import is_adapter_weight
@@ -48,13 +48,13 @@ PROBE_SIZE = 112, 84
 
 
 def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportResult:
-    device = open_device(run.tuned.hardware.use_cpu or run.tuned.export.export_device == "cpu")
+    device = open_device(run.config.hardware.use_cpu or run.config.export.export_device == "cpu")
     for note in run.notes:
         report(note)
     run = pinned_run(run, Ranks(device))
     config = with_trained_thinking(run)
-    family = family_of(config, report)
-    model_spec = inference_spec(config, family, report)
+    family = read_family(config.model, config, report)
+    model_spec = inference_spec(config.model, config.prompt, family, report)
     source = checked_source(run, Ranks(device), report)
     dtype = _export_dtype(run, family, model_spec, report)
     _remarks(run, family, model_spec, dtype, report)
@@ -78,8 +78,8 @@ def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> Export
 
 
 def _export_dtype(run: OpenedRun, family: Family, model_spec: ModelSpec, report: Reporter) -> torch.dtype:
-    dtype = (stored_precision(run, family) or asked_precision(run.tuned.hardware)).compute
-    own, named = family.config.dtype or torch.float32, run.tuned.generation.infer_dtype != "auto"
+    dtype = (stored_precision(run, family) or asked_precision(run.config.hardware)).compute
+    own, named = family.config.dtype or torch.float32, run.config.generation.infer_dtype != "auto"
     if dtype == torch.float32 and own != dtype and not named:
         report(
             Note("The export is in float32, as the run was. infer_dtype=bfloat16 halves it, and rounds the weights.")
@@ -92,7 +92,7 @@ def _export_dtype(run: OpenedRun, family: Family, model_spec: ModelSpec, report:
 
 
 def _remarks(run: OpenedRun, family: Family, model_spec: ModelSpec, dtype: torch.dtype, report: Reporter) -> None:
-    if bits := run.tuned.model.quantization_bit:
+    if bits := run.config.model.quantization_bit:
         report(Note(f"Merging into the {bits}-bit values of training. quantization_bit=null takes the original ones."))
     held = [name for adapter in filter(None, (*model_spec.merged, model_spec.continued)) for name in adapter.tensors]
     if seeing := sorted({family.part_of(name) for name in held} - {"language"}):
@@ -125,7 +125,7 @@ def _write_merged(
 ) -> tuple[Tensor, Tensor]:
     """Returns the probe's logits before and after merging."""
     report(Working("loading the model"))
-    tuned = TrainableModel(run.tuned, family, model_spec, device, dtype, unpacked=True)
+    tuned = TrainableModel(model_spec, family, device, dtype, run.config.schedule.seed, unpacked=True)
     for name, parameter in tuned.stock.named_parameters():
         # Adapters stay in float32. Merging starts from the files again, so it does not see this rounding.
         parameter.data = parameter.data.to(device, torch.float32 if is_adapter_weight(name) else dtype)
@@ -139,7 +139,7 @@ def _write_merged(
         )
     report(Working("writing the weights"))
     with files.writing(staging):
-        tuned.save_merged(staging, dtype, round(run.tuned.export.export_size * 10**9))
+        tuned.save_merged(staging, dtype, round(run.config.export.export_size * 10**9))
     return apart, merged
 
 
@@ -174,7 +174,7 @@ def _describe(
     run: OpenedRun, source: ModelSource, family: Family, staging: Path, result: ExportResult, serving: list[str]
 ) -> None:
     write_export_record(staging, run, source, result.dtype)
-    base = run.base.model.model_name_or_path if run.base else None
+    base = run.base.model_name_or_path if run.base else None
     parts, evaluations = run.record.run.get("parts", []) if run.record else [], evaluations_of(run, source)
     rests_on = run.record.rests_on if run.record and source.adapters else None
     if rests_on and any(rests_on.differences(source.with_first(-1))):

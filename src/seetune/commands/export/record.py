@@ -14,7 +14,7 @@ from seetune.reporting.evaluations import Evaluation, current_evaluations
 
 def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtype: str) -> None:
     """`source` is what was merged. A model without adapters was made from what its own record names."""
-    config = run.tuned
+    config = run.config
     made_from = source if source.adapters or run.record is None else run.record.source
     settings = config.prompt.model_dump(mode="json", include={"template", *PROMPT_KEYS})
     settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
@@ -26,7 +26,7 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
         if made_from.commit:
             settings |= {"model_name_or_path": made_from.base, "model_revision": made_from.commit}
         else:
-            base = Path(run.base.model.model_name_or_path).expanduser()
+            base = Path(run.base.model_name_or_path).expanduser()
             remember_place(made_from, str(base.resolve() if base.is_dir() else base))
     traits = {key: value for key, value in run.record.run.items() if key == "traits"} if run.record else {}
     record = ModelRecord(settings=settings, source=made_from and _without_folders(made_from), run=traits)
@@ -44,7 +44,7 @@ def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
     """Those of the very weights and settings that are exported."""
     if run.folder is None:
         return []
-    weights, settings = source.fingerprint(), answering_settings(run.tuned)
+    weights, settings = source.fingerprint(), answering_settings(run.config)
 
     def is_of_them(evaluation: Evaluation) -> bool:
         if "settings" not in evaluation:  # format 1 knows only that it is of the folder's weights

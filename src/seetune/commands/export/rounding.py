@@ -23,11 +23,11 @@ def type_that_keeps_the_update(
     if dtype == torch.float32:
         return dtype
     report(Working("measuring what rounding would lose", slow=True))
-    lora, full, settings = Survival(dtype), Survival(dtype), run.tuned.model
+    lora, full, settings = Survival(dtype), Survival(dtype), run.config.model
     if model_spec.continued:
         stack = [*model_spec.merged, model_spec.continued]
         rounding.survival_of_adapters(BaseWeights(settings, family).load(), stack, lora, full)
-    elif run.base and (base := _files_at_hand(run.base.model)):
+    elif run.base and (base := _files_at_hand(run.base)):
         rounding.survival_of_model(base, weight_files(family.source, settings), full)
     kinds = {"LoRA layers": lora.share, "fully trained weights": full.share}
     measured = {kind: share for kind, share in kinds.items() if share is not None}
@@ -39,7 +39,7 @@ def type_that_keeps_the_update(
     if min(measured.values()) >= rounding.LEAST_KEPT:
         report(Note(text))
         return dtype
-    if run.tuned.generation.infer_dtype != "auto":
+    if run.config.generation.infer_dtype != "auto":
         report(Note(f"{text} infer_dtype=float32 keeps all of it.", warning=True))
         return dtype
     text += f" So the export is in float32. Serve it in float32 too, or set infer_dtype={name} to accept the loss."

@@ -30,7 +30,7 @@ class DiskNeed:
 def disk_need(
     config: RunConfig, model_spec: ModelSpec, steps_left: int, total_steps: int, epoch_steps: int
 ) -> DiskNeed:
-    output, sizes = config.output, model_spec.trained_sizes(config)
+    output, sizes = config.output, model_spec.trained_sizes()
     trained = sum(sizes.values())
     model = trained * (2 if config.hardware.pure_bf16 else 4)
     if not config.tuning.uses_lora:

@@ -85,7 +85,7 @@ class Planner:
     def fixed(self) -> Footprint:
         """The memory of the weights, the gradients and the optimizer, which no plan changes."""
         skeleton, config = self.model_spec.skeleton, self.config
-        trained, quantized = self.model_spec.trained_sizes(config), self.model_spec.quantized.names()
+        trained, quantized = self.model_spec.trained_sizes(), self.model_spec.quantized.names()
         compute = self.precision.compute.itemsize
         scales = (1 + 4 / 256 if config.model.double_quantization else 4) / 64
         few_bits = 0.5 + scales if config.model.quantization_bit == 4 else 1

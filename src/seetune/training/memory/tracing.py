@@ -133,7 +133,7 @@ class Tracer:
         self._stands_for = self._thin_out(stock, family, model_spec)
         present = dict(stock.named_modules())
         if targets := [path for path in model_spec.selection.lora if path in present]:
-            adapters.attach(stock, model_spec.adapter_config(config), targets)
+            adapters.attach(stock, model_spec.lora_config, targets)
         for name, parameter in stock.named_parameters(remove_duplicate=False):
             parameter.requires_grad_(adapters.is_adapter_weight(name) or name in model_spec.selection.full)
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
