@@ -6,7 +6,7 @@ import importlib
 gc.disable()
 for module in (
     "seetune.training.run",
-    *(f"seetune.commands.{name}" for name in ("check", "estimate", "evaluate", "export.merge", "chat")),
+    *(f"seetune.commands.{name}" for name in ("check", "estimate", "evaluate.rank", "export.merge", "chat")),
     "seetune.distributed.launcher",
     "seetune.training.engines.ddp",
     "seetune.training.engines.fsdp",

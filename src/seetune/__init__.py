@@ -1,7 +1,8 @@
 """Fine-tune vision-language models. The names in `__all__` are the public API; the subpackages are not."""
 
 from seetune import _safe_path  # noqa: F401
-from seetune.commands.api import Chat, chat, check, demo, doctor, estimate, eval, export, report, show, train
+from seetune.commands.api import Chat, chat, check, doctor, estimate, eval, export, report, show, train
+from seetune.commands.demo import demo
 from seetune.core.answers import Answer
 from seetune.core.errors import (
     ConfigError,

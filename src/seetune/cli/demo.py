@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from seetune.commands.api import demo
+from seetune.commands.demo import demo
 from seetune.core.terminal import say
 
 

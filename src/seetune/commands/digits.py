@@ -2,24 +2,19 @@
 
 import json
 import re
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from seetune.commands.api import eval as evaluate
-from seetune.commands.api import train
-from seetune.core.errors import ConfigError, system_failures_explained
-from seetune.core.files import check_writable, write_json, write_text
-from seetune.core.results import DemoResult
+from seetune.core.errors import ConfigError
+from seetune.core.files import write_text
 
 TRAIN_PER_DIGIT, TEST_PER_DIGIT = 32, 10
 MARGIN = 8
 """Blank pixels around the 8 by 8 digit. Without them the model sees only a blur."""
 QUESTION = "<image>What digit is this?"
-LONGEST_ANSWER = 12
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 CONFIG = """\
@@ -54,7 +49,7 @@ def digit_in(text: str) -> int | None:
     return named.pop() if len(named) == 1 else None
 
 
-def _write_new(path: Path, text: str) -> None:
+def write_new(path: Path, text: str) -> None:
     """People go on from the demo by editing its files."""
     if path.exists() and path.read_text("utf-8", "replace") != text:
         raise ConfigError(f"The demo would replace {path}, which has other content. Give the demo another folder.")
@@ -79,32 +74,5 @@ def write_digits(folder: Path) -> None:
                 {"role": "assistant", "content": str(digits.target[number])},
             ]
             rows.append(json.dumps({"messages": messages, "images": [f"images/{number}.png"]}) + "\n")
-        _write_new(folder / f"{split}.jsonl", "".join(rows))
-    _write_new(folder / "CREDIT.txt", CREDIT)
-
-
-@system_failures_explained()
-def run_demo(output: Path) -> DemoResult:
-    check_writable(output)
-    data, config_file = output / "data", output / "digits.yaml"
-    write_digits(data)
-    paths = {"dataset": [str(data / "train.jsonl")], "output_dir": str(output)}
-    text = CONFIG.format(**{key: json.dumps(value, ensure_ascii=False) for key, value in paths.items()})
-    _write_new(config_file, text)
-
-    train(config_file)
-
-    evaluated = evaluate(
-        output,
-        eval_dataset=[str(data / "test.jsonl")],
-        loss=False,
-        max_new_tokens=LONGEST_ANSWER,
-        per_device_eval_batch_size=20,
-    )
-    before, after = (
-        sum(digit_in(answer.predict) == int(answer.label) for answer in answers) / len(answers)
-        for answers in (evaluated.base_answers, evaluated.answers)
-    )
-    result = DemoResult(before, after, len(evaluated.answers))
-    write_json(output / "demo_results.json", asdict(result))
-    return result
+        write_new(folder / f"{split}.jsonl", "".join(rows))
+    write_new(folder / "CREDIT.txt", CREDIT)

@@ -4,6 +4,7 @@ import gc
 import json
 import subprocess
 import tempfile
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,17 @@ from torch import Tensor
 
 from seetune.commands.export.record import evaluations_of, write_export_record
 from seetune.commands.export.rounding import type_that_keeps_the_update
+from seetune.config.rules import local_inputs
 from seetune.config.runs import OpenedRun
 from seetune.core import files
 from seetune.core.conversation import Turn, Visual
 from seetune.core.device import open_device, release_cached_memory
 from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, Reporter, Working
+from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, WEIGHT_FILES
+from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.output import OutputFolder
+from seetune.core.output import LEDGER, OutputFolder
 from seetune.core.processes import child_environment, python_command
 from seetune.core.protocols import Family
 from seetune.core.results import ExportResult
@@ -40,6 +44,7 @@ from seetune.model.loading import ModelSpec, TrainableModel, inference_spec
 from seetune.model.pinning import checked_source, pinned_run
 from seetune.model.precision import asked_precision
 from seetune.reporting.card import model_card
+from seetune.training.preparation import own_console
 
 TOLERANCES = {"merge": (1e-3, 0.2), "reload": (1e-5, 2e-2)}
 """In float32, and in half precision, where merging rounds every weight."""
@@ -47,7 +52,33 @@ RELOAD_SECONDS = 3600
 PROBE_SIZE = 112, 84
 
 
-def export_run(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportResult:
+def run_export(run: OpenedRun, folder: Path) -> ExportResult:
+    with own_console() as console, closing(OutputFolder(folder, console, "export_dir")) as output:
+        _claim(output, run)
+        return _export(run, output, console)
+
+
+def _claim(output: OutputFolder, run: OpenedRun) -> None:
+    """The folder must be empty, or hold an export that is as we wrote it and that this one does not rest on."""
+    folder = output.path
+    if folder.resolve() in [path.resolve() for _, path in local_inputs(run.config)]:
+        raise ConfigError(f"export_dir: {folder} is what is being exported. Choose another folder.")
+    output.refuse_inputs(
+        [*local_inputs(run.config), *(local_inputs(run.config.with_model(run.base)) if run.base else ())], WEIGHT_FILES
+    )
+    output.lock()
+    earlier = {Path(name).parts[0] for name in read_manifest(folder)} if (folder / EXPORT_FILE).exists() else set()
+    # An export that was killed while its files were moved in has no manifest yet.
+    interrupted = not any(
+        (folder / name).exists() for name in (MANIFEST, RUN_FILE, EVALUATION_FILE, "all_results.json")
+    )
+    half_moved = {path.name for path in folder.iterdir() if interrupted and not output.is_foreign(path.name)}
+    if others := sorted({path.name for path in folder.glob("[!.]*")} - earlier - {MANIFEST, LEDGER} - half_moved):
+        raise ConfigError(f"export_dir: {folder} holds {others[0]}, which no export wrote. Choose an empty folder.")
+    output.require_free([*earlier, MANIFEST])
+
+
+def _export(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportResult:
     device = open_device(run.config.hardware.use_cpu or run.config.export.export_device == "cpu")
     for note in run.notes:
         report(note)

@@ -1,0 +1,1 @@
+"""`seetune eval`: the tuned model beside its base, on held-out rows."""

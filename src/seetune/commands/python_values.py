@@ -1,0 +1,62 @@
+"""Rows and media that are given as Python objects, in the form in which a command line would name them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from PIL.Image import Image
+
+from seetune.config.dialects.arguments import ConfigSource, key_of, merge
+from seetune.config.stored_yaml import escaped
+from seetune.core.errors import DataError
+
+Medium = str | os.PathLike[str] | bytes | Image
+Files = Medium | Sequence[Medium]
+Given = TypeVar("Given", bound=ConfigSource)
+
+
+def with_rows_stored(settings: Given) -> Given | dict[str, Any]:
+    """Replaces rows in memory by the paths of their copies in the cache. Their text is never interpolated."""
+    if not isinstance(settings, Mapping):
+        return settings
+    stored = dict(settings)
+    for written, given in settings.items():
+        key = key_of(written)
+        if key in ("dataset", "eval_dataset") and not _is_named(given):
+            from seetune.data.sources.in_memory import as_paths  # only here, since its imports take a while
+
+            stored |= escaped({written: as_paths(key, given)})
+    return stored
+
+
+def _is_named(given: Any) -> bool:
+    names = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    return isinstance(given, os.PathLike) or all(isinstance(name, str | int | float | None) for name in names)
+
+
+def merged_settings(config: ConfigSource, overrides: dict[str, Any]) -> dict[str, Any]:
+    return merge(with_rows_stored(config), with_rows_stored(overrides))
+
+
+def media_sources(files: Files) -> list[Any]:
+    """Returns one medium or several as a list of paths, URLs and bytes, as a row would hold them."""
+    is_list = isinstance(files, Sequence) and not isinstance(files, str | bytes)
+    media: Any = files if is_list else [files]
+    return [_media_source(medium) for medium in media if medium is not None]
+
+
+def _media_source(medium: Any) -> Any:
+    if isinstance(medium, str | os.PathLike):
+        return os.path.expanduser(medium)  # noqa: PTH111 (or a URL)
+    if isinstance(medium, bytes):
+        return medium
+    if isinstance(medium, list | tuple):  # the frames of one video
+        return media_sources(medium)
+    if not isinstance(medium, Image):
+        raise DataError(f"Media are paths, URLs, bytes or PIL images, not values of the type {type(medium).__name__}.")
+    from seetune.data.media.pil_images import as_file
+
+    try:
+        return as_file(medium)
+    except ValueError as error:
+        raise DataError(f"The prompt: {error}.") from None
