@@ -80,10 +80,16 @@ def system_failures_explained() -> Iterator[None]:
 class BadRow(Exception):
     """One row cannot be used. Whoever reads the file adds the row's place and applies `on_bad_row`."""
 
-    def __init__(self, kind: str, message: str) -> None:
-        super().__init__(kind, message)
+    def __init__(self, kind: str, text: str, of_row: bool = False) -> None:
+        """With `of_row`, the text goes on from the words "the row"."""
+        super().__init__(kind, text, of_row)
         self.kind = kind
-        self.message = message
+        self._text, self._of_row = text, of_row
+        self.message = self.about("the row")
+
+    def about(self, subject: str) -> str:
+        """Returns the message for something that is read like a row, such as "the prompt"."""
+        return f"{subject} {self._text}" if self._of_row else self._text
 
     def __str__(self) -> str:
         return self.message

@@ -77,7 +77,7 @@ def _group(row: Row, field: str | None) -> str | None:
 def _measured(row: Row, messages: list[Message], finder: MediaFinder) -> list[Turn]:
     slots = [part for message in messages for part in message.parts if isinstance(part, Slot)]
     if sum(len(slot.source) if isinstance(slot.source, list) else 1 for slot in slots) > MAX_MEDIA:
-        raise BadRow("limit", f"the row is above the limit of {MAX_MEDIA:,} media files; split it")
+        raise BadRow("limit", f"is above the limit of {MAX_MEDIA:,} media files; split it", of_row=True)
     for slot in slots:
         row.ledger.media += slot.source if isinstance(slot.source, list) else [slot.source]
     options = _row_options(row, {slot.kind for slot in slots})
@@ -102,7 +102,7 @@ def _row_options(row: Row, kinds: set[MediaKind]) -> dict[MediaKind, dict[str, f
 def _check_text(messages: list[Message], offered: tuple[str, ...]) -> None:
     texts = [*offered, *(str(part) for message in messages for part in message.parts if not isinstance(part, Slot))]
     if sum(map(len, texts)) > MAX_CHARACTERS:
-        raise BadRow("limit", f"the row's text is above the limit of {MAX_CHARACTERS:,} characters; split it")
+        raise BadRow("limit", f"is above the limit of {MAX_CHARACTERS:,} characters; split it", of_row=True)
 
 
 def _check_order(messages: list[Message]) -> None:

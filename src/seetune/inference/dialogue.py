@@ -43,7 +43,7 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], confi
     try:
         return to_conversation(record, _ORIGIN, spec, finder, _silent).turns[0]
     except BadRow as bad:
-        raise DataError(str(bad).replace("the row", "the prompt").removesuffix(" or set media_dir")) from None
+        raise DataError(bad.about("the prompt")) from None
 
 
 class Dialogue:

@@ -37,7 +37,7 @@ def place_objects(turns: list[Turn], row: Row) -> list[Turn]:
     for tag in TAGS:
         if not fillings and tag in _PLACEHOLDER.findall(whole) and f"</{tag[1:]}" not in whole:
             fix = f"add that field, or write \\{tag} for the text itself"
-            raise BadRow("placeholder_count", f"the row has {tag} but no objects to fill it; {fix}")
+            raise BadRow("placeholder_count", f"has {tag} but no objects to fill it; {fix}", of_row=True)
         if fillings and tags.count(tag) != len(fillings[tag]):
             found = f"{counted(tags.count(tag), f'{tag} tag')} but objects has {len(fillings[tag])}"
             raise BadRow("placeholder_count", f"the row has {found}; give one for each")

@@ -133,5 +133,6 @@ def place_media(
 def _mismatch(kind: MediaKind, place: str, places: int, listed: int) -> BadRow:
     return BadRow(
         "placeholder_count",
-        f"the row has {counted(places, place)} but {counted(listed, kind)}; give one for each {kind}",
+        f"has {counted(places, place)} but {counted(listed, kind)}; give one for each {kind}",
+        of_row=True,
     )

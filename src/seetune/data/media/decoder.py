@@ -83,7 +83,7 @@ def _ask(task: str, path: str, *arguments: Any, timeout: float) -> Any:
         message = f"{path} takes over media_timeout, {timeout:g} s, to decode; re-encode or shorten it"
         raise BadRow("timeout", message) from None
     except EOFError:
-        raise BadRow("damaged_media", f"{path} crashes its decoder; re-encode it or remove the row") from None
+        raise BadRow("damaged_media", f"{path} crashes its decoder; re-encode it or leave it out") from None
     if isinstance(answer, MemoryError):
         remedy = "Lower video_maxlen or video_max_pixels." if task == "decode" else "Give the job more memory."
         raise ResourceError(f"Host memory ran out while decoding {path}. {remedy}")

@@ -113,6 +113,8 @@ def _may_hold_secrets(written: str) -> bool:
 class MediaFinder:
     """The finder of one row's media. It fetches a URL again if the copy is older than the time `not_before`."""
 
+    _fix_for_missing = "fix the path or set media_dir"
+
     def __init__(self, roots: Sequence[str], settings: MediaSettings, warn: Warn, not_before: float = 0) -> None:
         self._roots, self._settings, self._warn, self._not_before = roots, settings, warn, not_before
         self._urls: dict[str, str] = {}
@@ -220,13 +222,13 @@ class MediaFinder:
         if any(map(os.path.isdir, candidates)):
             raise BadRow("invalid_media", f"{written!r:.200} is a folder; name its files, or list it under videos")
         tried = ", ".join(dict.fromkeys(map(os.path.normpath, candidates)))
-        raise BadRow(
-            "missing_media", f"{written!r:.200} was not found (tried {tried!r:.600}); fix the path or set media_dir"
-        )
+        raise BadRow("missing_media", f"{written!r:.200} was not found (tried {tried!r:.600}); {self._fix_for_missing}")
 
 
 class PromptFinder(MediaFinder):
     """The finder of media that a user types. They may be on any host, and a URL is fetched each time."""
+
+    _fix_for_missing = "fix the path"
 
     def _download(self, url: str, check: Callable[[str], object]) -> str:
         return store_bytes(fetch(url, self._settings.media_timeout, [ANY_HOST]))

@@ -68,9 +68,7 @@ def opened(path: str) -> Iterator[Image.Image]:
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, struct.error) as error:
         if "out of memory" in str(error).partition("'")[0]:  # a decoder's words, not a quoted path's
             raise MemoryError from None
-        raise BadRow(
-            "damaged_media", f"{path} is not a readable image ({error}); replace it or remove the row"
-        ) from None
+        raise BadRow("damaged_media", f"{path} is not a readable image ({error}); replace it or leave it out") from None
 
 
 def _orientation(image: Image.Image) -> int:

@@ -24,7 +24,7 @@ def _opened(path: str) -> Iterator[pypdfium2.PdfDocument]:
     except (pypdfium2.PdfiumError, OSError) as error:
         if getattr(error, "err_code", None) == pypdfium2.raw.FPDF_ERR_PASSWORD:
             raise BadRow("unsupported_media", f"{path} needs a password; save a copy without one") from None
-        raise BadRow("damaged_media", f"{path} is not a readable PDF ({error}); replace it or remove the row") from None
+        raise BadRow("damaged_media", f"{path} is not a readable PDF ({error}); replace it or leave it out") from None
 
 
 def _scale(points: tuple[float, float]) -> float:

@@ -38,7 +38,7 @@ def _opened(path: str) -> Iterator[tuple[Any, Any]]:
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadRow(
-            "damaged_media", f"{path} is not a readable video ({cause}); re-encode it or remove the row"
+            "damaged_media", f"{path} is not a readable video ({cause}); re-encode it or leave it out"
         ) from None
 
 
