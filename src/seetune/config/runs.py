@@ -12,7 +12,7 @@ from seetune.config.dialects.dataset_info import names_files
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord, model_in, read_record
 from seetune.config.paths import INPUT_KEYS
-from seetune.config.schema import SECTION_OF, SECTIONS, ModelSettings, RunConfig
+from seetune.config.schema import FETCHING_KEYS, SECTION_OF, SECTIONS, ModelSettings, RunConfig
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import as_switch
 from seetune.core import files
@@ -21,25 +21,26 @@ from seetune.core.events import Note
 from seetune.core.source import last_seen_at
 
 _PRECISION_KEYS = ("bf16", "fp16", "pure_bf16")
-DATA_KEYS = {*SECTIONS["rows"].model_fields, *SECTIONS["data"].model_fields} - {
-    "cutoff_len",
-    "mask_history",
-    "box_frame",
-    "packing",
-}
-KEPT_KEYS = {
-    *(key for key, section in SECTION_OF.items() if section in ("model", "prompt", "media", "rows", "data")),
-    *SECTIONS["generation"].model_fields,
-    *SECTIONS["export"].model_fields,
+
+
+def _keys_of(*sections: str) -> set[str]:
+    return {key for key, section in SECTION_OF.items() if section in sections}
+
+
+_ANSWERING_KEYS = {
+    *_keys_of("model", "prompt", "media", "generation", "export"),
+    *("cutoff_len", "mask_history", "box_frame", "seed"),
     *(*_PRECISION_KEYS, "tf32", "flash_attn", "per_device_eval_batch_size", "use_cpu", "stall_timeout"),
-    *("stage", "loss_average", "seed", "custom_metric", "memory_budget"),
-} - {"packing"}
-"""The others only concern training."""
-_AS_TRAINED = {
-    *SECTIONS["media"].model_fields.keys() - {"media_timeout", "allow_media_hosts"},
-    *("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_tokens", "add_special_tokens"),
-    *("resize_vocab", "box_frame"),
 }
+"""The keys that `chat` and `export` read."""
+_EVALUATING_KEYS = {
+    *_ANSWERING_KEYS,
+    *(_keys_of("rows", "data") - {"packing"}),
+    *("stage", "loss_average", "custom_metric", "memory_budget"),
+}
+"""The keys that `eval` reads. The others only concern training."""
+_AS_TRAINED = (_keys_of("prompt", "media") | {"box_frame"}) - {"template", *FETCHING_KEYS}
+"""The keys that are taken from the model's record if a YAML file leaves them open."""
 _NOT_FROM_A_FOLDER = {
     "custom_metric": "Code that a folder names is not run.",
     "allow_media_hosts": "Hosts that a folder names are not contacted.",
@@ -72,20 +73,30 @@ class OpenedRun:
 
 
 def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool = False) -> OpenedRun:
+    """Reads a model's folder, a YAML file or a mapping. `with_data` also finds the rows to evaluate on."""
     given = merge(None, overrides)
     _refuse_swift(given)
-    if not isinstance(source, Mapping | None) and (path := Path(source).expanduser()).is_dir():
-        return _from_folder(path, given, with_data)
-    if not isinstance(source, Mapping | None) and not path.exists():
-        raise ConfigError(f"{source} does not exist. Name an output folder or a YAML file, or model_name_or_path=...")
+    if not isinstance(source, Mapping | None):
+        path = Path(source).expanduser()
+        if path.is_dir():
+            return _from_folder(path, given, with_data)
+        if not path.exists():
+            raise ConfigError(
+                f"{source} does not exist. Name an output folder or a YAML file, or model_name_or_path=..."
+            )
     written = merge(source, {})
     _refuse_swift(written)
     if _trains(written):
         return _from_folder(Path(str(written["output_dir"])).expanduser(), given, with_data, fallback=_flat(written)[0])
+    return _from_settings(written, given, with_data)
+
+
+def _from_settings(written: dict[str, Any], given: dict[str, Any], with_data: bool) -> OpenedRun:
+    """Opens the model that model_name_or_path and adapter_name_or_path name."""
     settings, notes = _flat(written | given)
     folder = Path(settings["output_dir"]).expanduser() if settings.get("output_dir") else None
     record = _record_of_last(settings)
-    if record:  # what the file leaves open is as in training
+    if record:
         named = {key for key, value in (written | given).items() if value is not None or key in _AS_TRAINED}
         trained = {key: value for key, value in _changed(record.settings).items() if key in _AS_TRAINED - named}
         if settings.get("enable_thinking") is None and "enable_thinking" not in named:
@@ -106,21 +117,21 @@ def _refuse_swift(settings: Mapping[str, Any]) -> None:
 
 
 def _record_of_last(settings: Mapping[str, Any]) -> ModelRecord | None:
-    """Of the last adapter or, without one, of the model."""
+    """Returns the record of the last adapter or, without one, of the model."""
     adapters = [Path(name, settings.get("adapter_folder") or "") for name in settings.get("adapter_name_or_path", [])]
     folder = (adapters or [Path(settings["model_name_or_path"])])[-1].expanduser()
     return read_record(folder) if folder.is_dir() else None
 
 
 def _trains(written: Mapping[str, Any]) -> bool:
-    """A training file stands for its result, since its model_name_or_path is the untrained model."""
+    """Whether this is a training file. It stands for its result, since it names only the untrained model."""
     asked = {key: as_switch(key, written[key]) for key in ("do_train", "do_predict") if written.get(key) is not None}
     trains = asked.get("do_train", not asked.get("do_predict") or "eval_dataset" in written or "val_size" in written)
     return bool(written.get("output_dir") and written.get("dataset") and trains)
 
 
 def _flat(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Note]]:
-    """In our own keys, less those at their default."""
+    """Returns the settings in our own keys, less those at their default."""
     config, notes = resolve({**settings, "deepspeed": None}, needs_data=False, find_data=False)
     return _changed(config.flat() | config.model.secrets), notes
 
@@ -137,13 +148,9 @@ def _changed(flat: Mapping[str, Any]) -> dict[str, Any]:
 def _from_folder(
     folder: Path, given: dict[str, Any], with_data: bool, fallback: Mapping[str, Any] | None = None
 ) -> OpenedRun:
+    """Opens the model in a folder. `fallback` are its settings if it has no record of ours."""
     adapter = files.read_json(folder / files.ADAPTER_CONFIG)
-    if not files.matching(folder, files.WEIGHT_FILES):
-        newest = max(folder.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime, default=None)
-        fix = f"Its run has not finished; name {newest}." if newest else "Name the output_dir of a finished run."
-        if version := max(folder.glob("v[0-9]*-[0-9]*"), key=lambda path: path.stat().st_mtime, default=None):
-            fix = f"Its runs lie in folders of their own, and the newest is {version}."
-        raise ConfigError(f"{folder} holds no trained model. {fix}")
+    _require_weights(folder)
     record = read_record(folder)
     if given.get("adapter_name_or_path") and not (adapter and record and _lie_under(record, folder, given)):
         return _with_adapters_on(folder, given, with_data)
@@ -181,6 +188,21 @@ def _from_folder(
     )
 
 
+def _require_weights(folder: Path) -> None:
+    def newest(pattern: str) -> Path | None:
+        return max(folder.glob(pattern), key=lambda path: path.stat().st_mtime, default=None)
+
+    if files.matching(folder, files.WEIGHT_FILES):
+        return
+    if version := newest("v[0-9]*-[0-9]*"):
+        fix = f"Its runs lie in folders of their own, and the newest is {version}."
+    elif checkpoint := newest("checkpoint-*"):
+        fix = f"Its run has not finished; name {checkpoint}."
+    else:
+        fix = "Name the output_dir of a finished run."
+    raise ConfigError(f"{folder} holds no trained model. {fix}")
+
+
 def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool:
     """Whether the adapters that are named stand for those under the record's, which have moved or changed."""
     settings = _flat({"model_name_or_path": str(folder)} | given)[0]
@@ -190,7 +212,7 @@ def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool
 
 
 def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> OpenedRun:
-    """`adapter_name_or_path` beside a folder: the folder's model, with those adapters on top."""
+    """Opens the folder's model with the adapters of `adapter_name_or_path` on top."""
     on_top = _flat({"model_name_or_path": str(folder)} | given)[0]
     below = _from_folder(
         folder, {k: v for k, v in given.items() if k in ("model_name_or_path", "model_revision")}, False
@@ -206,20 +228,23 @@ def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> O
 def _stored_settings(
     folder: Path, record: ModelRecord | None, fallback: Mapping[str, Any], given: dict[str, Any], with_data: bool
 ) -> tuple[dict[str, Any], list[Note]]:
-    stored, started_in = (record.settings, Path(record.working_directory)) if record else (fallback, Path())
+    """Returns the settings that a folder states, less those that it is not trusted with."""
+    stored = record.settings if record else fallback
+    started_in = Path(record.working_directory if record else ".")
     settings = _changed(stored) | {key: _found_from(started_in, stored[key]) for key in INPUT_KEYS if stored.get(key)}
     if record and record.source and (folder / files.EXPORT_FILE).exists() and not record.source.commit:
         settings["model_name_or_path"] = last_seen_at(record.source)  # an export names no folder
     settings = {key: value for key, value in settings.items() if value is not None or key == "enable_thinking"}
     notes = []
     for key, reason in _NOT_FROM_A_FOLDER.items():
-        if settings.pop(key, None) and reason and with_data and key not in given:
+        stated = settings.pop(key, None)
+        if stated and reason and with_data and key not in given:
             notes.append(Note(f"{reason} For the run's {key}, give that key again."))
     return settings, notes
 
 
 def _found_from(started_in: Path, value: Any) -> Any:
-    """Relative paths were meant from where the run started."""
+    """Resolves relative paths against the folder in which the run started."""
     if isinstance(value, list):
         return [_found_from(started_in, item) for item in value]
     moved = not os.path.isabs(value) and started_in.resolve() != Path.cwd()  # noqa: PTH117
@@ -229,12 +254,11 @@ def _found_from(started_in: Path, value: Any) -> Any:
 def _with_overrides(
     stored: dict[str, Any], given: dict[str, Any], with_data: bool
 ) -> tuple[dict[str, Any], list[Note]]:
+    """Returns the stored settings with the user's on top, less the keys that this command does not read."""
     if any(as_switch(key, given[key]) or key == "bf16" for key in _PRECISION_KEYS if given.get(key) is not None):
         replaced = {*_PRECISION_KEYS, "infer_dtype"} - given.keys()
         stored = {key: value for key, value in stored.items() if key not in replaced}
-    useful = (
-        KEPT_KEYS if with_data else KEPT_KEYS - DATA_KEYS - {"stage", "loss_average", "custom_metric", "memory_budget"}
-    )
+    useful = _EVALUATING_KEYS if with_data else _ANSWERING_KEYS
     unused = [key for key in given if key in SECTION_OF and key not in useful and key != "output_dir"]
     settings = {key: value for key, value in (stored | given).items() if key in useful or key not in SECTION_OF}
     if given.keys() & {"dataset", "eval_dataset"} and "folder_splits" not in given:
@@ -245,7 +269,7 @@ def _with_overrides(
         settings |= dict.fromkeys(("dataset", "val_size", "interleave_probs"))
         if settings.get("split_by") == "row":  # a field's name stays, or that field would count as ignored
             del settings["split_by"]
-    notes = [Note(f"{', '.join(unused)}: no effect on this command.")] * bool(unused)
+    notes = [Note(f"{', '.join(unused)}: no effect on this command.")] if unused else []
     if settings.get("encoding") and "encoding" not in given and given.keys() & {"dataset", "eval_dataset"}:
         text = f"Text files are read with the run's encoding, {settings['encoding']}. For another, give that key."
         notes.append(Note(text, warning=True))

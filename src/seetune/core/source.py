@@ -14,6 +14,8 @@ from seetune.core.files import read_json, write_json
 
 
 class Difference(NamedTuple):
+    """One way in which a model is not the one that was trained on."""
+
     key: str
     """The setting that names what differs."""
     text: str
@@ -22,6 +24,8 @@ class Difference(NamedTuple):
 
 
 class AdapterSource(BaseModel):
+    """An adapter's place and the digest of its files."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -30,7 +34,7 @@ class AdapterSource(BaseModel):
 
 
 class ModelSource(BaseModel):
-    """A base model with the adapters on it."""
+    """A set of weights: a base model with the adapters on it, each with its place and its digests."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -48,15 +52,16 @@ class ModelSource(BaseModel):
     quantization: str | None = None
 
     def fingerprint(self) -> str:
-        """Of the files, not of their names or places."""
+        """Returns a digest of the files, not of their names or places."""
         adapters = [adapter.digest for adapter in self.adapters]
         return digest_of([self.weights, self.side_files.get("config.json"), adapters, self.quantization])
 
     def with_first(self, adapters: int) -> Self:
+        """Returns the model with only that many of its adapters. A negative number drops the last ones."""
         return self.model_copy(update={"adapters": self.adapters[:adapters]})
 
     def differences(self, now: Self) -> Iterator[Difference]:
-        """A hub's cache holds only the side files that were needed, so one that either side lacks is no difference."""
+        """Yields what differs in `now`. A missing side file is no difference: a hub's cache holds only some."""
         changed = [name for name, digest in self.side_files.items() if now.side_files.get(name, digest) != digest]
         if self.weights != now.weights or changed:
             what = "other weights" if self.weights != now.weights else f"another {changed[0]}"
@@ -78,12 +83,13 @@ class ModelSource(BaseModel):
 
 
 def remember_place(source: ModelSource, base: str) -> None:
-    """In this machine's cache, so that an export can be compared with its base without naming a folder."""
+    """Notes the base's folder in this machine's cache, since an export must not name it."""
     with suppress(OSError, SeetuneError):
         write_json(cache_folder("models") / source.weights, {"base": base})
 
 
 def last_seen_at(source: ModelSource) -> str | None:
+    """Returns the folder that `remember_place` has noted for the base."""
     with suppress(OSError, SeetuneError):
         return read_json(cache_folder("models") / Path(source.weights).name).get("base")
     return None

@@ -13,7 +13,7 @@ ADAPTER_PATTERNS = ("*.json", "*.safetensors", "*.bin")
 
 
 def adapter_folder(name: str, settings: ModelSettings) -> Path:
-    """The folder that holds the adapter's files. A hub name may end in `@` and a revision, and is fetched."""
+    """Returns the folder with the adapter's files. A hub name may end in `@` and a revision, and is fetched."""
     subfolder = settings.adapter_folder or ""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser() / subfolder

@@ -24,7 +24,7 @@ def replace_whole(model: Any, stack: Sequence[StoredAdapter]) -> None:
 
 
 def _untie_if_apart(model: Any, adapter: StoredAdapter) -> None:
-    """PEFT trains separate copies of a tied embedding and head, and LoRA on the head leaves the embedding alone."""
+    """Unties the head if the adapter treats it apart: PEFT trains separate copies, and LoRA adapts only the head."""
     head = model.get_output_embeddings()
     names = [name for name, p in model.named_parameters(remove_duplicate=False) if p is head.weight]
     present = [adapter.tensors[name] for name in names if name in adapter.tensors]
@@ -38,7 +38,10 @@ def layers_of(stack: Sequence[StoredAdapter]) -> list[str]:
 
 
 def merge_layer(model: Any, path: str, stack: Sequence[StoredAdapter]) -> list[tuple[str, nn.Parameter, Tensor]]:
-    """After `replace_whole`. Leaves the layer's matrices in float32, and gives each with its name and earlier value."""
+    """Merges the adapters into one layer, whose matrices stay in float32. Call `replace_whole` first.
+
+    Returns each matrix with its name and its earlier value.
+    """
     layer = model.get_submodule(path)
     matrices = {f"{path}.{name}": p for name, p in layer.named_parameters(recurse=False) if p.ndim > 1}
     before = {name: parameter.data for name, parameter in matrices.items()}
@@ -56,7 +59,7 @@ def merge_layer(model: Any, path: str, stack: Sequence[StoredAdapter]) -> list[t
 
 
 def _holding(layer: nn.Module, path: str) -> nn.Module:
-    """A model of that layer alone. Its path is kept, since `rank_pattern` and `alpha_pattern` go by it."""
+    """Returns a model of that layer alone. It keeps its path, which `rank_pattern` and `alpha_pattern` go by."""
     for name in reversed(path.split(".")):
         parent = nn.Module()
         parent.add_module(name, layer)

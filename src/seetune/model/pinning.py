@@ -18,13 +18,13 @@ from seetune.model.source import base_folder, check_adapters, check_source, iden
 
 
 def folders_of(settings: ModelSettings) -> list[Path]:
-    """Where the base and each adapter would keep their records."""
+    """Returns the folders where the base and each adapter would keep their records."""
     adapters = [adapter_folder(name, settings) for name in settings.adapter_name_or_path]
     return [base_folder(settings), *adapters]
 
 
 def identified(settings: ModelSettings, ranks: Ranks, report: Reporter, revision: str = "main") -> ModelSource:
-    """One rank of each node reads that node's files."""
+    """Returns the model's source, which must be the same on every node. One rank of each node reads its files."""
     report(Working("checking the model's weights", slow=True))
     found = ranks.together(lambda: identify(settings, revision) if leads_node() else None)
     first = found[0]
@@ -50,6 +50,8 @@ def pinned_run(run: OpenedRun, ranks: Ranks) -> OpenedRun:
 
 
 def _meant_in(run: OpenedRun) -> Callable[[Difference], bool]:
+    """Returns a test of whether the user has asked for a difference from the model of training."""
+
     def meant(difference: Difference) -> bool:
         if difference.renamed and difference.key == "adapter_name_or_path":
             return not run.from_folder  # beside a folder, another adapter may be meant to lie under it or on it
@@ -59,7 +61,7 @@ def _meant_in(run: OpenedRun) -> Callable[[Difference], bool]:
 
 
 def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSource:
-    """Of the tuned model of a pinned run."""
+    """Returns the source of a pinned run's tuned model. Adapters must lie on what they were trained on."""
     settings = run.config.model
     source = identified(settings, ranks, report)
     fix = (
@@ -71,26 +73,27 @@ def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSourc
 
 
 def check_base(run: OpenedRun, ranks: Ranks, report: Reporter) -> None:
-    """A full model does not need its base, but is compared with it."""
+    """Refuses to compare a fully trained model with another base than its own."""
     if run.base and run.record and run.record.source and not run.config.model.adapter_name_or_path:
         fix = "{key}=FOLDER on the command line takes any model, changed or not."
-        then, now = run.record.source.with_first(0), identified(run.base, ranks, report)
-        check_source(str(run.folder), then, now, _meant_in(run), fix, report)
+        now = identified(run.base, ranks, report)
+        check_source(str(run.folder), run.record.source.with_first(0), now, _meant_in(run), fix, report)
 
 
 @dataclass(frozen=True)
 class TrainingSources:
-    """What a training run starts from."""
+    """The models that a training run starts from."""
 
     start: ModelSource
     reference: ModelSource | None
-    """Unless the reference model is the one that trains, as it starts."""
+    """None if there is no reference model, or if it is the model that trains, as it starts."""
 
     def changes_since(self, record: ModelRecord) -> list[str]:
-        pairs = ("the model", record.source, self.start), ("the reference model", record.reference, self.reference)
+        """Returns a line for each difference from the models in the record."""
+        models = ("the model", record.source, self.start), ("the reference model", record.reference, self.reference)
         changes = [
             f"  {name}: {difference.text}"
-            for name, then, now in pairs
+            for name, then, now in models
             if then and now
             for difference in then.differences(now)
         ]

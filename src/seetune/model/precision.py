@@ -14,6 +14,8 @@ from seetune.core.events import Note, Reporter
 
 @dataclass(frozen=True)
 class Precision:
+    """The type that a model computes in, and the type of the weights that train."""
+
     compute: torch.dtype
     """Also the type of frozen weights."""
     master: torch.dtype = torch.float32
@@ -26,7 +28,7 @@ class Precision:
 def precision_keys(
     hardware: HardwareSettings, device: DeviceSpec, resumed: Mapping[str, Any] | None = None
 ) -> dict[str, bool]:
-    """`bf16` and `fp16` with nothing left unset. A run that goes on keeps the values in `resumed`, on any device."""
+    """Returns `bf16` and `fp16` with nothing left unset. A resumed run keeps those in `resumed`, on any device."""
     if hardware.names_precision:
         return {"bf16": bool(hardware.bf16), "fp16": bool(hardware.fp16)}
     unnamed = resumed or {"bf16": device.is_gpu and device.has_bf16, "fp16": device.is_gpu and not device.has_bf16}
@@ -34,10 +36,11 @@ def precision_keys(
 
 
 def asked_precision(hardware: HardwareSettings) -> Precision:
-    compute = (
-        torch.float16 if hardware.fp16 else torch.bfloat16 if hardware.bf16 or hardware.pure_bf16 else torch.float32
-    )
-    return Precision(compute, torch.bfloat16 if hardware.pure_bf16 else torch.float32)
+    """Returns the precision that the settings name, whatever the device has."""
+    master = torch.bfloat16 if hardware.pure_bf16 else torch.float32
+    if hardware.fp16:
+        return Precision(torch.float16, master)
+    return Precision(torch.bfloat16 if hardware.bf16 or hardware.pure_bf16 else torch.float32, master)
 
 
 def training_precision(hardware: HardwareSettings, device: DeviceSpec, report: Reporter) -> Precision:
@@ -53,6 +56,7 @@ def training_precision(hardware: HardwareSettings, device: DeviceSpec, report: R
 
 
 def nearest_precision(wanted: Precision, device: DeviceSpec, report: Reporter) -> Precision:
+    """Returns `wanted`, or the nearest precision that the device has."""
     if wanted.compute != torch.bfloat16 or device.has_bf16:
         return wanted
     if device.is_gpu:
@@ -63,7 +67,7 @@ def nearest_precision(wanted: Precision, device: DeviceSpec, report: Reporter) -
 
 
 def half_precision_advice(compute: torch.dtype) -> str:
-    """A sentence with a leading space for values that are not finite, or nothing if the type is not to blame."""
+    """Returns advice on values that are not finite, with a leading space, or nothing if the type is not to blame."""
     if compute != torch.float16:
         return ""
     return " float16 may overflow: use bf16: true if the GPU has it, and else bf16: false, for float32, without fp16."

@@ -21,10 +21,15 @@ LEAST_KEPT = 0.5
 
 
 class Survival:
-    """For each tensor, the rounded update's projection on the exact one. Their mean is weighted by size."""
+    """The share of an update that rounding keeps.
+
+    For each tensor, that is the rounded update's projection on the exact one. Their mean is weighted by size.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self._kept, self._values = dtype, 0.0, 0
+        self._dtype = dtype
+        self._kept = 0.0
+        self._values = 0
 
     def add(self, start: Tensor, end: Tensor) -> None:
         size = end.numel()
@@ -43,7 +48,7 @@ class Survival:
 
 
 def survival_of_adapters(model: Any, stack: Sequence[StoredAdapter], lora: Survival, full: Survival) -> None:
-    """It uses `model` up."""
+    """Adds the adapters' updates to `lora` and `full`. It changes `model`, which is of no use afterwards."""
     start = {name: tensor.data for name, tensor in model.state_dict().items()}
     for name, tensor in {name: adapter.tensors[name] for adapter in stack for name in adapter.whole}.items():
         if tensor.shape == start[name].shape:
@@ -56,7 +61,7 @@ def survival_of_adapters(model: Any, stack: Sequence[StoredAdapter], lora: Survi
 
 
 def survival_of_model(base: Sequence[Path], tuned: Sequence[Path], full: Survival) -> None:
-    """From the weight files of both, since a trained model is saved under its base's names."""
+    """Adds a fully trained model's update to `full`. Its files have the same tensor names as its base's."""
     start = {name: tensor for file in base for name, tensor in load_state_dict(str(file)).items()}
     for file in tuned:
         for name, tensor in load_state_dict(str(file)).items():

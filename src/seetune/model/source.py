@@ -40,7 +40,7 @@ def _is_commit(revision: str) -> bool:
 
 
 def _commit_of(name: str, file: str, revision: str, settings: ModelSettings) -> str:
-    """If the hub cannot say, the revision stays as it is, and whoever loads the model explains why."""
+    """Returns the revision's commit. If the hub cannot say, the revision stays, and loading explains why."""
     with suppress(OSError, ValueError):
         path = Path(
             hf_hub_download(name, file, revision=revision, cache_dir=settings.cache_dir, token=settings.hf_hub_token)
@@ -50,7 +50,7 @@ def _commit_of(name: str, file: str, revision: str, settings: ModelSettings) -> 
 
 
 def pinned(settings: ModelSettings, earlier: ModelSource | None = None) -> ModelSettings:
-    """With a commit in place of each hub branch: that of `earlier`, if it is from the same repository, or today's."""
+    """Puts a commit in place of each hub branch: that of `earlier`, if it has the same repository, or today's."""
     then = [re.sub(r"(@[0-9a-f]{40})/.*", r"\1", adapter.name) for adapter in earlier.adapters] if earlier else []
     config_file = Path(settings.adapter_folder or "", ADAPTER_CONFIG).as_posix()
     adapters = []
@@ -71,13 +71,14 @@ def pinned(settings: ModelSettings, earlier: ModelSource | None = None) -> Model
 
 
 def pinned_for_its_adapters(settings: ModelSettings) -> ModelSettings:
-    """A base whose revision is not named is taken at the commit that its first adapter was trained on."""
+    """Pins the settings. A base without a named revision gets the commit that its first adapter was trained on."""
     if not settings.adapter_name_or_path:
         return pinned(settings)
     folder = adapter_folder(settings.adapter_name_or_path[0], settings)
-    record, stated = read_record(folder), read_json(folder / ADAPTER_CONFIG)
+    record = read_record(folder)
     if record and record.source:
         return pinned(settings, record.source.with_first(0))
+    stated = read_json(folder / ADAPTER_CONFIG)
     same_base = stated.get("base_model_name_or_path") == settings.model_name_or_path
     if same_base and isinstance(stated.get("revision"), str) and not settings.changed("model_revision"):
         settings = settings.model_copy(update={"model_revision": stated["revision"]})
@@ -85,7 +86,7 @@ def pinned_for_its_adapters(settings: ModelSettings) -> ModelSettings:
 
 
 def base_folder(settings: ModelSettings) -> Path:
-    """Where the base would keep seetune's record of it. For a hub's model, that record is fetched."""
+    """Returns where the base would keep seetune's record of it. For a hub's model, that record is fetched."""
     access = *settings.modelscope_access, settings.model_revision
     source = model_source(settings.model_name_or_path, *access, with_weights=False)
     for name in (MODEL_FILE, EXPORT_FILE):
@@ -96,7 +97,7 @@ def base_folder(settings: ModelSettings) -> Path:
 
 
 def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
-    """Reads the weights that are on this machine in the background. The result waits until that is done."""
+    """Starts to digest the weights that are on this machine. Returns a function that waits until that is done."""
     if not leads_node():
         return lambda: None
     folder = Path(settings.model_name_or_path).expanduser()
@@ -116,14 +117,15 @@ def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
 
 
 def identify(settings: ModelSettings, revision: str = "main") -> ModelSource:
-    """`settings` are pinned, and `revision` is what they said before. It fetches the weights if need be."""
+    """Digests the files that pinned settings name, and fetches them if need be. `revision` is the unpinned one."""
     name = settings.model_name_or_path
     access = *settings.modelscope_access, settings.model_revision
     weights = weight_files(model_source(name, *access, with_weights=True), settings)
-    folder, local = weights[0].parent, Path(name).expanduser().is_dir()
-    four_bits = (
-        f" {settings.quantization_type} {settings.double_quantization}" if settings.quantization_bit == 4 else ""
-    )
+    folder = weights[0].parent
+    local = Path(name).expanduser().is_dir()
+    quantization = f"{settings.quantization_bit} bits" if settings.quantization_bit else None
+    if settings.quantization_bit == 4:
+        quantization = f"4 bits {settings.quantization_type} {settings.double_quantization}"
     return ModelSource(
         base=str(folder.resolve()) if local else name,
         revision=revision,
@@ -131,7 +133,7 @@ def identify(settings: ModelSettings, revision: str = "main") -> ModelSource:
         weights=_digest_of_weights(weights, local),
         side_files={file: _digest_of_side_file(folder / file) for file in SIDE_FILES if (folder / file).is_file()},
         adapters=tuple(_identified_adapters(settings)),
-        quantization=f"{settings.quantization_bit} bits{four_bits}" if settings.quantization_bit else None,
+        quantization=quantization,
     )
 
 
@@ -152,7 +154,8 @@ def settings_for(source: ModelSource, like: ModelSettings) -> ModelSettings:
 
 def _identified_adapters(settings: ModelSettings) -> Iterator[AdapterSource]:
     for name in settings.adapter_name_or_path:
-        folder, local = adapter_folder(name, settings), Path(name).expanduser().is_dir()
+        folder = adapter_folder(name, settings)
+        local = Path(name).expanduser().is_dir()
         config = {key: value for key, value in read_json(folder / ADAPTER_CONFIG).items() if key not in _ONLY_DESCRIBE}
         digest = digest_of([_digest_of_weights(adapter_weight_files(folder), local), config])
         if local:
@@ -163,7 +166,7 @@ def _identified_adapters(settings: ModelSettings) -> Iterator[AdapterSource]:
 
 
 def _digest_of_side_file(path: Path) -> str:
-    """A small JSON file may be laid out anew and stay the same."""
+    """Digests a config by its values, since it may be laid out anew and stay the same."""
     parsed = read_json(path) if path.name.endswith("config.json") else None
     return digest_of(parsed) if parsed else remembered_digest(path)
 
@@ -185,7 +188,7 @@ def _digest_of_weights(files: list[Path], local: bool) -> str:
 def check_adapters(
     settings: ModelSettings, source: ModelSource, meant: Callable[[Difference], bool], fix: str, report: Reporter
 ) -> None:
-    """An adapter on other weights than it was trained on is refused, unless those are `meant`."""
+    """Refuses an adapter on other weights than it was trained on, unless those are `meant`."""
     for number, name in enumerate(settings.adapter_name_or_path):
         record = read_record(adapter_folder(name, settings))
         if record and record.rests_on:
@@ -198,6 +201,7 @@ def check_adapters(
 def check_source(
     name: str, then: ModelSource, now: ModelSource, meant: Callable[[Difference], bool], fix: str, report: Reporter
 ) -> None:
+    """Refuses each difference between the two models, or only warns of it if it is `meant`."""
     for difference in then.differences(now):
         text = f"{name} was trained on another model: {difference.text}."
         if not meant(difference):

@@ -15,7 +15,7 @@ _TRAINER_STATE = re.compile(
 
 
 def stray_weights(folder: Path, loaded: Collection[str]) -> list[str]:
-    """Sub-folders are other checkpoints, and hidden files are other programs' notes or unfinished copies."""
+    """Returns their names. Sub-folders and hidden files do not count: they are other checkpoints, or unfinished."""
     names = (path.name for path in folder.iterdir() if path.suffix in _SUFFIXES and not path.is_dir())
     return sorted(name for name in names if not (name in loaded or name[0] == "." or _TRAINER_STATE.fullmatch(name)))
 
