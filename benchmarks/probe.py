@@ -80,16 +80,16 @@ def same_adapters(layer, name, _):
 
 def run_seetune(settings, probe):
     import seetune
-    from seetune.training import referencing
+    from seetune.training.stages import reference
     from seetune.training.step import FiniteStep
 
-    def timed(*arguments, score=referencing.score_rows):
+    def timed(*arguments, score=reference._score):
         start = time.perf_counter()
         scores = score(*arguments)
         probe.seconds_ahead += time.perf_counter() - start
         return scores
 
-    referencing.score_rows = timed
+    reference._score = timed
     probe.before(FiniteStep, "step")
     seetune.train(settings)
 

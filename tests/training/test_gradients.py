@@ -13,7 +13,7 @@ from toys import FAMILIES, FIRST
 from transformers import AutoProcessor
 
 import seetune
-from seetune.model.head import target_log_probs
+from seetune.model.head import predict
 
 CHOICES = [choice for choice in product(("frozen", "lora", "full"), repeat=3) if set(choice) != {"frozen"}]
 NO_LINEAR = ("gemma3", "lora")
@@ -90,7 +90,7 @@ def test_the_chunked_head(head_trains, tokens):
     hidden, weight = torch.randn(tokens, 8, requires_grad=True), torch.randn(50, 8, requires_grad=head_trains)
     targets, upstream = torch.randint(50, (tokens,)), torch.randn(tokens)
     inputs = [hidden, weight][: 1 + head_trains]
-    got = target_log_probs(hidden, weight, targets, chunk_logits=50 * 5)
+    got = predict(hidden, weight, targets, chunk_logits=50 * 5).log_probs
     wanted = (hidden @ weight.T).log_softmax(-1)[range(tokens), targets]
     torch.testing.assert_close(got, wanted)
     torch.testing.assert_close(

@@ -11,7 +11,7 @@ from seetune.core.events import Note, Working
 from seetune.core.findings import Problem
 from seetune.core.results import CheckResult
 from seetune.data.bad_rows import refusal_of_rows, require_rows
-from seetune.data.duplicates import twins
+from seetune.data.duplicates import duplicate_problems
 from seetune.data.media_check import decoding_problems
 from seetune.training.planning import gain_of_grouping, plot_course, sizes_of
 from seetune.training.preparation import own_console, prepare
@@ -23,10 +23,10 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         prepared = prepare(config, notes, console)
         corpus = prepared.corpus
         problems = list(corpus.problems())
-        found = {} if quick else dict(decoding_problems(corpus, config, console))
+        found = {} if quick else dict(decoding_problems(corpus, config.media, config.data, console))
         corpus.discard({example_id: one.kind for example_id, one in found.items() if one.severity == "error"})
         console(Working("looking for duplicates"))
-        problems += [*found.values(), *twins(corpus, console)]
+        problems += [*found.values(), *duplicate_problems(corpus, console)]
 
     refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus, config)
     gain = 1.0

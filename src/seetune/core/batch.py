@@ -63,6 +63,8 @@ class Prediction(NamedTuple):
     """The routers' balance loss, which adds to the batch's mean loss."""
     hits: Tensor | None = None
     """Without gradients: whether each target is the likeliest token."""
+    mean_log_probs: Tensor | None = None
+    """If the stage asks for it: at each target's position, the mean log-probability over the whole vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Batch:
     cached: Tensor | None = None
     keep_as: tuple[str, ...] = ()
     """For each of the fresh media, the name that its features are cached under, or nothing."""
+    wants_mean_log_probs: bool = False
+    """Whether its `Prediction` is to have `mean_log_probs`."""
 
     @property
     def tokens(self) -> int:

@@ -141,19 +141,3 @@ class Family(Protocol):
 
     def serving_notes(self) -> list[str]:
         """What the saved files cannot tell an engine, as sentences for the model card."""
-
-
-class Objective(Protocol):
-    measure_names: tuple[str, ...]
-
-    def weight(self, batch: Batch) -> float:
-        """What this batch adds to the divisor of its step's loss."""
-
-    def loss(self, log_probs: Tensor, batch: Batch) -> Tensor:
-        """A sum, so that batches add up however the step is split."""
-
-    def measures(self, log_probs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """What is logged beside the loss: the mean of each of these over all batches."""
-
-    def alarming_loss(self, vocabulary: int) -> float:
-        """A loss above this is far worse than guessing."""

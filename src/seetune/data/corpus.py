@@ -5,9 +5,9 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -91,10 +91,8 @@ class Corpus:
             groups = {"": np.concatenate(list(groups.values()))}
         self.evaluation = groups
         """Example ids by the name that their loss is reported under."""
-        self.reference: np.ndarray | None = None
-        """By example id, once the reference model has seen the pairs."""
-        self.found_later: list[Problem] = []
-        """Those that no index holds, since they depend on other rows or on the machine."""
+        self._found_later: list[Problem] = []
+        """The problems that no index holds, since they depend on other rows or on the machine."""
         self.discard({example_id: problem.kind for example_id, problem in self.keep_whole(self.held_out()).items()})
         self.set_aside = self.held_out()
         """The evaluation rows, before any is left out for this machine's memory."""
@@ -108,11 +106,7 @@ class Corpus:
 
     def example(self, example_id: int) -> Example:
         one = self._sets[self.set_numbers(example_id)]
-        example = one.index.example(example_id - one.start)
-        if self.reference is None:
-            return example
-        scored = zip(example.sequences, self.reference[example_id], strict=True)
-        return replace(example, sequences=tuple(replace(one, extras={"reference": score}) for one, score in scored))
+        return one.index.example(example_id - one.start)
 
     def origin(self, example_id: int) -> Origin:
         one = self._sets[self.set_numbers(example_id)]
@@ -153,9 +147,13 @@ class Corpus:
                 lost |= {one.start + n: found[-1] for n, found in one.index.problems() if one.start + n in unusable}
         return lost
 
+    def add_problems(self, problems: Iterable[Problem]) -> None:
+        """Lists further problems among `problems`, and keeps their rows."""
+        self._found_later += problems
+
     def leave_out(self, problems: dict[int, Problem]) -> None:
         """Takes out sound examples by their ids, and lists them among the problems."""
-        self.found_later += problems.values()
+        self.add_problems(problems.values())
         self.discard({example_id: problem.kind for example_id, problem in problems.items()})
 
     def discard(self, reasons: dict[int, str]) -> None:
@@ -195,7 +193,7 @@ class Corpus:
             yield from (
                 problem for position, found in one.index.problems() if one.chosen[position] for problem in found
             )
-        yield from self.found_later
+        yield from self._found_later
 
     def _choose(self, spec: DatasetSpec, index: Index, start: int) -> _Set:
         account = Account(spec.name, read=index.rows_in_files, kept=index.rows_in_files)

@@ -11,8 +11,11 @@ from seetune.data.corpus import Corpus
 from seetune.data.index import picture_id
 
 
-def twins(corpus: Corpus, report: Reporter, shared_only: bool = False) -> Iterator[Problem]:
-    """A row that is trained on has no second problem for its pictures."""
+def duplicate_problems(corpus: Corpus, report: Reporter, shared_only: bool = False) -> Iterator[Problem]:
+    """Yields the rows that repeat another, and the evaluation rows that training has, or has a picture of.
+
+    `shared_only` leaves out the mere repeats. A row that is trained on has no second problem for its pictures.
+    """
     equal = dict(_equal_rows(corpus, shared_only))
     yield from equal.values()
     shared = shared_pictures(corpus, corpus.held_out(), corpus.pictures(corpus.train)[1])

@@ -86,11 +86,11 @@ def _decode_media(
             return [blank_pixels(media, family) for media in prompt.media], problem
 
     def own_failures() -> list[Problem]:
-        with decoder_pool(config) as pool:
+        with decoder_pool(config.data) as pool:
             decoded.extend(pool.map(decode, prompts))
         return [failure for _, failure in decoded[:counted] if failure]
 
-    feed.handle([failure for theirs in feed.ranks.together(own_failures) for failure in theirs])
+    feed.handle_failures([failure for theirs in feed.ranks.together(own_failures) for failure in theirs])
     return [tensor for pixels, _ in decoded for tensor in pixels], [failure for _, failure in decoded]
 
 

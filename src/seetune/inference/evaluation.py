@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from seetune.config.schema import RunConfig
 from seetune.core.answers import Answer
-from seetune.core.batch import Batch
-from seetune.core.protocols import Objective
+from seetune.core.batch import Batch, Prediction
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.step_loader import StepBatches, StepLoader
@@ -25,6 +24,8 @@ ROWS_PER_RANK = 32
 TEACHER_FORCED = "teacher_forced_accuracy"
 Totals = dict[str, tuple[float, int]]
 """For each measure, the sum of its values and their number."""
+BatchLoss = Callable[[Prediction, Batch], tuple[Tensor, dict[str, Tensor]]]
+"""A stage's `batch_loss`."""
 
 
 def metric_name(group: str, metric: str) -> str:
@@ -48,15 +49,16 @@ def means(totals: Iterable[Totals]) -> dict[str, float]:
 
 
 def measure(
-    runner: Runner, objective: Objective, batches: Sequence[Batch], phase: str, step: int | None
+    runner: Runner, batch_loss: BatchLoss, batches: Sequence[Batch], phase: str, step: int | None
 ) -> tuple[float, list[Totals]]:
     """Returns the loss, summed over the batches of all ranks, and each rank's measures."""
     loss, measures = 0.0, []
     for prediction, batch in runner.score(batches, phase, step):
         assert prediction.hits is not None
-        loss += float(objective.loss(prediction.log_probs, batch))
+        own_loss, own_measures = batch_loss(prediction, batch)
+        loss += float(own_loss)
         hits = prediction.hits[batch.in_first_sequence]
-        measures.append(objective.measures(prediction.log_probs, batch) | {TEACHER_FORCED: hits})
+        measures.append(own_measures | {TEACHER_FORCED: hits})
     by_rank = runner.ranks.gather((loss, totals_of(measures)))
     return sum(loss for loss, _ in by_rank), [totals for _, totals in by_rank]
 
@@ -67,7 +69,7 @@ def in_rounds(
     """Yields this rank's batches of the rows, a few rows at a time."""
     at_once = ROWS_PER_RANK * feed.ranks.count
     rounds = (ids[start : start + at_once] for start in range(0, len(ids), at_once))
-    return feed.shares((spread(some, sizes, feed.ranks.count, pack_tokens), use) for some in rounds)
+    return feed.load_steps((spread(some, sizes, feed.ranks.count, pack_tokens), use) for some in rounds)
 
 
 def evaluation_pack_tokens(config: RunConfig, lengths: np.ndarray, limit: int | None) -> int:
@@ -82,6 +84,7 @@ class Evaluator:
 
     runner: Runner
     feed: StepLoader
+    batch_loss: BatchLoss
     config: RunConfig
     custom_metrics: dict[str, Metric]
     sizes: Sizes
@@ -102,7 +105,7 @@ class Evaluator:
         totals: list[Totals] = []
         policy = CachePolicy(step, "evaluation", lambda _: self.config.output.evaluates_again)
         for share in in_rounds(self.feed, ids, self.sizes, self.pack_tokens, policy):
-            own_loss, own_totals = measure(self.runner, self.feed.objective, share.batches, "evaluating", step)
+            own_loss, own_totals = measure(self.runner, self.batch_loss, share.batches, "evaluating", step)
             loss += own_loss
             divisor += share.divisor
             totals += own_totals

@@ -5,26 +5,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seetune.core.batch import Prediction
+
 CHUNK_LOGITS = 2**26
 """Logits alive at once: 256 MB in float32, or 441 tokens of Qwen's vocabulary."""
 
 
-def target_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, chunk_logits: int = CHUNK_LOGITS) -> Tensor:
-    """Matrix products run in the type of `hidden`, and the softmax in float32."""
+def predict(
+    hidden: Tensor, weight: Tensor, targets: Tensor, chunk_logits: int = CHUNK_LOGITS, with_means: bool = False
+) -> Prediction:
+    """Applies the head to one hidden state per target. `with_means` asks for `Prediction.mean_log_probs`.
+
+    Matrix products run in the type of `hidden`, and the softmax in float32.
+    """
+    chunk = max(chunk_logits // len(weight), 1)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedHead.apply(hidden, weight, targets, max(chunk_logits // len(weight), 1))
+        if not torch.is_grad_enabled():
+            return _without_gradients(hidden, weight.to(hidden.dtype), targets, chunk, with_means)
+        log_probs, means = _ChunkedHead.apply(hidden, weight, targets, chunk, with_means)
+    return Prediction(log_probs, mean_log_probs=means)
 
 
-def score_targets(hidden: Tensor, weight: Tensor, targets: Tensor, chunk_logits: int) -> tuple[Tensor, Tensor]:
-    """Without gradients: the log-probabilities, and whether each target is the likeliest token."""
-    chunk, head = max(chunk_logits // len(weight), 1), weight.to(hidden.dtype)
-    log_probs, hits = [], []
+def _without_gradients(hidden: Tensor, head: Tensor, targets: Tensor, chunk: int, with_means: bool) -> Prediction:
+    log_probs, hits, means = [], [], []
     for some, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True):
         log_softmax = _log_softmax(some, head)
         log_probs.append(log_softmax.gather(1, wanted[:, None])[:, 0])
         hits.append(log_softmax.argmax(1) == wanted)
+        if with_means:
+            means.append(log_softmax.mean(1))
         del log_softmax
-    return torch.cat(log_probs), torch.cat(hits)
+    return Prediction(
+        torch.cat(log_probs), hits=torch.cat(hits), mean_log_probs=torch.cat(means) if with_means else None
+    )
 
 
 def _log_softmax(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -32,52 +45,74 @@ def _log_softmax(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def _slope(log_softmax: Tensor, targets: Tensor) -> Tensor:
-    """The derivative of each target's log-probability by its logits. Overwrites its argument."""
+    """Returns the derivative of each target's log-probability by its logits. Overwrites its argument."""
     slope = log_softmax.exp_().neg_()
     return slope.scatter_add_(1, targets[:, None], slope.new_ones(len(targets), 1))
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """A frozen head needs no second look at the logits: each token's derivative by its hidden state is taken at once.
+    """The head and the log-softmax, a few targets at a time.
 
+    A frozen head needs no second look at the logits: each token's derivative by its hidden state is taken at once.
     A trained head computes them again in the backward pass, except for the last chunk, which is still at hand.
+
+    A mean log-probability is the target's log-probability plus the mean logit less the target's logit. The backward
+    pass treats it as that sum, so it needs no further matrix product and no second gradient of the head.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, with_means: bool
+    ) -> tuple[Tensor, Tensor | None]:
         ctx.chunks = [slice(start, start + chunk) for start in range(0, len(targets), chunk)]
         hidden_trains, head_trains = ctx.needs_input_grad[:2]
         head = weight.to(hidden.dtype)
         log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
+        means = torch.empty_like(log_probs) if with_means else None
         by_hidden = torch.empty_like(hidden)
         for rows in ctx.chunks:
             ctx.last = None
             log_softmax = _log_softmax(hidden[rows], head)
             log_probs[rows] = log_softmax.gather(1, targets[rows, None])[:, 0]
+            if means is not None:
+                means[rows] = log_softmax.mean(1)
             if head_trains:
                 ctx.last = log_softmax
             elif hidden_trains:
                 by_hidden[rows] = _slope(log_softmax, targets[rows]).to(head.dtype) @ head
             del log_softmax
-        ctx.save_for_backward(*((hidden, weight, targets) if head_trains else (by_hidden,)))
-        return log_probs
+        if head_trains:
+            ctx.save_for_backward(hidden, weight, targets)
+        else:
+            ctx.save_for_backward(by_hidden, head.mean(0) - head[targets] if with_means else None)
+        return log_probs, means
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        upstream = upstreams[0][:, None]
+    def backward(ctx: Any, *upstreams: Any) -> tuple[Tensor, Tensor | None, None, None, None]:
+        upstream, of_means = upstreams[0][:, None], upstreams[1]
+        if of_means is not None:
+            of_means = of_means[:, None]
+            upstream = upstream + of_means
         if not ctx.needs_input_grad[1]:
-            (by_hidden,) = ctx.saved_tensors
-            return (by_hidden * upstream).to(by_hidden.dtype), None, None, None
+            by_hidden, target_to_mean = ctx.saved_tensors
+            gradient = by_hidden * upstream
+            if of_means is not None:
+                gradient.addcmul_(target_to_mean, of_means)
+            return gradient.to(by_hidden.dtype), None, None, None, None
         hidden, weight, targets = ctx.saved_tensors
         head = weight.to(hidden.dtype)
         by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight)
         for rows in reversed(ctx.chunks):
-            log_softmax, ctx.last = _log_softmax(hidden[rows], head) if ctx.last is None else ctx.last, None
-            by_logits = _slope(log_softmax, targets[rows]).mul_(upstream[rows]).to(head.dtype)
+            log_softmax = _log_softmax(hidden[rows], head) if ctx.last is None else ctx.last
+            ctx.last = None
+            by_logits = _slope(log_softmax, targets[rows]).mul_(upstream[rows])
+            if of_means is not None:
+                by_logits.add_(of_means[rows] / len(head)).scatter_add_(1, targets[rows, None], -of_means[rows])
+            by_logits = by_logits.to(head.dtype)
             by_hidden[rows] = by_logits @ head
             if by_weight.dtype == head.dtype:
                 by_weight.addmm_(by_logits.T, hidden[rows])
             else:
                 by_weight += by_logits.T @ hidden[rows]
             del log_softmax, by_logits
-        return by_hidden, by_weight, None, None
+        return by_hidden, by_weight, None, None, None

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seetune.core.batch import Batch, Prediction
+from seetune.core.batch import Batch
 from seetune.core.device import CPU
 from seetune.core.protocols import Family
 from seetune.model import attention, experts
 from seetune.model.activation_offload import spill_inputs, split_mlps
 from seetune.model.float16 import widen_vision
 from seetune.model.fused import fuse
-from seetune.model.head import CHUNK_LOGITS, score_targets, target_log_probs
+from seetune.model.head import CHUNK_LOGITS, predict
 from seetune.model.precision import Precision
 
 
@@ -131,10 +131,9 @@ class PackedModel(nn.Module):
             with experts.recording(self._routers) as routings:
                 hidden = self.family.read(self.stock, batch, self._features(batch))
         hidden = hidden.index_select(0, batch.predictors).to(self.compute_dtype)
-        head = hidden, self.head_weight(), batch.targets, self.chunk_logits
-        log_probs, hits = (target_log_probs(*head), None) if torch.is_grad_enabled() else score_targets(*head)
+        prediction = predict(hidden, self.head_weight(), batch.targets, self.chunk_logits, batch.wants_mean_log_probs)
         balance = experts.balance_loss(routings, self.family.expert_shares) if routings else 0.0
-        return Prediction(log_probs, self._balance_weight * balance, hits)
+        return prediction._replace(penalty=self._balance_weight * balance)
 
     def _with_stock_attention(self, work: Callable[[Any], Tensor]) -> Tensor:
         self.stock.set_attn_implementation(attention.stock_implementation(self.stock, self.kernel, for_training=False))

@@ -26,12 +26,15 @@ ADVICE = "Lower learning_rate, and look at those rows with `seetune show`."
 
 
 class Loop:
-    def __init__(self, course: Course, feed: StepLoader, guard: FiniteStep, history: History, saver: Saver) -> None:
+    def __init__(
+        self, course: Course, feed: StepLoader, guard: FiniteStep, history: History, saver: Saver, pack_tokens: int
+    ) -> None:
+        self._pack_tokens = pack_tokens
         self.plan, self.rate_factor = course.plan, course.rate_factor
         self.feed, self.guard, self.history, self.saver = feed, guard, history, saver
         self.config, self.progress, self.report = guard.config, guard.progress, feed.report
         self.calendar = Intervals(self.config, self.plan.steps_per_epoch, self.plan.total_steps)
-        self._alarming = feed.objective.alarming_loss(guard.model.stock.config.get_text_config().vocab_size)
+        self._alarming = guard.passes.stage.alarming_loss(guard.model.stock.config.get_text_config().vocab_size)
         self._last_uses = self.plan.last_uses()
         self._advice = ADVICE + half_precision_advice(guard.model.compute_dtype)
         self._loss_was_high = False
@@ -60,7 +63,7 @@ class Loop:
         progress.stopped_early = False
         steps = range(progress.step + 1, plan.total_steps + 1)
         started = time.monotonic() - progress.seconds
-        shares = self.feed.shares((plan.layout(step), self._use(step)) for step in steps)
+        shares = self.feed.load_steps((plan.layout(step, self._pack_tokens), self._use(step)) for step in steps)
         for step, share in zip(steps, shares, strict=True):
             # There is no divisor if every row of the step has failed to decode.
             outcome = self.guard.step(step, share, self.rate_factor(step)) if share.divisor else None
@@ -162,7 +165,7 @@ class Loop:
             return True
         batches = self._last_applied.batches[:1]
         passes = self.guard.passes
-        loss, _ = measure(passes.runner, passes.objective, batches, "checking the model", self.progress.step)
+        loss, _ = measure(passes.runner, passes.stage.batch_loss, batches, "checking the model", self.progress.step)
         return math.isfinite(loss)
 
     def _confirm_sound(self) -> None:

@@ -16,6 +16,8 @@ from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.model.loading import ModelSpec
 from seetune.model.selection import Selection
 from seetune.training.memory.planner import MemoryPlan, Planner
+from seetune.training.stages import REGISTRY
+from seetune.training.stages.base import Stage
 
 
 def part_summaries(
@@ -42,9 +44,7 @@ def part_summaries(
 
 def facts(planner: Planner, plan: Plan, memory: MemoryPlan, budget: float, kernel: str, ranks: Ranks) -> dict[str, str]:
     config, device = planner.config, planner.device
-    step = counted(
-        plan.step_size, "pack" if config.data.packing else "pair" if config.stage.row_kind == "pair" else "row"
-    )
+    step = counted(plan.step_size, "pack" if config.data.packing else REGISTRY[config.stage.name].row_name)
     epochs = plan.total_steps / plan.steps_per_epoch
     chunk = memory.chunk_logits // planner.model_spec.skeleton.get_output_embeddings().out_features
     recomputed = f"{len(memory.recomputed)} of {counted(len(planner.in_backward), 'layer')} recomputed"
@@ -56,22 +56,17 @@ def facts(planner: Planner, plan: Plan, memory: MemoryPlan, budget: float, kerne
         "Runs on": f"{counted(ranks.count, 'rank')}, {device.name}, in {planner.precision}",
         "Engine": planner.sharding.describe(ranks.count),
         "Steps": f"{plan.total_steps:,} of {step} each, {epochs:.3g} epoch{'s' * (epochs != 1)}",
-        "Packs": f"up to {counted(plan.pack_tokens, 'token')}, {kernel} attention, logits for {chunk:,} at a time",
+        "Packs": f"up to {counted(memory.pack_tokens, 'token')}, {kernel} attention, logits for {chunk:,} at a time",
         "Memory": f"{needs} {gigabytes(budget)} per device, {recomputed}",
     }
 
 
-def differences_that_apply(config: RunConfig, corpus: Corpus, selection: Selection) -> Iterator[Note]:
+def differences_that_apply(config: RunConfig, stage: Stage, corpus: Corpus, selection: Selection) -> Iterator[Note]:
     """Where this run differs from LLaMA-Factory's on purpose. Differences in single rows show in the data accounts."""
     tuning, has_media = config.tuning, corpus.patches[corpus.train].any()
     generates = config.output.do_predict or config.output.predict_with_generate
     cases = [
-        (config.stage.row_kind == "pair" and tuning.lora_dropout > 0, "lora_dropout holds in preference tuning too"),
         (generates and config.generation.do_sample is None and not config.generation.samples, "answers are greedy"),
-        (
-            config.optimizer.loss_average == "token" and config.stage.row_kind == "answer",
-            "every learned token of a step weighs the same",
-        ),
         (tuning.uses_lora and tuning.train_projector != "frozen", "the projector really trains beside LoRA"),
         (
             tuning.finetuning_type == "freeze" and tuning.train_vision == "full",
@@ -81,7 +76,7 @@ def differences_that_apply(config: RunConfig, corpus: Corpus, selection: Selecti
         (has_media and config.rows.train_on_prompt, "media tokens are not learned"),
         (config.data.packing, "packed rows never see each other"),
     ]
-    if applying := [text for applies, text in cases if applies]:
+    if applying := stage.differences(tuning) + [text for applies, text in cases if applies]:
         yield Note(f"Unlike in LLaMA-Factory, {'; '.join(applying)}.")
     for part in ("vision", "projector"):
         if part not in selection.parts and config.optimizer.changed(f"{part}_learning_rate"):

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from seetune.core.batch import Batch, Prediction
 from seetune.core.conversation import Origin
-from seetune.core.protocols import Objective
 from seetune.inference.evaluation import Totals, totals_of
 from seetune.inference.runner import Runner
 from seetune.training.engines.base import Engine
+from seetune.training.stages.base import Stage
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Passes:
     """The forward and backward passes of an engine. `runner` runs the same weights without gradients."""
 
     engine: Engine
-    objective: Objective
+    stage: Stage
     runner: Runner
 
     def accumulate(
@@ -35,9 +35,9 @@ class Passes:
 
                 def loss(prediction: Prediction, batch: Batch = batch, host_batch: Batch = host_batch) -> Tensor:
                     seen.append((host_batch.rows, host_batch.target_rows, prediction.log_probs.detach()))
-                    measures.append(self.objective.measures(prediction.log_probs.detach(), batch))
-                    penalty = prediction.penalty * self.objective.weight(batch)
-                    return (self.objective.loss(prediction.log_probs, batch) + penalty) / divisor
+                    summed, own_measures = self.stage.batch_loss(prediction, batch)
+                    measures.append(own_measures)
+                    return (summed + prediction.penalty * self.stage.weight(host_batch)) / divisor
 
                 losses.append(self.engine.accumulate(batch, loss, loss_scale, last=number == len(batches)))
         total = float(torch.stack(losses).sum())

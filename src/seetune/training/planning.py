@@ -13,7 +13,7 @@ from seetune.inference.scoring import generated_names
 from seetune.model.cost import row_costs
 from seetune.training.preparation import Prepared
 from seetune.training.schedule import Course, rate_schedule
-from seetune.training.stages import choose_objective
+from seetune.training.stages import REGISTRY
 
 
 def sizes_of(prepared: Prepared) -> Sizes:
@@ -50,7 +50,7 @@ def gain_of_grouping(config: RunConfig, prepared: Prepared, sizes: Sizes) -> flo
 
 def best_metric(config: RunConfig, corpus: Corpus) -> str:
     output = config.output
-    metrics = ("loss", TEACHER_FORCED, *choose_objective(config).measure_names, *generated_names(output))
+    metrics = ("loss", TEACHER_FORCED, *REGISTRY[config.stage.name].measure_names, *generated_names(output))
     names = {metric_name(group, metric): metric for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")
     wanted = f"eval_{written}"

@@ -3,6 +3,7 @@
 from collections.abc import Set
 from dataclasses import replace
 
+from seetune.config.stages import StageSettings
 from seetune.core.batch import Batch
 from seetune.core.errors import ConfigError
 from seetune.core.protocols import Family
@@ -20,12 +21,12 @@ def rehearse(
     passes: Passes, feed: StepLoader, family: Family, costliest: Pack, selection: Selection, loss_scale: float
 ) -> None:
     """It leaves no trace: its step is closed, and each real step seeds its own dropout."""
-    # Another objective may have no gradient on sound rows, such as a hinge that they satisfy.
-    corpus, passes = feed.corpus, replace(passes, objective=Supervised("token"))
+    # Another stage may have no gradient on sound rows, such as a hinge that they satisfy.
+    corpus, passes = feed.corpus, replace(passes, stage=Supervised(StageSettings(), "token"))
     with_media = corpus.train[corpus.patches[corpus.train] > 0]
 
     def load(pack: Pack) -> list[Batch]:
-        return list(next(feed.shares([([[pack]] * feed.ranks.count, None)])).batches)
+        return list(next(feed.load_steps([([[pack]] * feed.ranks.count, None)])).batches)
 
     # The costliest comes last, when the gradients already take their memory.
     batches = []

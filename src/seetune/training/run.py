@@ -1,9 +1,10 @@
 """One rank's whole run: prepare, agree, load, rehearse, loop, save."""
 
 import uuid
-from contextlib import closing
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,13 @@ from seetune.core.files import SCORE_RECORDS, TRAINER_STATE
 from seetune.core.manifest import damage
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
-from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
 from seetune.data.batching.feature_cache import FeatureCache
-from seetune.data.batching.loader import Loader
 from seetune.data.batching.plan import Plan
-from seetune.data.batching.step_loader import StepLoader
-from seetune.data.duplicates import twins
+from seetune.data.duplicates import duplicate_problems
 from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
-from seetune.inference.loading import load_model, load_source
+from seetune.inference.loading import load_model
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import packs_exactly
 from seetune.inference.serving import traits_of
@@ -44,7 +42,6 @@ from seetune.reporting.page import write_report
 from seetune.reporting.plots import draw_plots
 from seetune.reporting.trackers import Trackers
 from seetune.training import records
-from seetune.training.checkpoints import format1
 from seetune.training.checkpoints.folder import Checkpoint
 from seetune.training.checkpoints.resume import (
     NAME_WEIGHTS,
@@ -74,11 +71,12 @@ from seetune.training.passes import Passes
 from seetune.training.planning import best_metric, plot_course, sizes_of
 from seetune.training.preparation import Prepared, own_console, prepare_data, prepare_model
 from seetune.training.progress import Progress
-from seetune.training.referencing import Referencing, reference_model
 from seetune.training.rehearsal import rehearse
 from seetune.training.schedule import Course
 from seetune.training.signals import StopRequest
-from seetune.training.stages import choose_objective
+from seetune.training.stages import make_stage
+from seetune.training.stages.base import Setup
+from seetune.training.stages.feed import open_feed
 from seetune.training.start import Start, find_start, protect_files
 from seetune.training.step import FiniteStep
 
@@ -108,11 +106,10 @@ def run_rank(config: RunConfig, notes: list[Note], folder: Path, ranks: Ranks, w
         ranks.leader_only(lambda: protect_files(config, model.family, output))
         prepared = prepare_data(config, model, report)
         corpus = prepared.corpus
-        corpus.found_later += twins(corpus, report, shared_only=True)
+        corpus.add_problems(duplicate_problems(corpus, report, shared_only=True))
         admit(corpus, list(corpus.problems()), config, report)
-        loader = Loader(corpus, prepared.family, config, ranks.device, report)
-        with closing(loader), heap_kept(ranks.device):
-            run = _Run(start, prepared, loader, output, ranks, report)
+        with ExitStack() as cleanup, heap_kept(ranks.device):
+            run = _Run(start, prepared, cleanup, output, ranks, report)
             if config.output.do_train:
                 run.train()
             else:
@@ -121,7 +118,7 @@ def run_rank(config: RunConfig, notes: list[Note], folder: Path, ranks: Ranks, w
 
 class _Run:
     def __init__(
-        self, start: Start, prepared: Prepared, loader: Loader, output: OutputFolder, ranks: Ranks, report: Reporter
+        self, start: Start, prepared: Prepared, cleanup: ExitStack, output: OutputFolder, ranks: Ranks, report: Reporter
     ) -> None:
         config = start.config
         self.start, self.config, self.output, self.ranks, self.report = start, config, output, ranks, report
@@ -130,8 +127,7 @@ class _Run:
         self.precision = training_precision(config.hardware, spec_of(ranks.device), report)
         self.sharding = choose_sharding(config.hardware, ranks.count, report)
         check_machine(self.sharding.engine, ranks.count, ranks.device, report)
-        self.objective = choose_objective(config)
-        self.feed = StepLoader(self.corpus, loader, self.objective, ranks, config.data, report, [])
+        self.stage, self._cleanup = make_stage(config.stage, config.optimizer), cleanup
 
     def train(self) -> None:
         config, ranks, report, output = self.config, self.ranks, self.report, self.output
@@ -161,23 +157,24 @@ class _Run:
             )
             progress = Progress(start_id, [(start_id, 0)], measured_with=measured_with, best_by=best_by)
         progress.training_limit, progress.evaluation_limit = training_limit, evaluation_limit
-        self.feed.broken_rows = progress.broken_rows
         sources = self.start.sources(ranks, report)
         if resume:
             resume.check(sources, self.start.asked.model)
             if resume.has_finished(output.path):
                 return
 
-        referencing = self._referencing(plan.used_rows(), sources, progress.run_id)
-        tuned, model, passes = self._load(progress.safe_kernel)
-        if not packs_exactly(passes.runner, self.family, self.precision.compute):
-            fitting.forbid_packing()
-        if cache := self._feature_cache(plan, progress, sources):
-            self.feed.loader.cache, model.collect = cache, cache.collect
-            passes = replace(passes, runner=replace(passes.runner, cache=cache))
-        if referencing:
-            referencing.after_loading(passes.runner, fitting.choice.pack_tokens)
-            ranks.leader_only(lambda: referencing.keep(output))
+        features = self._feature_cache(plan, progress, sources)
+        self._open_feed(progress.broken_rows, features)
+
+        @cache
+        def load() -> tuple[TrainableModel, PackedModel, Passes]:
+            tuned, model, passes = self._load(progress.safe_kernel, features)
+            if not packs_exactly(passes.runner, self.family, self.precision.compute):
+                fitting.forbid_packing()
+            return tuned, model, passes
+
+        self._set_up(plan.used_rows(), sources, progress.run_id, lambda: (load()[2].runner, fitting.choice.pack_tokens))
+        tuned, model, passes = load()
         if checkpoint:
             self._restore(passes.engine, checkpoint)
             report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
@@ -192,10 +189,12 @@ class _Run:
             lambda: records.known_rows(self.corpus, plan.used_rows(), self.start.earlier_folders(), resumed, report)
         )
         saver = Saver(output, config.output, tuned, store, kept_identity, record, rows, progress, plan, checkpoint)
-        evaluator = self._evaluator(passes.runner, plan.pack_tokens)
+        evaluator = self._evaluator(passes.runner, fitting.choice.pack_tokens)
         evaluate = partial(evaluate_held_out, evaluator, course.best_metric)
         history = History(progress, config.output, plan.steps_per_epoch, course.best_metric, evaluate, report)
-        loop = Loop(course, self.feed, FiniteStep(passes, model, config, progress), history, saver)
+        loop = Loop(
+            course, self.feed, FiniteStep(passes, model, config, progress), history, saver, fitting.choice.pack_tokens
+        )
         needs_best = config.output.load_best_model_at_end or config.output.early_stopping_steps
         if needs_best and checkpoint and checkpoint.progress.best_step is not None and progress.best_step is None:
             earlier = ranks.leader_only(
@@ -207,7 +206,7 @@ class _Run:
             )
             history.choose_again(earlier, partial(self._restore, passes.engine))
             self._restore(passes.engine, checkpoint)
-        self.feed.waited = 0
+        self._waited_before_training = self.feed.waited
         with StopRequest() as stop:
             loop.run(stop)
             saver.final()
@@ -218,8 +217,8 @@ class _Run:
         self._score_result(saver, history, evaluator)
         ranks.leader_only(lambda: records.mark_finished(output, progress.step, command_digest(config, self.corpus)))
         ranks.leader_only(lambda: write_report(output.path))
-        if cache and (config.output.save_strategy == "no" or config.output.save_only_model):
-            cache.remove()
+        if features and (config.output.save_strategy == "no" or config.output.save_only_model):
+            features.remove()
         report(Finished(output.path))
 
     def _identity(self, plan: Plan) -> dict[str, Any]:
@@ -249,7 +248,8 @@ class _Run:
     def _write_results(self, saver: Saver, **scores: dict[str, float]) -> None:
         ranks, output, progress = self.ranks, self.output, saver.progress
         self.report(Working("writing the results", slow=True))
-        trained = records.train_results(progress, saver.plan.steps_per_epoch, max(ranks.gather(self.feed.waited)))
+        waited = self.feed.waited - self._waited_before_training
+        trained = records.train_results(progress, saver.plan.steps_per_epoch, max(ranks.gather(waited)))
         ranks.leader_only(lambda: output.write_json(TRAINER_STATE, saver.trainer_state()))
         ranks.leader_only(lambda: records.write_results(output, train=trained, **scores))
         self._write_accounts(progress)
@@ -264,48 +264,53 @@ class _Run:
         planner = self._planner(single_rows(self.corpus, held))
         limits.apply(limits.for_evaluation(planner, held, CHUNK_LOGITS), held, self.ranks)
         sources = self.start.sources(self.ranks, self.report)
-        referencing = self._referencing(self.corpus.train[:0], sources, None) if config.output.do_eval else None
-        _, _, passes = self._load(safe_kernel=False)
-        packs = packs_exactly(passes.runner, self.family, self.precision.compute)
-        evaluator = self._evaluator(passes.runner, config.hardware.pack_tokens if packs else 1)
-        if referencing:
-            referencing.after_loading(passes.runner, evaluator.pack_tokens)
+        self._open_feed([], None)
+
+        @cache
+        def load() -> Evaluator:
+            runner = self._load(safe_kernel=False, features=None)[2].runner
+            packs = packs_exactly(runner, self.family, self.precision.compute)
+            return self._evaluator(runner, config.hardware.pack_tokens if packs else 1)
+
+        if config.output.do_eval:
+            self._set_up(self.corpus.train[:0], sources, None, lambda: (load().runner, load().pack_tokens))
+        evaluator = load()
         self.ranks.leader_only(lambda: self.output.remove(SCORE_RECORDS))
         evaluated = evaluate_held_out(evaluator, best, 0) if config.output.do_eval else {}
         predicted = predict(evaluator, self.output, None)
         self.ranks.leader_only(lambda: records.write_results(self.output, eval=evaluated, predict=predicted))
         self.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
 
-    def _referencing(self, trained: np.ndarray, sources: TrainingSources, run_id: str | None) -> Referencing | None:
-        """Without a run, the scores are not kept."""
-        if not self.config.stage.needs_reference:
-            return None
-        ids, checkpoint = np.concatenate([trained, np.unique(self.corpus.held_out())]), self.start.checkpoint
-        folders = [self.output.path, *([checkpoint.folder.parent] if checkpoint else [])] if run_id else []
-        other, asked = sources.reference, self.start.asked
-        keys = {
-            1: format1.reference_key(run_id, reference_model(asked.reference, asked.model) or asked.model),
-            2: digest_of([run_id, (sources.reference or sources.start).fingerprint(), str(self.precision)]),
-        }
-        referencing = Referencing(self.config, other, self.feed, self.sizes, ids, keys, folders)
-        referencing.before_loading(self._load_reference)
-        return referencing
+    def _open_feed(self, broken_rows: list[str], features: FeatureCache | None) -> None:
+        media, data = self.config.media, self.config.data
+        self.feed = self._cleanup.enter_context(
+            open_feed(self.stage, self.corpus, self.family, media, data, self.ranks, self.report, broken_rows, features)
+        )
 
-    def _load_reference(self, source: ModelSource) -> Runner:
-        return load_source(source, "ref_model", self.family, self.config, self.precision, self.ranks, self.report)
+    def _set_up(
+        self, trained: np.ndarray, sources: TrainingSources, run_id: str | None, load: Callable[[], tuple[Runner, int]]
+    ) -> None:
+        ids = np.concatenate([trained, np.unique(self.corpus.held_out())])
+        self.stage.setup(
+            Setup(
+                self.start, sources, self.family, self.precision, self.feed, self.sizes, ids, self.output, run_id, load
+            )
+        )
 
     def _evaluator(self, runner: Runner, largest_pack: int | None) -> Evaluator:
         pack_tokens = evaluation_pack_tokens(self.config, self.sizes.tokens[self.corpus.held_out()], largest_pack)
-        return Evaluator(runner, self.feed, self.config, self.prepared.custom_metrics, self.sizes, pack_tokens)
+        return Evaluator(
+            runner, self.feed, self.stage.batch_loss, self.config, self.prepared.custom_metrics, self.sizes, pack_tokens
+        )
 
     def _planner(self, workload: Workload) -> Planner:
         machine = self.precision, self.sharding, self.ranks.count, spec_of(self.ranks.device)
         return Planner(self.config, self.family, self.model_spec, *machine, workload)
 
     def _rehearse(self, plan: Plan, model: PackedModel, passes: Passes, memory: MemoryPlan) -> None:
-        plan.pack_tokens, model.chunk_logits = memory.pack_tokens, memory.chunk_logits
+        model.chunk_logits = memory.chunk_logits
         model.recompute(memory.recomputed, cache_folder("activations") if memory.offload_activations else None)
-        costliest = plan.heaviest_pack(self.sizes.cost, plan.pack_tokens)
+        costliest = plan.heaviest_pack(self.sizes.cost, memory.pack_tokens)
         # In float16, small gradients would round to zero without the loss scale.
         loss_scale = Progress.loss_scale if self.precision.compute == torch.float16 else 1
         with checkpointing_verified(model.blocks(), memory.recomputed, memory.offload_activations):
@@ -341,7 +346,7 @@ class _Run:
             if found := "\n".join(differences(everyone[0], theirs, "on rank 0", f"on rank {rank}")):
                 raise ConfigError(f"rank {rank} differs from rank 0:\n{found}\nUse the same files on every node.")
 
-    def _load(self, safe_kernel: bool) -> tuple[TrainableModel, PackedModel, Passes]:
+    def _load(self, safe_kernel: bool, features: FeatureCache | None) -> tuple[TrainableModel, PackedModel, Passes]:
         config, ranks, hardware = self.config, self.ranks, self.config.hardware
         self.report(Working("loading the model", slow=True))
         explained = partial(
@@ -356,8 +361,10 @@ class _Run:
         recipe = OptimizerRecipe(config.optimizer, self.family.part_of)
         with explained():
             engine = start_engine(self.sharding, model, recipe, ranks)
-        runner = Runner(engine.module, self.family, ranks, self.report, engine.in_lockstep)
-        return tuned, model, Passes(engine, self.objective, runner)
+        runner = Runner(engine.module, self.family, ranks, self.report, engine.in_lockstep, features)
+        if features:
+            model.collect = features.collect
+        return tuned, model, Passes(engine, self.stage, runner)
 
     def _restore(self, engine: Engine, checkpoint: Checkpoint) -> None:
         StateStore(engine, self.ranks, [0], self.report).load(checkpoint)
@@ -374,7 +381,7 @@ class _Run:
     ) -> tuple[dict[str, Any], list[int]]:
         """Shows and saves what really runs. Returns that, and the ranks that share the output folder."""
         config, ranks, report, sharding = self.config, self.ranks, self.report, self.sharding
-        for note in differences_that_apply(config, self.corpus, self.model_spec.selection):
+        for note in differences_that_apply(config, self.stage, self.corpus, self.model_spec.selection):
             report(note)
         self._write_accounts(progress)
         report(Working("starting to train"))

@@ -10,6 +10,7 @@ from seetune.config.dialects.dataset_info import with_datasets
 from seetune.config.model_record import ModelRecord, keys_at_default, read_record
 from seetune.config.rules import local_inputs
 from seetune.config.schema import ModelSettings, RunConfig
+from seetune.config.stages import ReferenceSettings
 from seetune.core import files
 from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError
@@ -23,7 +24,6 @@ from seetune.model.pinning import TrainingSources, folders_of, identified
 from seetune.model.precision import precision_keys
 from seetune.model.source import check_adapters, digest_ahead, pinned, pinned_for_its_adapters
 from seetune.training.checkpoints.folder import Checkpoint, find_checkpoint
-from seetune.training.referencing import reference_model
 
 _OF_A_TRAINER = (*files.WEIGHT_FILES, files.TRAINER_STATE, files.LOG_FILE, "all_results.json")
 """If one of these is not ours, the folder is another trainer's output."""
@@ -78,6 +78,21 @@ class Start:
             if self.record and same:  # its scores are kept, so a resume can do without it
                 return self.record.reference
             raise ConfigError(str(error).replace("model_name_or_path", "ref_model")) from None
+
+
+def reference_model(reference: ReferenceSettings, model: ModelSettings) -> ModelSettings | None:
+    """Returns the settings of the reference model, or None if that is the model as it starts to train."""
+    if reference.changed("ref_model", "ref_model_adapters", "ref_model_quantization_bit"):
+        names = {
+            "model_name_or_path": reference.ref_model or model.model_name_or_path,
+            "adapter_name_or_path": reference.ref_model_adapters,
+            "adapter_folder": None,
+            "quantization_bit": reference.ref_model_quantization_bit,
+        }
+        return model.model_copy(update=names)
+    if model.adapter_name_or_path and not model.create_new_adapter:
+        return model.model_copy(update={"adapter_name_or_path": model.adapter_name_or_path[:-1]})
+    return None
 
 
 def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks: Ranks, report: Reporter) -> Start:

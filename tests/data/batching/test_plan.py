@@ -44,8 +44,7 @@ def test_a_steps_rows_depend_only_on_its_size(lengths):
 @given(LENGTHS, st.integers(1, 3))
 def test_the_costliest_pack_is_found(lengths, ranks):
     whole, sizes = plan(lengths, ranks, per_device_train_batch_size=2, gradient_accumulation_steps=2)
-    whole.pack_tokens = 400
-    packs = [pack for step in range(1, whole.total_steps + 1) for rank in whole.layout(step) for pack in rank]
+    packs = [pack for step in range(1, whole.total_steps + 1) for rank in whole.layout(step, 400) for pack in rank]
     assert sizes.cost[whole.heaviest_pack(sizes.cost, 400)].sum() == max(sizes.cost[pack].sum() for pack in packs)
 
 

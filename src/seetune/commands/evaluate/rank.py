@@ -18,8 +18,6 @@ from seetune.core.output import OutputFolder
 from seetune.core.protocols import Family
 from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
-from seetune.data.batching.loader import Loader
-from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
@@ -42,8 +40,8 @@ from seetune.training.memory.planner import Planner
 from seetune.training.memory.row_limits import RowLimits, single_rows
 from seetune.training.planning import sizes_at
 from seetune.training.preparation import own_console
-from seetune.training.stages.dpo import Likelihood
-from seetune.training.stages.sft import Supervised
+from seetune.training.stages import make_stage
+from seetune.training.stages.feed import open_feed
 
 
 def evaluate_run(
@@ -83,19 +81,16 @@ def evaluate_run(
         ids = _that_fit(ids, corpus, config, family, precision, ranks, report)
         shared = _shared_pictures(run, corpus, ids)
         shared.announce(report, EVALUATION_FILE)
-        objective = (
-            Likelihood("sample") if config.stage.row_kind == "pair" else Supervised(config.optimizer.loss_average)
-        )
+        stage = make_stage(config.stage, config.optimizer).without_setup()
         sizes = sizes_at(corpus.lengths, corpus, family)
         metrics, answers, broken_rows = dict[str, dict[str, float]](), {}, list[str]()
         for name, (model, own_family) in models.items():
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
-            with closing(Loader(corpus, own_family, config, ranks.device, report)) as loader:
-                feed = StepLoader(corpus, loader, objective, ranks, config.data, report, broken_rows)
+            with open_feed(stage, corpus, own_family, config.media, config.data, ranks, report, broken_rows) as feed:
                 runner = load_runner(model, own_family, config, precision, ranks, report)
                 packs = with_loss and packs_exactly(runner, own_family, precision.compute)
                 pack_tokens = evaluation_pack_tokens(config, corpus.lengths[ids], None if packs else 1)
-                evaluator = Evaluator(runner, feed, config, custom, sizes, pack_tokens)
+                evaluator = Evaluator(runner, feed, stage.batch_loss, config, custom, sizes, pack_tokens)
                 metrics[name], answers[name] = evaluator.evaluate(ids, with_loss=with_loss, with_answers=True)
                 del runner, evaluator
         report(Working("writing the results", slow=True))

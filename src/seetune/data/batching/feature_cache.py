@@ -64,8 +64,8 @@ class FeatureCache:
             room = 0
         self._room = min(ranks.gather(room))
 
-    def name(self, media: Media, use: CachePolicy) -> str:
-        return xxhash.xxh3_128_hexdigest(repr((use.purpose, media.identity)).encode())
+    def name(self, media: Media, policy: CachePolicy) -> str:
+        return xxhash.xxh3_128_hexdigest(repr((policy.purpose, media.identity)).encode())
 
     def expects(self, name: str, step: int) -> bool:
         """A guess, for a step that is loaded ahead: the step before it may still be computing them."""

@@ -1,6 +1,6 @@
 """Decodes the next step's media in the background while this step computes, and expands them one pack at a time."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -10,7 +10,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import DataSettings, MediaSettings
 from seetune.core.batch import Batch
 from seetune.core.device import is_gpu
 from seetune.core.errors import BadRow, DataError
@@ -24,7 +24,6 @@ from seetune.data.batching.collation import decode, outline, with_pixels
 from seetune.data.batching.feature_cache import CachePolicy, FeatureCache
 from seetune.data.batching.load_balancing import Pack
 from seetune.data.batching.shelf import Shelf, Shelved
-from seetune.data.corpus import Corpus
 
 MOST_DECODERS = 8
 PACKS_AHEAD = 2
@@ -51,8 +50,8 @@ def _background_pool(workers: int, name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, name, initializer=work_alone)
 
 
-def decoder_pool(config: RunConfig) -> ThreadPoolExecutor:
-    return _background_pool(config.data.dataloader_num_workers or min(usable_cores(), MOST_DECODERS), "seetune-decode")
+def decoder_pool(data: DataSettings) -> ThreadPoolExecutor:
+    return _background_pool(data.dataloader_num_workers or min(usable_cores(), MOST_DECODERS), "seetune-decode")
 
 
 @dataclass
@@ -84,42 +83,54 @@ class Loaded:
 
 
 class Loader:
-    """Threads suffice, because Pillow and torch release the interpreter lock while they work."""
+    """The threads that turn packs of example ids into batches.
+
+    Threads suffice, because Pillow and torch release the interpreter lock while they work.
+    """
 
     def __init__(
-        self, corpus: Corpus, family: Family, config: RunConfig, device: torch.device, report: Reporter
+        self,
+        example_of: Callable[[int], Example],
+        family: Family,
+        media: MediaSettings,
+        data: DataSettings,
+        device: torch.device,
+        report: Reporter,
+        *,
+        cache: FeatureCache | None = None,
+        with_mean_log_probs: bool = False,
     ) -> None:
-        self._report = report
+        self._example_of, self._family, self._report, self._cache = example_of, family, report, cache
+        self._timeout = media.media_timeout
+        self._with_mean_log_probs = with_mean_log_probs
         self._pin = is_gpu(device)  # so that it can fetch a batch while the host goes on
-        self._corpus, self._family, self._timeout = corpus, family, config.media.media_timeout
         # This step's next pack has threads of its own, or it would queue behind all media of the next step.
-        self._decoders, self._expanders = decoder_pool(config), decoder_pool(config)
+        self._decoders, self._expanders = decoder_pool(data), decoder_pool(data)
         self._collator, self._packer = _background_pool(1, "seetune-collate"), _background_pool(1, "seetune-pack")
         self._spill_error: Exception | None = None
         self._warned = False
-        self.cache: FeatureCache | None = None
 
     def one_ahead(self, work: Iterable[tuple[Sequence[Pack], CachePolicy | None]]) -> Iterator[Future[list[Loaded]]]:
         """Each item is handed out once the one after it has been queued."""
         previous = None
-        for packs, use in work:
-            current = self._collator.submit(self._load, packs, use)
+        for packs, policy in work:
+            current = self._collator.submit(self._load, packs, policy)
             if previous is not None:
                 yield previous
             previous = current
         if previous is not None:
             yield previous
 
-    def complete(self, loaded: Loaded, use: CachePolicy | None) -> Loaded:
+    def complete(self, loaded: Loaded, policy: CachePolicy | None) -> Loaded:
         """Settles which features come from the cache, now that the step before has written its own."""
         if self._spill_error and not self._warned:
             self._warned = True
             text = f"A step's pictures all stay in host memory, since they cannot wait on disk: {self._spill_error}"
             self._report(Note(text, warning=True))
-        order, cache = loaded.order, self.cache
-        if cache is None or use is None:
+        order, cache = loaded.order, self._cache
+        if cache is None or policy is None:
             return loaded
-        cached = {identity for identity, name in order.names.items() if cache.holds(name, use.step)}
+        cached = {identity for identity, name in order.names.items() if cache.holds(name, policy.step)}
         if cached == order.media.keys() - order.decoding.keys():
             return loaded
         return self._collated(self._started(order, cached))
@@ -128,10 +139,10 @@ class Loader:
         """The whole batch. It is the same at every call."""
         batch, loaded.ready = loaded.ready or self._with_pixels(loaded), None
         names = {media.identity: loaded.order.names[media.identity] for media in batch.media[batch.fresh :]}
-        if self.cache is None or not names:
+        if self._cache is None or not names:
             return batch
         with host_memory_explained("reading their cached features", batch.rows):
-            found = {identity: self.cache.read(name) for identity, name in names.items()}
+            found = {identity: self._cache.read(name) for identity, name in names.items()}
             cached = {identity: features for identity, features in found.items() if features is not None}
             if len(cached) == len(found):
                 return replace(batch, cached=torch.cat(list(cached.values())))
@@ -148,9 +159,9 @@ class Loader:
         for pool in (self._collator, self._packer, self._decoders, self._expanders):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, packs: Sequence[Pack], use: CachePolicy | None) -> list[Loaded]:
+    def _load(self, packs: Sequence[Pack], policy: CachePolicy | None) -> list[Loaded]:
         shelf = Shelf(partial(setattr, self, "_spill_error"))
-        orders = [self._ordered(pack, use, shelf) for pack in packs]
+        orders = [self._ordered(pack, policy, shelf) for pack in packs]
         step = []
         for number, order in enumerate(orders):
             step.append(loaded := self._collated(order))
@@ -158,17 +169,20 @@ class Loader:
                 loaded.ready = self._with_pixels(loaded)
         return step
 
-    def _ordered(self, pack: Pack, use: CachePolicy | None, shelf: Shelf) -> _Order:
-        examples, cache = [self._corpus.example(example_id) for example_id in pack], self.cache
+    def _ordered(self, pack: Pack, policy: CachePolicy | None, shelf: Shelf) -> _Order:
+        cache = self._cache
+        examples = list(map(self._example_of, pack))
         order = _Order(examples, {media.identity: media for example in examples for media in example.media}, shelf)
-        if cache is None or use is None:
+        if cache is None or policy is None:
             return self._started(order, ())
-        names = self._decoders.map(lambda media: cache.name(media, use), order.media.values())
+        names = self._decoders.map(lambda media: cache.name(media, policy), order.media.values())
         order.names = dict(zip(order.media, names, strict=True))
-        expected = [identity for identity, name in order.names.items() if cache.expects(name, use.step)]
-        order.keep = {m.identity for i, s in zip(pack, examples, strict=True) if use.needed_later(i) for m in s.media}
+        expected = [identity for identity, name in order.names.items() if cache.expects(name, policy.step)]
+        order.keep = {
+            m.identity for i, s in zip(pack, examples, strict=True) if policy.needed_later(i) for m in s.media
+        }
         for identity in order.keep.difference(expected):
-            cache.promise(order.names[identity], use.step)
+            cache.promise(order.names[identity], policy.step)
         return self._started(order, expected)
 
     def _started(self, order: _Order, cached: Collection[Identity]) -> _Order:
@@ -198,7 +212,8 @@ class Loader:
         with host_memory_explained("packing", (example.origin for example in examples)):
             batch, fresh = outline(examples, shelved, self._family)
         keep_as = [order.names[m.identity] if m.identity in order.keep else "" for m in batch.media[: batch.fresh]]
-        return Loaded(order, replace(batch, keep_as=tuple(keep_as)), fresh, failures)
+        batch = replace(batch, keep_as=tuple(keep_as), wants_mean_log_probs=self._with_mean_log_probs)
+        return Loaded(order, batch, fresh, failures)
 
     def _with_pixels(self, loaded: Loaded) -> Batch:
         def expanded(media: Media, shelved: Shelved) -> Tensor:

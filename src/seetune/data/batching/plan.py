@@ -33,8 +33,6 @@ class Plan:
         by_epochs = math.ceil(schedule.num_train_epochs * self.steps_per_epoch)
         self.total_steps = schedule.max_steps if schedule.max_steps > 0 else by_epochs
         self._by_media = data.group_by_media
-        self.pack_tokens = 1
-        """The memory planner sets it."""
         self._order = lru_cache(maxsize=2)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
@@ -54,8 +52,8 @@ class Plan:
         units = self._order(epoch)[number * self.step_size : (number + 1) * self.step_size]
         return self.epoch_ids[units] if self._groups is None else np.concatenate([self._groups[unit] for unit in units])
 
-    def layout(self, step: int) -> Layout:
-        return spread(self.rows(step), self._sizes, self._ranks, self.pack_tokens)
+    def layout(self, step: int, pack_tokens: int) -> Layout:
+        return spread(self.rows(step), self._sizes, self._ranks, pack_tokens)
 
     def most_tokens_per_rank(self) -> int:
         most = max(int(self._sizes.tokens[rows].sum()) for rows in self._all_rows)

@@ -1,11 +1,11 @@
 """Hands the loop its batches, once all ranks agree on what they really hold."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import tee
+from dataclasses import dataclass, field
+from itertools import chain, tee
 from typing import Any
 
 from seetune.config.schema import DataSettings
@@ -14,7 +14,6 @@ from seetune.core.conversation import Origin
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.findings import Problem, describe
-from seetune.core.protocols import Objective
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Layout, Pack
 from seetune.data.batching.loader import Loaded, Loader
@@ -35,42 +34,43 @@ class StepBatches:
 
 @dataclass
 class StepLoader:
+    """The source of each step's batches on one rank. All ranks load the same steps in the same order."""
+
     corpus: Corpus
     loader: Loader
-    objective: Objective
+    weight: Callable[[Batch], float]
+    """What a batch adds to the divisor of its step's loss."""
     ranks: Ranks
     settings: DataSettings
     report: Reporter
     broken_rows: list[str]
-    waited: float = 0.0
-    """Seconds that this rank has waited for its data."""
+    """The rows whose media have failed to decode so far. Further ones are appended to this list."""
+    waited: float = field(default=0.0, init=False)
+    """The seconds that this rank has waited for its data so far."""
 
-    def shares(self, layouts: Iterable[tuple[Layout, CachePolicy | None]]) -> Iterator[StepBatches]:
-        """Outside a step there is no `CachePolicy`, and the feature cache is left alone."""
-        to_load, to_name = tee((layout[self.ranks.rank], use) for layout, use in layouts)
-        for (packs, use), loading in zip(to_name, self.loader.one_ahead(to_load), strict=True):
-            yield self._share(packs, use, loading)
+    def load_steps(self, layouts: Iterable[tuple[Layout, CachePolicy | None]]) -> Iterator[StepBatches]:
+        """Yields the batches of each layout, and loads the next meanwhile. Without a policy, no features are cached."""
+        to_load, to_name = tee((layout[self.ranks.rank], policy) for layout, policy in layouts)
+        for (packs, policy), loading in zip(to_name, self.loader.one_ahead(to_load), strict=True):
+            yield self._agreed(packs, policy, loading)
 
-    def _share(self, packs: list[Pack], use: CachePolicy | None, loading: Future[list[Loaded]]) -> StepBatches:
-        step, loaded = use.step if use else None, list[Loaded]()
+    def _agreed(self, packs: list[Pack], policy: CachePolicy | None, loading: Future[list[Loaded]]) -> StepBatches:
+        step = policy.step if policy else None
+        loaded: list[Loaded] = []
 
-        def own_totals() -> tuple[Any, ...]:
+        def own_totals() -> tuple[float, int, tuple[Origin, ...], list[Problem]]:
             self.report(Working("decoding media", step, tuple(self.corpus.origin(i) for pack in packs for i in pack)))
             with self.waiting():
-                loaded.extend(self.loader.complete(one, use) for one in loading.result())
+                loaded.extend(self.loader.complete(one, policy) for one in loading.result())
             outlines = [one.outline for one in loaded]
             rows = tuple(origin for batch in outlines for origin in batch.rows)
             self.report(Working("waiting for the other ranks' data", step, rows))
-            return (
-                sum(map(self.objective.weight, outlines)),
-                sum(batch.tokens for batch in outlines),
-                rows,
-                [failure for one in loaded for failure in one.failures],
-            )
+            failures = [failure for one in loaded for failure in one.failures]
+            return sum(map(self.weight, outlines)), sum(batch.tokens for batch in outlines), rows, failures
 
-        totals: list[Any] = list(zip(*self.ranks.together(own_totals), strict=True))
-        self.handle([failure for failures in totals[3] for failure in failures])
-        return StepBatches(Batches(loaded, self), sum(totals[0]), sum(totals[1]), list(totals[2]))
+        weights, tokens, rows, failures = zip(*self.ranks.together(own_totals), strict=True)
+        self.handle_failures(list(chain.from_iterable(failures)))
+        return StepBatches(_LazyBatches(loaded, self), sum(weights), sum(tokens), list(rows))
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -78,8 +78,8 @@ class StepLoader:
         yield
         self.waited += time.monotonic() - started
 
-    def handle(self, failures: list[Problem]) -> None:
-        """All ranks call it with the same rows."""
+    def handle_failures(self, failures: list[Problem]) -> None:
+        """Skips rows whose media failed to decode, or stops the run. All ranks call it with the same rows."""
         if failures and self.settings.on_bad_row == "stop":
             raise _on_all_ranks(f"Media failed to decode.\n{describe(failures)}\nFix them, or set on_bad_row: skip.")
         for failure in failures:
@@ -100,8 +100,8 @@ def _on_all_ranks(message: str) -> DataError:
 
 
 @dataclass(frozen=True)
-class Batches(Sequence[Batch]):
-    """Each is expanded when it is asked for, and not kept. In a loop, the next one is expanded in the background."""
+class _LazyBatches(Sequence[Batch]):
+    """Batches that are expanded when they are asked for, and not kept. In a loop, the next is expanded meanwhile."""
 
     packs: list[Loaded]
     feed: StepLoader
@@ -111,7 +111,7 @@ class Batches(Sequence[Batch]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Batches(self.packs[index], self.feed)
+            return _LazyBatches(self.packs[index], self.feed)
         return self.feed.loader.expand_soon(self.packs[index]).result()
 
     def __iter__(self) -> Iterator[Batch]:

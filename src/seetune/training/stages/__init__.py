@@ -1,13 +1,16 @@
-"""From log-probabilities to a summed loss."""
+"""The training methods. `base.Stage` says how to add one."""
 
-from seetune.config.schema import RunConfig
-from seetune.config.stages import PreferenceSettings
-from seetune.core.protocols import Objective
-from seetune.training.stages.dpo import Preference
-from seetune.training.stages.sft import Supervised
+from seetune.config.schema import OptimizerSettings
+from seetune.config.stages import StageSettings
+from seetune.training.stages import dpo, sft
+from seetune.training.stages.base import Stage
+
+REGISTRY: dict[str, type[Stage]] = {
+    "sft": sft.Supervised,
+    "dpo": dpo.Preference,
+}
+"""Each stage by the `name` of its settings in `config/stages.py`."""
 
 
-def choose_objective(config: RunConfig) -> Objective:
-    if isinstance(config.stage, PreferenceSettings):
-        return Preference(config.stage)
-    return Supervised(config.optimizer.loss_average)
+def make_stage(settings: StageSettings, optimizer: OptimizerSettings) -> Stage:
+    return REGISTRY[settings.name](settings, optimizer.loss_average)

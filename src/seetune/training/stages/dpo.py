@@ -1,15 +1,20 @@
 """Preference tuning: the losses of a pair of answers, as LLaMA-Factory defines them."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from seetune.config.schema import TuningSettings
 from seetune.config.stages import PreferenceSettings
-from seetune.core.batch import Batch
-from seetune.training.stages.sft import Supervised
+from seetune.core.batch import Batch, Prediction
+from seetune.core.example import Example
+from seetune.data.corpus import Corpus
+from seetune.training.stages.base import Setup, Stage
+from seetune.training.stages.reference import reference_scores
 
 PER_TOKEN = ("ipo", "orpo", "simpo")
 """These score an answer by its mean log-probability, and the others by the sum."""
@@ -22,42 +27,63 @@ def _by_pair(values: Tensor, batch: Batch) -> Tensor:
     return batch.per_sequence(values).view(-1, 2)
 
 
-@dataclass
-class Likelihood(Supervised):
-    """Pairs without a reference model: the supervised loss of the chosen answers, and how often they are likelier."""
-
-    measure_names: tuple[str, ...] = ("preference_accuracy",)
-
-    def loss(self, log_probs: Tensor, batch: Batch) -> Tensor:
-        return -(_by_pair(log_probs, batch)[:, 0] / _by_pair(torch.ones_like(log_probs), batch)[:, 0]).sum()
-
-    def measures(self, log_probs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        chosen, rejected = _by_pair(log_probs, batch).T
-        return {"preference_accuracy": (chosen > rejected).float()}
+def _chosen_leads(scores: Tensor) -> Tensor:
+    return (scores[:, 0] > scores[:, 1]).float()
 
 
-@dataclass
-class Preference:
+class Preference(Stage):
+    """The stage that makes the chosen answer of each pair likelier than the rejected one."""
+
     settings: PreferenceSettings
-    measure_names: tuple[str, ...] = (
-        *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"),
-        *Likelihood.measure_names,
+    measure_names: ClassVar[tuple[str, ...]] = (
+        "rewards/chosen",
+        "rewards/rejected",
+        "rewards/margins",
+        "rewards/accuracies",
+        "preference_accuracy",
     )
+    row_name = "pair"
+    sequence_names = ("chosen", "rejected")
+    _reference: np.ndarray | None = None
+    """By example id, the reference model's log-probabilities of the two answers."""
+
+    def setup(self, run: Setup) -> None:
+        if self.settings.needs_reference:
+            self._reference = reference_scores(run, self.row_name)
+
+    def example(self, corpus: Corpus, example_id: int) -> Example:
+        example = corpus.example(example_id)
+        if self._reference is None:
+            return example
+        scored = zip(example.sequences, self._reference[example_id], strict=True)
+        return replace(example, sequences=tuple(replace(one, extras={"reference": score}) for one, score in scored))
 
     def weight(self, batch: Batch) -> float:
         return len(batch.rows)
 
-    def _scores(self, log_probs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each as [pairs, 2]: the answers' scores against the reference model, and their mean log-probabilities."""
-        sums, counts = _by_pair(log_probs, batch), _by_pair(torch.ones_like(log_probs), batch)
-        scores = sums - batch.extras["reference"].view(-1, 2) if batch.extras else sums
-        return scores / counts if self.settings.pref_loss in PER_TOKEN else scores, sums / counts
+    def loss(self, prediction: Prediction, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        sums = _by_pair(prediction.log_probs, batch)
+        counts = _by_pair(torch.ones_like(prediction.log_probs), batch)
+        scores = sums - batch.extras["reference"].view(-1, 2) if self.settings.needs_reference else sums
+        if self.settings.pref_loss in PER_TOKEN:
+            scores = scores / counts
+        rewards = self.settings.pref_beta * scores.detach()
+        return self._pair_losses(scores, sums / counts).sum(), {
+            "rewards/chosen": rewards[:, 0],
+            "rewards/rejected": rewards[:, 1],
+            "rewards/margins": rewards[:, 0] - rewards[:, 1],
+            "rewards/accuracies": _chosen_leads(rewards),
+            "preference_accuracy": _chosen_leads(sums),
+        }
 
-    def loss(self, log_probs: Tensor, batch: Batch) -> Tensor:
-        settings, (scores, means) = self.settings, self._scores(log_probs, batch)
-        beta, smoothing, lead = settings.pref_beta, settings.dpo_label_smoothing, scores[:, 0] - scores[:, 1]
+    def _pair_losses(self, scores: Tensor, means: Tensor) -> Tensor:
+        """Returns each pair's loss, from the answers' scores and their mean log-probabilities."""
+        settings = self.settings
+        beta = settings.pref_beta
+        lead = scores[:, 0] - scores[:, 1]
         match settings.pref_loss:
             case "sigmoid":
+                smoothing = settings.dpo_label_smoothing
                 losses = -(1 - smoothing) * logsigmoid(beta * lead) - smoothing * logsigmoid(-beta * lead)
             case "hinge":
                 losses = (1 - beta * lead).relu()
@@ -68,13 +94,21 @@ class Preference:
             case "orpo":
                 log_odds = means - (-means.clamp(max=CERTAIN).expm1()).log()
                 losses = -means[:, 0] - beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1])
-        return (losses - settings.pref_ftx * means[:, 0]).sum()
+        return losses - settings.pref_ftx * means[:, 0]
 
-    def measures(self, log_probs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        chosen, rejected = self.settings.pref_beta * self._scores(log_probs, batch)[0].T
-        rewards = chosen, rejected, chosen - rejected, (chosen > rejected).float()
-        return dict(zip(self.measure_names, rewards, strict=False)) | Likelihood("sample").measures(log_probs, batch)
+    def without_setup(self) -> Stage:
+        return _Likelihood(self.settings, self.loss_average)
 
-    def alarming_loss(self, vocabulary: int) -> float:
-        """These losses have no scale of guessing: IPO's starts at 25."""
-        return math.inf
+    def differences(self, tuning: TuningSettings) -> list[str]:
+        return ["lora_dropout holds in preference tuning too"] if tuning.lora_dropout > 0 else []
+
+
+class _Likelihood(Preference):
+    """Pairs without a reference model: the supervised loss of the chosen answers, and how often they are likelier."""
+
+    measure_names = ("preference_accuracy",)
+
+    def loss(self, prediction: Prediction, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        sums = _by_pair(prediction.log_probs, batch)
+        counts = _by_pair(torch.ones_like(prediction.log_probs), batch)
+        return -(sums[:, 0] / counts[:, 0]).sum(), {"preference_accuracy": _chosen_leads(sums)}

@@ -1,54 +1,107 @@
-"""The reference model's log-probabilities of each pair. They are computed once, and kept with the run."""
+"""The reference model's log-probability of each sequence. They are computed once, and kept with the run."""
 
+import gc
 import io
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
 from seetune.core.conversation import Origin
+from seetune.core.digests import digest_of
 from seetune.core.errors import NonFiniteError
-from seetune.core.events import Working, name_rows
+from seetune.core.events import Note, Working, name_rows
 from seetune.core.files import FORMAT_VERSION, REFERENCE_FILE
+from seetune.core.findings import counted
 from seetune.core.output import OutputFolder
+from seetune.core.source import ModelSource
 from seetune.data.batching.feature_cache import CachePolicy
-from seetune.data.batching.load_balancing import Sizes
+from seetune.data.batching.loader import Loader
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.inference.evaluation import in_rounds
 from seetune.inference.runner import Runner
 from seetune.training.checkpoints import format1
+from seetune.training.stages.base import Setup
+from seetune.training.start import reference_model
+
+PHASE = "running the reference model"
 
 
-def score_rows(
-    runner: Runner, feed: StepLoader, ids: np.ndarray, sizes: Sizes, pack_tokens: int, use: CachePolicy
-) -> np.ndarray:
-    """[rows, 2], on every rank. A row whose media fail to decode gets NaN."""
+def reference_scores(run: Setup, row_name: str) -> np.ndarray:
+    """Returns the scores by example id and sequence, from an earlier start of the same run if it has left them.
+
+    They are NaN for a row that the run does not use, or whose media fail to decode.
+    """
+    start, feed, keys = run.start, run.feed, _keys(run)
+    folders = [run.output.path] if run.run_id else []
+    if run.run_id and start.checkpoint:
+        folders.append(start.checkpoint.folder.parent)
+    sequences = start.config.stage.sequences_per_row
+    scores = feed.ranks.leader_only(lambda: _read(folders, feed.corpus, keys, sequences))
+    missing = run.ids[np.isnan(scores[run.ids, 0])]
+    if not len(missing):
+        feed.report(Note(f"The reference log-probabilities of {counted(len(run.ids), row_name)} are ready."))
+    elif run.sources.reference:
+        scores[missing] = _score_with_other_model(run, run.sources.reference, missing)
+        gc.collect()  # that model has reference cycles, and the one that trains needs its memory
+    else:
+        runner, pack_tokens = run.load_policy()
+        scores[missing] = _score(run, runner, feed, missing, pack_tokens)
+    if run.run_id:
+        feed.ranks.leader_only(lambda: _write(run.output, scores, feed.corpus, keys[FORMAT_VERSION]))
+    return scores
+
+
+def _keys(run: Setup) -> dict[int, str]:
+    """Returns what stands for the run and the reference model in the stored file, by its format."""
+    asked, source = run.start.asked, run.sources.reference or run.sources.start
+    return {
+        1: format1.reference_key(run.run_id, reference_model(asked.reference, asked.model) or asked.model),
+        2: digest_of([run.run_id, source.fingerprint(), str(run.precision)]),
+    }
+
+
+def _score_with_other_model(run: Setup, source: ModelSource, ids: np.ndarray) -> np.ndarray:
+    config, feed = run.start.config, run.feed
+    if not config.reference.changed("ref_model", "ref_model_adapters"):
+        feed.report(Note("As in LLaMA-Factory, the reference lacks the adapter that trains. See ref_model_adapters."))
+    runner = run.load(source, "ref_model")
+    # Its family may prepare pixels in another way, and it must not use the features of the model that trains.
+    loader = Loader(feed.corpus.example, runner.family, config.media, config.data, feed.ranks.device, feed.report)
+    with closing(loader):
+        return _score(run, runner, replace(feed, loader=loader), ids, int(run.sizes.tokens[ids].max()))
+
+
+def _score(run: Setup, runner: Runner, feed: StepLoader, ids: np.ndarray, pack_tokens: int) -> np.ndarray:
+    """Runs the model on those rows. Every rank gets all scores."""
+    sequences = run.start.config.stage.sequences_per_row
+    trains = set(feed.corpus.train.tolist())
+    policy = CachePolicy(0, "training", trains.__contains__)
     scores: dict[Origin, list[float]] = {}
-    for share in in_rounds(feed, ids, sizes, pack_tokens, use):
+    for step in in_rounds(feed, ids, run.sizes, pack_tokens, policy):
         own: dict[Origin, list[float]] = {}
-        for prediction, batch in runner.score(share.batches, "running the reference model", use.step):
-            own |= dict(zip(batch.rows, batch.per_sequence(prediction.log_probs).view(-1, 2).tolist(), strict=True))
-        found = {origin: pair for rank in runner.ranks.gather(own) for origin, pair in rank.items()}
-        if broken := [origin for origin, pair in found.items() if not np.isfinite(pair).all()]:
+        for prediction, batch in runner.score(step.batches, PHASE, policy.step):
+            by_row = batch.per_sequence(prediction.log_probs).view(-1, sequences)
+            own.update(zip(batch.rows, by_row.tolist(), strict=True))
+        found = {origin: row for rank in runner.ranks.gather(own) for origin, row in rank.items()}
+        if broken := [origin for origin, row in found.items() if not np.isfinite(row).all()]:
             raise NonFiniteError(
                 f"The reference model's log-probabilities are not finite for {name_rows(broken)}. Look at those "
                 "rows with `seetune show`. If the run is in float16, try bf16: true, or bf16: false for float32."
             )
         scores |= found
-        runner.report(Working("running the reference model", done=len(scores), total=len(ids)))
-    return np.array([scores.get(feed.corpus.origin(i), (np.nan, np.nan)) for i in ids.tolist()], dtype=np.float32)
+        runner.report(Working(PHASE, done=len(scores), total=len(ids)))
+    return np.array([scores.get(feed.corpus.origin(i), [np.nan] * sequences) for i in ids.tolist()], dtype=np.float32)
 
 
-def read_scores(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str]) -> np.ndarray:
-    """By example id, and NaN for a row that is not the one which was scored.
-
-    A key stands for the run and the model. There is one for each format.
-    """
+def _read(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str], sequences: int) -> np.ndarray:
+    """Returns the first stored scores with the right key. They are NaN for a row that is not the scored one."""
     digests = corpus.column("digest")
-    scores = np.full((len(digests), 2), np.nan, dtype=np.float32)
+    scores = np.full((len(digests), sequences), np.nan, dtype=np.float32)
     for folder in folders:
         with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(folder / REFERENCE_FILE) as file:
             if str(file["key"]) == keys[int(file["format_version"])]:
@@ -62,7 +115,7 @@ def read_scores(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str]) -
     return scores
 
 
-def write_scores(output: OutputFolder, scores: np.ndarray, corpus: Corpus, key: str) -> None:
+def _write(output: OutputFolder, scores: np.ndarray, corpus: Corpus, key: str) -> None:
     file = io.BytesIO()
     np.savez(file, format_version=FORMAT_VERSION, key=key, log_probs=scores, digests=corpus.column("digest"))
     output.write(REFERENCE_FILE, file.getvalue())

@@ -1,0 +1,133 @@
+"""The interface of a training method."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+from torch import Tensor
+
+from seetune.config.schema import TuningSettings
+from seetune.config.stages import StageSettings
+from seetune.core.batch import Batch, Prediction
+from seetune.core.example import Example
+from seetune.core.output import OutputFolder
+from seetune.core.protocols import Family
+from seetune.core.source import ModelSource
+from seetune.data.batching.load_balancing import Sizes
+from seetune.data.batching.step_loader import StepLoader
+from seetune.data.corpus import Corpus
+from seetune.inference.loading import load_source
+from seetune.inference.runner import Runner
+from seetune.model.pinning import TrainingSources
+from seetune.model.precision import Precision
+from seetune.training.start import Start
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a run offers its stage before step 1."""
+
+    start: Start
+    sources: TrainingSources
+    family: Family
+    precision: Precision
+    feed: StepLoader
+    sizes: Sizes
+    ids: np.ndarray
+    """The examples that the run will train on or evaluate."""
+    output: OutputFolder
+    run_id: str | None
+    """None if the run only evaluates. It then keeps nothing for a resume."""
+    load_policy: Callable[[], tuple[Runner, int]]
+    """Loads the model that will train, with its starting weights, and returns it with the tokens that a pack may hold.
+
+    The model then stays in memory. So load, use and free any other model before this is called.
+    """
+
+    def load(self, source: ModelSource, key: str) -> Runner:
+        """Loads another model with the same vocabulary. Refusals name `key`, the setting that chose it."""
+        feed = self.feed
+        return load_source(source, key, self.family, self.start.config, self.precision, feed.ranks, feed.report)
+
+
+class Stage(ABC):
+    """A training method: the loss of a batch, and what that loss needs beside the model's output.
+
+    To add one:
+
+    1. In `config/stages.py`, add a subclass of `StageSettings` with its `name` and its keys.
+    2. In a new file of this folder, add a subclass of `Stage`, and annotate `settings` with that class. Write `loss`
+       and `weight`. For a loss per target, extend `sft.Supervised` and write only `target_losses`.
+    3. Add it to `REGISTRY` in this folder's `__init__.py`.
+
+    The loss of a step is the sum of `loss` over all batches of all ranks, divided by the sum of `weight`. The update
+    is then the same under every engine, number of ranks and packing, as long as each row adds a term of its own to
+    both sums. So never take a mean over a batch. A stage calls neither other ranks nor `backward`.
+    """
+
+    measure_names: ClassVar[tuple[str, ...]] = ()
+    """The measures that `loss` returns. They are logged, drawn and evaluated, and can choose the best checkpoint."""
+    needs_mean_log_probs: ClassVar[bool] = False
+    """Whether `loss` reads `Prediction.mean_log_probs`, which is None otherwise."""
+    row_name: ClassVar[str] = "row"
+    """What messages call one row."""
+    sequence_names: ClassVar[tuple[str, ...]] = ()
+    """What `show` calls the sequences of a row that has several."""
+
+    def __init__(self, settings: StageSettings, loss_average: Literal["token", "sample"]) -> None:
+        self.settings = settings
+        self.loss_average = loss_average
+        """The key of that name: whether each target or each row weighs the same, for a stage that has the choice."""
+
+    @abstractmethod
+    def loss(self, prediction: Prediction, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the batch's summed loss as a scalar, and a 1-D tensor for each of `measure_names`.
+
+        A measure has one value per target, sequence or row, and its mean over the step is logged. The prediction has
+        one value per target, which `batch.per_sequence` sums by sequence. The batch is on the device and has at least
+        one row. This also runs without gradients, for `eval_loss`. Do not wait for the device, as `.item()` does.
+        """
+
+    @abstractmethod
+    def weight(self, batch: Batch) -> float:
+        """Returns what the batch adds to the divisor of its step's loss, such as its number of targets or rows.
+
+        The batch is on the host, and may have no rows.
+        """
+
+    def setup(self, run: Setup) -> None:  # noqa: B027
+        """Does the work that comes before step 1, such as running a reference model. All ranks call it.
+
+        It is called at each start of a run, also on a resume.
+        """
+
+    def example(self, corpus: Corpus, example_id: int) -> Example:
+        """Returns an example as it is to be batched. Override it to add `extras`, but leave the tokens as they are.
+
+        It runs in a background thread, up to a step ahead of the weights.
+        """
+        return corpus.example(example_id)
+
+    def without_setup(self) -> "Stage":
+        """Returns the stage whose loss `seetune eval` reports. That command does not call `setup`."""
+        return self
+
+    def alarming_loss(self, vocabulary: int) -> float:
+        """Returns the loss of a step above which the run warns that the weights may be diverging."""
+        return math.inf
+
+    def differences(self, tuning: TuningSettings) -> list[str]:
+        """Returns the ways in which this run differs from LLaMA-Factory's, as clauses for a note at the start."""
+        return []
+
+    def batch_loss(self, prediction: Prediction, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns `loss` for any batch, also for the filler of a rank without rows. Do not override it."""
+        if not batch.rows:  # the empty sum is zero, and still leads the backward pass through the model
+            return prediction.log_probs.sum(), dict.fromkeys(self.measure_names, prediction.log_probs.detach())
+        loss, measures = self.loss(prediction, batch)
+        if measures.keys() != set(self.measure_names):
+            raise TypeError(f"{type(self).__name__}.measure_names must be those that `loss` returns: {list(measures)}.")
+        return loss, {name: measures[name].detach() for name in self.measure_names}
