@@ -4,19 +4,20 @@ import pytest
 import reference
 import torch
 import toys
-from cards import CUDA, become, is_modern, need_modern, only_real
+from cards import CUDA, become, is_modern, need_modern, only_real, only_simulated
 from harness import ALL_FULL, assert_matches_reference, assert_same_update, json_of, log_of, matrix, modes, saved
 from measuring import measured_peak
 from simulated_cuda import CARDS, gpu
 from test_preference import pairs, textbook  # noqa: F401 (a fixture)
 from test_quantization import NF4, stock_quantized
 from test_reuse import alike_rows
+from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import FAMILIES, KNOWN
 
 import seetune
 from seetune.model import attention
 from seetune.model import kernel_check as self_check
-from seetune.training.engines.base import NativeEngine
+from seetune.model.packed import PackedModel
 
 pytestmark = pytest.mark.gpu
 LORA = modes("lora", "full", "lora")
@@ -152,17 +153,36 @@ def test_8_bit_adamw_follows_adamw_and_never_waits(job, tmp_path, monkeypatch):
 
 
 def test_the_host_never_waits_inside_a_pass(job, monkeypatch):
-    accumulate = NativeEngine.accumulate
+    """From the start of each forward pass to the end of its backward pass, the rehearsal's too."""
+    backward, passes = torch.autograd.backward, []
 
-    def strictly(*arguments, **options):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return accumulate(*arguments, **options)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    def forbid_waits(module, _):
+        if isinstance(module, PackedModel) and module.training and torch.is_grad_enabled():
+            torch.cuda.set_sync_debug_mode("error")
+            passes.append(module)
 
-    monkeypatch.setattr(NativeEngine, "accumulate", strictly)
-    assert seetune.train(job(**LORA)).metrics["skipped_steps"] == 0
+    def backward_then_allow_waits(*arguments, **options):
+        backward(*arguments, **options)
+        torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(torch.autograd, "backward", backward_then_allow_waits)
+    try:
+        with register_module_forward_pre_hook(forbid_waits):
+            assert seetune.train(job(**LORA, num_train_epochs=1)).metrics["skipped_steps"] == 0
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(passes) > 2
+
+
+@only_simulated
+def test_nor_between_the_passes_of_a_step(job):
+    def waits(rows):
+        gpu.waits.clear()
+        settings = job(**LORA, pack_tokens=1, per_device_train_batch_size=rows, max_steps=1, overwrite_output_dir=True)
+        seetune.train(settings)
+        return gpu.waits.total()
+
+    assert waits(1) >= waits(6) > 0
 
 
 @pytest.fixture(scope="module")

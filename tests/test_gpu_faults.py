@@ -16,7 +16,6 @@ from transformers import AutoProcessor
 
 import seetune
 from seetune.commands.digits import write_digits
-from seetune.training.step import FiniteStep
 
 pytestmark = pytest.mark.gpu
 LORA = modes("lora", "full", "lora")
@@ -70,24 +69,24 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
         quick=[("qwen2_5_vl", "fastest"), ("qwen2_5_vl", "frugal"), ("llava", "fastest"), ("kimi_vl", "recomputed")],
     ),
 )
-def test_the_retry_after_a_nan_fits_where_the_steps_do(job, monkeypatch, request, family, plan):
+def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, plan):
     if plan == "frugal":
         request.getfixturevalue("frugal")
-    step = FiniteStep.step
+    memory = gpu.memory
 
-    def with_little_to_spare(self, number, *arguments):
-        if number == 1:
-            torch.cuda.reset_peak_memory_stats()
-        elif number == 2:
+    def leave_little_to_spare(*_):
+        if gpu.memory == memory:
             gpu.memory = 1.1 * gpu.peak
-        return step(self, number, *arguments)
 
-    monkeypatch.setattr(FiniteStep, "step", with_little_to_spare)
     rows = [toys.chat(letter * 1000, "A") for letter in "abc"]
     settings = job(family, rows=rows, per_device_train_batch_size=1, num_train_epochs=1, disable_shuffling=True)
-    with faults.on_row(2, faults.nan_gradient):
+    with (
+        faults.in_step_of(1, lambda *_: torch.cuda.reset_peak_memory_stats()),
+        faults.in_step_of(2, leave_little_to_spare),
+        faults.on_row(2, faults.nan_gradient),
+    ):
         result = seetune.train(settings, **{"recompute_layers": 99} if plan == "recomputed" else {})
-    assert result.metrics["skipped_steps"] == 1
+    assert (result.metrics["skipped_steps"], gpu.memory < memory) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -29,10 +30,13 @@ def test_a_node_that_never_joins_is_named_under_the_deadline():
     assert "rank 0 never joined" in result.stdout
 
 
-def test_known_faults_are_named_with_their_source(monkeypatch):
+def test_known_faults_are_named_with_their_source(monkeypatch, tmp_path):
     monkeypatch.setattr("platform.release", lambda: "4.18.0-553.el8")
-    monkeypatch.setattr(machine, "version", lambda _: "0.16.7")
-    monkeypatch.setattr(machine, "SMALLEST_SHARED_MEMORY", 2**60)
+    (tmp_path / "deepspeed-0.16.7.dist-info").mkdir()
+    (tmp_path / "deepspeed-0.16.7.dist-info/METADATA").write_text("Name: deepspeed\nVersion: 0.16.7\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    as_in_docker = shutil.disk_usage(tmp_path)._replace(total=64 * 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: as_in_docker)
     faults = {
         finding.name
         for finding in machine.known_faults(torch.device("cpu"))

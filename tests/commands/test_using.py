@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import toys
 import yaml
 from harness import ALL_FULL, command, json_of, log_of, matrix, modes, stored_tensors
 from ranks import ENGINES, train_on
+from safetensors.torch import load_file, save_file
 from toys import FAMILIES, chat
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -133,17 +135,18 @@ class TestExport:
         assert AutoModelForImageTextToText.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
         assert str(tmp_path.parent) not in (tmp_path / "out/README.md").read_text()
 
-    @pytest.mark.full
     def test_weights_that_were_written_wrongly_are_not_handed_over(self, taught, tmp_path, monkeypatch):
-        save = seetune.model.weights.BaseWeights.save
+        run, start = taught("qwen2_5_vl"), subprocess.run
 
-        def spoil(self, folder, skeleton, tensors, *rest, **options):
-            save(
-                self, folder, skeleton, {n: t * (1 + 0.01 * ("mlp" in n)) for n, t in tensors.items()}, *rest, **options
-            )
+        def spoil_then_start(*arguments, **options):
+            """The check reads the weights in a process of its own."""
+            for file in tmp_path.rglob("model*.safetensors"):
+                spoilt = {name: one * (1.01 if "mlp" in name else 1) for name, one in load_file(file).items()}
+                file.unlink()
+                save_file(spoilt, file, {"format": "pt"})
+            return start(*arguments, **options)
 
-        run = taught("qwen2_5_vl")
-        monkeypatch.setattr(seetune.model.weights.BaseWeights, "save", spoil)
+        monkeypatch.setattr(subprocess, "run", spoil_then_start)
         with pytest.raises(seetune.ConfigError, match="After the reload, the logits differ"):
             seetune.export(run, tmp_path / "out")
         assert list((tmp_path / "out").iterdir()) == []

@@ -103,16 +103,17 @@ def test_one_process_trains_without_what_windows_lacks(job, tmp_path):
 
 
 def test_several_ranks_are_refused_on_windows(job, monkeypatch):
-    from seetune.distributed import layout
-
     monkeypatch.setenv("NPROC_PER_NODE", "2")
-    monkeypatch.setattr(layout, "sys", type("sys", (), {"platform": "win32"}))
-    with pytest.raises(seetune.ConfigError, match="On Windows seetune runs as one process.*WSL"):
-        seetune.train(job())
+    settings = job()
+    seetune.check(settings, quick=True)  # the libraries are imported as they are here
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        with pytest.raises(seetune.ConfigError, match="On Windows seetune runs as one process.*WSL"):
+            seetune.train(settings)
 
 
 def test_an_apple_gpu_is_said_to_be_unused(job, monkeypatch, capsys):
-    monkeypatch.setattr("seetune.training.machine.has_apple_gpu", lambda: True)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
     seetune.train(job(max_steps=1))
     assert "Apple GPU: seetune does not use it" in capsys.readouterr().err
 

@@ -14,7 +14,6 @@ from toys import chat
 
 import seetune
 from seetune.config.paths import entry_without_folders, shareable
-from seetune.families.base import BaseFamily
 
 
 @pytest.fixture
@@ -166,10 +165,10 @@ def test_exports_follow_the_umask_and_replace_neither_a_base_nor_an_edited_card(
 
 
 def test_a_disk_that_fills_at_the_tokenizer_is_a_resource_error(settings, monkeypatch):
-    def save(self, folder):
-        self.tokenizer.backend_tokenizer.save("/dev/full")
+    def save(tokenizer, *_, **__):
+        tokenizer.backend_tokenizer.save("/dev/full")
 
-    monkeypatch.setattr(BaseFamily, "save_side_files", save)
+    monkeypatch.setattr("transformers.PreTrainedTokenizerBase.save_pretrained", save)
     with pytest.raises(seetune.ResourceError, match="Cannot write .*checkpoint-2: No space left"):
         seetune.train(settings)
 

@@ -2,12 +2,13 @@
 
 import pytest
 from harness import learned, problems_of
+from observing import tokens_fed
 from PIL import Image
 from toys import chat, clip
+from transformers import AutoTokenizer
 
 import seetune
 from seetune.config.dialects.llamafactory import resolve
-from seetune.inference.dialogue import next_prompt
 from seetune.training.preparation import prepare
 
 SMALL = {"image_max_pixels": 262144}
@@ -183,9 +184,6 @@ def test_a_chat_converts_its_questions_as_training_did(job, tmp_path):
     seetune.train(settings)
     seetune.export(settings["output_dir"], to=tmp_path / "export")
     for model in (settings["output_dir"], tmp_path / "export"):
-        talk = seetune.Chat(model, max_new_tokens=1)
-        talk.ask(question, image=tmp_path / "photo.jpg")
-        dialogue = talk._dialogue
-        assert "[336, 182, 672, 364]?" in dialogue._family.text_of(
-            next_prompt(dialogue._turns[:1], dialogue._family).input_ids
-        )
+        with tokens_fed() as calls:
+            seetune.chat(model, question, image=tmp_path / "photo.jpg", max_new_tokens=1)
+        assert "[336, 182, 672, 364]?" in AutoTokenizer.from_pretrained(model).decode(calls[-1].flatten())

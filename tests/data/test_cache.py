@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 from harness import assert_identical
-from reading import corpus_of
+from PIL import Image
+from reading import corpus_of, picture_row
 from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import chat, noise
 
 import seetune
 from seetune.core.errors import DataError, ResourceError
-from seetune.data import indexing
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's forks and capabilities")
 
@@ -81,13 +81,22 @@ def test_a_read_only_cache_serves_a_current_index_and_explains_a_stale_one(setti
             ids(settings)
 
 
+def before_a_picture_is_opened(act, monkeypatch):
+    plain = Image.open
+
+    def opened(*arguments, **options):
+        act()
+        return plain(*arguments, **options)
+
+    monkeypatch.setattr(Image, "open", opened)
+
+
 def test_a_data_file_that_changes_while_it_is_read_is_not_indexed(settings, monkeypatch):
-    def append(sides, **_):
+    def append():
         with Path(settings["dataset"]).open("a") as file:
             file.write("\n")
-        return 1
 
-    monkeypatch.setattr(indexing, "content_of", append)
+    before_a_picture_is_opened(append, monkeypatch)
     with pytest.raises(DataError, match="rows.jsonl changed while it was being read"):
         corpus_of(settings)
 
@@ -100,18 +109,18 @@ def test_a_data_file_that_changes_while_it_is_read_is_not_indexed(settings, monk
         (lambda: bytearray(2**60), r"memory ran out at \S+rows.jsonl row 300\b"),
     ],
 )
-def test_a_worker_that_fails_is_explained(job, cache, monkeypatch, fault, message):
-    parent = os.getpid()
+def test_a_worker_that_fails_is_explained(job, cache, tmp_path, monkeypatch, fault, message):
+    parent, rows = os.getpid(), [chat("Q", "A")] * 600
+    rows[299] = picture_row(noise(tmp_path / "a.png", 30, 30))
 
-    def at_row_300(sides, **_):
-        if sides[0].origin.row == 300 and os.getpid() != parent:
+    def fail_in_a_worker():
+        if os.getpid() != parent:
             fault()
-        return 1
 
-    monkeypatch.setattr(indexing, "content_of", at_row_300)
-    monkeypatch.setattr(indexing, "usable_cores", lambda: 2)
+    before_a_picture_is_opened(fail_in_a_worker, monkeypatch)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     with pytest.raises(ResourceError, match=message):
-        corpus_of(job(rows=[chat("Q", "A")] * 600))
+        corpus_of(job(rows=rows))
     assert not [*cache.glob("index/*.arrow"), *cache.glob("index/*.partial")]
 
 

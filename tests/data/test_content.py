@@ -1,20 +1,22 @@
 """Rows and media are known by what they hold, never by a file's name, size or time."""
 
+import hashlib
 import os
+import pickle
 import shutil
+import time
 
 import pytest
 import toys
-from PIL import Image
+from observing import pixels_fed
+from PIL import Image, ImageFile
 from reading import corpus_of
 from toys import chat
 
 import seetune
-from seetune.core import digests
 from seetune.core.errors import BadRow
 from seetune.data.batching.collation import decode
 from seetune.data.media import finder as media_files
-from seetune.data.media import visuals
 
 
 def paint(path, colour):
@@ -26,25 +28,37 @@ def paint(path, colour):
 
 @pytest.fixture
 def settled(monkeypatch):
-    """As if each file were older than the coarsest clock's tick."""
-    monkeypatch.setattr(digests, "SETTLED_NS", -(10**9))
+    """The clock is a minute ahead, so each file is older than the coarsest file system's tick."""
+    now = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: now() + 60 * 10**9)
 
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The names of the files that are read for their digest."""
-    names, read = [], digests.file_digest
-    for module in (digests, media_files):
-        monkeypatch.setattr(module, "file_digest", lambda path: names.append(os.fspath(path)[-5:]) or read(path))
+    """The names of the files that are read for their digest, but for seetune's code and a new index."""
+    names, read = [], hashlib.file_digest
+
+    def noted(file, digest):
+        if not os.fspath(file.name).endswith((".py", ".partial")):
+            names.append(os.fspath(file.name)[-5:])
+        return read(file, digest)
+
+    monkeypatch.setattr(hashlib, "file_digest", noted)
     return names
+
+
+def stop_the_clock_of(path, monkeypatch):
+    """As on a file system whose times are so coarse that the file changes within one tick."""
+    status, stat = path.stat(), os.stat
+    monkeypatch.setattr(time, "time_ns", lambda: status.st_ctime_ns)
+    monkeypatch.setattr(os, "stat", lambda name, **options: status if name == str(path) else stat(name, **options))
 
 
 @pytest.mark.parametrize("coarse_clock", [False, True])
 def test_a_picture_of_equal_size_and_mtime_is_another_row(job, tmp_path, monkeypatch, coarse_clock):
     if coarse_clock:
-        monkeypatch.setattr(digests, "SETTLED_NS", 10**12)
-        now = digests.file_stamp(paint(tmp_path / "a.bmp", "red"))
-        monkeypatch.setattr(media_files, "file_stamp", lambda path: now)
+        paint(tmp_path / "a.bmp", "red")
+        stop_the_clock_of(tmp_path / "a.bmp", monkeypatch)
     settings = job(rows=[chat("<image>", "A", images=[paint(tmp_path / "a.bmp", "red")])])
     red = corpus_of(settings)
     paint(tmp_path / "a.bmp", "blue")
@@ -95,11 +109,11 @@ def test_each_picture_is_read_once_and_a_second_start_reads_none(job, tmp_path, 
 
 
 def test_a_video_that_rows_share_is_read_once(job, tmp_path, monkeypatch, settled, reads):
-    probed, probe = [], visuals.probe_video
-    monkeypatch.setattr(visuals, "probe_video", lambda *arguments: probed.append(arguments) or probe(*arguments))
+    requests, send = [], pickle.dump  # to the decoder's process
+    monkeypatch.setattr(pickle, "dump", lambda request, pipe: requests.append(request) or send(request, pipe))
     toys.clip(tmp_path / "a.mp4", 5)
     corpus_of(job(rows=[chat("<video>", str(number), videos=["a.mp4"]) for number in range(3)]))
-    assert (reads.count("a.mp4"), len(probed)) == (1, 1)
+    assert (reads.count("a.mp4"), sum("a.mp4" in str(request) for request in requests)) == (1, 1)
 
 
 def test_a_rows_content_is_the_same_for_any_model_and_settings(job, tmp_path):
@@ -128,16 +142,14 @@ def test_a_pairs_content_has_both_sides(job):
     assert len(set(corpus_of(job(rows=rows, stage="dpo")).column("content"))) == 4
 
 
-def test_chat_sees_a_rewritten_file_anew(checkpoint, tmp_path, monkeypatch):
-    colours = []
-
-    def noted(media, timeout):
-        frames = decode(media, timeout)
-        colours.append(frames[0].getpixel((0, 0)))
-        return frames
-
-    monkeypatch.setattr("seetune.inference.dialogue.decode", noted)
-    talk = seetune.Chat(model_name_or_path=checkpoint("qwen2_5_vl"), max_new_tokens=1, use_cpu=True)
+def test_chat_sees_a_rewritten_file_anew_and_decodes_the_same_one_once(checkpoint, tmp_path, monkeypatch):
+    decoded, prepare = [], ImageFile.ImageFile.load_prepare
+    monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", lambda image: decoded.append(1) or prepare(image))
+    talk, counts = seetune.Chat(model_name_or_path=checkpoint("qwen2_5_vl"), max_new_tokens=1, use_cpu=True), []
     for colour in ("red", "blue", "blue"):
-        talk.ask("What?", image=paint(tmp_path / "a.bmp", colour))
-    assert colours == [(255, 0, 0), (0, 0, 255)]
+        with pixels_fed() as calls:
+            talk.ask("What?", image=paint(tmp_path / "a.bmp", colour))
+        counts.append(len(decoded))
+    red_channel = calls[-1][:, 0]
+    assert (red_channel > 0).tolist() == [True] * 16 + [False] * 32
+    assert 0 < counts[0] < counts[1] == counts[2]

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from harness import assert_identical, command, flags, json_of, learned, log_of, problems_of
@@ -13,7 +12,6 @@ from toys import KNOWN, chat, noise, write_rows
 
 import seetune
 from seetune.config.dialects.llamafactory import resolve
-from seetune.training.memory.planner import Planner
 from seetune.training.schedule import Intervals
 
 GB = 2**30
@@ -163,24 +161,31 @@ class TestBeyondTheMemory:
         assert result.tuned["loss"] == pytest.approx(json_of(run, "eval_results.json")["eval_loss"])
 
 
-def only_the_leanest_plan_fits(fitting, rehearse):
-    if fitting.choice.needs.total > fitting.planner.leanest().needs.total:
-        raise seetune.ResourceError("Memory ran out.")
-    rehearse()
-    return 0
+RUNS_OUT_OF_MEMORY_ONCE = """
+import os, pathlib, faults, torch
+
+def fail(model, batch, log_probs):
+    if type(log_probs) is torch.Tensor and not log_probs.is_meta:  # the planner's passes have no data
+        raise torch.OutOfMemoryError
+
+mark = pathlib.Path(__file__).with_suffix(".rank" + os.environ["RANK"])
+if not mark.exists():
+    mark.touch()
+    faults.on_row(5, fail)
+
+def one(answer, label):
+    return 1
+"""
 
 
 @pytest.mark.full
-def test_ranks_that_start_again_on_the_leanest_plan_keep_every_row(job, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\nif 'LOCAL_RANK' in os.environ:\n    import test_long_rows as t\n"
-        "    import seetune.training.memory.fitter as f\n    f.MemoryFitter._measure = t.only_the_leanest_plan_fits\n"
-    )
-    path = os.pathsep.join(
-        [str(tmp_path), str(Path(__file__).parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
-    )
-    settings = job(rows=[*SHORT, text(400)], num_train_epochs=1, per_device_train_batch_size=1)
-    done = command("train", *flags(settings), env=os.environ | {"NPROC_PER_NODE": "2", "PYTHONPATH": path})
+def test_ranks_that_start_again_on_the_leanest_plan_keep_every_row(job, tmp_path, forked_ranks):
+    """No plan halves the first one's memory. The fault comes with the user's metric, which each rank loads."""
+    (tmp_path / "own.py").write_text(RUNS_OUT_OF_MEMORY_ONCE)
+    settings = job(rows=[*SHORT, text(400)], num_train_epochs=1, per_device_train_batch_size=1, zero_stage=2)
+    settings["memory_budget"] = 1.5 * seetune.estimate(settings, gpus=2).least_bytes / GB
+    settings["custom_metric"] = f"{tmp_path}/own.py:one"
+    done = command("train", *flags(settings), env=os.environ | {"NPROC_PER_NODE": "2"})
     assert done.returncode == 0, done.stderr
     assert "All ranks start again" in done.stderr
     assert accounts_of(settings["output_dir"]) == [(5, 5, 0, {})]
@@ -195,16 +200,15 @@ def test_ranks_that_start_again_on_the_leanest_plan_keep_every_row(job, tmp_path
         pytest.param("qwen2_vl", {"finetuning_type": "full"}, marks=pytest.mark.full),
     ],
 )
-def test_eval_finds_the_memory_of_a_row_for_any_model(job, tmp_path, monkeypatch, family, changes):
-    """A budget just below what it finds for the longest row leaves out that row alone."""
+def test_eval_finds_the_memory_of_a_row_for_any_model(job, tmp_path, family, changes):
+    """A megabyte beside the weights holds the short row alone."""
     row = chat("<image>Q", "A" * 1200, images=[str(noise(tmp_path / "a.png", 60, 60))])
-    run = seetune.train(job(family, SHORT, max_steps=1, **changes)).output_dir
-    found, estimate = [], Planner.without_gradients
-    monkeypatch.setattr(Planner, "without_gradients", lambda *given: found.append(estimate(*given)) or found[-1])
-    monkeypatch.setattr(Planner, "plainly_within", lambda *_: None)
+    settings = job(family, SHORT, max_steps=1, **changes)
+    run = seetune.train(settings).output_dir
+    weights = seetune.estimate(settings).bytes["weights"]
     own = {"eval_dataset": write_rows(tmp_path / "test.jsonl", [row, SHORT[0]]), "base": False, "max_new_tokens": 1}
-    assert len(seetune.eval(run, memory_budget=1, **own).answers) == 2
-    assert [answer.row for answer in seetune.eval(run, memory_budget=0.99 * found[0] / GB, **own).answers] == [2]
+    assert len(seetune.eval(run, memory_budget=0.2, **own).answers) == 2
+    assert [answer.row for answer in seetune.eval(run, memory_budget=(weights + 2**20) / GB, **own).answers] == [2]
 
 
 @pytest.mark.parametrize(("steps", "points"), [(7, 7), (99, 99), (100, 50), (149, 75), (1000, 50), (50_000, 100)])

@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -11,15 +12,14 @@ from hypothesis import strategies as st
 from reading import corpus_of
 from toys import chat, noise
 
-from seetune.data.indexing import _Encoder
 from seetune.data.mixing import mix
 
 STRATEGIES = "interleave_under", "interleave_over", "interleave_once"
 
 
-def one_by_one(sets, strategy, shares, seed):
+def one_by_one(sets, strategy, shares, seed, most=10**4):
     random, taken, epoch = np.random.default_rng(seed), [0] * len(sets), []
-    draws = random.choice(len(sets), 10**4, p=np.array(shares) / sum(shares)) if shares else cycle(range(len(sets)))
+    draws = random.choice(len(sets), most, p=np.array(shares) / sum(shares)) if shares else cycle(range(len(sets)))
     enough = any if strategy == "interleave_under" else all
     for number in draws:
         if strategy != "interleave_once" or taken[number] < len(sets[number]):
@@ -39,9 +39,13 @@ def one_by_one(sets, strategy, shares, seed):
 def test_interleaving_takes_the_rows_one_by_one(sizes_and_shares, strategy, at_random, seed):
     sets = [100 * number + np.arange(size) for number, (size, _) in enumerate(sizes_and_shares)]
     shares = [share for _, share in sizes_and_shares] if at_random else []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("seetune.data.mixing._DRAWS_AT_ONCE", 7)
-        assert mix(sets, strategy, shares, seed).tolist() == one_by_one(sets, strategy, shares, seed)
+    assert mix(sets, strategy, shares, seed).tolist() == one_by_one(sets, strategy, shares, seed)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_so_it_does_with_more_rows_than_are_drawn_at_once(strategy):
+    sets = [np.arange(50_000), 50_000 + np.arange(40_000)]
+    assert mix(sets, strategy, [3, 2], 0).tolist() == one_by_one(sets, strategy, [3, 2], 0, most=200_000)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -65,10 +69,13 @@ def test_a_set_that_is_named_twice_loses_no_row(job, each):
 
 
 def lines_run(work):
+    """Of seetune's own code."""
     count = 0
 
-    def trace(*_):
+    def trace(frame, *_):
         nonlocal count
+        if not frame.f_globals.get("__name__", "").startswith("seetune"):
+            return None
         count += 1
         return trace
 
@@ -95,16 +102,13 @@ def with_pictures(n):
     ],
     ids=["pictures", "a pair's pictures", "turns"],
 )
-def test_a_rows_work_grows_with_its_size_and_no_faster(job, tmp_path, monkeypatch, row_of, stage):
-    for number in range(300):
+def test_a_rows_work_grows_with_its_size_and_no_faster(job, tmp_path, row_of, stage):
+    for number in range(220):
         noise(tmp_path / f"{number}.png", 8, 8)
-    counts, encode = [], _Encoder.__call__
 
-    def counted(*arguments):
-        counts.append(lines_run(lambda: encode(*arguments)))
-        return encode(*arguments)
-
-    monkeypatch.setattr(_Encoder, "__call__", counted)
-    for size in (30, 300):
+    def read(size):
         assert len(corpus_of(job(rows=[row_of(size)], cutoff_len=10**6, stage=stage)).train) == 1
-    assert counts[1] < 11 * counts[0]
+
+    read(220)  # what happens only once in a process is not counted
+    least, some, most = (lines_run(partial(read, size)) for size in (2, 22, 202))
+    assert 0 < most - least < 11 * (some - least)

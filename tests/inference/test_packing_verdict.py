@@ -77,6 +77,10 @@ def bf16(monkeypatch):
     return {"bf16": True}
 
 
+def too_large_to_copy(change):
+    change(transformers.LlavaForConditionalGeneration, "num_parameters", lambda *_, **__: 10**12)
+
+
 def family_at(folder):
     return load_family(resolve({"model_name_or_path": str(folder), "do_train": False}, needs_data=False)[0], ignore)
 
@@ -157,13 +161,13 @@ def test_a_high_cap_on_the_logits_is_refused_in_bfloat16(job, bf16, monkeypatch,
 
     wrap_forward(monkeypatch, capped, transformers.LlavaForConditionalGeneration)
     if not has_copy:
-        monkeypatch.setattr(small_copy, "MOST_PARAMETERS", 0)
+        too_large_to_copy(monkeypatch.setattr)
     with pytest.raises(seetune.ConfigError, match="one by one gives other logits"):
         seetune.train(job("llava", **bf16))
 
 
 def test_without_a_small_copy_rows_are_not_packed_and_the_run_says_so(job, monkeypatch, capsys):
-    monkeypatch.setattr(small_copy, "MOST_PARAMETERS", 0)
+    too_large_to_copy(monkeypatch.setattr)
     seetune.train(job("llava", max_steps=1, pack_tokens=100_000))
     said = capsys.readouterr().err
     assert "no small copy of it could be tried (ValueError: it would still have" in said
@@ -180,7 +184,8 @@ def test_the_check_leaves_the_random_state_alone(checkpoint):
 
 
 def without_a_copy_beyond_rank_0(rank):
-    small_copy.MOST_PARAMETERS *= rank == 0
+    if rank > 0:
+        too_large_to_copy(setattr)
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """The HTML report, in a real browser, and the trackers, through their own clients."""
 
 import shutil
+import sys
 
 import faults
 import pytest
@@ -11,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toys import chat
 
 import seetune
-from seetune.reporting import charts, trackers
+from seetune.reporting import charts
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)></p>&amp;"
 
@@ -109,7 +110,7 @@ class TestTrackers:
 
     def test_a_failure_only_warns(self, job, tmp_path, capsys, monkeypatch):
         (tmp_path / "file").touch()
-        monkeypatch.setattr(trackers, "find_spec", lambda name: name != "wandb")
+        monkeypatch.setitem(sys.modules, "wandb", None)
         settings = job(report_to="tensorboard,wandb,mlflow", logging_dir=tmp_path / "file", max_steps=1)
         assert seetune.train(settings).metrics["skipped_steps"] == 0
         error = capsys.readouterr().err

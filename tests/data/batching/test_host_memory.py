@@ -21,11 +21,10 @@ from toys import FAMILIES, chat
 import seetune
 from seetune.config.dialects.llamafactory import resolve
 from seetune.data.batching import collation, shelf
-from seetune.data.batching import feature_cache as features
 from seetune.model.packed import PackedModel
 from seetune.training.preparation import prepare
 
-SIDE = 224
+SIDE, WIDTH = 224, 32
 BYTES = 3 * SIDE**2
 PACK = 8 * BYTES
 """One picture as Qwen's tower takes it: in float32, and twice."""
@@ -56,9 +55,19 @@ def peak_of_live_tensors(settings, counts=lambda tensor: True):
     return max(found)
 
 
+def seem_larger(factor, change):
+    """Pictures and their features report more bytes than they have, so that toys reach the bounds on host memory."""
+
+    def nbytes(tensor):
+        is_media = tensor.dtype == torch.uint8 or (tensor.ndim == 2 and tensor.shape[1] == WIDTH)
+        is_held = type(tensor) is torch.Tensor and tensor.is_cpu
+        return tensor.numel() * tensor.element_size() * (factor if is_media and is_held else 1)
+
+    change(torch.Tensor, "nbytes", property(nbytes))
+
+
 def all_on_disk(_rank=None, change=setattr):
-    change(shelf, "IN_MEMORY", 0)
-    change(features, "IN_MEMORY", 0)
+    seem_larger(2**14, change)
 
 
 @pytest.fixture
@@ -72,7 +81,7 @@ def test_ten_times_the_accumulation(job, tmp_path, monkeypatch):
     many = settings | {"gradient_accumulation_steps": 40}
     # How far the threads are ahead varies, by the packs that they may hold.
     assert peak_of_live_tensors(many) < few + 2 * 36 * BYTES + 6 * PACK
-    monkeypatch.setattr(shelf, "IN_MEMORY", 4 * BYTES)
+    seem_larger(shelf.IN_MEMORY // (4 * BYTES), monkeypatch.setattr)
     assert peak_of_live_tensors(many) < few + 6 * PACK
 
 
@@ -85,9 +94,9 @@ def test_a_round_of_evaluation(job, tmp_path):
 def test_features_do_not_pile_up(job, tmp_path, on_disk):
     """The first step writes them, and the second reads them."""
     settings = job(rows=pictures(tmp_path, 40), pack_tokens=1, per_device_train_batch_size=40, num_train_epochs=2)
-    tokens, width = (SIDE // 28) ** 2, 32
-    peak = peak_of_live_tensors(settings, counts=lambda tensor: tensor.shape == (tokens, width))
-    assert 0 < peak <= 6 * tokens * width * 4
+    tokens = (SIDE // 28) ** 2
+    peak = peak_of_live_tensors(settings, counts=lambda tensor: tensor.shape == (tokens, WIDTH))
+    assert 0 < peak <= 6 * tokens * WIDTH * 4
 
 
 @pytest.mark.parametrize("family", FAMILIES)

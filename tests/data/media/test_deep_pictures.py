@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 from harness import problems_of
+from observing import pixels_of_answer
 from PIL import Image
 from toys import chat
 
@@ -193,5 +194,6 @@ def test_chat_uses_the_range_of_the_run(job, tmp_path):
     settings = job(rows=[row], pixel_range="29000,30000", max_steps=1)
     seetune.train(settings)
     talk = seetune.Chat(settings["output_dir"], max_new_tokens=2)
-    talk.ask("What?", image=row["images"][0])
-    assert [identity[-1] for identity in talk._dialogue._pixels] == [(29000, 30000)]
+    Image.fromarray(((ramp(29000, 30000) - 29000) * 0.255).round().astype(np.uint8)).save(tmp_path / "plain.png")
+    deep, plain = (pixels_of_answer(talk, image=tmp_path / name) for name in ("a.png", "plain.png"))
+    np.testing.assert_allclose(deep, plain, atol=0.02)  # one level of 255, after normalising

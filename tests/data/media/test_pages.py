@@ -6,6 +6,7 @@ import numpy as np
 import pypdfium2
 import pytest
 from harness import ALL_FULL, learned, log_of, problems_of
+from observing import pixels_of_answer
 from PIL import Image, TiffImagePlugin
 from toys import chat
 
@@ -174,10 +175,7 @@ def test_image_id_counts_pages(shown, tmp_path):
 def test_chat_sees_every_page(job, tmp_path):
     singles = [str(book(tmp_path / f"{number}.png", [colour])) for number, colour in enumerate(COLOURS)]
     model = job()["model_name_or_path"]
-    talk = seetune.Chat(model, max_new_tokens=8, use_cpu=True)
-    answers = []
-    for images in ([str(book(tmp_path / "a.tiff"))], singles):
-        talk.clear()
-        answers.append(talk.ask("What?", image=images))
-        assert len({np.asarray(pixels).tobytes() for pixels in talk._dialogue._pixels.values()}) == 3
-    assert answers[0] == answers[1]
+    talk = seetune.Chat(model, max_new_tokens=1, use_cpu=True)
+    pages = pixels_of_answer(talk, image=book(tmp_path / "a.tiff"))
+    assert pages == pixels_of_answer(talk, image=singles)
+    assert len(set(map(tuple, pages))) == 3

@@ -3,8 +3,7 @@
 import os
 import resource
 import struct
-import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -129,24 +128,28 @@ def test_broken_files_are_named(job, tmp_path):
     assert problems_of(job(rows=rows), quick=True) == [(row, "error", "damaged_media") for row in (1, 2, 3)]
 
 
-def test_a_decoder_that_never_returns_is_killed(tmp_path, monkeypatch):
-    file = str(clip(tmp_path / "a.mp4", 10))
-    stuck = "import time, seetune.data.media.decoder_worker as w; w.video.probe = lambda *_: time.sleep(600); w.serve()"
-    monkeypatch.setattr("seetune.data.media.decoder._threads", threading.local())
-    with monkeypatch.context() as patch:
-        patch.setattr("seetune.data.media.decoder.WORKER", [sys.executable, "-c", stuck])
-        before = set(psutil.Process().children())
-        with pytest.raises(BadRow, match="takes over media_timeout"):
-            probe_video(file, Sampling(2, 1, 8), timeout=1)
-        assert set(psutil.Process().children()) <= before
-    assert probe_video(file, Sampling(2, 1, 8), timeout=60)[:2] == (84, 56)
+def own_children():
+    return set(psutil.Process().children())
 
 
-def test_files_are_closed(tmp_path, monkeypatch):
-    file = str(clip(tmp_path / "a.mp4", 5))
-    monkeypatch.setattr("seetune.data.media.decoder._threads", threads := threading.local())
-    probe_video(file, Sampling(2, 1, 8), timeout=60)
-    resource.prlimit(threads.worker.process.pid, resource.RLIMIT_NOFILE, (32, 32))
-    for _ in range(300):
+def test_a_decoder_that_never_returns_is_killed(tmp_path):
+    os.mkfifo(tmp_path / "silent.mp4")  # opening it waits for a writer
+    before = own_children()
+    with pytest.raises(BadRow, match="takes over media_timeout"):
+        probe_video(str(tmp_path / "silent.mp4"), Sampling(2, 1, 8), timeout=0.3)
+    assert own_children() <= before
+    assert probe_video(str(clip(tmp_path / "a.mp4", 10)), Sampling(2, 1, 8), timeout=60)[:2] == (84, 56)
+
+
+def test_files_are_closed(tmp_path):
+    file, before = str(clip(tmp_path / "a.mp4", 5)), own_children()
+
+    def read():
         width, height, times, *_ = probe_video(file, Sampling(2, 1, 8), timeout=60)
-        assert len(decode_video(file, times, (width, height), (28, 28), timeout=60)) == 1
+        return decode_video(file, times, (width, height), (28, 28), timeout=60)
+
+    with ThreadPoolExecutor(1) as thread:  # a new thread gets a decoder of its own
+        thread.submit(read).result()
+        (decoder,) = own_children() - before
+        decoder.rlimit(resource.RLIMIT_NOFILE, (32, 32))
+        assert [len(thread.submit(read).result()) for _ in range(50)] == [1] * 50

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from harness import assert_identical
+from observing import pixels_of_answer
 from PIL import ExifTags, Image
 from reading import answers
 from toys import chat
@@ -169,16 +170,15 @@ def test_a_run_resumes_evaluates_and_chats(job, tmp_path, monkeypatch):
     assert sorted(answer.label for answer in seetune.eval(run, **brief).answers) == ["A4", "A5"]
     assert seetune.eval(run, eval_dataset=pd.DataFrame(pictured(5)), **brief).trained_on == 4
 
-    talk, seen = seetune.Chat(run, max_new_tokens=1), []
-    picture(1).save(tmp_path / "b.png")
-    for image in (tmp_path / "b.png", picture(1), [png(picture(1))], picture(2)):
-        talk.ask("What?", image=image)
-        seen += [pixels.tolist() for pixels in talk._dialogue._pixels.values()]
-        talk.clear()
+    talk = seetune.Chat(run, max_new_tokens=1)
+    files = [tmp_path / "1.png", tmp_path / "2.png"]
+    picture(1).save(files[0])
+    picture(2).save(files[1])
+    seen = [pixels_of_answer(talk, image=image) for image in (files[0], picture(1), [png(picture(1))], picture(2))]
     assert seen[0] == seen[1] == seen[2] != seen[3]
-    talk.ask("What?", video=[picture(1), picture(2)])
-    video = talk._dialogue._turns[0].content[0]
-    assert (video.kind, len(video.files)) == ("video", 2)
+    video = pixels_of_answer(talk, video=[picture(1), picture(2)])
+    assert video == pixels_of_answer(talk, video=[files])
+    assert len(video) == len(seen[0])  # two frames make one layer of patches
     with pytest.raises(seetune.DataError, match="not values of the type ndarray"):
         seetune.chat(run, "What?", image=np.zeros((4, 4)))
 
