@@ -35,6 +35,8 @@ class StageSettings(Section):
     row_kind: ClassVar[RowKind] = "answer"
     evaluation_keys: ClassVar[tuple[str, ...]] = ()
     """Those of its keys that change what an evaluation reports."""
+    measure_labels: ClassVar[dict[str, str]] = {}
+    """The titles of its measures in the report. A measure without one is shown by its name."""
 
     @property
     def sequences_per_row(self) -> int:
@@ -59,6 +61,13 @@ class PreferenceSettings(StageSettings):
     name = "dpo"
     row_kind = "pair"
     evaluation_keys = ("pref_loss", "pref_beta")
+    measure_labels: ClassVar[dict[str, str]] = {
+        "rewards/chosen": "Reward of the chosen answer",
+        "rewards/rejected": "Reward of the rejected answer",
+        "rewards/margins": "Reward margin",
+        "rewards/accuracies": "Reward accuracy",
+        "preference_accuracy": "Chosen answer is the likelier",
+    }
 
     pref_loss: Annotated[Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"], Word] = "sigmoid"
     """The loss of a pair. `sigmoid` is the loss of DPO. `orpo` and `simpo` need no reference model."""

@@ -34,6 +34,8 @@ WEIGHT_FILES = ("*model*.safetensors", "*model*.bin", "non_lora_*.bin", "vit.saf
 RUN_RECORDS = (RUN_FILE, ACCOUNTS_FILE, LOG_FILE)
 """Written before the first step."""
 SCORE_RECORDS = ("eval_results.json", "predict_results.json", "all_results.json", PREDICTIONS_FILE)
+PLOTS = "training_*.png"
+"""A stage names its own plots, so this may also match a user's files."""
 RESULT_RECORDS = (TRAINER_STATE, "train_results.json", "training_*loss.png", "training_rewards_*.png", *SCORE_RECORDS)
 """They describe the result, and go when it does."""
 

@@ -19,6 +19,7 @@ from rich.text import Text
 from seetune.core.events import DataCounted, Event, Finished, Logged, Note, Planned, StepDone, Working
 from seetune.core.findings import Account, counted
 from seetune.core.terminal import outlet, printable
+from seetune.reporting.log_file import stage_measures
 
 SPEED_WINDOW = 20
 """The steps that speed and time left are averaged over."""
@@ -121,10 +122,8 @@ class ConsoleReporter:
         if metrics := [f"{name} {value:.4f}" for name, value in entry.items() if name.startswith("eval_")]:
             self._line(Text(f"step {entry['step']}/{self._total_steps}  {'  '.join(metrics)}"))
         elif not self._console.is_terminal:
-            rewards = [
-                f"  {name} {entry[name]:.3f}" for name in ("rewards/margins", "rewards/accuracies") if name in entry
-            ]
-            self._line(Text(self._step_line(entry["step"], entry["loss"]) + "".join(rewards)))
+            measures = "".join(f"  {name} {entry[name]:.3f}" for name in stage_measures([entry]))
+            self._line(Text(self._step_line(entry["step"], entry["loss"]) + measures))
 
     def _pace(self, step: int) -> str:
         seconds = max(self._recent[-1][0] - self._recent[0][0], 1e-9)

@@ -1,9 +1,10 @@
 """Metrics as people read them."""
 
+from seetune.config.schema import STAGES
+
 LABELS = {
     "loss": "Loss",
     "teacher_forced_accuracy": "Token accuracy, teacher-forced",
-    "preference_accuracy": "Chosen answer is the likelier",
     "exact_match": "Exact match",
     "anls": "ANLS",
     "cer": "Character error rate",
@@ -13,8 +14,7 @@ LABELS = {
     "rouge-l": "ROUGE-L",
     "box_iou": "Box overlap (IoU)",
     "stop_rate": "Answers that stop",
-    "rewards/margins": "Reward margin",
-    "rewards/accuracies": "Reward accuracy",
+    **{name: label for stage in STAGES.values() for name, label in stage.measure_labels.items()},
 }
 _SHARES = ("accuracy", "accuracies", "exact_match", "cer", "stop_rate")
 

@@ -1,6 +1,7 @@
 """trainer_log.jsonl, with LLaMA-Factory's field names. NaN is written as NaN."""
 
 import json
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,18 @@ from seetune.core.files import LOG_FILE, encoded
 from seetune.core.output import OutputFolder
 
 THEIR_NAMES = {"step": "current_steps", "learning_rate": "lr", "num_input_tokens_seen": "total_tokens"}
+_OF_EVERY_STAGE = {
+    *("step", "epoch", "loss", "learning_rate", "seconds", "num_input_tokens_seen", "skipped", "rows", "outdated"),
+    *("total_steps", "percentage", "elapsed_time", "remaining_time", "throughput"),
+}
+
+
+def stage_measures(entries: Iterable[dict[str, Any]]) -> list[str]:
+    """Returns the names of what the stage has logged beside the loss, in these entries of the history or the log."""
+    names = dict.fromkeys(name for entry in entries for name in entry)
+    if "rewards/accuracies" in names:
+        names.pop("accuracy", None)  # the log's second name for it
+    return [name for name in names if name not in _OF_EVERY_STAGE and not name.startswith(("eval_", "grad_norm"))]
 
 
 class LogFile:

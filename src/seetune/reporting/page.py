@@ -14,6 +14,7 @@ from seetune.core.parts import PARTS
 from seetune.reporting import charts
 from seetune.reporting.evaluations import current_evaluations, heading
 from seetune.reporting.labels import metric_label, metric_value
+from seetune.reporting.log_file import stage_measures
 from seetune.reporting.records import history, holds_its_result, records_of, run_record, run_settings
 
 REPORT_FILE = "report.html"
@@ -108,11 +109,11 @@ def _charts(entries: list[dict[str, Any]]) -> list[charts.Chart | None]:
         *((e["step"], e["seconds"], e["num_input_tokens_seen"]) for e in sound if "loss" in e and "seconds" in e),
     ]
     speed = [(now[0], (now[2] - then[2]) / (now[1] - then[1])) for then, now in pairwise(clock) if now[1] > then[1]]
-    rewards = ("rewards/margins", "rewards/accuracies", "preference_accuracy")
-    others = [name for name in evaluated if not name.endswith(("_loss", *rewards)) and "rewards/" not in name]
+    measures = stage_measures(sound)
+    others = [key for key in evaluated if not key.endswith(tuple(f"_{name}" for name in ("loss", *measures)))]
     return [
         charts.chart("Loss", with_evaluation("loss"), [entry["step"] for entry in entries if entry.get("skipped")]),
-        *(charts.chart(metric_label(name), with_evaluation(name)) for name in rewards),
+        *(charts.chart(metric_label(name), with_evaluation(name)) for name in measures),
         charts.chart("Gradient norm", {part: series(f"grad_norm_{part}") for part in PARTS}),
         charts.chart("Learning rate", {"": series("learning_rate")}),
         charts.chart("Tokens a second", {"": speed}),

@@ -1,4 +1,4 @@
-"""Loss and reward curves, as PNG files under LLaMA-Factory's names."""
+"""The curves of the loss and of the stage's measures, as PNG files under LLaMA-Factory's names."""
 
 import io
 import math
@@ -7,12 +7,14 @@ from typing import Any
 
 from seetune.config.paths import entry_without_folders
 from seetune.core.output import OutputFolder
+from seetune.reporting.log_file import stage_measures
 
 
 def draw_plots(output: OutputFolder, history: list[dict[str, Any]]) -> None:
     current = [entry_without_folders(entry) for entry in history if not entry.get("outdated")]
+    measures = stage_measures(current)
     for metric in {name for entry in current for name in entry}:
-        if re.fullmatch(r"(eval_.*)?loss|rewards/(margins|accuracies)", metric):
+        if metric in measures or re.fullmatch(r"(eval_.*)?loss", metric):
             file_name = re.sub(r"[^\w.-]", "_", f"training_{metric}.png")
             output.write(file_name, _drawn([entry for entry in current if metric in entry], metric))
 

@@ -69,12 +69,12 @@ def data_digest(corpus: Corpus, ids: np.ndarray) -> str:
 
 def regroups(corpus: Corpus) -> bool:
     """Format 1 took the first media of two rows for the same if their names and sizes were."""
-    pairs = set()
+    identities = set()
     for sample in map(corpus.example, np.unique(corpus.train).tolist()):
         for media in sample.sequences[0].media[:1]:
             files = tuple((Path(file).name, Path(file).stat().st_size) for file in media.source.files)
-            pairs.add(((files, media.identity[1:]), media.identity))
-    return not len(pairs) == len({then for then, _ in pairs}) == len({now for _, now in pairs})
+            identities.add(((files, media.identity[1:]), media.identity))
+    return not len(identities) == len({then for then, _ in identities}) == len({now for _, now in identities})
 
 
 def reference_key(run_id: str | None, model: ModelSettings) -> str:

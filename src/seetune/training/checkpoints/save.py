@@ -212,5 +212,5 @@ class Saver:
             else:
                 self.tuned.save(staging, weights)
                 self._write_records(staging, self.progress.step)
-        self.output.remove(files.RESULT_RECORDS)
+        self.output.remove((*files.RESULT_RECORDS, files.PLOTS))
         self.output.commit()

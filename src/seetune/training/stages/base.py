@@ -74,8 +74,6 @@ class Stage(ABC):
     """Whether `loss` reads `Prediction.mean_log_probs`, which is None otherwise."""
     row_name: ClassVar[str] = "row"
     """What messages call one row."""
-    sequence_names: ClassVar[tuple[str, ...]] = ()
-    """What `show` calls the sequences of a row that has several."""
 
     def __init__(self, settings: StageSettings, loss_average: Literal["token", "sample"]) -> None:
         self.settings = settings

@@ -43,7 +43,6 @@ class Preference(Stage):
         "preference_accuracy",
     )
     row_name = "pair"
-    sequence_names = ("chosen", "rejected")
     _reference: np.ndarray | None = None
     """By example id, the reference model's log-probabilities of the two answers."""
 
