@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parent
-WITHOUT_TORCH = "config", "data/sources/test_readers.py", "inference/test_scores.py"
+WITHOUT_TORCH = "config", "data/sources/test_readers.py", "metrics"
 
 
 @pytest.mark.parametrize("depth", ["--setup-only", pytest.param("--exitfirst", marks=pytest.mark.full)])

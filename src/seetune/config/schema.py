@@ -31,6 +31,7 @@ from seetune.config.values import (
     Word,
 )
 from seetune.core.parts import PARTS, Mode, Part
+from seetune.metrics.table import METRICS
 
 STAGES = stage_classes()
 Interval = Annotated[Literal["no", "steps", "epoch"], Word]
@@ -472,8 +473,10 @@ class OutputSettings(Section):
 
     @property
     def seeks_largest(self) -> bool:
-        smallest = self.metric_for_best_model.rpartition("_")[2].lower() in ("loss", "cer")
-        return not smallest if self.greater_is_better is None else self.greater_is_better
+        if self.greater_is_better is not None:
+            return self.greater_is_better
+        smallest = ("loss", *(metric.name for metric in METRICS if not metric.larger_is_better))
+        return not any(f"_{self.metric_for_best_model.lower()}".endswith(f"_{name}") for name in smallest)
 
     def is_best_largest(self, metric: str) -> bool:
         """`greater_is_better` speaks only of the metric that picks the best model."""

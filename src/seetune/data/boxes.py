@@ -1,38 +1,16 @@
 """Where a row's boxes fall on the images that the model sees."""
 
-import re
 from collections import defaultdict
 from dataclasses import replace
-from typing import NamedTuple
 
 from seetune.core.conversation import Box, Conversation, Visual, Warn
 from seetune.core.errors import BadRow
 from seetune.core.example import Media
 from seetune.core.protocols import Family
+from seetune.core.written_boxes import boxes_in
 
 OVERSHOOT = 1.01
 """Labelling tools often end a box a pixel or two past the edge. That much is clipped."""
-_NUMBER = r"\s*(\d{1,9}(?:\.\d+)?)\s*"
-_WRITTEN = re.compile(
-    rf"\({_NUMBER},{_NUMBER}\),\s*\({_NUMBER},{_NUMBER}\)|\[{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}\]"
-)
-
-
-class WrittenBox(NamedTuple):
-    """A box that was found in a text."""
-
-    corners: list[float]
-    start: int
-    end: int
-    """Its place in the text, with its brackets."""
-
-
-def boxes_in(text: str) -> list[WrittenBox]:
-    """Those with an area, in order, and each as often as it is written."""
-    if "[" not in text and "(" not in text:  # far quicker than the search
-        return []
-    found = (WrittenBox([float(n) for n in match.groups() if n], *match.span()) for match in _WRITTEN.finditer(text))
-    return [box for box in found if box.corners[0] < box.corners[2] and box.corners[1] < box.corners[3]]
 
 
 def as_fractions(values: list[float], size: tuple[float, float], to_check: str) -> tuple[float, ...]:

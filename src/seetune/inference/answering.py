@@ -1,13 +1,13 @@
 """Generated answers to held-out rows, in batches that the ranks share out."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from seetune.config.schema import OutputSettings, RunConfig
+from seetune.config.schema import RunConfig
 from seetune.core.answers import Answer
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Working
@@ -21,19 +21,19 @@ from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.inference.generation import Completion, Sampling, completion_of, prompt_of
-from seetune.inference.metrics import Metric, score
 from seetune.inference.runner import Runner
+from seetune.metrics.table import Attempt, Metric, scores_of
 
 
 def answer_rows(
-    runner: Runner, feed: StepLoader, ids: np.ndarray, config: RunConfig, custom: dict[str, Metric]
+    runner: Runner, feed: StepLoader, ids: np.ndarray, config: RunConfig, metrics: Sequence[Metric]
 ) -> dict[int, Answer]:
     """Returns the scored answers by example id, in file order, on every rank. A row with broken media has none."""
     corpus, family, ranks = feed.corpus, runner.family, runner.ranks
     answers: dict[int, Answer] = {}
 
     def scored(completions: dict[int, Completion]) -> dict[int, Answer]:
-        return {i: _scored(corpus.example(i), one, family, custom, config.output) for i, one in completions.items()}
+        return {i: _scored(corpus.example(i), one, family, metrics) for i, one in completions.items()}
 
     for number, (own, counted) in enumerate(_batches(corpus, np.unique(ids), family, config, ranks)):
         prompts = [prompt_of(corpus.example(example_id).sequences[0], family) for example_id in own]
@@ -94,18 +94,13 @@ def _decode_media(
     return [tensor for pixels, _ in decoded for tensor in pixels], [failure for _, failure in decoded]
 
 
-def _scored(
-    example: Example, completion: Completion, family: Family, custom: dict[str, Metric], output: OutputSettings
-) -> Answer:
+def _scored(example: Example, completion: Completion, family: Family, metrics: Sequence[Metric]) -> Answer:
     sequence, accepted = example.sequences[0], example.label.accepted
     origin = sequence.origin
     label = completion_of(example.label.answer_ids.tolist(), [family.stop_id], family).text
     said, *right = map(family.without_thought, (completion.text, label, *accepted))
-    scores = score(said, right[0], right[1:]) | {"stop_rate": float(completion.finish_reason == "stop")}
     try:
-        for name, metric in custom.items():
-            best = max if output.is_best_largest(name) else min
-            scores[name] = best(metric(said, one) for one in right)
+        scores = scores_of(Attempt(said, right, stopped=completion.finish_reason == "stop"), metrics)
     except ConfigError as error:
         raise ConfigError(f"{error}, on {origin}.") from None
     prompt = family.text_of(sequence.input_ids[: sequence.answer_start].tolist())

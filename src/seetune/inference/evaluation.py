@@ -16,8 +16,8 @@ from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.step_loader import StepBatches, StepLoader
 from seetune.inference.answering import answer_rows
-from seetune.inference.metrics import Metric, summary
 from seetune.inference.runner import Runner
+from seetune.metrics.table import Metric, summary
 
 ROWS_PER_RANK = 32
 """How many rows a rank decodes at a time."""
@@ -86,7 +86,7 @@ class Evaluator:
     feed: StepLoader
     batch_loss: BatchLoss
     config: RunConfig
-    custom_metrics: dict[str, Metric]
+    metrics: tuple[Metric, ...]
     sizes: Sizes
     pack_tokens: int
 
@@ -97,8 +97,8 @@ class Evaluator:
         metrics = self._loss_metrics(ids, step) if with_loss else {}
         if not with_answers:
             return metrics, {}
-        answers = answer_rows(self.runner, self.feed, ids, self.config, self.custom_metrics)
-        return metrics | summary(list(answers.values())), answers
+        answers = answer_rows(self.runner, self.feed, ids, self.config, self.metrics)
+        return metrics | summary(list(answers.values()), self.metrics), answers
 
     def _loss_metrics(self, ids: np.ndarray, step: int) -> dict[str, float]:
         loss = divisor = 0.0

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from seetune.config.paths import name_only
-from seetune.config.schema import OutputSettings, RunConfig
+from seetune.config.schema import RunConfig
 from seetune.core.answers import Answer
 from seetune.core.digests import digest_of
 from seetune.core.errors import BadRow
@@ -24,17 +24,13 @@ from seetune.data.batching.collation import decode
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows
-from seetune.inference.metrics import GENERATED
+from seetune.metrics.table import goodness
 from seetune.reporting.evaluations import add_evaluation
 
 PROMPT_KEYS = ("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_special_tokens")
 PICTURED_ROWS = 50
 PICTURES_PER_ROW = 4
 PICTURE_SIDE = 320
-
-
-def generated_names(output: OutputSettings) -> tuple[str, ...]:
-    return (*GENERATED, *([output.custom_metric.rpartition(":")[2]] if output.custom_metric else []))
 
 
 def write_predictions(output: OutputFolder, answers: Mapping[int, Answer]) -> None:
@@ -75,11 +71,8 @@ def write_evaluation(
     If they were `drawn`, they are only some of the data set's.
     """
 
-    def goodness(sample_id: int) -> tuple[float, ...]:
-        scores = answers["tuned"][sample_id].scores
-        return scores.get("box_iou", scores["rouge-l"] / 100), scores["exact_match"], -scores["cer"]
-
-    config, ids = model.config, sorted(answers["tuned"], key=goodness)
+    config = model.config
+    ids = sorted(answers["tuned"], key=lambda example_id: goodness(answers["tuned"][example_id].scores))
     content = corpus.column("content")[ids]
     trained = np.isin(content, model.rows.trained).tolist()
     rows: list[dict[str, Any]] = []

@@ -5,7 +5,8 @@ from seetune.core.events import Working
 from seetune.core.output import OutputFolder
 from seetune.data.known_rows import KnownRows
 from seetune.inference.evaluation import TEACHER_FORCED, Evaluator, metric_name
-from seetune.inference.scoring import Evaluated, generated_names, write_evaluation, write_predictions
+from seetune.inference.scoring import Evaluated, write_evaluation, write_predictions
+from seetune.metrics.custom import metric_names
 from seetune.model.source import identify
 
 
@@ -13,7 +14,7 @@ def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> dict
     """Returns the metrics of every evaluation set: those that the settings ask for, and `best_metric`."""
     settings = evaluator.config.output
     asks_for_answers = settings.predict_with_generate or bool(settings.custom_metric)
-    with_answers = asks_for_answers or best_metric.endswith(generated_names(settings))
+    with_answers = asks_for_answers or best_metric.endswith(metric_names(settings.custom_metric))
     found: dict[str, float] = {}
     for group, ids in evaluator.feed.corpus.evaluation.items():
         metrics, _ = evaluator.evaluate(ids, step, with_loss=True, with_answers=with_answers)

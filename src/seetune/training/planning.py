@@ -9,7 +9,7 @@ from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.inference.evaluation import TEACHER_FORCED, metric_name
-from seetune.inference.scoring import generated_names
+from seetune.metrics.custom import metric_names
 from seetune.model.cost import row_costs
 from seetune.training.preparation import Prepared
 from seetune.training.schedule import Course, rate_schedule
@@ -50,7 +50,7 @@ def gain_of_grouping(config: RunConfig, prepared: Prepared, sizes: Sizes) -> flo
 
 def best_metric(config: RunConfig, corpus: Corpus) -> str:
     output = config.output
-    metrics = ("loss", TEACHER_FORCED, *REGISTRY[config.stage.name].measure_names, *generated_names(output))
+    metrics = ("loss", TEACHER_FORCED, *REGISTRY[config.stage.name].measure_names, *metric_names(output.custom_metric))
     names = {metric_name(group, metric): metric for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")
     wanted = f"eval_{written}"

@@ -11,7 +11,8 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.core.protocols import Family
 from seetune.data.corpus import Corpus
 from seetune.families import load_family
-from seetune.inference.metrics import Metric, custom_metrics
+from seetune.metrics.custom import with_custom
+from seetune.metrics.table import Metric
 from seetune.model.loading import ModelSpec, training_spec
 from seetune.reporting.console import ConsoleReporter
 
@@ -20,7 +21,7 @@ from seetune.reporting.console import ConsoleReporter
 class PreparedModel:
     family: Family
     model_spec: ModelSpec
-    custom_metrics: dict[str, Metric]
+    metrics: tuple[Metric, ...]
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,16 @@ def prepare(config: RunConfig, notes: Iterable[Note], report: Reporter) -> Prepa
 def prepare_model(config: RunConfig, notes: Iterable[Note], report: Reporter) -> PreparedModel:
     for note in notes:
         report(note)
-    custom = custom_metrics(config.output.custom_metric)
+    metrics = with_custom(config.output.custom_metric, config.output.is_best_largest)
     report(Working("reading the model's config and tokenizer", slow=True))
     family = load_family(config, report)
-    return PreparedModel(family, training_spec(config, family, report), custom)
+    return PreparedModel(family, training_spec(config, family, report), metrics)
 
 
 def prepare_data(config: RunConfig, model: PreparedModel, report: Reporter) -> Prepared:
     report(Working("reading the data", slow=True))
     corpus = Corpus(config, model.family, report, language_trains="language" in model.model_spec.selection.parts)
-    return Prepared(model.family, model.model_spec, model.custom_metrics, corpus)
+    return Prepared(model.family, model.model_spec, model.metrics, corpus)
 
 
 @contextmanager

@@ -300,7 +300,7 @@ class _Run:
     def _evaluator(self, runner: Runner, largest_pack: int | None) -> Evaluator:
         pack_tokens = evaluation_pack_tokens(self.config, self.sizes.tokens[self.corpus.held_out()], largest_pack)
         return Evaluator(
-            runner, self.feed, self.stage.batch_loss, self.config, self.prepared.custom_metrics, self.sizes, pack_tokens
+            runner, self.feed, self.stage.batch_loss, self.config, self.prepared.metrics, self.sizes, pack_tokens
         )
 
     def _planner(self, workload: Workload) -> Planner:

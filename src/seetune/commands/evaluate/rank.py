@@ -24,9 +24,9 @@ from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
 from seetune.inference.loading import load_runner, precision_of, read_family
-from seetune.inference.metrics import custom_metrics
 from seetune.inference.scoring import Evaluated, answering_settings, write_evaluation
 from seetune.inference.self_check import packs_exactly
+from seetune.metrics.custom import with_custom
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import inference_spec
 from seetune.model.pinning import check_base, checked_source, folders_of, pinned_run
@@ -55,7 +55,7 @@ def evaluate_run(
         run = pinned_run(run, ranks)
         config = run.config
         await_digests = digest_ahead(config.model)
-        custom = custom_metrics(config.output.custom_metric)
+        answer_metrics = with_custom(config.output.custom_metric, config.output.is_best_largest)
         models = {"tuned": (config.model, read_family(config.model, config, report))}
         if with_base and run.base:
             try:
@@ -90,7 +90,7 @@ def evaluate_run(
                 runner = load_runner(model, own_family, config, precision, ranks, report)
                 packs = with_loss and packs_exactly(runner, own_family, precision.compute)
                 pack_tokens = evaluation_pack_tokens(config, corpus.lengths[ids], None if packs else 1)
-                evaluator = Evaluator(runner, feed, stage.batch_loss, config, custom, sizes, pack_tokens)
+                evaluator = Evaluator(runner, feed, stage.batch_loss, config, answer_metrics, sizes, pack_tokens)
                 metrics[name], answers[name] = evaluator.evaluate(ids, with_loss=with_loss, with_answers=True)
                 del runner, evaluator
         report(Working("writing the results", slow=True))

@@ -19,7 +19,7 @@ from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import read_known_rows
 from seetune.distributed.ranks import Ranks
-from seetune.inference.metrics import metric_file
+from seetune.metrics.custom import metric_file
 from seetune.model.pinning import TrainingSources
 from seetune.training.checkpoints import format1
 from seetune.training.checkpoints.folder import START_AGAIN, Checkpoint

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import regex
-from scipy.optimize import linear_sum_assignment
 
-from seetune.data.boxes import boxes_in
+from seetune.core.written_boxes import boxes_in
 
 _NUMBER = r"\s*+-?[\d.]++\s*+"
 # Also those with swapped corners, too few or too many numbers, or no end.
@@ -38,13 +37,24 @@ class _Found(NamedTuple):
     """The words of its class. It is empty if the text names none."""
 
 
+def best_box_iou(answer: str, labels: Sequence[str]) -> float | None:
+    """Returns the best overlap with any label, or None if it is right to give no box and the answer gives none."""
+    overlaps = [box_iou(answer, label) for label in labels]
+    if None in overlaps and not any(overlaps):
+        return None
+    return max(overlap or 0.0 for overlap in overlaps)
+
+
 def box_iou(answer: str, label: str) -> float | None:
-    """Of the best matching. A box that is missing, too many, malformed or of another class counts as 0.
+    """Returns the mean IoU of the best matching. A box that is missing, extra, malformed or of another class is 0.
 
     None if neither text has a box, since a right answer to a question of another kind says nothing about boxes.
     """
+    from scipy.optimize import linear_sum_assignment  # only here, since its import takes a while
+
     in_label = _boxes(label)
-    wanted, excused = [box for box in in_label if box.corners], {box.written for box in in_label if not box.corners}
+    wanted = [box for box in in_label if box.corners]
+    excused = {box.written for box in in_label if not box.corners}
     found = [box for box in _boxes(answer) if box.written not in excused]
     if not wanted:  # a list of numbers is then a box only if it has four
         return 0.0 if any(box.written.count(",") == 3 for box in found) else None
@@ -56,6 +66,7 @@ def box_iou(answer: str, label: str) -> float | None:
 
 
 def _overlap(found: _Found, wanted: _Found) -> float:
+    # torchvision has this too, but scoring must not need torch.
     def area(box: Sequence[float]) -> float:
         return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 

@@ -5,11 +5,17 @@ import unicodedata
 
 import pytest
 
-from seetune.inference.metrics import score
+from seetune.metrics.table import Attempt, scores_of
 
 BY_WORDS = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
 PERFECT = {"exact_match": 1, "anls": 1, "cer": 0} | dict.fromkeys(BY_WORDS, 100)
 A, B = "[10, 10, 60, 60]", "[70, 70, 90, 90]"
+
+
+def score(answer, label, accepted=()):
+    scores = scores_of(Attempt(answer, [label, *accepted]))
+    assert scores.pop("stop_rate") == 1
+    return scores
 
 
 @pytest.mark.parametrize(
