@@ -6,6 +6,7 @@ from typing import Any
 
 from seetune.config.datasets import DatasetSpec, file_type
 from seetune.config.schema import RowSettings
+from seetune.config.stages import RowKind
 from seetune.core.conversation import Content, Conversation, MediaKind, Origin, Turn, Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
@@ -16,8 +17,8 @@ from seetune.data.formats.listed_media import place_all_media
 from seetune.data.formats.media_options import media_options
 from seetune.data.formats.message import Message, Piece, Slot
 from seetune.data.formats.objects import place_objects
-from seetune.data.formats.pairs import both_sides, is_pair, refuse_bad_answer
 from seetune.data.formats.unread import account_for_unread
+from seetune.data.formats.versions import read_versions
 from seetune.data.media.finder import MediaFinder
 
 MAX_CHARACTERS = 4_000_000
@@ -31,30 +32,27 @@ def to_conversation(
     spec: DatasetSpec,
     finder: MediaFinder,
     warn: Warn,
-    pairs: bool = False,
+    row_kind: RowKind = "answer",
     settings: RowSettings = _PLAIN,
     split_field: str | None = None,
     ledger: Ledger | None = None,
 ) -> Conversation:
-    """Reads a record. With `pairs`, the worse answer is its variant. The `ledger` learns what became of each field."""
+    """Reads a record. The `ledger` learns what became of each field."""
     row = Row(record, spec, ledger or Ledger())
-    if is_pair(row) and not pairs:
-        raise BadRow("preference_pair", "the row is a preference pair; set stage: dpo, or keep one answer")
-    layout, group = Layout(row, settings, _is_table(origin.file)), _group(row, split_field)
-    sides = both_sides(layout, warn) if pairs else (layout.finished(layout.turns()),)
-    if not pairs:
-        refuse_bad_answer(row)
+    layout = Layout(row, settings, _is_table(origin.file))
+    group = _group(row, split_field)
+    versions = read_versions(layout, row_kind, warn)
     conversations = []
-    for messages, side in zip(sides, ("", "rejected_"), strict=False):
+    for media_prefix, messages in versions.items():
         offered = tools.read_tools(row["tools"])
         _check_order(messages)
         _check_text(messages, offered)
-        place_all_media(row, messages, side, finder.count_pages, warn)
+        place_all_media(row, messages, media_prefix, finder.count_pages, warn)
         turns = place_objects(_measured(row, messages, finder), row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
-    account_for_unread(row, sides[0], layout.in_table, warn)
+    account_for_unread(row, versions[""], layout.in_table, warn)
     if layout.lacks_question:
-        if not any(isinstance(part, Slot) for one in sides[0] for part in one.parts):
+        if not any(isinstance(part, Slot) for one in versions[""] for part in one.parts):
             raise BadRow("empty_question", f"the row has an answer but no question among {row.listing()}")
         warn("no_question", "the row shows its media and asks nothing; fill in its question, or set the key prompt")
     own, *variants = conversations

@@ -101,7 +101,7 @@ def _key(encoder: "_Encoder", limit: int | None) -> str:
             "model": (family.fingerprint, family.config.to_json_string()),
             "settings": [section.model_dump(mode="json", exclude=FETCHING_KEYS) for section in sections],
             "group": config.data.split_field,
-            "pairs": config.stage.row_kind == "pair",
+            "row_kind": config.stage.row_kind,
             "tags": placeholder_tags(),
             "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
             "sources": [(source.files, source.media_roots) for source in encoder.sources],
@@ -167,9 +167,9 @@ class _Encoder:
         try:
             if isinstance(record, BadRow):
                 raise record
-            family, data, pairs = self.family, self.config.rows, self.config.stage.row_kind == "pair"
+            family, data, row_kind = self.family, self.config.rows, self.config.stage.row_kind
             origin, split_field = Origin(spec.name, file, row), self.config.data.split_field
-            read = to_conversation(record, origin, spec, finder, warn, pairs, data, split_field, ledger)
+            read = to_conversation(record, origin, spec, finder, warn, row_kind, data, split_field, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             entry.group = read.group
             versions = [with_text_boxes(family.arrange(one, warn), family, data, warn) for one in read.versions]

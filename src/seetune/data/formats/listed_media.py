@@ -17,12 +17,12 @@ STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 
 
 def place_all_media(
-    row: Row, messages: list[Message], side: str, count_pages: Callable[[Any], int], warn: Warn
+    row: Row, messages: list[Message], prefix: str, count_pages: Callable[[Any], int], warn: Warn
 ) -> None:
     place_inline_media(messages, row.has("images"))
     in_parts = any(isinstance(part, Slot) and part.source is not None for one in messages for part in one.parts)
     for kind, tag in placeholder_tags().items():
-        column = side + f"{kind}s" if side and row.has(side + f"{kind}s") else f"{kind}s"
+        column = f"{prefix}{kind}s" if prefix and row.has(f"{prefix}{kind}s") else f"{kind}s"
         paths = row.paths(column) if column in row.mapped else row.paths(column)[:1]
         if not (paths or column in row.mapped or in_parts or row.has("images") or row.has("videos")):
             paths = _by_other_names(row, kind)

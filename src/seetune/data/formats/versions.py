@@ -1,5 +1,6 @@
-"""Rows with judged answers: preference pairs, in the layouts of LLaMA-Factory, TRL, ms-swift and RLHF-V."""
+"""The versions of a row: its one answer, or a preference pair as LLaMA-Factory, TRL, ms-swift or RLHF-V writes it."""
 
+from seetune.config.stages import RowKind
 from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats.columns import Row
@@ -9,11 +10,19 @@ from seetune.data.formats.message import Message
 _REJECTED = ("rejected", "rejected_images", "rejected_videos")
 
 
-def is_pair(row: Row) -> bool:
-    return any(map(row.has, ("chosen", *_REJECTED)))
+def read_versions(layout: Layout, kind: RowKind, warn: Warn) -> dict[str, list[Message]]:
+    """Returns the messages of each version, by the prefix of the columns that may hold its own media."""
+    if kind == "pair":
+        chosen, rejected = _both_sides(layout, warn)
+        return {"": chosen, "rejected_": rejected}
+    if any(map(layout.row.has, ("chosen", *_REJECTED))):
+        raise BadRow("preference_pair", "the row is a preference pair; set stage: dpo, or keep one answer")
+    messages = layout.finished(layout.turns())
+    _refuse_bad_answer(layout.row)
+    return {"": messages}
 
 
-def refuse_bad_answer(row: Row) -> None:
+def _refuse_bad_answer(row: Row) -> None:
     """Sets for KTO mark each answer as good or bad. TRL and ms-swift call that mark `label`."""
     paths = row.paths("kto_tag")
     if not paths and row.fields.find("label") in row.fields.unread:
@@ -27,8 +36,8 @@ def refuse_bad_answer(row: Row) -> None:
         )
 
 
-def both_sides(layout: Layout, warn: Warn) -> tuple[list[Message], list[Message]]:
-    """Chosen and rejected. The answers before the two part are given, not learned."""
+def _both_sides(layout: Layout, warn: Warn) -> tuple[list[Message], list[Message]]:
+    """Returns the chosen and the rejected messages. Earlier answers that both have are not learned."""
     if not any(map(layout.row.has, _REJECTED)):
         raise BadRow(
             "not_a_pair",
