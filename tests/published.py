@@ -19,7 +19,7 @@ from seetune.families import kimi_vl, qwen_vl_model
 
 CLASSES = {
     "qwen": (qwen_vl_model.QwenVLForConditionalGeneration, qwen_vl_model.native_config),
-    "kimi_vl": (kimi_vl.KimiVL.model_class, kimi_vl.native_config),
+    "kimi_vl": (kimi_vl.KIMI_VL.model_class, kimi_vl.native_config),
 }
 QWEN_IDS = {"<|im_start|>": 257, "<|im_end|>": 258, "<img>": 470, "</img>": 471, "<imgpad>": 472}
 KIMI_IDS = {

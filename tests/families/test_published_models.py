@@ -58,8 +58,8 @@ def test_the_original_outputs_and_a_round_trip(original, name, tmp_path):
     family, base, expected = original(name)
     if name == "qwen-vl":
         image = Image.open(tmp_path / name / "image.png").convert("RGB")
-        media = [family.measure(Visual("image", (), *image.size), 1)[0]]
-        pixels = [family.pixels(media[0], [image])]
+        media = [family.vision.measure(Visual("image", (), *image.size), 1)[0]]
+        pixels = [family.vision.pixels(media[0], [image])]
     else:
         grids = [(1, *grid) for grid in expected["image_grid_hws"].tolist()]
         media, pixels = (
@@ -73,14 +73,17 @@ def test_the_original_outputs_and_a_round_trip(original, name, tmp_path):
     sample = TokenSequence(Origin("", "", 1), input_ids[0].numpy(), np.arange(input_ids.shape[1]) > 0, tuple(media))
     model = base.load(torch.float32)
 
-    assert_close(model(input_ids, **family.stock_inputs([sample], input_ids, pixels)).logits, expected["logits"])
+    assert_close(model(input_ids, **family.vision.stock_inputs([sample], input_ids, pixels)).logits, expected["logits"])
 
-    family.adapt(model)
+    family.decoder.adapt(model)
     packed, batch = (
         PackedModel(model, family, Precision(torch.float32), Kernels("sdpa")),
         collate([Example.of(sample)], pixels, family),
     )
-    assert_close(family.project(model, family.see(model, batch.encoder_inputs), media), expected["image_features"])
+    assert_close(
+        family.vision.project(model, family.vision.encode(model, batch.encoder_inputs), media),
+        expected["image_features"],
+    )
     wanted = expected["logits"].flatten(0, -2)[:-1].log_softmax(-1).gather(1, input_ids[0, 1:, None])
     assert_close(packed(batch).log_probs, wanted)
 
@@ -174,7 +177,7 @@ class TestQwenVL:
         output = seetune.train(settings, learning_rate=0).output_dir
         said = capsys.readouterr().err
         assert "stays 256 tokens" in said
-        assert "frozen tower was trained at 56" in said
+        assert "frozen vision encoder was trained at 56" in said
         assert json_of(output, "config.json")["visual"]["image_size"] == 84
         resized = job("qwen_vl", model_name_or_path=str(output), output_dir=str(tmp_path / "again"), **ALL_FULL)
         assert_matches_reference(resized, mixed_rows)
@@ -219,7 +222,7 @@ class TestKimiVL:
 
     def test_the_router_stays_in_float32(self, job, checkpoint):
         model = reference.load(checkpoint("kimi_vl"))
-        load_family(resolve(job("kimi_vl"))[0], print).adapt(model)
+        load_family(resolve(job("kimi_vl"))[0], print).decoder.adapt(model)
         with torch.autocast("cpu", torch.bfloat16):
             assert model.model.language_model.layers[1].mlp.gate(torch.ones(1, 32))[0].dtype == torch.float32
 

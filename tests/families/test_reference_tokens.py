@@ -95,7 +95,7 @@ def test_ids_labels_and_positions(recorded, real, tmp_path, name):
         assert getattr(shown, field) == case[field]
     prepared = prepare(*resolve(settings), lambda _: None)
     np.testing.assert_array_equal(
-        prepared.family.positions(prepared.corpus.example(0).sequences[0]), case["position_ids_thw"]
+        prepared.family.vision.positions(prepared.corpus.example(0).sequences[0]), case["position_ids_thw"]
     )
 
 

@@ -22,7 +22,7 @@ from transformers import AutoProcessor
 import seetune
 import seetune.data.batching.collation
 import seetune.training.checkpoints.state
-from seetune.families.base import BaseFamily
+from seetune.families.base import Family
 
 
 @pytest.fixture
@@ -235,7 +235,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(resumable, tmp_path, monk
 
 
 def fill_disk_at_the_tokenizer(rank):
-    BaseFamily.save_side_files = lambda self, folder: self.tokenizer.backend_tokenizer.save("/dev/full")
+    Family.save_side_files = lambda self, folder: self.tokenizer.backend_tokenizer.save("/dev/full")
 
 
 def test_a_full_disk_ends_every_rank_with_its_exit_code(resumable):

@@ -16,11 +16,11 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working, ignore
 from seetune.core.example import Example, TokenSequence
 from seetune.core.findings import counted
-from seetune.core.protocols import Family
 from seetune.core.results import Alternative, EstimateResult
 from seetune.data.bad_rows import admit
 from seetune.data.batching.plan import Plan
 from seetune.families import load_family
+from seetune.families.base import Family
 from seetune.model.loading import training_spec
 from seetune.model.precision import training_precision
 from seetune.training.engines.sharding import choose_sharding
@@ -64,7 +64,7 @@ def run_estimate(
         console(Working("tracing the model"))
         question = _Question(family, workload, device, budget)
         planner = question.planner(config, gpus, ignore if plan else console)
-        kernel = f"{planner.kernel} attention" if family.known else "its own attention"
+        kernel = f"{planner.kernel} attention" if family.decoder.packing == "kernels" else "its own attention"
         console(Note(f"The estimate is for {planner.precision} and {kernel}."))
         choice = planner.fastest_within(budget)
         if not planner.traceable:
@@ -135,11 +135,11 @@ def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workl
 
 
 def _assumed_row(family: Family, length: int, number: int) -> TokenSequence:
-    sizes = (family.measure(Visual("image", (str(number),), *PHOTO), 0.8**shrunk)[0] for shrunk in range(30))
+    sizes = (family.vision.measure(Visual("image", (str(number),), *PHOTO), 0.8**shrunk)[0] for shrunk in range(30))
     media = [item for item in sizes if item.tokens + 2 <= length][:1]
     slots = sum(item.tokens for item in media)
-    input_ids = np.random.default_rng(number).choice(sorted({*range(64)} - family.media_ids), length)
-    input_ids[1 : 1 + slots] = min(family.slot_ids)
+    input_ids = np.random.default_rng(number).choice(sorted({*range(64)} - family.vision.media_ids), length)
+    input_ids[1 : 1 + slots] = min(family.vision.slot_ids)
     return TokenSequence(Origin("", "an assumed row", number + 1), input_ids, np.arange(length) > slots, tuple(media))
 
 

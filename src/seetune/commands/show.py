@@ -13,10 +13,10 @@ from seetune.config.schema import RunConfig
 from seetune.core.errors import BadRow, ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note
 from seetune.core.example import IGNORE, Media, TokenSequence
-from seetune.core.protocols import Family
 from seetune.core.results import ShownRow
 from seetune.data.bad_rows import admit
 from seetune.data.batching.collation import decode
+from seetune.families.base import Family
 from seetune.training.preparation import own_console, prepare
 
 
@@ -50,7 +50,9 @@ def _shown(
         return str(family.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def grids(kind: str) -> list[list[int]] | None:
-        return [list(media.grid) for media in sample.media if media.source.kind == kind and family.shows_grid] or None
+        if not family.vision.shows_grid:
+            return None
+        return [list(media.grid) for media in sample.media if media.source.kind == kind] or None
 
     ids = sample.input_ids.tolist()
     runs = groupby(zip(ids, sample.learned.tolist(), strict=True), key=lambda token: token[1])

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from seetune.config.schema import RowSettings
 from seetune.core.conversation import Box, Content, Conversation, Turn, Visual, Warn
 from seetune.core.errors import BadRow
-from seetune.core.protocols import Family
 from seetune.data.boxes import OVERSHOOT, as_fractions, refuse_pixels_of_pdf
 from seetune.data.coordinates import Coordinates, coordinates_in
+from seetune.families.base import Family
 
 Size = tuple[float, float]
 FRAMES = "pixels (of the file), fractions or thousandths to have it converted, or model to keep it as written"
@@ -65,9 +65,9 @@ class _Converter:
 
     def see(self, turn: Turn) -> None:
         for visual in _visuals(turn):
-            media, _ = self._family.measure(visual, 1)
-            scale, padding = self._family.box_scale(media), media.place(Box(visual, (1, 1)))
-            reads_pixels = self._family.box_scale(replace(media, size=(0, 0))) != scale
+            media, _ = self._family.vision.measure(visual, 1)
+            scale, padding = self._family.vision.box_scale(media), media.place(Box(visual, (1, 1)))
+            reads_pixels = self._family.vision.box_scale(replace(media, size=(0, 0))) != scale
             view = _View(visual.file_size, (visual.width, visual.height), scale, reads_pixels, (padding[0], padding[1]))
             self._views[view] = visual
             self._has_image |= visual.kind == "image"
@@ -77,8 +77,8 @@ class _Converter:
         return replace(turn, content=tuple(piece for some in pieces for piece in some))
 
     def written(self, text: str) -> str:
-        pieces = self._pieces(text)
-        return "".join(self._family.box_text(piece) if isinstance(piece, Box) else str(piece) for piece in pieces)
+        box_text = self._family.vision.box_text
+        return "".join(box_text(piece) if isinstance(piece, Box) else str(piece) for piece in self._pieces(text))
 
     def _pieces(self, text: str) -> list[Content]:
         pieces: list[Content] = []
@@ -133,7 +133,7 @@ class _Converter:
         """The numbers are taken as the model's own, where that cannot be another thing than the row's pixels."""
         name, views = self._family.name, self._views
         if not next(iter(views)).reads_pixels:
-            if self._family.known and max(found.values) > 1000 * OVERSHOOT:
+            if self._family.vision.knows_box_scale and max(found.values) > 1000 * OVERSHOOT:
                 most = next(iter(views)).scale[0]
                 raise BadRow(
                     "box_frame", f"{name} has coordinates up to {most}, unlike {written}; set box_frame to {FRAMES}"

@@ -20,13 +20,13 @@ from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Example
 from seetune.core.findings import Account, Problem, counted
-from seetune.core.protocols import Family
 from seetune.data.encoding import for_evaluation
 from seetune.data.field_accounts import account_for_fields, report_media_free
 from seetune.data.index import Index
 from seetune.data.indexing import open_index
 from seetune.data.mixing import mix
 from seetune.data.splitting import groups_of, hold_out
+from seetune.families.base import Family
 
 TEXT_ONLY = "no media while the language model is frozen"
 _ORIGIN = re.compile(r"(.*? row (\d+)): ")

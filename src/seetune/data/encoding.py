@@ -12,9 +12,9 @@ from seetune.core.conversation import Conversation, Warn
 from seetune.core.errors import BadRow
 from seetune.core.example import Example, Exchange, GroundTruth, Passage, TokenSequence
 from seetune.core.findings import counted
-from seetune.core.protocols import Family
 from seetune.data.boxes import with_boxes
 from seetune.data.sizes import name_unmet_sizes
+from seetune.families.base import Family
 
 SHRINK_FACTOR = 0.85
 SHRINK_ATTEMPTS = 60
@@ -69,7 +69,7 @@ def encode(
     input_ids = np.fromiter(chain.from_iterable(passage.ids for passage, _ in passages), np.int32)
     learned = np.repeat([learn for _, learn in passages], [len(passage.ids) for passage, _ in passages])
     if any(learn and passage.media for passage, learn in passages):
-        learned &= ~np.isin(input_ids, list(family.media_ids))
+        learned &= ~np.isin(input_ids, list(family.vision.media_ids))
     learned[0] = False
     if not learned.any():
         raise LeftOut("nothing_to_learn", "no answer of the row has its loss switched on")
@@ -125,9 +125,9 @@ def length_of(opening: Passage, exchanges: list[Exchange]) -> int:
 
 def prefix_length(sequence: TokenSequence, family: Family) -> int:
     """Counts the tokens up to the end of the first image or video, if other rows can share them."""
-    if not (sequence.media and family.shares_prefixes):
+    if not (sequence.media and family.decoder.shares_prefixes):
         return 0
-    is_slot = reduce(np.logical_or, (sequence.input_ids == slot for slot in family.slot_ids))
+    is_slot = reduce(np.logical_or, (sequence.input_ids == slot for slot in family.vision.slot_ids))
     return int(np.flatnonzero(is_slot)[sequence.media[0].tokens - 1]) + 1
 
 
@@ -137,9 +137,10 @@ def _fix(settings: RowSettings) -> str:
 
 def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering | None:
     """Returns the most detailed rendering that fits, or none if the text alone is too long."""
-    if length_of(*family.render(conversation, SHRINK_FACTOR**SHRINK_ATTEMPTS)) > limit:
+    if length_of(*family.renderer.render(conversation, SHRINK_FACTOR**SHRINK_ATTEMPTS)) > limit:
         return None
-    renderings = (family.render(conversation, SHRINK_FACTOR**attempt) for attempt in range(1, SHRINK_ATTEMPTS + 1))
+    details = (SHRINK_FACTOR**attempt for attempt in range(1, SHRINK_ATTEMPTS + 1))
+    renderings = (family.renderer.render(conversation, detail) for detail in details)
     return next(rendering for rendering in renderings if length_of(*rendering) <= limit)
 
 
@@ -163,7 +164,7 @@ def _trim(
         return exchanges[::order][:fitting][::order]
     only = exchanges[::order][0]
     answer_room = room - len(only.prompt.ids)
-    if answer_room < 1 or not family.media_ids.isdisjoint(only.answer.ids[answer_room:]):
+    if answer_room < 1 or not family.vision.media_ids.isdisjoint(only.answer.ids[answer_room:]):
         raise LeftOut(
             "overlong",
             f"{excess}, and no cut spares its prompt and media; {_fix(settings)}, or set on_overlong: shrink",

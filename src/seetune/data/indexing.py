@@ -28,7 +28,6 @@ from seetune.core.errors import BadRow, DataError, ResourceError
 from seetune.core.events import Alive, Reporter, Working
 from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
-from seetune.core.protocols import Family
 from seetune.data.box_frames import with_text_boxes
 from seetune.data.content import content_of
 from seetune.data.conversations import to_conversation
@@ -49,6 +48,7 @@ from seetune.data.media.addresses import without_secrets_in
 from seetune.data.media.finder import NEVER_CURRENT, MediaFinder
 from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.records import Source, open_sources
+from seetune.families.base import Family
 
 CHUNK_ROWS = 256
 CHUNK_BYTES = 8 * 2**20
@@ -172,8 +172,9 @@ class _Encoder:
             read = to_conversation(record, origin, spec, finder, warn, row_kind, data, split_field, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             entry.group = read.group
-            versions = [with_text_boxes(family.arrange(one, warn), family, data, warn) for one in read.versions]
-            renderings = list(map(family.render, versions))
+            arranged = (family.renderer.arrange(one, warn) for one in read.versions)
+            versions = [with_text_boxes(one, family, data, warn) for one in arranged]
+            renderings = list(map(family.renderer.render, versions))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)
             entry.findings = list(warnings)
             uncut = replace(entry) if entry.full_length > limit_of(family, data) else None
@@ -206,7 +207,7 @@ class _Encoder:
         else:
             first, *others = entry.example.sequences
             entry.prefix_tokens = prefix_length(first, family)
-            if family.shares_prefixes:
+            if family.decoder.shares_prefixes:
                 entry.shared_tokens = sum(shared_tokens(first, other) for other in others)
             entry.findings = list(dict.fromkeys(findings))
 

@@ -4,94 +4,127 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from seetune.config.schema import RunConfig
+from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow, ConfigError, did_you_mean
 from seetune.core.events import Note, Reporter
 from seetune.core.hubs import model_source
-from seetune.core.protocols import Family
+from seetune.core.outside_code import forget_kernel_names
+from seetune.families.base import Family, FamilySpec
+from seetune.families.generic import generic_family
 
 FAMILIES = {
-    "qwen": "qwen_vl.QwenVL",
-    "qwen2_vl": "qwen2_vl.Qwen2VL",
-    "qwen2_5_vl": "qwen2_vl.Qwen25VL",
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "qwen3_vl.Qwen3VL"),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen3_vl.Qwen35"),
-    "kimi_vl": "kimi_vl.KimiVL",
-    **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm.SmolVLM"),
+    "qwen": "qwen_vl.QWEN_VL",
+    "qwen2_vl": "qwen2_vl.QWEN2_VL",
+    "qwen2_5_vl": "qwen2_vl.QWEN2_5_VL",
+    "qwen3_vl": "qwen3_vl.QWEN3_VL",
+    "qwen3_vl_moe": "qwen3_vl.QWEN3_VL",
+    "qwen3_5": "qwen3_vl.QWEN3_5",
+    "qwen3_5_moe": "qwen3_vl.QWEN3_5",
+    "kimi_vl": "kimi_vl.KIMI_VL",
+    "idefics3": "smolvlm.SMOLVLM",
+    "smolvlm": "smolvlm.SMOLVLM",
 }
-"""By model type. They are named, not imported, because each model's code takes a while to import."""
-GENERIC = "generic.Generic"
+"""Each model type's `FamilySpec`. They are named, not imported, because each model's code takes a while to import."""
+_PROBES = Visual("image", (), 112, 112), Visual("video", ("", ""), 112, 112, rate=1)
 
 
 def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False) -> Family:
     """Reads the model's config, tokenizer and processor, but no weights.
 
-    With `geometry_only`, config.json is enough for a known family, which can then size media but not write text.
+    With `geometry_only`, config.json is enough for a model with a family of its own. The family can then size media,
+    but it cannot write text.
     """
     settings = config.model
     access = *settings.modelscope_access, settings.model_revision
-    name = model_source(settings.model_name_or_path, *access, with_weights=False)
+    source = model_source(settings.model_name_or_path, *access, with_weights=False)
     try:
-        stored = PreTrainedConfig.get_config_dict(name, **settings.hub_options)[0]
-        _refuse_unusable(name, stored)
-        family = _family_class(_family_of(stored))
-        _check_template(config.prompt.template, family, name, report)
-        loaded = family.load(name, config, report, geometry_only)
-        if config.media.box_tokens is not None and not hasattr(loaded, "box_tokens"):
-            report(Note(f"box_tokens: no effect, because {loaded.name} has one way to write a box."))
-        if loaded.tokenizer is not None:
-            loaded.check_slots()
-        return loaded
+        family = _load(source, config, report, geometry_only)
+        if family.tokenizer is not None:
+            _check_slots(family)
+        return family
     except BadRow as bad:  # of a probe, so every row would be one
         raise ConfigError(f"model_name_or_path: {bad.message}.") from None
     except (OSError, ValueError, ImportError) as error:
         revision = f" at {settings.model_revision}" if settings.changed("model_revision") else ""
         raise ConfigError(
-            f"model_name_or_path: cannot load '{name}'{revision}. Give a model folder or a hub name.\n{error}"
+            f"model_name_or_path: cannot load '{source}'{revision}. Give a model folder or a hub name.\n{error}"
         ) from None
 
 
-def _family_of(stored: dict[str, Any]) -> str:
-    family, text = FAMILIES.get(stored["model_type"], GENERIC), stored.get("text_config") or {}
-    # Idefics3 takes any language model, and our attention is right only for those without windows or convolutions.
-    plain = text.get("model_type", "llama") in ("llama", "qwen2", "qwen3") and not text.get("use_sliding_window")
-    return GENERIC if family == FAMILIES["idefics3"] and not plain else family
+def _load(source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Family:
+    stored = PreTrainedConfig.get_config_dict(source, **config.model.hub_options)[0]
+    _refuse_unusable(source, stored)
+    spec = _spec_for(stored)
+    _check_template(config.prompt.template, spec, source, report)
+    if spec and spec.read_published:
+        model_config, processor = spec.read_published(source, config, report, geometry_only)
+    else:
+        hub = config.model.hub_options | {"trust_remote_code": False}
+        model_config = AutoConfig.from_pretrained(source, **hub)
+        processor = spec.vision.geometry_processor(model_config) if spec and geometry_only else None
+        if processor is None:
+            processor = AutoProcessor.from_pretrained(source, **hub)
+    forget_kernel_names(model_config)
+    if spec is None:
+        return generic_family(source, model_config, processor, config, report)
+    return Family(spec, source, model_config, processor, config, report)
 
 
-def _family_class(path: str) -> Any:
+def _spec_for(stored: dict[str, Any]) -> FamilySpec | None:
+    """Returns None for a model that goes to the generic family."""
+    if stored["model_type"] not in FAMILIES:
+        return None
+    spec = _import_spec(FAMILIES[stored["model_type"]])
+    return spec if spec.accepts(stored) else None
+
+
+def _import_spec(path: str) -> FamilySpec:
     module, name = path.split(".")
     return getattr(import_module(f"{__name__}.{module}"), name)
 
 
-def _refuse_unusable(name: str, stored: dict[str, Any]) -> None:
+def _refuse_unusable(source: str, stored: dict[str, Any]) -> None:
     model_type = stored.get("model_type")
     if not model_type:
-        hint = " It is an adapter: name it as adapter_name_or_path." * Path(name, "adapter_config.json").exists()
-        raise ConfigError(f"model_name_or_path: {name} has no config.json with a model type.{hint}")
+        is_adapter = Path(source, "adapter_config.json").exists()
+        hint = " It is an adapter: name it as adapter_name_or_path." if is_adapter else ""
+        raise ConfigError(f"model_name_or_path: {source} has no config.json with a model type.{hint}")
     if quantized := stored.get("quantization_config"):
+        method = str(quantized.get("quant_method", "GPTQ")).upper()
         raise ConfigError(
-            f"model_name_or_path: {name} is already quantized ({str(quantized.get('quant_method', 'GPTQ')).upper()}), "
-            "and cannot be trained. Name the model that it was made from, and for QLoRA set quantization_bit: 4 or "
-            "--q_lora, which quantize it while it loads."
+            f"model_name_or_path: {source} is already quantized ({method}), and cannot be trained. Name the model that "
+            "it was made from, and for QLoRA set quantization_bit: 4 or --q_lora, which quantize it while it loads."
         )
-    sees = model_type in FAMILIES or model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    if not sees or (model_type == "qwen" and "visual" not in stored):
+    takes_images = model_type in FAMILIES or model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not takes_images or (model_type == "qwen" and "visual" not in stored):
         raise ConfigError(
-            f"model_name_or_path: {name} has the model type '{model_type}', which is no image-text model of "
+            f"model_name_or_path: {source} has the model type '{model_type}', which is no image-text model of "
             "transformers. A model's own code is never run; look for a release converted to transformers (-hf)."
         )
 
 
-def _check_template(template: str | None, family: Any, name: str, report: Reporter) -> None:
-    if template is None or template in family.templates:
+def _check_template(template: str | None, spec: FamilySpec | None, source: str, report: Reporter) -> None:
+    name, templates = (spec.name, spec.templates) if spec else ("the generic family", ())
+    if template is None or template in templates:
         return
     # LLaMA-Factory has a name for most models, so the generic family refuses only those that are another's for sure.
-    if family.known or any(template in _family_class(other).templates for other in FAMILIES.values()):
+    if spec or any(template in _import_spec(other).templates for other in FAMILIES.values()):
         raise ConfigError(
-            f"template: {template} is not for {family.name}, which {name} is. Remove the key, and the model's own "
-            f"template is used.{did_you_mean(template, family.templates)}"
+            f"template: {template} is not for {name}, which {source} is. Remove the key, and the model's own "
+            f"template is used.{did_you_mean(template, templates)}"
         )
     report(Note(f"template: no effect, because the checkpoint's own chat template is used in place of {template}."))
+
+
+def _check_slots(family: Family) -> None:
+    """Refuses a tokenizer that writes no slots. transformers makes up an empty one for a folder that has none."""
+    for probe in _PROBES:
+        if probe.kind in family.vision.kinds and not family.renderer.writes_slots_of(probe):
+            raise ConfigError(
+                f"model_name_or_path: the tokenizer of {family.source} is missing, or has another {probe.kind} "
+                "token than its config.json. Download the model again."
+            )

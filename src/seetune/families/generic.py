@@ -7,8 +7,8 @@ the start of a run.
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -17,29 +17,67 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.transforms.v2.functional import pil_to_tensor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.batch import Batch
-from seetune.core.conversation import Content, Conversation, Origin, Thought, Turn, Visual
+from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.core.parts import Part
-from seetune.families.base import BaseFamily
-from seetune.families.chat.template import TEMPLATE_ERRORS, message
-from seetune.families.chat.thinking import Thinking
-from seetune.families.chat.thought_marks import with_thought
-from seetune.families.chat.tokens import Markup
+from seetune.families.base import Family, FamilySpec
+from seetune.families.chat.processor_check import PROBE_SIDE, SLOT_MASKS, processor_mismatch
+from seetune.families.chat.protection import Tags
+from seetune.families.chat.saved_template import own_template_of
+from seetune.families.chat.template import probe_framing
+from seetune.families.decoder import Decoder
+from seetune.families.vision import Vision
 
-SLOT_MASKS = ("token_type_ids", "mm_token_type_ids")
-PROBE_SIDE = 112
-ANSWER, THOUGHT = "Hi.", "A greeting."
+PROBE_SIZE = (PROBE_SIDE, PROBE_SIDE)
 TILED_SIZE = (1536, 1024)
 """Large enough for a processor to write the markers of its tiles."""
 
 
-def _as_message(turn: Turn) -> dict[str, Any]:
-    return message(turn.role, *(item if isinstance(item, str) else {"type": "image"} for item in turn.content))
+def generic_family(source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> Family:
+    """Makes a family from what the model and its processor show. Raises `ConfigError` if they do not fit."""
+    slot_id = getattr(model_config, "image_token_id", None)
+    if model_config.is_encoder_decoder or slot_id is None or getattr(processor, "image_token", None) is None:
+        refuse(source, "it does not put image features in place of tokens of one decoder")
+    if not hasattr(processor.tokenizer, "backend_tokenizer"):
+        refuse(source, "it has no tokenizer.json")
+    model = _skeleton(model_config)
+    encoder, language_model = model.get_encoder(modality="image"), model.get_decoder()
+    if {encoder, language_model} & {model, model.base_model} or not hasattr(model.base_model, "get_image_features"):
+        refuse(source, "its vision encoder and its language model cannot be called apart")
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear) or head.bias is not None or head in language_model.modules():
+        refuse(source, "its output head is not one matrix after the language model")
+    decoder = GenericDecoder(
+        path=_path_of(model, language_model),
+        layers_name=_path_of(language_model, _layers_in(language_model)),
+        packing="positions",
+        slot_id=slot_id,
+        slot_masks=_slot_masks_of(processor),
+    )
+    name = f"{model_config.model_type}, by the generic family"
+    spec = FamilySpec(name, (), GenericVision, decoder, tokenizer_starts=True)
+    family = Family(spec, source, model_config, processor, config, report)
+    if mismatch := processor_mismatch(family.renderer, processor, family.vision.slot_ids):
+        refuse(source, mismatch)
+    return family
+
+
+def refuse(source: str, reason: str) -> NoReturn:
+    raise ConfigError(
+        f"model_name_or_path: {source} cannot be trained by the generic family, because {reason}. "
+        "It needs a family of its own; docs/models.md shows how to add one."
+    )
+
+
+def _skeleton(model_config: Any) -> Any:
+    with torch.device("meta"):
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)]._from_config(copy.deepcopy(model_config))
 
 
 def _path_of(model: nn.Module, wanted: nn.Module) -> str:
@@ -55,151 +93,78 @@ def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
     return {name: value for name, value in arguments.items() if name in inspect.signature(function).parameters}
 
 
-class Generic(BaseFamily):
-    name = "the generic family"
-    templates = ()
-    known = shares_prefixes = False
+def _process(processor: Any, images: Sequence[Any], **options: Any) -> Any:
+    text = processor.image_token * len(images)
+    return processor(text=[text], images=list(images), add_special_tokens=False, **options)
 
-    def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
-        self.source, self.name = source, f"{model_config.model_type}, by the generic family"
-        self._refuse_image_size(config)
-        slot = getattr(model_config, "image_token_id", None)
-        if model_config.is_encoder_decoder or slot is None or getattr(processor, "image_token", None) is None:
-            self._refuse("it does not put image features in place of tokens of one decoder")
-        if not hasattr(processor.tokenizer, "backend_tokenizer"):
-            self._refuse("it has no tokenizer.json")
-        self.slot_ids = frozenset({slot})
-        super().__init__(source, model_config, processor, config, report)
-        self._find_parts()
-        self._limits = (
-            config.media.image_min_pixels if config.media.changed("image_min_pixels") else 0,
-            config.media.image_max_pixels,
-        )
-        if changed := config.media.changed("image_max_pixels", "image_min_pixels"):
+
+def _slot_masks_of(processor: Any) -> tuple[str, ...]:
+    """Returns the names under which the processor marks the slots."""
+    processed = _process(processor, [Image.new("RGB", PROBE_SIZE)])
+    return tuple(name for name in SLOT_MASKS if name in processed)
+
+
+def _masks(names: Iterable[str], input_ids: Tensor, slot_id: int) -> dict[str, Tensor]:
+    return dict.fromkeys(names, (input_ids == slot_id).long())
+
+
+class GenericVision(Vision):
+    """Images as the model's own processor and `get_image_features` handle them."""
+
+    kinds = ("image",)
+    separable = False  # a model may number its images, or tile one by how many the row has
+    knows_box_scale = False
+    idle_keys = tuple(key for key in MediaSettings.model_fields if key.startswith("video"))
+    idle_reason = "takes no video"
+
+    def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        super().__init__(name, model_config, processor, media, report)
+        if changed := media.changed("image_max_pixels", "image_min_pixels"):
             report(Note(f"{', '.join(changed)}: applied before the model's processor, and not saved with it."))
-        self._note_idle(
-            config, report, [key for key in vars(config.media) if key.startswith("video")], "takes no video"
-        )
+        self._min_pixels = media.image_min_pixels if media.changed("image_min_pixels") else 0
+        self._max_pixels = media.image_max_pixels
+        self._find_modules(_skeleton(model_config))
+        tokenizer = processor.tokenizer
+        self._image_in_template = probe_framing(own_template_of(processor), tokenizer.bos_token or "").image
+        self._slot_masks = _slot_masks_of(processor)
         self._expansion = lru_cache(maxsize=4096)(self._expand)
-        markup = self._writer.write([Markup(self._expansion((PROBE_SIDE, PROBE_SIDE))[0])])
-        self.media_ids = self.slot_ids | frozenset(markup).intersection(self.tokenizer.added_tokens_decoder)
-        self.media_ids |= self._ids_of(self._media_marks)
-        self._adds_bos = self.tokenizer("a").input_ids[0] == self.tokenizer.bos_token_id
-        self._adds_bos &= not self._framing.opening.startswith(self.tokenizer.bos_token or "")
-        self._slot_masks: set[str] = set()
-        self._compare_with_processor()
+        self.slot_ids = frozenset({model_config.image_token_id})
+        markup_ids = tokenizer.encode(self._expansion(PROBE_SIZE)[0], add_special_tokens=False)
+        added_in_markup = tokenizer.added_tokens_decoder.keys() & markup_ids
+        self._markers = Tags(tokenizer).in_media(self._expansion(size)[0] for size in (PROBE_SIZE, TILED_SIZE))
+        self.media_ids = self.slot_ids | added_in_markup | self._ids_of(self._markers)
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise ConfigError(
-            f"model_name_or_path: {self.source} cannot be trained by the generic family, because {reason}. "
-            "It needs a family of its own; docs/models.md shows how to add one."
-        )
-
-    def _media_markup(self) -> list[str]:
-        return [self._expand(size)[0] for size in ((PROBE_SIDE, PROBE_SIDE), TILED_SIZE)]
-
-    def _find_parts(self) -> None:
-        """The projector is whatever is neither tower nor language model, and the tower's own mergers."""
-        with torch.device("meta"):
-            model = self.model_class._from_config(copy.deepcopy(self.config))
-        tower, decoder, head = model.get_encoder(modality="image"), model.get_decoder(), model.get_output_embeddings()
-        if {tower, decoder} & {model, model.base_model} or not hasattr(model.base_model, "get_image_features"):
-            self._refuse("its tower and its language model cannot be called apart")
-        if not isinstance(head, nn.Linear) or head.bias is not None or head in decoder.modules():
-            self._refuse("its output head is not one matrix after the language model")
-        tower_path, self.decoder_path = _path_of(model, tower), _path_of(model, decoder)
-        self.encoder_layers_path = _path_of(model, layers) if (layers := _layers_in(tower)) else ""
-        self._language_layers_path: str = _path_of(model, _layers_in(decoder))
-        base = model.base_model_prefix
+    def _find_modules(self, model: Any) -> None:
+        """The projector is whatever is neither vision encoder nor language model, and the encoder's own mergers."""
+        encoder = model.get_encoder(modality="image")
+        path = _path_of(model, encoder)
+        layers = _layers_in(encoder)
+        self.layers_path = _path_of(model, layers) if layers else ""
         self.part_paths: dict[str, Part] = {
-            **{f"{tower_path}.{name}": "projector" for name, _ in tower.named_children() if "merger" in name},
-            tower_path: "vision",
-            self.decoder_path: "language",
-            base: "projector",
+            **{f"{path}.{name}": "projector" for name, _ in encoder.named_children() if "merger" in name},
+            path: "vision",
+            _path_of(model, model.get_decoder()): "language",
+            model.base_model_prefix: "projector",
         }
 
-    def _compare_with_processor(self) -> None:
-        """Under the template's own rules, since the run's settings may differ from them on purpose."""
-        own = self._own_framing
-        thinking = Thinking(self.marks, own.thinks != "never", None, own.thinks == "always")
-        arrange, picture = replace(self._arranger, framing=own, thinking=thinking), Image.new("RGB", (PROBE_SIDE,) * 2)
-        for turns, text in self._samples():
-            images = [picture] if any(isinstance(item, Visual) for turn in turns for item in turn.content) else None
-            theirs = self.processor(text=[text], images=images, add_special_tokens=self._adds_bos)
-            opening, exchanges = self.render(arrange(Conversation(Origin("", "", 0), turns), lambda *_: None))
-            ours = [*opening.ids, *(token for one in exchanges for token in (*one.prompt.ids, *one.answer.ids))]
-            wanted = list(theirs["input_ids"][0])
-            if ours[: len(wanted)] != wanted:
-                self._refuse(f"its processor writes {text!r} in other tokens than its template's pieces give")
-            self._slot_masks |= theirs.keys() & SLOT_MASKS
-            if any(
-                list(theirs[name][0]) != [t in self.slot_ids for t in wanted] for name in theirs.keys() & SLOT_MASKS
-            ):
-                self._refuse("its token types mark more than the images")
-
-    def _samples(self) -> Iterator[tuple[tuple[Turn, ...], str]]:
-        """Rows, and the template's text for their prompts and for their finished answers, with and without thoughts."""
-        question = Turn("user", (Visual("image", (), PROBE_SIDE, PROBE_SIDE), "What is this?"))
-        why, answer = Turn("user", ("Why?",)), Turn("assistant", (ANSWER,))
-        prompt, header = self._own_framing.generation_prompt, self._own_framing.frames["assistant"].header
-        for turns in ((question,), (Turn("system", ("Be brief.",)), why), (why, answer, question)):
-            text = self._written([*map(_as_message, turns)], add_generation_prompt=True)
-            if text and (turns[0].role != "system" or "Be brief." in text):
-                yield (*turns, answer), text[: text.rfind(prompt) + len(prompt)]
-        asked, answered = _as_message(why), _as_message(answer)
-        if text := self._written([asked, answered]):
-            # Gemma 4 has its empty block in the prompt alone, and a model is trained on the prompt that it is served.
-            empty = self.marks.empty if self._thinks and self.marks.empty not in text else ""
-            yield (why, answer), text.replace(header + ANSWER, header + empty + ANSWER)
-        thoughtful = Turn("assistant", (Thought(THOUGHT), ANSWER))
-        for one in with_thought(answered, THOUGHT):
-            if self._thinks and THOUGHT in (text := self._written([asked, one, asked, one])):
-                yield (why, thoughtful, why, thoughtful), text
-
-    @property
-    def _thinks(self) -> bool:
-        return self._own_framing.marks is not None
-
-    def _written(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        """With the end token that we add to answers, if we do. Nothing if the template refuses the messages."""
-        own, ours = (framing.frames["assistant"].footer for framing in (self._own_framing, self._framing))
-        try:
-            return self._template(messages, **options).replace(ANSWER + own, ANSWER + ours)
-        except TEMPLATE_ERRORS:
-            return ""
-
-    def serving_notes(self) -> list[str]:
-        limits = [f"{word} {area:,}" for word, area in zip(("at least", "at most"), self._limits, strict=True) if area]
-        if not limits:
-            return []
-        return [
-            f"Scale each image to {' and '.join(limits)} pixels before you send it. The processor has no such limit."
-        ]
-
-    def _start(self) -> tuple[list[Content], list[Content]]:
-        """Some tokenizers add the first token and a space themselves, where others leave that to the template."""
-        bos, opening = self.tokenizer.bos_token or "", self._framing.opening
-        if bos and opening.startswith(bos):
-            return super()._start()
-        return [Markup(bos * self._adds_bos)], [Markup(self._writer.lead + opening)]
-
-    def _process(self, images: Sequence[Any], **options: Any) -> Any:
-        text = self.processor.image_token * len(images)
-        return self.processor(text=[text], images=list(images), add_special_tokens=False, **options)
+    def markers(self) -> set[str]:
+        return self._markers
 
     def _expand(self, size: tuple[int, int]) -> tuple[str, int]:
-        """What stands for an image of that size, and its number of slots. Only the processor knows."""
-        processed = self._process([Image.new("RGB", size)], return_text_replacement_offsets=True)
-        if not (replacements := processed.get("text_replacement_offsets", [[]])[0]):
-            self._refuse("its processor does not tell what it writes for an image")
-        markup = self._own_framing.image.replace(self.processor.image_token, replacements[0]["replacement"])
+        """Returns the markup for an image of that size, and its number of slots. Only the processor knows them."""
+        processed = _process(self.processor, [Image.new("RGB", size)], return_text_replacement_offsets=True)
+        replacements = processed.get("text_replacement_offsets", [[]])[0]
+        if not replacements:
+            refuse(self.config.name_or_path, "its processor does not tell what it writes for an image")
+        markup = self._image_in_template.replace(self.processor.image_token, replacements[0]["replacement"])
         return markup, sum(token in self.slot_ids for token in processed["input_ids"][0])
 
     def measure(self, source: Visual, detail: float) -> tuple[Media, str]:
         if source.kind == "video":
             raise BadRow("unsupported_media", "the generic family takes no video; give its frames as images")
         area = source.width * source.height
-        smallest, largest = source.min_pixels or self._limits[0], source.max_pixels or self._limits[1] or math.inf
+        smallest = source.min_pixels or self._min_pixels
+        largest = source.max_pixels or self._max_pixels or math.inf
         scale = math.sqrt(min(max(area, smallest), largest) * detail / area)
         size = max(int(source.width * scale), 1), max(int(source.height * scale), 1)
         try:
@@ -208,66 +173,77 @@ class Generic(BaseFamily):
             raise BadRow(
                 "unsupported_media", f"the model's processor refuses this image ({error}); resize it"
             ) from None
-        # The tower's patches are not known, so its tokens count as such.
+        # The vision encoder's patches are not known, so its tokens count as such.
         return Media(source, (source.width, source.height), size, (1, 1, tokens), tokens), markup
 
-    def pixels(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
+    def resized(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
         """The processor comes later, since it may pad a batch's images alike."""
         return pil_to_tensor(frames[0].resize(media.size, Image.Resampling.BICUBIC))
 
-    def stand_in(self) -> tuple[Media, Tensor]:
-        media, _ = self.measure(Visual("image", (), PROBE_SIDE, PROBE_SIDE), detail=1)
+    def dummy(self) -> tuple[Media, Tensor]:
+        media, _ = self.measure(Visual("image", (), *PROBE_SIZE), detail=1)
         return media, torch.full((3, *media.size), 200, dtype=torch.uint8)
 
     def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
-        processed = self._process(pixels, input_data_format="channels_first", return_tensors="pt")
-        return {
-            key: value for key, value in processed.items() if key not in ("input_ids", "attention_mask", *SLOT_MASKS)
-        }
-
-    def _masks(self, input_ids: Tensor) -> dict[str, Tensor]:
-        return dict.fromkeys(self._slot_masks, (input_ids == self.config.image_token_id).long())
+        processed = _process(self.processor, pixels, input_data_format="channels_first", return_tensors="pt")
+        of_text = ("input_ids", "attention_mask", *SLOT_MASKS)
+        return {key: value for key, value in processed.items() if key not in of_text}
 
     def stock_inputs(
-        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
     ) -> dict[str, Any]:
-        return self.encoder_inputs((), pixels) | self._masks(input_ids)
+        return self.encoder_inputs((), pixels) | _masks(self._slot_masks, input_ids, self.config.image_token_id)
 
-    def modules_meant(self, name: str) -> tuple[str, ...]:
-        return (name,) if name == "attn_pool" else super().modules_meant(name)
-
-    def unreached(self, skeleton: Any) -> set[str]:
-        """LLaVA never uses its tower's last layer, for one. A pass without weights finds such parameters."""
-        seeing = {name: p for name, p in skeleton.named_parameters() if self.part_of(name) != "language"}
-        inputs = self.encoder_inputs((), [self.stand_in()[1]])
-        inputs = {name: value.to("meta") if value.is_floating_point() else value for name, value in inputs.items()}
-        try:
-            gradients = torch.autograd.grad(self.see(skeleton, inputs).sum(), list(seeing.values()), allow_unused=True)
-        except (RuntimeError, TypeError):  # the tower looks at its values; the rehearsal will tell
-            return set()
-        return {name for name, gradient in zip(seeing, gradients, strict=True) if gradient is None}
-
-    def language_layers(self, model: Any) -> nn.ModuleList:
-        return model.get_submodule(self._language_layers_path)
-
-    def encoder_layers(self, model: Any) -> nn.ModuleList:
-        return super().encoder_layers(model) if self.encoder_layers_path else nn.ModuleList()
-
-    def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        """Tower and projector, which only the model can tell apart."""
-        extract, dtype = model.base_model.get_image_features, model.get_encoder(modality="image").dtype
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        """Runs the vision encoder and the projector, which only the model can tell apart."""
+        extract = model.base_model.get_image_features
+        dtype = model.get_encoder(modality="image").dtype
         inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in inputs.items()}
         features = extract(**_taken_by(extract, inputs), return_dict=True).pooler_output
         return torch.cat([image.reshape(-1, image.shape[-1]) for image in features])
 
-    def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
-        return seen
+    def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
+        return encoded
 
-    def read(self, model: Any, batch: Batch, features: Tensor | None, **options: Any) -> Tensor:
-        """The model gets the ids, from which it may derive masks and positions. The features join their embeddings."""
+    def attn_pool_modules(self) -> tuple[str, ...]:
+        return ("attn_pool",)
 
-        lengths = list(batch.segments.lengths) if self.pads else [len(batch.input_ids)]
-        input_ids = pad_sequence(batch.input_ids.split(lengths), batch_first=True, padding_value=self.stop_id)
+    def unreached(self, skeleton: Any) -> set[str]:
+        """Finds them by a pass without weights. LLaVA, for one, never uses its vision encoder's last layer."""
+        parameters = {name: p for name, p in skeleton.named_parameters() if self.part_of(name) != "language"}
+        inputs = self.encoder_inputs((), [self.dummy()[1]])
+        inputs = {name: value.to("meta") if value.is_floating_point() else value for name, value in inputs.items()}
+        try:
+            total = self.encode(skeleton, inputs).sum()
+            gradients = torch.autograd.grad(total, list(parameters.values()), allow_unused=True)
+        except (RuntimeError, TypeError):  # the vision encoder looks at its values; the rehearsal will tell
+            return set()
+        return {name for name, gradient in zip(parameters, gradients, strict=True) if gradient is None}
+
+    def serving_notes(self) -> list[str]:
+        areas = {"at least": self._min_pixels, "at most": self._max_pixels}
+        limits = " and ".join(f"{words} {area:,}" for words, area in areas.items() if area)
+        if not limits:
+            return []
+        return [f"Scale each image to {limits} pixels before you send it. The processor has no such limit."]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenericDecoder(Decoder):
+    """A language model that is called through the whole model, which may derive masks and positions from the ids."""
+
+    slot_id: int
+    slot_masks: tuple[str, ...]
+    """The arguments in which the model takes a mask of the slots."""
+
+    def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
+        """Only hands the features on, because the model embeds the ids itself and may change them first."""
+        return {"features": features}
+
+    def forward(self, model: Any, embedded: dict[str, Any], batch: Batch) -> Tensor:
+        features = embedded["features"]
+        lengths = list(batch.segments.lengths) if self.packing == "none" else [len(batch.input_ids)]
+        input_ids = pad_sequence(batch.input_ids.split(lengths), batch_first=True)  # no token sees the padding after it
         places = torch.cat([torch.arange(length) + row * max(lengths) for row, length in enumerate(lengths)])
         places = places.to(input_ids.device, non_blocking=True)
 
@@ -277,7 +253,7 @@ class Generic(BaseFamily):
             spliced = embeddings.flatten(0, 1).index_copy(0, places[batch.media_slots], features.to(embeddings.dtype))
             return spliced.view_as(embeddings)
 
-        options = self._masks(input_ids)
+        options = _masks(self.slot_masks, input_ids, self.slot_id)
         if len(batch.media_slots):
             options |= {name: value for name, value in batch.encoder_inputs.items() if not value.is_floating_point()}
         if len(batch.segments.lengths) > len(lengths):  # transformers keeps rows apart where the positions start again

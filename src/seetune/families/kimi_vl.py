@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 from transformers import Kimi_K25Config, Kimi_K25ForConditionalGeneration, Kimi_K25ImageProcessor
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
@@ -16,13 +15,14 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkR
 from transformers.models.kimi_k25.image_processing_kimi_k25 import navit_resize
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.batch import Segments
 from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
 from seetune.core.example import Media, TokenSequence
-from seetune.families.base import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, BaseFamily
+from seetune.families.base import FamilySpec
 from seetune.families.chat.thought_marks import Marks
+from seetune.families.decoder import Decoder
 from seetune.families.published import (
     CONTRACTION,
     SIGNS_AND_SPACE,
@@ -31,6 +31,7 @@ from seetune.families.published import (
     build_tokenizer,
 )
 from seetune.families.qwen2_vl import run_block
+from seetune.families.vision import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, Vision
 
 MAX_PATCHES_PER_SIDE = 510
 """The published code refuses 512."""
@@ -89,53 +90,54 @@ class Float32Router(DeepseekV3TopkRouter):
 
 
 def native_config(published: dict[str, Any]) -> Any:
-    tower = {key.removeprefix("init_"): value for key, value in published["vision_config"].items()}
-    del tower["model_type"]
+    encoder = {key.removeprefix("init_"): value for key, value in published["vision_config"].items()}
+    del encoder["model_type"]
     return KimiVLConfig(
         text_config=published["text_config"] | {"model_type": "deepseek_v3"},
-        vision_config=tower,
-        projection_hidden_size=tower["hidden_size"],
+        vision_config=encoder,
+        projection_hidden_size=encoder["hidden_size"],
         image_token_id=published["media_placeholder_token_id"],
         tie_word_embeddings=published.get("tie_word_embeddings", False),
         dtype=published.get("torch_dtype"),
     )
 
 
-class KimiVL(BaseFamily):
-    name = "Kimi-VL"
-    templates = ("kimi_vl",)
+def read_published(source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> tuple[Any, Any]:
+    folder = PublishedFolder(source, config.model, config.prompt)
+    tokenizer = None
+    template = ""
+    images: dict[str, Any] = dict(PUBLISHED_IMAGES)
+    if not geometry_only:
+        about = folder.read_json("tokenizer_config.json")
+        images = folder.read_json("preprocessor_config.json")
+        specials = {int(number): token["content"] for number, token in about["added_tokens_decoder"].items()}
+        tokenizer = build_tokenizer(folder.read_ranks("tiktoken.model"), SPLIT_PATTERN, specials)
+        file = folder.path / "chat_template.jinja"
+        template = file.read_text("utf-8") if file.exists() else about.get("chat_template", "")
+    patches = max((config.media.image_max_pixels or DEFAULT_MAX_PIXELS) // images["patch_size"] ** 2, 1)
+    images["in_token_limit"] = min(patches, images["in_token_limit"])
+    changed_files = {"config.json": folder.read_json("config.json"), "preprocessor_config.json": images}
+    processor = PublishedProcessor(folder, tokenizer, template, images, changed_files)
+    return native_config(folder.read_json("config.json")), processor
+
+
+class KimiVLVision(Vision):
+    """Patches at the image's own size, and boxes as fractions of it."""
+
     part_paths = {"model.mm_projector": "projector", "model.vision_tower": "vision"}
-    encoder_layers_path = "model.vision_tower.layers"
-    marks = Marks("◁think▷", "◁/think▷", empty="◁think▷◁/think▷")
+    layers_path = "model.vision_tower.layers"
     media_tokens = tuple(f"<|media_{name}|>" for name in ("start", "content", "pad", "end"))
     shows_grid = True
-    stock = False
-    model_class = Kimi_K25ForConditionalGeneration
+    idle_keys = ("image_min_pixels", "video_min_pixels")
+    idle_reason = "never scales an image up"
 
-    @classmethod
-    def load(cls, source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Self:
-        folder, tokenizer, template = PublishedFolder(source, config.model, config.prompt), None, ""
-        images: dict[str, Any] = dict(PUBLISHED_IMAGES)
-        if not geometry_only:
-            about, images = folder.read_json("tokenizer_config.json"), folder.read_json("preprocessor_config.json")
-            specials = {int(number): token["content"] for number, token in about["added_tokens_decoder"].items()}
-            tokenizer = build_tokenizer(folder.read_ranks("tiktoken.model"), SPLIT_PATTERN, specials)
-            file = folder.path / "chat_template.jinja"
-            template = file.read_text("utf-8") if file.exists() else about.get("chat_template", "")
-        patches = max((config.media.image_max_pixels or DEFAULT_MAX_PIXELS) // images["patch_size"] ** 2, 1)
-        images["in_token_limit"] = min(patches, images["in_token_limit"])
-        processor = PublishedProcessor(folder, tokenizer, template, images)
-        return cls(source, native_config(folder.read_json("config.json")), processor, config, report)
-
-    def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
-        self._refuse_image_size(config)
-        self._note_idle(config, report, ("image_min_pixels", "video_min_pixels"), "never scales an image up")
-        super().__init__(source, model_config, processor, config, report)
+    def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        super().__init__(name, model_config, processor, media, report)
         images = processor.image_settings
         self._patch, self._merge = images["patch_size"], model_config.vision_config.merge_kernel_size[0]
         self._most_patches = {
             "image": images["in_token_limit"],
-            "video": config.media.video_max_pixels / self._patch**2,
+            "video": media.video_max_pixels / self._patch**2,
         }
         shared = {key: images[key] for key in ("patch_size", "image_mean", "image_std")}
         self._images = Kimi_K25ImageProcessor(**shared, merge_size=self._merge, max_patches=MAX_PATCHES_PER_SIDE**2)
@@ -166,7 +168,7 @@ class KimiVL(BaseFamily):
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return self._images(images=list(resized), return_tensors="pt")["pixel_values"]
 
-    def stand_in(self) -> tuple[Media, Tensor]:
+    def dummy(self) -> tuple[Media, Tensor]:
         side = self._patch * self._merge
         media, _ = self.measure(Visual("image", (), side, side, max_pixels=side**2), detail=1)
         return media, torch.ones(media.patches, 3, self._patch, self._patch)
@@ -193,36 +195,44 @@ class KimiVL(BaseFamily):
         }
 
     def stock_inputs(
-        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
     ) -> dict[str, Any]:
-        grids = self._grids([item for sample in samples for item in sample.media])
+        grids = self._grids([item for row in rows for item in row.media])
         return {"pixel_values": torch.cat(list(pixels)), "image_grid_thw": grids}
 
-    def adapt(self, model: Any) -> None:
-        for module in model.modules():
-            if isinstance(module, DeepseekV3TopkRouter):
-                module.__class__ = Float32Router
-
-    def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        tower = model.model.vision_tower
-        hidden = tower.patch_embed(inputs["pixels"].to(tower.dtype), grid_thw=None, **inputs["table"])
-        rotary = tower.rotary_emb(hidden, inputs["position_ids"])
-        for block in tower.layers:
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        encoder = model.model.vision_tower
+        hidden = encoder.patch_embed(inputs["pixels"].to(encoder.dtype), grid_thw=None, **inputs["table"])
+        rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
+        for block in encoder.layers:
             hidden = run_block(block, hidden, rotary, inputs["images"])
-        return tower.final_layernorm(hidden)[inputs["in_blocks"]]
+        return encoder.final_layernorm(hidden)[inputs["in_blocks"]]
 
-    def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
-        return model.model.mm_projector(seen.unflatten(0, (-1, self._merge**2)))[:, 0]
-
-    def expert_shares(self, router_logits: Tensor) -> Tensor:
-        scores = router_logits.sigmoid()
-        return scores / scores.sum(-1, keepdim=True)
-
-    def save_side_files(self, folder: Path) -> None:
-        published = self.processor.folder
-        config = published.read_json("config.json")
-        published.copy_to(folder, {"config.json": config, "preprocessor_config.json": self.processor.image_settings})
+    def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
+        return model.model.mm_projector(encoded.unflatten(0, (-1, self._merge**2)))[:, 0]
 
     def serving_notes(self) -> list[str]:
         pixels = round(self._most_patches["video"] * self._patch**2)
         return [f"{FRAMES_AS_IMAGES} Each had at most {pixels:,} pixels."]
+
+
+def _route_in_float32(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, DeepseekV3TopkRouter):
+            module.__class__ = Float32Router
+
+
+def _sigmoid_shares(router_logits: Tensor) -> Tensor:
+    scores = router_logits.sigmoid()
+    return scores / scores.sum(-1, keepdim=True)
+
+
+KIMI_VL = FamilySpec(
+    name="Kimi-VL",
+    templates=("kimi_vl",),
+    vision=KimiVLVision,
+    decoder=Decoder(expert_shares=_sigmoid_shares, adapt=_route_in_float32),
+    marks=Marks("◁think▷", "◁/think▷", empty="◁think▷◁/think▷"),
+    read_published=read_published,
+    model_class=Kimi_K25ForConditionalGeneration,
+)

@@ -71,12 +71,14 @@ def build_tokenizer(
 
 @dataclass(frozen=True)
 class PublishedProcessor:
-    """As much of a transformers processor as `BaseFamily` uses."""
+    """As much of a transformers processor as a family uses."""
 
     folder: PublishedFolder
     tokenizer: Any
     chat_template: str
     image_settings: dict[str, Any]
+    changed_files: Mapping[str, dict[str, Any]]
+    """The JSON files that are saved with this content, by name."""
 
     def apply_chat_template(self, messages: list[dict[str, Any]], chat_template: str | None, **options: Any) -> str:
         template = chat_template or self.chat_template
@@ -84,3 +86,6 @@ class PublishedProcessor:
 
     def to_json_string(self) -> str:
         return json.dumps(self.image_settings)
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.folder.copy_to(folder, self.changed_files)

@@ -18,46 +18,47 @@ from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
 
-from seetune.config.schema import MediaSettings, RunConfig
+from seetune.config.schema import MediaSettings
 from seetune.core.batch import Segments
 from seetune.core.conversation import Visual
-from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
 from seetune.core.example import Media, TokenSequence
-from seetune.families.base import DEFAULT_MAX_PIXELS, BaseFamily
+from seetune.families.base import FamilySpec
 from seetune.families.side_files import change_processor
+from seetune.families.vision import DEFAULT_MAX_PIXELS, Vision
 
 MAX_ASPECT_RATIO = 200
 """transformers' resize rule refuses thinner images, so those are padded."""
 
 
-class Qwen2VL(BaseFamily):
-    name = "Qwen2-VL"
-    templates: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl", "qwen2.5_vl")
+class Qwen2VLVision(Vision):
+    """Patches at the media's own aspect ratio, of which a merger joins each square of neighbours into one token."""
+
     part_paths = {"model.visual.merger": "projector", "model.visual": "vision"}
-    encoder_layers_path = "model.visual.blocks"
+    layers_path = "model.visual.blocks"
     media_tokens = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>")
-    shows_grid = takes_video = box_tokens = True
+    shows_grid = True
+    takes_video = True
+    takes_box_tokens = True
+    box_tokens = True
+    """Whether boxes and their labels stand between special tokens."""
     video_processor_class: ClassVar[Any] = Qwen2VLVideoProcessor
 
     @classmethod
-    def _processor_for(cls, model_config: Any) -> Any:
-        tower = model_config.vision_config
-        shape = {"patch_size": tower.patch_size, "merge_size": tower.spatial_merge_size}
+    def geometry_processor(cls, model_config: Any) -> Any:
+        encoder = model_config.vision_config
+        shape = {"patch_size": encoder.patch_size, "merge_size": encoder.spatial_merge_size}
         images, videos = Qwen2VLImageProcessor(**shape), cls.video_processor_class(**shape)
         return SimpleNamespace(tokenizer=None, image_processor=images, video_processor=videos)
 
-    def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
-        self._refuse_image_size(config)
-        if getattr(model_config.text_config, "use_sliding_window", False):
-            raise ConfigError("model_name_or_path: sliding-window attention is not supported; no release uses it.")
-        media, images, videos = config.media, processor.image_processor, processor.video_processor
+    def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        super().__init__(name, model_config, processor, media, report)
+        images, videos = processor.image_processor, processor.video_processor
         images.size = pixel_limits(images.size, media.image_min_pixels, media.image_max_pixels or DEFAULT_MAX_PIXELS)
         videos.fps, videos.min_frames, videos.max_frames = media.video_fps, media.video_minlen, media.video_maxlen
         self._limit_videos(videos, media)
         if media.box_tokens is not None:
             self.box_tokens = media.box_tokens
-        super().__init__(source, model_config, processor, config, report)
         self._images, self._videos = images, videos
         self._merge: int = images.merge_size
         self.slot_ids = frozenset({model_config.image_token_id, model_config.video_token_id})
@@ -101,12 +102,12 @@ class Qwen2VL(BaseFamily):
         """For each unbroken run of its slots, the times of the steps in it."""
         return [np.arange(media.grid[0])]
 
-    def positions(self, sample: TokenSequence) -> np.ndarray:
+    def positions(self, row: TokenSequence) -> np.ndarray:
         """Time, row and column. Text advances all three together; media spread over a box from the same corner."""
-        slots = np.flatnonzero(np.isin(sample.input_ids, list(self.slot_ids)))
-        positions = np.empty((3, len(sample)), dtype=np.int64)
+        slots = np.flatnonzero(np.isin(row.input_ids, list(self.slot_ids)))
+        positions = np.empty((3, len(row)), dtype=np.int64)
         written = slots_used = following = 0
-        for media in sample.media:
+        for media in row.media:
             for times in self._slot_runs(media):
                 start = slots[slots_used]
                 positions[:, written:start] = following + np.arange(start - written)
@@ -115,7 +116,7 @@ class Qwen2VL(BaseFamily):
                 box += following + start - written
                 written, slots_used, following = start + box.shape[1], slots_used + box.shape[1], box.max() + 1
                 positions[:, start:written] = box
-        positions[:, written:] = following + np.arange(len(sample) - written)
+        positions[:, written:] = following + np.arange(len(row) - written)
         return positions
 
     def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
@@ -131,7 +132,7 @@ class Qwen2VL(BaseFamily):
             return patches["pixel_values_videos"]
         return self._images(images=[resized], do_resize=False, return_tensors="pt")["pixel_values"]
 
-    def stand_in(self) -> tuple[Media, Tensor]:
+    def dummy(self) -> tuple[Media, Tensor]:
         patch, side = self._images.patch_size, self._images.patch_size * self._merge
         media = Media(
             Visual("image", (), side, side), (side, side), (side, side), (1, self._merge, self._merge), tokens=1
@@ -147,9 +148,9 @@ class Qwen2VL(BaseFamily):
         }
 
     def stock_inputs(
-        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
     ) -> dict[str, Any]:
-        media = [item for sample in samples for item in sample.media]
+        media = [item for row in rows for item in row.media]
         inputs = {"mm_token_type_ids": (input_ids == self.config.image_token_id).int()}
         inputs["mm_token_type_ids"] += 2 * (input_ids == self.config.video_token_id)
         for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
@@ -158,19 +159,18 @@ class Qwen2VL(BaseFamily):
                 inputs[f"{kind}_grid_thw"] = torch.tensor([media[number].grid for number in own])
         return inputs
 
-    def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        tower = model.model.visual
-        hidden = tower.patch_embed(inputs["pixels"])
-        rotary = tower.rotary_emb(hidden, inputs["position_ids"])
-        for block in tower.blocks:
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        encoder = model.model.visual
+        hidden = encoder.patch_embed(inputs["pixels"])
+        rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
+        for block in encoder.blocks:
             hidden = run_block(block, hidden, rotary, inputs["frames"])
         return hidden
 
-    def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
-        return model.model.visual.merger(seen)
+    def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
+        return model.model.visual.merger(encoded)
 
-    def save_side_files(self, folder: Path) -> None:
-        super().save_side_files(folder)
+    def save_limits(self, folder: Path) -> None:
         # Where these keys are missing, transformers 4 takes its own defaults in place of `size`.
         for name, part in (("image_processor", self._images), ("video_processor", self._videos)):
             if isinstance(part, Qwen2VLImageProcessor | Qwen2VLVideoProcessor):
@@ -188,10 +188,9 @@ class Qwen2VL(BaseFamily):
         return flags | {"vLLM": flags["vLLM"] + """ --mm-processor-kwargs '{"do_sample_frames": false}'"""}
 
 
-class Qwen25VL(Qwen2VL):
-    """Most of its tower's layers attend within windows, not whole frames."""
+class Qwen25VLVision(Qwen2VLVision):
+    """Qwen2-VL's vision encoder, but most of its layers attend within windows, not whole frames."""
 
-    name = "Qwen2.5-VL"
     box_tokens = False  # it answers in JSON
 
     def box_scale(self, media: Media) -> tuple[float, float]:
@@ -204,9 +203,9 @@ class Qwen25VL(Qwen2VL):
         return [(steps * (np.float32(self.config.vision_config.tokens_per_second) * step_seconds)).astype(np.int64)]
 
     def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
-        tower = self.config.vision_config
+        encoder = self.config.vision_config
         grids = torch.tensor([item.grid for item in media])
-        token_order, offsets = get_vision_window_index(grids, self._merge, tower.window_size, tower.patch_size)
+        token_order, offsets = get_vision_window_index(grids, self._merge, encoder.window_size, encoder.patch_size)
         order = torch.arange(sum(item.patches for item in media)).view(-1, self._merge**2)[token_order].flatten()
         inputs = super().encoder_inputs(media, pixels)
         # Within a frame, windows of one size come together, since SDPA takes each such run in one call.
@@ -218,18 +217,18 @@ class Qwen25VL(Qwen2VL):
         return inputs | by_window | {"windows": windows, "unsort": order.argsort()}
 
     def stock_inputs(
-        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
     ) -> dict[str, Any]:
-        rates = [item.source.rate for sample in samples for item in sample.media if item.source.kind == "video"]
+        rates = [item.source.rate for row in rows for item in row.media if item.source.kind == "video"]
         timing = {"second_per_grid_ts": self._images.temporal_patch_size / torch.tensor(rates)} if rates else {}
-        return super().stock_inputs(samples, input_ids, pixels) | timing
+        return super().stock_inputs(rows, input_ids, pixels) | timing
 
-    def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        tower = model.model.visual
-        hidden = tower.patch_embed(inputs["pixels"])
-        rotary = tower.rotary_emb(hidden, inputs["position_ids"])
-        for number, block in enumerate(tower.blocks):
-            segments = inputs["frames" if number in tower.fullatt_block_indexes else "windows"]
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        encoder = model.model.visual
+        hidden = encoder.patch_embed(inputs["pixels"])
+        rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
+        for number, block in enumerate(encoder.blocks):
+            segments = inputs["frames" if number in encoder.fullatt_block_indexes else "windows"]
             hidden = run_block(block, hidden, rotary, segments)
         return hidden[inputs["unsort"]]
 
@@ -252,3 +251,7 @@ def pixel_limits(own: Any, smallest: int, largest: int) -> Any:
 def run_block(block: nn.Module, hidden: Tensor, rotary: tuple[Tensor, Tensor], segments: Segments) -> Tensor:
     """A stock block calls attention once per span. Given one span, it leaves the true borders to our kernel."""
     return block(hidden, cu_seqlens=np.array([0, len(hidden)]), position_embeddings=rotary, segments=segments)
+
+
+QWEN2_VL = FamilySpec(name="Qwen2-VL", templates=("qwen2_vl", "qwen2_5_vl", "qwen2.5_vl"), vision=Qwen2VLVision)
+QWEN2_5_VL = FamilySpec(name="Qwen2.5-VL", templates=QWEN2_VL.templates, vision=Qwen25VLVision)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +16,27 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 from seetune.config.schema import MediaSettings
 from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Visual
+from seetune.core.events import Reporter
 from seetune.core.example import Media
-from seetune.families.qwen2_vl import Qwen2VL, engine_flags, pixel_limits, run_block
+from seetune.families.base import FamilySpec
+from seetune.families.decoder import Decoder
+from seetune.families.qwen2_vl import Qwen2VLVision, engine_flags, pixel_limits, run_block
 from seetune.families.side_files import change_processor
 
 
-class Qwen3VL(Qwen2VL):
-    """Deepstack: a few inner layers of the tower have mergers too, which add to the first language layers' output."""
+class Qwen3VLVision(Qwen2VLVision):
+    """Qwen2-VL's vision encoder, with a table of positions and with deepstack.
 
-    name = "Qwen3-VL"
-    templates: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_nothink")
-    part_paths = {"model.visual.deepstack_merger_list": "projector", **Qwen2VL.part_paths}
+    Deepstack means that a few inner layers have mergers too, whose output is added to the first language layers'.
+    """
+
     video_processor_class = Qwen3VLVideoProcessor
     box_tokens = False
+
+    def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        super().__init__(name, model_config, processor, media, report)
+        if getattr(model_config.vision_config, "deepstack_visual_indexes", None):
+            self.part_paths = {"model.visual.deepstack_merger_list": "projector", **self.part_paths}
 
     def _limit_videos(self, videos: Any, media: MediaSettings) -> None:
         """The processor's `size` is for a whole clip. It has a cap per frame too, which it counts in tokens."""
@@ -68,32 +76,22 @@ class Qwen3VL(Qwen2VL):
         corners, weights = get_vision_interpolation_indices_and_weights(grids, side, "bilinear", True, self._merge)
         return super().encoder_inputs(media, pixels) | {"corners": corners, "corner_weights": weights[:, :, None]}
 
-    def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """The last layer's output, and beside it each deepstack layer's."""
-        tower = model.model.visual
-        hidden = tower.patch_embed(inputs["pixels"])
-        hidden = hidden + (tower.pos_embed(inputs["corners"]) * inputs["corner_weights"]).sum(1).to(hidden.dtype)
-        rotary = tower.rotary_emb(hidden, inputs["position_ids"])
+        encoder = model.model.visual
+        hidden = encoder.patch_embed(inputs["pixels"])
+        hidden = hidden + (encoder.pos_embed(inputs["corners"]) * inputs["corner_weights"]).sum(1).to(hidden.dtype)
+        rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
         inner = []
-        for number, block in enumerate(tower.blocks):
+        for number, block in enumerate(encoder.blocks):
             hidden = run_block(block, hidden, rotary, inputs["frames"])
-            if number in getattr(tower, "deepstack_visual_indexes", ()):
+            if number in getattr(encoder, "deepstack_visual_indexes", ()):
                 inner.append(hidden)
         return torch.stack([hidden, *inner], dim=1)
 
-    def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
+    def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
         mergers = [model.model.visual.merger, *getattr(model.model.visual, "deepstack_merger_list", ())]
-        return torch.stack([merger(seen[:, level].contiguous()) for level, merger in enumerate(mergers)], dim=1)
-
-    def read(self, model: Any, batch: Batch, features: Tensor | None, **options: Any) -> Tensor:
-        if features is None:
-            return super().read(model, batch, None)
-        if features.shape[1] > 1:
-            # A mask of the slots would make the host wait for the device. This "mask" picks the batch's one row.
-            added = features.new_zeros(len(batch.input_ids), *features.shape[1:])
-            levels = added.index_copy(0, batch.media_slots, features).unbind(1)[1:]
-            options = {"visual_pos_masks": batch.input_ids.new_zeros(1), "deepstack_visual_embeds": levels}
-        return super().read(model, batch, features[:, 0], **options)
+        return torch.stack([merger(encoded[:, level].contiguous()) for level, merger in enumerate(mergers)], dim=1)
 
     def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
         videos = self._videos
@@ -119,18 +117,25 @@ class Qwen3VL(Qwen2VL):
         ]
 
 
-class Qwen35(Qwen3VL):
-    """No deepstack, and three language layers in four have linear attention."""
+class DeepstackDecoder(Decoder):
+    """A language model whose features have levels. The first fills the slots, and each other adds to one layer."""
 
-    name = "Qwen3.5"
-    templates = ("qwen3_5", "qwen3_5_nothink", "qwen3_6")
-    part_paths = Qwen2VL.part_paths
+    def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
+        if features is None:
+            return super().embed(model, batch, None)
+        deepstack: dict[str, Any] = {}
+        if features.shape[1] > 1:
+            added = features.new_zeros(len(batch.input_ids), *features.shape[1:])
+            deepstack["deepstack_visual_embeds"] = added.index_copy(0, batch.media_slots, features).unbind(1)[1:]
+            # A mask of the slots would make the host wait for the device. This "mask" picks the batch's one row.
+            deepstack["visual_pos_masks"] = batch.input_ids.new_zeros(1)
+        return super().embed(model, batch, features[:, 0]) | deepstack
 
-    def adapt(self, model: Any) -> None:
-        layer: Any
-        for layer in self.language_layers(model):
-            if hasattr(layer, "linear_attn"):
-                layer.linear_attn.__class__ = _row_by_row(layer.linear_attn.__class__)
+
+def _run_linear_attention_by_row(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if path.endswith(".linear_attn"):
+            module.__class__ = _row_by_row(module.__class__)
 
 
 @cache
@@ -148,3 +153,15 @@ def _row_by_row(linear_attention: Any) -> type[nn.Module]:
             return torch.cat([one_row(row)[:, -own:] for row, own in rows], dim=1)
 
     return RowByRow
+
+
+QWEN3_VL = FamilySpec(
+    name="Qwen3-VL", templates=("qwen3_vl", "qwen3_vl_nothink"), vision=Qwen3VLVision, decoder=DeepstackDecoder()
+)
+QWEN3_5 = FamilySpec(
+    name="Qwen3.5",
+    templates=("qwen3_5", "qwen3_5_nothink", "qwen3_6"),
+    vision=Qwen3VLVision,
+    decoder=DeepstackDecoder(adapt=_run_linear_attention_by_row),
+)
+"""It has one level of features, and three language layers in four have linear attention."""

@@ -4,8 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from PIL import Image
@@ -14,12 +13,13 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from seetune.config.schema import RunConfig
-from seetune.core.conversation import Content, Conversation, Visual, Warn
+from seetune.config.schema import MediaSettings, RunConfig
+from seetune.core.conversation import Content, Conversation, Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
-from seetune.families.base import FRAMES_AS_IMAGES, BaseFamily
+from seetune.families.base import FamilySpec
+from seetune.families.decoder import Decoder
 from seetune.families.published import (
     CONTRACTION,
     SIGNS_AND_SPACE,
@@ -28,6 +28,7 @@ from seetune.families.published import (
     build_tokenizer,
 )
 from seetune.families.qwen_vl_model import IMAGE_TOKENS, QwenVLForConditionalGeneration, native_config
+from seetune.families.vision import FRAMES_AS_IMAGES, Vision
 
 SPLIT_PATTERN = rf"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}|{SIGNS_AND_SPACE}"
 TEXT_TOKENS = (
@@ -46,64 +47,66 @@ CHAT_TEMPLATE = (
 _CAPTION = re.compile(r"Picture \d+: ?$")
 
 
-class QwenVL(BaseFamily):
-    name = "Qwen-VL"
-    templates = ("qwen_vl", "qwen", "chatml")
+def read_published(source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> tuple[Any, Any]:
+    folder = PublishedFolder(source, config.model, config.prompt)
+    tokenizer = None
+    if not geometry_only:
+        ranks = folder.read_ranks("qwen.tiktoken")
+        tokenizer = build_tokenizer(ranks, SPLIT_PATTERN, dict(enumerate(SPECIAL_TOKENS, len(ranks))), NFC())
+    model_config = native_config(folder.read_json("config.json"))
+    visual = model_config.visual
+    visual["image_size"] = _choose_side(visual, config.media.image_size, config.tuning.train_vision, report)
+    trained = model_config.max_position_embeddings
+    if (config.rows.cutoff_len or 0) > trained:
+        report(Note(f"Qwen-VL was trained on {trained:,} tokens, and its own code scales attention past them."))
+    changed_files = {"config.json": folder.read_json("config.json") | {"visual": visual}}
+    return model_config, PublishedProcessor(folder, tokenizer, CHAT_TEMPLATE, visual, changed_files)
+
+
+def _choose_side(visual: dict[str, Any], asked: int | None, train_vision: str | None, report: Reporter) -> int:
+    own, patch = visual["image_size"], visual["patch_size"]
+    side = asked or own
+    if side % patch:
+        lower = max(side // patch, 1) * patch
+        raise ConfigError(f"image_size: {side} is not a multiple of {patch}. Use {lower}, for example.")
+    if side != own:
+        text = f"image_size: an image stays {IMAGE_TOKENS} tokens at {side} pixels, so no more detail fits in them."
+        if train_vision == "frozen":
+            text += (
+                f" The frozen vision encoder was trained at {own}, and sees worse at another size. Train it too, with "
+                "train_vision: full or --fix_vit False."
+            )
+        report(Note(text, warning=True))
+    return side
+
+
+class QwenVLVision(Vision):
+    """One square per image, which a resampler turns into 256 tokens."""
+
     part_paths = {"resampler": "projector", "visual": "vision"}
-    decoder_path = "model"
-    encoder_layers_path = "visual.resblocks"
+    layers_path = "visual.resblocks"
     media_tokens = MEDIA_TOKENS
-    stock = False
-    model_class = QwenVLForConditionalGeneration
+    takes_image_size = True
+    idle_keys = ("image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels")
+    idle_reason = "scales every image and frame to image_size"
 
-    @classmethod
-    def load(cls, source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Self:
-        folder, tokenizer = PublishedFolder(source, config.model, config.prompt), None
-        if not geometry_only:
-            ranks = folder.read_ranks("qwen.tiktoken")
-            tokenizer = build_tokenizer(ranks, SPLIT_PATTERN, dict(enumerate(SPECIAL_TOKENS, len(ranks))), NFC())
-        model_config = native_config(folder.read_json("config.json"))
-        processor = PublishedProcessor(folder, tokenizer, CHAT_TEMPLATE, model_config.visual)
-        return cls(source, model_config, processor, config, report)
+    def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        super().__init__(name, model_config, processor, media, report)
+        visual = model_config.visual
+        self._patch: int = visual["patch_size"]
+        self._side: int = visual["image_size"]
+        self.slot_ids = frozenset({visual["image_start_id"] + 2})
+        self.media_ids = frozenset(range(visual["image_start_id"], visual["image_start_id"] + 3))
 
-    def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
-        tower = model_config.visual
-        self._patch: int = tower["patch_size"]
-        self._side = tower["image_size"] = self._choose_side(tower["image_size"], config, report)
-        idle = "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"
-        self._note_idle(config, report, idle, "scales every image and frame to image_size")
-        if (config.rows.cutoff_len or 0) > (trained := model_config.max_position_embeddings):
-            report(Note(f"Qwen-VL was trained on {trained:,} tokens, and its own code scales attention past them."))
-        super().__init__(source, model_config, processor, config, report)
-        self.slot_ids = frozenset({tower["image_start_id"] + 2})
-        self.media_ids = frozenset(range(tower["image_start_id"], tower["image_start_id"] + 3))
-
-    def _token_settings(self, config: RunConfig) -> list[dict[str, Any]]:
-        return [{"pad_token": "<|endoftext|>"}]  # only its code says so
-
-    def _choose_side(self, own: int, config: RunConfig, report: Reporter) -> int:
-        side = config.media.image_size or own
-        if side % self._patch:
-            lower = max(side // self._patch, 1) * self._patch
-            raise ConfigError(f"image_size: {side} is not a multiple of {self._patch}. Use {lower}, for example.")
-        if side != own:
-            text = f"image_size: an image stays {IMAGE_TOKENS} tokens at {side} pixels, so no more detail fits in them."
-            if config.tuning.train_vision == "frozen":
-                text += (
-                    f" The frozen tower was trained at {own}, and sees worse at another size. Train it too, with "
-                    "train_vision: full or --fix_vit False."
-                )
-            report(Note(text, warning=True))
-        return side
-
-    def arrange(self, conversation: Conversation, warn: Warn) -> Conversation:
+    def with_captions(self, conversation: Conversation) -> Conversation:
         """The model knows an image as `Picture 1: <img>...</img>` and a line break."""
-        conversation = super().arrange(conversation, warn)
-        turns, number = [], 0
+        turns = []
+        number = 0
         for turn in conversation.turns:
             content: list[Content] = []
             for item, following in zip(turn.content, (*turn.content[1:], ""), strict=False):
-                number += isinstance(item, Visual)
+                if isinstance(item, Visual):
+                    number += 1
                 if isinstance(item, Visual) and not (item.captioned or (content and _CAPTION.search(str(content[-1])))):
                     content += [f"Picture {number}: ", item, "" if str(following).startswith("\n") else "\n"]
                 else:
@@ -130,45 +133,46 @@ class QwenVL(BaseFamily):
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return normalize(resized / 255, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
 
-    def stand_in(self) -> tuple[Media, Tensor]:
+    def dummy(self) -> tuple[Media, Tensor]:
         side = 2 * self._patch
         media = Media(Visual("image", (), side, side), (side, side), (side, side), (1, 2, 2), IMAGE_TOKENS)
         return media, torch.ones(1, 3, side, side)
 
-    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
-        return {"pixels": torch.cat(list(pixels))}
-
     def stock_inputs(
-        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
     ) -> dict[str, Any]:
         return {"pixel_values": torch.cat(list(pixels))[None]}  # beams repeat the first axis
 
-    def modules_meant(self, name: str) -> tuple[str, ...]:
-        return (name,) if name == "attn_pool" else super().modules_meant(name)
-
-    def split_adapter(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Query, key and value each get a copy of the fused layer's A, and their third of its B."""
-        split = {key: tensor for key, tensor in tensors.items() if ".attn.c_attn." not in key}
-        for key in tensors.keys() - split.keys():
-            thirds = [tensors[key]] * 3 if ".lora_A." in key else tensors[key].chunk(3)
-            split |= {key.replace("attn.c_attn", f"self_attn.{n}_proj"): t for n, t in zip("qkv", thirds, strict=True)}
-        return split
-
-    def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         return model.visual(inputs["pixels"]).flatten(0, 1)
 
-    def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
-        return model.resampler(seen.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)
+    def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
+        return model.resampler(encoded.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)
 
-    def save_side_files(self, folder: Path) -> None:
-        published = self.processor.folder
-        published.copy_to(folder, {"config.json": published.read_json("config.json") | {"visual": self.config.visual}})
-
-    def _save_template(self, folder: Path) -> None:
-        """The published code writes its prompts itself, and reads no template."""
+    def attn_pool_modules(self) -> tuple[str, ...]:
+        return ("attn_pool",)
 
     def serving_notes(self) -> list[str]:
-        notes = ["vLLM runs Qwen-VL up to version 0.23, and SGLang does not.", FRAMES_AS_IMAGES]
-        if (system := self._framing.default_system) != self._own_framing.default_system:
-            notes.append(f"The model's code reads no chat template. Give it the system prompt of training, {system!r}.")
-        return notes
+        return [FRAMES_AS_IMAGES]
+
+
+def _split_fused_attention(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives query, key and value each a copy of the fused layer's A, and their third of its B."""
+    split = {key: tensor for key, tensor in tensors.items() if ".attn.c_attn." not in key}
+    for key in tensors.keys() - split.keys():
+        thirds = [tensors[key]] * 3 if ".lora_A." in key else tensors[key].chunk(3)
+        split |= {key.replace("attn.c_attn", f"self_attn.{n}_proj"): t for n, t in zip("qkv", thirds, strict=True)}
+    return split
+
+
+QWEN_VL = FamilySpec(
+    name="Qwen-VL",
+    templates=("qwen_vl", "qwen", "chatml"),
+    vision=QwenVLVision,
+    decoder=Decoder("model", split_adapter=_split_fused_attention),
+    serving_notes=("vLLM runs Qwen-VL up to version 0.23, and SGLang does not.",),
+    read_published=read_published,
+    model_class=QwenVLForConditionalGeneration,
+    special_tokens={"pad_token": "<|endoftext|>"},
+    reads_template=False,
+)

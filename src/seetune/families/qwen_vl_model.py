@@ -1,4 +1,4 @@
-"""Qwen-VL (2023) as modules: transformers' Qwen2 for the language model, and a tower and resampler of our own."""
+"""Qwen-VL (2023) as modules: transformers' Qwen2 for the language model, and our own vision encoder and resampler."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen2.modeling_qwen2 import eager_attention_forward
 
 IMAGE_TOKENS = 256
-"""At any image size. The tower's position table has as many entries."""
+"""At any image size. The encoder's position table has as many entries."""
 RESAMPLER_HEAD_WIDTH = 128
 EPSILON = 1e-6
 
@@ -98,7 +98,7 @@ class Block(GradientCheckpointingLayer):
         return hidden + self.mlp(self.ln_2(hidden))
 
 
-class Tower(nn.Module):
+class VisionEncoder(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width, patch = config.visual["width"], config.visual["patch_size"]
@@ -148,7 +148,7 @@ class Resampler(nn.Module):
 class QwenVLForConditionalGeneration(Qwen2ForCausalLM):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.visual, self.resampler = Tower(config), Resampler(config)
+        self.visual, self.resampler = VisionEncoder(config), Resampler(config)
 
     def forward(
         self, input_ids: Tensor, pixel_values: Tensor | None = None, logits_to_keep: int = 0, **options: Any

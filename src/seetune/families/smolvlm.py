@@ -16,47 +16,49 @@ from transformers.image_utils import SizeDict
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddings
 from transformers.video_utils import VideoMetadata
 
-from seetune.config.schema import MediaSettings, RunConfig
+from seetune.config.schema import MediaSettings
 from seetune.core.conversation import Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.core.files import read_json, write_json
-from seetune.families.base import FRAMES_AS_IMAGES, BaseFamily
+from seetune.families.base import FamilySpec
+from seetune.families.decoder import Decoder
 from seetune.families.side_files import change_processor, change_tensor
+from seetune.families.vision import FRAMES_AS_IMAGES, Vision
 
 MAX_TILES_PER_SIDE = 6
 """The vocabulary has position markers for this many."""
 
 
-class SmolVLM(BaseFamily):
-    name = "SmolVLM"
-    templates = ("smolvlm", "idefics3")
+class SmolVLMVision(Vision):
+    """Square tiles of one size, and a connector that joins neighbouring patches."""
+
     part_paths = {"model.connector": "projector", "model.vision_model": "vision"}
-    decoder_path = "model.text_model"
-    encoder_layers_path = "model.vision_model.encoder.layers"
+    layers_path = "model.vision_model.encoder.layers"
     media_tokens = ("<image>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>")
+    takes_image_size = True
+    idle_keys = ("image_min_pixels", "video_min_pixels", "video_max_pixels")
+    idle_reason = "scales every image and frame to whole tiles"
 
     @classmethod
-    def _processor_for(cls, model_config: Any) -> Any:
+    def geometry_processor(cls, model_config: Any) -> Any:
         tile = model_config.vision_config.image_size
         images = Idefics3ImageProcessor(size={"longest_edge": 4 * tile}, max_image_size={"longest_edge": tile})
         return SimpleNamespace(tokenizer=None, image_processor=images, replace_image_token=lambda *_: "")
 
-    def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
+    def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        super().__init__(name, model_config, processor, media, report)
         self._images = processor.image_processor
         self.takes_video = hasattr(processor, "video_processor")  # SmolVLM2 does
         self._patch: int = model_config.vision_config.patch_size
         self._token_side: int = self._patch * model_config.scale_factor
-        self._limit_size(config.media, model_config.vision_config.image_size)
+        self._limit_size(media, model_config.vision_config.image_size)
         self._tile: int = self._images.max_image_size["longest_edge"]
         processor.image_seq_len = (self._tile // self._token_side) ** 2
-        idle = "image_min_pixels", "video_min_pixels", "video_max_pixels"
-        self._note_idle(config, report, idle, "scales every image and frame to whole tiles")
-        super().__init__(source, model_config, processor, config, report)
-        self._sampling = {"fps": config.media.video_fps, "num_frames": config.media.video_maxlen}
+        self._sampling = {"fps": media.video_fps, "num_frames": media.video_maxlen}
         self.slot_ids = frozenset({model_config.image_token_id})
-        self.media_ids = self.slot_ids | self._ids_of(self._media_marks)
+        self.media_ids = self.slot_ids | self._ids_of(self.markers())
         self._tiling = lru_cache(maxsize=4096)(self._tile_counts)
 
     def _limit_size(self, media: MediaSettings, native_tile: int) -> None:
@@ -115,45 +117,41 @@ class SmolVLM(BaseFamily):
         mean, deviation = tuple(own.image_mean), tuple(own.image_std)
         return own.rescale_and_normalize(resized, own.do_rescale, own.rescale_factor, own.do_normalize, mean, deviation)
 
-    def stand_in(self) -> tuple[Media, Tensor]:
+    def dummy(self) -> tuple[Media, Tensor]:
         side, patches = self._token_side, self._token_side // self._patch
         media = Media(Visual("image", (), side, side), (side, side), (side, side), (1, patches, patches), tokens=1)
         return media, torch.ones(1, 3, side, side)
 
-    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
-        return {"pixels": torch.cat(list(pixels))}
-
     def stock_inputs(
-        self, samples: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
     ) -> dict[str, Any]:
         # The model flattens rows and tiles, so all tiles may pass as one row's.
         return {"pixel_values": torch.cat(list(pixels))[None]}
 
-    def see(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        tower = model.model.vision_model
-        return tower(pixel_values=inputs["pixels"].to(tower.dtype)).last_hidden_state.flatten(0, 1)
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        encoder = model.model.vision_model
+        return encoder(pixel_values=inputs["pixels"].to(encoder.dtype)).last_hidden_state.flatten(0, 1)
 
-    def project(self, model: Any, seen: Tensor, media: Sequence[Media]) -> Tensor:
-        return model.model.connector(seen.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)
+    def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
+        return model.model.connector(encoded.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)
 
     def save_serving_files(self, folder: Path) -> None:
-        """Engines demand tiles of the size in config.json, so a tower that trained on smaller ones is cut to fit."""
-        super().save_serving_files(folder)
+        """Engines demand tiles of the size in config.json, so an encoder that trained on smaller ones is cut."""
         if self._tile >= self.config.vision_config.image_size:
             return
         used = self._positions_used()
         change_tensor(folder, "vision_model.embeddings.position_embedding.weight", lambda table: table[used])
         config, tile = read_json(folder / "config.json"), {"longest_edge": self._tile}
-        tower = config["vision_config"]
-        tower |= {"image_size": self._tile} | {key: tile for key in ("size", "max_image_size") if key in tower}
+        encoder = config["vision_config"]
+        encoder |= {"image_size": self._tile} | {key: tile for key in ("size", "max_image_size") if key in encoder}
         write_json(folder / "config.json", config)
         change_processor(folder, "video_processor", {"max_image_size": tile})
 
     def _positions_used(self) -> Tensor:
         """The row of the position embedding for each patch of a tile. The stock module picks them, from row numbers."""
-        tower, patches = copy.copy(self.config.vision_config), self._tile // self._patch
-        tower.hidden_size = 1
-        embeddings = Idefics3VisionEmbeddings(tower).requires_grad_(False)
+        encoder, patches = copy.copy(self.config.vision_config), self._tile // self._patch
+        encoder.hidden_size = 1
+        embeddings = Idefics3VisionEmbeddings(encoder).requires_grad_(False)
         embeddings.patch_embedding.bias.zero_()
         embeddings.position_embedding.weight[:, 0] = torch.arange(embeddings.num_positions)
         black, whole = torch.zeros(1, 3, self._tile, self._tile), torch.ones(1, patches, patches, dtype=torch.bool)
@@ -168,5 +166,20 @@ class SmolVLM(BaseFamily):
         return {}
 
     def serving_notes(self) -> list[str]:
-        frames = [] if self.takes_video else [f"{FRAMES_AS_IMAGES} Each was a single tile."]
-        return ["SGLang has no model of its own for SmolVLM.", *frames]
+        return [] if self.takes_video else [f"{FRAMES_AS_IMAGES} Each was a single tile."]
+
+
+def _has_plain_attention(stored: dict[str, Any]) -> bool:
+    """Idefics3 takes any language model, and our attention is right only for those without windows or convolutions."""
+    text = stored.get("text_config") or {}
+    return text.get("model_type", "llama") in ("llama", "qwen2", "qwen3") and not text.get("use_sliding_window")
+
+
+SMOLVLM = FamilySpec(
+    name="SmolVLM",
+    templates=("smolvlm", "idefics3"),
+    vision=SmolVLMVision,
+    decoder=Decoder("model.text_model"),
+    accepts=_has_plain_attention,
+    serving_notes=("SGLang has no model of its own for SmolVLM.",),
+)

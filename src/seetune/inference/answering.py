@@ -14,12 +14,12 @@ from seetune.core.events import Working
 from seetune.core.example import Example, TokenSequence
 from seetune.core.findings import Problem
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.protocols import Family
 from seetune.data.batching.collation import blank_pixels, load_pixels
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.inference.generation import Completion, Sampling, completion_of, prompt_of
 from seetune.inference.runner import Runner
 from seetune.metrics.table import Attempt, Metric, scores_of
@@ -98,10 +98,10 @@ def _scored(example: Example, completion: Completion, family: Family, metrics: S
     sequence, accepted = example.sequences[0], example.label.accepted
     origin = sequence.origin
     label = completion_of(example.label.answer_ids.tolist(), [family.stop_id], family).text
-    said, *right = map(family.without_thought, (completion.text, label, *accepted))
+    said, *right = map(family.renderer.without_thought, (completion.text, label, *accepted))
     try:
         scores = scores_of(Attempt(said, right, stopped=completion.finish_reason == "stop"), metrics)
     except ConfigError as error:
         raise ConfigError(f"{error}, on {origin}.") from None
-    prompt = family.text_of(sequence.input_ids[: sequence.answer_start].tolist())
+    prompt = family.renderer.text_of(sequence.input_ids[: sequence.answer_start].tolist())
     return Answer(origin.dataset, origin.file, origin.row, prompt, label, completion.text, scores, list(accepted))

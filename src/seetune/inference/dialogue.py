@@ -12,12 +12,12 @@ from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Identity, TokenSequence
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.protocols import Family
 from seetune.data.batching.collation import decode
 from seetune.data.box_frames import question_with_boxes
 from seetune.data.conversations import to_conversation
 from seetune.data.encoding import encode
 from seetune.data.media.finder import PromptFinder
+from seetune.families.base import Family
 from seetune.inference.generation import Sampling, prompt_of
 from seetune.inference.runner import Runner
 
@@ -30,8 +30,8 @@ def _silent(kind: str, message: str) -> None:
 
 
 def next_prompt(turns: Sequence[Turn], family: Family) -> TokenSequence:
-    row = family.arrange(Conversation(_ORIGIN, (*turns, Turn("assistant", ("...",)))), _silent)
-    return prompt_of(encode(row, family.render(row), family, _ANY_LENGTH, _silent).sequences[0], family)
+    row = family.renderer.arrange(Conversation(_ORIGIN, (*turns, Turn("assistant", ("...",)))), _silent)
+    return prompt_of(encode(row, family.renderer.render(row), family, _ANY_LENGTH, _silent).sequences[0], family)
 
 
 def read_question(text: str, images: Sequence[str], videos: Sequence[str], config: RunConfig) -> Turn:
@@ -65,7 +65,9 @@ class Dialogue:
             self._refuse_if_too_long(prompt)
             for media in prompt.media:
                 if media.identity not in self._pixels:
-                    self._pixels[media.identity] = family.pixels(media, decode(media, self._config.media.media_timeout))
+                    self._pixels[media.identity] = family.vision.pixels(
+                        media, decode(media, self._config.media.media_timeout)
+                    )
         except BadRow as bad:
             raise DataError(str(bad)) from None
 
@@ -79,7 +81,9 @@ class Dialogue:
 
         def show_so_far(token: int) -> None:
             ids.append(token)
-            show(family.text_of(ids).rstrip("\ufffd").strip())  # the last character may still lack some of its bytes
+            show(
+                family.renderer.text_of(ids).rstrip("\ufffd").strip()
+            )  # the last character may still lack some of its bytes
 
         with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
             (reply,) = self._runner.generate(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.inference.probe_rows import Probe, batch_of, probe_row, stock_inputs
 from seetune.model.small_copy import small_copy
 
@@ -57,9 +57,11 @@ def _is_stock(model: Any, family: Family, probe: Probe) -> bool:
     batch, head, unchanged = batch_of(family, probe), model.get_output_embeddings(), []
     with head.register_forward_hook(lambda _, __, output: unchanged.append(output.clone())):
         logits = model(**coarse(stock_inputs(family, probe, batch)), use_cache=False).logits
-    features = family.project(model, family.see(model, coarse(batch.encoder_inputs)), batch.media)
+    features = family.vision.project(model, family.vision.encode(model, coarse(batch.encoder_inputs)), batch.media)
     # A high cap moves small logits by less than rounding does, so nothing at all may follow the head.
-    return _alike(head(family.read(model, batch, features)), logits[0]) and torch.equal(logits, unchanged[0])
+    return _alike(
+        head(family.decoder.forward(model, family.decoder.embed(model, batch, features), batch)), logits[0]
+    ) and torch.equal(logits, unchanged[0])
 
 
 class _Pass:
@@ -72,7 +74,9 @@ class _Pass:
         self._nudge = torch.zeros(len(batch.input_ids), width, requires_grad=True)
         """Added to each token's input, so that its gradient says which of them an output depends on."""
         with torch.enable_grad(), embedding.register_forward_hook(lambda _, __, output: output + self._nudge):
-            self.hidden = family.read(model, batch, features + self._nudge[batch.media_slots])
+            self.hidden = family.decoder.forward(
+                model, family.decoder.embed(model, batch, features + self._nudge[batch.media_slots]), batch
+            )
 
     def is_independent(self) -> bool:
         """Of the other rows and, from the middle of each answer, of the tokens that follow."""

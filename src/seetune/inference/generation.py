@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from seetune.config.schema import GenerationSettings
 from seetune.core.device import is_gpu
 from seetune.core.example import TokenSequence
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 
 SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
 """LLaMA-Factory's defaults."""
@@ -62,7 +62,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def prompt_of(sample: TokenSequence, family: Family) -> TokenSequence:
     """Returns the sample up to its last answer, and without the media in that answer."""
     input_ids = sample.input_ids[: sample.answer_start]
-    slots = np.isin(input_ids, list(family.slot_ids)).sum()
+    slots = np.isin(input_ids, list(family.vision.slot_ids)).sum()
     shown = int((np.cumsum([media.tokens for media in sample.media]) <= slots).sum())
     return TokenSequence(sample.origin, input_ids, sample.learned[: len(input_ids)], sample.media[:shown])
 
@@ -72,7 +72,7 @@ def completion_of(
 ) -> Completion:
     """Cuts the tokens after the first stop token, since a batch pads its shorter answers."""
     stop = next((place for place, token in enumerate(ids) if token in stops), None)
-    text = family.text_of(ids[:stop]).strip()
+    text = family.renderer.text_of(ids[:stop]).strip()
     if stop is None:
         return Completion(ids, text, "length", log_probs)
     return Completion(ids[: stop + 1], text, "stop", None if log_probs is None else log_probs[: stop + 1])
@@ -84,7 +84,7 @@ def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], fam
     input_ids = pad_sequence(rows, batch_first=True, padding_value=family.stop_id, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
     inputs = {"input_ids": input_ids, "attention_mask": mask}
-    return inputs | (family.stock_inputs(prompts, input_ids, pixels) if pixels else {})
+    return inputs | (family.vision.stock_inputs(prompts, input_ids, pixels) if pixels else {})
 
 
 class TokenStreamer:

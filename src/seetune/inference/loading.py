@@ -11,10 +11,10 @@ from seetune.core.device import is_gpu, spec_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Alive, Reporter, Working, ignore
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.protocols import Family
 from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
 from seetune.families import load_family
+from seetune.families.base import Family
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import packs_exactly
@@ -54,7 +54,7 @@ def _checked_kernels(
     report: Reporter,
 ) -> Kernels:
     """Returns the fastest kernels that are sound on every rank. `safe` asks for the safe attention."""
-    if not family.known:
+    if family.decoder.packing != "kernels":
         return Kernels(attention.SAFE if safe else "sdpa")
     candidates = {} if safe else attention.fast_kernels(spec_of(ranks.device), dtype)
     kernel = kernel_check.first_sound_kernel(

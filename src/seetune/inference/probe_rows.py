@@ -8,9 +8,9 @@ from seetune.config.schema import RowSettings
 from seetune.core.batch import Batch
 from seetune.core.conversation import Conversation, Origin, Turn, Visual
 from seetune.core.example import Example, TokenSequence
-from seetune.core.protocols import Family
 from seetune.data.batching.collation import collate
 from seetune.data.encoding import encode
+from seetune.families.base import Family
 
 SIZE = (168, 112)
 ANSWER = "Seven violet otters, 4096 lanterns and a quince, all of them waiting at the far end of the pier."
@@ -24,10 +24,12 @@ def probe_row(family: Family, number: int) -> Probe:
     greeting = Turn("user", ("Hello.",)), Turn("assistant", (ANSWER,))
     question = Turn("user", (Visual("image", (), *SIZE), "What is here?")), Turn("assistant", (ANSWER,))
     turns = (*greeting, *question) if number else (*question, *greeting)
-    row = family.arrange(Conversation(Origin("", "a probe", number + 1), turns), lambda *_: None)
-    sample = encode(row, family.render(row), family, RowSettings(cutoff_len=2**20), lambda *_: None).sequences[0]
+    row = family.renderer.arrange(Conversation(Origin("", "a probe", number + 1), turns), lambda *_: None)
+    sample = encode(row, family.renderer.render(row), family, RowSettings(cutoff_len=2**20), lambda *_: None).sequences[
+        0
+    ]
     noise = np.random.default_rng(number).integers(256, size=(*SIZE[::-1], 3), dtype=np.uint8)
-    return sample, family.pixels(sample.media[0], [Image.fromarray(noise)])
+    return sample, family.vision.pixels(sample.media[0], [Image.fromarray(noise)])
 
 
 def batch_of(family: Family, *probes: Probe) -> Batch:
@@ -37,4 +39,4 @@ def batch_of(family: Family, *probes: Probe) -> Batch:
 
 def stock_inputs(family: Family, probe: Probe, batch: Batch) -> dict[str, Tensor]:
     sample, pixels = probe
-    return {"input_ids": batch.input_ids[None], **family.stock_inputs([sample], batch.input_ids[None], [pixels])}
+    return {"input_ids": batch.input_ids[None], **family.vision.stock_inputs([sample], batch.input_ids[None], [pixels])}

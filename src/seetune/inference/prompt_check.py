@@ -10,7 +10,7 @@ from torch import Tensor
 from seetune.config.schema import MediaSettings
 from seetune.core.conversation import Role, Turn, Visual
 from seetune.core.files import read_json
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.inference.dialogue import next_prompt
 
 QUESTION = "What is this?"
@@ -37,7 +37,7 @@ def probe_prompts(family: Family, media: MediaSettings, folder: Path) -> dict[st
         "a large image": _prompt([Turn("user", (image, QUESTION))], family, image=IMAGE_SIZE),
         "a conversation": _prompt([Turn(roles[n % 2], (text,)) for n, text in enumerate(CONVERSATION)], family),
     }
-    if family.takes_video:
+    if family.vision.takes_video:
         samples = read_json(folder / "video_preprocessor_config.json").get("do_sample_frames")
         prompts["a video"] = _video_prompt(family, media, stride=3 if samples else 1)
     return prompts
@@ -66,7 +66,7 @@ def differences(prompts: Mapping[str, Prompt], written: Mapping[str, Tensor], fa
         ours, theirs = prompt.ids, written[name].tolist()
         if ours == theirs:
             continue
-        slots = [sum(token in family.slot_ids for token in ids) for ids in (ours, theirs)]
+        slots = [sum(token in family.vision.slot_ids for token in ids) for ids in (ours, theirs)]
         if slots[0] != slots[1]:
             one, other = (f"{count:,} tokens of media" for count in slots)
         else:

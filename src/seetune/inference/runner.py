@@ -13,9 +13,9 @@ from seetune.core.device import synchronize
 from seetune.core.events import Reporter, Working, name_rows
 from seetune.core.example import TokenSequence
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.protocols import Family
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.inference.generation import (
     Completion,
     Sampling,
@@ -74,7 +74,7 @@ class Runner:
             "max_new_tokens": settings.max_new_tokens,
             "use_cache": True,
             "pad_token_id": family.stop_id,
-            "suppress_tokens": sorted(family.slot_ids),  # a model would take one for the place of an image
+            "suppress_tokens": sorted(family.vision.slot_ids),  # a model would take one for the place of an image
             "synced_gpus": self.in_lockstep,
             "streamer": TokenStreamer(on_token) if on_token and settings.num_beams == 1 else None,
             "return_dict_in_generate": True,

@@ -5,7 +5,7 @@ rows are not packed, and the loaded model is compared as closely as its precisio
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Working
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.inference.exact_check import Verdict, exact_verdict
 from seetune.inference.probe_rows import batch_of, probe_row, stock_inputs
 from seetune.inference.runner import Runner
@@ -30,10 +30,9 @@ ONE_BY_ONE = "calling its tower, language model and head one by one"
 
 def packs_exactly(runner: Runner, family: Family, dtype: torch.dtype) -> bool:
     """Raises `ConfigError` if even one row alone comes out wrong. All ranks get rank 0's verdict."""
-    if family.known:
+    if family.decoder.packing == "kernels":
         return True
     runner.report(Working("comparing with the stock model", slow=True))
-    family.pads = False
     verdict = runner.ranks.leader_only(lambda: _verdict_or_obstacle(family))
     if isinstance(verdict, str):
         _compare_loaded_model(runner, family, dtype)
@@ -44,13 +43,13 @@ def packs_exactly(runner: Runner, family: Family, dtype: torch.dtype) -> bool:
                 warning=True,
             )
         )
-        family.pads = True
+        family.decoder = replace(family.decoder, packing="none")
         return False
     if not verdict.is_stock:
         _refuse(family, f"{ONE_BY_ONE} gives other logits")
     if not verdict.is_causal:
         _refuse(family, "its tokens see the text after them, and so their own labels")
-    family.pads = not verdict.packs
+    family.decoder = replace(family.decoder, packing="positions" if verdict.packs else "none")
     how = "so rows are packed" if verdict.packs else "but not when rows are packed, so each has a pass of its own"
     runner.report(Note(f"This model has no family of its own. It gives the stock model's results, {how}."))
     return verdict.packs

@@ -17,8 +17,8 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.files import read_json, write_json
 from seetune.core.hubs import model_source
-from seetune.core.protocols import Family
 from seetune.data.corpus import Corpus
+from seetune.families.base import Family
 from seetune.inference.generation import SAMPLING_DEFAULTS, decoding_options
 
 ROWS_LOOKED_AT = 1000
@@ -33,11 +33,11 @@ def traits_of(corpus: Corpus, family: Family, earlier: Sequence[Path]) -> dict[s
     ids = np.unique(corpus.train)
     drawn = np.random.default_rng(0).permutation(ids)[:ROWS_LOOKED_AT].tolist()
     samples = (corpus.example(example_id).sequences[0] for example_id in drawn)
-    answers = (family.text_of(sample.input_ids[sample.answer_start :].tolist()).strip() for sample in samples)
+    answers = (family.renderer.text_of(sample.input_ids[sample.answer_start :].tolist()).strip() for sample in samples)
     records = filter(None, map(read_record, earlier))
     return {
         "video": bool(corpus.column("videos")[ids].any()) or any(map(_saw_video, records)),
-        "always_thinks": all(family.without_thought(answer) != answer for answer in answers),
+        "always_thinks": all(family.renderer.without_thought(answer) != answer for answer in answers),
     }
 
 
@@ -63,13 +63,13 @@ def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Report
     _save_decoding(folder / "generation_config.json", settings, family)
     how = "samples as the run did" if settings.samples else "is greedy"
     notes = [f"Unless a request says otherwise, decoding {how}."]
-    if family.written_specials:
+    if family.renderer.written_specials:
         notes.append(
             "Answers may hold special tokens. vLLM keeps them, and SGLang needs "
             '`"skip_special_tokens": false` in each request.'
         )
     saw_video = _saw_video(run.record)
-    for engine, flags in family.save_video_sampling(folder, saw_video).items():
+    for engine, flags in family.vision.save_video_sampling(folder, saw_video).items():
         notes.append(f"To sample video as in training, start {engine} with `{flags}`.")
         if saw_video:
             report(Note(f"To sample video as in training, start {engine} with {flags}"))
@@ -84,7 +84,7 @@ def _save_decoding(file: Path, settings: GenerationSettings, family: Family) -> 
         options["temperature"] = 0.0  # engines do not read do_sample
     elif options["top_k"] == 0:
         options["top_k"] = len(family.tokenizer)  # SGLang refuses 0, and transformers takes a missing one for 50
-    if family.written_specials:
+    if family.renderer.written_specials:
         options["skip_special_tokens"] = False
     write_json(file, options)
 

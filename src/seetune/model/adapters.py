@@ -24,7 +24,7 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.manifest import MANIFEST
 from seetune.core.outside_code import preload_bitsandbytes
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model.adapter_folder import adapter_folder
 from seetune.model.experts import expert_banks
 from seetune.model.strays import name_strays, stray_weights
@@ -178,7 +178,9 @@ def fitted(adapter: StoredAdapter, skeleton: Any, family: Family) -> StoredAdapt
         return apply_renamings(key, renamings)
 
     own, beside = (
-        family.split_adapter({present_name(k): t for k, t in adapter.tensors.items() if (k in adapter.beside) == side})
+        family.decoder.split_adapter(
+            {present_name(k): t for k, t in adapter.tensors.items() if (k in adapter.beside) == side}
+        )
         for side in (False, True)
     )
     if strays := sorted(adapted_layer(key) for key in own | beside if not fits(key)):

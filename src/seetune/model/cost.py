@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model.selection import Selection
 
 
@@ -13,7 +13,7 @@ def row_costs(
     tokens: np.ndarray, patches: np.ndarray, skeleton: Any, family: Family, selection: Selection
 ) -> np.ndarray:
     """Multiply-adds of the layers. Backward counts as two forward passes, and a frozen tower has none."""
-    language, tower = family.language_layers(skeleton), family.encoder_layers(skeleton)
+    language, tower = family.decoder.layers(skeleton), family.vision.layers(skeleton)
     width = skeleton.get_input_embeddings().embedding_dim
     per_token = _weights(language) + tokens.astype(np.float64) * width * len(language)
     per_patch = _weights(tower) * (3 if "vision" in selection.parts else 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 
 
 def _wide(*tensors: Tensor | None) -> list[Any]:
@@ -37,7 +37,7 @@ def _with_float32_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def widen_vision(model: nn.Module, family: Family) -> None:
-    layers = list(family.encoder_layers(model))
+    layers = list(family.vision.layers(model))
     for layer in layers:
         layer.register_forward_pre_hook(_with_float32_input)
     in_last_layer = set(layers[-1].modules()) if layers else set()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from seetune.config.schema import ModelSettings, PromptSettings, RunConfig
 from seetune.core.events import Note, Reporter, ignore
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model import adapters, experts, merging
 from seetune.model.adapters import StoredAdapter
 from seetune.model.quantization import Quantized, choose_quantized, quantize, round_as_quantized
@@ -116,7 +116,7 @@ def _modules_of(parameters: list[str]) -> tuple[str, ...]:
 
 
 def _adapt(model: Any, family: Family) -> None:
-    family.adapt(model)
+    family.decoder.adapt(model)
     generation = model.generation_config
     stops = generation.eos_token_id
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]

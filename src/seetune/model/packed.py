@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from seetune.core.batch import Batch
 from seetune.core.device import CPU
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model import attention, experts
 from seetune.model.activation_offload import spill_inputs, split_mlps
 from seetune.model.float16 import widen_vision
@@ -21,7 +21,7 @@ from seetune.model.precision import Precision
 
 
 def blocks_of(stock: nn.Module, family: Family) -> list[nn.Module]:
-    return [*family.encoder_layers(stock), *family.language_layers(stock)]
+    return [*family.vision.layers(stock), *family.decoder.layers(stock)]
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,13 @@ class PackedModel(nn.Module):
                 module.cast_input_dtype_enabled = False
         if precision.compute == torch.float16:
             widen_vision(stock, family)
-        if family.known:
+        if family.decoder.packing == "kernels":
             fuse(stock, self.blocks(), kernels.unsound)
         self.train()  # transformers loads models for inference, in which no layer is recomputed
 
     def use_kernel(self, kernel: str) -> None:
         self.kernel = kernel
-        if self.family.known:
+        if self.family.decoder.packing == "kernels":
             self.stock.set_attn_implementation(attention.implementation(kernel, self._compiled))
         else:
             self.stock.set_attn_implementation(attention.stock_implementation(self.stock, kernel, for_training=True))
@@ -129,10 +129,12 @@ class PackedModel(nn.Module):
             if not isinstance(batch, Batch):
                 return self._with_stock_attention(batch)
             with experts.recording(self._routers) as routings:
-                hidden = self.family.read(self.stock, batch, self._features(batch))
+                hidden = self.family.decoder.forward(
+                    self.stock, self.family.decoder.embed(self.stock, batch, self._features(batch)), batch
+                )
         hidden = hidden.index_select(0, batch.predictors).to(self.compute_dtype)
         prediction = predict(hidden, self.head_weight(), batch.targets, self.chunk_logits, batch.wants_mean_log_probs)
-        balance = experts.balance_loss(routings, self.family.expert_shares) if routings else 0.0
+        balance = experts.balance_loss(routings, self.family.decoder.expert_shares) if routings else 0.0
         return prediction._replace(penalty=self._balance_weight * balance)
 
     def _with_stock_attention(self, work: Callable[[Any], Tensor]) -> Tensor:
@@ -144,7 +146,7 @@ class PackedModel(nn.Module):
 
     @cached_property
     def _stand_in(self) -> Any:
-        return self.family.stand_in()[0]
+        return self.family.vision.dummy()[0]
 
     def _features(self, batch: Batch) -> Tensor | None:
         """One row per slot. The cache holds the tower's output if the projector trains, and else the projector's.
@@ -155,12 +157,12 @@ class PackedModel(nn.Module):
         if not (batch.fresh or self.always_see):
             return None if batch.cached is None else batch.cached.index_select(0, batch.slot_rows)
         fresh = batch.media[: batch.fresh]
-        seen = self.family.see(self.stock, batch.encoder_inputs)
+        seen = self.family.vision.encode(self.stock, batch.encoder_inputs)
         if self._projector_trains:
             seen = self._with_cached(batch, seen, [media.patches for media in fresh])
-            features = self.family.project(self.stock, seen, batch.media or [self._stand_in])
+            features = self.family.vision.project(self.stock, seen, batch.media or [self._stand_in])
         else:
-            features = self.family.project(self.stock, seen, fresh or [self._stand_in])
+            features = self.family.vision.project(self.stock, seen, fresh or [self._stand_in])
             features = self._with_cached(batch, features, [media.tokens for media in fresh])
         return features.index_select(0, batch.slot_rows)
 

@@ -11,7 +11,7 @@ from torch import nn
 from seetune.config.schema import ModelSettings
 from seetune.core.events import Note, Reporter
 from seetune.core.hubs import import_extra
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model.experts import expert_banks
 from seetune.model.selection import Selection
 

@@ -10,7 +10,7 @@ from seetune.config.schema import TuningSettings
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note, Reporter
 from seetune.core.parts import PARTS, Part
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model.experts import expert_banks
 
 
@@ -27,7 +27,7 @@ class Selection:
         """By their number among the tower's and then the language model's layers: those from the first that trains."""
         paths = {module: f"{path}." for path, module in skeleton.named_modules()}
         tower, language = (
-            [paths[block] for block in layers(skeleton)] for layers in (family.encoder_layers, family.language_layers)
+            [paths[block] for block in layers(skeleton)] for layers in (family.vision.layers, family.decoder.layers)
         )
         trained = (*self.lora, *self.full)
         embedding = paths[skeleton.get_input_embeddings()]
@@ -58,7 +58,9 @@ def select(
         lora = _lora_targets(skeleton, family, tuning, whole_modules, report) if tuning.uses_lora else []
     else:
         lora = _continued_targets(continued, family, tuning, whole_modules)
-    if any(family.part_of(name) != "language" for name in (*lora, *full)) and (idle := family.unreached(skeleton)):
+    if any(family.part_of(name) != "language" for name in (*lora, *full)) and (
+        idle := family.vision.unreached(skeleton)
+    ):
         asked = len(lora) + len(full)
         lora, full = [p for p in lora if f"{p}.weight" not in idle], [name for name in full if name not in idle]
         if left_out := asked - len(lora) - len(full):
@@ -122,7 +124,7 @@ def _full_parameters(
 
 
 def _chosen_layers(skeleton: nn.Module, family: Family, tuning: TuningSettings, paths: list[str]) -> list[str]:
-    layers, count = list(family.language_layers(skeleton)), tuning.freeze_trainable_layers
+    layers, count = list(family.decoder.layers(skeleton)), tuning.freeze_trainable_layers
     if not 0 < abs(count) <= len(layers):
         raise ConfigError(f"freeze_trainable_layers: {count} does not fit a model of {len(layers)} language layers.")
     chosen = layers[-count:] if count > 0 else layers[:-count]

@@ -8,7 +8,7 @@ import torch
 from seetune.config.schema import PromptSettings
 from seetune.core.events import Note, Reporter
 from seetune.core.findings import counted
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 
 ROW_MULTIPLE = 64
 """GPUs multiply such sizes fastest."""

@@ -24,7 +24,7 @@ from seetune.core.events import Reporter
 from seetune.core.files import read_json, write_json
 from seetune.core.hubs import model_source
 from seetune.core.outside_code import OWN_CODE_ONLY
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model.strays import name_strays, stray_weights
 
 SHARD_BYTES = 5 * 10**9

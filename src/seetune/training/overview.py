@@ -8,10 +8,10 @@ from seetune.config.schema import RunConfig
 from seetune.core.events import Note, PartSummary, Reporter
 from seetune.core.findings import counted, gigabytes
 from seetune.core.parts import PARTS
-from seetune.core.protocols import Family
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.model.loading import ModelSpec
 from seetune.model.selection import Selection

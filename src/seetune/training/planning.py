@@ -4,10 +4,10 @@ import numpy as np
 
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError, did_you_mean
-from seetune.core.protocols import Family
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
+from seetune.families.base import Family
 from seetune.inference.evaluation import TEACHER_FORCED, metric_name
 from seetune.metrics.custom import metric_names
 from seetune.model.cost import row_costs
@@ -23,7 +23,7 @@ def sizes_of(prepared: Prepared) -> Sizes:
 
 
 def sizes_at(costs: np.ndarray, corpus: Corpus, family: Family) -> Sizes:
-    first_media = corpus.column("first_media") * np.uint64(family.known)
+    first_media = corpus.column("first_media") * np.uint64(family.vision.separable)
     return Sizes(corpus.lengths, costs, first_media, corpus.column("prefix"), corpus.column("prefix_tokens"))
 
 

@@ -8,9 +8,9 @@ from transformers.utils import logging as transformers_logging
 
 from seetune.config.schema import RunConfig
 from seetune.core.events import Note, Reporter, Working
-from seetune.core.protocols import Family
 from seetune.data.corpus import Corpus
 from seetune.families import load_family
+from seetune.families.base import Family
 from seetune.metrics.custom import with_custom
 from seetune.metrics.table import Metric
 from seetune.model.loading import ModelSpec, training_spec

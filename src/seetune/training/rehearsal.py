@@ -6,9 +6,9 @@ from dataclasses import replace
 from seetune.config.stages import StageSettings
 from seetune.core.batch import Batch
 from seetune.core.errors import ConfigError
-from seetune.core.protocols import Family
 from seetune.data.batching.load_balancing import Pack
 from seetune.data.batching.step_loader import StepLoader
+from seetune.families.base import Family
 from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.model.selection import Selection
 from seetune.training.passes import Passes

@@ -319,7 +319,7 @@ class _Run:
     def _feature_cache(self, plan: Plan, progress: Progress, sources: TrainingSources) -> FeatureCache | None:
         """Only for a frozen tower, and only if some image comes up again."""
         config, parts = self.config, self.model_spec.selection.parts
-        if "vision" in parts or not self.family.known or not config.hardware.feature_cache_size:
+        if "vision" in parts or not self.family.vision.separable or not config.hardware.feature_cache_size:
             return None
         evaluates_media = any(self.corpus.patches[ids].any() for ids in self.corpus.evaluation.values())
         seen_twice = config.stage.needs_reference or (evaluates_media and config.output.evaluates_again)

@@ -17,9 +17,9 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.output import LEDGER, LOCK, OutputFolder
-from seetune.core.protocols import Family
 from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.model.pinning import TrainingSources, folders_of, identified
 from seetune.model.precision import precision_keys
 from seetune.model.source import check_adapters, digest_ahead, pinned, pinned_for_its_adapters

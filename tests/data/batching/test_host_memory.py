@@ -103,7 +103,7 @@ def test_features_do_not_pile_up(job, tmp_path, on_disk):
 def test_every_family_keeps_pictures_as_bytes(job, tmp_path, family):
     prepared = prepare(*resolve(job(family, rows=pictures(tmp_path, 1))), lambda _: None)
     (media,) = prepared.corpus.example(0).media
-    assert prepared.family.resized(media, collation.decode(media, 60)).dtype == torch.uint8
+    assert prepared.family.vision.resized(media, collation.decode(media, 60)).dtype == torch.uint8
 
 
 @pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.full)])

@@ -42,7 +42,7 @@ def taken(job):
         prepared = prepare(*resolve(job(rows=[row], **settings)), lambda _: None)
         (sample,) = prepared.corpus.example(0).sequences
         (media,) = sample.media
-        times = prepared.family.positions(sample)[0][sample.input_ids == prepared.family.config.video_token_id]
+        times = prepared.family.vision.positions(sample)[0][sample.input_ids == prepared.family.config.video_token_id]
         levels = [np.asarray(frame)[20:, 20:].mean() for frame in decode(media, timeout=60)]
         return levels, (times[:: len(times) // media.grid[0]] - times[0]).tolist()
 

@@ -15,13 +15,13 @@ from seetune.core.events import Note, Reporter, Working, broadcast
 from seetune.core.files import EVALUATION_FILE, WEIGHT_FILES, matching
 from seetune.core.findings import counted, describe
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Family
 from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
 from seetune.inference.loading import load_runner, precision_of, read_family
 from seetune.inference.scoring import Evaluated, answering_settings, write_evaluation

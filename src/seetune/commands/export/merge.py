@@ -29,10 +29,10 @@ from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import LEDGER, OutputFolder
 from seetune.core.processes import child_environment, python_command
-from seetune.core.protocols import Family
 from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.inference import reloading
 from seetune.inference.dialogue import next_prompt
 from seetune.inference.generation import stock_inputs
@@ -140,7 +140,7 @@ def _probe(family: Family) -> dict[str, Tensor]:
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
     return {
         name: tensor.clone()
-        for name, tensor in stock_inputs([prompt], [family.pixels(prompt.media[0], [noise])], family).items()
+        for name, tensor in stock_inputs([prompt], [family.vision.pixels(prompt.media[0], [noise])], family).items()
     }
 
 

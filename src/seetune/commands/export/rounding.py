@@ -9,7 +9,7 @@ from seetune.config.runs import OpenedRun
 from seetune.config.schema import ModelSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model import rounding
 from seetune.model.loading import ModelSpec
 from seetune.model.rounding import Survival

@@ -15,11 +15,11 @@ from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Origin, Visual
 from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.memory import host_memory_explained
-from seetune.core.protocols import Family
 from seetune.data.batching.prefixes import place_tokens
 from seetune.data.media.decoder import decode_video, render_pdf_page
 from seetune.data.media.finder import named_by_url, require_unchanged
 from seetune.data.media.images import decode_image, fitted, on_canvas
+from seetune.families.base import Family
 
 T = TypeVar("T")
 
@@ -55,11 +55,11 @@ def _picture(source: Visual, number: int, timeout: float) -> Image:
 
 def load_pixels(sequence: TokenSequence, family: Family, timeout: float) -> list[Tensor]:
     with host_memory_explained("resizing its media", [sequence.origin]):
-        return [family.pixels(media, decode(media, timeout)) for media in sequence.media]
+        return [family.vision.pixels(media, decode(media, timeout)) for media in sequence.media]
 
 
 def blank_pixels(media: Media, family: Family) -> Tensor:
-    return family.pixels(media, [new_image("RGB", media.size)] * media.source.frames)
+    return family.vision.pixels(media, [new_image("RGB", media.size)] * media.source.frames)
 
 
 def collate(examples: Sequence[Example], pixels: Sequence[Tensor | None], family: Family) -> Batch:
@@ -72,8 +72,8 @@ def collate(examples: Sequence[Example], pixels: Sequence[Tensor | None], family
 
 def with_pixels(batch: Batch, pixels: Sequence[Tensor], family: Family) -> Batch:
     """`pixels` go with the batch's fresh media."""
-    media, pixels = zip(*(list(zip(batch.media, pixels, strict=False)) or [family.stand_in()]), strict=True)
-    return replace(batch, encoder_inputs=family.encoder_inputs(media, pixels))
+    media, pixels = zip(*(list(zip(batch.media, pixels, strict=False)) or [family.vision.dummy()]), strict=True)
+    return replace(batch, encoder_inputs=family.vision.encoder_inputs(media, pixels))
 
 
 def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Family) -> tuple[Batch, list[T]]:
@@ -82,7 +82,7 @@ def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Fam
     sequences = [sequence for example in examples for sequence in example.sequences] or [filler]
     distinct, feature_rows = _distinct([item for sequence in sequences for item in sequence.media], pixels, family)
     marks = [_marks(sequence, feature_rows, family) for sequence in sequences]
-    order, places, new = place_tokens(marks, family.shares_prefixes)
+    order, places, new = place_tokens(marks, family.decoder.shares_prefixes)
     packed = [sequences[number] for number in order]
     held = np.concatenate([marks[number][-count:] for number, count in zip(order, new, strict=True)])
     slots = np.flatnonzero(held[:, 1] >= 0)
@@ -125,7 +125,7 @@ def _distinct(
 ) -> tuple[list[tuple[Media, T | None]], Iterator[np.ndarray]]:
     """Each image once, the fresh ones first, and for each of `media` in turn the rows of its features."""
     # A model that we do not know may count its images, so it sees every one.
-    keys = [item.identity if family.known else number for number, item in enumerate(media)]
+    keys = [item.identity if family.vision.separable else number for number, item in enumerate(media)]
     once = dict(zip(keys, zip(media, pixels, strict=True), strict=True))
     once = dict(sorted(once.items(), key=lambda entry: entry[1][1] is None))
     starts = dict(zip(once, accumulate((item.tokens for item, _ in once.values()), initial=0), strict=False))
@@ -137,5 +137,5 @@ def _marks(sequence: TokenSequence, feature_rows: Iterator[np.ndarray], family: 
     features = np.full(len(sequence), -1)
     if sequence.media:
         own = [next(feature_rows) for _ in sequence.media]
-        features[np.isin(sequence.input_ids, list(family.slot_ids))] = np.concatenate(own)
-    return np.vstack([sequence.input_ids, features, family.positions(sequence)]).T
+        features[np.isin(sequence.input_ids, list(family.vision.slot_ids))] = np.concatenate(own)
+    return np.vstack([sequence.input_ids, features, family.vision.positions(sequence)]).T

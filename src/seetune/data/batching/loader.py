@@ -19,11 +19,11 @@ from seetune.core.example import Example, Identity, Media
 from seetune.core.findings import Problem, describe
 from seetune.core.memory import host_memory_explained
 from seetune.core.processes import usable_cores
-from seetune.core.protocols import Family
 from seetune.data.batching.collation import decode, outline, with_pixels
 from seetune.data.batching.feature_cache import CachePolicy, FeatureCache
 from seetune.data.batching.load_balancing import Pack
 from seetune.data.batching.shelf import Shelf, Shelved
+from seetune.families.base import Family
 
 MOST_DECODERS = 8
 PACKS_AHEAD = 2
@@ -188,7 +188,7 @@ class Loader:
     def _started(self, order: _Order, cached: Collection[Identity]) -> _Order:
         def shelved(media: Media) -> Shelved | BadRow:
             try:
-                return order.shelf.put(self._family.resized(media, decode(media, self._timeout)))
+                return order.shelf.put(self._family.vision.resized(media, decode(media, self._timeout)))
             except BadRow as bad:  # a copy, since its traceback would keep the whole step alive in a cycle
                 return BadRow(bad.kind, bad.message)
 
@@ -218,7 +218,7 @@ class Loader:
     def _with_pixels(self, loaded: Loaded) -> Batch:
         def expanded(media: Media, shelved: Shelved) -> Tensor:
             self._report(Alive())
-            return self._family.expanded(media, shelved())
+            return self._family.vision.expanded(media, shelved())
 
         with host_memory_explained("packing the media", loaded.outline.rows):
             pixels = list(self._expanders.map(expanded, loaded.outline.media, loaded.fresh))

@@ -5,10 +5,11 @@ is applied twice.
 """
 
 import json
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
-from seetune.families.chat.template import Framing
+from seetune.families.chat.template import Framing, Template
 from seetune.families.chat.thinking import Thinking
 
 _SETTINGS = "{%- set trained = ", " -%}\n"
@@ -24,6 +25,12 @@ def taken_apart(template: Any) -> tuple[str | None, dict[str, Any]]:
     settings, _, rest = template.removeprefix(_SETTINGS[0]).partition(_SETTINGS[1])
     own = rest.partition(_AROUND_OWN[0])[2].rpartition(_AROUND_OWN[1])[0]
     return own + "\n", {key: value for key, value in json.loads(settings)["framing"].items() if key in _INHERITED}
+
+
+def own_template_of(processor: Any) -> Template:
+    """Returns the model's own template as a function, without what an earlier export put around it."""
+    own, _ = taken_apart(processor.chat_template)
+    return partial(processor.apply_chat_template, tokenize=False, chat_template=own)
 
 
 def as_trained(own_template: str, own: Framing, trained: Framing, thinking: Thinking, takes_system: bool) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from seetune.config.schema import THINKING_TEMPLATES, RunConfig
+from seetune.config.schema import THINKING_TEMPLATES, PromptSettings
 from seetune.core.conversation import Content, Thought, Turn, Warn
 from seetune.core.events import Note, Reporter
 from seetune.families.chat.thought_marks import Marks
@@ -42,9 +42,11 @@ class Thinking:
         return replace(answer, content=(self.marks.around(thought or ""), *answer.content))
 
 
-def choose_thinking(config: RunConfig, template: str | None, marks: Marks, thinks: str, report: Reporter) -> Thinking:
+def choose_thinking(
+    settings: PromptSettings, mask_history: bool, template: str | None, marks: Marks, thinks: str, report: Reporter
+) -> Thinking:
     """A named template means LLaMA-Factory's rules. Without one, the checkpoint's template decides."""
-    settings, template_thinks = config.prompt, thinks != "never"
+    template_thinks = thinks != "never"
     named = template in THINKING_TEMPLATES
     active = named or (template_thinks and template is None)
     if named and not template_thinks:
@@ -59,5 +61,5 @@ def choose_thinking(config: RunConfig, template: str | None, marks: Marks, think
         report(Note(f"template: {template} writes no thinking block, though this model's own does.", True))
     if not active and (idle := settings.changed("enable_thinking", "preserve_thinking")):
         report(Note(f"{', '.join(idle)}: no effect, because the template has no thinking block."))
-    keeps_history = settings.preserve_thinking or (not config.rows.mask_history if named else thinks == "always")
+    keeps_history = settings.preserve_thinking or (not mask_history if named else thinks == "always")
     return Thinking(marks, active, settings.enable_thinking, keeps_history)

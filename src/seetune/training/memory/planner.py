@@ -14,8 +14,8 @@ from seetune.core.batch import Batch
 from seetune.core.device import DeviceSpec
 from seetune.core.events import name_rows
 from seetune.core.example import Example
-from seetune.core.protocols import Family
 from seetune.data.batching.collation import blank_pixels, collate
+from seetune.families.base import Family
 from seetune.model.attention import SAFE, fast_kernels
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
@@ -137,10 +137,10 @@ class Planner:
                 count = (
                     tokens
                     if self.family.part_of(name) == "language"
-                    else max(patches, tokens * (not self.family.known))
+                    else max(patches, tokens * (not self.family.vision.separable))
                 )
                 values += count * math.prod(experts) * (rows + columns) * VALUES_PER_FEATURE
-        if not self.family.known:  # it may hold the scores too
+        if self.family.decoder.packing != "kernels":  # it may hold the scores too
             values += max(tokens, patches) ** 2 * len(self._layer_paths) * MOST_HEADS
         needs = replace(self.fixed, activations=4 * values)
         recomputed = self.in_backward[: self.config.hardware.recompute_layers or 0]
@@ -177,7 +177,7 @@ class Planner:
         try:
             return self.fixed.total + max(map(needs, map(self._blank_batch, self.workload.heaviest(1))))
         except _UNTRACEABLE:
-            if self.family.known:
+            if self.family.decoder.packing == "kernels":
                 raise
             return self.fixed.total
 
@@ -191,7 +191,7 @@ class Planner:
     def traceable(self) -> bool:
         """Whether the model runs on tensors without data. If not, its activations are unknown."""
         try:
-            return self.family.known or bool(self._traced(self._pack_sizes()[0]))
+            return self.family.decoder.packing == "kernels" or bool(self._traced(self._pack_sizes()[0]))
         except _UNTRACEABLE:
             return False
 
@@ -219,7 +219,12 @@ class Planner:
             return
         counts = range(len(layers) + 1) if given is None else [given]
         ways = [(layers[:count], False) for count in counts]
-        if last_resort and self.family.known and pack_tokens == self._pack_sizes()[-1] and counts[-1] >= len(layers):
+        if (
+            last_resort
+            and self.family.decoder.packing == "kernels"
+            and pack_tokens == self._pack_sizes()[-1]
+            and counts[-1] >= len(layers)
+        ):
             ways.append((layers, True))
         for (recomputed, offload), chunk in product(ways, chunks):
             traces = self._traced(pack_tokens, offload)

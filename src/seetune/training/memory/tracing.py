@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
-from seetune.core.protocols import Family
+from seetune.families.base import Family
 from seetune.model import adapters
 from seetune.model.activation_offload import split_mlps
 from seetune.model.attention import SAFE, like_safe_in_memory
@@ -128,7 +128,7 @@ class Tracer:
         self, config: RunConfig, family: Family, model_spec: ModelSpec, precision: Precision, kernel: str
     ) -> None:
         stock = copy.deepcopy(model_spec.skeleton)
-        family.adapt(stock)
+        family.decoder.adapt(stock)
         self._in_backward = model_spec.selection.layers_in_backward(stock, family)
         self._stands_for = self._thin_out(stock, family, model_spec)
         present = dict(stock.named_modules())
@@ -140,7 +140,7 @@ class Tracer:
         self._make_fake(stock, precision)
         kernels = Kernels("sdpa" if kernel == SAFE else kernel)
         self._model = PackedModel(stock, family, precision, kernels, config.optimizer.moe_aux_loss_coef)
-        if kernel == SAFE and family.known:
+        if kernel == SAFE and family.decoder.packing == "kernels":
             stock.set_attn_implementation(like_safe_in_memory())
 
     def _thin_out(self, stock: Any, family: Family, model_spec: ModelSpec) -> list[int]:
@@ -178,7 +178,7 @@ class Tracer:
     def forward_peak(self, batch: Batch, chunk_logits: int) -> int:
         """Returns the peak bytes of a pass without gradients, in which no layer keeps anything."""
         model, meter, fake_batch = self._model, _Meter(), batch.map(self._fakes.from_tensor)
-        if model.family.known:
+        if model.family.decoder.packing == "kernels":
             split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), False)
         model.chunk_logits = chunk_logits
         try:
@@ -191,7 +191,7 @@ class Tracer:
     def trace(self, batch: Batch, offload: bool) -> Trace:
         model, meter, count = self._model, _Meter(), len(self._stands_for)
         trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), offload, [_Stretch(0)])
-        if model.family.known:
+        if model.family.decoder.packing == "kernels":
             split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), offload)
         entered: dict[int, int] = {}
 

@@ -14,11 +14,11 @@ from seetune.config.stages import StageSettings
 from seetune.core.batch import Batch, Prediction
 from seetune.core.example import Example
 from seetune.core.output import OutputFolder
-from seetune.core.protocols import Family
 from seetune.core.source import ModelSource
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
+from seetune.families.base import Family
 from seetune.inference.loading import load_source
 from seetune.inference.runner import Runner
 from seetune.model.pinning import TrainingSources

@@ -6,12 +6,12 @@ from functools import partial
 
 from seetune.config.schema import DataSettings, MediaSettings
 from seetune.core.events import Reporter
-from seetune.core.protocols import Family
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.loader import Loader
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.training.stages.base import Stage
 
 

@@ -1,0 +1,59 @@
+"""The part of a family that runs the language model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from seetune.core.batch import Batch
+
+Packing = Literal["kernels", "positions", "none"]
+"""How the rows of a batch are kept apart.
+
+With `kernels`, seetune's attention replaces the model's own in every layer, and seetune's code runs those layers. With
+`positions`, the model keeps its own attention and starts a row where the positions start again. With `none`, the rows
+are stacked with padding.
+"""
+
+
+def softmax_shares(router_logits: Tensor) -> Tensor:
+    return router_logits.float().softmax(-1)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Where a family's language model lies, and how a batch goes through it."""
+
+    path: str = "model.language_model"
+    layers_name: str = "layers"
+    """The path of its list of layers, from `path` on."""
+    packing: Packing = "kernels"
+    expert_shares: Callable[[Tensor], Tensor] = softmax_shares
+    """Turns a router's logits into each token's preference for each expert. They add up to 1."""
+    adapt: Callable[[nn.Module], None] = lambda model: None
+    """Swaps in modules with the same weights that suit packed batches."""
+    split_adapter: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+    """Takes apart an adapter's tensors for the layers that the published model fuses."""
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether rows may share the tokens that they begin with. Only our attention can do that."""
+        return self.packing == "kernels"
+
+    def layers(self, model: Any) -> nn.ModuleList:
+        return model.get_submodule(f"{self.path}.{self.layers_name}")
+
+    def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
+        """Returns the inputs of `forward`: the tokens' embeddings, with the features in the slots."""
+        embeddings = model.get_input_embeddings()(batch.input_ids)
+        if features is not None:
+            embeddings = embeddings.index_copy(0, batch.media_slots, features.to(embeddings.dtype))
+        return {"inputs_embeds": embeddings[None]}
+
+    def forward(self, model: Any, embedded: dict[str, Any], batch: Batch) -> Tensor:
+        """Runs the language model without its head, and returns one hidden state per token."""
+        positions = batch.positions.unsqueeze(-2)
+        language_model = model.get_submodule(self.path)
+        output = language_model(**embedded, position_ids=positions, use_cache=False, segments=batch.segments)
+        return output.last_hidden_state[0]

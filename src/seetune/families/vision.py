@@ -1,0 +1,194 @@
+"""The part of a family that handles images and video."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from seetune.config.schema import MediaSettings
+from seetune.core.conversation import Box, Conversation, Visual
+from seetune.core.errors import ConfigError
+from seetune.core.events import Note, Reporter
+from seetune.core.example import Media, TokenSequence
+from seetune.core.parts import Part
+from seetune.families.chat.protection import Tags
+
+DEFAULT_MAX_PIXELS = 768 * 768
+FRAMES_AS_IMAGES = "A video was trained as one image per frame, so send its frames as images."
+
+
+class Vision(ABC):
+    """How one family sizes media, writes them as tokens and turns their pixels into features.
+
+    A subclass writes the run's limits into the processor, so that it is saved with the limits that training used.
+    """
+
+    part_paths: dict[str, Part]
+    """Module paths, the more specific first. What none of them holds is the language model."""
+    layers_path: str
+    """The path of the vision encoder's list of layers. It is empty if there is no such list."""
+    media_tokens: ClassVar[tuple[str, ...]] = ()
+    """The slots and markers that the processor writes. One with numbers stands for all of its kind."""
+    slot_ids: frozenset[int]
+    """The tokens that features replace."""
+    media_ids: frozenset[int]
+    """The slots and the markers around them. They are never targets."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("image", "video")
+    """The media that `measure` accepts."""
+    takes_video = False
+    """Whether a video is a kind of its own to the model, not a series of images."""
+    separable = True
+    """Whether an image's features depend on that image alone, so that they can be shared and cached."""
+    shows_grid = False
+    """Whether the stock model takes `image_grid_thw`."""
+    knows_box_scale = True
+    """Whether `box_scale` is known to be the model's own, and is not just a convention."""
+    takes_image_size = False
+    """Whether the `image_size` setting applies."""
+    takes_box_tokens = False
+    """Whether the `box_tokens` setting applies."""
+    idle_keys: ClassVar[tuple[str, ...]] = ()
+    """The media settings that have no effect on this family."""
+    idle_reason = ""
+    """Why they have none. It follows the family's name in a sentence."""
+
+    def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        self.config = model_config
+        self.processor = processor
+        if media.image_size is not None and not self.takes_image_size:
+            raise ConfigError(
+                "image_size is for Qwen-VL and SmolVLM, whose vision encoders take one size. Use image_max_pixels."
+            )
+        if idle := media.changed(*self.idle_keys):
+            report(Note(f"{', '.join(idle)}: no effect, because {name} {self.idle_reason}."))
+        if media.box_tokens is not None and not self.takes_box_tokens:
+            report(Note(f"box_tokens: no effect, because {name} has one way to write a box."))
+
+    @classmethod
+    def geometry_processor(cls, model_config: Any) -> Any:
+        """Returns a processor without a tokenizer that sizes media as the published one does.
+
+        It returns None if config.json does not tell enough.
+        """
+        return None
+
+    # Media as text
+
+    @abstractmethod
+    def measure(self, source: Visual, detail: float) -> tuple[Media, str]:
+        """Returns the exact size at which the model sees the source, and the markup that stands for it in the text."""
+
+    def markers(self) -> set[str]:
+        """Returns the tokenizer's slots and media markers, as text."""
+        tokenizer = self.processor.tokenizer
+        return set() if tokenizer is None else Tags(tokenizer).in_media(self.media_tokens)
+
+    def _ids_of(self, tokens: Iterable[str]) -> set[int]:
+        tokenizer = self.processor.tokenizer
+        added = {} if tokenizer is None else tokenizer.get_added_vocab()
+        return {added[token] for token in tokens if token in added}
+
+    def with_captions(self, conversation: Conversation) -> Conversation:
+        """Adds the plain text that the model expects around each image. Most models expect none."""
+        return conversation
+
+    def positions(self, row: TokenSequence) -> np.ndarray:
+        """Returns the rotary positions of one row, with the tokens on the last axis."""
+        return np.arange(len(row))
+
+    # Boxes
+
+    def box_scale(self, media: Media) -> tuple[float, float]:
+        """Returns the coordinates that the model writes for the lower right corner of the image."""
+        return 1000, 1000
+
+    def box_text(self, box: Box, detail: float = 1.0) -> str:
+        """Writes a box or a point in those coordinates, in the row's own words or else as the model writes it."""
+        media, _ = self.measure(box.image, detail)
+        scales = cycle(self.box_scale(media))
+        return box.worded(self.write_box([value * next(scales) for value in media.place(box)]))
+
+    def write_box(self, corners: list[float]) -> str:
+        """Writes a box or a point as the model does. `corners` are in the coordinates of `box_scale`."""
+        return str([round(value) for value in corners])
+
+    def write_label(self, text: str) -> str:
+        """Writes the name of the object in a box."""
+        return text
+
+    # Pixels
+
+    def pixels(self, media: Media, frames: Sequence[Image]) -> Tensor:
+        """Returns the pixel values that the vision encoder takes."""
+        return self.expanded(media, self.resized(media, frames))
+
+    @abstractmethod
+    def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
+        """Does the first half of `pixels`. Media wait for their pack in this form, so it is best kept as bytes."""
+
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        """Does the second half of `pixels`, such as normalizing."""
+        return resized
+
+    @abstractmethod
+    def dummy(self) -> tuple[Media, Tensor]:
+        """Returns the smallest input that the vision encoder accepts. It is not all zeros."""
+
+    def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
+        """Returns the inputs of `encode`. It runs in the loader, so that the forward pass computes no indices."""
+        return {"pixels": torch.cat(list(pixels))}
+
+    @abstractmethod
+    def stock_inputs(
+        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
+    ) -> dict[str, Any]:
+        """Returns the media arguments of the stock model's own forward pass."""
+
+    # The modules
+
+    @abstractmethod
+    def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        """Runs the vision encoder, and returns one row per patch."""
+
+    @abstractmethod
+    def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
+        """Runs the projector, and returns one row per slot."""
+
+    def layers(self, model: Any) -> nn.ModuleList:
+        """Returns the vision encoder's layers."""
+        return model.get_submodule(self.layers_path) if self.layers_path else nn.ModuleList()
+
+    def part_of(self, name: str) -> Part:
+        """Returns the part that a parameter or module belongs to, by its full path."""
+        return next((part for path, part in self.part_paths.items() if f"{name}.".startswith(f"{path}.")), "language")
+
+    def attn_pool_modules(self) -> tuple[str, ...]:
+        """Returns the modules that a user means by `attn_pool`, which is Qwen-VL's name for its projector."""
+        return tuple(path for path, part in self.part_paths.items() if part == "projector")
+
+    def unreached(self, skeleton: Any) -> set[str]:
+        """Returns the names of the parameters that no loss depends on."""
+        return set()
+
+    # Saving. Most families need nothing beyond the saved processor.
+
+    def save_limits(self, folder: Path) -> None:  # noqa: B027
+        """Adds to the saved processor what older releases of transformers need to read its limits."""
+
+    def save_serving_files(self, folder: Path) -> None:  # noqa: B027
+        """Changes a whole saved model so that serving engines size images as training did."""
+
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+        """Makes the saved processor take training's frames. Returns the flags for engines that take their own."""
+        return {}
+
+    def serving_notes(self) -> list[str]:
+        """Returns what the saved files cannot tell an engine about media, as sentences for the model card."""
+        return []
