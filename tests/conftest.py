@@ -2,6 +2,8 @@
 
 import os
 
+import shared
+
 # One thread each: toy models gain nothing from more, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -39,6 +41,7 @@ def pytest_configure(config):
     if fork_server.FOLDER not in os.environ:  # xdist's workers share their controller's
         folder = tempfile.TemporaryDirectory(prefix="forks-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
+        os.environ[shared.FOLDER] = folder.name
         fork_server.prepare(folder.name)
 
 
@@ -129,10 +132,15 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
+def checkpoint():
+    """The folder of a family's toy. It is stored in bfloat16, unless a type is given."""
     import zoo
 
-    return cache(lambda family, *dtype: zoo.make_checkpoint(family, tmp_path_factory.mktemp(family), *dtype))
+    def folder_of(family, *dtype):
+        name = "-".join(map(str, (family, *dtype)))
+        return shared.made_once(name, lambda folder: zoo.make_checkpoint(family, folder, *dtype))
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
@@ -176,10 +184,18 @@ def job(checkpoint, mixed_rows, tmp_path, request):
 
 
 @pytest.fixture
-def frugal(monkeypatch):
+def frugal():
     import faults
 
-    faults.always_frugal(change=monkeypatch.setattr)
+    with faults.without_free_memory():
+        yield
+
+
+@pytest.fixture
+def pairs(mixed_rows):
+    import preferences
+
+    return preferences.with_two_answers(mixed_rows)
 
 
 @pytest.fixture

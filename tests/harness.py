@@ -1,19 +1,23 @@
 """Running seetune in tests, and comparing what it saved with the reference trainer."""
 
+import hashlib
 import json
 import math
 import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import reference
+import shared
 import torch
-from ranks import forked
+from ranks import NEW_ADAPTER, forked
 from safetensors.torch import load_file
+from watching import keeping_new_adapter
 
 import seetune
 from seetune.cli.main import main
@@ -141,6 +145,59 @@ def parameters(model):
     return {name: parameter.detach().cpu().clone() for name, parameter in model.named_parameters()}
 
 
+def loss_on(model, base, rows):
+    with torch.no_grad():
+        return reference.step_loss(model, processor_of(base), rows).item()
+
+
+@cache
+def _shared_processor(base):
+    return reference.remembering(reference.processor_of(base))
+
+
+def processor_of(base):
+    """No test may change it."""
+    return _shared_processor(str(base)) if shared.holds(base) else reference.processor_of(base)
+
+
+def _as_it_started(model, new_adapter, tied):
+    """Sets a trained adapter back: its LoRA weights to those that the run drew, and its whole modules to the base's."""
+    drawn, own = torch.load(new_adapter), dict(model.named_parameters(remove_duplicate=False))
+    for name, parameter in own.items():
+        if ".modules_to_save.default" in name:
+            parameter.data.copy_(own[name.replace(".modules_to_save.default", ".original_module")])
+        elif "lora_" in name:
+            parameter.data.copy_(drawn.pop(name.removeprefix("base_model.model.")))
+            assert "lora_B" not in name or not parameter.any()
+    assert not drawn
+    if tied:
+        model.lm_head.modules_to_save.default.weight = model.get_input_embeddings().modules_to_save.default.weight
+
+
+def _train_reference_once(model, base, steps, average, max_norm):
+    """As `reference.train`, but with the result of an earlier test that had the same weights and rows."""
+    processor, loss_of = processor_of(base), partial(reference.step_loss, average=average)
+    rows = [row for step in steps for row in step]
+    if not shared.holds(base) or any(row.get("videos") for row in rows):
+        return reference.train(model, processor, steps, RATES, loss_of, max_norm)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    pictures = [[Path(path).read_bytes() for path in row.get("images", [])] for row in rows]
+    texts = [[row["messages"] for row in step] for step in steps]
+    first_loss = loss_on(model, base, rows[:1])  # a test may have changed the stock code
+    key = hashlib.sha256(repr([str(base), list(trained), texts, pictures, average, max_norm, first_loss]).encode())
+    for parameter in trained.values():
+        key.update(parameter.detach().numpy().tobytes())
+
+    def train(folder):
+        history = reference.train(model, processor, steps, RATES, loss_of, max_norm)
+        torch.save((history, {name: parameter.data for name, parameter in trained.items()}), folder / "result")
+
+    history, weights = torch.load(shared.made_once(key.hexdigest(), train) / "result")
+    for name, parameter in trained.items():
+        parameter.data = weights[name]
+    return history
+
+
 def assert_matches_reference(
     settings,
     rows,
@@ -159,15 +216,15 @@ def assert_matches_reference(
     base, output = settings["model_name_or_path"], Path(settings["output_dir"])
     chosen = {part: settings[f"train_{part}"] for part in PARTS}
     if "lora" in chosen.values():
-        # At a rate of zero the saved adapter is the initial one, which stock PEFT then trains on.
-        still = dict.fromkeys(("learning_rate", "vision_learning_rate", "projector_learning_rate"), 0)
-        alone = {"engine": "torch", "zero_stage": 0, "offload": "none", "max_steps": 1}
-        initial = seetune.train(settings | still | alone, output_dir=output.with_name("initial")).output_dir
-        model = load(base, initial)
-        if model.config.tie_word_embeddings and chosen["language"] == "full":
-            model.lm_head.modules_to_save.default.weight = model.get_input_embeddings().modules_to_save.default.weight
+        new_adapter = output.with_name("new_adapter.pt")
+        with keeping_new_adapter(new_adapter), patch.dict(os.environ, {NEW_ADAPTER: str(new_adapter)}):
+            run(settings)
+        model = load(base, output)
+        got = parameters(model)
+        _as_it_started(model, new_adapter, tied=model.config.tie_word_embeddings and chosen["language"] == "full")
     else:
-        model = reference.load(base)
+        run(settings)
+        model, got = reference.load(base), parameters(reference.load(output))
         for name, parameter in model.named_parameters():
             parameter.requires_grad = chosen[reference.part_of(name)] == "full"
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -176,14 +233,14 @@ def assert_matches_reference(
     rows = [row for row in rows if row.get("images") or row.get("videos") or chosen["language"] != "frozen"]
     steps = [rows[start : start + step_rows] for start in range(0, len(rows), step_rows)]
     steps = [step for number, step in enumerate(steps, start=1) if number not in leave_out]
-    start = parameters(model)
-    processor = reference.processor_of(base)
-    loss_of = loss_of or partial(reference.step_loss, average=settings.get("loss_average", "token"))
-    history = reference.train(model, processor, steps, RATES, loss_of, settings["max_grad_norm"])
+    start, processor = parameters(model), processor_of(base)
+    average, max_norm = settings.get("loss_average", "token"), settings["max_grad_norm"]
+    if loss_of or load is not reference.load:
+        loss_of = loss_of or partial(reference.step_loss, average=average)
+        history = reference.train(model, processor, steps, RATES, loss_of, max_norm)
+    else:
+        history = _train_reference_once(model, base, steps, average, max_norm)
 
-    run(settings)
-
-    got = parameters(load(base, output) if "lora" in chosen.values() else reference.load(output))
     wanted = parameters(model)
     assert [name for name in start.keys() - trained if not torch.equal(got[name], start[name])] == []
     assert_same_update(

@@ -1,15 +1,17 @@
 """The peak of tensor bytes in a real run, by the allocator's own record. It shares no code with the estimate."""
 
 import gc
+import time
 from bisect import bisect_left, bisect_right
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
+from watching import after_pass, once_loaded
 
 import seetune
-from seetune.training import run as training_run
-from seetune.training.memory import fitter as fitting
 
 
 def allocations(events):
@@ -22,10 +24,12 @@ def allocations(events):
             yield from ((event.end_time_ns, address, -size) for _, address, size in inside if size > 0)
 
 
-def peak_of(profile):
+def peak_of(profile, until_ns):
     """By address. A free on one of gloo's threads goes unrecorded, and shows when its place is given out again."""
     starts, ends, held, peak = [], [], 0, 0
-    for _, address, size in sorted(allocations(profile.kineto_results.experimental_event_tree())):
+    for moment, address, size in sorted(allocations(profile.kineto_results.experimental_event_tree())):
+        if moment > until_ns:
+            break
         end = address + abs(size)
         gone = slice(bisect_right(ends, address), bisect_left(starts, end))
         held += max(size, 0) - (sum(ends[gone]) - sum(starts[gone]))
@@ -34,52 +38,70 @@ def peak_of(profile):
     return peak
 
 
+def _own_copies(stock):
+    """Mapped weights go unrecorded. Returns the old tensors, which would count if they were freed now."""
+    older = [parameter.data for parameter in stock.parameters()]
+    for parameter in stock.parameters():
+        parameter.data = parameter.data.clone()
+    return older
+
+
+def _blind_profile(**_):
+    """One profile cannot run inside another, so the run's own sees nothing."""
+    return nullcontext(SimpleNamespace(kineto_results=SimpleNamespace(events=list)))
+
+
 @contextmanager
-def recording(found):
-    """From the start of loading to the end of the last step. Weights are copied, since mapped ones go unrecorded."""
-    tuned, run = training_run.TrainableModel, training_run.Loop.run
+def recording_on_host(found):
+    """Fills in `peak`, from the loaded model to the end of the last pass, which follows the last step."""
     profile = torch.autograd.profiler.profile(profile_memory=True)
-    cuda = torch.cuda.is_available() and found.get("cuda")
+    record_operations = torch._C._autograd._enable_record_function
+    held, ends = [], []
+    with ExitStack() as stack:
 
-    def load(*arguments, **options):
-        loaded = tuned(*arguments, **options)
-        gc.collect()
-        found["older"] = [parameter.data for parameter in loaded.stock.parameters()]  # freed now, they would count
-        if cuda:
+        def begin(stock):
+            gc.collect()
+            stack.enter_context(profile)
+            stack.enter_context(patch.object(torch.autograd.profiler, "profile", _blind_profile))
+            stack.enter_context(patch.object(torch._C._autograd, "_enable_record_function", lambda _: None))
+            record_operations(torch.distributed.is_initialized())  # they take time, and only collectives matter
+            stack.callback(record_operations, True)
+            held.extend(_own_copies(stock))
+
+        with once_loaded(begin), after_pass(lambda *_: ends.append(time.time_ns())):
+            yield
+    found["peak"] = peak_of(profile, ends[-1])
+
+
+@contextmanager
+def recording_on_gpu(found):
+    held, before = [], []
+    with ExitStack() as stack:
+
+        def begin(stock):
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
-            found["before"] = torch.cuda.memory_allocated()
-        else:
-            profile.__enter__()
-        for parameter in loaded.stock.parameters():
-            parameter.data = parameter.data.clone()
-        return loaded
+            stack.enter_context(patch.object(torch.cuda, "reset_peak_memory_stats", lambda *_: None))
+            before.append(torch.cuda.memory_allocated())
+            held.extend(_own_copies(stock))
 
-    def run_then_stop(loop, stop):
-        run(loop, stop)
-        if cuda:
-            found["peak"] = torch.cuda.max_memory_allocated() - found["before"]
-            return
-        profile.__exit__(None, None, None)
-        found["peak"] = peak_of(profile)
-        if "file" in found:
-            found["file"].write_text(str(found["peak"]))
+        def note(*_):
+            found["peak"] = torch.cuda.max_memory_allocated() - before[-1]
 
-    own_meter = fitting.peak_during
-    training_run.TrainableModel, training_run.Loop.run = load, run_then_stop
-    fitting.peak_during = lambda work, _: work() or 0  # one profile cannot run inside another
-    try:
-        yield
-    finally:
-        training_run.TrainableModel, training_run.Loop.run, fitting.peak_during = tuned, run, own_meter
+        with once_loaded(begin), after_pass(note):
+            yield
 
 
 def measured_peak(settings):
-    found = {"cuda": not settings["use_cpu"]}
-    with recording(found):
+    found = {}
+    with (recording_on_host if settings["use_cpu"] else recording_on_gpu)(found):
         seetune.train(settings)
     return found["peak"]
 
 
+@contextmanager
 def write_peak(rank):
-    write_peak.open = recording({"file": Path(f"peak{rank}")})
-    write_peak.open.__enter__()
+    found = {}
+    with recording_on_host(found):
+        yield
+    Path(f"peak{rank}").write_text(str(found["peak"]))

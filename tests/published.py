@@ -71,10 +71,10 @@ def write_files(folder, files):
 
 
 def write_qwen_vl(folder, dtype):
-    tower = {"heads": 2, "image_size": 56, "image_start_id": 470, "layers": 2, "mlp_ratio": 1.5, "output_dim": 128}
+    vision = {"heads": 2, "image_size": 56, "image_start_id": 470, "layers": 2, "mlp_ratio": 1.5, "output_dim": 128}
     config = {"model_type": "qwen", "hidden_size": 128, "intermediate_size": 64, "vocab_size": 480, "seq_length": 2048}
     config |= {"num_attention_heads": 4, "num_hidden_layers": 2, "layer_norm_epsilon": 1e-6, "rotary_emb_base": 100}
-    config |= {"visual": tower | {"patch_size": 14, "width": 16}, "auto_map": {"AutoConfig": "modeling.Config"}}
+    config |= {"visual": vision | {"patch_size": 14, "width": 16}, "auto_map": {"AutoConfig": "modeling.Config"}}
     tensors = drawn_tensors(config, dtype)
     shard_of = {name: f"pytorch_model-0000{1 + ('visual' in name)}-of-00002.bin" for name in tensors}
     files = {"config.json": config, "qwen.tiktoken": BYTE_RANKS, "modeling.py": b"raise SystemExit('it was run')\n"}
@@ -85,8 +85,8 @@ def write_qwen_vl(folder, dtype):
 
 
 def write_kimi_vl(folder, dtype):
-    tower = {"model_type": "moonvit", "patch_size": 14, "num_attention_heads": 2, "num_hidden_layers": 2}
-    tower |= {"hidden_size": 16, "intermediate_size": 24, "init_pos_emb_height": 6, "init_pos_emb_width": 6}
+    vision = {"model_type": "moonvit", "patch_size": 14, "num_attention_heads": 2, "num_hidden_layers": 2}
+    vision |= {"hidden_size": 16, "intermediate_size": 24, "init_pos_emb_height": 6, "init_pos_emb_width": 6}
     text = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "rope_theta": 100.0}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": None}
     text |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "first_k_dense_replace": 1}
@@ -97,7 +97,7 @@ def write_kimi_vl(folder, dtype):
         "n_group": 1,
         "topk_group": 1,
     }
-    config = {"model_type": "kimi_vl", "vision_config": tower, "text_config": text, "media_placeholder_token_id": 277}
+    config = {"model_type": "kimi_vl", "vision_config": vision, "text_config": text, "media_placeholder_token_id": 277}
     added = {str(number): {"content": token} for token, number in KIMI_IDS.items()}
     files = {
         "config.json": config,

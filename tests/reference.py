@@ -3,8 +3,10 @@
 It imports nothing from seetune, but the two model classes that transformers lacks.
 """
 
+import copy
 import re
 import warnings
+from pathlib import Path
 
 import av
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 from peft import PeftModel
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
 PART_PATTERNS = {
     "projector": r"merger|connector|projector|resampler",
@@ -23,6 +25,8 @@ PART_PATTERNS = {
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 # Qwen's answers mark places in a picture with these special tokens.
 GROUNDING = re.compile(r"<\|(object_ref|box|quad)_(start|end)\|>")
+NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+_encoded = {}
 
 
 def part_of(name):
@@ -37,7 +41,24 @@ def sampled(path, fps=2):
     return np.stack(frames)[indices], {"total_num_frames": len(frames), "fps": rate, "frames_indices": indices}
 
 
+def remembering(processor):
+    """From now on `encode` does each row once for this processor, which must not change any more."""
+    _encoded[id(processor)] = processor, {}
+    return processor
+
+
 def encode(processor, row):
+    """The stock inputs of a row, and its labels."""
+    if id(processor) not in _encoded or row.get("videos"):
+        return _encode(processor, row)
+    _, known = _encoded[id(processor)]
+    key = repr(row["messages"]), *(Path(path).read_bytes() for path in row.get("images", []))
+    if key not in known:
+        known[key] = _encode(processor, row)
+    return copy.deepcopy(known[key])
+
+
+def _encode(processor, row):
     media = {
         "image": [Image.open(path) for path in row.get("images", [])],
         "video": list(map(sampled, row.get("videos", []))),
@@ -153,3 +174,18 @@ def load(folder, adapter=None, **options):
 
 def processor_of(folder):
     return (published.processor_of if published.holds(folder) else AutoProcessor.from_pretrained)(folder)
+
+
+def stock_quantized(bits, **options):
+    """Like `load`, with transformers' own quantization of the language model."""
+    left_plain = ["model.visual", "lm_head"]
+    config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=left_plain, **options)
+
+    def load_quantized(*folders):
+        model = load(*folders, quantization_config=config, device_map="cpu")
+        for module in model.modules():
+            # On a CPU with AVX-512 bfloat16, bitsandbytes would repack the layer for inference only.
+            module.support_avx512bf16_for_cpu = False
+        return model
+
+    return load_quantized

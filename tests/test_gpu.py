@@ -7,12 +7,11 @@ import toys
 from cards import CUDA, become, is_modern, need_modern, only_real, only_simulated
 from harness import ALL_FULL, assert_matches_reference, assert_same_update, json_of, log_of, matrix, modes, saved
 from measuring import measured_peak
+from preferences import textbook
+from reference import NF4, stock_quantized
 from simulated_cuda import CARDS, gpu
-from test_preference import pairs, textbook  # noqa: F401 (a fixture)
-from test_quantization import NF4, stock_quantized
-from test_reuse import alike_rows
 from torch.nn.modules.module import register_module_forward_pre_hook
-from toys import FAMILIES, KNOWN
+from toys import FAMILIES, KNOWN, alike_rows
 
 import seetune
 from seetune.model import attention
@@ -120,7 +119,7 @@ def test_video(job, rows_with_video):
     assert_matches_reference(job(rows=rows_with_video, **ALL_FULL), rows_with_video, tolerance=HALF_TOLERANCE)
 
 
-def test_preference_pairs(job, pairs):  # noqa: F811
+def test_preference_pairs(job, pairs):
     settings = job(rows=pairs, stage="dpo", **modes("frozen", "full", "lora"))
     assert_matches_reference(settings, pairs, loss_of=textbook(settings), tolerance=HALF_TOLERANCE)
 

@@ -164,7 +164,8 @@ def stirred(model):
     return model
 
 
-def save_checkpoint(folder, config, processor, dtype=torch.float32):
+def save_checkpoint(folder, config, processor, dtype=torch.bfloat16):
+    """Published checkpoints are stored in bfloat16."""
     torch.manual_seed(0)
     stirred(transformers.AutoModelForImageTextToText.from_config(config)).to(dtype).save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -222,3 +223,18 @@ def drawn_rows(folder, image_counts, seed=0):
 
 MIXED = (1, 0, 3, 0, 0, 0, 0, 0, 2, 1, 1)
 """In steps of four: a mixed step, an all-text step, and a short one with only images."""
+
+
+def alike_rows(images):
+    """In steps of four. Images of one size give the same ids, and must still not be taken for each other."""
+    a, b, *_ = images
+    return [
+        chat("<image>What is it?", "One.", images=[a]),
+        chat("<image>What is it?", "Two.", images=[b]),
+        chat("<image>What is it?", "One.", "Sure?", "Yes, quite sure of it.", images=[a]),
+        chat("<image>What is that?" + " Look again." * 30, "Three.", images=[a]),
+        chat("<image><image>", "A", images=[a, b]),
+        chat("<image><image>", "A", images=[a, a]),
+        chat("First look: <image>", "A", images=[b]),
+        chat("<image><image>", "A", images=[a, b]),
+    ]

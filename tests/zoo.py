@@ -6,7 +6,7 @@ import toys
 import transformers
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-TOWER = SMALL | {"image_size": 32, "patch_size": 8}
+VISION = SMALL | {"image_size": 32, "patch_size": 8}
 SIZE = {"height": 32, "width": 32}
 LLAVA_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role.upper() ~ ': ' if turn.role != 'system' }}"
@@ -39,7 +39,7 @@ def llava_parts(tokenizer=None, template=LLAVA_TEMPLATE):
     processor = transformers.LlavaProcessor(images, tokenizer, patch_size=8, chat_template=template, **selection)
     config = transformers.LlavaConfig(
         text_config=SMALL | {"model_type": "llama", "vocab_size": len(tokenizer)},
-        vision_config=TOWER | {"model_type": "clip_vision_model"},
+        vision_config=VISION | {"model_type": "clip_vision_model"},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
     )
     return config, processor
@@ -53,7 +53,7 @@ def gemma3_parts():
     text = SMALL | {"vocab_size": len(tokenizer), "num_key_value_heads": 2, "head_dim": 8, "query_pre_attn_scalar": 8}
     config = transformers.Gemma3Config(
         text_config=text | {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
-        vision_config=TOWER | {"vision_use_head": False},
+        vision_config=VISION | {"vision_use_head": False},
         mm_tokens_per_image=4,
         **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in marks.items()},
     )
@@ -67,7 +67,7 @@ def internvl_parts():
     processor = transformers.InternVLProcessor(images, tokenizer, videos, 4, INTERNVL_TEMPLATE)
     config = transformers.InternVLConfig(
         text_config=SMALL | {"model_type": "qwen2", "vocab_size": len(tokenizer), "num_key_value_heads": 2},
-        vision_config=TOWER,
+        vision_config=VISION,
         image_token_id=tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>"),
         image_seq_length=4,
         tie_word_embeddings=False,
@@ -75,7 +75,7 @@ def internvl_parts():
     return config, processor
 
 
-def make_checkpoint(family, folder, dtype=torch.float32):
+def make_checkpoint(family, folder, dtype=torch.bfloat16):
     """`smolvlm` has the model type idefics3, like the 256M release; `smolvlm2` has the type smolvlm."""
     if family in published.WRITERS:
         return published.WRITERS[family](folder, dtype)

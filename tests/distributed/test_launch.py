@@ -44,8 +44,7 @@ def gone(pids):
     return not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
 
 
-@pytest.mark.full
-def test_the_function_starts_ranks_and_passes_on_their_error(job, monkeypatch):
+def test_the_function_starts_ranks_and_passes_on_their_error(job, monkeypatch, forked_ranks):
     monkeypatch.setenv("NPROC_PER_NODE", "2")
     with pytest.raises(seetune.NonFiniteError, match="3 non-finite steps in a row"):
         seetune.train(settings := job(learning_rate=1e30, max_steps=9))
@@ -59,6 +58,7 @@ def test_the_function_starts_ranks_and_passes_on_their_error(job, monkeypatch):
         pytest.param(signal.SIGSTOP, "has been silent", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.long
 def test_the_launcher_names_a_lost_rank_last_and_leaves_none_behind(job, tmp_path, number, trouble):
     settings, log = job(**ENDLESS), tmp_path / "log"
     with running([*SEETUNE, *flags(settings)], log, NPROC_PER_NODE="2") as launcher:
@@ -69,7 +69,7 @@ def test_the_launcher_names_a_lost_rank_last_and_leaves_none_behind(job, tmp_pat
     assert gone(pids)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.full)])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.full
 def test_a_signal_to_the_launcher_reaches_its_ranks(job, tmp_path, number):
     settings = job(**ENDLESS)
@@ -96,7 +96,8 @@ def test_the_launcher_passes_on_a_schedulers_signal_but_not_one_that_it_ignores(
     assert len(list(Path(output).glob("checkpoint-*"))) == 1
 
 
-def test_under_torchrun(job):
+@pytest.mark.full
+def test_under_torchrun(job, forked_ranks):
     settings = job(max_steps=2, zero_stage=3)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}", *SEETUNE[1:]]
     as_flags = [text for key, value in settings.items() for text in (f"--{key}", str(value))]
@@ -107,7 +108,7 @@ def test_under_torchrun(job):
 
 
 @pytest.mark.full
-def test_elastic_launch(job):
+def test_elastic_launch(job, forked_ranks):
     variables = {"RDZV_ID": "test", "NPROC_PER_NODE": "2", "MASTER_PORT": str(free_port())}
     result = command("train", *flags(settings := job(max_steps=2)), env=os.environ | variables)
     assert result.returncode == 0, result.stderr
@@ -158,6 +159,7 @@ def with_hosts(file):
     return ["unshare", "-m", "sh", "-ec", f'mount --bind {file} /etc/hosts; exec "$@"', "sh"]
 
 
+@pytest.mark.full
 def test_two_nodes_find_their_interface_for_gloo(two_nodes, tmp_path):
     """Node 0 knows its name as loopback, as a Debian host does."""
     (hosts := tmp_path / "hosts").write_text("127.0.1.1 node0\n")

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -36,10 +37,9 @@ def test_the_launcher(job):
         launcher.kill()
 
 
-def test_a_rank_0_that_holds_the_store_itself(job, monkeypatch):
+def test_a_rank_0_that_holds_the_store_itself(job):
     port = free_port()
-    monkeypatch.setattr("ranks.free_port", lambda: port)
-    running = start(job(), 2, absent=[1])
+    running = start(job(), 2, absent=[1], port=port)
     try:
         assert eventually(lambda: addresses_of(running.processes[0].pid, port)) == {"127.0.0.1"}
     finally:
@@ -65,8 +65,13 @@ def test_an_address_of_another_machine_is_refused_with_the_fix(job):
 
 
 def test_a_name_that_means_loopback_here_stands_for_the_interface(monkeypatch):
-    interfaces = {"lo": ["127.0.0.1", "::1"], "eth0": ["10.0.0.1", "fd00::1"]}
-    monkeypatch.setattr(network, "_addresses_by_interface", lambda: interfaces)
+    def listed(*addresses):
+        return [
+            SimpleNamespace(family=socket.AF_INET6 if ":" in one else socket.AF_INET, address=one) for one in addresses
+        ]
+
+    interfaces = {"lo": listed("127.0.0.1", "::1"), "eth0": listed("10.0.0.1", "fd00::1")}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(socket.AF_INET, 1, 6, "", ("127.0.1.1", 1))])
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)
@@ -75,7 +80,7 @@ def test_a_name_that_means_loopback_here_stands_for_the_interface(monkeypatch):
     for meant in ("localhost", "127.0.1.1"):
         assert network.master_address(meant, several_nodes=True) == meant
 
-    interfaces["ib0"] = ["10.1.0.1"]
+    interfaces["ib0"] = listed("10.1.0.1")
     with pytest.raises(seetune.ConfigError, match="the address that they reach: 10.0.0.1 or 10.1.0.1"):
         network.master_address("node0", several_nodes=True)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib")

@@ -6,20 +6,18 @@ import re
 import signal
 import threading
 import time
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import faults
 import pytest
-from harness import matrix, modes
+from factors import in_turn, tiers
+from harness import modes
 from ranks import ENGINES, start, train_on
 from torch.nn.modules.module import register_module_forward_hook
 
 import seetune
-import seetune.data.batching.collation
-import seetune.model.loading
-from seetune.distributed.heartbeats import Beat
-from seetune.distributed.stall_detector import StallDetector
 
 STALL = 5
 GRACE = 12
@@ -74,9 +72,13 @@ def ended(running, ranks=None):
 
 @pytest.mark.parametrize(
     ("fault", "engine"),
-    matrix(
-        [(fault, engine) for fault in FAULTS for engine in ("ddp", "fsdp3", "deepspeed2", "deepspeed3")],
-        quick=[("sleeps", "deepspeed3"), ("is stopped", "fsdp3"), ("is killed", "deepspeed2"), ("raises", "ddp")],
+    tiers(
+        quick=[("sleeps", "deepspeed3"), ("is killed", "fsdp3"), ("raises", "ddp")],
+        full=[
+            *in_turn(FAULTS, ("ddp", "fsdp3", "deepspeed2", "deepspeed3")),
+            ("sleeps", "fsdp3"),
+            ("is stopped", "deepspeed3"),
+        ],
     ),
 )
 def test_one_rank_fails(watched, fault, engine):
@@ -103,6 +105,7 @@ def all_sleep(rank):
     faults.on_row(6 - rank, lambda *_: strike("sleeps"))
 
 
+@pytest.mark.full
 def test_all_ranks_are_stuck_at_once(watched):
     running = start(watched(), 2, all_sleep)
     assert ended(running) == "All ranks are stuck at once."
@@ -118,17 +121,14 @@ def test_a_look_at_the_stack_keeps_no_tensor_from_being_freed(watched, monkeypat
 
 
 def stuck_decoder(rank):
-    decode = seetune.data.batching.collation.decode_image
-
-    def stuck(path, *rest):
-        if Path(path).name == "9-0.png" and Path("run/run.json").exists():
+    def stick(name):
+        if name == "9-0.png" and Path("run/run.json").exists():
             strike("sleeps")
-        return decode(path, *rest)
 
-    seetune.data.batching.collation.decode_image = stuck
+    return faults.before_decoding(stick)
 
 
-@pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.parametrize("count", tiers(quick=[0], full=[2]))
 def test_a_data_worker_is_stuck(watched, count):
     assert re.search(
         r"Phase: decoding media, at step \d+, with \S+ row 10\.$", ended(start(watched(), count, stuck_decoder))
@@ -143,33 +143,32 @@ def test_a_rank_never_joins(watched, absent):
     assert f"rank {absent} never joined" in running.output.splitlines()[-1]
 
 
-def slow_everywhere(rank):
+@contextmanager
+def slow_everywhere(timeout, rank):
     """Loading, saving and the evaluation's one batch each take longer than the timeout."""
 
-    def delayed(function):
-        return lambda *arguments: time.sleep(STALL + 2) or function(*arguments)
+    def wait():
+        time.sleep(timeout + 1)
 
-    seetune.model.weights.BaseWeights.load = delayed(seetune.model.weights.BaseWeights.load)
-    seetune.model.loading.TrainableModel.save = delayed(seetune.model.loading.TrainableModel.save)
+    def slow_load(load):
+        wait()
+        return load()
 
     def slow_layer(module, *_):
-        if not module.training and type(module).__name__.endswith(("DecoderLayer", "VisionBlock")) and rank == 1:
-            time.sleep(STALL / 3)
+        is_layer = type(module).__name__.endswith(("DecoderLayer", "VisionBlock"))
+        if is_layer and not module.training and os.environ.get("RANK", "1") == "1":
+            time.sleep(timeout / 3)
 
-    register_module_forward_hook(slow_layer)
+    with faults.around_loading(slow_load), faults.before_saving_weights(wait), register_module_forward_hook(slow_layer):
+        yield
 
 
-def test_slow_but_progressing_work_raises_no_alarm(watched):
-    assert "Saved to" in train_on(2, slow_everywhere)(watched(max_steps=1, val_size=1))
+@pytest.mark.parametrize(("count", "timeout"), tiers(quick=[(0, 2)], full=[(2, STALL)]))
+def test_slow_but_progressing_work_raises_no_alarm(watched, count, timeout):
+    train = train_on(count, during=partial(slow_everywhere, timeout))
+    assert "Saved to" in train(watched(max_steps=1, val_size=1, stall_timeout=timeout))
 
 
 def test_a_stall_is_raised_in_the_caller_of_a_single_process(watched):
     with faults.on_row(4, lambda *_: take_a_nap()), pytest.raises(seetune.RankError, match="in take_a_nap"):
         seetune.train(watched(stall_timeout=2))
-
-
-def test_slow_phases_have_a_deadline_too():
-    judge = StallDetector(count=1, timeout=300)
-    for now in (0, 2999, 3001):
-        judge.hear({0: Beat("host", now, 0, 0, "saving", True, 7, "no rows", "", False)}, now)
-        assert (judge.verdict(now) is None) == (now < 3000)

@@ -12,7 +12,6 @@ from tokenizers import AddedToken
 from toys import chat
 
 import seetune
-from seetune.config.dialects import llamafactory
 
 TAGS = ["<doctag>", "</doctag>", "<text>", "</text>", "<key_", "<key_value_region>"]
 TAGGED = "<doctag><text>A cat.</text><key_value_region><key_1></doctag>"
@@ -142,14 +141,16 @@ def test_a_later_run_cannot_move_the_rows_of_an_adapters_tokens(job, tmp_path):
 
 
 @pytest.mark.parametrize("inherited", [True, False])
-def test_a_run_on_such_an_adapter_resumes_with_the_tokens_that_it_began_with(job, tmp_path, monkeypatch, inherited):
+def test_a_run_on_such_an_adapter_resumes_with_the_tokens_that_it_began_with(job, tmp_path, inherited):
     settings = job("qwen2_vl", [chat("Q", "<obj>")], max_steps=2)
     first = seetune.train(settings, add_special_tokens="<obj>").output_dir
     settings |= {"adapter_name_or_path": str(first), "save_strategy": "steps", "save_steps": 1}
-    with monkeypatch.context() as patch:
-        if not inherited:  # as earlier releases did
-            patch.setattr(llamafactory, "with_earlier_tokens", lambda config: config)
-        whole = seetune.train(settings, output_dir=tmp_path / "whole").output_dir
+    record = first / "seetune_model.json"
+    written = record.read_text()
+    if not inherited:  # earlier releases did not read the adapter's tokens
+        record.write_text(written.replace('"<obj>"', ""))
+    whole = seetune.train(settings, output_dir=tmp_path / "whole").output_dir
+    record.write_text(written)
     resumed = seetune.train(settings, output_dir=tmp_path / "resumed", resume_from_checkpoint=whole / "checkpoint-1")
     assert_identical(whole, resumed.output_dir)
     assert ("<obj>" in transformers.AutoTokenizer.from_pretrained(resumed.output_dir).get_vocab()) == inherited

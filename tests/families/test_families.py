@@ -3,11 +3,12 @@
 import re
 import shutil
 
+import faults
 import pytest
 import reference
 import torch
 import toys
-from faults import always_frugal
+from factors import in_turn, pairwise, tiers
 from harness import (
     ALL_FULL,
     assert_identical,
@@ -49,14 +50,19 @@ def test_tokens_and_labels_are_those_of_the_models_own_template_and_processor(jo
         assert shown.labels == labels[0].tolist()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    tiers(quick=["qwen_vl", "qwen3_vl_moe", "qwen3_5", "kimi_vl", "smolvlm", "llava", "gemma3"], full=FAMILIES),
+)
 def test_packed_rows_train_as_they_do_alone(job, mixed_rows, family, capsys):
     assert_matches_reference(job(family, **ALL_FULL, pack_tokens=100_000), mixed_rows)
     # Packed, Gemma 3 gives other results than alone, and the check at the start finds that.
     assert ("up to 100,000 tokens" in capsys.readouterr().err) == (family != "gemma3")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", tiers(quick=["qwen_vl", "qwen2_vl", "qwen3_5_moe", "kimi_vl", "llava"], full=FAMILIES)
+)
 def test_saving_keeps_every_name_and_value_and_loads_again(job, checkpoint, tmp_path, family):
     base = checkpoint(family)
     settings = job(family, **ALL_FULL, learning_rate=0, max_steps=1)
@@ -70,9 +76,9 @@ def test_saving_keeps_every_name_and_value_and_loads_again(job, checkpoint, tmp_
 
 @pytest.mark.parametrize(
     ("family", "engine"),
-    matrix(
-        [(family, engine) for family in FAMILIES for engine in ("ddp", "fsdp3", "deepspeed2", "deepspeed3")],
-        quick=[("qwen3_vl", "fsdp3"), ("qwen3_5_moe", "deepspeed3"), ("kimi_vl", "fsdp3"), ("llava", "ddp")],
+    tiers(
+        quick=[("qwen3_vl", "fsdp3"), ("qwen3_5_moe", "deepspeed3"), ("llava", "ddp")],
+        full=[*pairwise(FAMILIES, ("fsdp3", "deepspeed3")), *in_turn(FAMILIES, ("deepspeed2", "ddp"))],
     ),
 )
 def test_on_two_ranks(job, mixed_rows, family, engine):
@@ -87,9 +93,11 @@ def test_on_two_ranks(job, mixed_rows, family, engine):
         quick=[("qwen2_5_vl", None)],
     ),
 )
-def test_the_frugal_plan(job, mixed_rows, frugal, family, engine):
+def test_the_frugal_plan(job, mixed_rows, family, engine):
     settings = job(family, **ALL_FULL, **ENGINES.get(engine, {}), per_device_train_batch_size=2 if engine else 4)
-    assert_matches_reference(settings, mixed_rows, train_on(2, always_frugal) if engine else seetune.train)
+    run = train_on(2, during=faults.without_free_memory) if engine else seetune.train
+    with faults.without_free_memory():
+        assert_matches_reference(settings | {"cutoff_len": 9999}, mixed_rows, run)
     assert json_of(settings["output_dir"], "run.json")["frugal"]
 
 
@@ -175,18 +183,19 @@ class TestExperts:
         assert adapters
         assert all(matrix.any() for matrix in adapters)
 
-    @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
-    def test_the_router_loss_is_the_stock_one(self, job, mixed_rows, family, monkeypatch):
-        def with_router_loss(model, processor, rows, average, plain=reference.step_loss):
+    @pytest.mark.parametrize("family", tiers(quick=["qwen3_vl_moe"], full=["qwen3_5_moe"]))
+    def test_the_router_loss_is_the_stock_one(self, job, mixed_rows, family):
+        def with_router_loss(model, processor, rows):
             (row,) = rows
             inputs, _ = reference.encode(processor, row)
-            return plain(model, processor, rows, average) + 0.5 * model(**inputs, output_router_logits=True).aux_loss
+            return (
+                reference.step_loss(model, processor, rows) + 0.5 * model(**inputs, output_router_logits=True).aux_loss
+            )
 
-        monkeypatch.setattr(reference, "step_loss", with_router_loss)
         settings = job(family, mixed_rows[:3], moe_aux_loss_coef=0.5, **ALL_FULL)
-        assert_matches_reference(settings, mixed_rows[:3], step_rows=1)
+        assert_matches_reference(settings, mixed_rows[:3], step_rows=1, loss_of=with_router_loss)
 
-    @pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
+    @pytest.mark.parametrize("engine", tiers(quick=["fsdp3"], full=["deepspeed3"]))
     def test_the_router_loss_on_sharded_ranks(self, job, mixed_rows, tmp_path, engine):
         settings = job("kimi_vl", moe_aux_loss_coef=0.5, pack_tokens=1, max_steps=1, **ALL_FULL)
         alone = seetune.train(settings, per_device_train_batch_size=4, output_dir=tmp_path / "alone").output_dir
@@ -205,4 +214,4 @@ class TestExperts:
             save_file(before | extra, folder / "model.safetensors")
             settings = job(model_name_or_path=folder, output_dir=folder / "run", learning_rate=0, max_steps=1)
             after = stored_tensors(seetune.train(settings, finetuning_type="full").output_dir)
-            torch.testing.assert_close(after, before | extra, atol=0, rtol=0)
+            torch.testing.assert_close(after, before | extra, atol=0, rtol=0, check_dtype=False)

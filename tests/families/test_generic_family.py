@@ -1,13 +1,14 @@
 """What the generic family does where a model is unlike the others, and what it refuses."""
 
 import json
-from functools import wraps
 
 import pytest
 import torch
 import toys
 import transformers
 import zoo
+from factors import pairwise, tiers
+from faults import wrap_forward
 from harness import ALL_FULL, learned, problems_of
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from toys import chat
@@ -47,12 +48,6 @@ def test_moved_images_are_counted_and_video_is_refused(job, tmp_path):
 
 
 PRECISIONS = pytest.mark.parametrize("precision", [{}, {"fp16": True}], ids=["float32", "float16"])
-
-
-def wrap_forward(monkeypatch, wrapper, model=transformers.LlavaModel):
-    """`wrapper` takes the stock forward pass before that pass's own arguments."""
-    stock = model.forward
-    monkeypatch.setattr(model, "forward", wraps(stock)(lambda *given, **options: wrapper(stock, *given, **options)))
 
 
 def assert_refused(settings):
@@ -117,12 +112,16 @@ def test_rounding_alone_refuses_no_model(job, monkeypatch):
     assert seetune.train(job("llava", fp16=True, max_steps=1)).metrics["skipped_steps"] == 0
 
 
-@PRECISIONS
-@pytest.mark.parametrize("kernel", ["auto", "disabled"])
-@pytest.mark.parametrize(("family", "packs"), [("llava", True), ("internvl", True), ("gemma3", False)])
-def test_whether_rows_are_packed_does_not_depend_on_the_precision(job, capsys, precision, kernel, family, packs):
-    seetune.train(job(family, max_steps=1, flash_attn=kernel, **precision))
-    assert ("so rows are packed" if packs else "each has a pass of its own") in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("precision", "kernel", "family"),
+    tiers(
+        quick=[("fp16", "auto", "llava"), ("fp16", "disabled", "gemma3")],
+        full=pairwise(["fp16", "float32"], ["auto", "disabled"], ["llava", "internvl", "gemma3"]),
+    ),
+)
+def test_whether_rows_are_packed_does_not_depend_on_the_precision(job, capsys, precision, kernel, family):
+    seetune.train(job(family, max_steps=1, flash_attn=kernel, fp16=precision == "fp16"))
+    assert ("so rows are packed" if family != "gemma3" else "each has a pass of its own") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("model_type", ["llama", "internvl_chat"])

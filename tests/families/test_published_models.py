@@ -192,7 +192,7 @@ class TestQwenVL:
 
     def test_an_adapter_of_the_original_script_loads(self, job, checkpoint, mixed_rows, tmp_path):
         base, merged = checkpoint("qwen_vl"), shutil.copytree(checkpoint("qwen_vl"), tmp_path / "merged")
-        tensors, adapter = stored_tensors(base), {}
+        tensors, adapter = {name: tensor.float() for name, tensor in stored_tensors(base).items()}, {}
         for layer in (f"transformer.h.1.{name}" for name in ("attn.c_attn", "attn.c_proj", "mlp.w1", "mlp.w2")):
             b, a = (0.1 * torch.randn(size, 2) for size in tensors[f"{layer}.weight"].shape)
             adapter |= {f"base_model.model.{layer}.lora_{n}.weight": m for n, m in (("A", a.T.contiguous()), ("B", b))}

@@ -10,6 +10,7 @@ import torch
 import toys
 import transformers
 import zoo
+from faults import wrap_forward
 from harness import (
     ALL_FULL,
     PLAIN_SGD,
@@ -22,7 +23,6 @@ from harness import (
 )
 from ranks import train_on
 from safetensors.torch import load_file, save_file
-from test_generic_family import wrap_forward
 from torch.nn.modules.module import register_module_forward_hook
 from toys import chat
 

@@ -7,22 +7,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import faults
 import published
 import pytest
 import reference
 import torch
 import toys
-from harness import json_of, log_of, matrix, modes, parameters, saved, stored_tensors
+from factors import in_turn, tiers
+from harness import json_of, log_of, loss_on, matrix, modes, parameters, saved, stored_tensors
+from loading import opened, tuned
 from peft import LoraConfig, PeftModel, get_peft_model
+from reference import NF4, stock_quantized
 from safetensors.torch import save_file
-from test_quantization import NF4, stock_quantized
 
 import seetune
-from seetune.config.runs import open_run
-from seetune.core.device import CPU
-from seetune.core.events import ignore
-from seetune.families import load_family
-from seetune.model.loading import TrainableModel, inference_spec
 from seetune.model.weights import BaseWeights
 
 BF16 = torch.bfloat16
@@ -31,32 +29,8 @@ FOUR_STEPS = {"max_steps": 4, "lr_scheduler_type": "constant", "per_device_train
 
 
 @pytest.fixture
-def half_job(job, checkpoint):
-    return lambda family="qwen2_5_vl", **keys: job(family, model_name_or_path=str(checkpoint(family, BF16)), **keys)
-
-
-@pytest.fixture
 def fast_bf16(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
-
-
-def opened(base, *adapters, **keys):
-    config = open_run(
-        None, {"model_name_or_path": str(base), "adapter_name_or_path": list(map(str, adapters))} | keys
-    ).config
-    return config, load_family(config, ignore)
-
-
-def tuned(base, *adapters, dtype=torch.float32, **keys):
-    config, family = opened(base, *adapters, **keys)
-    return TrainableModel(
-        inference_spec(config.model, config.prompt, family), family, CPU, dtype, config.schedule.seed, unpacked=True
-    )
-
-
-def loss_of(model, base, rows):
-    with torch.no_grad():
-        return reference.step_loss(model, reference.processor_of(base), rows).item()
 
 
 def with_types(source, folder, layout):
@@ -81,14 +55,14 @@ def mapped_from_files(folder):
     return lambda tensor: any(low <= tensor.data_ptr() < high for low, high in spans)
 
 
-LAYOUTS = [(family, layout) for family in toys.FAMILIES for layout in ("safetensors", "bin")]
+LAYOUTS = [*in_turn(toys.FAMILIES, ("safetensors", "bin")), ("qwen3_vl_moe", "bin")]
 QUICK_LAYOUTS = [("qwen2_5_vl", "bin"), ("qwen3_5_moe", "safetensors"), ("kimi_vl", "safetensors"), ("qwen_vl", "bin")]
 
 
-@pytest.mark.parametrize(("family", "layout"), matrix(LAYOUTS, QUICK_LAYOUTS))
+@pytest.mark.parametrize(("family", "layout"), tiers(QUICK_LAYOUTS, LAYOUTS))
 def test_mixed_types_are_loaded_exactly_and_written_back_bit_for_bit(checkpoint, job, tmp_path, family, layout):
     folder = tmp_path / "mixed"
-    stored = with_types(checkpoint(family, BF16), folder, layout)
+    stored = with_types(checkpoint(family), folder, layout)
     config, own = opened(folder)
     base = BaseWeights(config.model, own)
     model = base.load()
@@ -113,35 +87,42 @@ def test_mixed_types_are_loaded_exactly_and_written_back_bit_for_bit(checkpoint,
 
 def test_the_constants_that_a_model_computes_are_not_rounded(checkpoint):
     """Gemma scales its embeddings by the root of its width."""
-    scale = tuned(checkpoint("gemma3", BF16)).stock.get_input_embeddings().embed_scale
+    scale = tuned(checkpoint("gemma3")).stock.get_input_embeddings().embed_scale
     assert scale.item() == pytest.approx(32**0.5, rel=1e-6)
 
 
-def test_a_trained_projector_reaches_eval_and_export(half_job, mixed_rows, tmp_path):
-    settings = half_job(**PROJECTOR, **FOUR_STEPS, learning_rate=1e-6)
+def test_a_trained_projector_reaches_eval_and_export(job, mixed_rows, tmp_path):
+    settings = job(**PROJECTOR, **FOUR_STEPS, learning_rate=1e-6)
     base, run = settings["model_name_or_path"], seetune.train(settings).output_dir
-    before, after = (loss_of(reference.load(folder), base, mixed_rows) for folder in (base, run))
+    before, after = (loss_on(reference.load(folder), base, mixed_rows) for folder in (base, run))
     result = seetune.eval(run, eval_dataset=settings["dataset"], max_new_tokens=1)
     assert result.base["loss"] - result.tuned["loss"] == pytest.approx(before - after, rel=0.1)
     exported = saved(seetune.export(run, tmp_path / "out").folder)
     torch.testing.assert_close(exported, {name: tensor.float() for name, tensor in saved(run).items()}, atol=0, rtol=0)
 
 
-def test_an_export_sees_a_load_that_rounds(checkpoint, tmp_path, monkeypatch):
-    with_types(checkpoint("qwen2_vl", BF16), tmp_path / "mixed", "safetensors")
-    load = BaseWeights.load
-    monkeypatch.setattr(BaseWeights, "load", lambda self: load(self, BF16))
-    with pytest.raises(seetune.ConfigError, match="no longer has its stored values"):
+def rounded(load):
+    loaded = load()
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(BF16).to(parameter.dtype)
+    return loaded
+
+
+def test_an_export_sees_a_load_that_rounds(checkpoint, tmp_path):
+    with_types(checkpoint("qwen2_vl"), tmp_path / "mixed", "safetensors")
+    rounding = faults.around_loading(rounded)
+    with rounding, pytest.raises(seetune.ConfigError, match="no longer has its stored values"):
         seetune.export(tmp_path / "mixed", tmp_path / "out", infer_dtype="float32")
     assert list((tmp_path / "out").iterdir()) == []
 
 
-def test_a_new_stage_starts_with_all_of_the_last_ones_gain(half_job, mixed_rows, tmp_path):
-    settings = half_job(**FOUR_STEPS, learning_rate=1e-5)
+def test_a_new_stage_starts_with_all_of_the_last_ones_gain(job, mixed_rows, tmp_path):
+    settings = job(**FOUR_STEPS, learning_rate=1e-5)
     base, first = settings["model_name_or_path"], seetune.train(settings).output_dir
     settings |= {"adapter_name_or_path": first, "create_new_adapter": True, "output_dir": tmp_path / "second"}
     second = seetune.train(settings, max_steps=1, per_device_train_batch_size=11)
-    before, after = (loss_of(reference.load(base, adapter), base, mixed_rows) for adapter in (None, first))
+    before, after = (loss_on(reference.load(base, adapter), base, mixed_rows) for adapter in (None, first))
     assert before - log_of(second.output_dir)[0]["loss"] == pytest.approx(before - after, rel=0.01)
 
 
@@ -181,7 +162,7 @@ STACKS = {
 @pytest.mark.parametrize("stack", STACKS)
 def test_stacked_adapters_are_merged_in_float32_and_rounded_once(checkpoint, tmp_path, stack):
     family, kinds = STACKS[stack]
-    base = checkpoint(family, BF16)
+    base = checkpoint(family)
     adapters = [small_adapter(base, tmp_path / str(seed), seed, **kind) for seed, kind in enumerate(kinds)]
     wanted = merged_by_peft(base, *adapters)
     for dtype in (torch.float32, BF16):
@@ -191,8 +172,8 @@ def test_stacked_adapters_are_merged_in_float32_and_rounded_once(checkpoint, tmp
 
 
 @pytest.mark.usefixtures("fast_bf16")
-def test_a_merged_layer_that_trains_in_full_is_not_rounded_by_a_run_in_bfloat16(half_job, tmp_path):
-    settings = half_job("qwen2_vl", additional_target="down_proj", bf16=True, learning_rate=0, max_steps=1)
+def test_a_merged_layer_that_trains_in_full_is_not_rounded_by_a_run_in_bfloat16(job, tmp_path):
+    settings = job("qwen2_vl", additional_target="down_proj", bf16=True, learning_rate=0, max_steps=1)
     base = settings["model_name_or_path"]
     adapter = small_adapter(base, tmp_path / "adapter", 0)
     output = seetune.train(settings, adapter_name_or_path=adapter, create_new_adapter=True).output_dir
@@ -201,31 +182,31 @@ def test_a_merged_layer_that_trains_in_full_is_not_rounded_by_a_run_in_bfloat16(
 
 
 @pytest.mark.usefixtures("fast_bf16")
-def test_a_run_in_bfloat16_says_what_its_merge_loses(half_job, tmp_path, capsys):
-    settings = half_job("qwen2_vl", bf16=True, max_steps=1, create_new_adapter=True)
+def test_a_run_in_bfloat16_says_what_its_merge_loses(job, tmp_path, capsys):
+    settings = job("qwen2_vl", bf16=True, max_steps=1, create_new_adapter=True)
     seetune.train(settings, adapter_name_or_path=small_adapter(settings["model_name_or_path"], tmp_path / "a", 0))
     assert re.search(r"keep\s+only\s+\d+%", capsys.readouterr().err)
 
 
-def test_quantizing_starts_from_the_unrounded_merge(half_job, mixed_rows, tmp_path):
-    settings = half_job("qwen2_vl", quantization_bit=4, max_steps=1, per_device_train_batch_size=11)
+def test_quantizing_starts_from_the_unrounded_merge(job, mixed_rows, tmp_path):
+    settings = job("qwen2_vl", quantization_bit=4, max_steps=1, per_device_train_batch_size=11)
     base = settings["model_name_or_path"]
     adapter = small_adapter(base, tmp_path / "adapter", 0)
     reference.load(base, adapter).merge_and_unload().save_pretrained(tmp_path / "merged")
-    wanted = loss_of(stock_quantized(4, **NF4)(tmp_path / "merged"), base, mixed_rows)
+    wanted = loss_on(stock_quantized(4, **NF4)(tmp_path / "merged"), base, mixed_rows)
     output = seetune.train(settings, adapter_name_or_path=adapter, create_new_adapter=True).output_dir
     assert log_of(output)[0]["loss"] == pytest.approx(wanted, rel=1e-6)
     unpacked = tuned(base, adapter, output, quantization_bit=4)
     unpacked.merge()
-    assert loss_of(unpacked.stock, base, mixed_rows) == pytest.approx(
-        loss_of(stock_quantized(4, **NF4)(tmp_path / "merged", output), base, mixed_rows), rel=1e-6
+    assert loss_on(unpacked.stock, base, mixed_rows) == pytest.approx(
+        loss_on(stock_quantized(4, **NF4)(tmp_path / "merged", output), base, mixed_rows), rel=1e-6
     )
 
 
-def test_the_reference_of_a_preference_run_is_not_rounded(half_job, tmp_path):
+def test_the_reference_of_a_preference_run_is_not_rounded(job, tmp_path):
     """It is the model that starts to train, by another way of loading, so the rewards of step 1 are zero."""
     rows = [{"prompt": f"Question {number}", "chosen": "Yes, it is" * 4, "rejected": "No" * 9} for number in range(2)]
-    settings = half_job("qwen2_vl", rows=rows, stage="dpo", max_steps=1, pref_beta=1.0)
+    settings = job("qwen2_vl", rows=rows, stage="dpo", max_steps=1, pref_beta=1.0)
     base = settings["model_name_or_path"]
     first, second = (small_adapter(base, tmp_path / str(seed), seed) for seed in range(2))
     model = reference.load(base, first).merge_and_unload()
@@ -243,8 +224,8 @@ def test_the_reference_of_a_preference_run_is_not_rounded(half_job, tmp_path):
 @pytest.mark.parametrize(
     "keys", [{"add_tokens": "[A],[B]"}, {"use_dora": True}], ids=["new rows", "the magnitudes of DoRA"]
 )
-def test_new_weights_start_as_on_the_same_base_in_float32(half_job, tmp_path, keys):
-    settings = half_job("qwen2_vl", learning_rate=0, max_steps=1, **keys)
+def test_new_weights_start_as_on_the_same_base_in_float32(job, tmp_path, keys):
+    settings = job("qwen2_vl", learning_rate=0, max_steps=1, **keys)
     base = settings["model_name_or_path"]
     shutil.copytree(base, tmp_path / "wide")
     save_file({name: tensor.float() for name, tensor in saved(base).items()}, tmp_path / "wide/model.safetensors")
@@ -267,9 +248,9 @@ def test_new_weights_start_as_on_the_same_base_in_float32(half_job, tmp_path, ke
         [("small LoRA", "auto", "float32"), ("large LoRA", "auto", "bfloat16"), ("small projector", "auto", "float32")],
     ),
 )
-def test_an_export_is_in_half_precision_only_if_that_keeps_the_update(half_job, tmp_path, capsys, keys, asked, dtype):
+def test_an_export_is_in_half_precision_only_if_that_keeps_the_update(job, tmp_path, capsys, keys, asked, dtype):
     size, kind = keys.split()
-    settings = half_job(**FOUR_STEPS, bf16=True, learning_rate={"small": 1e-5, "large": 1e-2}[size])
+    settings = job(**FOUR_STEPS, bf16=True, learning_rate={"small": 1e-5, "large": 1e-2}[size])
     base, run = (
         settings["model_name_or_path"],
         seetune.train(settings | (PROJECTOR if kind != "LoRA" else {})).output_dir,
@@ -292,8 +273,8 @@ def test_an_export_is_in_half_precision_only_if_that_keeps_the_update(half_job, 
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", [*toys.FAMILIES])
-def test_every_family_is_exported_in_bfloat16(half_job, tmp_path, family):
-    run = seetune.train(half_job(family, max_steps=2, learning_rate=1e-2, **modes("lora", "full", "lora"))).output_dir
+def test_every_family_is_exported_in_bfloat16(job, tmp_path, family):
+    run = seetune.train(job(family, max_steps=2, learning_rate=1e-2, **modes("lora", "full", "lora"))).output_dir
     assert seetune.export(run, tmp_path / "out", infer_dtype="bfloat16").reload_error < 1e-2
 
 
@@ -307,8 +288,8 @@ seetune.train(keys, output_dir=f"{folder}/lora", adapter_name_or_path=adapter, a
 
 
 @pytest.mark.full
-def test_equal_weights_are_saved_as_equal_bytes(half_job, tmp_path):
-    settings = half_job("qwen3_5_moe", max_steps=1, lora_target="all,experts")
+def test_equal_weights_are_saved_as_equal_bytes(job, tmp_path):
+    settings = job("qwen3_5_moe", max_steps=1, lora_target="all,experts")
     arguments = settings["model_name_or_path"], settings["dataset"], seetune.train(settings).output_dir
     for seed in "12":
         environment = os.environ | {"PYTHONHASHSEED": seed}

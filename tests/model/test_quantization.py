@@ -2,30 +2,14 @@
 
 import pytest
 import reference
-import torch
+from factors import tiers
 from harness import assert_identical, assert_matches_reference, assert_same_update, log_of, modes, saved
 from ranks import ENGINES, train_on
-from transformers import BitsAndBytesConfig
+from reference import NF4, stock_quantized
+from watching import before_pass
 
 import seetune
 from seetune.core.outside_code import preload_bitsandbytes
-
-
-def stock_quantized(bits, **options):
-    left_plain = ["model.visual", "lm_head"]
-    config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=left_plain, **options)
-
-    def load(*folders):
-        model = reference.load(*folders, quantization_config=config, device_map="cpu")
-        for module in model.modules():
-            # On a CPU with AVX-512 bfloat16, bitsandbytes would repack the layer for inference only.
-            module.support_avx512bf16_for_cpu = False
-        return model
-
-    return load
-
-
-NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
 @pytest.mark.parametrize(
@@ -47,16 +31,15 @@ def test_eight_bits(job, mixed_rows):
     assert_matches_reference(settings, mixed_rows, load=stock_quantized(8), tolerance=2e-2)
 
 
-@pytest.mark.parametrize("family", ["kimi_vl", "qwen_vl", "qwen3_5_moe"])
-def test_the_language_layers_are_quantized_with_their_experts_and_the_tower_is_not(job, family):
+@pytest.mark.parametrize("family", tiers(quick=["kimi_vl"], full=["qwen_vl", "qwen3_5_moe"]))
+def test_the_language_layers_are_quantized_with_their_experts_and_the_vision_encoder_is_not(job, family):
     held = {}
 
-    def look(module, *_):
-        if hasattr(module, "stock"):
-            held.update({name: p.numel() * p.element_size() for name, p in module.stock.named_parameters()})
+    def look(model, _):
+        held.update({name: p.numel() * p.element_size() for name, p in model.stock.named_parameters()})
 
     settings = job(family, max_steps=2, learning_rate=0.01)
-    with torch.nn.modules.module.register_module_forward_hook(look):
+    with before_pass(look):
         plain_loss = seetune.train(settings).metrics["train_loss"]
         plain, _ = held.copy(), held.clear()
         loss = seetune.train(settings, quantization_bit=4, overwrite_output_dir=True).metrics["train_loss"]
@@ -64,13 +47,13 @@ def test_the_language_layers_are_quantized_with_their_experts_and_the_tower_is_n
     def size(sizes, wanted):
         return sum(size for name, size in sizes.items() if wanted(name) and "lora_" not in name)
 
-    def seeing(name):
+    def is_visual(name):
         return reference.part_of(name) != "language"
 
     def in_mlp(name):
-        return ".mlp." in name and ".mlp.gate." not in name and not seeing(name)
+        return ".mlp." in name and ".mlp.gate." not in name and not is_visual(name)
 
-    assert size(held, seeing) == size(plain, seeing)
+    assert size(held, is_visual) == size(plain, is_visual)
     assert size(held, in_mlp) == size(plain, in_mlp) / 8
     assert loss != plain_loss
     assert loss == pytest.approx(plain_loss, rel=0.05)

@@ -7,10 +7,11 @@ import shutil
 import pytest
 import reference
 import torch
-from harness import json_of, log_of, parameters, saved
+from factors import tiers
+from harness import json_of, log_of, loss_on, parameters, saved
+from loading import tuned
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
-from test_precision import loss_of, tuned
 
 import seetune
 
@@ -58,13 +59,13 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", tiers(quick=["LLaVA", "under LoRA", "a tied embedding", "the whole model"], full=RUNS))
 def test_they_are_merged_trained_on_and_carried_into_the_next_adapter(job, mixed_rows, tmp_path, run):
     family, file, options = RUNS[run]
     settings = job(family, max_steps=1, learning_rate=0, per_device_train_batch_size=len(mixed_rows))
     base, adapter = settings["model_name_or_path"], tmp_path / "adapter"
     model = other_tools_run(base, adapter, file, **options)
-    loss, wanted = loss_of(model, base, mixed_rows), parameters(model.merge_and_unload())
+    loss, wanted = loss_on(model, base, mixed_rows), parameters(model.merge_and_unload())
 
     ours = tuned(base, adapter)
     ours.merge()
@@ -72,7 +73,7 @@ def test_they_are_merged_trained_on_and_carried_into_the_next_adapter(job, mixed
 
     output = seetune.train(settings, adapter_name_or_path=adapter).output_dir
     assert log_of(output)[0]["loss"] == pytest.approx(loss, rel=1e-5)
-    assert loss_of(reference.load(base, output), base, mixed_rows) == pytest.approx(loss, rel=1e-5)
+    assert loss_on(reference.load(base, output), base, mixed_rows) == pytest.approx(loss, rel=1e-5)
     if options.get("frozen_too"):
         assert json_of(output, "adapter_config.json")["modules_to_save"] == ["model.visual.merger.mlp.0"]
 
@@ -89,7 +90,7 @@ def test_eval_and_export_load_them(job, mixed_rows, tmp_path, capsys):
     base = settings["model_name_or_path"]
     model = other_tools_run(base, adapter, "vit.safetensors")
     result = seetune.eval(adapter, eval_dataset=settings["dataset"], max_new_tokens=1)
-    assert result.tuned["loss"] == pytest.approx(loss_of(model, base, mixed_rows), rel=1e-5)
+    assert result.tuned["loss"] == pytest.approx(loss_on(model, base, mixed_rows), rel=1e-5)
     exported = reference.load(seetune.export(adapter, tmp_path / "out").folder)
     torch.testing.assert_close(parameters(exported), parameters(model.merge_and_unload()))
     assert capsys.readouterr().err.count("vit.safetensors") == 2
@@ -101,7 +102,7 @@ def test_a_trained_language_layer_is_not_quantized_when_the_adapter_goes_on(job,
     other_tools_run(base, adapter, "non_lora_state_dict.bin", trains="layers.0.mlp.up_proj", frozen_too=True)
     output = seetune.train(settings, adapter_name_or_path=adapter).output_dir
     model = tuned(base, output, quantization_bit=4).stock
-    assert log_of(output)[0]["loss"] == pytest.approx(loss_of(model, base, mixed_rows), rel=1e-5)
+    assert log_of(output)[0]["loss"] == pytest.approx(loss_on(model, base, mixed_rows), rel=1e-5)
     name = "model.language_model.layers.0.mlp.up_proj.weight"
     assert torch.equal(
         model.get_parameter(name), torch.load(adapter / "non_lora_state_dict.bin")[f"base_model.model.{name}"]

@@ -4,11 +4,13 @@ import math
 import re
 from pathlib import Path
 
+import faults
 import pytest
 import reference
 import torch
 import toys
 import zoo
+from factors import tiers
 from harness import PLAIN_SGD, assert_identical, assert_same_update, json_of, log_of, modes, parameters, saved
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
@@ -37,13 +39,12 @@ def changed(base, output):
         ({"rows": [toys.chat("Hi", "Hello")], "train_vision": "lora"}, "no training row has media"),
     ],
 )
-def test_a_mistake_is_found_before_any_weight_is_read(job, monkeypatch, settings, message):
-    monkeypatch.delattr("seetune.model.loading.BaseWeights")
-    with pytest.raises(seetune.ConfigError, match=re.escape(message)):
+def test_a_mistake_is_found_before_any_weight_is_read(job, settings, message):
+    with faults.no_loading(), pytest.raises(seetune.ConfigError, match=re.escape(message)):
         seetune.train(job(**settings))
 
 
-def test_a_name_shared_by_tower_and_language_model_stays_in_its_part(job):
+def test_a_name_shared_by_vision_encoder_and_language_model_stays_in_its_part(job):
     output = seetune.train(job(lora_target="gate_proj", max_steps=1)).output_dir
     layers = {name.split(".lora_")[0] for name in saved(output)}
     assert layers == {f"base_model.model.model.language_model.layers.{number}.mlp.gate_proj" for number in (0, 1)}
@@ -99,7 +100,7 @@ def test_lora_plus_speeds_up_the_b_matrices_only(job, tmp_path):
     torch.testing.assert_close(faster, {name: t * (16 if "lora_B" in name else 1) for name, t in plain.items()})
 
 
-@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("use_dora", tiers(quick=[True], full=[False]))
 def test_continuing_an_adapter_equals_training_on(job, tmp_path, use_dora):
     settings = job(**PLAIN_SGD, **modes("lora", "full", "lora"), use_dora=use_dora, num_train_epochs=1)
     first = seetune.train(settings).output_dir

@@ -3,6 +3,7 @@
 import pytest
 import reference
 import torch
+from factors import tiers
 from harness import json_of, saved
 from toys import chat
 from transformers import AutoProcessor
@@ -13,7 +14,9 @@ ROWS = [chat("Q", "[A]<mark>")]
 NEW = {"add_tokens": "[A],[B]", "add_special_tokens": "<mark>"}
 
 
-@pytest.mark.parametrize(("family", "rows"), [("qwen2_vl", 280), ("qwen2_5_vl", 280), ("smolvlm", 320)])
+@pytest.mark.parametrize(
+    ("family", "rows"), tiers(quick=[("qwen2_vl", 280), ("smolvlm", 320)], full=[("qwen2_5_vl", 280)])
+)
 def test_a_model_learns_to_write_new_tokens(job, family, rows):
     settings = job(family, ROWS, finetuning_type="full", learning_rate=0.02, max_steps=30, **NEW)
     output = seetune.train(settings).output_dir

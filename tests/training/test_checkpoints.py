@@ -7,22 +7,21 @@ import shutil
 import signal
 import time
 from functools import partial
-from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import faults
 import numpy as np
 import pytest
 import reference
 import toys
-from harness import ALL_FULL, assert_identical, assert_same_update, json_of, log_of, matrix, modes, saved
+from factors import in_turn, tiers
+from harness import ALL_FULL, assert_identical, assert_same_update, json_of, log_of, modes, saved
 from ranks import ENGINES, eventually, start, train_on
-from transformers import AutoProcessor
+from transformers import AutoProcessor, PreTrainedTokenizerBase
+from watching import loop_runs
 
 import seetune
-import seetune.data.batching.collation
-import seetune.training.checkpoints.state
-from seetune.families.base import Family
 
 
 @pytest.fixture
@@ -48,30 +47,23 @@ def curve(output):
     return [(line["current_steps"], line.get("loss"), line.get("grad_norm"), line.get("lr")) for line in log_of(output)]
 
 
-def small_pieces(rank):
-    seetune.training.checkpoints.state.PIECE_VALUES = 20_000
-
-
-@pytest.mark.parametrize(
-    ("engine", "seed"),
-    matrix(list(product(ENGINES, (0, 1))), quick=[("deepspeed2", 0)]),
-)
+@pytest.mark.parametrize(("engine", "seed"), tiers(quick=[("deepspeed2", 0)], full=in_turn(ENGINES, (1, 0))))
 def test_kill_9_at_random_moments(resumable, tmp_path, engine, seed):
     choice = modes("lora", "full", "lora") | {"lora_dropout": 0.2} if seed else ALL_FULL
     settings = resumable(**ENGINES[engine], **choice, max_steps=10, save_steps=1, save_total_limit=2, logging_steps=3)
     output, unbroken = Path(settings["output_dir"]), tmp_path / "unbroken"
-    train_on(2, small_pieces)(settings | {"output_dir": str(unbroken)})
+    train_on(2)(settings | {"output_dir": str(unbroken)})
 
     random = np.random.default_rng(seed)
     for during_saving in (True, False):
         reached = max(steps_in(output), default=0)
-        running = start(settings, 2, small_pieces)
+        running = start(settings, 2)
         eventually(lambda reached=reached: max(steps_in(output), default=0) > reached)
         if during_saving:
             eventually(lambda: any((output / ".seetune-partial/state").glob("*")))
         time.sleep(random.uniform(0, 0.01 if during_saving else 0.5))
         running.kill()
-    train_on(2, small_pieces)(settings)
+    train_on(2)(settings)
 
     assert json_of(output, "run.json")["first_step"] >= 2
     assert_identical(output, unbroken)
@@ -80,10 +72,12 @@ def test_kill_9_at_random_moments(resumable, tmp_path, engine, seed):
 
 @pytest.mark.parametrize(
     ("before", "after", "count"),
-    matrix(
-        [(before, after, 3) for before, after in zip(ENGINES, [*ENGINES][4:] + [*ENGINES][:4], strict=True)]
-        + [(before, "ddp", 0) for before in ENGINES],
+    tiers(
         quick=[("fsdp3-offload", "deepspeed3", 3), ("deepspeed2", "ddp", 0)],
+        full=[
+            *in_turn(ENGINES, [*ENGINES][4:] + [*ENGINES][:4], [3]),
+            *((before, "ddp", 0) for before in ("zero1", "fsdp3", "deepspeed3")),
+        ],
     ),
 )
 def test_resume_on_other_ranks_and_another_engine(resumable, tmp_path, before, after, count):
@@ -92,7 +86,8 @@ def test_resume_on_other_ranks_and_another_engine(resumable, tmp_path, before, a
     train_on(2)(settings | ENGINES[before] | {"gradient_accumulation_steps": 3})
     checkpoint = Path(settings["output_dir"], "checkpoint-3")
     elsewhere = {"resume_from_checkpoint": str(checkpoint), "output_dir": str(tmp_path / "resumed")}
-    train_on(count)(settings | ENGINES[after] | elsewhere | {"gradient_accumulation_steps": 6 // max(count, 1)})
+    resume = train_on(count) if count else seetune.train
+    resume(settings | ENGINES[after] | elsewhere | {"gradient_accumulation_steps": 6 // max(count, 1)})
     assert json_of(tmp_path / "resumed", "run.json")["first_step"] == 3
     assert_same_update(saved(checkpoint), saved(tmp_path / "resumed"), saved(settings["output_dir"]))
 
@@ -102,15 +97,16 @@ def signal_on_row_4(number, rank):
     faults.on_row(4, lambda *_: None if signal.getsignal(number) is before_the_loop else os.kill(os.getpid(), number))
 
 
-@pytest.mark.parametrize(("number", "count"), [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
+@pytest.mark.parametrize(("number", "count"), tiers(quick=[(signal.SIGTERM, 2)], full=[(signal.SIGINT, 0)]))
 def test_a_signal_saves_at_the_next_step_boundary(resumable, tmp_path, number, count):
     settings = resumable(disable_shuffling=True, save_strategy="no", gradient_accumulation_steps=2 // max(count, 1))
     running = start(settings, count, partial(signal_on_row_4, number))
     assert set(running.finish()) == {128 + number}
     assert running.output.splitlines()[-1].startswith(f"Stopped by {number.name} after step 2.")
     assert steps_in(settings["output_dir"]) == [2]
-    train_on(count)(settings)
-    train_on(count)(settings | {"output_dir": str(tmp_path / "unbroken")})
+    train = train_on(count) if count else seetune.train
+    train(settings)
+    train(settings | {"output_dir": str(tmp_path / "unbroken")})
     assert_identical(settings["output_dir"], tmp_path / "unbroken")
 
 
@@ -123,17 +119,12 @@ def test_stock_libraries_load_a_checkpoint(resumable, mixed_rows, kind):
     assert log_of(settings["output_dir"])[3]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-def test_a_resume_decodes_no_skipped_row(resumable, tmp_path, monkeypatch):
+def test_a_resume_decodes_no_skipped_row(resumable, tmp_path):
     settings = resumable(rows=toys.drawn_rows(tmp_path, [1] * 16), disable_shuffling=True)
-    output = seetune.train(settings).output_dir
-    decoded, decode = set(), seetune.data.batching.collation.decode_image
-    monkeypatch.setattr(
-        seetune.data.batching.collation,
-        "decode_image",
-        lambda path, *rest: decoded.add(Path(path).name) or decode(path, *rest),
-    )
-    monkeypatch.setattr("seetune.training.run.rehearse", lambda *_: None)  # it takes rows from anywhere
-    seetune.train(settings, resume_from_checkpoint=output / "checkpoint-6")
+    output, decoded = seetune.train(settings).output_dir, set()
+    # The rehearsal takes rows from anywhere.
+    with faults.before_decoding(lambda name: decoded.add(name) if loop_runs() else None):
+        seetune.train(settings, resume_from_checkpoint=output / "checkpoint-6")
     assert decoded == {f"{number}-0.png" for number in range(12, 16)}
 
 
@@ -218,7 +209,7 @@ def test_a_lost_best_checkpoint_is_not_replaced_by_nothing(resumable, tmp_path):
         seetune.train(branch, output_dir=tmp_path / "new")
 
 
-@pytest.mark.parametrize("writer", ["seetune.model.adapters.save_file", "os.fsync"])
+@pytest.mark.parametrize("writer", ["safetensors.torch.serialize_file", "os.fsync"])
 def test_a_full_disk_leaves_the_last_checkpoint_intact(resumable, tmp_path, monkeypatch, writer):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -235,7 +226,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(resumable, tmp_path, monk
 
 
 def fill_disk_at_the_tokenizer(rank):
-    Family.save_side_files = lambda self, folder: self.tokenizer.backend_tokenizer.save("/dev/full")
+    def save(tokenizer, *_, **__):
+        tokenizer.backend_tokenizer.save("/dev/full")
+
+    return patch.object(PreTrainedTokenizerBase, "save_pretrained", save)
 
 
 def test_a_full_disk_ends_every_rank_with_its_exit_code(resumable):

@@ -4,8 +4,8 @@ import ctypes
 import math
 import os
 import re
+from contextlib import contextmanager
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import faults
@@ -14,24 +14,22 @@ import pytest
 import reference
 import torch
 import toys
-from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, log_of, matrix, modes
+from factors import in_turn, pairwise, tiers
+from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, log_of, modes
 from ranks import ENGINES, start, train_on
 from torch.nn.modules.module import register_module_forward_pre_hook
+from toys import chat
+from watching import before_pass
 
-import seetune.model.packed
-import seetune.training.run
+import seetune
 
+WORDS = 4000
 CHOICES = {
     "all": ALL_FULL,
     "projector": modes("frozen", "full", "frozen"),
-    "frozen-tower": modes("frozen", "frozen", "full"),
+    "language": modes("frozen", "frozen", "full"),
     "lora": modes("lora", "full", "lora"),
 }
-
-
-def small_loss_chunks(rank):
-    """Seven targets a chunk, so that the ranks have unequal numbers of them."""
-    seetune.training.memory.planner.CHUNK_LOGITS = 7 * 280
 
 
 def sizes(count, step_rows):
@@ -40,13 +38,13 @@ def sizes(count, step_rows):
 
 @pytest.mark.parametrize(
     ("engine", "count", "choice"),
-    matrix(
-        list(product(ENGINES, (2, 3), CHOICES)),
+    tiers(
         quick=[
-            *((engine, 2, "all") for engine in ("ddp", "fsdp3", "fsdp3-offload", "deepspeed0", "deepspeed3")),
-            *(("fsdp3", 3, "frozen-tower"), ("deepspeed3", 3, "frozen-tower"), ("zero1", 3, "lora")),
+            *((engine, 2, "all") for engine in ("ddp", "fsdp3-offload", "deepspeed0", "deepspeed3")),
+            *(("fsdp3", 3, "language"), ("deepspeed3", 3, "language"), ("zero1", 3, "lora")),
             *(("deepspeed2", 2, "projector"), ("fsdp2", 2, "lora")),
         ],
+        full=pairwise(ENGINES, (2, 3), CHOICES),
     ),
 )
 def test_updates_equal_the_reference(job, tmp_path, engine, count, choice):
@@ -58,7 +56,7 @@ def test_updates_equal_the_reference(job, tmp_path, engine, count, choice):
     settings = job(rows=rows, eval_dataset=str(evaluation), max_grad_norm=0.5, **CHOICES[choice], **ENGINES[engine])
     settings |= sizes(count, step_rows)
 
-    model, processor = assert_matches_reference(settings, rows, train_on(count, small_loss_chunks), step_rows)
+    model, processor = assert_matches_reference(settings, rows, train_on(count), step_rows)
 
     assert model.config.tie_word_embeddings
     wanted = reference.step_loss(model, processor, rows[:1]).item()
@@ -68,7 +66,7 @@ def test_updates_equal_the_reference(job, tmp_path, engine, count, choice):
     assert [rank["rank"] for rank in run["ranks"]] == list(range(count))
 
 
-@pytest.mark.parametrize("seed", matrix([(seed,) for seed in range(22)], quick=[(3,), (8,)]))
+@pytest.mark.parametrize("seed", tiers(quick=[3], full=range(len(ENGINES))))
 def test_drawn_mixes(job, tmp_path, seed):
     random = np.random.default_rng(seed)
     count, accumulation = int(random.integers(2, 4)), int(random.integers(1, 4))
@@ -87,57 +85,76 @@ def test_drawn_mixes(job, tmp_path, seed):
 
 
 def nan_in_row_6(kind, rank):
-    faults.on_row(6, faults.nan_gradient if kind == "gradient" else faults.nan_loss(6))
+    return faults.on_row(6, faults.nan_gradient if kind == "gradient" else faults.nan_loss(6))
 
 
 @pytest.mark.parametrize(
     ("engine", "kind"),
-    matrix(
-        list(product(ENGINES, ("gradient", "loss"))),
+    tiers(
         quick=[("ddp", "loss"), ("fsdp3", "gradient"), ("deepspeed2-offload", "gradient"), ("deepspeed3", "loss")],
+        full=in_turn(ENGINES, ("gradient", "loss")),
     ),
 )
 def test_a_nan_on_one_rank_is_a_skipped_step(job, mixed_rows, engine, kind):
     settings = job(**ALL_FULL, **ENGINES[engine], **sizes(2, 4))
-    assert_matches_reference(settings, mixed_rows, train_on(2, partial(nan_in_row_6, kind)), leave_out=[2])
+    assert_matches_reference(settings, mixed_rows, train_on(2, during=partial(nan_in_row_6, kind)), leave_out=[2])
     line = log_of(settings["output_dir"])[1]
     assert not math.isfinite(line["grad_norm"])
     assert sorted(row["row"] for row in line["rows"]) == ([6] if kind == "loss" else [5, 6, 7, 8])
 
 
-def no_rehearsal(rank):
-    seetune.training.run.rehearse = lambda *_: None
-
-
-@pytest.mark.parametrize("engine", matrix([(engine,) for engine in ENGINES], quick=[("deepspeed3",), ("fsdp2",)]))
+@pytest.mark.parametrize("engine", tiers(quick=["alone", "deepspeed3", "fsdp2"], full=ENGINES))
 def test_the_rehearsal_leaves_no_trace(job, tmp_path, engine):
-    settings = job(max_steps=3, lora_dropout=0.2, weight_decay=0.1, **CHOICES["lora"], **ENGINES[engine], **sizes(2, 4))
-    train_on(2)(settings)
-    train_on(2, no_rehearsal)(settings | {"output_dir": str(tmp_path / "unrehearsed")})
-    assert_identical(settings["output_dir"], tmp_path / "unrehearsed")
+    """A resumed run has one more, between two steps that the unbroken run takes one after the other."""
+    settings = job(max_steps=3, lora_dropout=0.2, learning_rate=0.01, weight_decay=0.1, **CHOICES["lora"])
+    settings |= ENGINES.get(engine, {}) | sizes(2, 2) | {"save_strategy": "steps", "save_steps": 2}
+    train = train_on(2) if engine in ENGINES else seetune.train
+    train(settings)
+    resumed = {"resume_from_checkpoint": f"{settings['output_dir']}/checkpoint-2", "output_dir": str(tmp_path / "b")}
+    train(settings | resumed)
+    assert json_of(tmp_path / "b", "run.json")["first_step"] == 2
+    assert_identical(settings["output_dir"], tmp_path / "b")
 
 
+@contextmanager
+def noting_loss_chunks(rank):
+    def note(model, batch):
+        Path(f"chunks{rank}").write_text(str(math.ceil(len(batch.targets) * WORDS / model.chunk_logits)))
+
+    with faults.without_free_memory(), before_pass(note):
+        yield
+
+
+@pytest.mark.parametrize("engine", tiers(quick=["deepspeed3"], full=["ddp", "fsdp3", "deepspeed2"]))
+def test_ranks_with_unequal_numbers_of_loss_chunks(job, tmp_path, engine):
+    """With so many words the logits take most memory, so the leanest plan has them in small chunks."""
+    config, processor = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS))
+    config.text_config.vocab_size = WORDS
+    model, rows = toys.save_checkpoint(tmp_path / "model", config, processor), [chat("Q", "A" * 70), chat("Q", "B")]
+    settings = job(rows=rows, model_name_or_path=model, cutoff_len=999, **CHOICES["language"], **ENGINES[engine])
+    assert_matches_reference(settings | sizes(2, 2), rows, train_on(2, during=noting_loss_chunks), step_rows=2)
+    assert (tmp_path / "chunks0").read_text() != (tmp_path / "chunks1").read_text()
+
+
+@contextmanager
 def lowered(rank):
-    torch.cpu.get_capabilities = lambda: {"amx_bf16": True}
-
     def check_rotary_tables(module, arguments):
         assert all(buffer.dtype == torch.float32 for buffer in module.buffers(recurse=False))
 
-    register_module_forward_pre_hook(check_rotary_tables)
+    with faults.cpu_with_bfloat16(), register_module_forward_pre_hook(check_rotary_tables):
+        yield
 
 
-@pytest.mark.parametrize("engine", matrix([(engine,) for engine in ENGINES], quick=[("deepspeed3",), ("fsdp3",)]))
-def test_bf16(job, mixed_rows, checkpoint, engine):
-    base = str(checkpoint("qwen2_5_vl", torch.bfloat16))
-    settings = job(
-        model_name_or_path=base, bf16=True, **modes("frozen", "full", "full"), **ENGINES[engine], **sizes(2, 4)
-    )
-    assert_matches_reference(settings, mixed_rows, train_on(2, lowered), tolerance=5e-2)
+@pytest.mark.parametrize("engine", tiers(quick=["deepspeed3", "fsdp3"], full=ENGINES))
+def test_bf16(job, mixed_rows, engine):
+    settings = job(bf16=True, **modes("frozen", "full", "full"), **ENGINES[engine], **sizes(2, 4))
+    assert_matches_reference(settings, mixed_rows, train_on(2, during=lowered), tolerance=5e-2)
 
 
-def test_deepspeeds_masters_start_unrounded(job):
+def test_deepspeeds_masters_start_unrounded(job, checkpoint):
     settings = job(bf16=True, learning_rate=0, max_steps=1, **ALL_FULL, **ENGINES["deepspeed3"])
-    train_on(2, lowered)(settings)
+    settings["model_name_or_path"] = checkpoint("qwen2_5_vl", torch.float32)
+    train_on(2, during=lowered)(settings)
     assert_identical(settings["output_dir"], settings["model_name_or_path"])
 
 
@@ -170,29 +187,32 @@ def test_ranks_name_a_difference_in_data(job, mixed_rows, tmp_path):
     assert "rank 1 differs from rank 0:\n  the data: " in running.output
 
 
+@contextmanager
 def record_memory(rank):
     """Private memory once the engine stands, less what the process had before it loaded the model."""
+    sizes = []
 
     def private():
         return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
-    load = seetune.training.run._Run._load
+    def before(load):
+        sizes.append(private())
+        return load()
 
-    def measured(*arguments, **options):
-        before = private()
-        loaded = load(*arguments, **options)
+    def after(*_):
         ctypes.CDLL(None).malloc_trim(0)
-        Path(f"memory{rank}").write_text(str(private() - before))
-        return loaded
+        sizes.append(private())
 
-    seetune.training.run._Run._load = measured
+    with faults.around_loading(before), before_pass(after):
+        yield
+    Path(f"memory{rank}").write_text(str(sizes[1] - sizes[0]))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
 def test_at_stage_3_a_rank_holds_only_its_share(job, tmp_path, engine):
     parts = toys.qwen_parts("qwen2_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=512, layers=48)
-    model = toys.save_checkpoint(tmp_path / "model", *parts)
+    model = toys.save_checkpoint(tmp_path / "model", *parts, torch.float32)
     size = (model / "model.safetensors").stat().st_size
     settings = job(rows=[toys.chat("Q", "A")], model_name_or_path=str(model), max_steps=1, lora_rank=1)
     train_on(4, record_memory)(settings | ENGINES[engine])

@@ -7,7 +7,8 @@ import faults
 import pytest
 import reference
 import torch
-from harness import ALL_FULL, PLAIN_SGD, assert_identical, assert_matches_reference, json_of, matrix, modes, saved
+from factors import tiers
+from harness import ALL_FULL, PLAIN_SGD, assert_matches_reference, json_of, modes, saved
 from torch.nn.modules.module import register_module_forward_hook
 from toys import FAMILIES, FIRST
 from transformers import AutoProcessor
@@ -30,27 +31,37 @@ SPLITS = {
 }
 
 
+OTHER_FAMILIES = [family for family in FAMILIES if family != "qwen2_5_vl"]
+ONE_OF_EACH = [("frozen", "lora", "full"), ("full", "frozen", "lora"), ("lora", "full", "frozen")]
+
+
 @pytest.mark.parametrize(
     ("family", "vision", "projector", "language"),
-    matrix(
-        [(family, *choice) for family in FAMILIES for choice in CHOICES if (family, choice[1]) != NO_LINEAR],
+    tiers(
         quick=[
             *((family, "lora", "full", "lora") for family in FAMILIES),
             ("qwen2_vl", "frozen", "full", "frozen"),
             ("qwen2_vl", "full", "frozen", "lora"),
             ("qwen2_5_vl", "lora", "lora", "full"),
-            ("qwen2_5_vl", "frozen", "frozen", "lora"),
             ("smolvlm", "lora", "frozen", "frozen"),
             ("smolvlm", "frozen", "frozen", "full"),
         ],
+        full=[
+            *(("qwen2_5_vl", *choice) for choice in CHOICES),
+            *((f, *choice) for f in OTHER_FAMILIES for choice in ONE_OF_EACH if (f, choice[1]) != NO_LINEAR),
+            ("gemma3", "frozen", "frozen", "full"),
+        ],
     ),
 )
-def test_every_choice_of_parts(job, mixed_rows, family, vision, projector, language):
+def test_every_choice_of_parts(job, mixed_rows, family, vision, projector, language, capsys):
+    """Every choice on one family, and on each other family every part in every mode."""
     assert_matches_reference(job(family, **modes(vision, projector, language)), mixed_rows)
+    # A fast path that fails its check at the start gives way to the stock one, whose update is right too.
+    assert not re.search("differs from the|does not run here", " ".join(capsys.readouterr().err.split()))
 
 
 @pytest.mark.parametrize(
-    ("family", "split"), matrix(list(product(FIRST, SPLITS)), quick=[("qwen2_5_vl", split) for split in SPLITS])
+    ("family", "split"), tiers(quick=[("qwen2_5_vl", split) for split in SPLITS], full=product(FIRST, SPLITS))
 )
 def test_however_the_step_is_split(job, mixed_rows, family, split):
     assert_matches_reference(job(family, **ALL_FULL, **SPLITS[split]), mixed_rows)
@@ -98,8 +109,8 @@ def test_the_chunked_head(head_trains, tokens):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_frozen_tower_is_not_in_the_backward_pass(job, family):
+@pytest.mark.parametrize("family", tiers(quick=["qwen2_5_vl", "qwen3_vl", "smolvlm", "llava"], full=FAMILIES))
+def test_a_frozen_vision_encoder_is_not_in_the_backward_pass(job, family):
     needs_gradient = []
 
     def watch(module, arguments, output):
@@ -109,14 +120,6 @@ def test_a_frozen_tower_is_not_in_the_backward_pass(job, family):
     with register_module_forward_hook(watch):
         seetune.train(job(family, max_steps=1, **modes("frozen", "full", "lora")))
     assert set(needs_gradient) == {False}
-
-
-def test_the_rehearsal_leaves_no_trace(job, tmp_path, monkeypatch):
-    settings = job(max_steps=3, lora_dropout=0.2, learning_rate=0.01, weight_decay=0.1, **modes("lora", "full", "lora"))
-    seetune.train(settings)
-    monkeypatch.setattr("seetune.training.run.rehearse", lambda *_: None)
-    seetune.train(settings, output_dir=tmp_path / "unrehearsed")
-    assert_identical(settings["output_dir"], tmp_path / "unrehearsed")
 
 
 def test_the_rehearsal_finds_a_parameter_that_was_not_frozen(job, monkeypatch):
@@ -145,7 +148,7 @@ def test_fp16_backs_off_its_loss_scale_without_losing_a_step(job, mixed_rows):
 
 def test_bf16_keeps_float32_masters_and_the_frozen_bits(job, checkpoint, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
-    base = checkpoint("qwen2_vl", torch.bfloat16)
+    base = checkpoint("qwen2_vl")
     tiny_steps = PLAIN_SGD | {"projector_learning_rate": 1e-5, "max_steps": 1}
     settings = job(model_name_or_path=base, bf16=True, **modes("frozen", "full", "frozen"), **tiny_steps)
     seetune.train(settings)

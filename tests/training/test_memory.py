@@ -4,20 +4,20 @@ import os
 import re
 import shutil
 from functools import cache
-from pathlib import Path
 
+import faults
 import pytest
 import torch
 import toys
 import yaml
+from factors import tiers
 from harness import ALL_FULL, PLAIN_SGD, assert_same_update, command, flags, json_of, matrix, modes, saved
 from measuring import measured_peak, write_peak
 from ranks import ENGINES, train_on
-from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import chat
+from watching import before_pass
 
 import seetune
-from seetune.model.packed import PackedModel
 
 GB = 2**30
 LORA = modes("frozen", "frozen", "lora")
@@ -36,7 +36,7 @@ SETTINGS = {
     "its logits in small chunks": ("wordy", ALL_FULL | {"train_on_prompt": True, "memory_budget": 0.06}),
     **{family: (family, ALL_FULL) for family in ("qwen_vl", "qwen3_vl_moe", "qwen3_5", "kimi_vl", "smolvlm", "llava")},
 }
-QUICK = ("LoRA", "full, half recomputed", "safe kernel", "its logits in small chunks", "kimi_vl")
+QUICK = ("LoRA", "full, half recomputed", "its logits in small chunks")
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def model(checkpoint, tmp_path_factory):
     return folder_of
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.full) for n in SETTINGS])
+@pytest.mark.parametrize("name", tiers(QUICK, SETTINGS))
 def test_the_estimate_is_within_a_tenth_of_the_measured_peak(job, model, name):
     which, changes = SETTINGS[name]
     settings = job(model_name_or_path=model(which), per_device_train_batch_size=4, num_train_epochs=1, **changes)
@@ -101,6 +101,7 @@ def test_a_tight_budget_holds_and_gives_the_same_weights(largest_last, tmp_path)
     )
 
 
+@pytest.mark.full
 def test_the_least_budget_is_met_by_the_frugal_plan(job, model, capsys):
     settings = job(rows=[chat("Q" * 1500, "A" * 100)] * 2, model_name_or_path=model("deep"), max_steps=2, **LORA)
     least = seetune.estimate(settings).least_bytes
@@ -108,22 +109,18 @@ def test_the_least_budget_is_met_by_the_frugal_plan(job, model, capsys):
     assert "their inputs on disk, MLPs in pieces" in capsys.readouterr().err
 
 
-def test_a_budget_that_nothing_fits_names_the_rows_before_any_weight_loads(largest_last, monkeypatch):
-    monkeypatch.delattr("seetune.model.loading.BaseWeights")
-    with pytest.raises(
-        seetune.ResourceError, match=r"leanest plan needs .* for \S+rows.jsonl rows? (\d+, )*16\. Raise it"
+def test_a_budget_that_nothing_fits_names_the_rows_before_any_weight_loads(largest_last):
+    with (
+        faults.no_loading(),
+        pytest.raises(
+            seetune.ResourceError, match=r"leanest plan needs .* for \S+rows.jsonl rows? (\d+, )*16\. Raise it"
+        ),
     ):
         seetune.train(largest_last, memory_budget=0.001)
 
 
-def out_of_memory_without_recomputing(module, arguments):
-    real = isinstance(module, PackedModel) and type(arguments[0].input_ids) is torch.Tensor
-    if real and os.environ.get("RANK", "1") == "1" and not module.blocks()[0].gradient_checkpointing:
-        raise torch.OutOfMemoryError
-
-
 def test_a_rehearsal_that_runs_out_starts_again_leaner(largest_last, capsys):
-    with register_module_forward_pre_hook(out_of_memory_without_recomputing):
+    with faults.out_of_memory_without_recomputing():
         assert seetune.train(largest_last).metrics["skipped_steps"] == 0
     assert "ran out of memory, so it starts again on a leaner plan" in capsys.readouterr().err
 
@@ -132,42 +129,29 @@ def test_a_rehearsal_that_runs_out_starts_again_leaner(largest_last, capsys):
 def test_a_rehearsal_above_the_budget_starts_again_leaner(largest_last, capsys):
     total, held = seetune.estimate(largest_last).bytes["total"], []
 
-    def take_more(module, arguments):
-        if isinstance(module, PackedModel) and type(arguments[0].input_ids) is torch.Tensor:
-            held[:] = [None]
-            held[:] = [torch.empty(total // 5, dtype=torch.uint8)]
+    def take_more(*_):
+        held[:] = [None]
+        held[:] = [torch.empty(total // 5, dtype=torch.uint8)]
 
-    with register_module_forward_pre_hook(take_more):
+    with before_pass(take_more):
         seetune.train(largest_last, memory_budget=1.05 * total / GB)
     assert re.search(r"The rehearsal took \S+ GB of \S+, so it starts again", capsys.readouterr().err)
 
 
 @pytest.mark.full
-def test_all_ranks_start_again_when_one_runs_out(largest_last, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\nif 'LOCAL_RANK' in os.environ:\n    import test_memory as t\n"
-        "    t.register_module_forward_pre_hook(t.out_of_memory_without_recomputing)\n"
-    )
-    path = os.pathsep.join(
-        [str(tmp_path), str(Path(__file__).parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
-    )
-    environment = os.environ | {"NPROC_PER_NODE": "2", "PYTHONPATH": path}
-    result = command("train", *flags(largest_last), "zero_stage=3", env=environment)
+def test_all_ranks_start_again_when_one_runs_out(largest_last, tmp_path, forked_ranks):
+    """The fault comes with the user's metric, which each rank loads."""
+    (tmp_path / "own.py").write_text("import faults\nfaults.out_of_memory_without_recomputing()\nf = lambda a, b: 1\n")
+    settings = largest_last | {"zero_stage": 3, "custom_metric": f"{tmp_path}/own.py:f"}
+    result = command("train", *flags(settings), env=os.environ | {"NPROC_PER_NODE": "2"})
     assert result.returncode == 0, result.stderr
     assert re.search("rank 1 ran out of memory while rehearsing.* All ranks start again", result.stderr)
 
 
 def test_running_out_later_names_the_rows_and_keeps_the_checkpoint(job):
-    calls = []
-
-    def fail_at_step_2(module, arguments):
-        calls.extend([1] * isinstance(module, PackedModel))
-        if len(calls) == 5:  # two for the rehearsal, one for step 1, one to confirm it
-            raise torch.OutOfMemoryError
-
-    settings = job(save_strategy="steps", save_steps=1, disable_shuffling=True)
+    settings = job(save_strategy="steps", save_steps=1, disable_shuffling=True, max_steps=2)
     with (
-        register_module_forward_pre_hook(fail_at_step_2),
+        faults.in_step_of(9, faults.out_of_memory),
         pytest.raises(seetune.ResourceError, match="rows 9, 10, 11.*Lower memory_budget"),
     ):
         seetune.train(settings)
@@ -222,6 +206,7 @@ class TestFromTheConfigAlone:
         assert estimated.parameters == parameters
         assert estimated.bytes["weights"] == pytest.approx(2 * parameters, rel=0.03)
 
+    @pytest.mark.full
     def test_what_does_not_fit_gets_lines_that_do(self, reference_folder):
         settings = {"model_name_or_path": reference_folder / "model-configs/Qwen2.5-VL-7B-Instruct", "bf16": True}
         settings |= {"finetuning_type": "full", "cutoff_len": 1024, "per_device_train_batch_size": 1}

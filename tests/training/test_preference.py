@@ -11,20 +11,21 @@ import pytest
 import reference
 import torch
 import toys
+from factors import in_turn, tiers
 from harness import (
     ALL_FULL,
     assert_identical,
     assert_matches_reference,
     learned,
     log_of,
-    matrix,
     modes,
     problems_of,
 )
 from measuring import measured_peak
+from preferences import said, textbook
 from ranks import ENGINES, train_on
-from test_reuse import watching
 from toys import FAMILIES, KNOWN, chat
+from watching import watching
 
 import seetune
 
@@ -37,17 +38,6 @@ LOSSES = {
     "orpo": {"pref_loss": "orpo", "pref_beta": 0.5},
     "simpo": {"pref_loss": "simpo", "pref_beta": 2.0, "simpo_gamma": 0.8},
 }
-NAMES = {
-    "pref_loss": "kind",
-    "pref_beta": "beta",
-    "pref_ftx": "ftx",
-    "simpo_gamma": "gamma",
-    "dpo_label_smoothing": "smoothing",
-}
-
-
-def said(text, role="assistant"):
-    return {"role": role, "content": text}
 
 
 def pair(*texts, **fields):
@@ -55,29 +45,20 @@ def pair(*texts, **fields):
     return chat(*before, **fields) | {"chosen": said(chosen), "rejected": said(rejected)}
 
 
-@pytest.fixture
-def pairs(mixed_rows):
-    """Some have earlier turns, some only text, and some two answers that begin alike."""
-    rows = []
-    for number, row in enumerate(mixed_rows[:3] + mixed_rows[6:]):
-        *before, answer = row["messages"]
-        short = answer["content"].strip()[:4] + "x"
-        rows.append(row | {"messages": before, "chosen": said(short), "rejected": said(short[: number % 3] + "no!")})
-    return rows
-
-
-def textbook(settings, frozen=None):
-    frozen = frozen or reference.load(settings["model_name_or_path"])
-    options = {NAMES[key]: value for key, value in settings.items() if key in NAMES}
-    return lambda model, processor, rows: reference.pair_loss(model, frozen, processor, rows, **options)
-
-
 @pytest.mark.parametrize(
     ("loss", "engine"),
-    matrix(
-        [(loss, engine) for loss in LOSSES for engine in ("alone", "fsdp3", "deepspeed3")]
-        + [("sigmoid", engine) for engine in ENGINES if engine not in ("fsdp3", "deepspeed3")],
-        quick=[*((loss, "alone") for loss in LOSSES), ("smoothed", "fsdp3"), ("ipo", "deepspeed3")],
+    tiers(
+        quick=[
+            *((loss, "alone") for loss in LOSSES if loss not in ("smoothed", "ipo")),
+            ("smoothed", "fsdp3"),
+            ("ipo", "deepspeed3"),
+        ],
+        full=[
+            *((loss, "alone") for loss in LOSSES),
+            *in_turn(LOSSES, ENGINES),
+            ("sigmoid", "fsdp3"),
+            ("orpo", "deepspeed3"),
+        ],
     ),
 )
 def test_each_loss_is_the_textbook_one(job, pairs, loss, engine):
@@ -90,9 +71,9 @@ def test_each_loss_is_the_textbook_one(job, pairs, loss, engine):
 
 @pytest.mark.parametrize(
     ("family", "choice"),
-    matrix(
-        [(family, choice) for family in FAMILIES for choice in ("lora", "projector")],
+    tiers(
         quick=[("qwen3_5", "lora"), ("gemma3", "lora"), ("smolvlm", "projector")],
+        full=in_turn(FAMILIES, ("projector", "lora")),
     ),
 )
 def test_every_family(job, pairs, family, choice):

@@ -13,13 +13,13 @@ import faults
 import pytest
 import torch
 import toys
-from harness import assert_identical, json_of, log_of, matrix
+from factors import tiers
+from harness import assert_identical, json_of, log_of
 from ranks import start, train_on
 from toys import chat
 
 import seetune
-from seetune.config.schema import OptimizerSettings
-from seetune.model.loading import TrainableModel
+from seetune.core.manifest import MANIFEST, seal
 
 ROWS = [chat(f"Question {number}", "a" * number) for number in range(1, 9)]
 
@@ -57,7 +57,9 @@ def test_the_line_is_known_without_run_json(settings):
     assert json_of(seetune.train(settings).output_dir, "run.json")["first_step"] == 4
 
 
-@pytest.mark.parametrize("name", ["state/0.safetensors", "adapter_config.json", "seetune_state.json"])
+@pytest.mark.parametrize(
+    "name", tiers(quick=["state/0.safetensors"], full=["adapter_config.json", "seetune_state.json"])
+)
 def test_a_run_whose_only_checkpoint_has_changed_does_not_start_again(settings, name):
     with faults.in_step_of(1, faults.send(signal.SIGTERM)), pytest.raises(seetune.Interrupted):
         seetune.train(settings)
@@ -95,18 +97,27 @@ def test_a_checkpoint_holds_no_pickle(settings):
     }
 
 
-def test_a_default_that_has_changed_does_not_change_a_run(settings, tmp_path, monkeypatch):
-    del settings["learning_rate"]
+def as_if_by_default(checkpoint, key):
+    """As a release would have written it in which that key's value was the default."""
+    record = json_of(checkpoint, "seetune_model.json")
+    record["defaults"].append(key)
+    (checkpoint / "seetune_model.json").write_text(json.dumps(record))
+    (checkpoint / MANIFEST).unlink()
+    seal(checkpoint, {})
+
+
+def test_a_default_that_has_changed_does_not_change_a_run(settings, tmp_path):
     unbroken = seetune.train(settings, output_dir=tmp_path / "unbroken").output_dir
     with faults.in_step_of(3, faults.send(signal.SIGTERM)), pytest.raises(seetune.Interrupted):
         seetune.train(settings)
-    with faults.another_default(OptimizerSettings, "learning_rate", 0.5):
-        with faults.in_step_of(5, faults.send(signal.SIGTERM)), pytest.raises(seetune.Interrupted):
-            seetune.train(settings)
-        with pytest.raises(seetune.ConfigError, match="learning_rate: 5e-05 then, 0.5 now"):
-            seetune.train(settings, learning_rate=0.5)
-        assert_identical(seetune.train(settings).output_dir, unbroken)
-        assert log_of(seetune.train(settings, output_dir=tmp_path / "new").output_dir)[0]["lr"] == 0.5
+    as_if_by_default(Path(settings["output_dir"], "checkpoint-3"), "learning_rate")
+    del settings["learning_rate"]
+    with faults.in_step_of(5, faults.send(signal.SIGTERM)), pytest.raises(seetune.Interrupted):
+        seetune.train(settings)
+    with pytest.raises(seetune.ConfigError, match="learning_rate: 0.01 then, 5e-05 now"):
+        seetune.train(settings, learning_rate=5e-5)
+    assert_identical(seetune.train(settings).output_dir, unbroken)
+    assert log_of(seetune.train(settings, output_dir=tmp_path / "new", max_steps=1).output_dir)[0]["lr"] == 5e-5
 
 
 class TestAFinishedRun:
@@ -117,7 +128,9 @@ class TestAFinishedRun:
         watching = {"eval_dataset": unlike, "eval_strategy": "steps", "eval_steps": 2, "finetuning_type": "full"}
         return settings | watching, alike
 
-    @pytest.mark.parametrize("again", [{}, {"force_resume": True}, {"metric_for_best_model": "accuracy"}])
+    @pytest.mark.parametrize(
+        "again", tiers(quick=[{"force_resume": True}], full=[{}, {"metric_for_best_model": "accuracy"}])
+    )
     def test_that_stopped_early_trains_no_further(self, watched, tmp_path, again):
         settings = watched[0] | {
             "eval_steps": 1,
@@ -165,7 +178,7 @@ class TestAFinishedRun:
         assert seetune.train(settings) == first
         assert "has finished at step 8" in capsys.readouterr().err
 
-    @pytest.mark.parametrize("best", [False, True])
+    @pytest.mark.parametrize("best", tiers(quick=[True], full=[False]))
     def test_is_measured_on_the_rows_that_are_named_now(self, watched, tmp_path, best):
         settings, alike = watched[0] | {"load_best_model_at_end": best}, watched[1]
         before = seetune.train(settings).metrics["eval_loss"]
@@ -210,7 +223,7 @@ class TestTheLastSoundStepIsSaved:
             (a_bug, ZeroDivisionError, 3),
             (faults.nan_loss(4), seetune.NonFiniteError, 3),
             (faults.send(signal.SIGHUP), seetune.Interrupted, 4),
-            (faults.send(signal.SIGUSR1), seetune.Interrupted, 4),
+            pytest.param(faults.send(signal.SIGUSR1), seetune.Interrupted, 4, marks=pytest.mark.full),
         ],
     )
     def test_whatever_ends_the_run(self, settings, tmp_path, fault, kind, saved_step, request):
@@ -222,13 +235,9 @@ class TestTheLastSoundStepIsSaved:
 
     @pytest.mark.parametrize(
         ("fault", "ranks", "code"),
-        matrix(
-            [
-                (fault, ranks, code)
-                for fault, code in ((faults.out_of_memory, 5), (a_bug, 4))
-                for ranks in ((1,), (0, 1))
-            ],
+        tiers(
             quick=[(faults.out_of_memory, (1,), 5)],
+            full=[(faults.out_of_memory, (0, 1), 5), (a_bug, (1,), 4), (a_bug, (0, 1), 4)],
         ),
     )
     def test_when_replicas_fail(self, settings, tmp_path, fault, ranks, code):
@@ -236,7 +245,7 @@ class TestTheLastSoundStepIsSaved:
         assert set(running.finish()) == {code}, running.output
         self.assert_resumes_to_the_unbroken_run(settings, 2, tmp_path, train_on(2))
 
-    @pytest.mark.parametrize("count", [0, 2])
+    @pytest.mark.parametrize("count", tiers(quick=[0], full=[2]))
     def test_when_a_picture_is_cut_off(self, settings, tmp_path, count):
         pictures = [toys.noise(tmp_path / f"{n}.jpg", side, side) for n, side in enumerate([120] * 6 + [60] * 2)]
         toys.write_rows(Path(settings["dataset"]), [chat("<image>Q", "A", images=[str(path)]) for path in pictures])
@@ -245,15 +254,16 @@ class TestTheLastSoundStepIsSaved:
         running = start(settings, count)
         assert set(running.finish()) == {2}
         assert "The run up to step 3 is saved" in running.output
-        train_on(count)(settings | {"on_bad_row": "skip"})
+        train = train_on(count) if count else seetune.train
+        train(settings | {"on_bad_row": "skip"})
         assert json_of(settings["output_dir"], "run.json")["first_step"] == 3
 
-    def test_when_a_single_process_stalls(self, settings, monkeypatch):
-        save = TrainableModel.save
-        monkeypatch.setattr(
-            TrainableModel, "save", lambda *given: time.sleep(4) or save(*given)
-        )  # a large model takes a while
-        with faults.in_step_of(4, lambda *_: time.sleep(100)), pytest.raises(seetune.RankError, match="checkpoint-3"):
+    def test_when_a_single_process_stalls(self, settings):
+        with (
+            faults.before_saving_weights(lambda: time.sleep(4)),  # a large model takes a while
+            faults.in_step_of(4, lambda *_: time.sleep(100)),
+            pytest.raises(seetune.RankError, match="checkpoint-3"),
+        ):
             seetune.train(settings, stall_timeout=3)
 
     def test_but_not_one_that_was_half_applied(self, settings, monkeypatch):
@@ -271,8 +281,9 @@ class TestTheLastSoundStepIsSaved:
         output = seetune.train(settings).output_dir
         assert [line["current_steps"] for line in log_of(output) if "eval_loss" in line] == [3, 6]
 
-    def test_a_signal_while_the_result_is_written_waits_for_it(self, settings, tmp_path, monkeypatch):
-        unbroken, save = seetune.train(settings, output_dir=tmp_path / "unbroken").output_dir, TrainableModel.save
-        monkeypatch.setattr(TrainableModel, "save", lambda *given: faults.send(signal.SIGTERM)() or save(*given))
-        assert_identical(seetune.train(settings).output_dir, unbroken)
-        assert json.loads(Path(settings["output_dir"], "all_results.json").read_text())["epoch"] == 1
+    def test_a_signal_while_the_result_is_written_waits_for_it(self, settings, tmp_path):
+        unbroken, sent = seetune.train(settings, output_dir=tmp_path / "unbroken").output_dir, []
+        with faults.before_saving_weights(lambda: sent.append(faults.send(signal.SIGTERM)())):
+            assert_identical(seetune.train(settings).output_dir, unbroken)
+        assert sent
+        assert json_of(settings["output_dir"], "all_results.json")["epoch"] == 1

@@ -1,22 +1,21 @@
 """Work that is done once: shared prefixes, repeated images and cached features. None of it changes the update."""
 
 import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import reference
 import torch
 import toys
-from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, matrix, modes
+from factors import pairwise, tiers
+from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, modes
 from ranks import ENGINES, train_on
-from torch.nn.modules.module import register_module_forward_pre_hook
-from toys import FAMILIES, KNOWN, chat
+from toys import FAMILIES, KNOWN, alike_rows, chat
+from watching import before_pass, watching
 
 import seetune
-from seetune.model.packed import PackedModel
 
-FROZEN_TOWER = {"projector": modes("frozen", "full", "lora"), "language": modes("frozen", "frozen", "lora")}
+FROZEN_VISION = {"projector": modes("frozen", "full", "lora"), "language": modes("frozen", "frozen", "lora")}
 
 
 @pytest.fixture
@@ -24,50 +23,23 @@ def images(tmp_path):
     return [str(toys.noise(tmp_path / f"{name}.png", 90, 60)) for name in "abcd"]
 
 
-@contextmanager
-def watching(evaluations=False):
-    """The training batches, less the two of the rehearsal."""
-    batches = []
-
-    def note(module, arguments):
-        if isinstance(module, PackedModel) and type(getattr(arguments[0], "input_ids", None)) is torch.Tensor:
-            batches.extend(arguments * (module.training or evaluations))
-
-    with register_module_forward_pre_hook(note):
-        yield batches
-    del batches[:2]
-
-
 def log_hits(rank):
-    def note(module, arguments):
-        if isinstance(module, PackedModel) and module.training:
-            batch = arguments[0]
+    def note(model, batch):
+        if model.training:
             with Path(f"hits{rank}").open("a") as file:
                 file.write("hit " if batch.cached is not None else "miss " if batch.fresh else "text ")
 
-    register_module_forward_pre_hook(note)
-
-
-def alike_rows(images):
-    """In steps of four. Images of one size give the same ids, and must still not be taken for each other."""
-    a, b, *_ = images
-    return [
-        chat("<image>What is it?", "One.", images=[a]),
-        chat("<image>What is it?", "Two.", images=[b]),
-        chat("<image>What is it?", "One.", "Sure?", "Yes, quite sure of it.", images=[a]),
-        chat("<image>What is that?" + " Look again." * 30, "Three.", images=[a]),
-        chat("<image><image>", "A", images=[a, b]),
-        chat("<image><image>", "A", images=[a, a]),
-        chat("First look: <image>", "A", images=[b]),
-        chat("<image><image>", "A", images=[a, b]),
-    ]
+    return before_pass(note)
 
 
 @pytest.mark.parametrize(
     ("family", "kernel"),
-    matrix(
-        [(family, kernel) for family in FAMILIES for kernel in ("auto", "eager")],
-        quick=[("qwen2_5_vl", "eager"), *((f, "auto") for f in ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "kimi_vl"))],
+    tiers(
+        quick=[("qwen2_5_vl", "eager"), ("qwen3_vl", "auto"), ("qwen3_5", "auto"), ("kimi_vl", "auto")],
+        full=[
+            *((family, "auto") for family in FAMILIES),
+            *((family, "eager") for family in ("qwen3_5", "kimi_vl", "llava")),
+        ],
     ),
 )
 def test_shared_prefixes_and_images(job, images, family, kernel):
@@ -80,7 +52,7 @@ def test_shared_prefixes_and_images(job, images, family, kernel):
         assert [len(batch.input_ids) < most * batch.tokens for batch in batches] == [True, True]
 
 
-@pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
+@pytest.mark.parametrize("engine", tiers(quick=["fsdp3"], full=["deepspeed3"]))
 def test_shared_prefixes_on_two_ranks(job, images, engine):
     rows = alike_rows(images)
     settings = job(rows=rows, per_device_train_batch_size=2, recompute_layers=3, **ALL_FULL, **ENGINES[engine])
@@ -98,16 +70,16 @@ def test_the_same_frames_at_another_rate_are_not_a_shared_prefix(job, images):
 
 @pytest.mark.parametrize(
     ("family", "trains"),
-    matrix(
-        [(family, trains) for family in KNOWN for trains in FROZEN_TOWER],
+    tiers(
         quick=[("qwen2_5_vl", "language"), ("qwen3_vl", "projector"), ("smolvlm", "projector")],
+        full=pairwise(KNOWN, FROZEN_VISION),
     ),
 )
 def test_cached_features(job, images, tmp_path, monkeypatch, family, trains):
     monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
     a, b, c, _ = images
     rows = [chat("<image>" * len(own) + "Q", "A", images=own) for own in ([a], [b], [], [c, a], [b], [], [c], [a])]
-    settings = job(family, rows, **FROZEN_TOWER[trains])
+    settings = job(family, rows, **FROZEN_VISION[trains])
     with watching() as batches:
         assert_matches_reference(settings, rows, step_rows=2)
     assert [(batch.fresh, len(batch.media)) for batch in batches[-4:]] == [(2, 2), (1, 2), (0, 1), (0, 2)]
@@ -116,16 +88,16 @@ def test_cached_features(job, images, tmp_path, monkeypatch, family, trains):
 
 @pytest.mark.parametrize(
     ("engine", "trains"),
-    matrix(
-        [(engine, trains) for engine in ("ddp", "fsdp3", "deepspeed2", "deepspeed3") for trains in FROZEN_TOWER],
+    tiers(
         quick=[("fsdp3", "projector"), ("deepspeed3", "language")],
+        full=pairwise(("ddp", "fsdp3", "deepspeed2", "deepspeed3"), FROZEN_VISION),
     ),
 )
 def test_one_rank_hits_the_cache_while_the_other_misses(job, images, tmp_path, engine, trains):
     a, b, c, d = images
     rows = [chat("<image>Q", "A", images=[image]) for image in (a, b, a, c, d, b)]
-    settings = job(rows=rows, per_device_train_batch_size=1, **FROZEN_TOWER[trains], **ENGINES[engine])
-    assert_matches_reference(settings, rows, train_on(2, log_hits), step_rows=2)
+    settings = job(rows=rows, per_device_train_batch_size=1, **FROZEN_VISION[trains], **ENGINES[engine])
+    assert_matches_reference(settings, rows, train_on(2, during=log_hits), step_rows=2)
     steps = zip(*((tmp_path / f"hits{rank}").read_text().split()[-3:] for rank in range(2)), strict=True)
     assert [sorted(step) for step in steps] == [["miss", "miss"], ["hit", "miss"], ["hit", "miss"]]
 
@@ -147,20 +119,20 @@ def test_a_full_cache_says_so_and_the_rest_is_computed(job, images, capsys):
 
 
 def test_a_picture_that_is_replaced_during_a_run_is_never_trained_on(job, images, tmp_path):
-    def repaint(module, arguments):
-        if isinstance(module, PackedModel) and any(arguments[0].keep_as):
+    def repaint(model, batch):
+        if any(batch.keep_as):
             shutil.copy(images[1], images[2])
             Path(images[2]).replace(images[0])
 
     settings = job(rows=[chat("<image>Q", "A", images=images[:1])], num_train_epochs=5)
     undisturbed = seetune.train(settings, output_dir=tmp_path / "undisturbed").output_dir
-    with register_module_forward_pre_hook(repaint):
+    with before_pass(repaint):
         assert_identical(seetune.train(settings).output_dir, undisturbed)
 
 
 def test_evaluations_reuse_their_features(job, images, checkpoint):
     rows = [chat("<image>Q", "A", images=[image]) for image in images]
-    settings = job(rows=rows, eval_strategy="steps", eval_steps=1, max_steps=2, **FROZEN_TOWER["projector"])
+    settings = job(rows=rows, eval_strategy="steps", eval_steps=1, max_steps=2, **FROZEN_VISION["projector"])
     with watching(evaluations=True) as batches:
         output = seetune.train(settings, eval_dataset=settings["dataset"], learning_rate=0.01).output_dir
     assert [batch.fresh for batch in batches[:4]] == [4, 4, 0, 0]

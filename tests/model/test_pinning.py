@@ -1,8 +1,10 @@
 """A model opens on the weights that it was trained on, or on others that were named on purpose."""
 
+import hashlib
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import huggingface_hub
@@ -11,6 +13,7 @@ import reference
 import torch
 import toys
 import yaml
+from factors import tiers
 from harness import assert_identical, json_of, saved
 from safetensors.torch import save_file
 from toys import chat
@@ -141,7 +144,7 @@ def test_a_bases_template_counts_and_its_layout_does_not(settings):
         tuned_loss(run)
 
 
-@pytest.mark.parametrize("first_stage", ["full", "lora"])
+@pytest.mark.parametrize("first_stage", tiers(quick=["lora"], full=["full"]))
 def test_a_second_stage_notices_that_the_first_was_trained_again(settings, tmp_path, first_stage):
     first = settings | {"finetuning_type": first_stage, "output_dir": tmp_path / "first"}
     on_top = {"model_name_or_path": first["output_dir"]}
@@ -201,6 +204,7 @@ def test_an_adapter_named_beside_a_model_folder_is_applied(settings, tmp_path):
     given = {"adapter_name_or_path": result.output_dir, "eval_dataset": settings["dataset"], "max_new_tokens": 1}
     assert tuned_loss(base, **given) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
     export = seetune.export(base, tmp_path / "export", adapter_name_or_path=result.output_dir).folder
+    assert loss_of(export) == pytest.approx(loss_of(base, result.output_dir), rel=1e-5)
     assert tuned_loss(export, eval_dataset=settings["dataset"], max_new_tokens=1) == pytest.approx(
         result.metrics["eval_loss"], rel=1e-4
     )
@@ -233,6 +237,7 @@ def test_an_adapter_named_beside_a_stacked_run_never_goes_under_it(settings, tmp
         tuned_loss(stack[1], **given)
 
 
+@pytest.mark.full
 def test_adapters_named_beside_a_stacked_run_are_never_dropped_or_applied_twice(settings, tmp_path):
     def trained(name, *below, new=True):
         result = seetune.train(settings, adapter_name_or_path=below, create_new_adapter=new, output_dir=tmp_path / name)
@@ -259,13 +264,6 @@ def test_a_link_that_points_elsewhere_is_a_changed_base(settings, tmp_path):
         seetune.train(settings, model_name_or_path=link, adapter_name_or_path=run, output_dir=tmp_path / "next")
 
 
-@pytest.mark.full
-def test_an_export_applies_that_adapter_too(settings, tmp_path):
-    base, run = settings["model_name_or_path"], seetune.train(settings).output_dir
-    export = seetune.export(base, tmp_path / "export", adapter_name_or_path=run).folder
-    assert loss_of(export) == pytest.approx(loss_of(base, run), rel=1e-5)
-
-
 class TestStoredSettingsAreData:
     @pytest.mark.parametrize("text", ["${oc.env:HOME}", "\\${a}", "a\\\\${b} \\ ${", "???", "no", "1e3"])
     def test_any_text_reads_back(self, text, tmp_path):
@@ -288,10 +286,10 @@ class TestStoredSettingsAreData:
 
 
 def test_a_digest_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "SETTLED_NS", 0)
     path, read = tmp_path / "weights", []
-    plain = digests.file_digest
-    monkeypatch.setattr(digests, "file_digest", lambda path: read.append(path) or plain(path))
+    now, digest = time.time_ns, hashlib.file_digest
+    monkeypatch.setattr(time, "time_ns", lambda: now() + 60 * 10**9)  # a file that is new is always read
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: read.append(file) or digest(file, kind))
     torch.save(torch.zeros(2**19), path)
     first = digests.remembered_digest(path)
     digests._digest_at.cache_clear()  # as in a new process
@@ -299,4 +297,4 @@ def test_a_digest_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
     times = path.stat()
     torch.save(torch.ones(2**19), path)
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert digests.remembered_digest(path) == plain(path) != first
+    assert digests.remembered_digest(path) == digests.file_digest(path) != first

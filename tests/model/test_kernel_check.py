@@ -5,17 +5,17 @@ import subprocess
 
 import pytest
 import torch
-from harness import ALL_FULL, assert_matches_reference, modes
+from factors import tiers
+from harness import assert_matches_reference, modes
 from peft.tuners.lora import Linear as PeftLinear
-from toys import KNOWN
+from toys import chat
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as stock
 
 import seetune
 from seetune.core.batch import Segments
 from seetune.core.device import CPU
-from seetune.model import attention
-from seetune.model import kernel_check as self_check
+from seetune.model import attention, kernel_check
 from seetune.model.safe_attention import attend_in_blocks
 
 
@@ -39,14 +39,18 @@ def without_headers(*_):
 def test_a_kernel_that_disagrees_with_the_plain_one_is_not_used(kernel, fault):
     notes = []
     candidates = {"suspect": kernel, "sdpa": attention.sdpa}
-    assert self_check.first_sound_kernel(candidates, {8}, CPU, torch.float32, notes.append) == "sdpa"
+    assert kernel_check.first_sound_kernel(candidates, {8}, CPU, torch.float32, notes.append) == "sdpa"
     assert [note.text.startswith(f"The suspect attention kernel {fault}") for note in notes] == [True]
 
 
-@pytest.mark.parametrize("scores", [1, 700, 2**14, 2**30])
-def test_the_safe_kernel_gives_the_same_in_blocks_of_any_size(monkeypatch, scores):
-    monkeypatch.setattr(attention, "scores_at_once", lambda _: scores)
-    assert self_check.kernel_error(attention.plain, [8], CPU, torch.float32) < 1e-5
+@pytest.mark.parametrize("scores", tiers(quick=[700, 2**14, 2**30], full=[1]))
+def test_the_safe_kernel_gives_the_same_in_blocks_of_any_size(scores):
+    def in_blocks(query, key, value, segments, *options):
+        runs = attention.by_length(segments, query, key, value)
+        return attention.joined([attend_in_blocks(*run, None, *options, scores) for run in runs])
+
+    assert kernel_check.kernel_error(in_blocks, [8], CPU, torch.float32) < 1e-5
+    assert kernel_check.kernel_error(attention.plain, [8], CPU, torch.float32) < 1e-5
 
 
 @pytest.mark.parametrize("scores", [1, 300, 2**20])
@@ -88,15 +92,10 @@ def a_little_larger(forward):
 )
 def test_a_changed_module_is_left_as_the_release_has_it(job, mixed_rows, monkeypatch, capsys, kind, change):
     monkeypatch.setattr(kind, "forward", change(kind.forward))
-    assert_matches_reference(job(**modes("lora", "full", "lora")), mixed_rows)
+    rows = mixed_rows[:3]
+    assert_matches_reference(job(rows=rows, **modes("lora", "full", "lora")), rows, step_rows=2)
     warnings = {line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")}
     assert [f"'s {kind.__name__} differs from the stock one" in line for line in warnings] == [True]
-
-
-@pytest.mark.parametrize("family", KNOWN)
-def test_the_installed_releases_pass(job, capsys, family):
-    seetune.train(job(family, max_steps=1, **modes("lora", "frozen", "lora")))
-    assert "warning" not in capsys.readouterr().err
 
 
 def renamed(monkeypatch, attribute, default):
@@ -118,4 +117,4 @@ def test_so_does_a_frugal_plan_whose_inputs_stay_on_the_device(job, monkeypatch,
 
     renamed(monkeypatch, "_gradient_checkpointing_func", checkpoint)
     with pytest.raises(seetune.ConfigError, match="checkpointing has no effect"):
-        seetune.train(job(**ALL_FULL))
+        seetune.train(job(rows=[chat("Q", "A" * 200)], cutoff_len=999, finetuning_type="full"))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 import toys
+from factors import tiers
 from harness import log_of, problems_of
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
@@ -19,6 +20,8 @@ import seetune
 from seetune.inference.prompt_check import probe_prompts
 
 DOCLING, SMOLVLM2 = "ibm-granite/granite-docling-258M", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+CLIPS = [(31, 10, 6), (130, 2, 7), (30, 10, 6)]
+"""The frames, their rate, and how many are taken."""
 QUESTION = "Convert this page to docling."
 ANSWER = "<doctag><text><loc_20><loc_100><loc_400><loc_400>A cat sat on the mat.</text>\n</doctag>"
 
@@ -45,7 +48,8 @@ def test_granite_docling_has_the_stock_tokens_and_loss_on_its_own_tags(job, page
     assert (shown.input_ids, shown.labels) == (inputs["input_ids"][0].tolist(), labels[0].tolist())
     assert processor.tokenizer.convert_tokens_to_ids("<doctag>") in shown.labels
     assert problems_of(settings) == []
-    loss = log_of(seetune.train(settings).output_dir)[0]["loss"]
+    output = seetune.train(settings, image_size=256).output_dir  # one small tile, for the sake of time
+    loss, processor = log_of(output)[0]["loss"], AutoProcessor.from_pretrained(output)
     stock = reference.step_loss(reference.load(DOCLING).requires_grad_(False), processor, rows).item()
     print(f"seetune's loss is {loss:.6f}, and the stock loss {stock:.6f}")
     assert loss == pytest.approx(stock, rel=1e-4)
@@ -61,8 +65,10 @@ def test_granite_docling_answers_with_its_tags(page):
     assert "A cat sat on the mat." in answer
 
 
-@pytest.mark.parametrize("name", ["real", "toy"])
-@pytest.mark.parametrize(("frames", "fps", "taken"), [(31, 10, 6), (130, 2, 7), (30, 10, 6)])
+@pytest.mark.parametrize(
+    ("name", "frames", "fps", "taken"),
+    tiers(quick=[("toy", *case) for case in CLIPS], full=[("real", *case) for case in CLIPS]),
+)
 def test_smolvlm2_has_a_video_as_its_processor_writes_it(job, checkpoint, tmp_path, name, frames, fps, taken):
     model = SMOLVLM2 if name == "real" else str(checkpoint("smolvlm2"))
     clip = str(toys.clip(tmp_path / "a.mp4", frames, fps))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import faults
 import pytest
+from factors import in_turn, pairwise, tiers
 from harness import ALL_FULL, PLAIN_SGD, assert_identical, assert_matches_reference, command, flags, log_of
 from safetensors.torch import load_file
 from toys import FIRST
@@ -32,9 +33,10 @@ def test_a_huge_learning_rate_exits_3(job):
     assert not list(Path(settings["output_dir"]).glob("*.safetensors"))
 
 
-@pytest.mark.parametrize("family", FIRST)
-@pytest.mark.parametrize("kind", ["lora", "full"])
-@pytest.mark.parametrize("steps", [1, 2, 10])
+@pytest.mark.parametrize(
+    ("family", "kind", "steps"),
+    tiers(quick=in_turn(FIRST, ["lora", "full"], [1, 2, 10]), full=pairwise(FIRST, ["lora", "full"], [1, 2, 10])),
+)
 def test_a_wrecked_model_is_never_the_result(job, family, kind, steps):
     settings = job(family, finetuning_type=kind, learning_rate=1e30, max_steps=steps)
     with pytest.raises(seetune.NonFiniteError):

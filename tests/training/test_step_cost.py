@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -10,15 +11,16 @@ import reference
 import torch
 import toys
 from counting import counting
+from factors import tiers
 from ranks import train_on
-from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import chat
+from watching import before_pass, loop_runs
 
 import seetune
 from seetune.core.batch import Segments
 from seetune.model import attention
-from seetune.training.step import FiniteStep
 
 GB = 2**30
 
@@ -30,17 +32,22 @@ def model(tmp_path_factory):
     return toys.save_checkpoint(tmp_path_factory.mktemp("deep"), config, processor)
 
 
-def counted_steps(settings, monkeypatch):
-    steps, step = [], FiniteStep.step
+def counted_steps(settings):
+    """Each from its first pass to its update."""
+    steps, begun = [], []
+    with ExitStack() as step:
 
-    def counted(*arguments):
-        with counting() as found:
-            steps.append(found)
-            return step(*arguments)
+        def begin(model, _):
+            if loop_runs() and model.training and not begun:
+                begun.append(step.enter_context(counting()))
 
-    with monkeypatch.context() as patch:
-        patch.setattr(FiniteStep, "step", counted)
-        seetune.train(settings, overwrite_output_dir=True)
+        def end(*_):
+            if begun:
+                step.close()
+                steps.append(begun.pop())
+
+        with before_pass(begin), register_optimizer_step_post_hook(end):
+            seetune.train(settings, overwrite_output_dir=True)
     return steps
 
 
@@ -59,21 +66,20 @@ def counted_reference(settings, rows, recompute=False):
     return found
 
 
-@pytest.mark.parametrize(("questions", "cold", "warm"), [(1, 0.784, 0.686), (4, 0.284, 0.260)])
-def test_flops(job, model, tmp_path, monkeypatch, questions, cold, warm):
+@pytest.mark.parametrize(("questions", "cold", "warm"), tiers(quick=[(4, 0.284, 0.260)], full=[(1, 0.784, 0.686)]))
+def test_flops(job, model, tmp_path, questions, cold, warm):
     images = [str(toys.noise(tmp_path / f"{number}.png", 336, 336)) for number in range(4 // questions)]
     rows = [chat(f"<image>{n}?", "An answer.", images=[image]) for image in images for n in range(questions)]
     settings = job(rows=rows, model_name_or_path=model, num_train_epochs=2)
-    steps = counted_steps(settings, monkeypatch)
+    steps = counted_steps(settings)
     plain = counted_reference(settings, rows)["flops"]
     assert [step["flops"] / plain for step in steps] == pytest.approx([cold, warm], rel=0.03)
 
 
-def test_the_leanest_plan_takes_half_of_the_leanest_plain_one(job, model, mixed_rows, monkeypatch):
+@pytest.mark.full
+def test_the_leanest_plan_takes_half_of_the_leanest_plain_one(job, model, mixed_rows):
     settings = job(model_name_or_path=model, max_steps=1, per_device_train_batch_size=len(mixed_rows))
-    (step,) = counted_steps(
-        settings | {"memory_budget": 1.05 * seetune.estimate(settings).least_bytes / GB}, monkeypatch
-    )
+    (step,) = counted_steps(settings | {"memory_budget": 1.05 * seetune.estimate(settings).least_bytes / GB})
     assert step["peak"] / counted_reference(settings, mixed_rows, recompute=True)["peak"] < 0.5
 
 
@@ -83,15 +89,11 @@ def counting_native_threads(_rank):
     def native():
         return psutil.Process().num_threads() - threading.active_count()
 
-    def count(module, *_):
-        if hasattr(module, "stock"):
-            print(f"gained {native() - before}", file=sys.stderr)
-
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(16)
     torch.ones(2**22).mul_(2)
     before = native()
-    register_module_forward_hook(count)
+    before_pass(lambda *_: print(f"gained {native() - before}", file=sys.stderr))
 
 
 def test_loading_starts_no_openmp_team(job, tmp_path):
