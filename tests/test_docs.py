@@ -46,23 +46,44 @@ def meaning_of(field):
     return " ".join(field.description.split())
 
 
+def sentence(reason):
+    starts_with_a_name = reason.startswith("seetune")
+    return f"{reason if starts_with_a_name else reason[0].upper() + reason[1:]}."
+
+
 def by_reason(reasons):
     keys = defaultdict(list)
     for key, reason in reasons.items():
         keys[reason].append(f"`{key}`")
-    return ["| Why | Keys |", "|---|---|", *(f"| {r[0].upper()}{r[1:]} | {', '.join(k)} |" for r, k in keys.items())]
+    return ["| Why | Keys |", "|---|---|", *(f"| {sentence(r)} | {', '.join(k)} |" for r, k in keys.items())]
+
+
+INTRODUCTION = """\
+To change a setting, write its key in a config file, or add `key=value` to the command:
+
+```sh
+seetune train config.yaml learning_rate=1e-4
+```
+
+This page lists every key. Any other key is an error. The value `null` leaves a key unset, and an empty default means
+that it is unset. The page is generated from the schema, with `python tests/test_docs.py`."""
 
 
 def key_reference():
-    lines = ["# Keys", "", "Generated from the schema. A key that is not on this page is an error; `null` means unset."]
-    for section in (one for one in SECTIONS.values() if one.model_fields):
-        lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{key}` | {default_of(f)} | {meaning_of(f)} |" for key, f in section.model_fields.items()]
-    lines += ["", "## Other spellings", "", "| Key | Meaning |", "|---|---|"]
+    lines = ["# Keys", "", INTRODUCTION]
+    for name, section in SECTIONS.items():
+        if section.model_fields:
+            lines += ["", f"## {section.title or name}", "", " ".join((section.__doc__ or "").split())]
+            lines += ["", "| Key | Default | Meaning |", "|---|---|---|"]
+            lines += [f"| `{key}` | {default_of(f)} | {meaning_of(f)} |" for key, f in section.model_fields.items()]
+    lines += ["", "## Other spellings", "", "These keys of LLaMA-Factory and transformers set one of the keys above."]
+    lines += ["", "| Key | Meaning |", "|---|---|"]
     lines += [f"| `{key}` | {meaning} |" for key, meaning in TRANSLATED.items()]
-    lines += [f"| `{old}` | `{new}` |" for old, new in RENAMED.items()]
-    lines += ["", "## Accepted with a note", "", *by_reason(NOTED)]
-    lines += ["", "## Refused unless switched off", "", *by_reason({key: r.reason for key, r in REFUSED.items()})]
+    lines += [f"| `{old}` | Another name for `{new}`. |" for old, new in RENAMED.items()]
+    lines += ["", "## Accepted with a note", "", "These keys have no effect in seetune, and the run says so."]
+    lines += ["", *by_reason(NOTED)]
+    lines += ["", "## Refused unless switched off", "", "These keys ask for something that seetune does not do."]
+    lines += ["", *by_reason({key: refusal.reason for key, refusal in REFUSED.items()})]
     return "\n".join(lines) + "\n"
 
 

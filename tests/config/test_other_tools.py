@@ -79,3 +79,12 @@ def test_what_makes_no_sense_is_still_refused(flags, message):
 def test_deepspeeds_older_offload_switches_and_comments():
     file = {"_comment": "ours", "zero_optimization": {"stage": 3, "cpu_offload_params": True}}
     assert resolved(deepspeed=file)["offload"] == "cpu"
+
+
+def test_adam_with_coupled_weight_decay_is_refused():
+    def optimizer(kind, decoupled):
+        return {"optimizer": {"type": kind, "params": {"adam_w_mode": decoupled}}}
+
+    assert resolved(deepspeed=optimizer("Adam", True)) == resolved(deepspeed=optimizer("AdamW", False))
+    with pytest.raises(ConfigError, match="cannot honour: optimizer.params.adam_w_mode: False"):
+        resolved(deepspeed=optimizer("Adam", False))

@@ -8,7 +8,7 @@ from seetune.config.schema import SECTION_OF
 
 
 def _keys(incomplete: str) -> list[str]:
-    """With none, the shell completes a file's name."""
+    """Returns the keys for the shell's completion. If there are none, the shell completes a file's name."""
     return [f"{key}=" for key in SECTION_OF if incomplete and key.startswith(incomplete)]
 
 

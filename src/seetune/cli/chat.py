@@ -1,3 +1,5 @@
+"""The command `seetune chat`."""
+
 import sys
 from contextlib import suppress
 from functools import partial
@@ -25,17 +27,22 @@ def command(
     Answers are greedy. temperature=0.7 samples, and default_system=TEXT sets the system prompt.
     """
     source, overrides = split_arguments(run or [], options=("image", "video", "prompt"))
-    chat, attached = Chat(source, **overrides), {"image": image or [], "video": video or []}
+    chat = Chat(source, **overrides)
+    attached = {"image": image or [], "video": video or []}
     if prompt is not None:
         _answer(chat, prompt, attached)
         return
     say(HELP, stderr=True)
     with suppress(EOFError):
-        while (line := _next_line()).lstrip("/").lower() not in ("exit", "quit"):
+        while True:
+            line = _next_line()
+            order = line.lstrip("/").lower()
+            if order in ("exit", "quit"):
+                return
             word, _, path = line.partition(" ")
             if word in ("/image", "/video"):
                 attached[word[1:]].append(path.strip().strip("'\""))  # terminals quote a file that is dropped on them
-            elif line.lstrip("/").lower() == "clear":
+            elif order == "clear":
                 chat.clear()
             elif line:
                 _answer_or_explain(chat, line, attached)
@@ -56,7 +63,7 @@ def _answer(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
 
 
 def _answer_or_explain(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
-    """At a terminal, a wrong path or Ctrl-C ends only this question."""
+    """Answers one question. At a terminal, a wrong path or Ctrl-C ends only this question."""
     try:
         _answer(chat, prompt, attached)
     except (DataError, KeyboardInterrupt) as error:

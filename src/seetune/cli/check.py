@@ -1,4 +1,7 @@
+"""The command `seetune check`."""
+
 import json
+import math
 from typing import Annotated
 
 import typer
@@ -47,7 +50,8 @@ def _print(result: CheckResult) -> None:
     if result.group_by_media_gain > 1.05:
         console.print(f"group_by_media: true would compute {result.group_by_media_gain:g} times fewer tokens.\n")
     for severity, style in (("warning", "bold yellow"), ("error", "bold red")):
-        if found := [problem for problem in result.problems if problem.severity == severity and problem.row]:
+        found = [problem for problem in result.problems if problem.severity == severity and problem.row]
+        if found:
             console.print(
                 Text.assemble((f"{severity.title()}s\n", style), describe(found, EXAMPLES), "\n"), soft_wrap=True
             )
@@ -62,6 +66,6 @@ def _bars(bins: dict[int, int]) -> Table:
     for justify in ("right", "right", "left"):
         table.add_column(justify=justify)
     for largest, count in bins.items():
-        bar = "█" * -(-count * BAR_WIDTH // max(bins.values()))
+        bar = "█" * math.ceil(count * BAR_WIDTH / max(bins.values()))
         table.add_row(f"up to {largest:,}", f"{count:,}", Text(bar, "cyan"))
     return table

@@ -1,3 +1,5 @@
+"""The command `seetune demo`."""
+
 from pathlib import Path
 from typing import Annotated
 

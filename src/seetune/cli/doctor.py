@@ -1,3 +1,5 @@
+"""The command `seetune doctor`."""
+
 import json
 from typing import Annotated
 
@@ -24,10 +26,13 @@ def command(
     The exit code is 2 if torch cannot use the GPU, and 4 if the ranks cannot communicate.
     """
     result = doctor(timeout)
-    if prints_results():
-        say(json.dumps(result, default=vars)) if as_json else _print(result)
-    if errors := [finding for finding in result.findings if finding.status == "error"]:
-        raise (ConfigError if errors[0].name == "GPU" else RankError)(errors[0].detail)
+    if prints_results() and as_json:
+        say(json.dumps(result, default=vars))
+    elif prints_results():
+        _print(result)
+    for finding in result.findings:
+        if finding.status == "error":
+            raise ConfigError(finding.detail) if finding.name == "GPU" else RankError(finding.detail)
 
 
 def _print(result: DoctorResult) -> None:

@@ -1,3 +1,5 @@
+"""The command `seetune estimate`."""
+
 import json
 from typing import Annotated
 
@@ -17,14 +19,17 @@ from seetune.reporting.console import plain_console
 
 def command(
     settings: Settings = None,
-    gpus: Annotated[int | None, typer.Option(help="How many, over all nodes.")] = None,
-    gpu_memory: Annotated[float | None, typer.Option(metavar="GB", help="Of each.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="The number of GPUs on all nodes.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GB", help="The memory of each GPU.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object, in bytes.")] = False,
 ) -> None:
     """Say how much memory a run needs per device, and what to change if it does not fit."""
     file, overrides = split_arguments(settings or [], options=("gpus", "gpu_memory"))
     result = estimate(file, gpus=gpus, gpu_memory=gpu_memory, **overrides)
-    say(json.dumps(result, default=vars)) if as_json else _print(result)
+    if as_json:
+        say(json.dumps(result, default=vars))
+    else:
+        _print(result)
 
 
 def _print(result: EstimateResult) -> None:

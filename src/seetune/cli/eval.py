@@ -1,3 +1,5 @@
+"""The command `seetune eval`."""
+
 import json
 from pathlib import Path
 from typing import Annotated
@@ -30,19 +32,12 @@ def command(
     The rows are the run's own, or those of eval_dataset=FILE. The answers go into the run's report.
     """
     source, settings = split_arguments(run or [], options=("rows", "base", "loss"))
-    result = eval(source, rows=rows, base=base, loss=loss, **(escaped(merge(overrides, {})) if overrides else settings))
+    if overrides:
+        settings = escaped(merge(overrides, {}))
+    result = eval(source, rows=rows, base=base, loss=loss, **settings)
     if prints_results() and as_json:
-        print(
-            json.dumps(
-                {
-                    "rows": len(result.answers),
-                    "base": result.base,
-                    "tuned": result.tuned,
-                    "trained_on": result.trained_on,
-                    "shared_pictures": result.shared_pictures,
-                }
-            )
-        )
+        fields = {name: getattr(result, name) for name in ("base", "tuned", "trained_on", "shared_pictures")}
+        print(json.dumps({"rows": len(result.answers)} | fields))
     elif prints_results():
         _print(result)
 

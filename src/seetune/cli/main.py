@@ -30,13 +30,12 @@ INSTEAD_OF = {
     "merge-lora": "Run `seetune export RUN --to DIR`.",
     "web-ui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
     "app": "Use `seetune chat RUN --image PATH`.",
-    "pt": "It does not pre-train. `seetune sft` learns answers, and with `--loss_scale all` their prompts too.",
     "sample": "For sampled answers to your rows, run `seetune eval RUN eval_dataset=FILE do_sample=true`.",
-    "rollout": "It trains on given answers, with `seetune sft`, or on pairs of them, with `seetune rlhf`.",
+    **train.INSTEAD_OF,
 }
-"""LLaMA-Factory's other sub-commands, and then ms-swift's."""
+"""The advice for each command of LLaMA-Factory or ms-swift that seetune does not have."""
 YOUNG_OBJECTS = 100_000
-"""Between two garbage collections. At Python's 700, they slow the import of torch and transformers down."""
+"""New objects between two garbage collections. Python's 700 slow the import of torch and transformers down."""
 
 app = typer.Typer(
     help="Fine-tune vision-language models: exactly what you asked for, with no hangs and no NaN.",
@@ -45,11 +44,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 # A command whose result is on disk must not fail for what it prints.
-app.command("train", context_settings=TAKES_SETTINGS)(harmless_output()(train.command))
-app.command("sft", context_settings=TAKES_SETTINGS, help="Train, under ms-swift's name for that.")(
-    harmless_output()(train.command)
-)
-app.command("rlhf", context_settings=TAKES_SETTINGS)(harmless_output()(train.rlhf_command))
+for name, (function, help_text) in train.COMMANDS.items():
+    app.command(name, context_settings=TAKES_SETTINGS, help=help_text)(harmless_output()(function))
 app.command("check", context_settings=TAKES_SETTINGS)(check.command)
 app.command("show", context_settings=TAKES_SETTINGS)(show.command)
 app.command("estimate", context_settings=TAKES_SETTINGS)(estimate.command)
@@ -84,6 +80,7 @@ def _options(
 
 
 def main() -> None:
+    """Runs the command line, and turns a `SeetuneError` into a message and an exit code."""
     gc.set_threshold(YOUNG_OBJECTS)
     fill_closed_streams()
     sys.stdout, sys.stderr = Outlet(sys.stdout, needed=True), Outlet(sys.stderr)
@@ -102,7 +99,7 @@ def main() -> None:
 
 
 def _leave(exit_code: int) -> None:
-    """At once: a normal exit would wait for a stuck decoder thread or on the teardown of a process group."""
+    """Exits at once. A normal exit would wait for a stuck decoder thread or for the teardown of a process group."""
     Outlet(sys.stdout).flush()
     sys.stderr.flush()
     os._exit(exit_code)

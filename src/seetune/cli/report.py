@@ -1,3 +1,5 @@
+"""The command `seetune report`."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""The command `seetune schema`."""
+
 import json
 
 from seetune.config.dialects.json_schema import json_schema

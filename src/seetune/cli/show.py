@@ -1,3 +1,5 @@
+"""The command `seetune show`."""
+
 import json
 import re
 from dataclasses import asdict
@@ -11,7 +13,7 @@ from seetune.cli.arguments import Settings
 from seetune.commands.api import show
 from seetune.config.dialects.arguments import split_arguments
 from seetune.core.errors import ConfigError
-from seetune.core.results import ShownRow
+from seetune.core.results import ShownRow, sequences_of
 from seetune.core.terminal import say
 from seetune.reporting.console import plain_console
 
@@ -34,16 +36,18 @@ def command(
     for shown in show(file, row=row, first_only=not every and row is None, pictures=pictures, **overrides):
         if as_json:
             say(json.dumps(asdict(shown, dict_factory=lambda fields: {k: v for k, v in fields if k != "spans"})))
-        elif shown.rejected:
-            console.print(_marked(shown, ", chosen"), _marked(shown.rejected, ", rejected"), sep="\n")
         else:
-            console.print(_marked(shown))
+            for role, sequence in sequences_of(shown).items():
+                console.print(_marked(sequence, role))
 
 
-def _marked(shown: ShownRow, side: str = "") -> Text:
+def _marked(shown: ShownRow, role: str) -> Text:
     learned = sum(label >= 0 for label in shown.labels)
+    place = f"{shown.file} row {shown.row}"
+    if role:
+        place += f", {role}"
     text = Text()
-    text.append(f"{shown.file} row {shown.row}{side}: {len(shown.labels)} tokens, {learned} learned, in ⟦ ⟧\n", "bold")
+    text.append(f"{place}: {len(shown.labels)} tokens, {learned} learned, in ⟦ ⟧\n", "bold")
     for span, is_learned in shown.spans:
         span = _SLOT_RUN.sub(lambda run: f"{run[1]} x{len(run[0]) // len(run[1])} ", span)
         text.append(f"⟦{span}⟧" if is_learned else span, "bold green" if is_learned else None)

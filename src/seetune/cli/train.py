@@ -1,3 +1,5 @@
+"""The command `seetune train`, also under the names that ms-swift gives it."""
+
 import json
 import sys
 from contextlib import redirect_stdout
@@ -25,7 +27,20 @@ def rlhf_command(settings: Settings = None) -> None:
 
 
 def _train(config: ConfigSource, overrides: dict[str, Any]) -> None:
-    with redirect_stdout(sys.stderr):  # trackers print there, and it is for the result alone
+    with redirect_stdout(sys.stderr):  # trackers print to standard output, which is for the result alone
         result = train(config, **overrides)
     if prints_results():
         say(json.dumps(result.metrics))
+
+
+COMMANDS = {
+    "train": (command, None),
+    "sft": (command, "Train, under ms-swift's name for that."),
+    "rlhf": (rlhf_command, None),
+}
+"""The function of each command, and its help text if that is not the docstring."""
+INSTEAD_OF = {
+    "pt": "It does not pre-train. `seetune sft` learns answers, and with `--loss_scale all` their prompts too.",
+    "rollout": "It trains on given answers, with `seetune sft`, or on pairs of them, with `seetune rlhf`.",
+}
+"""The advice for each of ms-swift's training commands that seetune does not have."""

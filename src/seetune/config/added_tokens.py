@@ -10,7 +10,7 @@ _KEYS = ("add_tokens", "add_special_tokens")
 
 
 def with_earlier_tokens(config: RunConfig) -> RunConfig:
-    """They come first, since the adapter's embedding has their rows in that order."""
+    """Adds the tokens of the adapter that is continued. They come first, in the order of its embedding's rows."""
     model, settings = config.model, config.prompt
     if not (config.output.do_train and model.adapter_name_or_path):
         return config
@@ -18,7 +18,8 @@ def with_earlier_tokens(config: RunConfig) -> RunConfig:
     record = read_record(folder) if folder.is_dir() else None
     stored = record.settings if record else {}
     plain, special = (tuple(stored.get(key) or ()) for key in _KEYS)
-    earlier, resized = {*plain, *special}, bool(stored.get("resize_vocab"))
+    earlier = {*plain, *special}
+    resized = bool(stored.get("resize_vocab"))
     if not (earlier or resized):
         return config
     new_plain, new_special = (tuple(one for one in getattr(settings, key) if one not in earlier) for key in _KEYS)

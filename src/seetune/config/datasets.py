@@ -1,27 +1,65 @@
 """Where one data set lies and how its rows are laid out."""
 
 from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
-TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
+from seetune.config.stages import STAGE_COLUMNS
+from seetune.config.values import Word, as_word, parsed
+
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+TEXT_SUFFIXES = (".json", *JSON_LINES_SUFFIXES, *CSV_SUFFIXES)
 DATA_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", ".arrow")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 KEPT_ROWS = ".rows"
 """The suffix of the copy of rows that were given in Python."""
 IN_MEMORY = "in-memory-"
 """How the name of such a copy starts."""
+COLUMNS = (
+    *("prompt", "query", "response", "history", "messages", "system", "tools", "images", "videos", "audios"),
+    *("objects", "options", "answer_index", "answer_number", *STAGE_COLUMNS),
+)
+
+
+def _field_names(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def _columns(value: Any) -> Any:
+    value = parsed(value)
+    if not isinstance(value, dict):
+        raise ValueError("write each column with its field, as in {prompt: q, response: a}")
+    for column, field in value.items():
+        if as_word(column) not in COLUMNS and as_word(field) in COLUMNS:
+            raise ValueError(f"the column comes first and then its field, as in {{{field}: {column}}}")
+    return {column: field for column, field in value.items() if field}  # null is unset, as in dataset_info.json
+
+
+if TYPE_CHECKING:
+    Column = str
+else:
+    Column = Literal[COLUMNS]
+FieldNames = Annotated[str, BeforeValidator(_field_names), WithJsonSchema({"type": ["string", "array"]})]
+"""The field of a row that holds a column. Some columns may have several, with commas between."""
+Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_columns)]
 
 
 def file_type(name: str) -> tuple[str, str]:
-    """The suffix that tells the format, and that of a compression. Both are empty if it is no data file."""
+    """Returns the suffix that tells the format, and that of a compression. Both are empty if it is no data file."""
     path = PurePath(name.lower())
-    if path.suffix in COMPRESSIONS and (inner := PurePath(path.stem).suffix) in TEXT_SUFFIXES:
+    inner = PurePath(path.stem).suffix
+    if path.suffix in COMPRESSIONS and inner in TEXT_SUFFIXES:
         return inner, path.suffix
-    return path.suffix if path.suffix in (*DATA_SUFFIXES, KEPT_ROWS) else "", ""
+    if path.suffix in (*DATA_SUFFIXES, KEPT_ROWS):
+        return path.suffix, ""
+    return "", ""
 
 
 class HubSource(BaseModel):
+    """The place of a data set on a hub."""
+
     model_config = ConfigDict(frozen=True)
 
     repository: str
@@ -32,6 +70,8 @@ class HubSource(BaseModel):
 
 
 class DatasetSpec(BaseModel):
+    """A data set that has been found: its files, how they are read and how many of its rows are used."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -40,16 +80,16 @@ class DatasetSpec(BaseModel):
     hub: HubSource | None = None
     encoding: str = "utf-8"
     sheet: str | None = None
-    """Of a workbook."""
+    """The sheet of a workbook."""
     folder_splits: bool = True
     first_rows: int | None = None
     """The set ends after so many rows of its files."""
     media_roots: tuple[str, ...]
-    """Tried in order for a relative media path."""
+    """The folders that are tried in order for a relative media path."""
     registered: bool = False
     """Whether it comes from dataset_info.json. A plain path also looks for media beside each file, first."""
     columns: dict[str, str] = {}
     tags: dict[str, str] = {}
     num_samples: int | None = None
     share: float = 1
-    """Of the rows, drawn at random."""
+    """The share of the rows that is drawn at random."""

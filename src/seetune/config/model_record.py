@@ -19,6 +19,8 @@ BEFORE_THE_KEY = {"split_by": "row", "box_frame": "model", "folder_splits": Fals
 
 
 class ModelRecord(BaseModel):
+    """The settings and the origin that are stored with a model's weights."""
+
     format_version: int = files.FORMAT_VERSION
     settings: dict[str, Any]
     defaults: list[str] = []
@@ -34,8 +36,8 @@ class ModelRecord(BaseModel):
 
     @property
     def rests_on(self) -> ModelSource | None:
-        """For an adapter: the source, less the adapter that it continued."""
-        return self.source and self.source.with_first(self.merged_adapters)
+        """For an adapter, the model under it: the source without the adapter that it continued."""
+        return self.source.with_first(self.merged_adapters) if self.source else None
 
     @property
     def merged_adapters(self) -> int:
@@ -44,7 +46,7 @@ class ModelRecord(BaseModel):
         return given if self.settings.get("create_new_adapter") else max(given - 1, 0)
 
     def with_its_defaults(self, config: RunConfig) -> RunConfig:
-        """A default that has changed since the run began does not change the run."""
+        """Returns the settings with the defaults of the run's time, so that a later default does not change the run."""
         changes: dict[str, Any] = {}
         for section in config.sections.values():
             kind = type(section)
@@ -64,13 +66,15 @@ def model_in(folder: Path, trained_with: ModelSettings) -> ModelSettings:
     base = trained_with.without_adapters()
     if not (folder / files.ADAPTER_CONFIG).exists():
         return base.model_copy(update={"model_name_or_path": str(folder), "model_revision": "main"})
-    merged = trained_with.adapter_name_or_path[: None if trained_with.create_new_adapter else -1]
+    merged = trained_with.adapter_name_or_path
+    if not trained_with.create_new_adapter:  # the folder's adapter has taken the place of the last one
+        merged = merged[:-1]
     below = [f"{name}/{trained_with.adapter_folder}" if trained_with.adapter_folder else name for name in merged]
     return base.model_copy(update={"adapter_name_or_path": (*below, str(folder))})
 
 
 def read_record(folder: Path) -> ModelRecord | None:
-    """None for a folder that another tool wrote."""
+    """Reads a folder's record. It returns None for a folder that another tool wrote."""
     record = _stored_record(folder)
     if record is None:
         return None
@@ -92,7 +96,7 @@ def _stored_record(folder: Path) -> ModelRecord | None:
 
 
 def _record_of_format_1(folder: Path) -> ModelRecord | None:
-    """Its settings lie once in the output folder, and are those of the last run that started there."""
+    """Reads format 1, whose settings lie once in the output folder and are those of the last run started there."""
     state = files.read_versioned(folder / files.STATE_FILE)
     if not state:
         return run_of_format_1(folder)
@@ -104,8 +108,9 @@ def _record_of_format_1(folder: Path) -> ModelRecord | None:
 
 
 def run_of_format_1(output: Path) -> ModelRecord | None:
-    """From the run's own files or, once a later start has replaced those, from the copy that it made."""
-    if copy := files.read_versioned(output / files.FORMAT_1_RUN):
+    """Reads a run of format 1 from its own files or, once a later start has replaced those, from their copy."""
+    copy = files.read_versioned(output / files.FORMAT_1_RUN)
+    if copy:
         return ModelRecord.model_validate(copy)
     run = files.read_versioned(output / files.RUN_FILE)
     if run.get("format_version") != 1 or not (output / files.CONFIG_FILE).exists():

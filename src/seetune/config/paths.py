@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 INPUT_KEYS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "dataset_dir", "media_dir")
-"""What a finished run needs again."""
+"""The keys that name what a finished run needs again."""
 _MODEL_KEYS = {"model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters"}
 PATH_KEYS = {
     *INPUT_KEYS,
@@ -23,22 +23,23 @@ def name_only(path: str) -> str:
 
 
 def model_name_only(name: str) -> str:
-    """A hub name stays whole."""
+    """Returns a folder's last name, or the whole name of a model on a hub."""
     return name if _HUB_NAME.fullmatch(name) and not Path(name).exists() else name_only(name)
 
 
 def without_folders(message: str) -> str:
+    """Shortens every path in a message to its last name."""
     return _FOLDERS.sub("", message)
 
 
 def _metric_name_only(name: str) -> str:
-    """The slash of a measure such as rewards/margins is no folder's."""
+    """Removes the folders from a metric's name. The slash of a measure such as rewards/margins stays."""
     path = re.sub(r"rewards/[a-z]+$", "", name)
     return name_only(path) + name.removeprefix(path)
 
 
 def entry_without_folders(entry: dict[str, Any]) -> dict[str, Any]:
-    """With `eval_on_each_dataset`, a metric's name holds its file's path. Files of the same name get a number."""
+    """Removes the folders that `eval_on_each_dataset` puts into metrics' names. Equal names get a number."""
     shown: dict[str, Any] = {}
     for name, value in entry.items():
         if name.startswith("eval_"):
@@ -50,10 +51,14 @@ def entry_without_folders(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def shareable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings without the folders of this machine."""
     shown = dict(settings)
     for key in PATH_KEYS & settings.keys():
-        hide, value = model_name_only if key in _MODEL_KEYS else name_only, settings[key]
-        shown[key] = [hide(str(item)) for item in value] if isinstance(value, list) else value and hide(str(value))
+        hide = model_name_only if key in _MODEL_KEYS else name_only
+        if isinstance(settings[key], list):
+            shown[key] = [hide(str(item)) for item in settings[key]]
+        elif settings[key]:
+            shown[key] = hide(str(settings[key]))
     if best := settings.get("metric_for_best_model"):
         shown["metric_for_best_model"] = _metric_name_only(best)
     return shown

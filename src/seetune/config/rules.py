@@ -1,11 +1,19 @@
-"""Rules that span several settings."""
+"""Rules that span several settings. Those of one stage are in `stages.py`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import (
+    DataSettings,
+    HardwareSettings,
+    ModelSettings,
+    OutputSettings,
+    RowSettings,
+    RunConfig,
+    TuningSettings,
+)
 from seetune.config.stages import ReferenceSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
@@ -15,19 +23,35 @@ FREEZE_KEYS = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_ex
 
 
 def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
-    """An estimate is not `needs_data`: it needs neither the data nor the extras."""
-    data, tuning, hardware, output = config.data, config.tuning, config.hardware, config.output
+    """Yields an error message for each rule that the settings break.
+
+    Without `needs_data`, as for an estimate, neither the data nor optional packages have to be there.
+    """
+    data = config.data
     if needs_data and not data.dataset and not data.eval_dataset:
         yield "dataset is missing. Give a name from dataset_info.json, or the path of a data file."
+    yield from _about_tuning(config.tuning, config.model)
+    yield from _about_data(data, config.rows)
+    yield from _about_hardware(config.hardware, needs_data)
+    yield from _about_few_bits(config, needs_data)
+    refused = config.stage.refused_keys()
+    yield from (refused[key] for key in config.changed(*refused))
+    yield from _about_output(config.output, evaluates=bool(data.val_size or data.eval_dataset) or not needs_data)
+
+
+def _about_tuning(tuning: TuningSettings, model: ModelSettings) -> Iterator[str]:
     named_modules = tuning.additional_target or (tuning.finetuning_type == "freeze" and tuning.freeze_extra_modules)
     if set(tuning.modes.values()) == {"frozen"} and not named_modules:
         yield (
             "Everything is frozen, so nothing would train. Set freeze_language_model, freeze_vision_tower or "
             "freeze_multi_modal_projector to false, or train_language, train_vision or train_projector to lora or full."
         )
-    if config.model.adapter_name_or_path and not tuning.uses_lora:
+    if model.adapter_name_or_path and not tuning.uses_lora:
         yield "adapter_name_or_path needs a part that trains with LoRA. Set finetuning_type: lora, or remove the key."
-    if config.rows.train_on_prompt and config.rows.mask_history:
+
+
+def _about_data(data: DataSettings, rows: RowSettings) -> Iterator[str]:
+    if rows.train_on_prompt and rows.mask_history:
         yield "train_on_prompt and mask_history exclude each other. Remove one."
     if data.group_by_media and data.packing:
         yield "group_by_media and packing both decide which rows share a step. Remove packing."
@@ -39,16 +63,18 @@ def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
         yield "interleave_probs needs a mix_strategy that interleaves, such as interleave_over."
     if data.interleave_probs and data.dataset and len(data.interleave_probs) != len(data.dataset):
         yield f"interleave_probs has {len(data.interleave_probs)} values for {len(data.dataset)} data sets."
+
+
+def _about_hardware(hardware: HardwareSettings, needs_data: bool) -> Iterator[str]:
     if hardware.fp16 and (hardware.bf16 or hardware.pure_bf16):
         yield "fp16 and bf16 exclude each other. Set one of them to false; bf16 is the safer where the GPU has it."
     if hardware.offload == "cpu" and hardware.zero_stage == 0:
         yield "offload: cpu moves what is sharded, and zero_stage is 0. Set zero_stage to 2 or 3."
     if needs_data and hardware.engine == "deepspeed" and not find_spec("deepspeed"):
         yield "engine: deepspeed is not installed. Run `pip install 'seetune[deepspeed]'`, or set engine: torch."
-    yield from _about_few_bits(config, needs_data)
-    refused = config.stage.refused_keys()
-    yield from (refused[key] for key in config.changed(*refused))
-    evaluates = bool(data.val_size or data.eval_dataset) or not needs_data
+
+
+def _about_output(output: OutputSettings, evaluates: bool) -> Iterator[str]:
     for key in output.changed("eval_strategy", "eval_on_start", "do_predict"):
         if not evaluates:
             yield f"{key} needs rows to evaluate on. Set val_size or eval_dataset, or remove it."
@@ -84,18 +110,17 @@ def _about_few_bits(config: RunConfig, needs_data: bool) -> Iterator[str]:
 
 
 def idle_settings(config: RunConfig) -> Iterator[Note]:
-    """Settings that were given, but that this run has no use for."""
+    """Yields a note for the settings that were given, but that this run has no use for."""
     tuning, optimizer, schedule, output = config.tuning, config.optimizer, config.schedule, config.output
     adam_keys = optimizer.changed("adam_beta1", "adam_beta2", "adam_epsilon")
     bits = config.model.quantization_bit
     generation = config.generation
+    sampling_keys = generation.changed("top_p", "top_k")
+    if generation.temperature:
+        sampling_keys.append("temperature")
     yield from _idle_in_this_stage(config)
     cases = [
-        (
-            not generation.samples,
-            generation.changed("top_p", "top_k") + ["temperature"] * bool(generation.temperature),
-            "answers are greedy",
-        ),
+        (not generation.samples, sampling_keys, "answers are greedy"),
         (generation.num_beams == 1, generation.changed("length_penalty"), "num_beams is 1"),
         (not config.data.val_size, config.data.changed("split_by"), "val_size is not set"),
         (not tuning.uses_lora, tuning.changed(*LORA_KEYS), "no part trains with LoRA"),
@@ -156,7 +181,7 @@ def no_effect(reasons: Mapping[str, str]) -> list[Note]:
 
 
 def output_folder(config: RunConfig) -> Path:
-    """Where to train into. Commands that only read need none, so the schema does not demand it."""
+    """Returns the folder to train into. Commands that only read need none, so the schema does not demand it."""
     if config.output.output_dir is None:
         raise ConfigError("output_dir is missing. Name the folder for the result, such as output_dir: saves/my-run.")
     folder = Path(config.output.output_dir).expanduser()
@@ -166,7 +191,7 @@ def output_folder(config: RunConfig) -> Path:
 
 
 def local_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
-    """The models and data files on this machine that the settings name, each with its key."""
+    """Yields the models and data files on this machine that the settings name, each with its key."""
     model, reference = config.model, config.reference
     named = {
         "model_name_or_path": [model.model_name_or_path],
@@ -177,4 +202,5 @@ def local_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
         "eval_dataset": [file for spec in config.eval_sets for file in spec.files],
     }
     for key, names in named.items():
-        yield from ((key, path) for name in names if (path := Path(name).expanduser()).exists())
+        paths = (Path(name).expanduser() for name in names)
+        yield from ((key, path) for path in paths if path.exists())

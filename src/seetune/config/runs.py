@@ -111,7 +111,7 @@ def _from_settings(written: dict[str, Any], given: dict[str, Any], with_data: bo
 def _refuse_swift(settings: Mapping[str, Any]) -> None:
     if signs := sorted(settings.keys() & {swift_flags.SIGN, "adapters"}):
         raise ConfigError(
-            f"{signs[0]}: ms-swift's flags are read by sft, rlhf, train, check, show and estimate. This command takes "
+            f"{signs[0]}: ms-swift's flags are read only to train, check, show and estimate. This command takes "
             "the folder of a run or an adapter first, as in `seetune export output/v0-20260101-120000 --to DIR`."
         )
 

@@ -1,4 +1,8 @@
-"""Every setting that seetune honours. Field names are the keys that users write, and defaults are LLaMA-Factory's."""
+"""Every setting that seetune honours, in sections by who reads it. The keys of a stage are in `stages.py`.
+
+Field names are the keys that users write, and the defaults are LLaMA-Factory's. docs/keys.md is made from the
+docstrings.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -14,12 +18,11 @@ from pydantic import (
     create_model,
 )
 
-from seetune.config.datasets import DatasetSpec
+from seetune.config.datasets import Columns, DatasetSpec
 from seetune.config.section import Section
 from seetune.config.stages import ReferenceSettings, StageSettings, stage_classes
 from seetune.config.values import (
     Bits,
-    Columns,
     Encoding,
     Fraction,
     Names,
@@ -40,38 +43,41 @@ THINKING_TEMPLATES = ("qwen3_vl", "qwen3_5", "qwen3_6", "kimi_vl")
 FETCHING_KEYS = {"media_timeout", "allow_media_hosts"}
 """The media settings that change no pixel."""
 USUAL_ROW_TOKENS = 2048
-"""It sizes packs and estimates where `cutoff_len` is unset."""
+"""The length of a row that packs and estimates assume if `cutoff_len` is unset."""
 
 
 class ModelSettings(Section):
-    """Model"""
+    """The weights to start from: the model, its adapters and its quantization."""
+
+    title = "Model"
 
     model_name_or_path: Text
-    """A folder or a hub name."""
+    """The folder of the model, or its name on a hub."""
     model_revision: str = "main"
-    """The hub branch, tag or commit."""
+    """The branch, tag or commit of the model on its hub."""
     model_hub: Annotated[Literal["huggingface", "modelscope"], Word] | None = None
-    """Where hub names of models and adapters are looked up. Unset, `USE_MODELSCOPE_HUB=1` selects ModelScope."""
+    """The hub on which models and adapters are looked up. If it is unset, the hub is Hugging Face, or ModelScope with
+    `USE_MODELSCOPE_HUB=1`."""
     cache_dir: str | None = None
-    """Where hub downloads go."""
+    """The folder for downloads from a hub."""
     hf_hub_token: str | None = Field(None, exclude=True, repr=False)
-    """For private hub models. It is never written to the output folder."""
+    """The access token for private models on Hugging Face. It is never written to the output folder."""
     ms_hub_token: str | None = Field(None, exclude=True, repr=False)
-    """The same for ModelScope."""
+    """The access token for private models on ModelScope. It is never written to the output folder."""
     adapter_name_or_path: Names = ()
-    """LoRA adapters to start from. The last one goes on training; earlier ones are merged into the model."""
+    """The LoRA adapters to start from. The last one is trained further, and earlier ones are merged into the model."""
     adapter_folder: str | None = None
     """The sub-folder that holds each adapter."""
     create_new_adapter: bool = False
-    """Merge all given adapters and train a new one."""
+    """Merges all the given adapters into the model, and trains a new one."""
     quantization_bit: Bits = None
-    """QLoRA: hold the frozen language layers in 4 or 8 bits. It needs the `bitsandbytes` extra."""
+    """Loads the frozen layers of the language model in 4 or 8 bits, as in QLoRA. It needs the `bitsandbytes` extra."""
     quantization_method: Annotated[str, Word] = "bnb"
-    """Only `bnb`, also spelled `bitsandbytes`."""
+    """The quantization library. The only one is `bnb`, which may also be written `bitsandbytes`."""
     quantization_type: Annotated[Literal["nf4", "fp4"], Word] = "nf4"
-    """The 4-bit format."""
+    """The number format of 4-bit weights."""
     double_quantization: bool = True
-    """With 4 bits, quantize the scales too."""
+    """Also quantizes the scales of 4-bit weights."""
 
     def without_adapters(self) -> "ModelSettings":
         """Returns the settings of the base model alone."""
@@ -91,138 +97,159 @@ class ModelSettings(Section):
 
 
 class PromptSettings(Section):
-    """Chat template and tokens"""
+    """The settings that decide how a conversation is written as tokens."""
+
+    title = "Chat template and tokens"
 
     template: Annotated[str, Word] | None = None
-    """Optional: the checkpoint's own chat template is used. Another family's name is an error."""
+    """The name of a LLaMA-Factory template. You can leave it out, because the model's own chat template is used. The
+    name of another model family is an error."""
     default_system: str | None = None
-    """The system prompt of rows that have none. Unset, it is the template's; empty, there is no system turn."""
+    """The system prompt for rows that have none. If it is unset, the chat template's is used. If it is empty, there is
+    no system turn."""
     strip_text: bool = False
-    """Remove the white space around each piece of text, as qwen-vl-finetune does."""
+    """Removes the white space around each piece of text, as qwen-vl-finetune does."""
     enable_thinking: bool | None = None
-    """True learns an empty thinking block where an answer has none, null only gives it, and false also removes
-    thoughts. With a thinking `template`, the default is true."""
+    """Decides what happens to an answer without a thinking block. With true, an empty block is added and learned. With
+    null, it is added and not learned. With false, it is not learned, and the thoughts of other answers are removed.
+    With a thinking `template`, the default is true."""
     preserve_thinking: bool = False
-    """Keep the thoughts of earlier answers where the template, or `mask_history`, would leave them out."""
+    """Keeps the thoughts of earlier answers where the chat template or `mask_history` would leave them out."""
     add_tokens: Names = ()
-    """New ordinary tokens. The embedding and the head then train in full."""
+    """Ordinary tokens to add to the vocabulary. The input embedding and the output layer are then trained in full."""
     add_special_tokens: Names = ()
-    """The same, marked as special, so that decoding usually leaves them out."""
+    """Special tokens to add to the vocabulary, in the same way as `add_tokens`. Decoding usually leaves special tokens
+    out."""
     resize_vocab: bool = False
-    """Grow the embedding if the tokenizer has outgrown it. New tokens do so anyway. It never shrinks."""
+    """Enlarges the embedding if the tokenizer has more tokens than it has rows. Added tokens enlarge it without this
+    key. It is never made smaller."""
 
 
 class MediaSettings(Section):
-    """Images and video"""
+    """The settings that decide how images and videos are fetched, sampled and scaled."""
+
+    title = "Images and video"
 
     image_max_pixels: PositiveInt | None = None
-    """The largest image area. Unset, it is 589,824 for Qwen and Kimi-VL, and the model's own for others."""
+    """The largest area of an image, in pixels. If it is unset, it is 589,824 for Qwen and Kimi-VL, and the model's own
+    limit for other models."""
     image_min_pixels: PositiveInt = 1024
-    """The smallest image area, if above the checkpoint's own."""
+    """The smallest area of an image, in pixels. It applies if it is above the model's own minimum."""
     image_size: PositiveInt | None = None
-    """Qwen-VL: the side of the square that images are scaled to. SmolVLM: their long side, which is one tile up to
-    the tower's own size."""
+    """For Qwen-VL, the side of the square that images are scaled to. For SmolVLM, the long side of an image, which is
+    one tile if it fits the vision encoder's input size."""
     pixel_range: PixelRange = None
-    """The values that become black and white in pictures of more than 8 bits, such as `0,4095`, or `image` for each
-    picture's own. Unset, white is the top of the 8, 10, 12, 14 or 16 bits that a picture uses."""
+    """The values that become black and white in images with more than 8 bits, such as `0,4095`. The value `image` uses
+    each image's own range. If it is unset, white is the largest value of the 8, 10, 12, 14 or 16 bits that an image
+    uses."""
     video_max_pixels: PositiveInt = 65_536
-    """Qwen and Kimi-VL: the largest area of a frame."""
+    """The largest area of a video frame, in pixels, for Qwen and Kimi-VL."""
     video_min_pixels: PositiveInt = 256
-    """Qwen: the smallest area of a frame, if above the checkpoint's own."""
+    """The smallest area of a video frame, in pixels, for Qwen. It applies if it is above the model's own minimum."""
     video_pixels_per: Annotated[Literal["frame", "model"], Word] = "frame"
-    """With `model`, those two limits mean what they do to the model's processor: from Qwen3-VL on, the whole clip."""
+    """With `model`, the two limits above mean what they mean to the model's processor. From Qwen3-VL on, they then
+    limit the whole video, not each frame."""
     video_fps: PositiveFloat = 2.0
-    """Frames taken per second of a video file, and the rate of a list of frames."""
+    """The number of frames taken per second of a video file. It is also the frame rate of a list of frames."""
     video_minlen: PositiveInt = 1
-    """The fewest frames taken from a video file that has as many."""
+    """The smallest number of frames taken from a video file, if it has that many."""
     video_maxlen: PositiveInt = 128
-    """The most frames taken from a video file."""
+    """The largest number of frames taken from a video file."""
     box_tokens: bool | None = None
-    """Qwen2-VL and later: write `objects` with box and reference tokens, not as `cat[1, 2, 3, 4]`. Unset, only
-    Qwen2-VL does."""
+    """Writes `objects` with box and reference tokens, not as `cat[1, 2, 3, 4]`. It is for Qwen2-VL and later models. If
+    it is unset, only Qwen2-VL uses the tokens."""
     media_timeout: PositiveFloat = 120
-    """Seconds that one download, or the decoding of one video, may take before its row counts as bad."""
+    """The number of seconds that one download, or the decoding of one video, may take before its row counts as bad."""
     allow_media_hosts: Names = ()
-    """Hosts that rows may fetch from although they are not public: a name or an address, with or without a port.
-    `*.example.com` is all hosts of that domain, and `*` is any host."""
+    """The hosts that media may be fetched from although they are not public. Each is a name or an address, with or
+    without a port. `*.example.com` allows all hosts of that domain, and `*` allows any host."""
 
 
 class RowSettings(Section):
-    """How a row is read"""
+    """The settings that decide how one row is read, how long it may be and which of its tokens are learned."""
+
+    title = "Rows"
 
     columns: Columns = {}
-    """For data named by path: the field that holds each column, as in `{prompt: q, images: meta.photo}`. What it
-    names wins, and a name that no row has is an error."""
+    """The field that holds each column, as in `{prompt: q, images: meta.photo}`, for data that is named by its path.
+    These fields win over the usual names. A field that no row has is an error."""
     ignore_columns: Names = ()
-    """Fields that are left out on purpose, such as `mask` or `meta.source_image`."""
+    """The fields that are left out on purpose, such as `mask` or `meta.source_image`."""
     prompt: Text | None = None
     """The question for rows that have none, such as captions."""
     box_frame: Annotated[Literal["pixels", "fractions", "thousandths", "model"], Word] | None = None
-    """What the numbers of boxes in plain text mean. They are converted, except for `model`."""
+    """The unit of the box coordinates that rows have in plain text. They are converted to the model's own unit, unless
+    the value is `model`."""
     cutoff_len: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a training row, media included. Unset, nothing is cut, and rows beyond the model's context or
-    the memory are left out. Evaluation rows are never cut."""
+    """The largest number of tokens in a training row, including its images and videos. If it is unset, nothing is cut,
+    and rows that exceed the model's context or the memory are left out. Evaluation rows are never cut."""
     on_overlong: Annotated[Literal["trim", "skip", "shrink", "stop"], Word] | None = None
-    """What happens to a training row above `cutoff_len`, or else the model's context. Unset, it is `trim` with a
-    `cutoff_len` and `skip` without."""
+    """Decides what happens to a training row that is longer than `cutoff_len`, or than the model's context without that
+    key. If it is unset, it is `trim` with a `cutoff_len` and `skip` without one."""
     train_on_prompt: bool = False
-    """Learn the prompts' text too."""
+    """Computes the loss on the text of the prompts too."""
     mask_history: bool = False
-    """Learn only the last answer of a row."""
+    """Computes the loss only on the last answer of a row."""
 
 
 class DataSettings(Section):
-    """Data"""
+    """The data sets, the rows that are held out, and the order in which rows are trained."""
+
+    title = "Data sets"
 
     dataset: Names = ()
-    """Names from dataset_info.json, paths of files or folders, or patterns. `name@test` is one split or sheet, and
-    `name%25` draws a quarter of the rows."""
+    """The training data: names from dataset_info.json, paths of files or folders, or patterns. `name@test` takes one
+    split or sheet, and `name%25` draws a quarter of the rows."""
     eval_dataset: Names = ()
-    """The same, for evaluation."""
+    """The evaluation data, written in the same way as `dataset`."""
     folder_splits: bool = True
-    """A folder gives only the split that its key asks for. Otherwise it gives all the data files that lie in it."""
+    """Reads only the training split of a folder under `dataset`, and only its test or validation split under
+    `eval_dataset`. With false, all data files in the folder are read."""
     dataset_dir: str = "data"
-    """The folder of dataset_info.json."""
+    """The folder that holds dataset_info.json."""
     media_dir: str | None = None
-    """The base of relative media paths. Unset, it is `dataset_dir`."""
+    """The folder in which relative paths of images and videos start. If it is unset, it is `dataset_dir`."""
     encoding: Encoding = "utf-8"
-    """Of text files without a byte order mark, such as `gbk` or `cp1252`. Nothing is guessed."""
+    """The encoding of text files without a byte order mark, such as `gbk` or `cp1252`. It is never guessed."""
     on_bad_row: Annotated[Literal["stop", "skip"], Word] = "stop"
-    """What happens to a row that cannot be used."""
+    """Decides what happens to a row that cannot be used."""
     max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """With `on_bad_row: skip`, a larger share of bad rows still stops the run."""
+    """The largest share of bad rows that `on_bad_row: skip` accepts. A larger share stops the run."""
     max_samples: PositiveInt | None = None
-    """Use only the first rows of each data set."""
+    """Uses only this many rows from the start of each data set."""
     val_size: NonNegativeFloat = 0
-    """Rows held out for evaluation: a count from 1 up, else a fraction."""
+    """The rows that are held out for evaluation. A value below 1 is a fraction, and any other value is a number of
+    rows."""
     split_by: Text = "media"
-    """What `val_size` keeps on one side: with `media`, equal rows and rows that share a picture or video; with a
-    field's name, rows that have the same value there; with `row`, nothing."""
+    """Decides which rows `val_size` keeps together in training or in evaluation. With `media`, these are equal rows and
+    rows that share an image or a video. With a field's name, they are rows with the same value in that field. With
+    `row`, each row is drawn by itself."""
     eval_on_each_dataset: bool = False
-    """Report `eval_<name>_loss` for each data set."""
+    """Reports `eval_<name>_loss` for each data set."""
     mix_strategy: Annotated[Literal["concat", "interleave_under", "interleave_over", "interleave_once"], Word] = (
         "concat"
     )
-    """How several data sets make an epoch."""
+    """Decides how several data sets are combined into an epoch."""
     interleave_probs: Shares = ()
     """The share of each data set when they are interleaved."""
     packing: bool = False
-    """Make a step of that many packs of `cutoff_len` tokens, not that many rows. Without `cutoff_len`, a pack holds
-    2,048 tokens or the longest row. Rows never see each other."""
+    """Counts the batch size in packs of `cutoff_len` tokens, not in rows. Without `cutoff_len`, a pack holds 2,048
+    tokens or the longest row. Rows never attend to each other."""
     group_by_media: bool = False
-    """Put rows that start with the same image or video in the same step, so that what they share is computed once."""
+    """Puts rows that start with the same image or video into the same step, so that their common prefix is computed
+    once."""
     disable_shuffling: bool = False
-    """Keep the rows in file order."""
+    """Trains on the rows in the order of their files."""
     data_seed: Seed | None = None
-    """The seed of the row order. Unset, it is `seed`."""
+    """The seed for the order of the rows. If it is unset, it is `seed`."""
     dataloader_drop_last: bool = False
-    """Leave out the last step of an epoch if it is short."""
+    """Leaves out the last step of an epoch if it is incomplete."""
     dataloader_num_workers: Annotated[int, Field(ge=0)] = 0
-    """Threads per rank that decode media. 0 picks a number from the cores."""
+    """The number of threads per rank that decode images and videos. With 0, it follows from the number of cores."""
     preprocessing_num_workers: Annotated[int, Field(ge=0)] = 0
-    """Processes that index the data, at most one per core. 0 uses all cores."""
+    """The number of processes that index the data, at most one per core. With 0, all cores are used."""
     overwrite_cache: bool = False
-    """Index the data and fetch its URLs again, although nothing has changed."""
+    """Indexes the data and fetches its URLs again, even if nothing has changed."""
 
     @property
     def split_field(self) -> str | None:
@@ -230,41 +257,50 @@ class DataSettings(Section):
 
 
 class TuningSettings(Section):
-    """What trains"""
+    """The training method, and the parts of the model that it changes."""
+
+    title = "What is trained"
 
     stage: Annotated[Literal[tuple(STAGES)], Word] = "sft"  # type: ignore[valid-type]
-    """The training method. `sft` learns the answers of the rows. Every other stage has a section of its own."""
+    """The training method. `sft` is supervised fine-tuning. The keys of the other stages are in their own sections
+    below."""
     finetuning_type: Annotated[Literal["lora", "full", "freeze"], Word] = "lora"
-    """How the parts that are not frozen train. `freeze` is `full` on a few language layers."""
+    """Decides how the parts that are not frozen are trained. `freeze` trains a few layers of the language model in
+    full."""
     train_vision: Annotated[Mode, Word] = "frozen"
-    """`frozen`, `lora` or `full`. Unset, it follows `finetuning_type` and `freeze_vision_tower`."""
+    """Decides how the vision encoder is trained: `frozen`, `lora` or `full`. If it is unset, it follows
+    `finetuning_type` and `freeze_vision_tower`."""
     train_projector: Annotated[Mode, Word] = "frozen"
-    """The same, with `freeze_multi_modal_projector`."""
+    """Decides how the projector is trained. If it is unset, it follows `finetuning_type` and
+    `freeze_multi_modal_projector`."""
     train_language: Annotated[Mode, Word] = "lora"
-    """The same, with `freeze_language_model`."""
+    """Decides how the language model is trained. If it is unset, it follows `finetuning_type` and
+    `freeze_language_model`."""
     lora_target: Names = ("all",)
-    """Linear layers to adapt, by the end of their path. Each name must match, and each LoRA part must be reached.
-    `all` leaves out routed experts; add `experts` for them."""
+    """The linear layers that get an adapter, named by the end of their path. Each name must match a layer, and each
+    part that uses LoRA must get one. `all` leaves out routed experts; add `experts` to include them."""
     lora_rank: PositiveInt = 8
     """The rank of each adapter."""
     lora_alpha: PositiveFloat | None = None
-    """The adapters' scale times their rank. Unset, it is twice the rank."""
+    """LoRA's alpha. An adapter's output is scaled by alpha divided by the rank. If it is unset, it is twice the
+    rank."""
     lora_dropout: Fraction = 0
-    """Dropout on the adapters' input."""
+    """The dropout probability on the input of each adapter."""
     use_rslora: bool = False
-    """Scale by the square root of the rank."""
+    """Divides alpha by the square root of the rank, as rank-stabilized LoRA does."""
     use_dora: bool = False
-    """Train each layer's magnitude apart from its direction."""
+    """Trains the magnitude of each adapted layer separately from its direction, as DoRA does."""
     additional_target: Names = ()
-    """Modules that train in full and are saved in the adapter, whatever the freeze keys say."""
+    """The modules that are trained in full and saved with the adapter, even if their part is frozen."""
     freeze_trainable_layers: int = 2
-    """With `freeze`: the last n language layers train, or the first n if negative."""
+    """With `freeze`, this many of the language model's last layers are trained. A negative number means its first
+    layers."""
     freeze_trainable_modules: Names = ("all",)
-    """With `freeze`: the modules of those layers that train, such as `mlp`."""
+    """With `freeze`, these modules of those layers are trained, such as `mlp`."""
     freeze_extra_modules: Names = ()
-    """With `freeze`: modules outside the layers that train too."""
+    """With `freeze`, these modules outside the layers are trained too."""
     print_param_status: bool = False
-    """List each parameter and whether it trains."""
+    """Lists each parameter and whether it is trained."""
 
     @property
     def modes(self) -> dict[Part, Mode]:
@@ -276,7 +312,9 @@ class TuningSettings(Section):
 
 
 class OptimizerSettings(Section):
-    """Optimizer"""
+    """The optimizer, the learning rates and the weighting of the loss."""
+
+    title = "Optimizer"
 
     optim: Annotated[
         Literal[
@@ -292,29 +330,30 @@ class OptimizerSettings(Section):
         ],
         Word,
     ] = "adamw_torch_fused"
-    """`sgd` is plain, those with `8bit` are bitsandbytes' AdamW, and the others are PyTorch's fused AdamW."""
+    """The optimizer. `sgd` is plain SGD, the names with `8bit` are bitsandbytes' 8-bit AdamW, and all others are
+    PyTorch's fused AdamW."""
     learning_rate: NonNegativeFloat = 5e-5
-    """The peak rate."""
+    """The peak learning rate."""
     vision_learning_rate: NonNegativeFloat | None = None
-    """The tower's rate. Unset, it is `learning_rate`."""
+    """The learning rate of the vision encoder. If it is unset, it is `learning_rate`."""
     projector_learning_rate: NonNegativeFloat | None = None
-    """The projector's rate. Unset, it is `learning_rate`."""
+    """The learning rate of the projector. If it is unset, it is `learning_rate`."""
     loraplus_lr_ratio: PositiveFloat | None = None
-    """LoRA+: the B matrices train at this multiple of their part's rate."""
+    """Trains the B matrices of LoRA at this multiple of their part's learning rate, as LoRA+ does."""
     adam_beta1: Fraction = 0.9
-    """AdamW's decay of the mean."""
+    """AdamW's decay rate for the first moment."""
     adam_beta2: Fraction = 0.999
-    """AdamW's decay of the square."""
+    """AdamW's decay rate for the second moment."""
     adam_epsilon: PositiveFloat = 1e-8
-    """AdamW's floor of the divisor."""
+    """The small number that AdamW adds to its denominator."""
     weight_decay: NonNegativeFloat = 0
-    """Applies to matrices, not to biases or norms."""
+    """The weight decay. It applies to matrices, not to biases or normalization layers."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Clip the gradient to this norm. 0 switches clipping off."""
+    """Clips the gradient to this norm. The value 0 switches clipping off."""
     loss_average: Annotated[Literal["token", "sample"], Word] = "token"
-    """Whether every learned token of a step weighs the same, or every row."""
+    """With `token`, every learned token of a step has the same weight in the loss. With `sample`, every row has."""
     moe_aux_loss_coef: NonNegativeFloat = 0
-    """The weight of the routers' balance loss, in models with experts."""
+    """The weight of the routers' load-balancing loss, in mixture-of-experts models."""
 
     @property
     def eight_bit(self) -> bool:
@@ -326,16 +365,18 @@ class OptimizerSettings(Section):
 
 
 class ScheduleSettings(Section):
-    """Schedule"""
+    """The size and the number of the steps, and the learning rate over time."""
+
+    title = "Schedule"
 
     per_device_train_batch_size: PositiveInt = 8
-    """A step holds this many rows, times `gradient_accumulation_steps`, times the ranks."""
+    """The batch size. A step has this many rows, times `gradient_accumulation_steps`, times the number of ranks."""
     gradient_accumulation_steps: PositiveInt = 1
-    """Only its product with the batch size changes the update."""
+    """Multiplies the batch size. Only the product of the two changes the update."""
     num_train_epochs: PositiveFloat = 3.0
-    """May be fractional."""
+    """The number of epochs. It may be a fraction."""
     max_steps: int = -1
-    """If positive, it wins over `num_train_epochs`."""
+    """The number of steps. If it is positive, it wins over `num_train_epochs`."""
     lr_scheduler_type: Annotated[
         Literal[
             "linear",
@@ -351,55 +392,66 @@ class ScheduleSettings(Section):
         ],
         Word,
     ] = "linear"
-    """One of transformers' schedules."""
+    """The learning rate schedule, by its name in transformers."""
     lr_scheduler_kwargs: Options = {}
-    """That schedule's own arguments."""
+    """The arguments of that schedule."""
     warmup_steps: NonNegativeFloat = 0
-    """Steps of warm-up; below 1, a share of the run."""
+    """The number of warm-up steps. A value below 1 is a share of the run."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
-    """The share of the run that warms up. It wins over `warmup_steps`."""
+    """The share of the run that is warm-up. It wins over `warmup_steps`."""
     seed: Seed = 42
-    """Seeds new weights, dropout, the held-out rows and the row order."""
+    """The seed for new weights, dropout, the held-out rows and the order of the rows."""
     max_nonfinite_steps: PositiveInt = 3
-    """This many skipped steps in a row end the run."""
+    """A step with a NaN or infinite value is skipped. This many skipped steps in a row end the run."""
 
 
 class HardwareSettings(Section):
-    """Precision, memory and devices"""
+    """The number format, the use of memory, and the sharding across devices."""
+
+    title = "Precision, memory and devices"
 
     bf16: bool | None = None
-    """Compute in bfloat16, with float32 master weights. A GPU does so if no precision is named; false means float32."""
+    """Computes in bfloat16, with float32 master weights. A GPU does so if no precision is named. With false, the run
+    computes in float32."""
     fp16: bool | None = None
-    """The same in float16, with loss scaling. A GPU without bfloat16 does so if no precision is named."""
+    """Computes in float16, with float32 master weights and loss scaling. A GPU without bfloat16 does so if no precision
+    is named."""
     pure_bf16: bool = False
-    """Keep the trained weights in bfloat16 too."""
+    """Keeps the trained weights in bfloat16 too, without master weights."""
     tf32: bool = False
-    """Let float32 matrix products use TensorFloat-32."""
+    """Lets float32 matrix multiplications use TensorFloat-32."""
     use_cpu: bool = False
-    """Stay off the GPUs. Without it, a GPU that torch cannot use is an error."""
+    """Runs on the CPU even if there is a GPU. Without this key, a GPU that torch cannot use is an error."""
     flash_attn: Annotated[Literal["auto", "sdpa", "fa2", "fa3", "disabled", "eager"], Word] = "auto"
-    """`disabled` and `eager` select the safe attention kernel. The others leave the choice to seetune."""
+    """The values `disabled` and `eager` select the safe attention kernel. All other values leave the choice to
+    seetune."""
     memory_budget: PositiveFloat | None = None
-    """GB of tensors per device. Unset, it is 85% of a GPU's free memory, or a rank's share of 60% of the host's."""
+    """The memory for tensors on each device, in GB. If it is unset, it is 85% of a GPU's free memory, or a rank's share
+    of 60% of the host's memory."""
     pack_tokens: PositiveInt | None = None
-    """The most tokens in one forward pass. Unset, the planner chooses."""
+    """The largest number of tokens in one forward pass. If it is unset, the memory planner chooses it."""
     recompute_layers: Annotated[int, Field(ge=0)] | None = None
-    """This many layers, from the first, are computed again in the backward pass. Unset, the planner chooses."""
+    """The number of layers, from the first, that use activation checkpointing and are computed again in the backward
+    pass. If it is unset, the memory planner chooses it."""
     feature_cache_size: NonNegativeFloat = 20
-    """GB of disk for a frozen tower's features, and at most half of what is free. 0 switches the cache off."""
+    """The disk space for the outputs of a frozen vision encoder, in GB. At most half of the free space is used. The
+    value 0 switches the cache off."""
     torch_compile: bool = False
-    """Compile each layer, for any length. It has not been run on a GPU."""
+    """Compiles each layer, for any sequence length. This has not been run on a GPU."""
     per_device_eval_batch_size: PositiveInt = 8
-    """Rows that are answered at once. Packs for the loss hold this many of the longest row at most. Rows above
-    `cutoff_len`, or else 2,048 tokens, come fewer at a time."""
+    """The number of rows that are answered at once. A pack for the evaluation loss holds at most this many times the
+    longest row. Fewer rows are taken at once if they are longer than `cutoff_len`, or than 2,048 tokens without that
+    key."""
     engine: Annotated[Literal["auto", "torch", "deepspeed"], Word] = "auto"
-    """`auto` is DeepSpeed when a `deepspeed` file is given and DeepSpeed is installed, else PyTorch's DDP or FSDP2."""
+    """The library that distributes the training. `auto` is DeepSpeed if a `deepspeed` file is given and DeepSpeed is
+    installed. Otherwise it is PyTorch's DDP or FSDP2."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
-    """What the ranks shard: 1 the optimizer's state, 2 also the gradients, 3 also the weights."""
+    """Decides what is sharded across the ranks. Stage 1 shards the optimizer's state, 2 also the gradients, and 3 also
+    the weights."""
     offload: Annotated[Literal["none", "cpu"], Word] = "none"
-    """Keep what is sharded in host memory."""
+    """With `cpu`, everything that is sharded is kept in host memory."""
     stall_timeout: PositiveFloat = 300
-    """Seconds without progress before the run ends. Loading and saving get ten times as long."""
+    """The number of seconds without progress after which the run ends. Loading and saving get ten times as long."""
 
     @property
     def names_precision(self) -> bool:
@@ -411,61 +463,68 @@ class HardwareSettings(Section):
 
 
 class OutputSettings(Section):
-    """Logging, evaluation and saving"""
+    """The output folder, and when the run logs, evaluates and saves."""
+
+    title = "Logging, evaluation and saving"
 
     output_dir: Text | None = None
-    """Where the run is saved."""
+    """The folder in which the run is saved."""
     overwrite_output_dir: bool = False
-    """Start again in a folder that already holds a run."""
+    """Starts from the beginning in a folder that already holds a run."""
     resume_from_checkpoint: str | None = None
-    """A checkpoint folder. Unset, the newest one in `output_dir` is resumed."""
+    """The checkpoint folder to resume from. If it is unset, the newest checkpoint in `output_dir` is resumed."""
     force_resume: bool = False
-    """Resume although the data or the training settings have changed."""
+    """Resumes even if the data or the training settings have changed."""
     do_train: bool = True
-    """If false, only evaluate."""
+    """With false, the run only evaluates."""
     do_eval: bool = True
-    """Evaluate at the end, if there are rows to evaluate on."""
+    """Evaluates at the end of the run, if there are evaluation rows."""
     do_predict: bool = False
-    """Answer the evaluation rows at the end, into `generated_predictions.jsonl`."""
+    """Generates answers for the evaluation rows at the end of the run, and writes them to
+    `generated_predictions.jsonl`."""
     predict_with_generate: bool = False
-    """Each evaluation also generates answers and scores them."""
+    """Makes each evaluation also generate answers and score them."""
     compute_accuracy: bool = False
-    """Each evaluation also reports `teacher_forced_accuracy`."""
+    """Makes each evaluation also report `teacher_forced_accuracy`."""
     custom_metric: Text | None = None
-    """`file.py:function` or `module:function`. It takes an answer and its label, and returns a number."""
+    """Your own metric, as `file.py:function` or `module:function`. The function takes an answer and its label, and
+    returns a number."""
     logging_strategy: Interval = "steps"
-    """When to log. Skipped steps and the last step are always logged."""
+    """Decides when the loss is logged. Skipped steps and the last step are always logged."""
     logging_steps: PositiveFloat | None = None
-    """Steps between log lines; below 1, a share of the run. Unset, a run has at least 50 lines or one for every step,
-    and they are at most 500 steps apart."""
+    """The number of steps between log lines. A value below 1 is a share of the run. If it is unset, a run has at least
+    50 lines or one for every step, and they are at most 500 steps apart."""
     logging_first_step: bool = False
-    """Log step 1 too."""
+    """Logs step 1 too."""
     plot_loss: bool = True
-    """Draw the loss curves."""
+    """Draws the loss curves as PNG files."""
     eval_strategy: Interval = "no"
-    """When to evaluate during training."""
+    """Decides when the model is evaluated during training."""
     eval_steps: PositiveFloat | None = None
-    """Steps between evaluations. Unset, it is `logging_steps` if that is set, or else 500."""
+    """The number of steps between evaluations. If it is unset, it is `logging_steps` if that is set, and otherwise
+    500."""
     eval_delay: NonNegativeFloat = 0
-    """Steps, or epochs, before the first evaluation."""
+    """The number of steps or epochs before the first evaluation."""
     eval_on_start: bool = False
-    """Evaluate before the first step too."""
+    """Evaluates before the first step too."""
     save_strategy: Interval = "steps"
-    """When to write a checkpoint. Unless `no`, the last step has one."""
+    """Decides when a checkpoint is written. Unless it is `no`, the last step gets one too."""
     save_steps: PositiveFloat = 500
-    """Steps between checkpoints; below 1, a share of the run."""
+    """The number of steps between checkpoints. A value below 1 is a share of the run."""
     save_total_limit: PositiveInt | None = None
-    """Keep this many checkpoints. The newest and the best always stay."""
+    """The number of checkpoints to keep. The newest and the best are always kept."""
     save_only_model: bool = False
-    """Leave the optimizer's state out of checkpoints. They cannot be resumed then."""
+    """Leaves the optimizer's state out of checkpoints. They cannot be resumed then."""
     load_best_model_at_end: bool = False
-    """Save the best checkpoint's weights as the result."""
+    """Saves the weights of the best checkpoint as the result."""
     metric_for_best_model: str = "loss"
-    """Any metric, which is then measured. With `eval_on_each_dataset` it is `<name>_<metric>`."""
+    """The metric that picks the best checkpoint. Every evaluation then measures it. With `eval_on_each_dataset`, write
+    it as `<name>_<metric>`."""
     greater_is_better: bool | None = None
-    """Whether the best value of that metric is the largest. Unset, it is for all but `loss` and `cer`."""
+    """Says whether a larger value of that metric is better. If it is unset, it is true for all metrics except `loss`
+    and `cer`."""
     early_stopping_steps: PositiveInt | None = None
-    """Stop after this many evaluations without a new best."""
+    """Stops the run after this many evaluations without a new best value."""
 
     @property
     def evaluates_again(self) -> bool:
@@ -479,70 +538,83 @@ class OutputSettings(Section):
         return not any(f"_{self.metric_for_best_model.lower()}".endswith(f"_{name}") for name in smallest)
 
     def is_best_largest(self, metric: str) -> bool:
-        """`greater_is_better` speaks only of the metric that picks the best model."""
+        """Returns whether a larger value is better. `greater_is_better` holds only for `metric_for_best_model`."""
         picks = f"_{self.metric_for_best_model}".endswith(f"_{metric}")
         return self.seeks_largest if picks else OutputSettings(metric_for_best_model=metric).seeks_largest
 
 
 class TrackerSettings(Section):
-    """Trackers"""
+    """The experiment trackers that receive the logged values."""
+
+    title = "Trackers"
 
     report_to: Names = ()
-    """`tensorboard`, `wandb`, `swanlab`, or `all` that are installed. A tracker's failure only warns."""
+    """The trackers to use: `tensorboard`, `wandb`, `swanlab`, or `all` for those that are installed. A tracker that
+    fails only causes a warning."""
     run_name: str | None = None
-    """Unset, it is the output folder's name."""
+    """The name of the run in the trackers. If it is unset, it is the name of the output folder."""
     project: str | None = None
-    """In W&B and SwanLab. Unset, it is their own variable's, or `seetune`."""
+    """The project in W&B and SwanLab. If it is unset, it is taken from their own environment variable, and otherwise it
+    is `seetune`."""
     logging_dir: str | None = None
-    """Where trackers keep their files. Unset, it is `runs` in the output folder."""
+    """The folder in which trackers keep their files. If it is unset, it is `runs` in the output folder."""
     use_swanlab: bool = False
     """Adds `swanlab` to `report_to`."""
     swanlab_workspace: str | None = None
-    """The organisation."""
+    """The workspace, or organisation, in SwanLab."""
     swanlab_mode: str | None = None
-    """Such as `cloud` or `offline`."""
+    """The mode of SwanLab, such as `cloud` or `offline`."""
     swanlab_api_key: str | None = Field(None, exclude=True, repr=False)
-    """It is never written to the output folder."""
+    """The API key for SwanLab. It is never written to the output folder."""
 
 
 class GenerationSettings(Section):
-    """Generated answers"""
+    """The settings that decide how the model generates an answer."""
+
+    title = "Generated answers"
 
     max_new_tokens: PositiveInt = 1024
-    """The longest answer."""
+    """The largest number of tokens in an answer."""
     do_sample: bool | None = None
-    """Unset, answers are greedy unless one of the next three is set."""
+    """Samples the answers. If it is unset, decoding is greedy unless `temperature`, `top_p` or `top_k` is set."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy. Unset, it is 0.95."""
+    """The sampling temperature. The value 0 means greedy decoding. If it is unset, sampling uses 0.95."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Unset, it is 0.7."""
+    """Samples from the most likely tokens whose probabilities add up to this value. If it is unset, sampling uses
+    0.7."""
     top_k: Annotated[int, Field(ge=0)] | None = None
-    """Unset, it is 50. 0 switches it off."""
+    """Samples from this many of the most likely tokens, and 0 means from all. If it is unset, sampling uses 50."""
     num_beams: PositiveInt = 1
-    """With more than one, rows are answered one at a time, and not streamed."""
+    """The number of beams in beam search. With more than one, rows are answered one at a time, and answers are not
+    streamed."""
     repetition_penalty: PositiveFloat = 1
-    """Above 1, tokens that have come up are less likely."""
+    """A value above 1 makes tokens that have already appeared less likely."""
     length_penalty: float = 1
-    """For beams."""
+    """The length penalty of beam search. A larger value favours longer answers."""
     infer_dtype: Annotated[Literal["auto", "float16", "bfloat16", "float32"], Word] = "auto"
-    """For `eval`, `chat` and `export`. `auto` is the run's precision, or the nearest that the device has. A float16 run
-    is exported in the model's own type."""
+    """The number format for `eval`, `chat` and `export`. `auto` is the run's precision, or the nearest one that the
+    device has. A float16 run is exported in the model's own format."""
 
     @property
     def samples(self) -> bool:
-        asked = bool(self.changed("temperature", "top_p", "top_k")) if self.do_sample is None else self.do_sample
-        return asked and self.temperature != 0
+        if self.temperature == 0:
+            return False
+        if self.do_sample is None:
+            return bool(self.changed("temperature", "top_p", "top_k"))
+        return self.do_sample
 
 
 class ExportSettings(Section):
-    """Export"""
+    """The settings of `seetune export`."""
+
+    title = "Export"
 
     export_dir: Text | None = None
-    """Where `export` writes. `--to` sets it."""
+    """The folder that `export` writes to. The option `--to` sets it."""
     export_size: PositiveFloat = 5
-    """GB per weight file."""
+    """The largest size of one weight file, in GB."""
     export_device: Annotated[Literal["cpu", "auto"], Word] = "cpu"
-    """`auto` merges and verifies on a GPU, if there is one."""
+    """With `auto`, the model is merged and verified on a GPU, if there is one."""
 
 
 class RunConfig(BaseModel):
@@ -624,10 +696,20 @@ def _by_section(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return sections
 
 
+def _section_of_each_key() -> dict[str, str]:
+    names: dict[str, str] = {}
+    for name, section in SECTIONS.items():
+        for key in section.model_fields:
+            if key in names:
+                raise TypeError(f"{section.__name__} and {SECTIONS[names[key]].__name__} both have {key}. Rename one.")
+            names[key] = name
+    return names
+
+
 SECTIONS: dict[str, type[Section]] = {
     name: field.annotation
     for name, field in RunConfig.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 } | STAGES
-SECTION_OF = {key: name for name, section in SECTIONS.items() for key in section.model_fields}
+SECTION_OF = _section_of_each_key()
 _ALL_SECTIONS = create_model("Sections", **SECTIONS)  # type: ignore[call-overload]

@@ -1,5 +1,7 @@
 """The base class of every group of settings."""
 
+from typing import ClassVar
+
 from pydantic import BaseModel, ConfigDict
 
 
@@ -14,6 +16,8 @@ class Section(BaseModel):
         protected_namespaces=(),
         use_attribute_docstrings=True,
     )
+    title: ClassVar[str] = ""
+    """The heading in docs/keys.md. If it is empty, the heading is the section's name."""
 
     def changed(self, *keys: str) -> list[str]:
         """Returns those of the keys whose value is not the default."""

@@ -13,10 +13,14 @@ from seetune.config.values import Bits, Names, Text, Word
 
 RowKind = Literal["answer", "pair"]
 """What a row holds: one answer to learn, or a chosen and a rejected answer."""
+STAGE_COLUMNS = ("chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag")
+"""The columns that say how good an answer is."""
 
 
 class ReferenceSettings(Section):
     """The reference model, for a stage that compares the trained model with one."""
+
+    title = "Reference model"
 
     ref_model: Text | None = None
     """The folder or hub name of the reference model. If it is unset, the reference is `model_name_or_path` without
@@ -56,9 +60,10 @@ class StageSettings(Section):
 
 
 class PreferenceSettings(StageSettings):
-    """Preference tuning, with `stage: dpo`. It learns from pairs of a chosen and a rejected answer."""
+    """The settings of `stage: dpo`, which learns from pairs of a chosen and a rejected answer."""
 
     name = "dpo"
+    title = "Preference tuning"
     row_kind = "pair"
     evaluation_keys = ("pref_loss", "pref_beta")
     measure_labels: ClassVar[dict[str, str]] = {
@@ -106,5 +111,9 @@ class PreferenceSettings(StageSettings):
 
 def stage_classes() -> dict[str, type[StageSettings]]:
     """Returns the settings class of every stage, by the stage's name."""
-    classes: list[type[StageSettings]] = [StageSettings, *StageSettings.__subclasses__()]
-    return {stage.name: stage for stage in classes}
+    classes = {StageSettings.name: StageSettings}
+    for stage in StageSettings.__subclasses__():
+        if stage.name in classes:
+            raise TypeError(f'{stage.__name__} needs a name of its own, such as name = "my_stage".')
+        classes[stage.name] = stage
+    return classes

@@ -18,11 +18,12 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def escaped(settings: dict[str, Any]) -> dict[str, Any]:
-    """Interpolating the result gives the settings back."""
+    """Escapes the settings, so that interpolating the result gives them back."""
     return _each_text(settings, lambda text: _INTERPOLATION.sub(lambda found: found[1] * 2 + "\\${", text))
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
+    """Returns the text of a config file with these settings."""
     return OmegaConf.to_yaml(escaped(settings))
 
 

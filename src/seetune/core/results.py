@@ -50,7 +50,14 @@ class ShownRow:
     pictures: list[str]
     """The files that were written for this row."""
     rejected: "ShownRow | None" = None
-    """In a preference pair, the side with the worse answer."""
+    """In a preference pair, the same row with the rejected answer."""
+
+
+def sequences_of(shown: ShownRow) -> dict[str, ShownRow]:
+    """Returns the row's sequences by their roles. A row's only sequence has an empty role."""
+    if shown.rejected is None:
+        return {"": shown}
+    return {"chosen": shown, "rejected": shown.rejected}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from seetune.config.dialects import swift_flags
 from seetune.config.dialects.keys import NOTED, REFUSED, TRANSLATED
-from seetune.config.dialects.scripts import SCRIPTS
+from seetune.config.dialects.scripts import SCRIPT_FLAGS
 from seetune.config.schema import SECTION_OF, SECTIONS
 from seetune.config.stored_yaml import escaped, unescaped
 from seetune.core.errors import ConfigError
@@ -23,15 +23,13 @@ MAX_FILE_BYTES = 1_000_000
 TAKE_SEVERAL = ("lora_target_modules", "report_to")
 """Flags whose values follow each other with spaces between, as argparse has them."""
 
-_SCRIPT_FLAGS = {flag for script in SCRIPTS for flag in script.flags}
-
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def split_arguments(arguments: Sequence[str], options: Sequence[str] = ()) -> tuple[str | None, dict[str, Any]]:
-    """The config file, if any, and the overrides. Values stay text until the schema gives them a type.
+    """Returns the config file, if any, and the overrides. Values stay text until the schema gives them a type.
 
-    `options` are the command's own, which are not settings.
+    `options` are the command's own options, which are not settings.
     """
     file = None
     overrides: dict[str, Any] = {}
@@ -59,27 +57,28 @@ def split_arguments(arguments: Sequence[str], options: Sequence[str] = ()) -> tu
             file = argument
         else:
             raise ConfigError(f"Unexpected argument '{argument}'. Write settings as key=value or --key value.")
-    if stray := next((key for key in overrides if key in options), None):
-        raise ConfigError(f"{stray} is not a setting. See --help for the command's own options.")
+    for key in overrides:
+        if key in options:
+            raise ConfigError(f"{key} is not a setting. See --help for the command's own options.")
     return file, {key: None if value in ("null", "None") else value for key, value in overrides.items()}
 
 
 def _is_negated_switch(flag: str) -> bool:
-    """transformers' parser gives a `--no_` form to every switch that is on by default."""
+    """Returns whether it is a switch with `--no_` before it, a form that transformers' parser accepts."""
     key = flag.removeprefix("no_")
     if key in SECTION_OF and key != flag:
         return SECTIONS[SECTION_OF[key]].model_fields[key].annotation in (bool, bool | None)
-    return key != flag and key in {*TRANSLATED, *NOTED, *REFUSED, *swift_flags.FLAGS, *_SCRIPT_FLAGS}
+    return key != flag and key in {*TRANSLATED, *NOTED, *REFUSED, *swift_flags.FLAGS, *SCRIPT_FLAGS}
 
 
 def _is_value(argument: str) -> bool:
-    """False for the next setting, so that a bare switch may stand before it."""
+    """Returns whether the argument is a value, and not the next setting after a bare switch."""
     key, equals, _ = argument.partition("=")
     return not argument.startswith("--") and not (equals and key.isidentifier())
 
 
 def _is_swift_value(argument: str) -> bool:
-    """As to argparse, `lr=1e-4` and `--- Be brief` are values. Only a key of ours starts the next setting."""
+    """Returns whether it is a value, as `lr=1e-4` and `--- Be brief` are. Only a known key starts a setting."""
     key, equals, _ = argument.partition("=")
     is_flag = argument.startswith("--") and " " not in key
     return not is_flag and not (equals and key in {*SECTION_OF, *swift_flags.FLAGS})
@@ -90,8 +89,10 @@ def _is_further_item(argument: str) -> bool:
 
 
 def merge(source: ConfigSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    given = source if isinstance(source, Mapping) else _read(Path(source)) if source else {}
-    given, overrides = _spelled_alike(given), _spelled_alike(overrides)
+    """Returns the settings of a file or mapping with the overrides applied and the interpolations resolved."""
+    if not isinstance(source, Mapping):
+        source = _read(Path(source)) if source else {}
+    given, overrides = _spelled_alike(source), _spelled_alike(overrides)
     try:
         merged = OmegaConf.create(given)
         for key, value in overrides.items():
@@ -107,6 +108,7 @@ def merge(source: ConfigSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def key_of(written: object) -> str:
+    """Returns the key in lower case and with underscores."""
     return str(written).strip().lower().replace("-", "_")
 
 

@@ -14,7 +14,7 @@ from seetune.core.files import read_json
 
 REGISTRY = "dataset_info.json"
 NOT_DATA = (REGISTRY, "dataset_infos.json", "state.json", "dataset_dict.json")
-"""Written beside the data by `datasets`."""
+"""The `datasets` package writes these files beside the data."""
 SPLIT_WORDS = {
     "train": "train|training|训练",
     "validation": "validation|valid|val|dev|验证",
@@ -36,6 +36,8 @@ _TYPES = f"Use one of {', '.join(DATA_SUFFIXES)}."
 
 @dataclass(frozen=True)
 class Found:
+    """The data files that a path stands for, with the notes about that choice."""
+
     files: tuple[str, ...]
     sheet: str | None = None
     has_validation: bool = False
@@ -44,11 +46,15 @@ class Found:
 
 
 def is_there(path: Path) -> bool:
+    """Returns whether the path exists, or is a pattern that matches something."""
     return os.path.exists(path) or bool(_matches(path))  # noqa: PTH110 (Path raises on long text)
 
 
 def find_files(path: Path, split: str | None, to_evaluate: bool, folder_splits: bool) -> Found:
-    """`split` names a folder's split or a workbook's sheet. Without it, a folder gives the one for the purpose."""
+    """Finds the data files of a path.
+
+    `split` names a folder's split or a workbook's sheet. Without it, a folder gives its training or evaluation split.
+    """
     if os.path.isdir(path):  # noqa: PTH112
         if not (folder_splits or split):
             return _whole_folder(path)
@@ -71,20 +77,23 @@ def has_training_split(path: Path) -> bool:
 
 
 def split_of(name: str) -> str:
-    """Empty if the name tells none, or several, as train_val does."""
+    """Returns the split that a name tells. It is empty if the name tells none, or several, as train_val does."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     named = [s for s, known in SPLIT_WORDS.items() if re.search(rf"(?<![a-z])({known})(set|data)?(?![a-z])", words)]
-    return "test" if named == ["validation", "test"] else named[0] if len(named) == 1 else ""
+    if named == ["validation", "test"]:
+        return "test"
+    return named[0] if len(named) == 1 else ""
 
 
 def _is_named(name: str, split: str) -> bool:
-    if usual := next((s for s, known in SPLIT_WORDS.items() if re.fullmatch(known, split.lower())), None):
-        return split_of(name) == usual
+    for usual, words in SPLIT_WORDS.items():
+        if re.fullmatch(words, split.lower()):
+            return split_of(name) == usual
     return bool(re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z0-9])", name.lower()))
 
 
 def _matches(pattern: Path) -> list[Path]:
-    """The folders that exist are no part of the pattern, so their names may hold brackets."""
+    """Returns the pattern's matches. Existing folders are no part of the pattern, so their names may hold brackets."""
     root = next((parent for parent in pattern.parents if os.path.isdir(parent)), None)  # noqa: PTH112
     rest = str(pattern.relative_to(root)) if root else ""
     if root is None or not re.search(r"[*?\[]", rest):
@@ -104,7 +113,7 @@ def _from_pattern(pattern: Path, split: str | None) -> Found:
 
 
 def _is_data(file: Path, with_txt: bool = False) -> bool:
-    """A .txt file is far more often a README, a caption or a list of classes than a table."""
+    """Returns whether it holds rows. A .txt file is far more often a README, a caption or a list of classes."""
     if file_type(file.name)[0] == ".txt" and not with_txt:
         return False
     # `map` leaves cache files beside a saved set, and Excel a lock file beside an open workbook.
@@ -113,7 +122,7 @@ def _is_data(file: Path, with_txt: bool = False) -> bool:
 
 
 def _own_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The data files that lie directly in it, and those of a data type that do not count."""
+    """Returns the data files that lie directly in the folder, and the files of a data type that do not count."""
     typed = sorted(file for file in folder.iterdir() if file_type(file.name)[0] and not file.name.startswith("."))
     files = _saved_files(folder)
     if files is None:
@@ -124,13 +133,13 @@ def _own_files(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _is_a_copy(file: Path, stems: set[str]) -> bool:
-    """An archive beside what it unpacks to, or a workbook beside its export."""
+    """Returns whether it is an archive beside what it unpacks to, or a workbook beside its export."""
     suffix, compression = file_type(file.name)
     return file.with_suffix("").exists() if compression else suffix == ".xlsx" and file.stem in stems
 
 
 def _saved_files(folder: Path) -> list[Path] | None:
-    """Those that `save_to_disk` has listed."""
+    """Returns the files that `save_to_disk` has listed, or None if it did not write the folder."""
     listed = read_json(folder / "state.json").get("_data_files")
     if not isinstance(listed, list):
         return None
@@ -141,19 +150,12 @@ def _saved_files(folder: Path) -> list[Path] | None:
 
 
 def _parts(folder: Path, split: str | None) -> tuple[dict[str, list[Path]], list[Path]]:
-    """A folder's data by the name of the file or sub-folder that holds it, and the files that do not count."""
+    """Returns a folder's data by the name of the file or sub-folder that holds it, and the files that do not count."""
     files, strays = _own_files(folder)
     parts = {file.name: [file] for file in files}
     if _saved_files(folder) is not None:
         return parts, strays
-    saved = read_json(folder / "dataset_dict.json").get("splits")
-    inner = [
-        one
-        for one in sorted(folder.iterdir())
-        if (one.name in saved if isinstance(saved, list) else split_of(one.name) or _is_named(one.name, split or "/"))
-        and not one.name.startswith(".")
-        and one.is_dir()
-    ]
+    inner = _split_folders(folder, split)
     for one in inner:
         own, own_strays = _own_files(one)
         own = own or _metadata_below(one)
@@ -179,8 +181,19 @@ def _parts(folder: Path, split: str | None) -> tuple[dict[str, list[Path]], list
     return parts, strays
 
 
+def _split_folders(folder: Path, split: str | None) -> list[Path]:
+    """Returns the sub-folders that hold a split: those of a saved DatasetDict, or else those named like a split."""
+    saved = read_json(folder / "dataset_dict.json").get("splits")
+    entries = [one for one in sorted(folder.iterdir()) if not one.name.startswith(".")]
+    if isinstance(saved, list):
+        named = [one for one in entries if one.name in saved]
+    else:
+        named = [one for one in entries if split_of(one.name) or (split and _is_named(one.name, split))]
+    return [one for one in named if one.is_dir()]
+
+
 def _metadata_below(folder: Path) -> list[Path]:
-    """An image folder may have one in each of its sub-folders."""
+    """Returns the metadata files of an image folder, which may have one in each of its sub-folders."""
     return sorted(file for suffix in ("jsonl", "csv", "parquet") for file in folder.glob(f"*/metadata.{suffix}"))
 
 
@@ -196,10 +209,14 @@ def _from_folder(folder: Path, split: str | None, to_evaluate: bool) -> Found:
         taken = [file for name in parts if _is_named(name, split) for file in parts[name]]
     elif by_split[""] == everything:
         taken = everything
+    elif to_evaluate:
+        taken = by_split["test"] or by_split["validation"]
     else:
-        taken = by_split["test"] or by_split["validation"] if to_evaluate else by_split["train"] or by_split[""]
+        taken = by_split["train"] or by_split[""]
     if not taken:
-        wanted = f"split '{split}'" if split else "test or validation split" if to_evaluate else "training split"
+        wanted = "test or validation split" if to_evaluate else "training split"
+        if split:
+            wanted = f"split '{split}'"
         raise ConfigError(
             f"{folder} has no {wanted}, only {_listed(everything, folder)}. To use files whatever their names, give "
             f"their path or a pattern, such as {everything[0].with_name('*' + everything[0].suffix)}."
@@ -207,8 +224,10 @@ def _from_folder(folder: Path, split: str | None, to_evaluate: bool) -> Found:
     left = sorted({*everything, *strays} - {*taken})
     has_validation = bool(by_split["validation"]) and not split and not to_evaluate
     unplaced = not split and bool({*by_split[""]} - {*taken})
-    note = Note(f"{folder}{f'@{split}' if split else ''}: {_told(taken, left, folder)}", warning=unplaced)
-    return Found(tuple(map(str, taken)), has_validation=has_validation, notes=(note,) * (len(taken) + len(left) > 1))
+    place = f"{folder}@{split}" if split else folder
+    note = Note(f"{place}: {_told(taken, left, folder)}", warning=unplaced)
+    notes = (note,) if len(taken) + len(left) > 1 else ()
+    return Found(tuple(map(str, taken)), has_validation=has_validation, notes=notes)
 
 
 def _whole_folder(folder: Path) -> Found:
@@ -216,7 +235,7 @@ def _whole_folder(folder: Path) -> Found:
     if not files:
         raise ConfigError(f"No data file lies directly in {folder}. For its sub-folders, set folder_splits: true.")
     note = Note(f"{folder}: folder_splits is off, so {_told(files, strays, folder)}")
-    return Found(tuple(map(str, files)), notes=(note,) * (len(files) + len(strays) > 1))
+    return Found(tuple(map(str, files)), notes=(note,) if len(files) + len(strays) > 1 else ())
 
 
 def _advice_on(folder: Path, strays: list[Path]) -> str:
@@ -228,8 +247,9 @@ def _advice_on(folder: Path, strays: list[Path]) -> str:
         return _ADVICE[".yaml"]
     if holding := [one for one in inner[:100] if _own_files(one)[0]]:
         return f"Name one of its sub-folders: {_listed(holding)}."
-    if advice := next((_ADVICE[one.suffix.lower()] for one in entries if one.suffix.lower() in _ADVICE), None):
-        return advice
+    for entry in entries:
+        if entry.suffix.lower() in _ADVICE:
+            return _ADVICE[entry.suffix.lower()]
     if any(file_type(file.name)[0] == ".txt" for file in strays):
         return "A table in a .txt file is read only by its own path. Captions and YOLO labels need converting to rows."
     return f"{_TYPES} Pictures in a folder per class need a metadata.csv with file_name and label."
@@ -241,4 +261,5 @@ def _told(taken: Sequence[Path], left: Sequence[Path], folder: Path | None = Non
 
 def _listed(files: Sequence[Path], folder: Path | None = None) -> str:
     names = [str(file.relative_to(folder)) if folder else file.name for file in files[:NAMED_IN_A_NOTE]]
-    return ", ".join(names) + f" and {len(files) - len(names):,} more" * (len(files) > len(names))
+    more = f" and {len(files) - len(names):,} more" if len(files) > len(names) else ""
+    return ", ".join(names) + more

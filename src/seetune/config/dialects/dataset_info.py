@@ -1,4 +1,4 @@
-"""Data set names and paths to `DatasetSpec`s, through LLaMA-Factory's dataset_info.json."""
+"""Turns the names and paths of data sets into `DatasetSpec`s, through LLaMA-Factory's dataset_info.json."""
 
 import json
 import os
@@ -10,11 +10,13 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from seetune.config.datasets import IN_MEMORY, DatasetSpec, HubSource
+from seetune.config.datasets import COLUMNS, IN_MEMORY, Column, DatasetSpec, FieldNames, HubSource
 from seetune.config.dialects.data_files import REGISTRY, find_files, has_training_split, is_there
 from seetune.config.dialects.dataset_names import DatasetName, parse_name
+from seetune.config.dialects.stage_names import ENTRY_KEYS, check_entry
 from seetune.config.schema import RunConfig
-from seetune.config.values import Column, Encoding, FieldNames, Word
+from seetune.config.stages import StageSettings
+from seetune.config.values import Encoding, Word
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note
 from seetune.core.hubs import uses_modelscope
@@ -25,6 +27,8 @@ Tag = Literal["role_tag", "content_tag", "user_tag", "assistant_tag", "system_ta
 
 
 class Entry(BaseModel):
+    """One entry of dataset_info.json."""
+
     model_config = ConfigDict(extra="allow")
 
     file_name: str | None = Field(None, validation_alias=AliasChoices("file_name", "annotation_path"))
@@ -36,8 +40,7 @@ class Entry(BaseModel):
     script_url: str | None = None
     cloud_file_name: str | None = None
     formatting: Annotated[Literal["alpaca", "sharegpt", "openai"], Word] = "alpaca"
-    """Only checked: each row's own fields tell its layout."""
-    ranking: bool = False
+    """It is only checked, since each row's own fields tell its layout."""
     subset: str | None = None
     split: str | None = None
     folder: str | None = None
@@ -71,7 +74,7 @@ def with_validation_splits(config: RunConfig) -> RunConfig:
 
 
 def with_datasets(config: RunConfig) -> tuple[RunConfig, list[Note]]:
-    """A registered name wins over a path of the same spelling."""
+    """Fills in `train_sets` and `eval_sets`. A registered name wins over a path of the same spelling."""
     found = {"train_sets": _find("dataset", config), "eval_sets": _find("eval_dataset", config)}
     specs = {name: tuple(one.spec for one in named) for name, named in found.items()}
     notes = dict.fromkeys(note for named in found.values() for one in named for note in one.notes)
@@ -79,7 +82,7 @@ def with_datasets(config: RunConfig) -> tuple[RunConfig, list[Note]]:
 
 
 def names_files(written: str) -> bool:
-    """Whether it is a path or a pattern, with or without a split, a count and a share."""
+    """Returns whether it is a path or a pattern, with or without a split, a count and a share."""
     name = re.sub(r"([#%][0-9]+)+$", "", written)
     return any(is_there(Path(path)) for path in (written, name, name.rpartition("@")[0]) if path)
 
@@ -89,7 +92,7 @@ def _find(key: Key, config: RunConfig) -> list[_Named]:
     names: tuple[str, ...] = getattr(data, key)
     if not names:
         return []
-    registry_file = _registry_file(config)
+    registry_file = _registry_file(data.dataset_dir, config.model.hf_hub_token)
     try:
         registry = {} if data.dataset_dir == "ONLINE" else _read_registry(registry_file, data.encoding)
     except Undecodable as error:
@@ -101,8 +104,8 @@ def _find(key: Key, config: RunConfig) -> list[_Named]:
 
 
 def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], registry_file: Path) -> _Named:
-    """In full, a name is `place@split#rows%share`."""
-    data, pairs = config.data, config.stage.row_kind == "pair"
+    """Finds the data set of one name, whose full form is `place@split#rows%share`."""
+    data, columns = config.data, config.rows.columns
     counted, share = _with_share(key, written, registry)
     rows = None if counted in registry else parse_name(counted).rows
     whole = counted.rpartition("#")[0] if rows else counted
@@ -114,17 +117,15 @@ def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], 
     parsed = DatasetName(name) if name in registry else parse_name(name)
     in_memory = path.name.startswith(IN_MEMORY)
     if name in registry:
-        return _registered(spec, name, split, registry[name], registry_file, key, pairs)
+        return _registered(spec, name, split, registry[name], registry_file, key, config.stage)
     if parsed.hub or (data.dataset_dir == "ONLINE" and not in_memory):
         entry = {f"{hub}_hub_url": parsed.place for hub in ([parsed.hub] if parsed.hub else ["hf", "ms"])}
-        written_out = entry | {"subset": parsed.subset, "columns": config.rows.columns}
-        return _registered(spec, name, split, written_out, registry_file, key, pairs)
+        written_out = entry | {"subset": parsed.subset, "columns": columns}
+        return _registered(spec, name, split, written_out, registry_file, key, config.stage)
     if not is_there(path):
         raise ConfigError(f"{key}: {_not_found(key, whole, registry, registry_file)}")
     shown = path.stem + whole.removeprefix(name) if in_memory else whole
-    return _with_files(
-        spec.model_copy(update={"name": shown, "columns": {**config.rows.columns}}), name, path, split, key
-    )
+    return _with_files(spec.model_copy(update={"name": shown, "columns": dict(columns)}), name, path, split, key)
 
 
 def _not_found(key: Key, name: str, registry: dict[str, Any], registry_file: Path) -> str:
@@ -136,7 +137,9 @@ def _not_found(key: Key, name: str, registry: dict[str, Any], registry_file: Pat
     where = f"a name in {registry_file}" if registry else f"a registered name ({registry_file} is missing)"
     if "*" in name:
         return f"'{name}' matches no file, and is not {where}."
-    hint = did_you_mean(name, registry) or " For a hub set, set dataset_dir: ONLINE." * (name.count("/") == 1)
+    hint = did_you_mean(name, registry)
+    if not hint and name.count("/") == 1:
+        hint = " For a hub set, set dataset_dir: ONLINE."
     return f"'{name}' is neither a file or folder nor {where}.{hint}"
 
 
@@ -164,15 +167,14 @@ def _with_share(key: str, written: str, registry: dict[str, Any]) -> tuple[str, 
     return match[1], int(match[2]) / 100
 
 
-def _registry_file(config: RunConfig) -> Path:
-    folder = config.data.dataset_dir
+def _registry_file(folder: str, token: str | None) -> Path:
     if not folder.startswith("REMOTE:"):
         return Path(folder).expanduser() / REGISTRY
     from huggingface_hub import hf_hub_download  # only here, since its import takes a while
 
     try:
         repository = folder.removeprefix("REMOTE:")
-        return Path(hf_hub_download(repository, REGISTRY, repo_type="dataset", token=config.model.hf_hub_token))
+        return Path(hf_hub_download(repository, REGISTRY, repo_type="dataset", token=token))
     except (OSError, ValueError) as error:
         raise ConfigError(f"dataset_dir: cannot fetch {REGISTRY} from {repository}: {error}") from None
 
@@ -198,27 +200,29 @@ def _entry(written: Any, place: str) -> tuple[Entry, tuple[Note, ...]]:
         error = invalid.errors()[0]
         field = ".".join(str(step) for step in error["loc"] if step != "[key]")
         raise ConfigError(f"{place}: {field or 'the entry'} is not allowed. {error['msg']}.") from None
-    unknown = list(entry.model_extra or {})
+    unknown = [key for key in entry.model_extra or {} if key not in ENTRY_KEYS]
     for key in unknown:
-        if key.lower() in (*get_args(Column), *get_args(Tag)):
-            holder = "columns" if key.lower() in get_args(Column) else "tags"
+        if key.lower() in (*COLUMNS, *get_args(Tag)):
+            holder = "columns" if key.lower() in COLUMNS else "tags"
             raise ConfigError(f"{place}: {key} is not allowed here. Put it under {holder}.")
-        if near := get_close_matches(key.lower(), [*Entry.model_fields, "annotation_path"], n=1, cutoff=0.75):
+        if near := get_close_matches(
+            key.lower(), [*Entry.model_fields, *ENTRY_KEYS, "annotation_path"], n=1, cutoff=0.75
+        ):
             fix = "Give it once." if near[0] == key else f"Did you mean '{near[0]}'?"
             raise ConfigError(f"{place}: {key} is not allowed. {fix}")
-    note = Note(f"{place}: {', '.join(unknown)}: no effect, because entries have no such key.")
-    return entry, (note,) * bool(unknown)
+    if not unknown:
+        return entry, ()
+    return entry, (Note(f"{place}: {', '.join(unknown)}: no effect, because entries have no such key."),)
 
 
 def _registered(
-    spec: DatasetSpec, name: str, split: str | None, written: Any, registry_file: Path, key: Key, pairs: bool
+    spec: DatasetSpec, name: str, split: str | None, written: Any, registry_file: Path, key: Key, stage: StageSettings
 ) -> _Named:
     place = f"{registry_file}, entry '{name}'"
     entry, notes = _entry(written, place)
     if split:  # the entry's count is for its own split
         entry = entry.model_copy(update={"split": split, "num_samples": None})
-    if entry.ranking and not pairs:
-        raise ConfigError(f"{place} holds preference pairs (ranking: true). Set stage: dpo to train on them.")
+    check_entry(written, stage, place)
     own_roots = (str(registry_file.parent / Path(entry.data_path).expanduser()),) if entry.data_path else ()
     update = {
         "media_roots": (*own_roots, *spec.media_roots),
@@ -252,7 +256,7 @@ def _local_path(entry: Entry, registry_file: Path, place: str) -> Path:
 
 
 def _local_split(entry: Entry, path: Path, place: str) -> tuple[str | None, int | None]:
-    """Its name, and how many of its first rows are asked for."""
+    """Returns the name of the split, and how many of its first rows are asked for."""
     if not entry.split:
         return None, None
     match = re.fullmatch(r"([^\[\]+]+)(?:\[0?:([0-9]{1,18})\])?", entry.split.strip())
@@ -268,7 +272,8 @@ def _local_split(entry: Entry, path: Path, place: str) -> tuple[str | None, int 
 
 def _hub_source(entry: Entry) -> HubSource | None:
     on_modelscope = bool(entry.ms_hub_url) and (uses_modelscope() or not entry.hf_hub_url)
-    if repository := entry.ms_hub_url if on_modelscope else entry.hf_hub_url:
-        place = entry.model_dump(include={"subset", "split", "folder"}, exclude_none=True)
-        return HubSource(repository=repository, on_modelscope=on_modelscope, **place)
-    return None
+    repository = entry.ms_hub_url if on_modelscope else entry.hf_hub_url
+    if not repository:
+        return None
+    place = entry.model_dump(include={"subset", "split", "folder"}, exclude_none=True)
+    return HubSource(repository=repository, on_modelscope=on_modelscope, **place)

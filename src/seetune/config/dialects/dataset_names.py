@@ -9,20 +9,24 @@ from seetune.core.errors import ConfigError
 
 @dataclass(frozen=True)
 class DatasetName:
+    """The parts of a data set's name."""
+
     place: str
     hub: str | None = None
     """`hf` or `ms`."""
     subset: str | None = None
     rows: int | None = None
-    """How many are drawn."""
+    """How many rows are drawn."""
 
     def __str__(self) -> str:
-        place = f"{self.hub}::{self.place}" if self.hub else self.place
-        return place + f":{self.subset}" * bool(self.subset) + f"#{self.rows}" * bool(self.rows)
+        hub = f"{self.hub}::" if self.hub else ""
+        subset = f":{self.subset}" if self.subset else ""
+        rows = f"#{self.rows}" if self.rows else ""
+        return f"{hub}{self.place}{subset}{rows}"
 
 
 def parse_name(written: str) -> DatasetName:
-    """A file of that very name is meant as it is."""
+    """Splits a name into its parts. The path of an existing file is never split."""
     if os.path.exists(os.path.expanduser(written)):  # noqa: PTH110, PTH111 (Path raises on long text)
         return DatasetName(written)
     counted = re.fullmatch(r"(.+)#([0-9]{1,9})", written)

@@ -1,12 +1,13 @@
-"""A user's DeepSpeed file, read for what it asks. The engine writes DeepSpeed's real config itself."""
+"""Translates a user's DeepSpeed file to our keys. The engine writes DeepSpeed's real config itself."""
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from seetune.config.dialects.reading import Reading, lowered
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.text import Undecodable, read_text
@@ -34,7 +35,7 @@ TUNING = (
     *("fp16.*", "bf16.*", "aio.*", "steps_per_print", "wall_clock_breakdown", "dump_state", "memory_breakdown"),
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "prescale_gradients"),
     *("flops_profiler.*", "comms_logger.*", "tensorboard.*", "wandb.*", "csv_monitor.*", "activation_checkpointing.*"),
-    *("optimizer.params.torch_adam", "optimizer.params.adam_w_mode", "monitor_config.*"),
+    *("optimizer.params.torch_adam", "monitor_config.*"),
     *(
         f"zero_optimization.{key}"
         for key in (
@@ -50,48 +51,59 @@ TUNING = (
         )
     ),
 )
-"""They change speed, memory or logs, never the update."""
+"""These settings change speed, memory or logs, never the update."""
 
 
-@dataclass
-class DeepSpeedFile:
-    name: str
-    implied: list[tuple[str, str, Any]] = field(default_factory=list)
-    """The place in the file, and the key and value of ours that it means."""
-    notes: list[Note] = field(default_factory=list)
+def take_deepspeed(reading: Reading) -> None:
+    """Sets the keys that the `deepspeed` file stands for, and chooses the engine."""
+    if "deepspeed" not in reading.settings:
+        return
+    source = reading.settings["deepspeed"]
+    name = "the deepspeed settings" if isinstance(source, Mapping) else str(source)
+    _take_values(reading, dict(_leaves(_parse(source))), name)
+    if lowered(reading.settings.get("engine", "auto")) != "auto":
+        return
+    if find_spec("deepspeed"):
+        reading.settings["engine"] = "deepspeed"
+    else:
+        reading.settings["engine"] = "torch"
+        reading.notes.append(Note(f"DeepSpeed is not installed, so PyTorch shards as {name} asks."))
 
 
-def read_deepspeed(source: Any) -> DeepSpeedFile:
-    """`auto` means what the config says, which is what happens anyway."""
-    file = DeepSpeedFile("the deepspeed settings" if isinstance(source, Mapping) else str(source))
+def _take_values(reading: Reading, leaves: Mapping[str, Any], name: str) -> None:
     tuning, refused = [], []
-    leaves = dict(_leaves(_parse(source)))
     for place, value in leaves.items():
-        if str(value).strip().lower() == "auto" or place.startswith(("scheduler.", "_")):  # `_` starts a comment
+        written = f"{place} in {name}"
+        # `auto` leaves the value to the config, and `_` starts a comment.
+        if lowered(value) == "auto" or place.startswith(("scheduler.", "_")):
             continue
         if place in MEANS:
-            file.implied.append((place, MEANS[place], value))
+            reading.imply(written, MEANS[place], value)
         elif place == "optimizer.params.betas" and isinstance(value, list) and len(value) == 2:
-            file.implied += [(place, "adam_beta1", value[0]), (place, "adam_beta2", value[1])]
+            reading.imply(written, "adam_beta1", value[0])
+            reading.imply(written, "adam_beta2", value[1])
         elif (place in OFFLOAD_DEVICES and value == "cpu") or (place in OFFLOAD_SWITCHES and value):
-            file.implied.append((place, "offload", "cpu"))
-        elif place == "optimizer.type" and str(value).lower() in ("adam", "adamw"):
-            file.notes.append(Note(f"{file.name}: the optimizer is PyTorch's, as optim says, so nothing is compiled."))
+            reading.imply(written, "offload", "cpu")
+        elif place == "optimizer.type" and lowered(value) in ("adam", "adamw"):
+            reading.notes.append(Note(f"{name}: the optimizer is PyTorch's, as optim says, so nothing is compiled."))
+        elif place == "optimizer.params.adam_w_mode":
+            # Switched off, it makes the type Adam add the weight decay to the gradient. The type AdamW ignores it.
+            if not value and lowered(leaves.get("optimizer.type")) == "adam":
+                refused.append(f"{place}: {value}")
         elif any(fnmatchcase(place, pattern) for pattern in TUNING):
             tuning.append(place.removeprefix("zero_optimization.").split(".")[0])
         elif value not in (None, False, "none"):
             refused.append(f"{place}: {value}")
     if refused:
         raise ConfigError(
-            f"deepspeed: {file.name} asks for what seetune cannot honour: {'; '.join(refused)}. Remove it, or write "
+            f"deepspeed: {name} asks for what seetune cannot honour: {'; '.join(refused)}. Remove it, or write "
             '"auto" where the config decides. Supported are ZeRO stages 0 to 3 and offload to the CPU.'
         )
     if any(place.startswith("scheduler.") for place in leaves):
-        file.notes.append(Note(f"{file.name}: its scheduler is not used; lr_scheduler_type and the warm-up keys hold."))
+        reading.notes.append(Note(f"{name}: its scheduler is not used; lr_scheduler_type and the warm-up keys hold."))
     if tuning:
         keys = ", ".join(dict.fromkeys(tuning))
-        file.notes.append(Note(f"{file.name}: seetune picks its own buffer sizes and loss scale, in place of {keys}."))
-    return file
+        reading.notes.append(Note(f"{name}: seetune picks its own buffer sizes and loss scale, in place of {keys}."))
 
 
 def _parse(source: Any) -> Mapping[str, Any]:

@@ -7,6 +7,7 @@ from seetune.config.schema import SECTIONS
 
 
 def json_schema() -> dict[str, Any]:
+    """Returns the JSON Schema of a config file."""
     keys = {
         key: _as_written(about)
         for one in SECTIONS.values()
@@ -25,13 +26,16 @@ def json_schema() -> dict[str, Any]:
 
 
 def _as_written(about: dict[str, Any]) -> dict[str, Any]:
-    """Any key may be null, a list may be text with commas, and YAML reads `no` as false and 1e-4 as text."""
+    """Widens the schema of one key to all the ways in which a file may write its value."""
     notes = {name: about.pop(name) for name in ("description", "default") if name in about}
     about.pop("title", None)
     forms = about.get("anyOf", [about])
     kinds = {form.get("type") for form in forms}
-    forms += [{"type": "null"}]
-    forms += [{"type": "string"}] * ("array" in kinds)
-    forms += [{"type": "string", "pattern": r"^[-+0-9.eE]+$"}] * ("number" in kinds)
-    forms += [{"const": False}] * ("no" in about.get("enum", ()))
+    forms.append({"type": "null"})
+    if "array" in kinds:  # a list may be text with commas
+        forms.append({"type": "string"})
+    if "number" in kinds:  # YAML reads 1e-4 as text
+        forms.append({"type": "string", "pattern": r"^[-+0-9.eE]+$"})
+    if "no" in about.get("enum", ()):  # YAML reads a bare `no` as false
+        forms.append({"const": False})
     return notes | {"anyOf": forms}

@@ -1,7 +1,11 @@
-"""LLaMA-Factory's and transformers' keys that are not in our schema: renamed, noted or refused."""
+"""LLaMA-Factory's and transformers' keys that are not in our schema: renamed, noted or refused.
 
-from dataclasses import dataclass
-from typing import Any
+A key that enters the schema is no longer noted or refused, even if these tables still list it.
+"""
+
+from seetune.config.dialects import stage_names
+from seetune.config.dialects.reading import Refusal
+from seetune.config.schema import SECTION_OF
 
 RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -16,15 +20,15 @@ RENAMED = {
 }
 
 TRANSLATED = {
-    "freeze_vision_tower": "Sets `train_vision`. Default true.",
-    "freeze_multi_modal_projector": "Sets `train_projector`. Default true.",
-    "freeze_language_model": "Sets `train_language`. Default false.",
-    "train_mm_proj_only": "Only the projector trains, in full.",
-    "image_resolution": "`image_max_pixels`. A value up to 4,096 is a side, and is squared.",
-    "video_resolution": "`video_max_pixels`, in the same way.",
+    "freeze_vision_tower": "Freezes the vision encoder, by setting `train_vision`. The default is true.",
+    "freeze_multi_modal_projector": "Freezes the projector, by setting `train_projector`. The default is true.",
+    "freeze_language_model": "Freezes the language model, by setting `train_language`. The default is false.",
+    "train_mm_proj_only": "Trains only the projector, with all its weights.",
+    "image_resolution": "Sets `image_max_pixels`. A value up to 4,096 is the length of a side, and is squared.",
+    "video_resolution": "Sets `video_max_pixels`. A value up to 4,096 is the length of a side, and is squared.",
     "deepspeed": "A DeepSpeed JSON file, or a name such as `zero3_offload`. It sets `zero_stage` and `offload`.",
-    "neat_packing": "`packing`, which always isolates rows.",
-    "train_sampling_strategy": "`sequential` is `disable_shuffling`. Grouping by length is refused.",
+    "neat_packing": "Sets `packing`, in which rows never attend to each other.",
+    "train_sampling_strategy": "The value `sequential` sets `disable_shuffling`. Grouping by length is refused.",
 }
 
 OTHER_VALUES = {
@@ -34,7 +38,7 @@ OTHER_VALUES = {
 }
 """By key, the patterns of values that mean one of ours."""
 ZERO_IS_UNSET = ("save_total_limit", "eval_steps")
-"""In transformers' trainer, as is any number below zero."""
+"""For these keys, transformers' trainer takes zero and any number below it as unset."""
 
 _NOTED = {
     "a model's own code is never run": "trust_remote_code",
@@ -76,11 +80,10 @@ _NOTED = {
     "images are tiled as the checkpoint's own processor says": "image_do_pan_and_scan crop_to_patches",
     "sound is not read": "use_audio_in_video audio_sampling_rate",
     "each rank quantizes onto its own device": "quantization_device_map",
-    "it belongs to a feature that is switched off": """
+    "it belongs to a feature that is switched off": f"""
+        {stage_names.KEYS_OF_MISSING_STAGES}
         loraplus_lr_embedding pissa_iter pissa_convert module_dropout oft_rank oft_block_size oft_target
-        kto_chosen_weight kto_rejected_weight ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards
         export_quantization_dataset export_quantization_nsamples export_quantization_maxlen
-        reward_model reward_model_adapters reward_model_quantization_bit reward_model_type
         galore_target galore_rank galore_update_interval galore_scale galore_proj_type galore_layerwise
         apollo_target apollo_rank apollo_update_interval apollo_scale apollo_proj apollo_proj_type apollo_scale_type
         apollo_layerwise apollo_scale_front badam_mode badam_start_block badam_switch_mode badam_switch_interval
@@ -89,26 +92,12 @@ _NOTED = {
         hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision
         ray_run_name ray_storage_path ray_num_workers ray_init_kwargs resources_per_worker placement_strategy""",
 }
-NOTED = {key: reason for reason, keys in _NOTED.items() for key in keys.split()}
-"""Accepted with a note, because they cannot change the trained weights."""
-
-
-OFF = ("false", "0", "0.0", "", "none", "[]", "{}")
-
-
-@dataclass(frozen=True)
-class Refusal:
-    reason: str
-    harmless: tuple[str, ...] = OFF
-    """The values that leave the feature off."""
-
-    def applies_to(self, value: Any) -> bool:
-        return str(value).strip().lower() not in self.harmless
+NOTED = {key: reason for reason, keys in _NOTED.items() for key in keys.split() if key not in SECTION_OF}
+"""These keys are accepted with a note, because they cannot change the trained weights."""
 
 
 _REFUSED = {
-    Refusal("this term of the preference loss is not supported; remove the key"): "pref_bco_weight",
-    Refusal("answers' tails weigh as their starts do; remove the key", ("none", "1", "1.0")): "ld_alpha",
+    **stage_names.REFUSED_KEYS,
     Refusal(
         "an export is safetensors, unquantized; remove the key, and quantize it with llm-compressor or GPTQModel"
     ): """
@@ -137,5 +126,7 @@ _REFUSED = {
     Refusal("this back end is not supported; remove the key"): """
         fsdp fsdp_config parallelism_config use_mca use_kt use_megatron_bridge use_hyper_parallel""",
 }
-REFUSED = {key: refusal for refusal, keys in _REFUSED.items() for key in keys.split()}
-"""They would change the result in a way that seetune does not offer."""
+REFUSED = {key: refusal for refusal, keys in _REFUSED.items() for key in keys.split() if key not in SECTION_OF}
+"""These keys would change the result in a way that seetune does not offer."""
+
+KNOWN_KEYS = frozenset({*SECTION_OF, *RENAMED, *TRANSLATED, *NOTED, *REFUSED})

@@ -7,11 +7,13 @@ from typing import Any
 from seetune.core.errors import ConfigError
 
 ENOUGH_ALONE = ("dataset_name", "peft_config")
-"""Any other single key may be a slip in a file of ours."""
+"""One of these keys is enough to recognise a tool. Any other single key may be a mistake in a file of ours."""
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool whose settings are refused, with the keys by which it is recognised."""
+
     name: str
     signs: str
     """Keys that none of our dialects has."""
@@ -95,6 +97,8 @@ TOOLS = (
 
 
 def refuse_other_tools(settings: Mapping[str, Any]) -> None:
+    """Raises a `ConfigError` that names the tool, if the settings are those of a tool that is not read."""
+
     def signs(tool: Tool) -> list[str]:
         own = {*tool.signs.split(), *tool.ours} - _SHARED
         return [key for key in settings if key in own]

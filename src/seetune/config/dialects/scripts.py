@@ -11,6 +11,8 @@ from seetune.core.events import Note
 
 @dataclass(frozen=True)
 class Script:
+    """A fine-tuning script whose flags are read, with their meanings and defaults."""
+
     name: str
     sign: str
     """The flag that only this script has."""
@@ -29,10 +31,11 @@ class Script:
 def _qwen_vl_parts(on: dict[str, bool], reading: Reading) -> None:
     if on["q_lora"] and not on["use_lora"]:
         raise ConfigError("--q_lora needs --use_lora. Add it, or remove --q_lora.")
-    if str(bias := reading.settings.pop("lora_bias", "none")).lower() != "none":
+    bias = reading.word("lora_bias", "none")
+    if bias != "none":
         raise ConfigError(f"--lora_bias {bias} is refused: biases do not train beside LoRA. Remove the flag.")
-    seeing = "frozen" if on["fix_vit"] else "full"
-    reading.default(train_vision=seeing, train_projector=seeing, finetuning_type="lora" if on["use_lora"] else "full")
+    vision = "frozen" if on["fix_vit"] else "full"
+    reading.default(train_vision=vision, train_projector=vision, finetuning_type="lora" if on["use_lora"] else "full")
     if on["q_lora"]:
         reading.default(quantization_bit=4)
     if not on["use_lora"]:
@@ -40,7 +43,8 @@ def _qwen_vl_parts(on: dict[str, bool], reading: Reading) -> None:
             reading.default(additional_target="attn_pool")
         return
     if not on["fix_vit"]:
-        reading.notes.append(Note("--fix_vit False: the tower trains in full beside LoRA. finetune.py ignored that."))
+        text = "--fix_vit False: the vision encoder trains in full beside LoRA. finetune.py ignored that."
+        reading.notes.append(Note(text))
     if not on["q_lora"] and "chat" not in str(reading.settings.get("model_name_or_path")).lower():
         reading.default(additional_target="embed_tokens,lm_head")
         reading.notes.append(Note("As in finetune.py, the embedding and head train too: the path has no 'chat' in it."))
@@ -107,10 +111,11 @@ SCRIPTS = (
         choose_parts=_qwen_vl_finetune_parts,
     ),
 )
+SCRIPT_FLAGS = {flag for script in SCRIPTS for flag in script.flags}
 
 
 def read_script(given: Mapping[str, Any]) -> Reading:
-    """Settings without a script's sign pass unchanged."""
+    """Translates a script's flags. Settings that have no script's `sign` stay unchanged."""
     reading = Reading(dict(given))
     script = next((script for script in SCRIPTS if script.sign in given), None)
     if script is None:

@@ -1,4 +1,4 @@
-"""The command line of ms-swift's `swift sft`, with its defaults, as our keys."""
+"""Translates the command line of ms-swift's `swift sft`, with its defaults, to our keys."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 
 from seetune.config.dialects import swift_flags
 from seetune.config.dialects.reading import Reading
+from seetune.config.dialects.stage_names import swift_uses_dropout, take_swift_stage
 from seetune.config.dialects.swift_data import take_data
 from seetune.config.dialects.swift_media import model_type_of, take_media
 from seetune.config.dialects.swift_variables import take_variables
@@ -42,21 +43,21 @@ LOSS_SCALES = {
 
 
 def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
-    """`ranks` is for an estimate. A run has as many as its environment says."""
+    """Translates ms-swift's flags. An estimate gives `ranks`; a run takes their number from its environment."""
     reading = Reading({key: value for key, value in given.items() if value is not None}, flags=swift_flags.FLAGS)
     reading.notes.append(Note("--model: the flags are read as those of ms-swift, with its defaults and variables."))
     _take_listed_flags(reading)
     variables = take_variables(reading)
     use_hf = reading.switch("use_hf", False) or variables.get("USE_HF", "").lower() in SWITCHED_ON
     _take_model(reading, use_hf)
-    _take_stage(reading)
+    take_swift_stage(reading)
     _take_tuner(reading)
     _take_prompts(reading)
     take_data(reading, use_hf)
     _take_step_size(reading, ranks, variables)
     _take_output(reading)
     reading.default(**DEFAULTS)
-    # It may ask a hub, which is not worth the wait for flags that are refused anyway.
+    # Finding the model type may ask a hub, which is not worth the wait for flags that are refused anyway.
     model_type = "" if reading.refusals else model_type_of(reading.settings)
     take_media(reading, variables, model_type)
     if model_type.startswith("qwen3_5") and not reading.settings.get("mask_history"):
@@ -81,7 +82,8 @@ def _take_model(reading: Reading, use_hf: bool) -> None:
     if not all(Path(str(name)).expanduser().is_dir() for name in names):
         reading.default(model_hub="huggingface" if use_hf else "modelscope")
     reading.rename("hub_token", "hf_hub_token" if use_hf else "ms_hub_token")
-    if (dtype := reading.word("torch_dtype")) in PRECISIONS:
+    dtype = reading.word("torch_dtype")
+    if dtype in PRECISIONS:
         reading.default(**PRECISIONS[dtype])
     elif dtype:
         reading.refuse("torch_dtype", dtype, "write bfloat16, float16 or float32")
@@ -93,18 +95,6 @@ def _take_model(reading: Reading, use_hf: bool) -> None:
         reading.default(engine="torch", zero_stage=3)
 
 
-def _take_stage(reading: Reading) -> None:
-    kind, loss = reading.word("rlhf_type"), reading.settings.pop("loss_type", None)
-    if kind == "dpo":
-        reading.default(stage="dpo", loss_scale="last_round")
-        if loss:
-            reading.put("loss_type", "pref_loss", loss[0] if isinstance(loss, list) and len(loss) == 1 else loss)
-    elif kind:
-        reading.refuse("rlhf_type", kind, "only dpo is read; beside it, --pref_loss may be orpo or simpo")
-    elif loss:
-        reading.refuse("loss_type", loss, "the loss is plain cross-entropy; remove the flag")
-
-
 def _take_tuner(reading: Reading) -> None:
     tuner = reading.word("tuner_type", reading.settings.get("finetuning_type", "lora"))
     if tuner not in ("lora", "lora_llm", "full") and tuner != reading.settings.get("finetuning_type"):
@@ -113,7 +103,7 @@ def _take_tuner(reading: Reading) -> None:
     with_lora = tuner not in ("full", "freeze")
     reading.default(finetuning_type="lora" if with_lora else "full", learning_rate=1e-4 if with_lora else 1e-5)
     if with_lora:
-        drops_out = tuner != "lora_llm" and reading.settings.get("stage") != "dpo"
+        drops_out = tuner != "lora_llm" and swift_uses_dropout(reading.settings.get("stage"))
         reading.default(lora_alpha=32, lora_dropout=0.05 if drops_out else 0)
     if tuner == "lora_llm":
         reading.default(train_vision="full", train_projector="full", train_language="lora")
@@ -164,7 +154,8 @@ def _take_step_size(reading: Reading, ranks: int | None, variables: Mapping[str,
     named = bool(variables.keys() & {"NPROC_PER_NODE", "NNODES"})
     batch = count("per_device_train_batch_size", reading.settings)
     asked = count("NPROC_PER_NODE", variables) * count("NNODES", variables)
-    ranks = ranks or (count("WORLD_SIZE", variables) if is_rank() else asked)
+    if not ranks:
+        ranks = count("WORLD_SIZE", variables) if is_rank() else asked
     # Unless ranks are asked for, ms-swift is one process that spreads the model over the GPUs. Our launcher starts a
     # rank on each, which must not widen the step.
     unasked = ranks > 1 and VERDICT_FOLDER in variables and not named
@@ -178,7 +169,7 @@ def _take_step_size(reading: Reading, ranks: int | None, variables: Mapping[str,
 
 
 def _take_output(reading: Reading) -> None:
-    reading.switch("add_version", True)  # it is start_swift's
+    reading.switch("add_version", True)  # `start_swift` has acted on it
     reading.default(output_dir=default_folder(reading.settings["model_name_or_path"]))
     if find_spec("tensorboard"):
         reading.default(report_to="tensorboard")
@@ -187,8 +178,10 @@ def _take_output(reading: Reading) -> None:
     if not (as_type("val_size", float, settings.get("val_size", 0)) or settings.get("eval_dataset")):
         reason = "neither --val_dataset nor --split_dataset_ratio is set"
         reading.note_idle(dict.fromkeys(("eval_strategy", "eval_steps"), reason))
-    elif settings.setdefault("eval_strategy", settings.get("save_strategy", "steps")) == "steps":
-        settings.setdefault("eval_steps", settings.get("save_steps", 500))
+    else:
+        settings.setdefault("eval_strategy", settings.get("save_strategy", "steps"))
+        if settings["eval_strategy"] == "steps":
+            settings.setdefault("eval_steps", settings.get("save_steps", 500))
     if settings.get("metric_for_best_model") in ("token_acc", "eval_token_acc"):
         settings["metric_for_best_model"] = "accuracy"
     if str(settings.get("predict_with_generate")).lower() in SWITCHED_ON and "eval_strategy" in settings:
@@ -198,4 +191,5 @@ def _take_output(reading: Reading) -> None:
 
 
 def default_folder(model: Any) -> str:
+    """Returns the output folder that ms-swift uses if none is given."""
     return f"output/{Path(str(model)).name}"

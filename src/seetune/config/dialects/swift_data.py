@@ -4,8 +4,10 @@ import os
 import re
 from pathlib import PurePath
 
+from seetune.config.datasets import COMPRESSIONS, DATA_SUFFIXES
 from seetune.config.dialects.dataset_names import DatasetName, parse_name
 from seetune.config.dialects.reading import Reading
+from seetune.config.dialects.stage_names import SWIFT_COLUMNS
 from seetune.config.values import Fraction, Names, Options, as_switch, as_type
 from seetune.core.events import Note
 
@@ -18,19 +20,19 @@ _NAMES = {
     "images": "images image",
     "videos": "videos video",
     "audios": "audios audio",
-    "rejected": "rejected_response rejected_messages",
-    **{same: same for same in ("history", "tools", "objects", "rejected_images", "rejected_videos")},
+    **{same: same for same in ("history", "tools", "objects")},
+    **SWIFT_COLUMNS,
 }
 COLUMN_OF = {name: column for column, names in _NAMES.items() for name in names.split()}
 """Our column for each name that ms-swift reads."""
 DROPPED = ("_", "-")
-"""Its users rename a field to one of these to be rid of it."""
+"""Users of ms-swift rename a field to one of these to leave it out."""
 MIX_STRATEGIES = {"first_exhausted": "interleave_under", "all_exhausted": "interleave_over"}
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
-_FILE_TYPES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".xlsx", ".gz")
 
 
 def take_data(reading: Reading, use_hf: bool) -> None:
+    """Translates all of ms-swift's flags about the data."""
     for key in ("dataset", "eval_dataset"):
         if key in reading.settings:
             names = as_type(reading.written_as.get(key, f"--{key}"), Names, reading.settings[key])
@@ -43,9 +45,9 @@ def take_data(reading: Reading, use_hf: bool) -> None:
 
 
 def _own_names(reading: Reading, written: str, use_hf: bool) -> list[str]:
-    """A hub set gets its hub in its name, so that the stored run finds it again. Each subset is a set of its own."""
+    """Returns our names for a data set, one for each subset. They name the hub, so that a stored run finds it."""
     place = re.sub(r"(:[^:#]*)?(#[0-9]+)?$", "", written, count=1)
-    on_a_hub = _HUB_NAME.fullmatch(place) and PurePath(place).suffix.lower() not in _FILE_TYPES
+    on_a_hub = _HUB_NAME.fullmatch(place) and PurePath(place).suffix.lower() not in (*DATA_SUFFIXES, *COMPRESSIONS)
     if on_a_hub and not (os.path.exists(place) or os.path.exists(written)):  # noqa: PTH110 (Path raises on long text)
         written = f"{'hf' if use_hf else 'ms'}::{written}"
     name = parse_name(written)
@@ -62,7 +64,7 @@ def _own_names(reading: Reading, written: str, use_hf: bool) -> list[str]:
 
 
 def _take_columns(reading: Reading) -> None:
-    """ms-swift maps a field to a column, and our key a column to a field."""
+    """Translates `--columns`. ms-swift maps a field to a column, and our key maps a column to a field."""
     if "columns" not in reading.settings:
         return
     columns: dict[str, str] = {}
@@ -82,7 +84,9 @@ def _take_columns(reading: Reading) -> None:
 def _take_split(reading: Reading) -> None:
     if reading.settings.get("eval_dataset"):
         reading.note_idle({"split_dataset_ratio": "--val_dataset has the rows to evaluate on"})
-    elif ratio := as_type("--split_dataset_ratio", Fraction, reading.settings.pop("split_dataset_ratio", 0)):
+        return
+    ratio = as_type("--split_dataset_ratio", Fraction, reading.settings.pop("split_dataset_ratio", 0))
+    if ratio:
         reading.put("split_dataset_ratio", "val_size", ratio)
 
 
@@ -120,7 +124,8 @@ def _take_length(reading: Reading) -> None:
     strategies = {"delete": "skip", "right": "trim"}
     if reading.settings.get("mask_history"):  # `trim` then drops the oldest turns
         strategies["left"] = "trim"
-    if (strategy := reading.word("truncation_strategy", "delete")) in strategies:
+    strategy = reading.word("truncation_strategy", "delete")
+    if strategy in strategies:
         reading.default(on_overlong=strategies[strategy])
     else:
         fix = "use delete or right, or left beside --loss_scale last_round; --on_overlong shrink scales media down"

@@ -1,8 +1,10 @@
-"""The flags of ms-swift's `swift sft` and `swift rlhf`, as of its release 4: renamed, translated, noted or refused."""
+"""The flags of ms-swift's training commands, as of its release 4: renamed, translated, noted or refused."""
 
-from seetune.config.dialects.keys import OFF, Refusal
+from seetune.config.dialects import stage_names
+from seetune.config.dialects.reading import OFF, Refusal
 
 SIGN = "model"
+"""The flag that marks settings as those of ms-swift."""
 RENAMED = {
     "model": "model_name_or_path",
     "train_type": "tuner_type",
@@ -25,17 +27,15 @@ RENAMED = {
     "bnb_4bit_use_double_quant": "double_quantization",
     "swanlab_token": "swanlab_api_key",
     "swanlab_exp_name": "run_name",
-    "beta": "pref_beta",
-    "rpo_alpha": "pref_ftx",
-    "label_smoothing": "dpo_label_smoothing",
     "ref_adapters": "ref_model_adapters",
+    **stage_names.SWIFT_RENAMED,
 }
 TRANSLATED = {
     *("tuner_type", "target_modules", "modules_to_save", "torch_dtype", "attn_impl", "fsdp", "use_hf", "hub_token"),
     *("system", "new_special_tokens", "loss_scale", "disable_ignore_empty_think", "norm_bbox", "max_pixels"),
     *("max_model_len", "packing_length", "truncation_strategy", "strict", "columns", "split_dataset_ratio"),
     *("stopping_strategy", "dataset_shuffle", "train_dataloader_shuffle", "add_version", "model_kwargs", "env"),
-    *("rlhf_type", "loss_type"),
+    *stage_names.SWIFT_TRANSLATED,
 }
 LISTS = {
     *("dataset", "val_dataset", "cached_dataset", "cached_val_dataset", "interleave_prob", "custom_dataset_info"),
@@ -44,7 +44,7 @@ LISTS = {
     *("model_name", "model_author", "external_plugins", "custom_register_path", "callbacks", "stop_words"),
     *("eval_dataset", "loss_type", "loss_weights", "reward_funcs", "reward_weights", "include_for_metrics"),
 }
-"""Their values follow each other with spaces between."""
+"""These flags take several values, with spaces between them."""
 
 _NOTED = {
     "the checkpoint's own config and chat template are used": """

@@ -15,7 +15,7 @@ from seetune.core.processes import is_rank
 
 
 def start_swift(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Note]]:
-    """The settings for all ranks. Those of other dialects pass unchanged."""
+    """Sets ms-swift's variables, and returns the settings for all ranks. Those of other dialects stay unchanged."""
     if settings.get(SIGN) is None:
         return settings, []
     for name, value in in_file(settings).items():
@@ -24,8 +24,10 @@ def start_swift(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Note]]:
     parent = Path(str(settings.get("output_dir") or default_folder(settings[SIGN]))).expanduser()
     taken = [int(found[1]) for path in parent.glob("v*") if (found := re.match(r"v([0-9]+)-", path.name))]
     # In a new folder, a job that is started again after a crash would not find its checkpoints.
-    asked, as_before = settings.get("add_version"), bool(taken) or not settings.get("output_dir")
-    if not (as_before if asked is None else as_switch("--add_version", asked)):
+    add_version = bool(taken) or not settings.get("output_dir")
+    if settings.get("add_version") is not None:
+        add_version = as_switch("--add_version", settings["add_version"])
+    if not add_version:
         return settings | {"add_version": False}, []
     if is_rank() or os.environ.get("NNODES", "1") != "1" or "RDZV_ID" in os.environ:
         reason = "ranks that are started apart could not agree on the new folder"

@@ -35,11 +35,12 @@ READ = {*KEY_OF, *IN_TOKENS, *IDLE, BOX_FORMAT, "USE_HF"}
 
 
 def in_file(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the variables that a config file sets under `ENV`."""
     return {name: str(value) for name, value in as_type("ENV", Options, settings.get("env") or {}).items()}
 
 
 def take_variables(reading: Reading) -> dict[str, str]:
-    """As in ms-swift, `--model_kwargs` wins over the environment, and that over the file."""
+    """Returns the variables. As in ms-swift, `--model_kwargs` wins over the environment, and that over the file."""
     variables = in_file(reading.settings) | os.environ
     reading.settings.pop("env", None)
     for name, value in as_type("--model_kwargs", Options, reading.settings.pop("model_kwargs", {})).items():
@@ -52,7 +53,7 @@ def take_variables(reading: Reading) -> dict[str, str]:
 
 
 def unread_variables() -> list[Note]:
-    """For the other dialects, whose users may have set them out of habit."""
+    """Returns a note for each of ms-swift's variables that is set although another dialect is read."""
     keys = KEY_OF | IN_TOKENS | {BOX_FORMAT: "box_tokens"}
     return [
         Note(f"{name}: no effect, because it is ms-swift's variable and is read only beside --model. Set {key}.")
