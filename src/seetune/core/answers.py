@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Answer:
+    """A generated answer to one evaluation row, with the row's label and the scores."""
+
     dataset: str
     file: str
     row: int

@@ -9,11 +9,13 @@ from seetune.core.errors import ConfigError, ResourceError
 
 
 def cache_place(kind: str) -> Path:
+    """Returns the path of one kind of cache, without creating it."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "seetune"
     return Path(os.environ.get("SEETUNE_CACHE") or default).expanduser().absolute() / kind
 
 
 def cache_folder(kind: str) -> Path:
+    """Returns the folder of one kind of cache, and creates it if needed."""
     folder = cache_place(kind)
     try:
         folder.mkdir(parents=True, exist_ok=True)

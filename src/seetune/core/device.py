@@ -34,12 +34,12 @@ class DeviceSpec:
     name: str
     is_gpu: bool
     has_bf16: bool
-    """In hardware. Emulated, it is slower than float32."""
+    """Whether the hardware has bfloat16. Emulated, it is slower than float32."""
     has_flash_attention: bool
     usable_share: float
-    """Of its memory. The rest is for fragmentation and workspaces or, on a host, for all that is no tensor."""
+    """The share of its memory for tensors. The rest is for fragmentation, workspaces and other objects."""
     largest_pack: int
-    """In tokens. Larger packs gain nothing."""
+    """The number of tokens beyond which a larger pack gains nothing."""
     pass_overhead: int
     """What a pass costs whatever its size, in tokens' worth of time. The GPU's figure is assumed, not measured."""
 
@@ -52,6 +52,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def spec_of(device: torch.device) -> DeviceSpec:
+    """Describes a device of this machine."""
     if is_gpu(device):
         built_with_flash = torch.backends.cuda.is_flash_attention_available()  # builds for Windows have lacked it
         return replace(
@@ -67,7 +68,7 @@ def spec_of(device: torch.device) -> DeviceSpec:
 
 
 def gpu_count() -> int:
-    """The CUDA devices that torch can reach. With too old a driver, it still counts the ones that it cannot."""
+    """Returns the number of GPUs that torch can use. Its own count includes those whose driver is too old."""
     return torch.accelerator.device_count() if torch.cuda.is_available() else 0
 
 
@@ -81,7 +82,7 @@ def has_apple_gpu() -> bool:
 
 
 def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.device:
-    """The device that this process computes on. Raises `ConfigError` if there is a GPU and torch cannot use it."""
+    """Prepares and returns this process's device. It raises `ConfigError` if there is a GPU that torch cannot use."""
     if not use_cpu:
         refuse_unreachable_gpus()
     if use_cpu or not gpu_count():
@@ -109,14 +110,14 @@ def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.devi
 
 
 def _use_built_kernels_only() -> None:
-    """From 2.14 on, torch compiles some operations at their first use, which needs a C compiler."""
+    """Keeps torch from compiling operations at their first use, as it does from 2.14 on. That needs a C compiler."""
     if native := getattr(torch.backends, "python_native", None):
         for language in native.available_dsls:
             getattr(native, language).disable()
 
 
 def refuse_unreachable_gpus() -> None:
-    """Else the run would go to the CPU and take a hundred times as long."""
+    """Raises `ConfigError` if there is a GPU that torch cannot reach. On the CPU, the run would be far slower."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     cards, counted = _listed_gpus(), torch.cuda.device_count()
@@ -135,7 +136,7 @@ def _why_cuda_fails() -> str:
 
 
 def _listed_gpus() -> list[list[str]]:
-    """Each card's name and driver version, by the driver's own tool. A torch for the CPU alone sees neither."""
+    """Returns each card's name and driver version, from nvidia-smi. A torch for the CPU alone sees neither."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
@@ -170,7 +171,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def upload(held: T, for_each: Callable[[T, Callable[[Tensor], Any]], T], device: torch.device) -> T:
-    """A GPU fetches the tensors of `held` on a stream of its own, while it still computes with the ones before."""
+    """Copies the tensors of `held` to a GPU on a stream of their own, while it still computes with earlier ones."""
     if not is_gpu(device):
         return held
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
@@ -182,6 +183,7 @@ def upload(held: T, for_each: Callable[[T, Callable[[Tensor], Any]], T], device:
 
 
 def usable_bytes(device: torch.device) -> float:
+    """Returns how much of the device's memory this rank's tensors may use."""
     share = spec_of(device).usable_share
     if is_gpu(device):
         return share * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
@@ -193,13 +195,14 @@ def usable_bytes(device: torch.device) -> float:
 
 
 def allocated_bytes(device: torch.device) -> int | None:
-    """None on a host, which keeps no count of its tensors."""
+    """Returns the bytes of a GPU's tensors. It returns None for the CPU, which keeps no such count."""
     return torch.cuda.memory_allocated(device) if is_gpu(device) else None
 
 
 def peak_during(work: Callable[[], Any], device: torch.device) -> int:
-    """The most bytes of tensors at one time, beyond those that were there before."""
-    if (before := allocated_bytes(device)) is not None:
+    """Runs the work, and returns the most bytes of tensors at one time beyond those that were there before."""
+    before = allocated_bytes(device)
+    if before is not None:
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
@@ -221,7 +224,7 @@ def release_cached_memory(device: torch.device) -> None:
 
 @contextmanager
 def heap_kept(device: torch.device) -> Iterator[None]:
-    """glibc would hand a step's activations back to the system, and fault each page in again in the next step."""
+    """Keeps glibc from returning a step's activations to the system, and faulting each page in again next step."""
     if is_gpu(device) or platform.libc_ver()[0] != "glibc":
         yield
         return

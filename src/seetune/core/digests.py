@@ -28,14 +28,15 @@ _new_hash: Any = xxhash.xxh3_128
 
 
 def digest_of(value: Any) -> str:
-    """Of anything that JSON can hold. The order of keys does not matter."""
+    """Returns a digest of anything that JSON can hold. The order of keys does not matter."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def file_stamp(path: str | Path) -> str:
-    """Changes when the file does, or when it appears or goes. Only a plain file has one: reading a pipe could hang.
+    """Returns a stamp that changes when the file changes, appears or goes.
 
-    Programs can set a file's mtime, as archives do, but not its ctime.
+    Only a plain file has one, since reading a pipe could hang. Programs can set a file's mtime, as archives do, but
+    not its ctime.
     """
     try:
         status = os.stat(path)  # noqa: PTH116 (called millions of times)
@@ -45,7 +46,7 @@ def file_stamp(path: str | Path) -> str:
 
 
 def is_settled(stamp: str) -> bool:
-    """Whether any later change of the file is sure to change this stamp."""
+    """Returns whether any later change of the file is sure to change this stamp."""
     return time.time_ns() - int(stamp.rpartition(":")[2] or 0) > SETTLED_NS
 
 
@@ -55,7 +56,7 @@ def file_digest(path: str | Path) -> str:
 
 
 def remembered_digest(path: str | Path) -> str:
-    """A large file is read once, until its stamp changes."""
+    """Returns the file's digest. A large file is read only once, until its stamp changes."""
     path = Path(path).resolve()
     stamp = file_stamp(path)
     if not stamp or path.stat().st_size <= SMALL_BYTES or not is_settled(stamp):

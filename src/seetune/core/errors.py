@@ -54,7 +54,7 @@ class Interrupted(SeetuneError):
 
 
 def error_for(exit_code: int, message: str) -> SeetuneError:
-    """An error that was raised in another process."""
+    """Rebuilds an error that was raised in another process."""
     kind = next((kind for kind in SeetuneError.__subclasses__() if kind.exit_code == exit_code), Interrupted)
     error = kind(message)
     error.exit_code = exit_code
@@ -63,7 +63,7 @@ def error_for(exit_code: int, message: str) -> SeetuneError:
 
 @contextmanager
 def system_failures_explained() -> Iterator[None]:
-    """Around a whole command, for the failures of a file or of memory that nothing nearer has explained."""
+    """Explains the failures of a file or of memory that nothing nearer has explained. It wraps a whole command."""
     try:
         yield
     except BrokenPipeError:  # the reader of our output has left, which the command line takes quietly
@@ -96,6 +96,6 @@ class BadRow(Exception):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence with a leading space that names the nearest choice, or nothing if none is near."""
+    """Returns a sentence with a leading space that names the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, sorted(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""

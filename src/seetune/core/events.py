@@ -13,13 +13,15 @@ from seetune.core.parts import Part
 
 @dataclass(frozen=True)
 class Note:
+    """A message for the user, which may be a warning."""
+
     text: str
     warning: bool = False
 
 
 @dataclass(frozen=True)
 class Working:
-    """A sign of life: what this rank is about to do."""
+    """What this rank is about to do. It also tells the watchdog that the rank makes progress."""
 
     phase: str
     step: int | None = None
@@ -37,11 +39,15 @@ class Alive:
 
 @dataclass(frozen=True)
 class DataCounted:
+    """The data has been read, with these counts for each data set."""
+
     accounts: tuple[Account, ...]
 
 
 @dataclass(frozen=True)
 class PartSummary:
+    """How one part of the model is trained, and how many parameters it has."""
+
     part: Part
     how: str
     parameters: int
@@ -66,6 +72,8 @@ class Planned:
 
 @dataclass(frozen=True)
 class StepDone:
+    """An optimizer step has ended."""
+
     step: int
     loss: float
     tokens: int
@@ -80,6 +88,8 @@ class Logged:
 
 @dataclass(frozen=True)
 class Finished:
+    """The run has ended, and its result is in the folder."""
+
     folder: Path
 
 
@@ -90,10 +100,11 @@ Reporter = Callable[[Event], None]
 
 
 def ignore(_: Event) -> None:
-    pass
+    """Drops the event. It is the reporter for work that should say nothing."""
 
 
 def broadcast(reporters: Iterable[Reporter]) -> Reporter:
+    """Returns a reporter that passes each event to all of these."""
     listeners = list(reporters)
 
     def report(event: Event) -> None:
@@ -104,11 +115,12 @@ def broadcast(reporters: Iterable[Reporter]) -> Reporter:
 
 
 def name_rows(rows: Iterable[Origin]) -> str:
+    """Names the rows by file, as in "a.jsonl rows 1, 2"."""
     files: dict[str, set[int]] = defaultdict(set)
     for origin in rows:
         files[origin.file].add(origin.row)
-    named = [
-        f"{file} row{'s' * (len(numbers) > 1)} {', '.join(map(str, sorted(numbers)))}"
-        for file, numbers in files.items()
-    ]
+    named = []
+    for file, numbers in files.items():
+        noun = "rows" if len(numbers) > 1 else "row"
+        named.append(f"{file} {noun} {', '.join(map(str, sorted(numbers)))}")
     return "; ".join(named) or "no rows"

@@ -41,10 +41,12 @@ RESULT_RECORDS = (TRAINER_STATE, "train_results.json", "training_*loss.png", "tr
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Returns the folder's entries that match any of the glob patterns."""
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
 def check_writable(folder: Path, key: str = "output_dir") -> None:
+    """Creates the folder, and raises a `ConfigError` that names the key if nothing can be written there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -54,6 +56,7 @@ def check_writable(folder: Path, key: str = "output_dir") -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write the path into a `ResourceError` that says what to do."""
     try:
         yield
     except Exception as error:
@@ -67,7 +70,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, also after a power cut."""
+    """Writes a whole file. A reader sees the old file or the new one, also after a power cut."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     with writing(path):
         try:
@@ -82,7 +85,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def encoded(text: str) -> bytes:
-    """A file name that is not UTF-8 leaves surrogates in a message. They become escapes, which JSON reads back."""
+    """Encodes as UTF-8. Surrogates from a file name that is not UTF-8 become escapes, which JSON reads back."""
     return text.encode("utf-8", "backslashreplace")
 
 
@@ -99,7 +102,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or torn."""
+    """Returns the file's JSON object. It is empty if the file is missing or incomplete."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -108,7 +111,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    """Empty also if the file is not one of ours."""
+    """Reads a JSON file that has our `format_version`. It returns an empty object for any other file."""
     stored = read_json(path)
     version = stored.get("format_version")
     if not isinstance(version, int):

@@ -12,7 +12,10 @@ EXAMPLES_PER_KIND = 20
 
 @dataclass(frozen=True)
 class Problem:
-    """An error makes its row unusable. A warning says what was changed in the row, or why it was left out."""
+    """Something that was found in one row.
+
+    An error makes the row unusable. A warning says what was changed in the row, or why it was left out.
+    """
 
     file: str
     row: int
@@ -26,7 +29,7 @@ class Problem:
 
 @dataclass
 class Account:
-    """Where the rows of one data set went: `read` equals `kept` plus all of `dropped`."""
+    """The counts of one data set's rows. `read` equals `kept` plus all of `dropped`."""
 
     dataset: str
     read: int = 0
@@ -65,7 +68,7 @@ class Finding:
 
 
 def describe(problems: Iterable[Problem], examples: int = EXAMPLES_PER_KIND) -> str:
-    """The problems grouped by kind, so that a million of them still fit on a screen."""
+    """Lists the problems grouped by kind, so that a million of them still fit on a screen."""
     kinds: dict[str, list[Problem]] = defaultdict(list)
     for problem in problems:
         kinds[problem.kind].append(problem)
@@ -84,4 +87,5 @@ def gigabytes(size: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns the number with its noun, as in "1 row" or "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -19,6 +19,7 @@ def switched_on(variable: str, default: str = "") -> bool:
 
 
 def uses_modelscope(hub: str | None = None) -> bool:
+    """Returns whether names are looked up on ModelScope, by the value of `model_hub` or else by the environment."""
     if hub:
         return hub == "modelscope"
     if switched_on("USE_OPENMIND_HUB"):
@@ -27,6 +28,7 @@ def uses_modelscope(hub: str | None = None) -> bool:
 
 
 def import_extra(package: str, needed_for: str) -> ModuleType:
+    """Imports an optional package, or raises a `ConfigError` that says how to install it."""
     try:
         if package.startswith("bitsandbytes"):
             preload_bitsandbytes()
@@ -43,7 +45,7 @@ def from_modelscope(
     revision: str = "main",
     without: list[str] | None = None,
 ) -> str:
-    """The folder of a downloaded repository, less the files that match `without`."""
+    """Downloads a repository, less the files that match `without`, and returns its folder."""
     modelscope = import_extra("modelscope", f"Fetching {name} from ModelScope")
     revision = "master" if revision == "main" else revision
     try:
@@ -58,7 +60,7 @@ def from_modelscope(
 def model_source(
     name: str, hub: str | None, cache_dir: str | None, token: str | None, revision: str, with_weights: bool
 ) -> str:
-    """What transformers and PEFT are to load: a folder, or a name on the Hugging Face hub."""
+    """Returns what transformers and PEFT are to load: a folder, or a name on the Hugging Face hub."""
     name = os.path.expanduser(name)  # noqa: PTH111 (or a hub name)
     if not uses_modelscope(hub) or Path(name).is_dir():
         return name

@@ -10,17 +10,17 @@ Line = Sequence[Start]
 
 
 def start_of(line: Line, step: int) -> str | None:
-    """The start that trained that step."""
+    """Returns the id of the start that trained that step."""
     return next((start for start, after in reversed(line) if after < step), None)
 
 
 def is_on(line: Line, other: Line, step: int) -> bool:
-    """Whether the weights that `other` had after that step are also those of `line`."""
+    """Returns whether the weights that `other` had after that step are also those of `line`."""
     return start_of(line, step) == start_of(other, step)
 
 
 def line_of(run: dict[str, Any]) -> Line:
-    """From run.json. Format 1 knows only the run's id."""
+    """Reads the line from the contents of run.json. Format 1 knows only the run's id."""
     if "line" in run:
         return [(start, after) for start, after in run["line"]]
     return [(run["run_id"], 0)] if "run_id" in run else []

@@ -16,13 +16,15 @@ LARGE_BYTES = 2**26
 
 
 class ListedFile(BaseModel):
+    """The size, checksum and time of one file in a manifest."""
+
     bytes: int
     xxh128: str | None = None
     """Format 1 has none."""
     mtime_ns: int | None = None
 
     def matches(self, path: Path, quickly: bool = False) -> bool:
-        """With `quickly`, a large file that still has its size and time is not read."""
+        """Returns whether the file is unchanged. With `quickly`, size and time suffice for a large file."""
         try:
             status = path.stat()
             if not path.is_file() or status.st_size != self.bytes:
@@ -35,7 +37,7 @@ class ListedFile(BaseModel):
 
 
 def read_manifest(folder: Path) -> dict[str, ListedFile]:
-    """Empty if it is missing or damaged, or names a file outside the folder."""
+    """Returns the listed files. There are none if the manifest is missing or damaged, or names an outside file."""
     sizes_of_format_1 = {name: {"bytes": size} for name, size in read_json(folder / MANIFEST).items()}
     stored = read_versioned(folder / MANIFEST).get("files", sizes_of_format_1)
     try:
@@ -68,7 +70,7 @@ def seal(folder: Path, digests: Mapping[Path, str]) -> None:
 
 
 def damage(folder: Path) -> str | None:
-    """Why the folder is not as it was written, if it is not. This reads every file."""
+    """Returns why the folder is not as it was written, or None if it is. This reads every file."""
     listed = read_manifest(folder)
     if not listed:
         return f"{MANIFEST} is missing or damaged"
@@ -80,7 +82,7 @@ def damage(folder: Path) -> str | None:
 
 
 def remove_listed_files(folder: Path) -> None:
-    """Those that are unchanged. The manifest goes first, so that what an interruption leaves never looks whole."""
+    """Removes the unchanged files. The manifest goes first, so that an interrupted removal never looks whole."""
     listed = read_manifest(folder)
     if not listed:
         return

@@ -11,13 +11,14 @@ from seetune.core.events import name_rows
 
 
 def _is_shortage(error: Exception) -> bool:
-    """The texts are those of torch's allocators for host memory, ordinary and pinned."""
+    """Returns whether memory ran out. The texts are those of torch's allocators for ordinary and pinned memory."""
     said = any(words in str(error) for words in ("can't allocate memory", "CUDA error: out of memory"))
     return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @contextmanager
 def out_of_memory_explained(phase: str, rank: int, fix: str) -> Iterator[None]:
+    """Turns a lack of memory into a `ResourceError` that names the rank, the phase and the fix."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -28,7 +29,7 @@ def out_of_memory_explained(phase: str, rank: int, fix: str) -> Iterator[None]:
 
 @contextmanager
 def host_memory_explained(phase: str, rows: Iterable[Origin] = ()) -> Iterator[None]:
-    """An outer one adds its rows to what an inner one has said."""
+    """Turns a lack of host memory into a `ResourceError`. An outer call adds its rows to an inner call's message."""
     rows = tuple(rows)
     place = f"{name_rows(rows)}: " if rows else ""
     try:

@@ -27,7 +27,7 @@ _MAKE_A_MODEL = (*files.WEIGHT_FILES, "*model*.index.json", files.ADAPTER_CONFIG
 
 
 class OutputFolder:
-    """It replaces or removes only files that it wrote and that are unchanged.
+    """A folder in which seetune replaces or removes only files that it wrote and that are unchanged.
 
     A command calls `require_free` before it starts to work. If a name is taken only later, the other file is renamed,
     since refusing then would lose the work.
@@ -41,7 +41,7 @@ class OutputFolder:
         self._ledger: dict[str, list[str]] = {}
 
     def lock(self) -> None:
-        """The system releases it when the process ends, however it does."""
+        """Takes the folder's lock. The system releases it when the process ends, however it ends."""
         files.check_writable(self.path, self._key)
         try:
             self._lock.acquire(timeout=0)
@@ -65,7 +65,7 @@ class OutputFolder:
             self._lock.release()
 
     def is_foreign(self, name: str) -> bool:
-        """Whether something has that name which we did not write, or which has changed since."""
+        """Returns whether something has that name which seetune did not write, or which has changed since."""
         path = self.path / name
         if not path.exists() and not path.is_symlink():
             return False
@@ -84,6 +84,7 @@ class OutputFolder:
         return path.name in self._ledger or path.name in read_manifest(self.path)
 
     def require_free(self, patterns: Iterable[str]) -> None:
+        """Raises a `ConfigError` if a file that is not ours matches one of the patterns."""
         for path in self.foreign(patterns):
             whose = (
                 "which has changed since seetune wrote it" if self.once_wrote(path) else "which seetune did not write"
@@ -94,7 +95,7 @@ class OutputFolder:
             )
 
     def refuse_inputs(self, inputs: Iterable[tuple[str, Path]], patterns: Iterable[str]) -> None:
-        """`inputs` are files and folders, each with the key that names it. `patterns` are what will be replaced."""
+        """Raises a `ConfigError` if replacing the `patterns` would replace an input. Each input comes with its key."""
         replaced = {path.resolve() for path in files.matching(self.path, tuple(patterns))}
         for key, path in inputs:
             place = path.resolve()
@@ -133,7 +134,7 @@ class OutputFolder:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """An empty hidden folder in which a model is put together. What is still in it at the end is deleted."""
+        """Yields an empty hidden folder in which a model is put together. What is left in it is deleted."""
         with files.writing(self.staging):
             self.staging.mkdir()
         try:
@@ -142,7 +143,7 @@ class OutputFolder:
             shutil.rmtree(self.staging, ignore_errors=True)
 
     def commit_as(self, name: str, digests: Mapping[Path, str]) -> None:
-        """The staged files become a sub-folder. `digests` are those of them that are known already."""
+        """Makes the staged files a sub-folder. `digests` are those of them that are known already."""
         folder = self.path / name
         with files.writing(folder):
             seal(self.staging, digests)
@@ -153,7 +154,7 @@ class OutputFolder:
             self.staging.rename(folder)
 
     def commit(self) -> None:
-        """The staged files take the place of the model in the folder itself."""
+        """Moves the staged files into the folder itself, in place of the model that is there."""
         with files.writing(self.path):
             seal(self.staging, {})
             old, new = read_manifest(self.path), read_manifest(self.staging)
@@ -180,7 +181,8 @@ class OutputFolder:
                 self._set_aside(self.path / name)
 
     def _set_aside(self, path: Path) -> None:
-        aside = next(other for n in count(1) if not (other := path.with_name(f"{path.name}.old-{n}")).exists())
+        others = (path.with_name(f"{path.name}.old-{n}") for n in count(1))
+        aside = next(other for other in others if not other.exists())
         path.rename(aside)
         self._report(Note(f"{path} was not as seetune had written it, or not seetune's. It is now {aside.name}.", True))
 
@@ -192,7 +194,7 @@ class OutputFolder:
             (self.path / LEDGER).unlink(missing_ok=True)
 
     def _written_in_format_1(self) -> dict[str, list[str]]:
-        """It kept no checksums, so the records of a run are taken to be as it wrote them."""
+        """Returns a ledger for format 1, which kept no checksums. Its records are taken to be unchanged."""
         patterns: list[str] = []
         run = files.read_json(self.path / files.RUN_FILE)
         if run.get("format_version") == 1 and "run_id" in run:

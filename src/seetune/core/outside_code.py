@@ -12,14 +12,14 @@ OWN_CODE_ONLY = {"use_kernels": False, "trust_remote_code": False}
 
 
 def forget_kernel_names(model_config: Any) -> None:
-    """config.json can name an attention or experts kernel, and transformers fetches one that is not installed."""
+    """Clears the attention and experts kernels that config.json names, since transformers would fetch them."""
     model_config._attn_implementation = None
     model_config._experts_implementation = None
 
 
 @cache
 def preload_bitsandbytes() -> None:
-    """Call it before anything can import bitsandbytes, as PEFT does for each adapter.
+    """Imports bitsandbytes safely. Call it before anything else can import it, as PEFT does for each adapter.
 
     On a CPU with AVX-512 bfloat16, that import fetches a kernel through the package `kernels`, so this hides it.
     """

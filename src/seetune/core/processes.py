@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def is_rank() -> bool:
-    """`RANK` alone proves nothing: published launch lines set it to the node's number."""
+    """Returns whether a launcher started this process. `RANK` alone may be only the number of the node."""
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -32,17 +32,17 @@ def leads_node() -> bool:
 
 
 def prints_results() -> bool:
-    """A rank leaves that to our launcher or, under torchrun, to rank 0."""
+    """Returns whether this process prints the result. A rank leaves that to our launcher, or else to rank 0."""
     return VERDICT_FOLDER not in os.environ and is_leader()
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Run with `child_environment`, it imports nothing from the working directory, which may be a stranger's."""
+    """Returns the command that runs a module. With `child_environment`, it imports nothing from the working folder."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def child_environment() -> dict[str, str]:
-    """Python reads an empty entry of PYTHONPATH, as `PYTHONPATH=$PYTHONPATH:more` leaves one, as that directory."""
+    """Returns the environment without empty entries in PYTHONPATH, which Python reads as the working folder."""
     entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     own_folder = Path(__file__).parents[2]
     with suppress(OSError):  # the working directory is gone
@@ -56,7 +56,7 @@ def usable_cores() -> int:
 
 
 def data_moved() -> int:
-    """Rises while this process reads or writes files."""
+    """Returns a count that rises while this process reads or writes files."""
     if sys.platform == "win32":
         import psutil
 
@@ -69,6 +69,6 @@ def data_moved() -> int:
 
 
 def die_with_parent() -> None:
-    """So that not even `kill -9` of the parent leaves this process behind."""
+    """Makes this process end with its parent, even if the parent gets `kill -9`."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

@@ -10,6 +10,8 @@ from seetune.core.findings import Account, Finding, Problem
 
 @dataclass(frozen=True)
 class TrainResult:
+    """The folder and the final metrics of a training run."""
+
     output_dir: Path
     metrics: dict[str, float]
     """The contents of all_results.json. Empty on a node that does not see rank 0's folder."""
@@ -17,6 +19,8 @@ class TrainResult:
 
 @dataclass(frozen=True)
 class CheckResult:
+    """What `check` found in the settings and the data."""
+
     refusal: str | None
     """Why `train` would stop, or None if it would run."""
     rows_read: int = 0
@@ -35,6 +39,8 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class ShownRow:
+    """One row as the model receives it."""
+
     dataset: str
     file: str
     row: int
@@ -62,6 +68,8 @@ def sequences_of(shown: ShownRow) -> dict[str, ShownRow]:
 
 @dataclass(frozen=True)
 class Alternative:
+    """Other settings with which a run would fit into the memory."""
+
     settings: dict[str, Any]
     """To add to the config."""
     gpus: int
@@ -71,6 +79,8 @@ class Alternative:
 
 @dataclass(frozen=True)
 class EstimateResult:
+    """The memory and the disk space that a run would need."""
+
     parameters: int
     trainable_parameters: int
     fits: bool
@@ -91,6 +101,8 @@ class EstimateResult:
 
 @dataclass(frozen=True)
 class DoctorResult:
+    """What `doctor` found on this machine."""
+
     versions: dict[str, str | None]
     """None for a package that is not installed."""
     devices: list[str]
@@ -99,6 +111,8 @@ class DoctorResult:
 
 @dataclass(frozen=True)
 class EvalResult:
+    """The metrics and the answers of the tuned model and of its base."""
+
     tuned: dict[str, float]
     base: dict[str, float]
     """Empty if the base model was not evaluated."""
@@ -114,6 +128,8 @@ class EvalResult:
 
 @dataclass(frozen=True)
 class ExportResult:
+    """The folder of an export, and how exactly it matches the trained model."""
+
     folder: Path
     dtype: str
     merge_error: float
@@ -124,6 +140,8 @@ class ExportResult:
 
 @dataclass(frozen=True)
 class DemoResult:
+    """The accuracy of the demo's model before and after training."""
+
     accuracy_before: float
     accuracy_after: float
     test_rows: int

@@ -21,16 +21,17 @@ _swapping = threading.RLock()
 
 
 def printable(text: str) -> str:
-    """Control characters are spelled out, so that text cannot steer the terminal. JSON has none."""
+    """Spells out control characters, so that text cannot steer the terminal. JSON has none."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
 
 
 def say(text: str = "", *, stderr: bool = False, end: str = "\n") -> None:
-    """In place of `print`."""
+    """Prints the text safely. Use it in place of `print`."""
     outlet(stderr).write(printable(text) + end)
 
 
 def outlet(stderr: bool) -> Any:
+    """Returns standard error or standard output as an `Outlet`."""
     stream = sys.stderr if stderr else sys.stdout
     return stream if isinstance(stream, Outlet) else Outlet(stream)
 
@@ -93,7 +94,7 @@ class Outlet:
                 raise ResourceError(f"Cannot write to standard output: {error}. Send it elsewhere.") from None
 
     def _discard(self) -> None:
-        """What stays in the buffer would fail again when Python ends, and turn the exit code into 120."""
+        """Empties the buffer. What stays in it would fail again when Python ends, and make the exit code 120."""
         with _swapping, suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
             number = self._stream.fileno()
             own = os.dup(number)
@@ -106,7 +107,7 @@ class Outlet:
 
 
 def fill_closed_streams() -> None:
-    """Else the next file to be opened would take such a stream's number, and get what libraries print."""
+    """Opens closed standard streams on the null device. Otherwise the next file would get what libraries print."""
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
     os.close(number)
@@ -114,7 +115,7 @@ def fill_closed_streams() -> None:
 
 @contextmanager
 def harmless_output() -> Iterator[None]:
-    """Within it, no output fails or blocks, whether it is ours, a tracker's or that of the user's own metric."""
+    """Keeps all output from failing or blocking, whether it is ours, a tracker's or that of the user's own metric."""
     fill_closed_streams()
     with redirect_stdout(Outlet(sys.stdout)) as out, redirect_stderr(Outlet(sys.stderr)) as errors:
         try:

@@ -8,11 +8,13 @@ from pathlib import Path
 import webencodings
 
 _NO_TEXT = "\udcff"
-"""Stands for bytes that the encoding does not have. It is half a surrogate pair, which no sound text holds."""
+"""Stands for bytes that the encoding does not have. It is a lone surrogate, which no valid text holds."""
 codecs.register_error("seetune.mark", lambda error: (_NO_TEXT, getattr(error, "end", 0)))
 
 
 class Undecodable(ValueError):
+    """A file has bytes that are not text in its encoding."""
+
     def __init__(self, what: str, encoding: str) -> None:
         super().__init__(
             f"{what} is not {encoding} text; name the file's encoding with the key encoding, such as encoding: gbk or "
@@ -21,7 +23,7 @@ class Undecodable(ValueError):
 
 
 def encoding_named(name: str) -> webencodings.Encoding:
-    """By its name on the web, which is the wider where both have one, or in Python."""
+    """Looks up an encoding by its name on the web or in Python. If both have the name, the web's is the wider."""
     known = webencodings.lookup(name) if name.isascii() else None
     if known and known.name != "replacement":
         return known
@@ -37,16 +39,17 @@ def encoding_named(name: str) -> webencodings.Encoding:
 
 
 def decoded(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    """Bytes that are no text are marked, so that the reader can name their row. It must ask `is_sound`."""
+    """Decodes the chunks. Undecodable bytes are marked, so that the reader can name their row with `is_sound`."""
     return webencodings.iter_decode(chunks, encoding_named(encoding), "seetune.mark")[0]
 
 
 def is_sound(text: str) -> bool:
+    """Returns whether `decoded` has marked no undecodable bytes in the text."""
     return _NO_TEXT not in text
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """A whole file, with every line end as a line feed. It raises `Undecodable`, which names the file."""
+    """Reads a whole file, with every line end as a line feed. It raises `Undecodable`, which names the file."""
     text = "".join(decoded([path.read_bytes()], encoding))
     if not is_sound(text):
         raise Undecodable(str(path), encoding)

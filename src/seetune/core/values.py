@@ -2,7 +2,7 @@
 
 
 class Number(float):
-    """Shown as it was written, such as 9.10 or 1e3. `json.dumps` ignores that, so write it with `str`."""
+    """A float that is shown as it was written, such as 9.10 or 1e3. Write it with `str`, not `json.dumps`."""
 
     __slots__ = ("_written",)
 
@@ -17,6 +17,6 @@ class Number(float):
 
 
 def as_written(text: str) -> float:
-    """For `parse_float`. Most numbers are written as Python would write them, and stay plain floats."""
+    """Parses a JSON float. One that is written as Python would write it stays a plain float."""
     number = float(text)
     return number if repr(number) == text else Number(text)

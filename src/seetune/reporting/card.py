@@ -21,6 +21,7 @@ processor = AutoProcessor.from_pretrained(folder)
 
 
 def _text(value: object) -> str:
+    """Returns the value as one line, with Markdown's special characters escaped."""
     return re.sub(r"([\\`*_<>\[\]|#&])", r"\\\1", " ".join(str(value).split()))
 
 
@@ -35,11 +36,16 @@ def model_card(
     serving: list[str],
     licence: dict[str, str],
 ) -> str:
-    """It names no folder of this machine, since cards get published."""
+    """Returns the text of the model card. It names no folder of this machine, since cards get published."""
     on_hub = bool(HUB_NAME.fullmatch(base or "")) and not Path(str(base)).exists()
     about = {"library_name": "transformers", "pipeline_tag": "image-text-to-text", "tags": ["seetune"]} | licence
-    origin = f", fine-tuned from {_text(base if on_hub else Path(base).name)}" if base else ""
-    lines = ["---", yaml.safe_dump(about | ({"base_model": base} if on_hub else {})).strip(), "---", ""]
+    origin = ""
+    if on_hub:
+        about["base_model"] = str(base)
+        origin = f", fine-tuned from {_text(base)}"
+    elif base:
+        origin = f", fine-tuned from {_text(Path(base).name)}"
+    lines = ["---", yaml.safe_dump(about).strip(), "---", ""]
     lines += [f"# {_text(name)}", "", f"A {family} model{origin}, in {dtype}. It was exported by seetune {VERSION}."]
     lines += ["The base model's licence applies.", "", "## Use", ""]
     lines += [

@@ -1,13 +1,16 @@
-"""Curves over the steps, as the coordinates of an SVG picture."""
+"""The curves of a run's history, and their coordinates in the report's SVG pictures."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
+
+from seetune.config.paths import entry_without_folders
 
 WIDTH, HEIGHT = 400, 150
 MOST_POINTS = 400
-"""Of a curve. A longer one is averaged in equal stretches."""
+"""The most points of a curve. A longer one is averaged in equal stretches."""
 MARKED_POINTS = 30
 
 Points = list[tuple[float, float]]
@@ -15,6 +18,8 @@ Points = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Curve:
+    """One line of a chart, in the picture's coordinates, with its last value."""
+
     name: str
     points: Points
     last: float
@@ -26,6 +31,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
+    """One picture of the report: its curves, grid lines and marked steps."""
+
     title: str
     curves: list[Curve]
     levels: list[tuple[float, float]]
@@ -34,13 +41,23 @@ class Chart:
     alarms: list[float]
 
 
-def _ticks(low: float, high: float, smallest: float = 0) -> list[float]:
-    """A few round values that span the range."""
-    rough = max((high - low) / 4, smallest) or abs(high) / 4 or 1
-    unit = 10 ** math.floor(math.log10(rough))
-    gap = unit * next(factor for factor in (1, 2, 5, 10) if factor * unit >= rough)
-    first = math.floor(low / gap)
-    return [gap * number for number in range(first, max(math.ceil(high / gap), first + 1) + 1)]
+def current_entries(history: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the entries that still hold, with no folders of this machine in their names."""
+    return [entry_without_folders(entry) for entry in history if not entry.get("outdated")]
+
+
+def series(entries: Iterable[dict[str, Any]], name: str) -> Points:
+    """Returns the step and the value of each entry that has the name, less skipped steps and values not finite."""
+    points = [(entry["step"], entry[name]) for entry in entries if name in entry and not entry.get("skipped")]
+    return [(step, value) for step, value in points if math.isfinite(value)]
+
+
+def _ticks(low: float, high: float, integer: bool = False) -> list[float]:
+    """Returns a few round values that span the range."""
+    from matplotlib.ticker import MaxNLocator  # only here, since its import takes a while
+
+    locator = MaxNLocator(4, steps=[1, 2, 5, 10], integer=integer)
+    return [float(tick) for tick in locator.tick_values(low, high if high > low else low + 1)]
 
 
 def _thinned(points: Points) -> Points:
@@ -49,21 +66,24 @@ def _thinned(points: Points) -> Points:
     return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]
 
 
-def chart(title: str, series: Mapping[str, Points], alarms: Iterable[int] = ()) -> Chart | None:
-    """None if there is nothing finite to draw. `alarms` are steps to mark."""
-    finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items()}
-    drawn = {name: _thinned(points) for name, points in finite.items() if points}
-    if not drawn:
+def chart(title: str, curves: Mapping[str, Points], alarms: Sequence[int] = ()) -> Chart | None:
+    """Lays out the curves, or returns None if all are empty. `alarms` are steps to mark."""
+    thinned = {name: _thinned(points) for name, points in curves.items() if points}
+    if not thinned:
         return None
-    alarms = list(alarms)
-    steps, values = zip(*(point for points in drawn.values() for point in points), strict=True)
-    across, up = _ticks(0, max([*steps, *alarms]), smallest=1), _ticks(min(0, *values), max(values))
+    steps, values = zip(*(point for points in thinned.values() for point in points), strict=True)
+    x_ticks = _ticks(0, max([*steps, *alarms]), integer=True)
+    y_ticks = _ticks(min(0, *values), max(values))
 
     def x(step: float) -> float:
-        return round(WIDTH * step / across[-1], 1)
+        return round(WIDTH * step / x_ticks[-1], 1)
 
     def y(value: float) -> float:
-        return round(HEIGHT * (up[-1] - value) / (up[-1] - up[0]), 1)
+        return round(HEIGHT * (y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0]), 1)
 
-    curves = [Curve(name, [(x(s), y(v)) for s, v in points], finite[name][-1][1]) for name, points in drawn.items()]
-    return Chart(title, curves, [(y(v), v) for v in up], [(x(s), s) for s in across], sorted(set(map(x, alarms))))
+    drawn = [
+        Curve(name, [(x(step), y(value)) for step, value in points], last=curves[name][-1][1])
+        for name, points in thinned.items()
+    ]
+    levels = [(y(value), value) for value in y_ticks]
+    return Chart(title, drawn, levels, [(x(step), step) for step in x_ticks], sorted(set(map(x, alarms))))

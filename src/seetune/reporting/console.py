@@ -26,10 +26,11 @@ SPEED_WINDOW = 20
 QUIET_SECONDS = 30
 """Redirected output gets a line after this long without one."""
 LONG_TASK = 5000
+"""A task with more items than this gets its first line at once."""
 
 
 class _PlainConsole(Console):
-    """The only control characters that it prints are its own."""
+    """A console that prints no control characters except its own."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)  # before a table measures it
@@ -40,7 +41,7 @@ class _PlainConsole(Console):
 
 
 def plain_console(stderr: bool = True) -> Console:
-    """No markup, so that users' text stays text."""
+    """Returns a console without markup, so that users' text stays text."""
     console = _PlainConsole(file=outlet(stderr), markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
@@ -48,6 +49,8 @@ def plain_console(stderr: bool = True) -> Console:
 
 
 class ConsoleReporter:
+    """A reporter that shows a run's events on standard error."""
+
     def __init__(self) -> None:
         self._console = plain_console()
         self._live = Live(console=self._console, transient=True, redirect_stdout=False, refresh_per_second=4)
@@ -66,7 +69,8 @@ class ConsoleReporter:
     def __call__(self, event: Event) -> None:
         match event:
             case Note(text, warning):
-                self._warnings += [text.splitlines()[0].removesuffix(":")] * warning
+                if warning:
+                    self._warnings.append(text.splitlines()[0].removesuffix(":"))
                 self._line(Text.assemble(("warning: ", "bold yellow") if warning else ("note: ", "cyan"), text))
             case Working():
                 self._working(event)
@@ -80,7 +84,8 @@ class ConsoleReporter:
                 self._recent.append((time.monotonic(), event.tokens))
                 self._last_step = event
                 # After a logged step, the log's own line is likely to follow.
-                quiet_seconds = math.inf if self._last_logged == event.step - 1 > 0 else QUIET_SECONDS
+                follows_log = event.step > 1 and self._last_logged == event.step - 1
+                quiet_seconds = math.inf if follows_log else QUIET_SECONDS
                 self._show(self._step_bar(event, ""), self._step_line(event.step, event.loss), quiet_seconds)
             case Logged(entry):
                 self._last_logged = entry["step"]
@@ -119,7 +124,8 @@ class ConsoleReporter:
             self._show(self._spinner, status)
 
     def _logged(self, entry: dict[str, Any]) -> None:
-        if metrics := [f"{name} {value:.4f}" for name, value in entry.items() if name.startswith("eval_")]:
+        metrics = [f"{name} {value:.4f}" for name, value in entry.items() if name.startswith("eval_")]
+        if metrics:
             self._line(Text(f"step {entry['step']}/{self._total_steps}  {'  '.join(metrics)}"))
         elif not self._console.is_terminal:
             measures = "".join(f"  {name} {entry[name]:.3f}" for name in stage_measures([entry]))
@@ -155,11 +161,13 @@ def _table(*headers: str, numeric: slice) -> Table:
 
 
 def accounts_table(accounts: Sequence[Account]) -> Group:
+    """Returns the table of how many rows of each data set were read, kept and dropped, and of their fields."""
     table = _table("Data set", "Read", "Train", "Evaluate", "Remarks", numeric=slice(1, 4))
     for account in accounts:
         remarks = [f"{count:,} dropped: {reason}" for reason, count in account.dropped.items()]
         remarks += [f"{count:,} {kind}" for kind, count in account.changed.items()]
-        remarks += [f"{account.repeated:,} repeats"] * bool(account.repeated)
+        if account.repeated:
+            remarks.append(f"{account.repeated:,} repeats")
         counts = account.read, account.kept - account.held_out, account.held_out
         table.add_row(account.dataset, *(f"{count:,}" for count in counts), "\n".join(remarks))
     return Group(table, *(part for account in accounts if account.read for part in _fields_of(account)))

@@ -13,12 +13,12 @@ Evaluation = dict[str, Any]
 
 
 def weights_in(folder: Path) -> str:
-    """Changes when the folder is trained into again."""
+    """Returns a digest of the folder's weight files, which changes when it is trained into again."""
     return digest_of(sorted(remembered_digests(files.matching(folder, files.WEIGHT_FILES))))
 
 
 def current_evaluations(folder: Path) -> list[Evaluation]:
-    """Those of the weights that the folder holds now, the newest first."""
+    """Returns the evaluations of the weights that the folder holds now, the newest first."""
     newest = files.read_versioned(folder / files.EVALUATION_FILE)
     if not newest:
         return []
@@ -29,7 +29,7 @@ def current_evaluations(folder: Path) -> list[Evaluation]:
 
 
 def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
-    """It takes the place of one on the same data set."""
+    """Stores the evaluation, in place of an earlier one on the same data set."""
     earlier = [one for one in current_evaluations(output.path) if not _is_replaced(one, evaluation)]
     if not files.matching(output.path, files.WEIGHT_FILES):  # a folder of its own has seen any model
         earlier = [one for one in earlier if one.get("weights") == evaluation["weights"]]
@@ -38,14 +38,14 @@ def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
 
 
 def _is_replaced(old: Evaluation, new: Evaluation) -> bool:
-    """A trial with another base or prompt, or on fewer rows, leaves the run's evaluation as it is."""
+    """Returns whether `new` replaces `old`. A trial with another base or prompt, or on fewer rows, does not."""
     same_rows = old.get("data_files") == new["data_files"] or old.get("rows_digest") == new["rows_digest"]
     fewer = new["drawn"] and not old.get("drawn")
     return same_rows and not fewer and bool(old.get("changed")) == bool(new["changed"])
 
 
 def rows_described(rows: int, trained_on: int | None) -> str:
-    """Rows are called held out only if it is known that the model was trained on none of them."""
+    """Describes the rows. They are "held out" only if it is known that the model was trained on none of them."""
     if trained_on is None:
         return counted(rows, "row")
     if trained_on:
@@ -54,19 +54,21 @@ def rows_described(rows: int, trained_on: int | None) -> str:
 
 
 def heading(evaluation: Evaluation) -> str:
+    """Describes the rows of an evaluation and their data set."""
     described = rows_described(len(evaluation["rows"]), evaluation.get("trained_on"))
-    if (shared := len(evaluation.get("shared_pictures", ()))) and not evaluation.get("trained_on"):
+    shared = len(evaluation.get("shared_pictures", ()))
+    if shared and not evaluation.get("trained_on"):
         described += f", with {counted(shared, 'picture')} that the model was trained on"
-    return (
-        f"{described} ({'drawn from ' if evaluation.get('drawn') else ''}{evaluation['data']})"
-        if evaluation.get("data")
-        else described
-    )
+    if not evaluation.get("data"):
+        return described
+    drawn = "drawn from " if evaluation.get("drawn") else ""
+    return f"{described} ({drawn}{evaluation['data']})"
 
 
 def _stamp_of_format_1(folder: Path) -> list[Any] | None:
-    """The run's id and the last step."""
+    """Returns the run's id and its last step, by which format 1 identified the weights."""
     record = read_record(folder)
     if record and record.format_version > 1:
         return None
-    return [record and record.run.get("run_id"), files.read_json(folder / files.TRAINER_STATE).get("global_step")]
+    run_id = record.run.get("run_id") if record else None
+    return [run_id, files.read_json(folder / files.TRAINER_STATE).get("global_step")]

@@ -26,7 +26,10 @@ def stage_measures(entries: Iterable[dict[str, Any]]) -> list[str]:
 
 
 class LogFile:
-    """A line that cannot be written does not end the run. The next checkpoint has the whole history."""
+    """A reporter that writes trainer_log.jsonl.
+
+    A line that cannot be written does not end the run. The next checkpoint has the whole history.
+    """
 
     def __init__(self, output: OutputFolder, report: Reporter) -> None:
         self._output, self._report = output, report

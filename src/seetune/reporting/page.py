@@ -8,10 +8,10 @@ import xxhash
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from seetune.config.paths import entry_without_folders, name_only, shareable, without_folders
+from seetune.config.paths import name_only, shareable, without_folders
 from seetune.core import VERSION, files
 from seetune.core.parts import PARTS
-from seetune.reporting import charts
+from seetune.reporting.charts import HEIGHT, WIDTH, Chart, Points, chart, current_entries, series
 from seetune.reporting.evaluations import current_evaluations, heading
 from seetune.reporting.labels import metric_label, metric_value
 from seetune.reporting.log_file import stage_measures
@@ -32,11 +32,11 @@ _PAGES = Environment(
 )
 _PAGES.filters |= {"label": metric_label, "shortened": lambda text: _shortened(str(text))}
 _PAGES.filters |= {"heading": heading, "name_only": name_only, "without_folders": without_folders}
-_PAGES.globals |= {"value_of": metric_value, "width": charts.WIDTH, "height": charts.HEIGHT, "most": MOST_LISTED}
+_PAGES.globals |= {"value_of": metric_value, "width": WIDTH, "height": HEIGHT, "most": MOST_LISTED}
 
 
 def write_report(folder: Path, path: Path | None = None) -> Path:
-    """The page carries its own checksum, so it needs no lock and can be written while the run goes on."""
+    """Writes the report, and returns its path. It carries its own checksum, so it needs no lock on the folder."""
     path = path or folder / REPORT_FILE
     if _is_foreign(path):
         path = _beside(path)
@@ -50,7 +50,7 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         last_step=max((entry["step"] for entry in entries), default=0),
         finished=own_result,
         earlier_result=bool(run) and not own_result,
-        charts=list(filter(None, _charts(entries))),
+        charts=_charts(entries),
         skipped=[entry for entry in entries if entry.get("skipped")],
         accounts=files.read_json(records_of(folder) / files.ACCOUNTS_FILE),
         evaluations=current_evaluations(folder),
@@ -66,7 +66,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 def _is_foreign(path: Path) -> bool:
-    """Also a report that somebody has edited. Those of format 1 have no checksum."""
+    """Returns whether the file is not a report of ours, or has been edited. Those of format 1 have no checksum."""
     if not path.is_file():
         return path.exists()
     content = path.read_bytes()
@@ -77,49 +77,53 @@ def _is_foreign(path: Path) -> bool:
 
 
 def _beside(path: Path) -> Path:
+    """Returns the first name beside the path that is free or holds a report of ours."""
     names = (f"seetune-{path.name}" if n == 1 else f"seetune-{n}-{path.name}" for n in count(1))
-    return next(other for name in names if not _is_foreign(other := path.with_name(name)))
+    return next(other for other in map(path.with_name, names) if not _is_foreign(other))
 
 
 def _shortened(text: str) -> str:
-    """The end of a prompt is its question, so both ends stay."""
+    """Cuts the middle out of a long text. The end stays, since that is a prompt's question."""
+    if len(text) <= LONGEST_TEXT:
+        return text
     half = LONGEST_TEXT // 2
-    return (
-        text if len(text) <= LONGEST_TEXT else f"{text[:half]}\n[{len(text) - 2 * half:,} characters]\n{text[-half:]}"
-    )
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters]\n{text[-half:]}"
 
 
-def _charts(entries: list[dict[str, Any]]) -> list[charts.Chart | None]:
-    sound = [
-        entry_without_folders(entry) for entry in entries if not entry.get("skipped") and not entry.get("outdated")
+def _charts(log: list[dict[str, Any]]) -> list[Chart]:
+    entries = [entry for entry in current_entries(log) if not entry.get("skipped")]
+    evaluated = list(dict.fromkeys(key for entry in entries for key in entry if key.startswith("eval_")))
+
+    def with_evaluation(name: str) -> dict[str, Points]:
+        curves = {"training": series(entries, name)}
+        for key in evaluated:
+            if key.endswith(f"_{name}"):
+                data_set = key.removesuffix(f"_{name}").removeprefix("eval").removeprefix("_")
+                curves[f"evaluation {data_set}".strip()] = series(entries, key)
+        return curves
+
+    measures = stage_measures(entries)
+    charts = [
+        chart("Loss", with_evaluation("loss"), [entry["step"] for entry in log if entry.get("skipped")]),
+        *(chart(metric_label(name), with_evaluation(name)) for name in measures),
+        chart("Gradient norm", {part: series(entries, f"grad_norm_{part}") for part in PARTS}),
+        chart("Learning rate", {"": series(entries, "learning_rate")}),
+        chart("Tokens a second", {"": _speeds(entries)}),
     ]
+    drawn_already = tuple(f"_{name}" for name in ("loss", *measures))
+    for key in evaluated:
+        points = series(entries, key)
+        if len(points) > 1 and not key.endswith(drawn_already):
+            charts.append(chart(metric_label(key.removeprefix("eval_")), {"evaluation": points}))
+    return [one for one in charts if one]
 
-    def series(name: str) -> charts.Points:
-        return [(entry["step"], entry[name]) for entry in sound if name in entry]
 
-    def with_evaluation(name: str) -> dict[str, charts.Points]:
-        groups = [key for key in evaluated if key.endswith(f"_{name}")]
-        return {"training": series(name)} | {
-            "evaluation" + key[4 : -len(name) - 1].replace("_", " ", 1): series(key) for key in groups
-        }
-
-    evaluated = list(dict.fromkeys(name for entry in sound for name in entry if name.startswith("eval_")))
-    clock = [
-        (0, 0, 0),
-        *((e["step"], e["seconds"], e["num_input_tokens_seen"]) for e in sound if "loss" in e and "seconds" in e),
-    ]
-    speed = [(now[0], (now[2] - then[2]) / (now[1] - then[1])) for then, now in pairwise(clock) if now[1] > then[1]]
-    measures = stage_measures(sound)
-    others = [key for key in evaluated if not key.endswith(tuple(f"_{name}" for name in ("loss", *measures)))]
-    return [
-        charts.chart("Loss", with_evaluation("loss"), [entry["step"] for entry in entries if entry.get("skipped")]),
-        *(charts.chart(metric_label(name), with_evaluation(name)) for name in measures),
-        charts.chart("Gradient norm", {part: series(f"grad_norm_{part}") for part in PARTS}),
-        charts.chart("Learning rate", {"": series("learning_rate")}),
-        charts.chart("Tokens a second", {"": speed}),
-        *(
-            charts.chart(metric_label(name[5:]), {"evaluation": series(name)})
-            for name in others
-            if len(series(name)) > 1
-        ),
-    ]
+def _speeds(entries: list[dict[str, Any]]) -> Points:
+    """Returns the tokens per second between each logged step and the one before it."""
+    timed = [entry for entry in entries if "loss" in entry and "seconds" in entry]
+    speeds = []
+    for before, now in pairwise([{"seconds": 0, "num_input_tokens_seen": 0}, *timed]):
+        seconds = now["seconds"] - before["seconds"]
+        if seconds > 0:
+            speeds.append((now["step"], (now["num_input_tokens_seen"] - before["num_input_tokens_seen"]) / seconds))
+    return speeds

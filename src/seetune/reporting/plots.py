@@ -1,38 +1,40 @@
 """The curves of the loss and of the stage's measures, as PNG files under LLaMA-Factory's names."""
 
 import io
-import math
 import re
 from typing import Any
 
-from seetune.config.paths import entry_without_folders
 from seetune.core.output import OutputFolder
+from seetune.reporting.charts import Points, current_entries, series
 from seetune.reporting.log_file import stage_measures
 
 
 def draw_plots(output: OutputFolder, history: list[dict[str, Any]]) -> None:
-    current = [entry_without_folders(entry) for entry in history if not entry.get("outdated")]
-    measures = stage_measures(current)
-    for metric in {name for entry in current for name in entry}:
+    """Writes one file for each loss and each of the stage's measures."""
+    entries = current_entries(history)
+    measures = stage_measures(entries)
+    for metric in {name for entry in entries for name in entry}:
         if metric in measures or re.fullmatch(r"(eval_.*)?loss", metric):
+            skipped = [entry["step"] for entry in entries if metric in entry and entry.get("skipped")]
             file_name = re.sub(r"[^\w.-]", "_", f"training_{metric}.png")
-            output.write(file_name, _drawn([entry for entry in current if metric in entry], metric))
+            output.write(file_name, _drawn(metric, series(entries, metric), skipped))
 
 
-def _drawn(entries: list[dict[str, Any]], metric: str) -> bytes:
-    from matplotlib.figure import Figure  # half a second, which only the end of a run need pay
+def _drawn(metric: str, points: Points, skipped: list[int]) -> bytes:
+    from matplotlib.figure import Figure  # only here, since its import takes half a second
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    sound = [entry for entry in entries if math.isfinite(entry[metric]) and not entry.get("skipped")]
-    axes.plot([e["step"] for e in sound], [e[metric] for e in sound], marker="o" if len(sound) < 50 else "", ms=3)
-    if skipped := [entry["step"] for entry in entries if entry.get("skipped")]:
+    marker = "o" if len(points) < 50 else ""
+    axes.plot([step for step, _ in points], [value for _, value in points], marker=marker, markersize=3)
+    if skipped:
         axes.vlines(skipped, 0, 1, transform=axes.get_xaxis_transform(), colors="tab:red", label="skipped: not finite")
         axes.legend()
     axes.set(xlabel="step", ylabel="evaluation loss" if metric.startswith("eval_") else metric)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(file := io.BytesIO(), dpi=120, format="png")
+    file = io.BytesIO()
+    figure.savefig(file, dpi=120, format="png")
     return file.getvalue()

@@ -15,7 +15,7 @@ _OUR_NAMES = {theirs: ours for ours, theirs in THEIR_NAMES.items()}
 
 
 def run_record(folder: Path) -> dict[str, Any]:
-    """An output folder's is that of its last start, and a checkpoint's is its own."""
+    """Returns the contents of run.json: for an output folder those of its last start, for a checkpoint its own."""
     run = files.read_versioned(folder / files.RUN_FILE)
     if run:
         return run
@@ -24,7 +24,7 @@ def run_record(folder: Path) -> dict[str, Any]:
 
 
 def records_of(folder: Path) -> Path:
-    """Where the run's accounts are: for a checkpoint, in the output folder, as long as that is its run's."""
+    """Returns the folder with the run's accounts. A checkpoint's are in the output folder while that is its run's."""
     home = folder.resolve().parent
     if not (folder / files.STATE_FILE).exists():
         return folder
@@ -32,7 +32,7 @@ def records_of(folder: Path) -> Path:
 
 
 def holds_its_result(folder: Path) -> bool:
-    """Whether the model in the folder is from the run that `run_record` describes, and not from one before it."""
+    """Returns whether the folder's model is from the run that `run_record` describes, and not from an earlier one."""
     record, line = read_record(folder), line_of(run_record(folder))
     if record is None or not files.matching(folder, files.WEIGHT_FILES):
         return False
@@ -40,6 +40,7 @@ def holds_its_result(folder: Path) -> bool:
 
 
 def run_settings(folder: Path) -> dict[str, Any]:
+    """Returns the settings that the folder's run was started with."""
     run = files.read_versioned(folder / files.RUN_FILE)
     if "settings" in run:
         return run["settings"]
@@ -48,7 +49,7 @@ def run_settings(folder: Path) -> dict[str, Any]:
 
 
 def history(folder: Path) -> list[dict[str, Any]]:
-    """From the log, which is written at each step. A checkpoint has none, but has the history up to itself."""
+    """Returns the logged entries. A checkpoint has no log file, but has the history up to its own step."""
     if not (folder / files.LOG_FILE).is_file():
         return files.read_json(folder / files.TRAINER_STATE).get("log_history", [])
     entries = []

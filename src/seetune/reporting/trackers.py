@@ -5,7 +5,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,26 +16,19 @@ from seetune.core.events import Event, Finished, Logged, Note, Planned, Reporter
 CLOSING_SECONDS = 60
 
 Client = tuple[Callable[[dict[str, float], int], Any], Callable[[], Any]]
-"""Logs values at a step, and finishes."""
+"""A tracker's two functions: one logs values at a step, and one finishes the run."""
+Entries = queue.SimpleQueue[dict[str, Any] | None]
+"""The entries that wait for one tracker. None ends its thread."""
 
 
-@dataclass(frozen=True)
-class _Run:
-    settings: TrackerSettings
-    name: str
-    folder: Path
-    config: dict[str, Any]
-    run_id: str
-    steps_done: int
-
-    def project(self, variable: str) -> str:
-        return self.settings.project or os.environ.get(variable) or "seetune"
+def _project(settings: TrackerSettings, variable: str) -> str:
+    return settings.project or os.environ.get(variable) or "seetune"
 
 
-def _tensorboard(run: _Run) -> Client:
+def _tensorboard(settings: TrackerSettings, run: Planned, folder: Path) -> Client:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = SummaryWriter(str(run.folder), purge_step=run.steps_done + 1 if run.steps_done else None)
+    writer = SummaryWriter(str(folder), purge_step=run.steps_done + 1 if run.steps_done else None)
 
     def log(values: dict[str, float], step: int) -> None:
         for name, value in values.items():
@@ -46,17 +38,17 @@ def _tensorboard(run: _Run) -> Client:
     return log, writer.close
 
 
-def _wandb(run: _Run) -> Client:
+def _wandb(settings: TrackerSettings, run: Planned, folder: Path) -> Client:
     import wandb
 
     quiet = wandb.Settings(console="off")  # else it takes over standard output
     client = wandb.init(
-        project=run.project("WANDB_PROJECT"),
-        name=run.name,
+        project=_project(settings, "WANDB_PROJECT"),
+        name=settings.run_name,
         id=os.environ.get("WANDB_RUN_ID") or run.run_id,
         resume="allow",
-        dir=run.folder,
-        config=run.config,
+        dir=folder,
+        config=run.settings,
         allow_val_change=True,  # a resume may have other settings
         settings=quiet,
     )
@@ -65,21 +57,20 @@ def _wandb(run: _Run) -> Client:
     return lambda values, step: client.log(values | {"train/global_step": step}), client.finish
 
 
-def _swanlab(run: _Run) -> Client:
+def _swanlab(settings: TrackerSettings, run: Planned, folder: Path) -> Client:
     import swanlab
 
-    settings = run.settings
     if settings.swanlab_api_key:
         swanlab.login(settings.swanlab_api_key)
     options: dict[str, Any] = {
         "workspace": settings.swanlab_workspace,
         "mode": settings.swanlab_mode,
-        "config": run.config,
+        "config": run.settings,
         "id": os.environ.get("SWANLAB_RUN_ID") or run.run_id,
         "resume": "allow",
     }
     client = swanlab.init(
-        project=run.project("SWANLAB_PROJECT"), experiment_name=run.name, logdir=str(run.folder), **options
+        project=_project(settings, "SWANLAB_PROJECT"), experiment_name=settings.run_name, logdir=str(folder), **options
     )
     return lambda values, step: client.log(values, step=step), client.finish
 
@@ -88,19 +79,19 @@ CLIENTS = {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}
 
 
 class Trackers:
+    """A reporter that sends the logged values to the trackers of `report_to`."""
+
     def __init__(self, settings: TrackerSettings, output: Path, report: Reporter) -> None:
-        self._settings, self._output, self._report = settings, output, report
-        self._threads: dict[str, tuple[threading.Thread, queue.SimpleQueue[dict[str, Any] | None]]] = {}
+        self._settings = settings.model_copy(update={"run_name": settings.run_name or output.resolve().name})
+        self._folder = Path(settings.logging_dir or output / "runs").expanduser()
+        self._report = report
+        self._threads: dict[str, tuple[threading.Thread, Entries]] = {}
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Planned):
-            settings, output = self._settings, self._output
-            folder = Path(settings.logging_dir or output / "runs").expanduser()
-            run_name = settings.run_name or output.resolve().name
-            run = _Run(settings, run_name, folder, event.settings, event.run_id, event.steps_done)
             for name in self._chosen():
-                entries: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-                thread = threading.Thread(target=self._serve, args=(name, run, entries), daemon=True)
+                entries: Entries = queue.SimpleQueue()
+                thread = threading.Thread(target=self._serve, args=(name, event, entries), daemon=True)
                 self._threads[name] = thread, entries
                 thread.start()
         elif isinstance(event, Logged):
@@ -110,7 +101,9 @@ class Trackers:
             self.close()
 
     def close(self) -> None:
-        threads, self._threads, deadline = self._threads, {}, time.monotonic() + CLOSING_SECONDS
+        """Waits for the trackers to finish, at most `CLOSING_SECONDS` for all of them."""
+        threads, self._threads = self._threads, {}
+        deadline = time.monotonic() + CLOSING_SECONDS
         for _, entries in threads.values():
             entries.put(None)
         for name, (thread, _) in threads.items():
@@ -121,9 +114,9 @@ class Trackers:
 
     def _chosen(self) -> list[str]:
         settings = self._settings
-        asked = {name.lower() for name in settings.report_to} - {"none", "false"} | (
-            {"swanlab"} if settings.use_swanlab else set()
-        )
+        asked = {name.lower() for name in settings.report_to} - {"none", "false"}
+        if settings.use_swanlab:
+            asked.add("swanlab")
         for name in sorted(asked - {*CLIENTS, "all"}):
             self._warn(name, f"seetune knows {', '.join(CLIENTS)}.{did_you_mean(name, CLIENTS)}".removesuffix("."))
         for name in sorted(asked & CLIENTS.keys()):
@@ -131,10 +124,10 @@ class Trackers:
                 self._warn(name, f"it is not installed; run `pip install {name}`")
         return [name for name in CLIENTS if {name, "all"} & asked and find_spec(name)]
 
-    def _serve(self, name: str, run: _Run, entries: queue.SimpleQueue[dict[str, Any] | None]) -> None:
+    def _serve(self, name: str, run: Planned, entries: Entries) -> None:
         try:
-            run.folder.mkdir(parents=True, exist_ok=True)
-            log, finish = CLIENTS[name](run)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            log, finish = CLIENTS[name](self._settings, run, self._folder)
             try:
                 while (entry := entries.get()) is not None:
                     log(_scalars(entry), entry["step"])
@@ -148,6 +141,6 @@ class Trackers:
 
 
 def _scalars(entry: dict[str, Any]) -> dict[str, float]:
-    """Under the names that transformers gives them."""
+    """Returns the entry's numbers, under the names that transformers gives them."""
     numbers = {name: float(value) for name, value in entry.items() if isinstance(value, int | float) and name != "step"}
     return {f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}": v for name, v in numbers.items()}
