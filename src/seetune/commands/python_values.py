@@ -23,7 +23,7 @@ def with_rows_stored(settings: Given) -> Given | dict[str, Any]:
     for written, given in settings.items():
         key = key_of(written)
         if key in ("dataset", "eval_dataset") and not _is_named(given):
-            from seetune.data.sources.in_memory import as_paths  # only here, since its imports take a while
+            from seetune.data.in_memory import as_paths  # only here, since its imports take a while
 
             stored |= escaped({written: as_paths(key, given)})
     return stored

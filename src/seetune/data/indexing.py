@@ -41,11 +41,12 @@ from seetune.data.encoding import (
     prefix_length,
     shared_tokens,
 )
+from seetune.data.formats.columns import known_fields
 from seetune.data.formats.fields import Ledger
 from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
 from seetune.data.media.addresses import without_secrets_in
-from seetune.data.media.finder import NEVER_CURRENT, MediaFinder
+from seetune.data.media.finder import NEVER_CURRENT, MediaFinder, look_at
 from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.records import Source, open_sources
 from seetune.families.base import Family
@@ -61,7 +62,7 @@ Chunk = list[bytes]
 
 def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Reporter, not_before: float) -> Index:
     """An index written before the time `not_before` is built again, by whichever rank gets to it first."""
-    sources = open_sources(spec, config.model, report)
+    sources = open_sources(spec, known_fields(spec), config.model, report)
     # num_samples draws from all rows, and max_samples then applies to the draw.
     limit = None if spec.num_samples or spec.share < 1 else config.data.max_samples
     report(Working(f"reading {spec.name}", slow=True))
@@ -88,7 +89,7 @@ def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Rep
 
 def _digests(sources: list[Source]) -> list[list[str]]:
     with ThreadPoolExecutor(READERS, "seetune-digest") as pool:
-        return list(pool.map(Source.digests, sources))
+        return list(pool.map(lambda source: [look_at(file).digest for file in source.files], sources))
 
 
 def _key(encoder: "_Encoder", limit: int | None) -> str:

@@ -16,9 +16,9 @@ from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
 from seetune.core.files import read_json
 from seetune.core.parts import Part
-from seetune.families.chat.renderer import Renderer
 from seetune.families.chat.thought_marks import Marks
 from seetune.families.decoder import Decoder
+from seetune.families.renderer import Renderer
 from seetune.families.side_files import OWN_FILES, remove_local_paths, use_older_tokenizer_keys
 from seetune.families.vision import Vision
 

@@ -12,8 +12,6 @@ from seetune.config.schema import ModelSettings
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.hubs import from_modelscope, import_extra
-from seetune.data.formats.columns import known_fields
-from seetune.data.media.finder import look_at
 from seetune.data.sources.arrow import rows_of
 from seetune.data.sources.files import read_records
 
@@ -29,11 +27,9 @@ class Source:
     media_roots: tuple[str, ...]
     """Absolute."""
 
-    def digests(self) -> list[str]:
-        return [look_at(file).digest for file in self.files]
 
-
-def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> list[Source]:
+def open_sources(spec: DatasetSpec, known: Collection[str], access: ModelSettings, report: Reporter) -> list[Source]:
+    """Returns a source for each file. A line of a table with one of the `known` fields is its header."""
     roots = tuple(str(Path(root).absolute()) for root in spec.media_roots)
     if spec.hub:
         report(Working(f"fetching {spec.hub.repository}", slow=True))
@@ -45,8 +41,8 @@ def open_sources(spec: DatasetSpec, access: ModelSettings, report: Reporter) -> 
         own_roots = (*roots, beside) if spec.registered else (beside, *roots)
         own_roots += (str(Path(beside, "images")),)  # published sets often give a picture's name without its folder
         if file_type(file)[0] == ".xlsx" and spec.sheet is None:
-            _name_other_sheets(file, known_fields(spec), report)
-        records = partial(read_records, file, known_fields(spec), spec.encoding, spec.sheet)
+            _name_other_sheets(file, known, report)
+        records = partial(read_records, file, known, spec.encoding, spec.sheet)
         sources.append(Source((str(Path(file).resolve()),), records, own_roots))
     return sources if spec.first_rows is None else _cut(sources, spec.first_rows)
 

@@ -7,10 +7,10 @@ from typing import Any
 from PIL import Image
 
 from seetune.core.conversation import Conversation, Origin, Thought, Turn, Visual
-from seetune.families.chat.renderer import Renderer
 from seetune.families.chat.template import TEMPLATE_ERRORS, message
 from seetune.families.chat.thinking import Thinking
 from seetune.families.chat.thought_marks import with_thought
+from seetune.families.renderer import Renderer
 
 SLOT_MASKS = ("token_type_ids", "mm_token_type_ids")
 """The outputs of a processor that mark the slots."""
