@@ -27,11 +27,11 @@ from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.core.parts import Part
 from seetune.families.base import Family, FamilySpec
-from seetune.families.chat.processor_check import PROBE_SIDE, SLOT_MASKS, processor_mismatch
 from seetune.families.chat.protection import Tags
 from seetune.families.chat.saved_template import own_template_of
 from seetune.families.chat.template import probe_framing
 from seetune.families.decoder import Decoder
+from seetune.families.processor_check import PROBE_SIDE, SLOT_MASKS, processor_mismatch
 from seetune.families.vision import Vision
 
 PROBE_SIZE = (PROBE_SIDE, PROBE_SIDE)
