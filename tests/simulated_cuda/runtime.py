@@ -110,7 +110,10 @@ def replace_cuda():
         setattr(torch.cuda, name, value)
     # A build of torch for the CPU alone knows of no accelerator.
     torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
-    torch.accelerator.current_stream = torch.cuda.current_stream
+    torch.accelerator.set_device_index = torch.cuda.set_device
+    counters = ("memory_allocated", "memory_reserved", "max_memory_allocated", "reset_peak_memory_stats")
+    for name in ("current_stream", "empty_cache", *counters):
+        setattr(torch.accelerator, name, getattr(torch.cuda, name))
     torch.backends.cuda.is_flash_attention_available = lambda: True
     torch.backends.cudnn.version = lambda: 92400
     torch._C._is_cudnn_attention_decode_disabled = lambda: False

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from seetune.core.errors import ConfigError, ResourceError
@@ -29,16 +29,12 @@ def written_since(path: Path, moment: float) -> bool:
 
 
 @contextmanager
-def cache_writing(partial: Path) -> Iterator[None]:
-    """Removes the unfinished file if writing it fails."""
+def cache_writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write into the cache into a `ResourceError` that says what to do."""
     try:
         yield
-    except BaseException as error:
-        with suppress(OSError):
-            partial.unlink()
-        if isinstance(error, OSError):
-            raise unwritable(partial, error) from None
-        raise
+    except OSError as error:
+        raise unwritable(path, error) from None
 
 
 def unwritable(path: Path, error: OSError) -> ResourceError:

@@ -96,7 +96,7 @@ def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.devi
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     device = torch.device("cuda", index)
     try:
-        torch.cuda.set_device(device)
+        torch.accelerator.set_device_index(device)
         torch.ones(1, device=device).item()  # a build without kernels for this card fails only now
     except RuntimeError as error:
         if "out of memory" in str(error):
@@ -186,7 +186,7 @@ def usable_bytes(device: torch.device) -> float:
     """Returns how much of the device's memory this rank's tensors may use."""
     share = spec_of(device).usable_share
     if is_gpu(device):
-        return share * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+        return share * (torch.cuda.mem_get_info(device)[0] + torch.accelerator.memory_reserved(device))
     # The total, not what is free, so that a resumed run is planned as before.
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
@@ -196,16 +196,16 @@ def usable_bytes(device: torch.device) -> float:
 
 def allocated_bytes(device: torch.device) -> int | None:
     """Returns the bytes of a GPU's tensors. It returns None for the CPU, which keeps no such count."""
-    return torch.cuda.memory_allocated(device) if is_gpu(device) else None
+    return torch.accelerator.memory_allocated(device) if is_gpu(device) else None
 
 
 def peak_during(work: Callable[[], Any], device: torch.device) -> int:
     """Runs the work, and returns the most bytes of tensors at one time beyond those that were there before."""
     before = allocated_bytes(device)
     if before is not None:
-        torch.cuda.reset_peak_memory_stats(device)
+        torch.accelerator.reset_peak_memory_stats(device)
         work()
-        return torch.cuda.max_memory_allocated(device) - before
+        return torch.accelerator.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         torch._C._autograd._enable_record_function(False)  # allocations are wanted, and operations only take time
         try:
@@ -219,7 +219,7 @@ def peak_during(work: Callable[[], Any], device: torch.device) -> int:
 
 def release_cached_memory(device: torch.device) -> None:
     if is_gpu(device):
-        torch.cuda.empty_cache()
+        torch.accelerator.empty_cache()
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ import xxhash
 
 from seetune.core.cache import cache_folder
 from seetune.core.errors import ConfigError
+from seetune.core.files import replacing
 
 SETTLED_NS = 2 * 10**9
 """Some file systems keep times this coarsely, so a younger file can change again and keep its stamp."""
@@ -75,10 +75,8 @@ def _digest_at(path: Path, stamp: str) -> str:
         if noted_stamp == stamp:
             return digest
     digest = file_digest(path)
-    partial = note.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-    with suppress(OSError):
+    with suppress(OSError), replacing(note) as partial:
         partial.write_text(f"{stamp} {digest}", "ascii")
-        partial.replace(note)
     return digest
 
 

@@ -30,6 +30,8 @@ class Working:
     total: int | None = None
     slow: bool = False
     """It may take long without another sign of life, as loading and saving do."""
+    between_steps: bool = False
+    """Training waits for it, as for an evaluation or a checkpoint. The progress bar then names the phase."""
 
 
 @dataclass(frozen=True)

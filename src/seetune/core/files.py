@@ -69,19 +69,29 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Yields a temporary path to write to, and then renames that file to `path`.
+
+    `path` stays as it was if the block fails or deletes the file. A caller that holds a lock may give a fixed
+    `partial`, so that the file of a killed process is overwritten later.
+    """
+    partial = partial or path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        if partial.exists():
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     """Writes a whole file. A reader sees the old file or the new one, also after a power cut."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    with writing(path):
-        try:
-            with partial.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+    with writing(path), replacing(path) as partial, partial.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def encoded(text: str) -> bytes:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from seetune.config.datasets import DatasetSpec, file_type
+from seetune.config.datasets import CSV_SUFFIXES, DatasetSpec, file_type
 from seetune.config.schema import RowSettings
 from seetune.config.stages import RowKind
 from seetune.core.conversation import Content, Conversation, MediaKind, Origin, Turn, Warn
@@ -61,7 +61,7 @@ def to_conversation(
 
 @lru_cache(maxsize=16)
 def _is_table(file: str) -> bool:
-    return file_type(file)[0] in (".csv", ".tsv", ".txt", ".xlsx")
+    return file_type(file)[0] in (*CSV_SUFFIXES, ".xlsx")
 
 
 def _group(row: Row, field: str | None) -> str | None:

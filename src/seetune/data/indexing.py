@@ -26,6 +26,7 @@ from seetune.core.conversation import Conversation, Origin
 from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
 from seetune.core.errors import BadRow, DataError, ResourceError
 from seetune.core.events import Alive, Reporter, Working
+from seetune.core.files import replacing
 from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.data.box_frames import with_text_boxes
@@ -238,15 +239,13 @@ class _Rows:
 
 
 def _build(encoder: _Encoder, limit: int | None, path: Path, report: Reporter) -> None:
-    partial = path.with_suffix(".partial")
-    with cache_writing(partial):
+    with cache_writing(path), replacing(path, path.with_suffix(".partial")) as partial:
         with pa.ipc.new_file(str(partial), SCHEMA) as writer:
             _write(encoder, limit, writer, report)
         report(Working(f"saving the index of {encoder.spec.name}", slow=True))
         if _digests(encoder.sources) != encoder.digests:
             raise DataError(f"{encoder.spec.name} changed while it was being read. Start again once it is complete.")
         _checksum(path).write_text(file_digest(partial), "ascii")
-        partial.replace(path)
 
 
 def _write(encoder: _Encoder, limit: int | None, writer: pa.ipc.RecordBatchFileWriter, report: Reporter) -> None:

@@ -18,6 +18,7 @@ from seetune.config.schema import HardwareSettings
 from seetune.core.device import collective_backend, is_gpu, open_device
 from seetune.core.errors import RankError, SeetuneError
 from seetune.core.events import Reporter
+from seetune.core.files import replacing
 from seetune.core.processes import VERDICT_FOLDER, die_with_parent, is_rank
 from seetune.core.terminal import harmless_output, say
 from seetune.distributed.heartbeats import Failure, Heartbeats, LocalStore
@@ -151,9 +152,8 @@ def _hand_over(failure: Failure, show: bool) -> SeetuneError:
     error = failure.error()
     error.shown_elsewhere = not show
     if folder := os.environ.get(VERDICT_FOLDER):
-        partial = Path(folder, f"{os.getpid()}.partial")
-        partial.write_text(failure.dump())  # without fsync, since a stuck disk may be what has failed
-        partial.replace(partial.with_suffix(".failure"))
+        with replacing(Path(folder, f"{os.getpid()}.failure")) as partial:
+            partial.write_text(failure.dump())  # without fsync, since a stuck disk may be what has failed
         error.shown_elsewhere = True
     return error
 

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from seetune.core.files import read_json, write_json
+from seetune.core.files import read_json, replacing, write_json
 
 OWN_FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 """transformers 4 looks for each part of a processor in a file of its own."""
@@ -66,8 +66,8 @@ def change_tensor(folder: Path, ending: str, change: Callable[[Tensor], Tensor])
             tensors = load_file(file)
             old, tensors[name] = tensors[name], change(tensors[name])
             # The tensors are mapped from the file, so it cannot be written in place.
-            save_file(tensors, partial := file.with_suffix(".partial"), metadata)
-            partial.replace(file)
+            with replacing(file) as partial:
+                save_file(tensors, partial, metadata)
             if index := read_json(folder / "model.safetensors.index.json"):
                 totals, fewer = index["metadata"], old.numel() - tensors[name].numel()
                 totals["total_size"] -= fewer * old.itemsize

@@ -37,7 +37,8 @@ def answer_rows(
 
     for number, (own, counted) in enumerate(_batches(corpus, np.unique(ids), family, config, ranks)):
         prompts = [prompt_of(corpus.example(example_id).sequences[0], family) for example_id in own]
-        runner.report(Working("answering", None, tuple(one.origin for one in prompts), len(answers), len(ids)))
+        rows = tuple(prompt.origin for prompt in prompts)
+        runner.report(Working("answering", rows=rows, done=len(answers), total=len(ids), between_steps=True))
         pixels, failures = _decode_media(prompts, counted, family, feed, config)
         sampling = Sampling(config.generation, seed=config.schedule.seed + number * ranks.count + ranks.rank)
         with out_of_memory_explained("answering", ranks.rank, "Lower per_device_eval_batch_size or max_new_tokens."):

@@ -49,7 +49,7 @@ class Runner:
         """
         scored = []
         for host_batch in batches:
-            with self.on_device(host_batch, phase, step) as batch:
+            with self.on_device(host_batch, phase, step, between_steps=True) as batch:
                 scored.append((self.forward(batch), replace(batch, encoder_inputs={}, cached=None)))
         synchronize(self.ranks.device)  # the features must have reached the host
         if self.ranks.count > 1:
@@ -110,9 +110,9 @@ class Runner:
         return self.module(work)
 
     @contextmanager
-    def on_device(self, batch: Batch, phase: str, step: int | None) -> Iterator[Batch]:
+    def on_device(self, batch: Batch, phase: str, step: int | None, between_steps: bool = False) -> Iterator[Batch]:
         """Uploads the batch for one pass, and names its rows if the memory runs out."""
-        self.report(Working(phase, step, batch.rows))
+        self.report(Working(phase, step, batch.rows, between_steps=between_steps))
         doing = f"{phase} on {batch.tokens:,} tokens ({name_rows(batch.rows)})"
         fix = "Lower memory_budget or image_max_pixels, set a lower cutoff_len, or raise zero_stage."
         with out_of_memory_explained(doing, self.ranks.rank, fix):

@@ -111,7 +111,7 @@ class ConsoleReporter:
     def _working(self, event: Working) -> None:
         status = event.phase + (f": {event.done:,}" if event.done else "")
         if self._last_step is not None:
-            if event.phase in ("evaluating", "answering", "saving"):
+            if event.between_steps:
                 self._show(self._step_bar(self._last_step, event.phase), event.phase)
         elif event.done and event.total:
             status += f" ({min(event.done / event.total, 1):.0%})"

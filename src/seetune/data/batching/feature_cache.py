@@ -19,10 +19,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from seetune.core.batch import Batch
-from seetune.core.cache import cache_place, cache_writing
+from seetune.core.cache import cache_place
 from seetune.core.device import synchronize
 from seetune.core.digests import digest_of
-from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media
 from seetune.distributed.ranks import Ranks
@@ -140,11 +139,13 @@ class FeatureCache:
                 continue
             has_room = name in self._new or sum(self._new.values()) < self._room
             self._new[name], partial = tensor.nbytes, self._partial(name)
-            with suppress(OSError, SafetensorError, ResourceError):
+            try:
                 partial.unlink(missing_ok=True)
-                if has_room and tensor.isfinite().all():
-                    with cache_writing(partial):  # `save_file` would ignore the umask
-                        partial.write_bytes(save({"features": tensor.contiguous()}, metadata={"step": str(step)}))
+                if has_room and tensor.isfinite().all():  # `save_file` would ignore the umask
+                    partial.write_bytes(save({"features": tensor.contiguous()}, metadata={"step": str(step)}))
+            except (OSError, SafetensorError):
+                with suppress(OSError):
+                    partial.unlink()
 
     def remove(self) -> None:
         _remove(self._folder)

@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 from seetune.core.cache import cache_folder, cache_writing, written_since
 from seetune.core.errors import BadRow
+from seetune.core.files import replacing
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]{32,}={0,2}")
 _FILE_STARTS = ("/9j/", "_9j_", "iVBORw0KGg", "R0lGOD", "UklGR", "SUkqA", "TU0AK", "JVBERi0")
@@ -26,16 +26,13 @@ def place_of(url: str) -> Path:
 
 def store(path: Path, content: bytes, not_before: float = 0, check: Callable[[str], object] | None = None) -> None:
     """Nothing is kept that `check` refuses. It gets the name of the unfinished file."""
-    partial = path.with_suffix(f".{os.getpid()}")
-    with cache_writing(partial):
+    with cache_writing(path), replacing(path) as partial:
         partial.write_bytes(content)
         if check:
             check(str(partial))
         # If another rank was faster, its file stays: a new stamp would make that rank's index stale.
         if written_since(path, not_before):
             partial.unlink()
-        else:
-            partial.replace(path)
 
 
 def store_bytes(content: bytes) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from seetune.config.datasets import KEPT_ROWS, file_type
+from seetune.config.datasets import CSV_SUFFIXES, JSON_LINES_SUFFIXES, KEPT_ROWS, file_type
 from seetune.core.errors import BadRow
 from seetune.data.sources.arrow import arrow_rows, parquet_rows
 from seetune.data.sources.json_files import json_lines, json_rows, kept_rows
@@ -20,8 +20,8 @@ from seetune.data.sources.text_file import TextFile
 
 _OF_TEXT = {
     ".json": json_rows,
-    **dict.fromkeys((".jsonl", ".ndjson"), json_lines),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), csv_rows),
+    **dict.fromkeys(JSON_LINES_SUFFIXES, json_lines),
+    **dict.fromkeys(CSV_SUFFIXES, csv_rows),
     KEPT_ROWS: kept_rows,
 }
 _DAMAGE = (OSError, ValueError, ArithmeticError, EOFError, csv.Error, zlib.error, lzma.LZMAError, pa.ArrowException)

@@ -93,7 +93,7 @@ class Saver:
         weights = self._weights(store)
         with self._staging(store.ranks) as staging:
             digests = store.save(staging, step) if resumable else {}
-            store.report(Working("saving", step, slow=True))
+            store.report(Working("saving", step, slow=True, between_steps=True))
             store.ranks.leader_only(lambda: self._complete_checkpoint(staging, weights, digests))
         self._parent = checkpoint_id(self.progress)
         if resumable:
@@ -104,7 +104,7 @@ class Saver:
         from_best = self.settings.load_best_model_at_end and self.progress.best_step is not None
         has_trained = self.resumed is None or self.progress.step > self.resumed.progress.step
         weights = self._weights(self.store) if has_trained and not from_best else None
-        self.store.report(Working("saving", self.progress.step, slow=True))
+        self.store.report(Working("saving", self.progress.step, slow=True, between_steps=True))
         with self._staging(self.store.ranks) as staging:
             self.store.ranks.leader_only(lambda: self._complete_final(staging, weights, from_best))
 
@@ -145,7 +145,7 @@ class Saver:
         """Returns the trained weights on rank 0, and nothing on the others. Refuses weights that are not finite."""
         engine, ranks = store.engine, store.ranks
         weights = {}
-        store.report(Working("saving", self.progress.step, slow=True))
+        store.report(Working("saving", self.progress.step, slow=True, between_steps=True))
         broken = None
         for name in engine.shapes:
             tensor = engine.read(name, "weight")

@@ -61,7 +61,7 @@ class StateStore:
             own: dict[str, Tensor] = {}
             own_number = 0
             for writer, (number, names) in zip(self.writers, pieces[start:], strict=False):
-                self.report(Working("saving", step, done=number, total=len(pieces), slow=True))
+                self.report(Working("saving", step, done=number, total=len(pieces), slow=True, between_steps=True))
                 for name in names:
                     for key in self.engine.state_keys:
                         tensor = self.engine.read(name, key)
