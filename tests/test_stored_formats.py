@@ -12,12 +12,12 @@ from harness import ROOT, assert_same_update, json_of, saved
 from toys import chat
 
 import seetune
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import FORMAT_1_DEFAULTS
 from seetune.config.runs import open_run
 from seetune.core.events import ignore
 from seetune.training.checkpoints import format1
-from seetune.training.preparation import prepare
 
 ROW = chat("<image>Which?", "No. 0", images=["pictures/0.png"])
 
@@ -144,7 +144,8 @@ def test_format_1_notices_that_pictures_would_be_grouped_anew(stored):
     for names in (("0", "0", "1"), ("0", "copy", "1")):
         rows = toys.write_rows(Path("grouped.jsonl"), [ROW | {"images": [f"pictures/{name}.png"]} for name in names])
         config, _ = resolve({"model_name_or_path": "model", "dataset": str(rows)})
-        found.append(format1.regroups(prepare(config, [], ignore).corpus))
+        _, _, corpus = read_inputs(config, [], ignore)
+        found.append(format1.regroups(corpus))
     assert found == [False, True]
 
 

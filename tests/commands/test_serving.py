@@ -24,6 +24,7 @@ from toys import chat
 
 import seetune
 from seetune.commands.export.merge import _export_dtype
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.conversation import Turn
 from seetune.core.events import ignore
@@ -32,7 +33,6 @@ from seetune.inference.dialogue import next_prompt, read_question
 from seetune.inference.serving import licence_of, traits_of
 from seetune.model.loading import inference_spec
 from seetune.reporting.card import model_card
-from seetune.training.preparation import prepare
 
 ONE_STEP = {"max_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "save_strategy": "no", "plot_loss": False}
 THOUGHT = "<think>\nHm.\n</think>\n\n"
@@ -162,8 +162,10 @@ def test_tools_pass_through_the_saved_template(base, tmp_path):
 
 @pytest.mark.parametrize(("answers", "end"), [((THOUGHT, THOUGHT), "assistant\n"), ((THOUGHT, ""), "</think>\n\n")])
 def test_rows_that_all_think_make_thinking_the_default(job, checkpoint, tmp_path, answers, end):
-    prepared = prepare(resolve(job("qwen3_5", [chat("Q", thought + "A") for thought in answers]))[0], [], ignore)
-    traits = traits_of(prepared.corpus, prepared.family, [])
+    family, _, corpus = read_inputs(
+        resolve(job("qwen3_5", [chat("Q", thought + "A") for thought in answers]))[0], [], ignore
+    )
+    traits = traits_of(corpus, family, [])
     assert not traits["video"]
     side_files(checkpoint("qwen3_5"), tmp_path / "out", {"traits": traits})
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "out")
@@ -173,8 +175,8 @@ def test_rows_that_all_think_make_thinking_the_default(job, checkpoint, tmp_path
 def test_traits_miss_no_kind_of_row_in_a_large_file(job, tmp_path):
     rows = [chat("Q", THOUGHT + "A"), chat("Q", "A")] * 500
     rows[1] = chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 4))])
-    prepared = prepare(resolve(job("qwen3_5", rows))[0], [], ignore)
-    assert traits_of(prepared.corpus, prepared.family, []) == {"video": True, "always_thinks": False}
+    family, _, corpus = read_inputs(resolve(job("qwen3_5", rows))[0], [], ignore)
+    assert traits_of(corpus, family, []) == {"video": True, "always_thinks": False}
 
 
 def test_video_of_an_earlier_stage_counts(job, tmp_path):

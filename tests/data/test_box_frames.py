@@ -8,8 +8,8 @@ from toys import chat, clip
 from transformers import AutoTokenizer
 
 import seetune
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
-from seetune.training.preparation import prepare
 
 SMALL = {"image_max_pixels": 262144}
 """Qwen2.5-VL then sees the photo at 672 x 364."""
@@ -158,8 +158,8 @@ def test_a_box_follows_a_shrunk_picture(shown, tmp_path, frame, name, box):
 
 def test_accepted_answers_are_converted_like_the_learned_one(job):
     row = {"image": "photo.jpg", "question": "Where?", "answer": ["[0, 0, 960, 540]", "At [960, 540, 1920, 1080]."]}
-    prepared = prepare(*resolve(job(rows=[row], box_frame="pixels", **SMALL)), lambda _: None)
-    assert prepared.corpus.example(0).label.accepted == ("At [336, 182, 672, 364].",)
+    _, _, corpus = read_inputs(*resolve(job(rows=[row], box_frame="pixels", **SMALL)), lambda _: None)
+    assert corpus.example(0).label.accepted == ("At [336, 182, 672, 364].",)
 
 
 def test_a_part_with_its_own_size(answers):

@@ -214,10 +214,10 @@ def test_eval_finds_the_memory_of_a_row_for_any_model(job, tmp_path, family, cha
 @pytest.mark.parametrize(("steps", "points"), [(7, 7), (99, 99), (100, 50), (149, 75), (1000, 50), (50_000, 100)])
 def test_a_run_logs_fifty_points_and_evaluates_every_500_steps(steps, points):
     settings = {"model_name_or_path": "model", "eval_strategy": "steps"}
-    calendar = Intervals(resolve(settings, needs_data=False)[0], steps, steps)
+    calendar = Intervals(resolve(settings, needs_data=False)[0].output, steps, steps)
     assert sum(map(calendar.logs, range(1, steps + 1))) == points
     assert next(filter(calendar.evaluates, range(1, steps + 1))) == min(steps, 500)
-    assert Intervals(resolve(settings | {"logging_steps": 3}, needs_data=False)[0], steps, steps).evaluates(3)
+    assert Intervals(resolve(settings | {"logging_steps": 3}, needs_data=False)[0].output, steps, steps).evaluates(3)
 
 
 def test_a_short_run_logs_every_step(job):

@@ -14,9 +14,9 @@ from tokenizers import AddedToken, Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import seetune
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.arguments import merge
 from seetune.config.dialects.llamafactory import resolve
-from seetune.training.preparation import prepare
 
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -93,19 +93,17 @@ def test_ids_labels_and_positions(recorded, real, tmp_path, name):
 
     for field in ("text", "input_ids", "labels", "image_grid_thw", "video_grid_thw"):
         assert getattr(shown, field) == case[field]
-    prepared = prepare(*resolve(settings), lambda _: None)
-    np.testing.assert_array_equal(
-        prepared.family.vision.positions(prepared.corpus.example(0).sequences[0]), case["position_ids_thw"]
-    )
+    family, _, corpus = read_inputs(*resolve(settings), lambda _: None)
+    np.testing.assert_array_equal(family.vision.positions(corpus.example(0).sequences[0]), case["position_ids_thw"])
 
 
 def test_the_saved_limits_win_over_those_in_the_published_processor(real, tmp_path):
     real_qwen = real("Qwen2-VL-7B-Instruct")
     toys.write_rows(tmp_path / "rows.jsonl", [toys.chat("Q", "A")])
     settings = {"model_name_or_path": str(real_qwen), "dataset": str(tmp_path / "rows.jsonl")}
-    family = prepare(
+    family, _, _ = read_inputs(
         *resolve(settings | {"image_max_pixels": 262144, "video_max_pixels": 16384}), lambda _: None
-    ).family
+    )
     family.save_side_files(tmp_path / "saved")
     stock = transformers.AutoProcessor.from_pretrained(tmp_path / "saved")
     photo = Image.new("RGB", (1920, 1080))
@@ -156,8 +154,8 @@ def test_a_saved_qwen3_processor_keeps_the_limit_per_frame(real, tmp_path):
         "dataset": toys.write_rows(tmp_path / "r.jsonl", rows),
     }
     for scope, grid in (("frame", [3, 12, 20]), ("model", [3, 4, 8])):
-        prepared = prepare(*resolve(merge(settings, {"video_pixels_per": scope})), lambda _: None)
-        prepared.family.save_side_files(tmp_path / scope)
+        family, _, corpus = read_inputs(*resolve(merge(settings, {"video_pixels_per": scope})), lambda _: None)
+        family.save_side_files(tmp_path / scope)
         stock = transformers.AutoProcessor.from_pretrained(tmp_path / scope).video_processor
         assert stock([Image.new("RGB", (640, 360))] * 6, do_sample_frames=False)["video_grid_thw"].tolist() == [grid]
-        assert list(prepared.corpus.example(0).media[0].grid) == grid
+        assert list(corpus.example(0).media[0].grid) == grid

@@ -175,7 +175,7 @@ class Chat:
         """
         from seetune.commands.chat import open_dialogue
         from seetune.inference.dialogue import read_question
-        from seetune.training.preparation import own_console
+        from seetune.reporting.own_console import own_console
 
         question = read_question(prompt, media_sources(image), media_sources(video), self._run.config)
         with own_console() as console:

@@ -5,23 +5,25 @@ from collections.abc import Iterable
 import numpy as np
 
 from seetune.commands.histogram import histogram
+from seetune.commands.inputs import read_inputs
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Working
 from seetune.core.findings import Problem
 from seetune.core.results import CheckResult
 from seetune.data.bad_rows import refusal_of_rows, require_rows
+from seetune.data.batching.load_balancing import Sizes
+from seetune.data.batching.plan import Plan
 from seetune.data.duplicates import duplicate_problems
 from seetune.data.media_check import decoding_problems
-from seetune.training.planning import gain_of_grouping, plot_course, sizes_of
-from seetune.training.preparation import own_console, prepare
+from seetune.reporting.own_console import own_console
+from seetune.training.planning import find_best_metric, make_plan, sizes_of
 
 
 @system_failures_explained()
 def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_name: str) -> CheckResult:
     with own_console() as console:
-        prepared = prepare(config, notes, console)
-        corpus = prepared.corpus
+        family, model_spec, corpus = read_inputs(config, notes, console)
         problems = list(corpus.problems())
         found = {} if quick else dict(decoding_problems(corpus, config.media, config.data, console))
         corpus.discard({example_id: one.kind for example_id, one in found.items() if one.severity == "error"})
@@ -33,9 +35,10 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
     try:
         require_rows(corpus, config)
         if config.output.do_train and config.train_sets:
-            sizes = sizes_of(prepared)
-            plot_course(config, prepared, sizes, ranks=1)
-            gain = gain_of_grouping(config, prepared, sizes)
+            sizes = sizes_of(corpus, family, model_spec)
+            make_plan(config, model_spec, corpus, sizes, ranks=1)
+            find_best_metric(config.output, config.stage, corpus)
+            gain = _gain_of_grouping(config, corpus.train, sizes)
     except (ConfigError, DataError) as error:
         if refusal is None:  # else it only follows from the bad rows
             refusal = str(error)
@@ -53,3 +56,12 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         cutoff_that_fits=int(np.max(full_lengths, initial=0)),
         group_by_media_gain=round(gain, 2),
     )
+
+
+def _gain_of_grouping(config: RunConfig, ids: np.ndarray, sizes: Sizes) -> float:
+    """Returns how many times fewer tokens `group_by_media` would compute."""
+    if config.data.group_by_media or config.data.packing:
+        return 1.0
+    plain = Plan(ids, sizes, config, ranks=1)
+    grouped = Plan(ids, sizes, config.with_changes(group_by_media=True), ranks=1)
+    return plain.computed_share() / grouped.computed_share()

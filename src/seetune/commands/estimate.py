@@ -1,15 +1,16 @@
 """The planner of `train`, asked about a machine that may not be this one."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
-from seetune.config.schema import USUAL_ROW_TOKENS, RunConfig
+from seetune.config.schema import USUAL_ROW_TOKENS, HardwareSettings, RunConfig
 from seetune.core.conversation import Origin, Visual
 from seetune.core.device import CPU, MODERN_GPU, DeviceSpec, gpu_count, open_device, spec_of, usable_bytes
 from seetune.core.errors import ConfigError
@@ -18,18 +19,17 @@ from seetune.core.example import Example, TokenSequence
 from seetune.core.findings import counted
 from seetune.core.results import Alternative, EstimateResult
 from seetune.data.bad_rows import admit
-from seetune.data.batching.plan import Plan
 from seetune.families import load_family
 from seetune.families.base import Family
 from seetune.model.loading import training_spec
 from seetune.model.precision import training_precision
+from seetune.reporting.own_console import own_console
 from seetune.training.engines.sharding import choose_sharding
 from seetune.training.memory.disk import disk_need
 from seetune.training.memory.fitter import workload_of
 from seetune.training.memory.planner import GB, Planner, Workload
 from seetune.training.memory.row_limits import RowLimits
-from seetune.training.planning import plot_course, sizes_of
-from seetune.training.preparation import Prepared, own_console, prepare
+from seetune.training.planning import find_best_metric, make_plan, sizes_of
 
 ASSUMED_GPU_MEMORY = 80
 PHOTO = (1920, 1080)
@@ -37,48 +37,46 @@ MOST_ALTERNATIVES = 4
 MOST_GPUS = 256
 
 
-@dataclass(frozen=True)
-class _Question:
-    family: Family
-    workload: Workload
-    device: DeviceSpec
-    budget: float
-
-    def planner(self, config: RunConfig, gpus: int, report: Reporter = ignore) -> Planner:
-        hardware = config.hardware
-        precision = training_precision(hardware, self.device, report)
-        model_spec, sharding = training_spec(config, self.family, report), choose_sharding(hardware, gpus, report)
-        return Planner(config, self.family, model_spec, precision, sharding, gpus, self.device, self.workload)
-
-
 def run_estimate(
     config: RunConfig, notes: Iterable[Note], gpus: int | None, gpu_memory: float | None
 ) -> EstimateResult:
+    """Returns the memory and disk that the run needs and, if it does not fit, settings that would."""
     on_cpu = config.hardware.use_cpu and gpu_memory is None
-    gpus = gpus or (1 if on_cpu else max(gpu_count(), 1))
+    if not gpus:
+        gpus = 1 if on_cpu else max(gpu_count(), 1)
     with own_console() as console:
         for note in notes:
             console(note)
-        device, budget = _machine(config, on_cpu, gpu_memory, console)
-        family, workload, plan, prepared = _rows(config, gpus, console)
+        device, budget = _machine(config.hardware, on_cpu, gpu_memory, console)
+        family = load_family(config, ignore, geometry_only=True)
+        plan = None
+        if _can_measure_data(config, console):
+            family, model_spec, corpus = read_inputs(config, [], console)
+            admit(corpus, list(corpus.problems()), config, console)
+            sizes = sizes_of(corpus, family, model_spec)
+            plan = make_plan(config, model_spec, corpus, sizes, gpus)
+            find_best_metric(config.output, config.stage, corpus)  # for its refusals
+            workload = workload_of(plan, corpus)
+        else:
+            workload = _assumed_workload(config, family, console)
         console(Working("tracing the model"))
-        question = _Question(family, workload, device, budget)
-        planner = question.planner(config, gpus, ignore if plan else console)
+        # With data, the notes on the model have been shown already.
+        planner = _planner(config, family, gpus, device, workload, ignore if plan else console)
         kernel = f"{planner.kernel} attention" if family.decoder.packing == "kernels" else "its own attention"
         console(Note(f"The estimate is for {planner.precision} and {kernel}."))
         choice = planner.fastest_within(budget)
         if not planner.traceable:
             console(Note("This model cannot run without weights, so its activations are left out.", warning=True))
         fits = choice.needs.total <= budget
-        if prepared and not fits:
-            corpus = prepared.corpus
-            if limit := RowLimits(corpus, config, budget, console).for_training(planner, sizes_of(prepared)):
+        if plan and not fits:
+            limit = RowLimits(corpus, config, budget, console).for_training(planner, sizes)
+            if limit:
                 beyond = counted(int((corpus.lengths[np.unique(corpus.train)] > limit).sum()), "row")
                 console(Note(f"train would fit by leaving out {beyond} of more than {limit:,} tokens."))
-        alternatives = [] if fits else _alternatives(question, config, gpus)
+        alternatives = [] if fits else _alternatives(planner, budget)
     steps = (plan.total_steps, plan.total_steps, plan.steps_per_epoch) if plan else (1, 1, 1)
-    disk, skeleton = disk_need(config, planner.model_spec, *steps), planner.model_spec.skeleton
-    stored = skeleton.state_dict(keep_vars=True).values()
+    disk = disk_need(config, planner.model_spec, *steps)
+    stored = planner.model_spec.skeleton.state_dict(keep_vars=True).values()
     return EstimateResult(
         parameters=sum(tensor.numel() for tensor in set(stored)),
         trainable_parameters=sum(planner.model_spec.trained_sizes().values()),
@@ -95,9 +93,20 @@ def run_estimate(
     )
 
 
-def _machine(config: RunConfig, on_cpu: bool, gpu_memory: float | None, report: Reporter) -> tuple[DeviceSpec, float]:
-    """The device that is asked about, and its budget in bytes."""
-    given = (config.hardware.memory_budget or 0) * GB
+def _planner(
+    config: RunConfig, family: Family, gpus: int, device: DeviceSpec, workload: Workload, report: Reporter
+) -> Planner:
+    precision = training_precision(config.hardware, device, report)
+    model_spec = training_spec(config, family, report)
+    sharding = choose_sharding(config.hardware, gpus, report)
+    return Planner(config, family, model_spec, precision, sharding, gpus, device, workload)
+
+
+def _machine(
+    hardware: HardwareSettings, on_cpu: bool, gpu_memory: float | None, report: Reporter
+) -> tuple[DeviceSpec, float]:
+    """Returns the device that is asked about, and its budget in bytes."""
+    given = (hardware.memory_budget or 0) * GB
     if gpu_memory:
         return MODERN_GPU, min(MODERN_GPU.usable_share * gpu_memory * GB, given or float("inf"))
     if on_cpu or gpu_count():
@@ -110,19 +119,21 @@ def _machine(config: RunConfig, on_cpu: bool, gpu_memory: float | None, report: 
     return MODERN_GPU, given or MODERN_GPU.usable_share * ASSUMED_GPU_MEMORY * GB
 
 
-def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workload, Plan | None, Prepared | None]:
-    family = load_family(config, ignore, geometry_only=True)
-    if config.train_sets:
-        try:
-            load_family(config, ignore)
-        except ConfigError as error:
-            report(Note(f"The data cannot be measured. {str(error).splitlines()[0]}", warning=True))
-        else:
-            prepared = prepare(config, [], report)
-            admit(prepared.corpus, list(prepared.corpus.problems()), config, report)
-            plan = plot_course(config, prepared, sizes_of(prepared), gpus).plan
-            return prepared.family, workload_of(plan, prepared.corpus), plan, prepared
-    length, schedule = config.rows.cutoff_len or USUAL_ROW_TOKENS, config.schedule
+def _can_measure_data(config: RunConfig, report: Reporter) -> bool:
+    """Returns whether there are training rows, and a tokenizer to count their tokens."""
+    if not config.train_sets:
+        return False
+    try:
+        load_family(config, ignore)
+    except ConfigError as error:
+        report(Note(f"The data cannot be measured. {str(error).splitlines()[0]}", warning=True))
+        return False
+    return True
+
+
+def _assumed_workload(config: RunConfig, family: Family, report: Reporter) -> Workload:
+    schedule = config.schedule
+    length = config.rows.cutoff_len or USUAL_ROW_TOKENS
     report(Note(f"Each row is assumed to have {length:,} tokens: a large photo, and an answer. cutoff_len sets that."))
     rows = partial(_assumed_example, family, length, config.stage.sequences_per_row)
     length *= len(rows(0).sequences)
@@ -131,10 +142,11 @@ def _rows(config: RunConfig, gpus: int, report: Reporter) -> tuple[Family, Workl
     def heaviest(pack_tokens: int) -> list[list[Example]]:
         return [[rows(n) for n in range(max(min(pack_tokens, per_rank) // length, 1))]]
 
-    return family, Workload(length, per_rank, heaviest), None, None
+    return Workload(length, per_rank, heaviest)
 
 
 def _assumed_row(family: Family, length: int, number: int) -> TokenSequence:
+    """Returns a row of random tokens, with the largest photo that it has room for."""
     sizes = (family.vision.measure(Visual("image", (str(number),), *PHOTO), 0.8**shrunk)[0] for shrunk in range(30))
     media = [item for item in sizes if item.tokens + 2 <= length][:1]
     slots = sum(item.tokens for item in media)
@@ -150,7 +162,7 @@ def _assumed_example(family: Family, length: int, sequences: int, number: int) -
 
 
 def _changes(config: RunConfig, device: DeviceSpec, gpus: int) -> Iterator[tuple[float, dict[str, Any]]]:
-    """Each with a rough factor on the time of a step, which only orders them."""
+    """Yields changes that save memory, each with a rough factor on the time of a step, which only orders them."""
     hardware, tuning = config.hardware, config.tuning
     in_float32 = training_precision(hardware, device, ignore).compute.itemsize == 4
     half = {"bf16" if device.has_bf16 else "fp16": True} if in_float32 and device.is_gpu else {}
@@ -168,29 +180,35 @@ def _changes(config: RunConfig, device: DeviceSpec, gpus: int) -> Iterator[tuple
         yield slower * further, half | held | trained
 
 
-def _alternatives(question: _Question, config: RunConfig, gpus: int) -> list[Alternative]:
-    found: list[Alternative] = []
-
-    def try_out(changes: dict[str, Any], count: int) -> bool:
-        try:
-            changed, _ = resolve(config.flat() | {"dataset": None, "eval_dataset": None} | changes, needs_data=False)
-            planner = question.planner(changed, count)
-        except ConfigError:
-            return False
-        fits = planner.fixed.total <= question.budget and planner.leanest().needs.total <= question.budget
-        if fits:
-            found.append(Alternative(changes, count, planner.fastest_within(question.budget).needs.total))
-        return fits
-
-    flat = config.flat()
+def _alternatives(asked: Planner, budget: float) -> list[Alternative]:
+    """Returns the fastest changes with which the run fits or, if there are none, the number of GPUs that it needs."""
+    gpus, settings = asked.ranks, asked.config.flat()
+    fastest_first = sorted(_changes(asked.config, asked.device, gpus), key=lambda found: found[0])
     candidates = [
-        {k: v for k, v in c.items() if flat[k] != v}
-        for _, c in sorted(_changes(config, question.device, gpus), key=lambda c: c[0])
+        {key: value for key, value in changes.items() if settings[key] != value} for _, changes in fastest_first
     ]
+    found: list[Alternative] = []
     for changes in filter(None, candidates):
-        if len(found) < MOST_ALTERNATIVES and not any(one.settings.items() <= changes.items() for one in found):
-            try_out(changes, gpus)
-    if not found:
-        more = (gpus << doubled for doubled in range(1, MOST_GPUS.bit_length()) if gpus << doubled <= MOST_GPUS)
-        any(try_out(candidates[0] | {"zero_stage": 3}, count) for count in more)
+        if len(found) == MOST_ALTERNATIVES:
+            break
+        if any(one.settings.items() <= changes.items() for one in found):
+            continue  # fewer changes are enough
+        if alternative := _if_it_fits(asked, changes, gpus, budget):
+            found.append(alternative)
+    while not found and gpus * 2 <= MOST_GPUS:
+        gpus *= 2
+        if alternative := _if_it_fits(asked, candidates[0] | {"zero_stage": 3}, gpus, budget):
+            found.append(alternative)
     return found
+
+
+def _if_it_fits(asked: Planner, changes: dict[str, Any], gpus: int, budget: float) -> Alternative | None:
+    settings = asked.config.flat() | {"dataset": None, "eval_dataset": None} | changes
+    try:
+        config, _ = resolve(settings, needs_data=False)
+        planner = _planner(config, asked.family, gpus, asked.device, asked.workload, ignore)
+    except ConfigError:
+        return None
+    if planner.fixed.total > budget or planner.leanest().needs.total > budget:
+        return None
+    return Alternative(changes, gpus, planner.fastest_within(budget).needs.total)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from seetune.commands.inputs import read_inputs
 from seetune.config.schema import RunConfig
 from seetune.core.errors import BadRow, ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note
@@ -17,16 +18,15 @@ from seetune.core.results import ShownRow
 from seetune.data.bad_rows import admit
 from seetune.data.batching.collation import decode
 from seetune.families.base import Family
-from seetune.training.preparation import own_console, prepare
+from seetune.reporting.own_console import own_console
 
 
 def shown_rows(
     config: RunConfig, notes: Iterable[Note], row: int | None, first_only: bool, pictures: str | os.PathLike[str] | None
 ) -> Iterator[ShownRow]:
     with system_failures_explained(), own_console() as console:
-        prepared = prepare(config, notes, console)
-        admit(prepared.corpus, list(prepared.corpus.problems()), config, console)
-    corpus = prepared.corpus
+        family, _, corpus = read_inputs(config, notes, console)
+        admit(corpus, list(corpus.problems()), config, console)
     ids = corpus.kept()
     if row is not None:
         ids = ids[corpus.column("row")[ids] == row]
@@ -36,7 +36,7 @@ def shown_rows(
     if first_only:
         ids = ids[np.unique(corpus.set_numbers(ids), return_index=True)[1]]
     return (
-        _shown(corpus.example(int(sample_id)).sequences, prepared.family, pictures, config.media.media_timeout)
+        _shown(corpus.example(int(sample_id)).sequences, family, pictures, config.media.media_timeout)
         for sample_id in ids
     )
 

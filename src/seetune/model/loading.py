@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from seetune.config.schema import ModelSettings, PromptSettings, RunConfig
-from seetune.core.events import Note, Reporter, ignore
+from seetune.core.events import Note, Reporter, Working, ignore
+from seetune.families import load_family
 from seetune.families.base import Family
 from seetune.model import adapters, experts, merging
 from seetune.model.adapters import StoredAdapter
@@ -108,6 +109,13 @@ def training_spec(config: RunConfig, family: Family, report: Reporter) -> ModelS
     quantized = choose_quantized(skeleton, family, config.model, selection, kept, report)
     lora_config = continued.config if continued else adapters.new_config(config.tuning)
     return ModelSpec(config.model, skeleton, merged, continued, lora_config, selection, quantized, trains=True)
+
+
+def read_model(config: RunConfig, report: Reporter) -> tuple[Family, ModelSpec]:
+    """Reads the config and tokenizer of the model that is to train, and chooses what trains."""
+    report(Working("reading the model's config and tokenizer", slow=True))
+    family = load_family(config, report)
+    return family, training_spec(config, family, report)
 
 
 def _modules_of(parameters: list[str]) -> tuple[str, ...]:

@@ -1,1 +1,1 @@
-"""The loop, and what it needs: the guard, the rehearsal, evaluation and checkpoints."""
+"""Training: `run.py` has the phases of a run, `loop.py` its steps, and `step.py` one of them."""

@@ -1,56 +1,141 @@
-"""The plan of a run, and the checks that need both its settings and its data."""
+"""What is decided before the weights are loaded: the steps, the rows that fit the memory, and where to begin."""
+
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import OutputSettings, RunConfig
+from seetune.config.stages import StageSettings
+from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError, did_you_mean
+from seetune.core.events import Reporter, Working
+from seetune.core.output import OutputFolder
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
+from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.inference.evaluation import TEACHER_FORCED, metric_name
 from seetune.metrics.custom import metric_names
+from seetune.metrics.table import Metric
 from seetune.model.cost import row_costs
-from seetune.training.preparation import Prepared
-from seetune.training.schedule import Course, rate_schedule
+from seetune.model.head import CHUNK_LOGITS
+from seetune.model.loading import ModelSpec
+from seetune.model.precision import Precision
+from seetune.training.checkpoints.resume import Resume, choice_of_best, differences, evaluation_digest, identity
+from seetune.training.engines.sharding import Sharding
+from seetune.training.memory.disk import check_disk, disk_need
+from seetune.training.memory.fitter import MemoryFitter, budget_of, workload_of
+from seetune.training.memory.planner import Planner, Workload
+from seetune.training.memory.row_limits import RowLimits, lowest, single_rows
+from seetune.training.progress import Progress
+from seetune.training.schedule import rate_schedule
 from seetune.training.stages import REGISTRY
+from seetune.training.stages.base import Stage
+from seetune.training.start import Start
+
+PER_NODE = {
+    *("dataset", "eval_dataset", "dataset_dir", "media_dir", "cache_dir", "output_dir"),
+    *("dataloader_num_workers", "preprocessing_num_workers"),
+}
+"""Nodes may keep their files in different places. The data itself is compared by its digest."""
 
 
-def sizes_of(prepared: Prepared) -> Sizes:
-    corpus, model_spec = prepared.corpus, prepared.model_spec
-    costs = row_costs(corpus.lengths, corpus.patches, model_spec.skeleton, prepared.family, model_spec.selection)
-    return sizes_at(costs, corpus, prepared.family)
+@dataclass(frozen=True)
+class Run:
+    """All that one rank has read and chosen from the settings, the model's config and the data. It has no weights."""
+
+    start: Start
+    output: OutputFolder
+    ranks: Ranks
+    report: Reporter
+    family: Family
+    model_spec: ModelSpec
+    corpus: Corpus
+    sizes: Sizes
+    stage: Stage
+    metrics: tuple[Metric, ...]
+    best_metric: str
+    precision: Precision
+    sharding: Sharding
+
+    @property
+    def config(self) -> RunConfig:
+        return self.start.config
+
+    def resume(self, plan: Plan) -> Resume | None:
+        """Returns the checkpoint to go on from, beside this run's settings and plan, or None for a new run."""
+        start = self.start
+        if start.checkpoint is None:
+            return None
+        return Resume(start.checkpoint, start.record, self.config, self.corpus, plan, self.ranks, self.report)
+
+
+def plan_training(run: Run) -> tuple[Plan, MemoryFitter, Progress]:
+    """Returns the steps, the first choice of a memory plan, and the progress to begin with.
+
+    Rows that are beyond the memory are taken out of `run.corpus`.
+    """
+    config, corpus, ranks, report = run.config, run.corpus, run.ranks, run.report
+    plan = make_plan(config, run.model_spec, corpus, run.sizes, ranks.count)
+    _require_agreement(run, identity(config, plan, corpus) | {"the steps": plan.total_steps})
+
+    report(Working("planning the memory", slow=True))
+    limits = RowLimits(corpus, config, budget_of(config.hardware, ranks), report)
+    planner = _planner(run, workload_of(plan, corpus))
+    training_limit = _limit_training_rows(run, limits, planner)
+    if training_limit:
+        plan = make_plan(config, run.model_spec, corpus, run.sizes, ranks.count)
+        planner = _planner(run, workload_of(plan, corpus))
+    _check_disk(run, plan)
+    fitter = MemoryFitter(planner, limits.budget, ranks, report)
+    evaluation_limit = _limit_evaluation_rows(run, limits, fitter)
+
+    progress = _first_progress(run, plan)
+    return plan, fitter, replace(progress, training_limit=training_limit, evaluation_limit=evaluation_limit)
+
+
+def plan_evaluation(run: Run) -> None:
+    """Takes the rows that are beyond the memory out of `run.corpus`, for a run that does not train."""
+    _require_agreement(run, {})
+    held_out = run.corpus.held_out()
+    limits = RowLimits(run.corpus, run.config, budget_of(run.config.hardware, run.ranks), run.report)
+    planner = _planner(run, single_rows(run.corpus, held_out))
+    limits.apply(limits.for_evaluation(planner, held_out, CHUNK_LOGITS), held_out, run.ranks)
+
+
+def make_plan(config: RunConfig, model_spec: ModelSpec, corpus: Corpus, sizes: Sizes, ranks: int) -> Plan:
+    """Returns the steps of a run. It refuses settings that do not fit the data."""
+    media_parts = sorted(model_spec.selection.parts - {"language"})
+    if media_parts and not corpus.patches[corpus.train].any():
+        raise ConfigError(
+            f"The {media_parts[0]} part is to train, but no training row has media, so it would learn nothing. "
+            f"Add such rows, or set train_{media_parts[0]}: frozen."
+        )
+    plan = Plan(corpus.train, sizes, config, ranks)
+    rate_schedule(config.schedule, config.optimizer.learning_rate, plan.total_steps)  # for its refusals
+    return plan
+
+
+def sizes_of(corpus: Corpus, family: Family, model_spec: ModelSpec) -> Sizes:
+    """Returns the sizes by which rows are balanced in training."""
+    costs = row_costs(corpus.lengths, corpus.patches, model_spec.skeleton, family, model_spec.selection)
+    return sizes_at(costs, corpus, family)
 
 
 def sizes_at(costs: np.ndarray, corpus: Corpus, family: Family) -> Sizes:
-    first_media = corpus.column("first_media") * np.uint64(family.vision.separable)
+    """Returns the rows' sizes with the given costs. Rows share an image only if its features stand alone."""
+    first_media = corpus.column("first_media")
+    if not family.vision.separable:
+        first_media = np.zeros_like(first_media)
     return Sizes(corpus.lengths, costs, first_media, corpus.column("prefix"), corpus.column("prefix_tokens"))
 
 
-def plot_course(config: RunConfig, prepared: Prepared, sizes: Sizes, ranks: int) -> Course:
-    corpus = prepared.corpus
-    seeing = sorted(prepared.model_spec.selection.parts - {"language"})
-    if seeing and not corpus.patches[corpus.train].any():
-        raise ConfigError(
-            f"The {seeing[0]} part is to train, but no training row has media, so it would learn nothing. "
-            f"Add such rows, or set train_{seeing[0]}: frozen."
-        )
-    plan = Plan(corpus.train, sizes, config, ranks)
-    return Course(plan, rate_schedule(config, plan.total_steps), best_metric(config, corpus))
-
-
-def gain_of_grouping(config: RunConfig, prepared: Prepared, sizes: Sizes) -> float:
-    """How many times fewer tokens `group_by_media` would compute."""
-    if config.data.group_by_media or config.data.packing:
-        return 1.0
-    grouped = config.with_changes(group_by_media=True)
-    plain_share, grouped_share = (Plan(prepared.corpus.train, sizes, c, 1).computed_share() for c in (config, grouped))
-    return plain_share / grouped_share
-
-
-def best_metric(config: RunConfig, corpus: Corpus) -> str:
-    output = config.output
-    metrics = ("loss", TEACHER_FORCED, *REGISTRY[config.stage.name].measure_names, *metric_names(output.custom_metric))
+def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpus) -> str:
+    """Returns the logged name of `metric_for_best_model`. It refuses one that is needed and that the run lacks."""
+    metrics = ("loss", TEACHER_FORCED, *REGISTRY[stage.name].measure_names, *metric_names(output.custom_metric))
     names = {metric_name(group, metric): metric for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")
     wanted = f"eval_{written}"
@@ -68,3 +153,58 @@ def best_metric(config: RunConfig, corpus: Corpus) -> str:
             f"It can report: {', '.join(names) or 'nothing, without rows to evaluate on'}."
         )
     return next(iter(names), wanted)
+
+
+def _require_agreement(run: Run, planned: dict[str, Any]) -> None:
+    """Refuses ranks that differ. They would run different collectives, or silently train on different things."""
+    own = {key: value for key, value in run.config.flat().items() if key not in PER_NODE} | planned
+    own["the tokenizer and processor"] = run.family.fingerprint[:16]
+    own["the precision"] = str(run.precision)
+    own["the evaluation rows"] = [run.corpus.digest(ids) for ids in run.corpus.evaluation.values()]
+    run.report(Working("waiting for the other ranks to read the data"))
+    by_rank = run.ranks.gather(own)
+    for rank, theirs in enumerate(by_rank):
+        if found := "\n".join(differences(by_rank[0], theirs, "on rank 0", f"on rank {rank}")):
+            raise ConfigError(f"rank {rank} differs from rank 0:\n{found}\nUse the same files on every node.")
+
+
+def _planner(run: Run, workload: Workload) -> Planner:
+    count, device = run.ranks.count, spec_of(run.ranks.device)
+    return Planner(run.config, run.family, run.model_spec, run.precision, run.sharding, count, device, workload)
+
+
+def _limit_training_rows(run: Run, limits: RowLimits, planner: Planner) -> int | None:
+    """Leaves out the rows that are too long, and returns the limit. A resume leaves out the same ones."""
+    checkpoint = run.start.checkpoint
+    limit = None
+    if checkpoint and not run.config.rows.cutoff_len:
+        limit = checkpoint.progress.training_limit
+    if checkpoint is None or run.config.output.force_resume:
+        limit = lowest(limit, limits.for_training(planner, run.sizes))
+    return limits.apply(limit, run.corpus.train, run.ranks)
+
+
+def _limit_evaluation_rows(run: Run, limits: RowLimits, fitter: MemoryFitter) -> int | None:
+    planner, held_out = fitter.planner, run.corpus.held_out()
+    limit = limits.for_evaluation(planner, held_out, fitter.choice.chunk_logits, known_to_fit=planner.workload.longest)
+    if run.start.checkpoint:
+        limit = lowest(limit, run.start.checkpoint.progress.evaluation_limit)
+    return limits.apply(limit, held_out, run.ranks)
+
+
+def _check_disk(run: Run, plan: Plan) -> None:
+    done = run.start.checkpoint.progress.step if run.start.checkpoint else 0
+    need = disk_need(run.config, run.model_spec, plan.total_steps - done, plan.total_steps, plan.steps_per_epoch)
+    run.ranks.leader_only(lambda: check_disk(need, run.output.path, run.report))
+
+
+def _first_progress(run: Run, plan: Plan) -> Progress:
+    start_id = run.ranks.leader_only(lambda: uuid.uuid4().hex)
+    if resume := run.resume(plan):
+        return resume.continued(start_id, run.best_metric)
+    return Progress(
+        run_id=start_id,
+        line=[(start_id, 0)],
+        measured_with=evaluation_digest(run.config, run.corpus),
+        best_by=choice_of_best(run.best_metric, run.config.output),
+    )

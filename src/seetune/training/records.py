@@ -2,9 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +11,22 @@ import numpy as np
 from seetune.config.model_record import run_of_format_1
 from seetune.config.schema import RunConfig
 from seetune.config.stored_yaml import to_yaml
-from seetune.core import VERSION, files
+from seetune.core import files
 from seetune.core.events import Note, Reporter
-from seetune.core.findings import Account, Problem, counted
+from seetune.core.findings import counted
 from seetune.core.output import OutputFolder
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.distributed.ranks import Ranks
 from seetune.training.progress import Progress
+from seetune.training.start import Start
 
 
-def describe_start(progress: Progress, chosen: dict[str, Any]) -> dict[str, Any]:
-    """Returns what run.json and each model's own record say alike."""
-    return {
-        "run_id": progress.run_id,
-        "line": progress.line,
-        **chosen,
-        "first_step": progress.step,
-        "versions": {"seetune": VERSION} | {package: version(package) for package in ("torch", "transformers", "peft")},
-    }
-
-
-def announce(
-    output: OutputFolder, config: RunConfig, start: dict[str, Any], ranks: Ranks, report: Reporter
+def write_run(
+    output: OutputFolder, config: RunConfig, description: dict[str, Any], ranks: Ranks, report: Reporter
 ) -> list[int]:
-    """Writes what really runs. Returns the ranks that can see it, and so share rank 0's disk."""
-    run = {"format_version": files.FORMAT_VERSION, **start, "working_directory": str(Path.cwd())}
+    """Writes run.json and the settings. Returns the ranks that can see them, and so share rank 0's disk."""
+    run = {"format_version": files.FORMAT_VERSION, **description, "working_directory": str(Path.cwd())}
     run["settings"] = config.flat()
     run["ranks"] = ranks.gather({"rank": ranks.rank, "host": socket.gethostname(), "pid": os.getpid()})
 
@@ -61,18 +49,16 @@ def _keep_format_1(output: OutputFolder) -> None:
         output.write_json(files.FORMAT_1_RUN, record.model_dump(mode="json"))
 
 
-def known_rows(
-    corpus: Corpus, used: np.ndarray, earlier_models: list[Path], resumed: Path | None, report: Reporter
-) -> KnownRows:
+def known_rows(corpus: Corpus, used: np.ndarray, start: Start, report: Reporter) -> KnownRows:
     """Returns the rows of this run and of the models that it goes on from. Warns of evaluation rows among them."""
     content = corpus.column("content")
     own = np.unique(content[used])
     held_out = content[corpus.set_aside]
-    before = trained_in(earlier_models)
+    before = trained_in(start.earlier_folders())
     if seen := int(np.isin(held_out, np.setdiff1d(before.trained, own)).sum()):
         text = f"The model was trained on {counted(seen, 'evaluation row')} before, so its scores are too good."
         report(Note(text, warning=True))
-    then = read_known_rows(resumed) if resumed else None
+    then = read_known_rows(start.checkpoint.folder) if start.checkpoint else None
     moved = int(np.isin(then.held_out, np.setdiff1d(own, then.trained)).sum()) if then else 0
     if moved:
         text = f"Training now takes {moved:,} of the rows that were held out, since the split has changed."
@@ -88,14 +74,13 @@ def mark_finished(output: OutputFolder, step: int, asked: str) -> None:
     output.write_json(files.RUN_FILE, run | {"finished": {"step": step, "asked": asked}})
 
 
-def write_accounts(
-    output: OutputFolder, accounts: tuple[Account, ...], problems: Iterable[Problem], broken_rows: list[str]
-) -> None:
+def write_accounts(output: OutputFolder, corpus: Corpus, broken_rows: list[str]) -> None:
+    """Writes what became of each data set's rows. `broken_rows` failed to decode during the run."""
     output.write_json(
         files.ACCOUNTS_FILE,
         {
-            "datasets": [asdict(account) for account in accounts],
-            "problems": [asdict(problem) for problem in problems],
+            "datasets": [asdict(account) for account in corpus.accounts_without(broken_rows)],
+            "problems": [asdict(problem) for problem in corpus.problems()],
             "failed_to_decode": broken_rows,
         },
     )
@@ -117,6 +102,7 @@ def train_results(progress: Progress, steps_per_epoch: int, waited: float) -> di
 
 
 def write_results(output: OutputFolder, **phases: dict[str, Any]) -> None:
+    """Writes a file for each phase that has results, and all_results.json."""
     union = {name: value for results in phases.values() for name, value in results.items()}
     for phase, results in (*phases.items(), ("all", union)):
         if results:

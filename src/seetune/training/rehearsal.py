@@ -11,8 +11,8 @@ from seetune.data.batching.step_loader import StepLoader
 from seetune.families.base import Family
 from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.model.selection import Selection
-from seetune.training.passes import Passes
 from seetune.training.stages.sft import Supervised
+from seetune.training.step import Passes
 
 MEDIA_ROWS_TRIED = 20
 
@@ -20,9 +20,13 @@ MEDIA_ROWS_TRIED = 20
 def rehearse(
     passes: Passes, feed: StepLoader, family: Family, costliest: Pack, selection: Selection, loss_scale: float
 ) -> None:
-    """It leaves no trace: its step is closed, and each real step seeds its own dropout."""
+    """Runs a row with media and the costliest pack forward and backward, and checks the gradients.
+
+    It leaves no trace: the gradients are cleared, and each real step seeds its own dropout.
+    """
     # Another stage may have no gradient on sound rows, such as a hinge that they satisfy.
-    corpus, passes = feed.corpus, replace(passes, stage=Supervised(StageSettings(), "token"))
+    passes = replace(passes, stage=Supervised(StageSettings(), "token"))
+    corpus = feed.corpus
     with_media = corpus.train[corpus.patches[corpus.train] > 0]
 
     def load(pack: Pack) -> list[Batch]:
@@ -30,14 +34,16 @@ def rehearse(
 
     # The costliest comes last, when the gradients already take their memory.
     batches = []
-    for sample_id in with_media[corpus.lengths[with_media].argsort(kind="stable")[:MEDIA_ROWS_TRIED]].tolist():
-        batches = load([sample_id])
+    shortest_first = with_media[corpus.lengths[with_media].argsort(kind="stable")]
+    for example_id in shortest_first[:MEDIA_ROWS_TRIED].tolist():
+        batches = load([example_id])
         if any(feed.ranks.gather(batches[0].fresh)):
             break
     batches += load(costliest)
-    passes.accumulate("rehearsing", None, batches, max(sum(len(b.targets) for b in batches), 1), loss_scale)
+    targets = sum(len(batch.targets) for batch in batches)
+    passes.accumulate("rehearsing", None, batches, max(targets, 1), loss_scale)
     sizes = passes.engine.gradient_sizes()
-    passes.engine.step(rate_factor=0, loss_scale=loss_scale, allowed=False)
+    passes.engine.clear_gradients()
     _check_gradients(sizes, passes.engine.shapes.keys(), selection, family)
 
 

@@ -5,6 +5,7 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any, Self
 
+from seetune.core.errors import SeetuneError, error_for
 from seetune.core.processes import STOP_SIGNALS
 
 
@@ -33,3 +34,8 @@ class StopRequest:
         if self.signal_number == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal_number = number
+
+
+def stopped(signal_number: int, when: str) -> SeetuneError:
+    """Returns the error that ends a run after a signal, with the exit code that shells give it."""
+    return error_for(128 + signal_number, f"Stopped by {signal.Signals(signal_number).name} {when}.")

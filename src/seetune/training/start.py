@@ -31,22 +31,28 @@ _OF_A_TRAINER = (*files.WEIGHT_FILES, files.TRAINER_STATE, files.LOG_FILE, "all_
 
 @dataclass(frozen=True)
 class Start:
+    """One start of `train`: its settings, and the checkpoint that it goes on from, if there is one."""
+
     asked: RunConfig
     """As given, with the defaults of the run's own time."""
     config: RunConfig
     """The same with the precision chosen, and with commits in place of hub branches."""
     reference: ModelSettings | None
+    """The reference model, if the stage needs one and it is another than the one that trains."""
     checkpoint: Checkpoint | None
     record: ModelRecord | None
     """The checkpoint's."""
     await_digests: Callable[[], None]
+    """Waits for the digests of the weights, which are being taken in the background."""
     notes: list[Note]
 
     def earlier_folders(self) -> list[Path]:
-        """Of the models that this start goes on from."""
-        return [*folders_of(self.config.model), *([self.checkpoint.folder] if self.checkpoint else [])]
+        """Returns the folders of the models that this start goes on from."""
+        folders = folders_of(self.config.model)
+        return [*folders, self.checkpoint.folder] if self.checkpoint else folders
 
     def record_of_run(self, sources: TrainingSources, run: dict[str, Any]) -> ModelRecord:
+        """Returns the record that is saved with each of the run's models."""
         earlier = self.record or ModelRecord(settings={})
         settings = self.config.flat()
         kept = [key for key in earlier.defaults if key in settings and settings[key] == earlier.settings.get(key)]
@@ -60,7 +66,9 @@ class Start:
         )
 
     def sources(self, ranks: Ranks, report: Reporter) -> TrainingSources:
-        model, forced = self.config.model, self.config.output.force_resume
+        """Identifies the weights that the run starts from, and those of its reference."""
+        model = self.config.model
+        forced = self.config.output.force_resume
         report(Working("checking the model's weights", slow=True))
         self.await_digests()
         start = identified(model, ranks, report, self.asked.model.model_revision)
@@ -96,13 +104,17 @@ def reference_model(reference: ReferenceSettings, model: ModelSettings) -> Model
 
 
 def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks: Ranks, report: Reporter) -> Start:
+    """Finds the checkpoint to go on from, and fixes the settings that a resume must find the same."""
+
     def find() -> tuple[Checkpoint | None, ModelRecord | None]:
         checkpoint = find_checkpoint(config.output, output.path, report) if config.output.do_train else None
         return checkpoint, read_record(checkpoint.folder) if checkpoint else None
 
     checkpoint, record = ranks.leader_only(find)
-    asked, notes = _as_it_began(config, notes, record) if record else (config, notes)
-    earlier, earlier_reference = (record.source, record.reference) if record else (None, None)
+    asked = config
+    if record:
+        asked, notes = _as_it_began(config, notes, record)
+    earlier = record.source if record else None
     model = ranks.leader_only(lambda: pinned(asked.model, earlier) if earlier else pinned_for_its_adapters(asked.model))
     chosen = _with_precision(asked.with_model(model), checkpoint, ranks)
     reference = reference_model(asked.reference, model) if asked.stage.needs_reference else None
@@ -110,21 +122,22 @@ def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks
         own = reference
         if own.model_name_or_path != model.model_name_or_path:
             own = own.model_copy(update={"model_revision": asked.model.model_revision})
-        reference = ranks.leader_only(lambda: pinned(own, earlier_reference))
+        reference = ranks.leader_only(lambda: pinned(own, record.reference if record else None))
     return Start(asked, chosen, reference, checkpoint, record, digest_ahead(model), notes)
 
 
 def _as_it_began(config: RunConfig, notes: list[Note], record: ModelRecord) -> tuple[RunConfig, list[Note]]:
-    """The defaults of the run's time may give it other files."""
+    """Returns the settings with the defaults of the run's time, which may give it other files, and their notes."""
     then = record.with_its_defaults(config)
     if (then.data.folder_splits, then.data.eval_dataset) == (config.data.folder_splits, config.data.eval_dataset):
         return then, notes
-    outdated, (then, on_data) = with_datasets(config)[1], with_datasets(then)
+    _, outdated = with_datasets(config)
+    then, on_data = with_datasets(then)
     return then, [note for note in notes if note not in outdated] + on_data
 
 
 def _with_precision(config: RunConfig, checkpoint: Checkpoint | None, ranks: Ranks) -> RunConfig:
-    """The run stores what was chosen, so that it resumes, answers and is exported alike on any machine."""
+    """Returns the settings with the precision named, so that the run resumes and answers alike on any machine."""
     oldest = min(ranks.gather(spec_of(ranks.device)), key=lambda device: device.has_bf16)
     keys = precision_keys(config.hardware, oldest, checkpoint.identity if checkpoint else None)
     if checkpoint and checkpoint.identity["bf16"] and keys["bf16"] and oldest.is_gpu and not oldest.has_bf16:
@@ -144,15 +157,15 @@ def protect_files(config: RunConfig, family: Family, output: OutputFolder) -> No
             f"folder, or run `seetune eval {output.path}`."
         )
     written = _names_written(config, family, output)
-    output.refuse_inputs(local_inputs(config), [*written, *(["checkpoint-[0-9]*"] if settings.do_train else [])])
+    output.refuse_inputs(local_inputs(config), [*written, "checkpoint-[0-9]*"] if settings.do_train else written)
     another_trainers = not all(map(output.once_wrote, files.matching(output.path, _OF_A_TRAINER)))
-    if not (
-        another_trainers and settings.overwrite_output_dir
-    ):  # its files are then renamed when their names are needed
+    # With overwrite_output_dir, another trainer's files are renamed when their names are needed.
+    if not (another_trainers and settings.overwrite_output_dir):
         output.require_free(written)
 
 
 def _names_written(config: RunConfig, family: Family, output: OutputFolder) -> list[str]:
+    """Returns the names and patterns of the files that the run may write into the output folder."""
     if not config.output.do_train:
         return list(files.SCORE_RECORDS)
     names = [*files.RUN_RECORDS, *files.RESULT_RECORDS, *files.WEIGHT_FILES, *read_manifest(output.path)]

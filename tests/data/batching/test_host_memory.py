@@ -19,10 +19,10 @@ from torch.nn.modules.module import register_module_forward_hook
 from toys import FAMILIES, chat
 
 import seetune
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
 from seetune.data.batching import collation, shelf
 from seetune.model.packed import PackedModel
-from seetune.training.preparation import prepare
 
 SIDE, WIDTH = 224, 32
 BYTES = 3 * SIDE**2
@@ -101,9 +101,9 @@ def test_features_do_not_pile_up(job, tmp_path, on_disk):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_keeps_pictures_as_bytes(job, tmp_path, family):
-    prepared = prepare(*resolve(job(family, rows=pictures(tmp_path, 1))), lambda _: None)
-    (media,) = prepared.corpus.example(0).media
-    assert prepared.family.vision.resized(media, collation.decode(media, 60)).dtype == torch.uint8
+    family, _, corpus = read_inputs(*resolve(job(family, rows=pictures(tmp_path, 1))), lambda _: None)
+    (media,) = corpus.example(0).media
+    assert family.vision.resized(media, collation.decode(media, 60)).dtype == torch.uint8
 
 
 @pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.full)])
@@ -169,7 +169,8 @@ def test_memory_that_runs_out_names_the_row(job, tmp_path, ranks):
 def test_a_very_thin_picture_is_resized_before_it_is_padded(job, tmp_path, shape):
     Image.new("RGB", shape, "red").save(tmp_path / "thin.png")
     rows = [chat("<image>", "A", images=[str(tmp_path / "thin.png")])]
-    (media,) = prepare(*resolve(job(rows=rows)), lambda _: None).corpus.example(0).media
+    _, _, corpus = read_inputs(*resolve(job(rows=rows)), lambda _: None)
+    (media,) = corpus.example(0).media
     (picture,) = collation.decode(media, 60)
     assert picture.size == media.size
     values = np.asarray(picture) if shape[1] == 1 else np.asarray(picture).swapaxes(0, 1)

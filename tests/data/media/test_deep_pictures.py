@@ -12,9 +12,9 @@ from PIL import Image
 from toys import chat
 
 import seetune
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
 from seetune.data.batching.collation import decode
-from seetune.training.preparation import prepare
 
 FULL = np.linspace(0, 255, 56)
 
@@ -45,7 +45,8 @@ def write_by_ffmpeg(path, frames, layout, codec, **options):
 @pytest.fixture
 def media_of(job):
     def of(row, **settings):
-        return prepare(*resolve(job(rows=[row], **settings)), lambda _: None).corpus.example(0).media
+        _, _, corpus = read_inputs(*resolve(job(rows=[row], **settings)), lambda _: None)
+        return corpus.example(0).media
 
     return of
 

@@ -15,12 +15,12 @@ from ranks import ENGINES, train_on
 from toys import chat, clip
 
 import seetune
+from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.errors import BadRow
 from seetune.data.batching.collation import decode
 from seetune.data.media.decoder import decode_video, probe_video
 from seetune.data.media.frame_sampling import Sampling
-from seetune.training.preparation import prepare
 
 
 def video_row(source, **fields):
@@ -39,10 +39,10 @@ def taken(job):
     """The grey level of each frame that is taken, and each video step's time position, from 0."""
 
     def of(row, **settings):
-        prepared = prepare(*resolve(job(rows=[row], **settings)), lambda _: None)
-        (sample,) = prepared.corpus.example(0).sequences
+        family, _, corpus = read_inputs(*resolve(job(rows=[row], **settings)), lambda _: None)
+        (sample,) = corpus.example(0).sequences
         (media,) = sample.media
-        times = prepared.family.vision.positions(sample)[0][sample.input_ids == prepared.family.config.video_token_id]
+        times = family.vision.positions(sample)[0][sample.input_ids == family.config.video_token_id]
         levels = [np.asarray(frame)[20:, 20:].mean() for frame in decode(media, timeout=60)]
         return levels, (times[:: len(times) // media.grid[0]] - times[0]).tolist()
 

@@ -32,6 +32,7 @@ from seetune.model.loading import inference_spec
 from seetune.model.pinning import check_base, checked_source, folders_of, pinned_run
 from seetune.model.precision import Precision
 from seetune.model.source import digest_ahead
+from seetune.reporting.own_console import own_console
 from seetune.reporting.page import write_report
 from seetune.training.checkpoints import format1
 from seetune.training.engines.sharding import Sharding
@@ -39,7 +40,6 @@ from seetune.training.memory.fitter import budget_of
 from seetune.training.memory.planner import Planner
 from seetune.training.memory.row_limits import RowLimits, single_rows
 from seetune.training.planning import sizes_at
-from seetune.training.preparation import own_console
 from seetune.training.stages import make_stage
 from seetune.training.stages.feed import open_feed
 

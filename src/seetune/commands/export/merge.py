@@ -44,7 +44,7 @@ from seetune.model.loading import ModelSpec, TrainableModel, inference_spec
 from seetune.model.pinning import checked_source, pinned_run
 from seetune.model.precision import asked_precision
 from seetune.reporting.card import model_card
-from seetune.training.preparation import own_console
+from seetune.reporting.own_console import own_console
 
 TOLERANCES = {"merge": (1e-3, 0.2), "reload": (1e-5, 2e-2)}
 """In float32, and in half precision, where merging rounds every weight."""

@@ -71,6 +71,11 @@ def identity(config: RunConfig, plan: Plan, corpus: Corpus) -> dict[str, Any]:
     return found
 
 
+def stored_identity(config: RunConfig, plan: Plan, corpus: Corpus) -> dict[str, Any]:
+    """Returns the identity that a checkpoint keeps. It lacks the weights' names, since their digests are compared."""
+    return {key: value for key, value in identity(config, plan, corpus).items() if key not in NAME_WEIGHTS}
+
+
 def differences(one: dict[str, Any], other: dict[str, Any], one_is: str, other_is: str) -> list[str]:
     """Returns a line for each key that differs. One that only one side knows is from a later release, and is none."""
     changed = [key for key in one if key in other and one[key] != other[key]]

@@ -63,6 +63,10 @@ class Engine(ABC):
     def step(self, rate_factor: float, loss_scale: float, allowed: bool) -> float:
         """Clips and updates, if allowed and the gradient is finite. Clears the gradient and returns its norm."""
 
+    def clear_gradients(self) -> None:
+        """Ends a step without an update."""
+        self.step(rate_factor=0, loss_scale=1, allowed=False)
+
     @abstractmethod
     def read(self, name: str, key: str) -> Tensor:
         """Returns one tensor of the training state, whole and in full precision, however it is sharded."""

@@ -56,8 +56,8 @@ class MemoryFitter:
         roomy = None if self._is_given else self.planner.plainly_within(self.budget)
         return roomy or self.planner.fastest_within(self.budget)
 
-    def settle(self, rehearse: Callable[[MemoryPlan], None], clear_gradients: Callable[[], object]) -> None:
-        """Rehearses ever leaner plans until one fits. The last rehearsal is of `choice`, which is to run."""
+    def settle(self, rehearse: Callable[[MemoryPlan], None], clear_gradients: Callable[[], None]) -> MemoryPlan:
+        """Rehearses ever leaner plans until one fits, and returns that. The model is left on it."""
         while True:
             try:
                 peak = max(self._ranks.gather(self._measure(lambda: rehearse(self.choice))))
@@ -75,7 +75,7 @@ class MemoryFitter:
                 clear_gradients()
             else:
                 if peak <= self.budget:
-                    return
+                    return self.choice
                 needs = self._traced_needs()
                 target = needs.total - max(peak - self.budget, needs.activations / 10)
             leaner = self._leaner(target)
@@ -83,7 +83,7 @@ class MemoryFitter:
                 if self._is_given:
                     raise self._nothing_fits(peak)
                 self._report(Note(f"Memory is tight: the leanest plan took {peak / GB:.3g} GB.", warning=True))
-                return
+                return self.choice
             took = f"took {peak / GB:.3g} GB of {self.budget / GB:.3g}" if math.isfinite(peak) else "ran out of memory"
             self._report(Note(f"The rehearsal {took}, so it starts again on a leaner plan."))
             self.choice = leaner
