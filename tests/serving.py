@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 import transformers
 
+from seetune.commands.export.prompt_check import differences, probe_prompts
+from seetune.commands.export.reloading import written_by
+from seetune.commands.export.serving import prepare_serving
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord
 from seetune.config.runs import OpenedRun
 from seetune.core.events import ignore
 from seetune.families import load_family
-from seetune.inference.prompt_check import differences, probe_prompts
-from seetune.inference.reloading import written_by
-from seetune.inference.serving import prepare_serving, with_trained_thinking
+from seetune.inference.traits import with_trained_thinking
 
 BASE_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 

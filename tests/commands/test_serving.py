@@ -23,14 +23,15 @@ from serving import BASE_SAMPLING, named_differences, opened, side_files
 from toys import chat
 
 import seetune
-from seetune.commands.export.merge import _export_dtype
+from seetune.commands.export.record import licence_of
+from seetune.commands.export.rounding import export_dtype
 from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.conversation import Turn
 from seetune.core.events import ignore
 from seetune.families import load_family
 from seetune.inference.dialogue import next_prompt, read_question
-from seetune.inference.serving import licence_of, traits_of
+from seetune.inference.traits import traits_of
 from seetune.model.loading import inference_spec
 from seetune.reporting.card import model_card
 
@@ -294,7 +295,7 @@ def test_only_a_float32_run_is_called_one(checkpoint, settings, noted):
     run = replace(run, config=run.config.with_changes(bf16=False))  # as infer_dtype leaves it
     family = load_family(run.config, ignore)
     assert (
-        _export_dtype(run, family, inference_spec(run.config.model, run.config.prompt, family, ignore), notes.append)
+        export_dtype(run, family, inference_spec(run.config.model, run.config.prompt, family, ignore), notes.append)
         == torch.float32
     )
     assert any("as the run was" in note.text for note in notes) == noted

@@ -141,7 +141,7 @@ def export(run: ConfigSource = None, /, to: str | os.PathLike[str] | None = None
     if not (named := to or opened.config.export.export_dir):
         raise ConfigError("export_dir is missing. Name the new folder with --to DIR.")
 
-    from seetune.commands.export.merge import run_export
+    from seetune.commands.export.run import run_export
 
     return run_export(opened, Path(named).expanduser())
 

@@ -7,7 +7,7 @@ from seetune.core.events import Reporter
 from seetune.distributed.ranks import Ranks
 from seetune.inference.dialogue import Dialogue
 from seetune.inference.loading import load_runner, precision_of, read_family
-from seetune.inference.serving import with_trained_thinking
+from seetune.inference.traits import with_trained_thinking
 from seetune.model.pinning import checked_source, pinned_run
 
 

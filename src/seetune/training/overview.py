@@ -13,7 +13,7 @@ from seetune.core.events import Note, PartSummary, Planned, Working
 from seetune.core.findings import counted, gigabytes
 from seetune.core.parts import PARTS
 from seetune.data.batching.plan import Plan
-from seetune.inference.serving import traits_of
+from seetune.inference.traits import traits_of
 from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.training import records
 from seetune.training.checkpoints.resume import stored_identity

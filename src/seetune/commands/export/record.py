@@ -1,20 +1,32 @@
 """What an export says about where it comes from. Exports get published, so it names no folder of this machine."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import metadata_load
+from transformers.utils.hub import cached_file
 
 from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
 from seetune.config.paths import model_name_only
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import MediaSettings
-from seetune.core.files import EXPORT_FILE, write_json
+from seetune.core.errors import ConfigError
+from seetune.core.files import EXPORT_FILE, write_json, write_text
+from seetune.core.hubs import model_source
+from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource, remember_place
+from seetune.families.base import Family
 from seetune.inference.scoring import PROMPT_KEYS, answering_settings
+from seetune.reporting.card import model_card
 from seetune.reporting.evaluations import Evaluation, current_evaluations
 
 
 def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtype: str) -> None:
-    """`source` is what was merged. A model without adapters was made from what its own record names."""
+    """Writes the export's settings and origin. `source` is what was merged."""
     config = run.config
+    # A fully trained model was made from what its own record names.
     made_from = source if source.adapters or run.record is None else run.record.source
     settings = config.prompt.model_dump(mode="json", include={"template", *PROMPT_KEYS})
     settings |= config.media.model_dump(mode="json", exclude={"allow_media_hosts"}) | {"infer_dtype": dtype}
@@ -29,7 +41,7 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
             base = Path(run.base.model_name_or_path).expanduser()
             remember_place(made_from, str(base.resolve() if base.is_dir() else base))
     traits = {key: value for key, value in run.record.run.items() if key == "traits"} if run.record else {}
-    record = ModelRecord(settings=settings, source=made_from and _without_folders(made_from), run=traits)
+    record = ModelRecord(settings=settings, source=_without_folders(made_from) if made_from else None, run=traits)
     write_json(
         staging / EXPORT_FILE, record.model_dump(mode="json", include={"format_version", "settings", "source", "run"})
     )
@@ -40,8 +52,23 @@ def _without_folders(source: ModelSource) -> ModelSource:
     return source.model_copy(update={"base": model_name_only(source.base), "adapters": adapters})
 
 
-def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
-    """Those of the very weights and settings that are exported."""
+def write_card(
+    staging: Path, run: OpenedRun, source: ModelSource, family: Family, result: ExportResult, notes: list[str]
+) -> None:
+    """Writes the model card. `notes` are its sentences on serving the model."""
+    rests_on = run.record.rests_on if run.record and source.adapters else None
+    if rests_on and any(rests_on.differences(source.with_first(-1))):
+        notes = [*notes, "The adapter was trained on another model than the one that it is merged into here."]
+    name = result.folder.resolve().name
+    base = run.base.model_name_or_path if run.base else None
+    parts = run.record.run.get("parts", []) if run.record else []
+    evaluations = _evaluations_of(run, source)
+    card = model_card(name, base, family.name, family.stock, result.dtype, parts, evaluations, notes, licence_of(run))
+    write_text(staging / "README.md", card)
+
+
+def _evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
+    """Returns the stored evaluations of the very weights and settings that are exported."""
     if run.folder is None:
         return []
     weights, settings = source.fingerprint(), answering_settings(run.config)
@@ -55,3 +82,18 @@ def evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
     found = list(filter(is_of_them, current_evaluations(run.folder)))
     whole = {one.get("data_files") for one in found if not one.get("drawn")}
     return [one for one in found if not (one.get("drawn") and one["data_files"] in whole)]
+
+
+def licence_of(run: OpenedRun) -> dict[str, Any]:
+    """Returns the licence keys of the base's model card. A base without a readable card has none."""
+    settings = run.base or run.config.model
+    stated = None
+    with suppress(OSError, ValueError, yaml.YAMLError, ConfigError):
+        access = *settings.modelscope_access, settings.model_revision
+        source = model_source(settings.model_name_or_path, *access, with_weights=False)
+        stated = metadata_load(cached_file(source, "README.md", **settings.hub_options) or "")
+    if not stated or not stated.get("license"):
+        return {}
+    if not str(stated.get("license_link")).startswith("https://"):  # else it names a file beside the base
+        stated.pop("license_link", None)
+    return {key: stated[key] for key in ("license", "license_name", "license_link") if key in stated}

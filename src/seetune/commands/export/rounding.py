@@ -1,4 +1,4 @@
-"""Whether an export in half precision would keep what the run has learned."""
+"""Chooses the type of an export's weights: half precision only if it keeps what the run has learned."""
 
 from pathlib import Path
 
@@ -10,25 +10,44 @@ from seetune.config.schema import ModelSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working
 from seetune.families.base import Family
+from seetune.inference.loading import stored_precision
 from seetune.model import rounding
 from seetune.model.loading import ModelSpec
+from seetune.model.precision import asked_precision
 from seetune.model.rounding import Survival
 from seetune.model.weights import BaseWeights, weight_files
 
 
-def type_that_keeps_the_update(
+def export_dtype(run: OpenedRun, family: Family, model_spec: ModelSpec, report: Reporter) -> torch.dtype:
+    """Returns the type to export in, and says why if that may surprise."""
+    dtype = (stored_precision(run, family) or asked_precision(run.config.hardware)).compute
+    own = family.config.dtype or torch.float32
+    named = run.config.generation.infer_dtype != "auto"
+    if dtype == torch.float32 and own != dtype and not named:
+        report(
+            Note("The export is in float32, as the run was. infer_dtype=bfloat16 halves it, and rounds the weights.")
+        )
+    if dtype == torch.float16 and own != dtype and not named:
+        # Training kept the vision encoder from overflowing, which the programs that load an export do not.
+        dtype = own
+        name = str(own).removeprefix("torch.")
+        report(Note(f"The export is in the model's own {name}, since float16 can overflow. See infer_dtype."))
+    return _type_that_keeps_the_update(run, family, model_spec, dtype, report)
+
+
+def _type_that_keeps_the_update(
     run: OpenedRun, family: Family, model_spec: ModelSpec, dtype: torch.dtype, report: Reporter
 ) -> torch.dtype:
-    """`dtype`, or float32 if that would lose too much and the user has not asked for it."""
+    """Returns `dtype`, or float32 if that would lose too much and the user has not asked for it."""
     if dtype == torch.float32:
         return dtype
     report(Working("measuring what rounding would lose", slow=True))
-    lora, full, settings = Survival(dtype), Survival(dtype), run.config.model
+    lora, full = Survival(dtype), Survival(dtype)
     if model_spec.continued:
         stack = [*model_spec.merged, model_spec.continued]
-        rounding.survival_of_adapters(BaseWeights(settings, family).load(), stack, lora, full)
+        rounding.survival_of_adapters(BaseWeights(model_spec.settings, family).load(), stack, lora, full)
     elif run.base and (base := _files_at_hand(run.base)):
-        rounding.survival_of_model(base, weight_files(family.source, settings), full)
+        rounding.survival_of_model(base, weight_files(family.source, model_spec.settings), full)
     kinds = {"LoRA layers": lora.share, "fully trained weights": full.share}
     measured = {kind: share for kind, share in kinds.items() if share is not None}
     if not measured:
@@ -48,7 +67,7 @@ def type_that_keeps_the_update(
 
 
 def _files_at_hand(settings: ModelSettings) -> list[Path]:
-    """A fully trained model does not need its base, so that is not fetched, and may be gone."""
+    """Returns the base's weight files if they are on this machine. A fully trained model does not need them."""
     source = str(Path(settings.model_name_or_path).expanduser())
     try:
         if not Path(source).is_dir():

@@ -22,13 +22,15 @@ SHOWN_TOKENS = 12
 
 @dataclass(frozen=True)
 class Prompt:
+    """A probe for the saved processor, with the tokens that training writes for it."""
+
     request: dict[str, Any]
     """As `reloading.written_by` takes it."""
     ids: list[int]
 
 
 def probe_prompts(family: Family, media: MediaSettings, folder: Path) -> dict[str, Prompt]:
-    """By what they are called in a message. There are none for a model whose processor is code of its own."""
+    """Returns the probes by their names in messages. There are none if transformers lacks the model's processor."""
     if not family.stock:
         return {}
     roles: tuple[Role, Role] = "user", "assistant"
@@ -44,9 +46,10 @@ def probe_prompts(family: Family, media: MediaSettings, folder: Path) -> dict[st
 
 
 def _video_prompt(family: Family, media: MediaSettings, stride: int) -> Prompt:
-    """Of a clip of which training takes every `stride`-th frame, so that no rounding decides which."""
+    """Returns a probe with a clip of which training takes every `stride`-th frame, without any rounding."""
     taken = min(max(8, media.video_minlen), media.video_maxlen)
-    frames, seconds = stride * (taken - 1) + 1, (taken + 0.5) / media.video_fps
+    frames = stride * (taken - 1) + 1
+    seconds = (taken + 0.5) / media.video_fps
     rate = frames / seconds
     times = tuple(number / rate for number in range(0, frames, stride))
     video = Visual("video", ("a probe",), *VIDEO_SIZE, times=times, rate=taken / seconds)
@@ -62,6 +65,7 @@ def _prompt(turns: list[Turn], family: Family, **media: Any) -> Prompt:
 
 
 def differences(prompts: Mapping[str, Prompt], written: Mapping[str, Tensor], family: Family) -> Iterator[str]:
+    """Yields a warning for each probe that the saved processor has `written` in other tokens."""
     for name, prompt in prompts.items():
         ours, theirs = prompt.ids, written[name].tolist()
         if ours == theirs:
@@ -70,8 +74,8 @@ def differences(prompts: Mapping[str, Prompt], written: Mapping[str, Tensor], fa
         if slots[0] != slots[1]:
             one, other = (f"{count:,} tokens of media" for count in slots)
         else:
-            pairs = enumerate(zip(ours, theirs, strict=False))
-            place = next((n for n, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+            common = min(len(ours), len(theirs))
+            place = next((n for n in range(common) if ours[n] != theirs[n]), common)
             near = slice(max(place - SHOWN_TOKENS, 0), place + SHOWN_TOKENS)
             one, other = (repr(family.tokenizer.decode(ids[near])) for ids in (ours, theirs))
         yield f"For {name}, training writes {one} where the saved processor writes {other}. Engines will do as it does."

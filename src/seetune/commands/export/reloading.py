@@ -21,6 +21,7 @@ from seetune.core.outside_code import OWN_CODE_ONLY, forget_kernel_names
 
 
 def probe_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    """Returns the logits of the probe's last tokens."""
     if "pixel_values" in inputs:  # Kimi-VL does not cast them itself
         inputs = inputs | {"pixel_values": inputs["pixel_values"].to(model.dtype)}
     with torch.no_grad():
@@ -31,7 +32,10 @@ def probe_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
 
 
 def written_by(processor: Any, prompt: dict[str, Any]) -> list[int]:
-    """A prompt has `messages`, and may have the size of an `image`, or the size, frames and rate of a `video`."""
+    """Returns the tokens that the processor writes for a prompt.
+
+    It has `messages`, and may have the size of an `image`, or the size, frames and rate of a `video`.
+    """
     text = processor.apply_chat_template(prompt["messages"], add_generation_prompt=True)
     media: dict[str, Any] = {}
     if "image" in prompt:
