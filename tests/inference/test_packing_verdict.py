@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ import seetune
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.events import ignore
 from seetune.families import load_family
-from seetune.inference.exact_check import Verdict, exact_verdict
+from seetune.inference.exact_check import Comparison, compare_small_copy
 from seetune.model import small_copy
 from seetune.model.packed import PackedModel
 
@@ -83,6 +84,18 @@ def too_large_to_copy(change):
 
 def family_at(folder):
     return load_family(resolve({"model_name_or_path": str(folder), "do_train": False}, needs_data=False)[0], ignore)
+
+
+@pytest.mark.parametrize("name", toys.FAMILIES)
+def test_every_family_gives_the_stock_results(checkpoint, name):
+    result = compare_small_copy(family_at(checkpoint(name)))
+    assert result == Comparison(is_stock=True, is_causal=True, packs=name != "gemma3")
+
+
+def test_the_comparison_finds_a_family_that_lets_rows_meet(checkpoint):
+    family = family_at(checkpoint("qwen3_5"))
+    family.decoder = replace(family.decoder, adapt=lambda model: None)  # its linear attention then knows no borders
+    assert compare_small_copy(family) == Comparison(is_stock=True, is_causal=True, packs=False)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "lfm2_vl"])
@@ -138,7 +151,7 @@ def test_any_leak_between_rows_is_found_however_small(checkpoint, monkeypatch, s
         return output
 
     wrap_forward(monkeypatch, leaking)
-    assert exact_verdict(family_at(checkpoint("llava"))) == Verdict(is_stock=True, is_causal=True, packs=False)
+    assert compare_small_copy(family_at(checkpoint("llava"))) == Comparison(is_stock=True, is_causal=True, packs=False)
 
 
 def test_a_model_whose_tokens_see_later_ones_is_refused(job, monkeypatch):
@@ -179,7 +192,7 @@ def test_the_check_leaves_the_random_state_alone(checkpoint):
         return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
 
     family, before = family_at(checkpoint("llava")), states()
-    assert exact_verdict(family).packs
+    assert compare_small_copy(family).packs
     assert states() == before
 
 
@@ -225,7 +238,7 @@ def test_a_model_of_30_billion_parameters_has_a_small_copy_with_all_its_layers(t
     copy = small_copy.small_copy(family.model_class, family.config)
     assert copy.num_parameters() < 50e6
     assert copy.config.text_config.layer_types == config.text_config.layer_types
-    assert exact_verdict(family) == Verdict(is_stock=True, is_causal=True, packs=packs)
+    assert compare_small_copy(family) == Comparison(is_stock=True, is_causal=True, packs=packs)
 
 
 def test_an_idefics3_with_a_window_is_checked_like_any_unknown_model(job, checkpoint, tmp_path):

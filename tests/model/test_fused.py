@@ -5,8 +5,13 @@ import copy
 import pytest
 import reference
 import torch
+import toys
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as stock
 
+from seetune.config.dialects.llamafactory import resolve
+from seetune.core.events import ignore
+from seetune.families import load_family
+from seetune.families.qwen2_vl import QWEN2_5_VL
 from seetune.model import fused
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -28,7 +33,7 @@ def test_the_norm(values, weights):
     norm, hidden = stock.Qwen2_5_VLRMSNorm(64), (30 * torch.randn(2, 9, 64)).to(values).requires_grad_()
     norm.weight.data = torch.randn(64).to(weights)
     ours = copy.deepcopy(norm)
-    fused.fuse(ours, [], set())
+    fused.fuse(ours, [], QWEN2_5_VL.fused, set())
     assert type(ours) is not type(norm)
     got, wanted = (with_gradients(module(hidden), hidden, module.weight) for module in (ours, norm))
     assert_close(got, wanted, 1e-6 if values == weights == F32 else 1e-2)
@@ -48,7 +53,10 @@ def test_the_rotation(dtype):
     assert_close(with_gradients(got, heads), with_gradients(wanted, heads), 1e-6 if dtype == F32 else 1e-2)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
-def test_transformers_still_has_the_classes_that_are_fused(checkpoint, family):
-    names = {type(module).__name__ for module in reference.load(checkpoint(family)).modules()}
-    assert len(names & fused.REPLACEMENTS.keys()) == 4
+@pytest.mark.parametrize("family", toys.KNOWN)
+def test_transformers_still_has_a_class_for_each_thing_that_a_family_fuses(checkpoint, family):
+    settings = {"model_name_or_path": str(checkpoint(family)), "do_train": False}
+    names = load_family(resolve(settings, needs_data=False)[0], ignore).spec.fused
+    present = {type(module).__name__ for module in reference.load(checkpoint(family)).modules()}
+    assert names
+    assert {names[name] for name in present & names.keys()} == set(names.values())

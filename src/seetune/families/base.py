@@ -1,12 +1,13 @@
 """A family: all that is particular to one kind of model, in three parts."""
 
+import copy
 import hashlib
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.utils.hub import cached_file
@@ -17,7 +18,7 @@ from seetune.core.events import Reporter
 from seetune.core.files import read_json
 from seetune.core.parts import Part
 from seetune.families.chat.thought_marks import Marks
-from seetune.families.decoder import Decoder
+from seetune.families.decoder import Decoder, Packing
 from seetune.families.renderer import Renderer
 from seetune.families.side_files import OWN_FILES, remove_local_paths, use_older_tokenizer_keys
 from seetune.families.vision import Vision
@@ -31,6 +32,8 @@ QWEN_VL_NAMES = {
     "wte": ("embed_tokens",),
 }
 """Qwen-VL's fine-tuning script names layers so, and people go on using that script's flags with later models."""
+FusedNames = Mapping[str, Literal["rms_norm", "text_attention", "vision_attention", "patch_projection"]]
+"""By the name of a stock class, what it computes. `model/fused.py` has a faster form of each of these."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class FamilySpec:
     """The values of LLaMA-Factory's `template` key that mean this family."""
     vision: type[Vision]
     decoder: Decoder = field(default_factory=Decoder)
+    fused: FusedNames = field(default_factory=dict)
+    """List only classes that compute exactly that. Others with like names may not, such as Qwen3.5's norm."""
     accepts: Callable[[dict[str, Any]], bool] = lambda stored: True
     """Tells by its config.json whether a checkpoint of the family's model type fits. Others go to the generic one."""
     marks: Marks = field(default_factory=Marks)
@@ -136,6 +141,12 @@ class Family:
             *(processor.chat_template, processor.to_json_string(), self.tokenizer.backend_tokenizer.to_str()),
         )
         return hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def with_packing(self, packing: Packing) -> Self:
+        """Returns a family that differs from this one only in how its decoder keeps rows apart."""
+        family = copy.copy(self)
+        family.decoder = replace(self.decoder, packing=packing)
+        return family
 
     def part_of(self, name: str) -> Part:
         """Returns the part that a parameter or module belongs to, by its full path."""

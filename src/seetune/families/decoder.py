@@ -8,13 +8,19 @@ from torch import Tensor, nn
 
 from seetune.core.batch import Batch
 
-Packing = Literal["kernels", "positions", "none"]
+Packing = Literal["kernels", "positions", "none", "unknown"]
 """How the rows of a batch are kept apart.
 
-With `kernels`, seetune's attention replaces the model's own in every layer, and seetune's code runs those layers. With
-`positions`, the model keeps its own attention and starts a row where the positions start again. With `none`, the rows
-are stacked with padding.
+- `kernels`: seetune's attention replaces the model's own, and seetune's code runs the vision encoder's layers.
+- `positions`: the model keeps its own attention, and starts a row where the positions start again.
+- `none`: the model cannot keep them apart, so they are stacked with padding.
+- `unknown`: no small copy of the model could be tried, so they are stacked too.
 """
+
+
+def stacked_weights(module: nn.Module) -> list[str]:
+    """Returns the names of a module's own tensors that hold one matrix per expert."""
+    return [name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]
 
 
 def softmax_shares(router_logits: Tensor) -> Tensor:
@@ -29,6 +35,12 @@ class Decoder:
     layers_name: str = "layers"
     """The path of its list of layers, from `path` on."""
     packing: Packing = "kernels"
+    uncompiled: tuple[str, ...] = ()
+    """The names of the modules in a layer that `torch_compile` leaves alone."""
+    experts_name: str = "experts"
+    """The end of the path of each module that holds routed experts."""
+    router_name: str = "mlp.gate"
+    """The end of the path of each router."""
     expert_shares: Callable[[Tensor], Tensor] = softmax_shares
     """Turns a router's logits into each token's preference for each expert. They add up to 1."""
     adapt: Callable[[nn.Module], None] = lambda model: None
@@ -37,12 +49,26 @@ class Decoder:
     """Takes apart an adapter's tensors for the layers that the published model fuses."""
 
     @property
+    def packs(self) -> bool:
+        """Whether several rows may be joined end to end in one pass."""
+        return self.packing in ("kernels", "positions")
+
+    @property
     def shares_prefixes(self) -> bool:
         """Whether rows may share the tokens that they begin with. Only our attention can do that."""
         return self.packing == "kernels"
 
     def layers(self, model: Any) -> nn.ModuleList:
         return model.get_submodule(f"{self.path}.{self.layers_name}")
+
+    def expert_banks(self, model: nn.Module) -> dict[str, list[str]]:
+        """Returns the modules that hold routed experts, by path, with the names of their tensors."""
+        named = {path: module for path, module in model.named_modules() if path.endswith(f".{self.experts_name}")}
+        return {path: stacked_weights(module) for path, module in named.items() if stacked_weights(module)}
+
+    def routers(self, model: nn.Module) -> list[nn.Module]:
+        named = [module for path, module in model.named_modules() if path.endswith(f".{self.router_name}")]
+        return [module for module in named if hasattr(module, "num_experts")]
 
     def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
         """Returns the inputs of `forward`: the tokens' embeddings, with the features in the slots."""

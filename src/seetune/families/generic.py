@@ -242,7 +242,7 @@ class GenericDecoder(Decoder):
 
     def forward(self, model: Any, embedded: dict[str, Any], batch: Batch) -> Tensor:
         features = embedded["features"]
-        lengths = list(batch.segments.lengths) if self.packing == "none" else [len(batch.input_ids)]
+        lengths = [len(batch.input_ids)] if self.packs else list(batch.segments.lengths)
         input_ids = pad_sequence(batch.input_ids.split(lengths), batch_first=True)  # no token sees the padding after it
         places = torch.cat([torch.arange(length) + row * max(lengths) for row, length in enumerate(lengths)])
         places = places.to(input_ids.device, non_blocking=True)

@@ -232,6 +232,7 @@ KIMI_VL = FamilySpec(
     templates=("kimi_vl",),
     vision=KimiVLVision,
     decoder=Decoder(expert_shares=_sigmoid_shares, adapt=_route_in_float32),
+    fused={"DeepseekV3RMSNorm": "rms_norm"},
     marks=Marks("◁think▷", "◁/think▷", empty="◁think▷◁/think▷"),
     read_published=read_published,
     model_class=Kimi_K25ForConditionalGeneration,

@@ -253,5 +253,25 @@ def run_block(block: nn.Module, hidden: Tensor, rotary: tuple[Tensor, Tensor], s
     return block(hidden, cu_seqlens=np.array([0, len(hidden)]), position_embeddings=rotary, segments=segments)
 
 
-QWEN2_VL = FamilySpec(name="Qwen2-VL", templates=("qwen2_vl", "qwen2_5_vl", "qwen2.5_vl"), vision=Qwen2VLVision)
-QWEN2_5_VL = FamilySpec(name="Qwen2.5-VL", templates=QWEN2_VL.templates, vision=Qwen25VLVision)
+QWEN2_VL = FamilySpec(
+    name="Qwen2-VL",
+    templates=("qwen2_vl", "qwen2_5_vl", "qwen2.5_vl"),
+    vision=Qwen2VLVision,
+    fused={
+        "Qwen2VLRMSNorm": "rms_norm",
+        "Qwen2VLAttention": "text_attention",
+        "VisionAttention": "vision_attention",
+        "Conv3d": "patch_projection",
+    },
+)
+QWEN2_5_VL = FamilySpec(
+    name="Qwen2.5-VL",
+    templates=QWEN2_VL.templates,
+    vision=Qwen25VLVision,
+    fused={
+        "Qwen2_5_VLRMSNorm": "rms_norm",
+        "Qwen2_5_VLAttention": "text_attention",
+        "Qwen2_5_VLVisionAttention": "vision_attention",
+        "Conv3d": "patch_projection",
+    },
+)

@@ -156,12 +156,26 @@ def _row_by_row(linear_attention: Any) -> type[nn.Module]:
 
 
 QWEN3_VL = FamilySpec(
-    name="Qwen3-VL", templates=("qwen3_vl", "qwen3_vl_nothink"), vision=Qwen3VLVision, decoder=DeepstackDecoder()
+    name="Qwen3-VL",
+    templates=("qwen3_vl", "qwen3_vl_nothink"),
+    vision=Qwen3VLVision,
+    decoder=DeepstackDecoder(),
+    fused={
+        **dict.fromkeys(("Qwen3VLTextRMSNorm", "Qwen3VLMoeTextRMSNorm"), "rms_norm"),
+        **dict.fromkeys(("Qwen3VLTextAttention", "Qwen3VLMoeTextAttention"), "text_attention"),
+        **dict.fromkeys(("Qwen3VLVisionAttention", "Qwen3VLMoeVisionAttention"), "vision_attention"),
+        "Conv3d": "patch_projection",
+    },
 )
 QWEN3_5 = FamilySpec(
     name="Qwen3.5",
     templates=("qwen3_5", "qwen3_5_nothink", "qwen3_6"),
     vision=Qwen3VLVision,
-    decoder=DeepstackDecoder(adapt=_run_linear_attention_by_row),
+    # Compiled, the loop over the rows would be traced again for each batch.
+    decoder=DeepstackDecoder(adapt=_run_linear_attention_by_row, uncompiled=("linear_attn",)),
+    fused={
+        **dict.fromkeys(("Qwen3_5VisionAttention", "Qwen3_5MoeVisionAttention"), "vision_attention"),
+        "Conv3d": "patch_projection",
+    },
 )
 """It has one level of features, and three language layers in four have linear attention."""

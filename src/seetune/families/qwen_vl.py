@@ -170,6 +170,7 @@ QWEN_VL = FamilySpec(
     templates=("qwen_vl", "qwen", "chatml"),
     vision=QwenVLVision,
     decoder=Decoder("model", split_adapter=_split_fused_attention),
+    fused={"Qwen2RMSNorm": "rms_norm", "Qwen2Attention": "text_attention"},
     serving_notes=("vLLM runs Qwen-VL up to version 0.23, and SGLang does not.",),
     read_published=read_published,
     model_class=QwenVLForConditionalGeneration,

@@ -66,9 +66,9 @@ class SelfAttention(_Attention):
 
 class CrossAttention(_Attention):
     def __init__(self, config: Any, width: int) -> None:
-        super().__init__(config, width, width // RESAMPLER_HEAD_WIDTH)
-        self.in_proj_weight = nn.Parameter(torch.empty(3 * width, width))
-        self.in_proj_bias = nn.Parameter(torch.empty(3 * width))
+        super().__init__(config, width, max(width // RESAMPLER_HEAD_WIDTH, 1))
+        self.in_proj_weight = nn.Parameter(torch.zeros(3 * width, width))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         thirds = zip(
@@ -103,7 +103,7 @@ class VisionEncoder(nn.Module):
         super().__init__()
         width, patch = config.visual["width"], config.visual["patch_size"]
         self.conv1 = nn.Conv2d(3, width, patch, stride=patch, bias=False)
-        self.positional_embedding = nn.Parameter(torch.empty(IMAGE_TOKENS, width))
+        self.positional_embedding = nn.Parameter(torch.zeros(IMAGE_TOKENS, width))
         self.ln_pre = nn.LayerNorm(width, EPSILON)
         self.resblocks = nn.ModuleList(Block(config) for _ in range(config.visual["layers"]))
 
@@ -121,8 +121,8 @@ class AttentionPool(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.visual["output_dim"]
-        self.query = nn.Parameter(torch.empty(IMAGE_TOKENS, width))
-        self.register_buffer("pos_embed", torch.empty(IMAGE_TOKENS, width))  # a sine table, which must not train
+        self.query = nn.Parameter(torch.zeros(IMAGE_TOKENS, width))
+        self.register_buffer("pos_embed", torch.zeros(IMAGE_TOKENS, width))  # a sine table, which must not train
         self.kv_proj = nn.Linear(config.visual["width"], width, bias=False)
         self.ln_q, self.ln_kv = nn.LayerNorm(width, EPSILON), nn.LayerNorm(width, EPSILON)
         self.attn = CrossAttention(config, width)
@@ -139,7 +139,7 @@ class Resampler(nn.Module):
         width = config.visual["output_dim"]
         self.attn_pool = AttentionPool(config)
         self.ln_post = nn.LayerNorm(width, EPSILON)
-        self.proj = nn.Parameter(torch.empty(width, width))
+        self.proj = nn.Parameter(torch.zeros(width, width))
 
     def forward(self, patches: Tensor) -> Tensor:
         return self.ln_post(self.attn_pool(patches)) @ self.proj

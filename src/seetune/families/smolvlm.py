@@ -180,6 +180,10 @@ SMOLVLM = FamilySpec(
     templates=("smolvlm", "idefics3"),
     vision=SmolVLMVision,
     decoder=Decoder("model.text_model"),
+    fused={
+        **dict.fromkeys(("LlamaRMSNorm", "Qwen2RMSNorm"), "rms_norm"),
+        **dict.fromkeys(("LlamaAttention", "Qwen2Attention"), "text_attention"),
+    },
     accepts=_has_plain_attention,
     serving_notes=("SGLang has no model of its own for SmolVLM.",),
 )

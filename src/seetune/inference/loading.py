@@ -17,11 +17,11 @@ from seetune.families import load_family
 from seetune.families.base import Family
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
-from seetune.inference.self_check import packs_exactly
+from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.model import attention, kernel_check
 from seetune.model.fused import adapter_layers
 from seetune.model.loading import ModelSpec, TrainableModel, inference_spec
-from seetune.model.packed import Kernels, PackedModel, blocks_of
+from seetune.model.packed import Collect, Kernels, PackedModel, blocks_of
 from seetune.model.precision import Precision, asked_precision, nearest_precision
 from seetune.model.source import settings_for
 
@@ -61,7 +61,7 @@ def _checked_kernels(
         candidates, kernel_check.head_widths(skeleton), ranks.device, dtype, report
     )
     modules = [*skeleton.modules(), *adapter_layers(blocks_of(stock, family))]
-    unsound = kernel_check.unsound_replacements(modules, ranks.device, dtype, report)
+    unsound = kernel_check.unsound_replacements(modules, family.spec.fused, ranks.device, dtype, report)
     slowest = max(ranks.gather(kernel), key=list(attention.KERNELS).index)
     return Kernels(slowest, frozenset().union(*ranks.gather(unsound)))
 
@@ -74,6 +74,8 @@ def load_model(
     ranks: Ranks,
     report: Reporter,
     safe_kernel: bool = False,
+    always_encode: bool = False,
+    collect: Collect | None = None,
 ) -> tuple[TrainableModel, PackedModel]:
     """Loads the weights, and chooses their kernels. The caller puts them on the device, or shards them."""
     dtype = precision.compute
@@ -83,8 +85,17 @@ def load_model(
     safe = safe_kernel or config.hardware.safe_attention
     kernels = _checked_kernels(weights.stock, family, model_spec.skeleton, dtype, safe, ranks, report)
     balance_weight = config.optimizer.moe_aux_loss_coef if model_spec.trains else 0
-    model = PackedModel(weights.stock, family, precision, kernels, balance_weight)
-    model.after_each_layer(lambda: report(Alive()))
+    model = PackedModel(
+        weights.stock,
+        family,
+        precision,
+        kernels,
+        balance_weight,
+        always_encode=always_encode,
+        compiled=model_spec.trains and config.hardware.torch_compile,
+        collect=collect,
+        on_layer=lambda: report(Alive()),
+    )
     return weights, model
 
 
@@ -120,6 +131,6 @@ def load_source(
         raise ConfigError(str(error).replace("model_name_or_path", key)) from None
     if family.name != like.name or family.tokenizer.get_vocab() != like.tokenizer.get_vocab():
         raise ConfigError(f"{key}: {family.source} must be a {like.name} with the model's own vocabulary.")
-    runner = load_runner(model, family, config, precision, ranks, report)
-    packs_exactly(runner, family, precision.compute)
+    runner = load_runner(model, checked_family(family, ranks, report), config, precision, ranks, report)
+    check_loaded_model(runner, precision.compute)
     return runner

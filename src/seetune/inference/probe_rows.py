@@ -1,4 +1,4 @@
-"""Two made-up rows, on which a model that no family knows is tried."""
+"""Two made-up rows, on which our forward pass is compared with the stock one."""
 
 import numpy as np
 from PIL import Image
@@ -12,7 +12,7 @@ from seetune.data.batching.collation import collate
 from seetune.data.encoding import encode
 from seetune.families.base import Family
 
-SIZE = (168, 112)
+WIDTH, HEIGHT = 168, 112
 ANSWER = "Seven violet otters, 4096 lanterns and a quince, all of them waiting at the far end of the pier."
 
 Probe = tuple[TokenSequence, Tensor]
@@ -20,23 +20,25 @@ Probe = tuple[TokenSequence, Tensor]
 
 
 def probe_row(family: Family, number: int) -> Probe:
-    """The two have the same exchanges in another order, so that one has text where the other has its image."""
+    """Makes row 0 or 1. They have the same exchanges in another order, so one has text where the other has an image."""
+    image = Visual("image", (f"probe-{number}",), WIDTH, HEIGHT)
     greeting = Turn("user", ("Hello.",)), Turn("assistant", (ANSWER,))
-    question = Turn("user", (Visual("image", (), *SIZE), "What is here?")), Turn("assistant", (ANSWER,))
+    question = Turn("user", (image, "What is here?")), Turn("assistant", (ANSWER,))
     turns = (*greeting, *question) if number else (*question, *greeting)
     row = family.renderer.arrange(Conversation(Origin("", "a probe", number + 1), turns), lambda *_: None)
-    sample = encode(row, family.renderer.render(row), family, RowSettings(cutoff_len=2**20), lambda *_: None).sequences[
-        0
-    ]
-    noise = np.random.default_rng(number).integers(256, size=(*SIZE[::-1], 3), dtype=np.uint8)
-    return sample, family.vision.pixels(sample.media[0], [Image.fromarray(noise)])
+    example = encode(row, family.renderer.render(row), family, RowSettings(cutoff_len=2**20), lambda *_: None)
+    sequence = example.sequences[0]
+    noise = np.random.default_rng(number).integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
+    return sequence, family.vision.pixels(sequence.media[0], [Image.fromarray(noise)])
 
 
 def batch_of(family: Family, *probes: Probe) -> Batch:
-    samples, pixels = zip(*probes, strict=True)
-    return collate(list(map(Example.of, samples)), pixels, family)
+    sequences, pixels = zip(*probes, strict=True)
+    return collate(list(map(Example.of, sequences)), pixels, family)
 
 
 def stock_inputs(family: Family, probe: Probe, batch: Batch) -> dict[str, Tensor]:
-    sample, pixels = probe
-    return {"input_ids": batch.input_ids[None], **family.vision.stock_inputs([sample], batch.input_ids[None], [pixels])}
+    """Returns the arguments of the stock forward pass, for a batch of that one probe."""
+    sequence, pixels = probe
+    input_ids = batch.input_ids[None]
+    return {"input_ids": input_ids, **family.vision.stock_inputs([sequence], input_ids, [pixels])}

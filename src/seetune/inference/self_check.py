@@ -1,21 +1,23 @@
-"""For a model that no family knows: proof that our forward pass is the stock one, and whether rows may be packed.
+"""The check at the start of a run that our forward pass is the stock one, and whether rows may be packed.
 
 A small copy decides, in float32, so that neither the run's precision nor its weights play a part. Without such a copy,
-rows are not packed, and the loaded model is compared as closely as its precision allows.
+rows are not packed, and the loaded model is compared as closely as its precision allows. A family that runs on our
+kernels gets the same comparison in the tests, so its runs do not wait for it.
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from seetune.core.errors import ConfigError
-from seetune.core.events import Note, Working
+from seetune.core.events import Note, Reporter, Working
+from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
-from seetune.inference.exact_check import Verdict, exact_verdict
+from seetune.families.generic import refuse
+from seetune.inference.exact_check import Comparison, compare_small_copy
 from seetune.inference.probe_rows import batch_of, probe_row, stock_inputs
 from seetune.inference.runner import Runner
 from seetune.model.attention import SAFE, stock_implementation
@@ -25,53 +27,67 @@ EXACT, ROUNDED = 1e-4, 0.1
 mask. It never decides alone."""
 EMBEDDING_ERROR = 3e-2
 """Relative, for each token."""
-ONE_BY_ONE = "calling its tower, language model and head one by one"
+ONE_BY_ONE = "calling its vision encoder, language model and head one by one"
 
 
-def packs_exactly(runner: Runner, family: Family, dtype: torch.dtype) -> bool:
-    """Raises `ConfigError` if even one row alone comes out wrong. All ranks get rank 0's verdict."""
-    if family.decoder.packing == "kernels":
-        return True
-    runner.report(Working("comparing with the stock model", slow=True))
-    verdict = runner.ranks.leader_only(lambda: _verdict_or_obstacle(family))
-    if isinstance(verdict, str):
-        _compare_loaded_model(runner, family, dtype)
-        runner.report(
-            Note(
-                f"This model has no family of its own, and no small copy of it could be tried ({verdict}). So each row "
-                "has a pass of its own, and the stock model's results were compared only in the run's precision.",
-                warning=True,
-            )
+def checked_family(family: Family, ranks: Ranks, report: Reporter) -> Family:
+    """Returns the family with the packing that a small copy proves right. All ranks take rank 0's result.
+
+    Raises `ConfigError` if even one row alone comes out wrong. Call `check_loaded_model` once the weights are loaded.
+    """
+    if family.decoder.packing != "kernels":
+        report(Working("comparing with the stock model", slow=True))
+    # Every rank joins in, since nothing has yet made sure that all of them have the same model.
+    result = ranks.leader_only(lambda: _compare(family))
+    if result is None:
+        return family
+    if isinstance(result, str):
+        text = (
+            f"This model has no family of its own, and no small copy of it could be tried ({result}). So each row has "
+            "a pass of its own, and the stock model's results are compared only in the run's precision."
         )
-        family.decoder = replace(family.decoder, packing="none")
-        return False
-    if not verdict.is_stock:
-        _refuse(family, f"{ONE_BY_ONE} gives other logits")
-    if not verdict.is_causal:
-        _refuse(family, "its tokens see the text after them, and so their own labels")
-    family.decoder = replace(family.decoder, packing="positions" if verdict.packs else "none")
-    how = "so rows are packed" if verdict.packs else "but not when rows are packed, so each has a pass of its own"
-    runner.report(Note(f"This model has no family of its own. It gives the stock model's results, {how}."))
-    return verdict.packs
+        report(Note(text, warning=True))
+        return family.with_packing("unknown")
+    if not result.is_stock:
+        refuse(family.source, f"{ONE_BY_ONE} gives other logits")
+    if not result.is_causal:
+        refuse(family.source, "its tokens see the text after them, and so their own labels")
+    how = "so rows are packed" if result.packs else "but not when rows are packed, so each has a pass of its own"
+    report(Note(f"This model has no family of its own. It gives the stock model's results, {how}."))
+    return family if result.packs else family.with_packing("none")
 
 
-def _verdict_or_obstacle(family: Family) -> Verdict | str:
+def _compare(family: Family) -> Comparison | str | None:
+    """Returns the comparison, or what kept it from being made, or None if the family needs none."""
+    if family.decoder.packing == "kernels":
+        return None
     try:
-        return exact_verdict(family)
+        return compare_small_copy(family)
     except Exception as error:  # a config's validators, for one, raise errors of their own
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line}"
 
 
-def _refuse(family: Family, reason: str) -> NoReturn:
-    raise ConfigError(
-        f"model_name_or_path: {family.source} cannot be trained by the generic family, because {reason}. It needs a "
-        "family of its own; docs/models.md shows how."
-    )
+def check_loaded_model(runner: Runner, dtype: torch.dtype) -> None:
+    """Compares the loaded model with the stock one, if no small copy could. Raises `ConfigError` if they differ."""
+    family = runner.family
+    if family.decoder.packing != "unknown":
+        return
+    calls = _Calls()
+    try:
+        stock, ours = _stock_and_ours(runner, calls)
+    except (ValueError, TypeError, IndexError, AttributeError) as error:
+        refuse(family.source, f"{ONE_BY_ONE} fails ({error})")
+    difference = float((stock - ours).abs().mean())
+    bound = EXACT if dtype == torch.float32 else ROUNDED
+    close = difference < EXACT or (difference < bound and calls.have_the_same_inputs())
+    if not all(runner.ranks.gather(close and torch.equal(calls.logits[0], calls.logits[-1]))):
+        refuse(family.source, f"{ONE_BY_ONE} gives other logits")
 
 
 @dataclass
 class _Calls:
-    """Of the language model and the head: first in the stock pass, and then in ours."""
+    """A record of the calls of the language model and the head: first in the stock pass, and then in ours."""
 
     inputs: list[list[Tensor]] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
@@ -94,20 +110,9 @@ def _alike(one: Tensor, other: Tensor) -> bool:
     return bool(((one - other).norm(dim=-1) <= EMBEDDING_ERROR * one.norm(dim=-1)).all())
 
 
-def _compare_loaded_model(runner: Runner, family: Family, dtype: torch.dtype) -> None:
-    calls, bound = _Calls(), EXACT if dtype == torch.float32 else ROUNDED
-    try:
-        stock, ours = _stock_and_ours(runner, family, calls)
-    except (ValueError, TypeError, IndexError, AttributeError) as error:
-        _refuse(family, f"{ONE_BY_ONE} fails ({error})")
-    difference = float((stock - ours).abs().mean())
-    close = difference < EXACT or (difference < bound and calls.have_the_same_inputs())
-    if not all(runner.ranks.gather(close and torch.equal(calls.logits[0], calls.logits[-1]))):
-        _refuse(family, f"{ONE_BY_ONE} gives other logits")
-
-
-def _stock_and_ours(runner: Runner, family: Family, calls: _Calls) -> tuple[Tensor, Tensor]:
-    """A row's log-probabilities by both passes."""
+def _stock_and_ours(runner: Runner, calls: _Calls) -> tuple[Tensor, Tensor]:
+    """Returns a row's log-probabilities by both passes."""
+    family = runner.family
     probe = probe_row(family, 0)
     batch = batch_of(family, probe)
     inputs = stock_inputs(family, probe, batch)

@@ -1,4 +1,4 @@
-"""For when recomputing every layer is not enough: what is left of a layer's memory, made small too."""
+"""Ways to save more memory when recomputing every layer is not enough."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -19,7 +19,7 @@ MLP_PIECES = 8
 
 
 def split_mlps(blocks: Iterable[Any], wanted: bool) -> None:
-    """Each dense MLP takes its tokens in pieces, and recomputes one at a time. Experts' are small already."""
+    """Makes each dense MLP take its tokens in pieces, and recompute one at a time. Experts' are small already."""
     for mlp in (block.mlp for block in blocks if not hasattr(block.mlp, "experts")):
         vars(mlp).pop("forward", None)
         if wanted:
@@ -32,8 +32,8 @@ def _in_pieces(mlp: Callable[[Tensor], Tensor], draws: bool, hidden: Tensor) -> 
     return torch.cat([run(piece) for piece in hidden.flatten(0, -2).chunk(MLP_PIECES)]).view_as(hidden)
 
 
-def spill_inputs(blocks: Iterable[nn.Module], device: torch.device, folder: Path) -> None:
-    """A recomputed layer's input waits off the device: a GPU's in host memory, and a CPU's in a file without a name."""
+def offload_inputs(blocks: Iterable[nn.Module], device: torch.device, folder: Path) -> None:
+    """Keeps each recomputed layer's input off the device: a GPU's in host memory, and a CPU's in a temporary file."""
 
     def to_file(tensor: Tensor) -> IO[bytes]:
         with writing(folder):

@@ -25,8 +25,8 @@ from seetune.core.events import Note, Reporter
 from seetune.core.manifest import MANIFEST
 from seetune.core.outside_code import preload_bitsandbytes
 from seetune.families.base import Family
+from seetune.families.decoder import stacked_weights
 from seetune.model.adapter_folder import adapter_folder
-from seetune.model.experts import expert_banks
 from seetune.model.strays import name_strays, stray_weights
 
 _PREFIX = "base_model.model."
@@ -161,7 +161,7 @@ def read_adapter(name: str, settings: ModelSettings, report: Reporter) -> Stored
 def fitted(adapter: StoredAdapter, skeleton: Any, family: Family) -> StoredAdapter:
     """In the model's present names. PEFT only warns about tensors that match nothing, and then ignores them."""
     layers = {path for path, module in skeleton.named_modules() if isinstance(module, nn.Linear)}
-    layers |= expert_banks(skeleton).keys()
+    layers |= family.decoder.expert_banks(skeleton).keys()
     held = skeleton.state_dict(keep_vars=True)
     # An adapter from an older transformers has the names that checkpoints still have on disk.
     renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
@@ -234,7 +234,8 @@ def attach(model: Any, config: Any, targets: list[str]) -> Any:
     become `modules_to_save` only in the saved adapter.
     """
     config = copy.deepcopy(config)
-    banks = {path: names for path, names in expert_banks(model).items() if path in targets}
+    stacked = {path: stacked_weights(module) for path, module in model.named_modules()}
+    banks = {path: names for path, names in stacked.items() if names and path in targets}
     linears = set(targets) - banks.keys()
     config.target_modules, config.exclude_modules, config.layers_to_transform = set(linears), None, None
     if banks and not config.target_parameters:

@@ -17,7 +17,13 @@ from transformers.masking_utils import sdpa_mask
 
 from seetune.core.batch import Segments
 from seetune.core.device import DeviceSpec
-from seetune.model.safe_attention import attend_in_blocks, masked_attention, scores_at_once, visible_keys
+from seetune.model.safe_attention import (
+    attend_in_blocks,
+    masked_attention,
+    refuse_unless_unset,
+    scores_at_once,
+    visible_keys,
+)
 
 SAFE = "plain"
 
@@ -25,13 +31,15 @@ SAFE = "plain"
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # torch 2.11 takes fewer key heads without being asked.
 _SHARED_KEYS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_NOT_FOR_ATTENTION = ("position_ids", "use_cache")
+"""What models hand down to attention, although it has done its work by then."""
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, bool, float, float], Tensor]
 """Query, key and value as [tokens, heads, width], the segments, causal, scale and dropout."""
 
 
 def by_length(segments: Segments, query: Tensor, *shared: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Each run of equally long segments as one batch of [segments, heads, length, width]."""
+    """Yields each run of equally long segments as one batch of [segments, heads, length, width]."""
     runs = [(len(list(run)), *both) for both, run in groupby(zip(segments.lengths, segments.key_lengths, strict=True))]
     pieces = [query.split([count * length for count, length, _ in runs])]
     pieces += [tensor.split([count * keys for count, _, keys in runs]) for tensor in shared]
@@ -40,7 +48,7 @@ def by_length(segments: Segments, query: Tensor, *shared: Tensor) -> Iterator[tu
 
 
 def _by_key_head(segments: Segments, query: Tensor, *shared: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Each segment as a batch of [key heads, their query heads, length, width], without a copy of the keys.
+    """Yields each segment as a batch of [key heads, their query heads, length, width], without a copy of the keys.
 
     `enable_gqa` is no substitute. On a CPU its backward pass gives each key head one thread, and on CUDA only flash
     attention takes it.
@@ -90,7 +98,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: 
 def varlen(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool, scale: float, p: float
 ) -> Tensor:
-    """One call of flash attention for all segments."""
+    """Attends within all segments in one call of flash attention."""
     if p or query.dtype == torch.float32:
         return sdpa(query, key, value, segments, causal, scale, p)
     queries, keys = max(segments.lengths), max(segments.key_lengths)
@@ -114,46 +122,58 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     scaling: float,
     dropout: float = 0.0,
     segments: Segments | None = None,
-    **_: Any,
+    is_causal: bool | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' calling convention. Without `segments`, each entry of the batch is one segment."""
-    entries, length, keys, width = query.shape[0], query.shape[2], key.shape[2], value.shape[3]
+    """Runs a kernel by transformers' calling convention. Without `segments`, each entry of the batch is one segment.
+
+    Raises `ConfigError` for any argument that it does not compute, such as a window, a cap or sinks.
+    """
+    unread = {name: argument for name, argument in others.items() if name not in _NOT_FOR_ATTENTION}
+    refuse_unless_unset(module, unread | {"attention_mask": attention_mask})
+    causal = bool(module.is_causal if is_causal is None else is_causal)
+    entries, _, length, _ = query.shape
+    _, _, keys, width = value.shape
     if segments is None:
         steps = torch.arange(entries + 1, dtype=torch.int32, device=query.device)
         segments = Segments((length,) * entries, steps * length, (keys,) * entries, steps * keys)
-    if width < query.shape[3]:  # Kimi's values are narrower than its keys, which no fast kernel takes
+    if width < query.shape[3]:  # no fast kernel takes values that are narrower than the keys
         value = pad(value, (0, query.shape[3] - width))
     # Rotary embedding may have promoted query and key to float32.
     query, key, value = (tensor.to(value.dtype).transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     if segments.key_places is not None:
         key, value = (tensor.index_select(0, segments.key_places) for tensor in (key, value))
-    output = kernel(query, key, value, segments, bool(module.is_causal), scaling, dropout)
+    output = kernel(query, key, value, segments, causal, scaling, dropout)
     return output[..., :width].unflatten(0, (entries, length)), None
 
 
 def implementation(kernel: str, compiled: bool) -> str:
-    """The kernel's name in transformers. No mask function is registered for it, so no mask is built."""
+    """Registers the kernel with transformers, and returns its name there. It has no mask function, so none is built."""
     name = f"seetune_kernel_{list(KERNELS).index(kernel)}"  # names with "sdpa" or "flash" get special treatment
     attend = partial(_attend, KERNELS[kernel])
     if compiled:  # traced, it would be compiled again for each set of lengths
-        name, attend = f"{name}_apart", torch.compiler.disable(attend)
+        name = f"{name}_apart"
+        attend = torch.compiler.disable(attend)
     AttentionInterface.register(name, attend)
     return name
 
 
 def like_safe_in_memory() -> str:
-    """For tracing. It keeps only its inputs, as the safe kernel does, whose many blocks can take a minute to trace."""
+    """Registers a kernel that keeps only its inputs, as the safe one does, whose blocks can take a minute to trace."""
     recomputed = partial(checkpoint, sdpa, use_reentrant=False, preserve_rng_state=False)
     AttentionInterface.register("seetune_recomputed", partial(_attend, recomputed))
     return "seetune_recomputed"
 
 
 def stock_implementation(model: Any, kernel: str, for_training: bool) -> str:
-    """For a model whose masks only transformers knows. Its eager attention keeps all scores for the backward pass."""
+    """Returns the attention for a model whose masks only transformers knows.
+
+    Training avoids eager attention where it can, because that keeps all scores for the backward pass.
+    """
     if not model._supports_sdpa or (kernel == SAFE and not for_training):
         return "eager"
     if kernel != SAFE:
@@ -164,6 +184,6 @@ def stock_implementation(model: Any, kernel: str, for_training: bool) -> str:
 
 
 def fast_kernels(device: DeviceSpec, dtype: torch.dtype) -> dict[str, Kernel]:
-    """The fastest first."""
+    """Returns the fast kernels that the device has, the fastest first."""
     names = ("varlen", "sdpa") if device.has_flash_attention and dtype != torch.float32 else ("sdpa",)
     return {name: KERNELS[name] for name in names}

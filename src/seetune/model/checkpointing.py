@@ -16,7 +16,8 @@ class _Watch:
 
     def __init__(self, keeps_inputs: bool) -> None:
         self.kept_too_much = False
-        self._keeps_inputs, self._allowed = keeps_inputs, 0
+        self._keeps_inputs = keeps_inputs
+        self._allowed = 0
         self._counting = ExitStack()
 
     def enter(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -27,15 +28,16 @@ class _Watch:
         self._counting.close()
 
     def _keep(self, tensor: Tensor) -> Tensor:
-        self._allowed -= tensor.numel() > 0  # a checkpoint saves an empty tensor of its own
+        if tensor.numel() > 0:  # a checkpoint saves an empty tensor of its own
+            self._allowed -= 1
         self.kept_too_much |= self._allowed < 0
         return tensor.detach()
 
 
 @contextmanager
-def checkpointing_verified(blocks: Sequence[nn.Module], recomputed: Sequence[int], frugal: bool) -> Iterator[None]:
-    """Raises `ConfigError` if one of those layers keeps its activations or, in the frugal plan, its input."""
-    watches = {number: _Watch(keeps_inputs=not frugal) for number in recomputed}
+def checkpointing_verified(blocks: Sequence[nn.Module], recomputed: Sequence[int], offloaded: bool) -> Iterator[None]:
+    """Raises `ConfigError` if one of those layers keeps its activations or, if `offloaded`, its input."""
+    watches = {number: _Watch(keeps_inputs=not offloaded) for number in recomputed}
     with ExitStack() as hooks:
         for number, watch in watches.items():
             hooks.enter_context(blocks[number].register_forward_pre_hook(watch.enter))

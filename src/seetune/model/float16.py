@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 
-from seetune.families.base import Family
+from seetune.families.vision import Vision
 
 
 def _wide(*tensors: Tensor | None) -> list[Any]:
@@ -19,13 +19,15 @@ def _wide(*tensors: Tensor | None) -> list[Any]:
 
 
 class Float32Linear(nn.Linear):
+    """A linear layer that computes in float32, also under autocast."""
+
     def forward(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             return linear(*_wide(hidden, self.weight, self.bias))
 
 
 class Float32LayerNorm(nn.LayerNorm):
-    """Autocast does this by itself on a GPU, but not on a CPU."""
+    """A layer norm that computes in float32. Autocast does this by itself on a GPU, but not on a CPU."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         weight, bias = _wide(self.weight, self.bias)
@@ -36,14 +38,15 @@ def _with_float32_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
     return (inputs[0].float(), *inputs[1:]) if inputs else inputs
 
 
-def widen_vision(model: nn.Module, family: Family) -> None:
-    layers = list(family.vision.layers(model))
+def widen_vision(model: nn.Module, vision: Vision) -> None:
+    """Makes those parts of the vision encoder and the projector compute in float32."""
+    layers = list(vision.layers(model))
     for layer in layers:
         layer.register_forward_pre_hook(_with_float32_input)
     in_last_layer = set(layers[-1].modules()) if layers else set()
     module: Any
     for path, module in model.named_modules():
-        part = family.part_of(path)
+        part = vision.part_of(path)
         if type(module) is nn.LayerNorm and part != "language":
             module.__class__ = Float32LayerNorm
         elif type(module) is nn.Linear and (part == "projector" or module in in_last_layer):

@@ -1,7 +1,7 @@
 """Stock modules with the same weights and results, in fewer passes over their tensors.
 
-`self_check.py` compares each with its stock form at the start of a run. A compiler fuses them itself, so under one the
-stock code runs.
+`kernel_check.py` compares each with its stock form at the start of a run. A compiler fuses them itself, so under one
+the stock code runs.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -17,12 +17,13 @@ from torch.nn.functional import linear
 from transformers import AttentionInterface
 
 from seetune.core.batch import Segments
+from seetune.families.base import FusedNames
 
 Rotary = tuple[Tensor, Tensor]
 
 
 class _Normalize(torch.autograd.Function):
-    """It keeps its input alone, where autograd would also keep the normalized copy."""
+    """RMS norm. It keeps its input alone, where autograd would also keep the normalized copy."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -35,7 +36,9 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, scale = ctx.saved_tensors
-        upstream, normal, factors = upstreams[0], hidden * scale, weight.float()
+        upstream = upstreams[0]
+        normal = hidden * scale
+        factors = weight.float()
         by_factors = upstream * normal
         by_weight = by_factors.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = by_factors.mul_(factors).mean(-1, keepdim=True)
@@ -59,20 +62,23 @@ class _Rotate(torch.autograd.Function):
 
 
 def _rotated(heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int) -> Tensor:
-    rotated, half = heads * cos, heads.shape[-1] // 2
+    rotated = heads * cos
+    half = heads.shape[-1] // 2
     rotated[..., :half].addcmul_(heads[..., half:], first_sin, value=-direction)
     rotated[..., half:].addcmul_(heads[..., :half], second_sin, value=direction)
     return rotated.to(heads.dtype)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary, segments: Segments) -> Tensor:
-    """From [tokens, heads, width] to [tokens, heads x width]."""
+    """Rotates and attends, from [tokens, heads, width] to [tokens, heads x width]."""
     cos, sin = (table.view(len(query), 1, -1) for table in rotary)
     query, key = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
     kernel = AttentionInterface()[module.config._attn_implementation]
     batched = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    dropout = module.attention_dropout * module.training
-    return kernel(module, *batched, None, module.scaling, dropout, segments)[0].reshape(len(query), -1)
+    dropout = module.attention_dropout if module.training else 0.0
+    window = getattr(module, "sliding_window", None)  # passed on so that it is refused, not lost
+    output, _ = kernel(module, *batched, None, module.scaling, dropout, segments, sliding_window=window)
+    return output.reshape(len(query), -1)
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -89,7 +95,7 @@ def _text_attention(
     return self.o_proj(_attend(self, query, key, value, position_embeddings, segments))[None], None
 
 
-def _tower_attention(
+def _vision_attention(
     self: Any, hidden_states: Tensor, *, position_embeddings: Rotary, segments: Segments, **_: Any
 ) -> Tensor:
     query, key, value = self.qkv(hidden_states).unflatten(1, (3, self.num_heads, -1)).unbind(1)
@@ -97,12 +103,12 @@ def _tower_attention(
 
 
 def _patch_projection(self: Any, patches: Tensor) -> Tensor:
-    """The convolution of whole patches as the matrix product that it is. Some torch releases run it 10 times slower."""
+    """Convolves whole patches by a matrix product. Some torch releases run the convolution 10 times slower."""
     return linear(patches.flatten(1), self.weight.flatten(1), self.bias)[..., None, None, None]
 
 
 def _lora(self: Any, x: Tensor) -> Tensor:
-    """The sum in place. PEFT makes three more tensors of the output's size, which takes longer than the products."""
+    """Adds the adapter in place. PEFT makes three more tensors of the output's size, which costs more than the rest."""
     rows = x.flatten(0, -2)
     output = self.base_layer(rows)
     narrow = linear(self.lora_dropout.default(rows), self.lora_A.default.weight)
@@ -122,12 +128,13 @@ def _norm_example(module: Any, random: torch.Generator, _: torch.device) -> Exam
 
 
 def _attention_example(module: Any, random: torch.Generator, device: torch.device) -> Example:
-    tokens, in_tower = sum(_LENGTHS), hasattr(module, "qkv")
-    rows = (tokens,) if in_tower else (1, tokens)
-    hidden = 3 * torch.randn(*rows, (module.qkv if in_tower else module.q_proj).in_features, generator=random)
+    tokens = sum(_LENGTHS)
+    in_encoder = hasattr(module, "qkv")
+    rows = (tokens,) if in_encoder else (1, tokens)
+    hidden = 3 * torch.randn(*rows, (module.qkv if in_encoder else module.q_proj).in_features, generator=random)
     rotary = tuple(torch.randn(*rows, module.head_dim, generator=random).to(device) for _ in range(2))
     options = {"position_embeddings": rotary, "segments": Segments.of(_LENGTHS).to(device)}
-    return hidden, options | ({"cu_seqlens": np.array([0, tokens])} if in_tower else {"attention_mask": None})
+    return hidden, options | ({"cu_seqlens": np.array([0, tokens])} if in_encoder else {"attention_mask": None})
 
 
 def _patch_example(module: Any, random: torch.Generator, _: torch.device) -> Example:
@@ -148,26 +155,28 @@ class Replacement:
     """Generation has a cache instead, and gets the stock method."""
 
 
-_TEXT = "Qwen2", "Llama", "Qwen2VL", "Qwen2_5_VL", "Qwen3VLText", "Qwen3VLMoeText"
-_TOWERS = "", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe"
 REPLACEMENTS = {
-    **{f"{name}RMSNorm": Replacement(_norm, _norm_example) for name in (*_TEXT, "DeepseekV3")},
-    **{f"{name}Attention": Replacement(_text_attention, _attention_example, True) for name in _TEXT},
-    **{f"{name}VisionAttention": Replacement(_tower_attention, _attention_example, True) for name in _TOWERS},
-    "Conv3d": Replacement(_patch_projection, _patch_example),
+    "rms_norm": Replacement(_norm, _norm_example),
+    "text_attention": Replacement(_text_attention, _attention_example, needs_segments=True),
+    "vision_attention": Replacement(_vision_attention, _attention_example, needs_segments=True),
+    "patch_projection": Replacement(_patch_projection, _patch_example),
 }
-"""By the name of the stock class. Others with like names compute something else, such as Qwen3.5's norm."""
+"""Each family names the stock classes that these replace."""
 LORA = Replacement(_lora, _lora_example)
 
 
-def replacement_for(module: Any) -> Replacement | None:
+def replacement_for(module: Any, names: FusedNames) -> Replacement | None:
     if type(module) is PeftLinear:
         return LORA if not module.lora_variant and type(module.base_layer) is nn.Linear else None
-    return REPLACEMENTS.get(type(module).__name__)
+    kind = names.get(type(module).__name__)
+    return REPLACEMENTS[kind] if kind else None
 
 
 def adapter_layers(blocks: Iterable[nn.Module]) -> list[nn.Module]:
-    """Only those in layers that engines gather whole, since ours uses its submodules' weights without calling them."""
+    """Returns the LoRA layers in these blocks.
+
+    Engines gather a block whole. Our form needs that, since it uses its submodules' weights without calling them.
+    """
     return [module for block in blocks for module in block.modules() if type(module) is PeftLinear]
 
 
@@ -180,9 +189,9 @@ def _fused_class(stock: Any, replacement: Replacement) -> type[nn.Module]:
     return type(f"Fused{stock.__name__}", (stock,), {"forward": forward})
 
 
-def fuse(model: nn.Module, blocks: Iterable[nn.Module], unsound: Collection[type]) -> None:
-    """Modules of the `unsound` classes stay as they are."""
+def fuse(model: nn.Module, blocks: Iterable[nn.Module], names: FusedNames, unsound: Collection[type]) -> None:
+    """Gives the named classes, and the LoRA layers in `blocks`, their faster forms. `unsound` classes stay."""
     module: Any
     for module in [*(one for one in model.modules() if type(one) is not PeftLinear), *adapter_layers(blocks)]:
-        if type(module) not in unsound and (replacement := replacement_for(module)):
+        if type(module) not in unsound and (replacement := replacement_for(module, names)):
             module.__class__ = _fused_class(module.__class__, replacement)

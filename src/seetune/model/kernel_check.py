@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from seetune.core.batch import Segments
 from seetune.core.device import CPU, is_gpu
 from seetune.core.events import Note, Reporter
+from seetune.families.base import FusedNames
 from seetune.model import attention, fused
 from seetune.model.attention import SAFE, Kernel
 from seetune.model.safe_attention import textbook
@@ -23,7 +24,7 @@ Comparison = Callable[[torch.device, torch.dtype], float]
 
 
 def _tolerance(device: torch.device, dtype: torch.dtype) -> float:
-    """Far above rounding, a GPU's TensorFloat-32 included, and far below any leak across a border."""
+    """Returns a bound far above rounding, TensorFloat-32 included, and far below any leak across a border."""
     if dtype != torch.float32:
         return 3e-2
     return 5e-3 if is_gpu(device) else 1e-4
@@ -35,20 +36,25 @@ def _with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
-    pairs = [(one.to(other.device).float(), other.float()) for one, other in zip(got, wanted, strict=True)]
-    return float(torch.stack([(one - other).norm() / other.norm() for one, other in pairs]).max())
+    errors = [
+        (one.to(other.device).float() - other.float()).norm() / other.float().norm()
+        for one, other in zip(got, wanted, strict=True)
+    ]
+    return float(torch.stack(errors).max())
 
 
 def _fault(compare: Comparison, device: torch.device, dtype: torch.dtype, other: str) -> str:
+    """Says what is wrong, in words that follow the kernel's name. It is empty if nothing is."""
     try:
         error = compare(device, dtype)
     except Exception as failure:  # a kernel's compiler, for one, raises errors of its own
-        return f"does not run here ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
+        first_line = str(failure).strip().partition("\n")[0]
+        return f"does not run here ({type(failure).__name__}: {first_line})"
     return "" if error <= _tolerance(device, dtype) else f"differs from the {other} one (relative error {error:.1e})"
 
 
 def kernel_error(kernel: Kernel, widths: Iterable[int], device: torch.device, dtype: torch.dtype) -> float:
-    """Over the output and the three gradients. The formula runs on the CPU, so it shares no fault with the kernel."""
+    """Compares the output and three gradients with the formula. That runs on the CPU, to share no fault with it."""
     random = torch.Generator().manual_seed(0)
     segments = Segments.of([192, 1, 64, 64, 37, 21], [192, 1, 64, 64, 50, 150])
     got, wanted = [], []
@@ -84,40 +90,40 @@ def head_widths(model: nn.Module) -> set[int]:
     return {fields.get("qk_head_dim") or fields["head_dim"] for fields in attentions}
 
 
-def _module_error(module: nn.Module, device: torch.device, dtype: torch.dtype) -> float:
-    """Over the output and all gradients, on a copy with drawn weights: a new adapter's zeros would hide any fault."""
+def _module_error(module: nn.Module, replacement: fused.Replacement, device: torch.device, dtype: torch.dtype) -> float:
+    """Compares the output and all gradients, on a copy with random weights. A new adapter's zeros would hide faults."""
     random = torch.Generator().manual_seed(0)
-    twin: Any = copy.deepcopy(module).to_empty(device=CPU).eval()
-    for parameter in twin.parameters():
+    clone: Any = copy.deepcopy(module).to_empty(device=CPU).eval()
+    for parameter in clone.parameters():
         spread = parameter[0].numel() ** -0.5
         parameter.data = torch.empty(parameter.shape).uniform_(-spread, spread, generator=random)
-    twin.to(device, dtype).requires_grad_()
-    if hasattr(twin, "config"):
-        twin.config._attn_implementation = attention.implementation(SAFE, compiled=False)
-    replacement = fused.replacement_for(twin)
-    assert replacement is not None
-    hidden, options = replacement.example(twin, random, device)
+    clone.to(device, dtype).requires_grad_()
+    if hasattr(clone, "config"):
+        clone.config._attn_implementation = attention.implementation(SAFE, compiled=False)
+    hidden, options = replacement.example(clone, random, device)
     hidden = hidden.to(device, dtype).requires_grad_()
     results = []
-    for forward in (replacement.forward, type(twin).forward):
+    for forward in (replacement.forward, type(clone).forward):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            output = forward(twin, hidden, **options)
-        results.append(
-            _with_gradients(output[0] if isinstance(output, tuple) else output, [hidden, *twin.parameters()])
-        )
+            output = forward(clone, hidden, **options)
+        if isinstance(output, tuple):
+            output = output[0]
+        results.append(_with_gradients(output, [hidden, *clone.parameters()]))
     return _worst_error(*results)
 
 
 def unsound_replacements(
-    modules: Iterable[nn.Module], device: torch.device, dtype: torch.dtype, report: Reporter
+    modules: Iterable[nn.Module], names: FusedNames, device: torch.device, dtype: torch.dtype, report: Reporter
 ) -> set[type]:
-    """The stock classes among these modules that must stay. The smallest module of each class stands for all."""
-    by_size = sorted(filter(fused.replacement_for, modules), key=lambda one: -sum(map(torch.numel, one.parameters())))
+    """Returns the stock classes among these modules that must stay. The smallest module of a class stands for all."""
+    replaced = [(module, found) for module in modules if (found := fused.replacement_for(module, names))]
+    replaced.sort(key=lambda entry: sum(map(torch.numel, entry[0].parameters())), reverse=True)
+    smallest = {type(module): (module, replacement) for module, replacement in replaced}
     unsound: set[type] = set()
-    for stock, module in {type(module): module for module in by_size}.items():
+    for stock, (module, replacement) in smallest.items():
         # Half precision and TensorFloat-32 would hide a small change of the formula.
         places = dict.fromkeys([(CPU, torch.float32), (device, dtype)])
-        faults = (_fault(partial(_module_error, module), *place, "stock") for place in places)
+        faults = (_fault(partial(_module_error, module, replacement), *place, "stock") for place in places)
         if fault := next(filter(None, faults), ""):
             name = f"{stock.__module__.partition('.')[0]}'s {stock.__name__}"
             report(Note(f"seetune's faster form of {name} {fault}, so the stock one is used.", warning=True))

@@ -14,7 +14,7 @@ from seetune.config.schema import ModelSettings, PromptSettings, RunConfig
 from seetune.core.events import Note, Reporter, Working, ignore
 from seetune.families import load_family
 from seetune.families.base import Family
-from seetune.model import adapters, experts, merging
+from seetune.model import adapters, merging
 from seetune.model.adapters import StoredAdapter
 from seetune.model.quantization import Quantized, choose_quantized, quantize, round_as_quantized
 from seetune.model.rounding import LEAST_KEPT, Survival
@@ -103,7 +103,7 @@ def training_spec(config: RunConfig, family: Family, report: Reporter) -> ModelS
     selection = select(
         skeleton, family, config.tuning, continued.targets if continued else None, new_tokens > 0, report
     )
-    if config.optimizer.moe_aux_loss_coef and not experts.routers(skeleton):
+    if config.optimizer.moe_aux_loss_coef and not family.decoder.routers(skeleton):
         report(Note("moe_aux_loss_coef: no effect, because the model has no router that seetune knows."))
     kept = continued.whole if continued else []
     quantized = choose_quantized(skeleton, family, config.model, selection, kept, report)

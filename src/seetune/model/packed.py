@@ -13,7 +13,7 @@ from seetune.core.batch import Batch
 from seetune.core.device import CPU
 from seetune.families.base import Family
 from seetune.model import attention, experts
-from seetune.model.activation_offload import spill_inputs, split_mlps
+from seetune.model.activation_offload import offload_inputs, split_mlps
 from seetune.model.float16 import widen_vision
 from seetune.model.fused import fuse
 from seetune.model.head import CHUNK_LOGITS, predict
@@ -21,35 +21,57 @@ from seetune.model.precision import Precision
 
 
 def blocks_of(stock: nn.Module, family: Family) -> list[nn.Module]:
+    """Returns the vision encoder's layers, and then the language model's."""
     return [*family.vision.layers(stock), *family.decoder.layers(stock)]
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """What has passed the checks at the start of a run."""
+    """The kernels that have passed the checks at the start of a run."""
 
     attention: str
     unsound: frozenset[type] = frozenset()
     """The stock classes that are not to be replaced."""
 
 
+Collect = Callable[[Batch, list[Tensor]], None]
+"""Takes what the frozen parts made of each of a batch's fresh media."""
+
+
 class PackedModel(nn.Module):
-    """The module that engines wrap. Its collectives never depend on the data, so ranks cannot diverge."""
+    """The module that engines wrap. Its collectives never depend on the data, so ranks cannot diverge.
+
+    With `always_encode`, the vision encoder runs in every pass, as an engine needs that gathers each layer's weights.
+    `on_layer` is called after each layer, in both directions.
+    """
 
     def __init__(
-        self, stock: Any, family: Family, precision: Precision, kernels: Kernels, balance_weight: float = 0
+        self,
+        stock: Any,
+        family: Family,
+        precision: Precision,
+        kernels: Kernels,
+        balance_weight: float = 0,
+        *,
+        always_encode: bool = False,
+        compiled: bool = False,
+        collect: Collect | None = None,
+        on_layer: Callable[[], None] | None = None,
     ) -> None:
         super().__init__()
         self.stock = stock
         self.family = family
-        self.compute_dtype, self.master_dtype = precision.compute, precision.master
+        self.compute_dtype = precision.compute
+        self.master_dtype = precision.master
+        self.device = CPU
         parts = {family.part_of(name) for name in self.trained()}
-        self.always_see, self._projector_trains = bool(parts - {"language"}), "projector" in parts
-        self.chunk_logits, self.device = CHUNK_LOGITS, CPU
-        self.collect: Callable[[Batch, list[Tensor]], None] | None = None
-        """Takes what the frozen parts made of each of a batch's fresh media."""
-        self._balance_weight, self._routers = balance_weight, experts.routers(stock) if balance_weight else []
-        self._compiled = False
+        self._always_encode = always_encode or bool(parts - {"language"})
+        self._projector_trains = "projector" in parts
+        self._chunk_logits = CHUNK_LOGITS
+        self._collect = collect
+        self._balance_weight = balance_weight
+        self._routers = family.decoder.routers(stock) if balance_weight else []
+        self._compiled = compiled
         self.use_kernel(kernels.attention)
         experts.group_tokens_by_expert(stock)
         for module in stock.modules():
@@ -57,9 +79,13 @@ class PackedModel(nn.Module):
                 # PEFT would cast each adapter's input up to float32, only for autocast to cast it down again.
                 module.cast_input_dtype_enabled = False
         if precision.compute == torch.float16:
-            widen_vision(stock, family)
+            widen_vision(stock, family.vision)
         if family.decoder.packing == "kernels":
-            fuse(stock, self.blocks(), kernels.unsound)
+            fuse(stock, self.blocks(), family.spec.fused, kernels.unsound)
+        if on_layer:
+            self._call_after_each_layer(on_layer)
+        if compiled:
+            self._compile_layers()
         self.train()  # transformers loads models for inference, in which no layer is recomputed
 
     def use_kernel(self, kernel: str) -> None:
@@ -69,30 +95,30 @@ class PackedModel(nn.Module):
         else:
             self.stock.set_attn_implementation(attention.stock_implementation(self.stock, kernel, for_training=True))
 
-    def recompute(self, layers: Collection[int], spill_to: Path | None = None) -> None:
-        """With a folder, it is frugal too."""
-        if layers:
+    def follow_plan(self, recomputed: Collection[int], chunk_logits: int, offload_to: Path | None = None) -> None:
+        """Applies a memory plan. It may be called again, since a rehearsal can lead to a leaner one.
+
+        With `offload_to`, the recomputed layers' inputs wait off the device, and the MLPs run in pieces.
+        """
+        self._chunk_logits = chunk_logits
+        if recomputed:
             self.stock.activation_checkpointing_enable({"use_reentrant": False})
-            # That call also makes every embedding's output need a gradient, which drags a frozen tower into backward.
+            # That call also makes every embedding's output need a gradient, which drags frozen parts into backward.
             self.stock.disable_input_require_grads()
         for number, block in enumerate(self.blocks()):
-            block.gradient_checkpointing = number in layers  # type: ignore[assignment]
-        if spill_to:
+            block.gradient_checkpointing = number in recomputed  # type: ignore[assignment]
+        if offload_to:
             split_mlps(self.blocks(), True)
-            spill_inputs(self.blocks(), self.device, spill_to)
+            offload_inputs(self.blocks(), self.device, offload_to)
 
-    def compile_layers(self) -> None:
-        """Each module directly inside a layer, so that the engines' hooks and recomputing stay outside."""
-        self._compiled = True
-        self.use_kernel(self.kernel)
+    def _compile_layers(self) -> None:
+        """Compiles each module directly inside a layer, so that the engines' hooks and recomputing stay outside."""
         for block in self.blocks():
             for name, module in block.named_children():
-                if name != "linear_attn":  # it loops over the rows
+                if name not in self.family.decoder.uncompiled:
                     module.compile(dynamic=True)
 
-    def after_each_layer(self, tick: Callable[[], None]) -> None:
-        """In both directions."""
-
+    def _call_after_each_layer(self, tick: Callable[[], None]) -> None:
         def after_forward(_: nn.Module, __: Any, output: Any) -> None:
             tick()
             if isinstance(output, Tensor) and output.requires_grad:
@@ -110,12 +136,13 @@ class PackedModel(nn.Module):
     def head_weight(self) -> nn.Parameter:
         return self.stock.get_output_embeddings().weight
 
-    def place(self, module: nn.Module, device: torch.device) -> None:
+    def place(self, module: nn.Module, device: torch.device, own_masters: bool = True) -> None:
+        """Moves a module to the device. Without `own_masters`, the engine holds the precise copy of trained weights."""
         self.device = device
         for parameter in module.parameters():
             # A sharded or quantized one is placed already.
             if type(parameter) is nn.Parameter and parameter.is_floating_point() and not hasattr(parameter, "ds_id"):
-                dtype = self.master_dtype if parameter.requires_grad else self.compute_dtype
+                dtype = self.master_dtype if parameter.requires_grad and own_masters else self.compute_dtype
                 parameter.data = parameter.data.to(device, dtype)
         # Buffers keep their type: rotary frequencies need float32.
         for owner in module.modules():
@@ -123,18 +150,17 @@ class PackedModel(nn.Module):
                 setattr(owner, name, buffer.to(device))
 
     def forward(self, batch: Batch | Callable[[Any], Tensor]) -> Any:
-        """Work on the stock model comes through here too, since this is where engines gather the weights."""
+        """Predicts a batch's targets, or runs work on the stock model. Engines gather the weights here for both."""
         lowered = self.compute_dtype != torch.float32
         with torch.autocast(self.device.type, self.compute_dtype, enabled=lowered, cache_enabled=False):
             if not isinstance(batch, Batch):
                 return self._with_stock_attention(batch)
+            decoder = self.family.decoder
             with experts.recording(self._routers) as routings:
-                hidden = self.family.decoder.forward(
-                    self.stock, self.family.decoder.embed(self.stock, batch, self._features(batch)), batch
-                )
+                hidden = decoder.forward(self.stock, decoder.embed(self.stock, batch, self._features(batch)), batch)
         hidden = hidden.index_select(0, batch.predictors).to(self.compute_dtype)
-        prediction = predict(hidden, self.head_weight(), batch.targets, self.chunk_logits, batch.wants_mean_log_probs)
-        balance = experts.balance_loss(routings, self.family.decoder.expert_shares) if routings else 0.0
+        prediction = predict(hidden, self.head_weight(), batch.targets, self._chunk_logits, batch.wants_mean_log_probs)
+        balance = experts.balance_loss(routings, decoder.expert_shares) if routings else 0.0
         return prediction._replace(penalty=self._balance_weight * balance)
 
     def _with_stock_attention(self, work: Callable[[Any], Tensor]) -> Tensor:
@@ -145,28 +171,29 @@ class PackedModel(nn.Module):
             self.use_kernel(self.kernel)
 
     @cached_property
-    def _stand_in(self) -> Any:
+    def _dummy(self) -> Any:
         return self.family.vision.dummy()[0]
 
     def _features(self, batch: Batch) -> Tensor | None:
-        """One row per slot. The cache holds the tower's output if the projector trains, and else the projector's.
+        """Returns one row per slot.
 
-        Without fresh media the tower sees a stand-in. Taking none of its output still connects it to the loss, so each
-        of its parameters gets a gradient of exactly zero instead of no gradient.
+        The cache holds the vision encoder's output if the projector trains, and else the projector's. Without fresh
+        media the encoder gets a dummy image. Taking none of its output still connects it to the loss, so each of its
+        parameters gets a gradient of exactly zero instead of no gradient.
         """
-        if not (batch.fresh or self.always_see):
+        if not (batch.fresh or self._always_encode):
             return None if batch.cached is None else batch.cached.index_select(0, batch.slot_rows)
         fresh = batch.media[: batch.fresh]
-        seen = self.family.vision.encode(self.stock, batch.encoder_inputs)
+        encoded = self.family.vision.encode(self.stock, batch.encoder_inputs)
         if self._projector_trains:
-            seen = self._with_cached(batch, seen, [media.patches for media in fresh])
-            features = self.family.vision.project(self.stock, seen, batch.media or [self._stand_in])
+            encoded = self._with_cached(batch, encoded, [media.patches for media in fresh])
+            features = self.family.vision.project(self.stock, encoded, batch.media or [self._dummy])
         else:
-            features = self.family.vision.project(self.stock, seen, fresh or [self._stand_in])
+            features = self.family.vision.project(self.stock, encoded, fresh or [self._dummy])
             features = self._with_cached(batch, features, [media.tokens for media in fresh])
         return features.index_select(0, batch.slot_rows)
 
     def _with_cached(self, batch: Batch, computed: Tensor, sizes: list[int]) -> Tensor:
-        if self.collect and any(batch.keep_as):
-            self.collect(batch, list(computed.split(sizes)))
+        if self._collect and any(batch.keep_as):
+            self._collect(batch, list(computed.split(sizes)))
         return computed if batch.cached is None else torch.cat([computed[: sum(sizes)], batch.cached])

@@ -12,7 +12,6 @@ from seetune.config.schema import ModelSettings
 from seetune.core.events import Note, Reporter
 from seetune.core.hubs import import_extra
 from seetune.families.base import Family
-from seetune.model.experts import expert_banks
 from seetune.model.selection import Selection
 
 
@@ -51,7 +50,7 @@ def choose_quantized(
         for path, module in skeleton.named_modules()
         if isinstance(module, nn.Linear) and module is not head and family.part_of(path) == "language"
     ]
-    banks = expert_banks(skeleton)
+    banks = family.decoder.expert_banks(skeleton)
     plain = {*whole, *selection.lora} if settings.quantization_bit == 4 else banks.keys()
     chosen = Quantized([p for p in linears if p not in whole], {p: n for p, n in banks.items() if p not in plain})
     sizes = {name: parameter.numel() for name, parameter in skeleton.named_parameters()}

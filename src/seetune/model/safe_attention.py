@@ -12,9 +12,22 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
+from seetune.core.errors import ConfigError
+
 QUERIES_PER_SCORE = 4
 """A block has one score for this many values of the layer's queries, so it is small beside the layer's own tensors."""
 FEWEST_SCORES = 2**14
+_CHANGING_THE_SCORES = ("softcap", "s_aux", "sinks", "position_bias")
+"""transformers' names for a cap, sinks and a bias. Unlike a window, they are not part of its masks."""
+
+
+def refuse_unless_unset(module: nn.Module, arguments: dict[str, Any]) -> None:
+    """Raises `ConfigError` if one of these arguments, which our attention does not compute, asks for anything."""
+    if given := [name for name, value in arguments.items() if value is not None and value is not False]:
+        raise ConfigError(
+            f"model_name_or_path: {type(module).__name__} calls attention with {', '.join(given)}, which seetune's "
+            "attention does not compute. The model would train on wrong results."
+        )
 
 
 def scores_at_once(query: Tensor) -> int:
@@ -22,16 +35,17 @@ def scores_at_once(query: Tensor) -> int:
 
 
 def visible_keys(queries: int, keys: int, device: torch.device, later: int = 0) -> Tensor:
-    """A causal mask. The queries are the last of the keys, but for the `later` ones."""
+    """Returns a causal mask. The queries are the last of the keys, but for the `later` ones."""
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - later - queries)
 
 
 def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, p: float, room: int
 ) -> Tensor:
-    """Each as [batch, heads, length, width]. `room` is the most scores of a block."""
+    """Attends over tensors of [batch, heads, length, width]. `room` is the most scores of a block."""
     key_heads, keys = key.shape[1:3]
-    groups, length, width = query.shape[1] // key_heads, *query.shape[2:]
+    length, width = query.shape[2:]
+    groups = query.shape[1] // key_heads
     rows = max(room // (groups * keys), 1)
     heads = max(rows // max(length, width), 1)
     entries = max(heads // key_heads, 1)
@@ -48,7 +62,7 @@ def attend_in_blocks(
 
 
 def _recomputed(work: Any, p: float, *tensors: Tensor | None, **options: Any) -> Tensor:
-    """Only the inputs are kept for the backward pass."""
+    """Runs `work`, and keeps only its inputs for the backward pass."""
     if not torch.is_grad_enabled():
         return work(*tensors, p=p, **options)
     return checkpoint(work, *tensors, use_reentrant=False, preserve_rng_state=p > 0, p=p, **options)
@@ -73,7 +87,7 @@ def _some_heads(
 def textbook(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, p: float, later: int = 0
 ) -> Tensor:
-    """It holds all scores at once. A mask is true where a key is visible, or else is added to the scores."""
+    """Attends with all scores at once. A mask is true where a key is visible, or else is added to the scores."""
     batch, heads, length, width = query.shape
     with torch.autocast(query.device.type, enabled=False):
         # The heads that share keys count as more queries of one head.
@@ -96,9 +110,10 @@ def masked_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    """In place of transformers' `sdpa`, with its masks, for a model that keeps its own attention."""
+    """Replaces transformers' `sdpa`, with its masks, for a model that keeps its own attention."""
+    refuse_unless_unset(module, {name: others.get(name) for name in _CHANGING_THE_SCORES})
     causal = attention_mask is None and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)

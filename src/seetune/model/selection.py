@@ -11,11 +11,12 @@ from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note, Reporter
 from seetune.core.parts import PARTS, Part
 from seetune.families.base import Family
-from seetune.model.experts import expert_banks
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The layers and parameters that a run trains."""
+
     lora: list[str]
     """Paths of the linear layers, and of the banks of experts, whose adapters train."""
     full: list[str]
@@ -24,21 +25,21 @@ class Selection:
     """The parts that hold any of those."""
 
     def layers_in_backward(self, skeleton: Any, family: Family) -> list[int]:
-        """By their number among the tower's and then the language model's layers: those from the first that trains."""
+        """Returns the layers that gradients flow through, numbered as in `blocks_of`."""
         paths = {module: f"{path}." for path, module in skeleton.named_modules()}
-        tower, language = (
-            [paths[block] for block in layers(skeleton)] for layers in (family.vision.layers, family.decoder.layers)
-        )
+        encoder = tuple(paths[block] for block in family.vision.layers(skeleton))
+        language = tuple(paths[block] for block in family.decoder.layers(skeleton))
         trained = (*self.lora, *self.full)
         embedding = paths[skeleton.get_input_embeddings()]
-        # What a tower has outside its layers is taken to come before them.
-        before_tower = any(family.part_of(name) == "vision" and not name.startswith(tuple(tower)) for name in trained)
+        # What a vision encoder has outside its layers is taken to come before them.
+        before_encoder = any(family.part_of(name) == "vision" and not name.startswith(encoder) for name in trained)
         before_language = self.parts != {"language"} or any(name.startswith(embedding) for name in trained)
         reached = []
-        for first, layers, flows in ((0, tower, before_tower), (len(tower), language, before_language)):
+        for first, layers, flows in ((0, encoder, before_encoder), (len(encoder), language, before_language)):
             for number, layer in enumerate(layers, first):
                 flows = flows or any(name.startswith(layer) for name in trained)
-                reached += [number] * flows
+                if flows:
+                    reached.append(number)
         return reached
 
 
@@ -50,7 +51,10 @@ def select(
     new_words: bool,
     report: Reporter,
 ) -> Selection:
-    """`continued` are the layers of an adapter that goes on training. New words make the embedding and head train."""
+    """Chooses what trains.
+
+    `continued` are the layers of an adapter that goes on training. With `new_words`, the embedding and head train too.
+    """
     tuning = _in_own_names(tuning, family, report)
     full = _full_parameters(skeleton, family, tuning, new_words, report)
     whole_modules = {name.rpartition(".")[0] for name in full}
@@ -58,11 +62,11 @@ def select(
         lora = _lora_targets(skeleton, family, tuning, whole_modules, report) if tuning.uses_lora else []
     else:
         lora = _continued_targets(continued, family, tuning, whole_modules)
-    if any(family.part_of(name) != "language" for name in (*lora, *full)) and (
-        idle := family.vision.unreached(skeleton)
-    ):
+    if any(family.part_of(name) != "language" for name in (*lora, *full)):
+        idle = family.vision.unreached(skeleton)
         asked = len(lora) + len(full)
-        lora, full = [p for p in lora if f"{p}.weight" not in idle], [name for name in full if name not in idle]
+        lora = [path for path in lora if f"{path}.weight" not in idle]
+        full = [name for name in full if name not in idle]
         if left_out := asked - len(lora) - len(full):
             report(Note(f"{left_out} tensors stay as they are, because the model never uses them; {min(idle)} is one."))
     return Selection(lora, full, frozenset(family.part_of(name) for name in (*lora, *full)))
@@ -79,7 +83,7 @@ def _in_own_names(tuning: TuningSettings, family: Family, report: Reporter) -> T
 
 
 def _named(paths: Iterable[str], name: str) -> list[str]:
-    """A name is the end of a path, in whole components: `proj` is not `q_proj`."""
+    """Returns the paths that end in the name, in whole components: `proj` is not `q_proj`."""
     return [path for path in paths if path == name or path.endswith(f".{name}")]
 
 
@@ -124,7 +128,8 @@ def _full_parameters(
 
 
 def _chosen_layers(skeleton: nn.Module, family: Family, tuning: TuningSettings, paths: list[str]) -> list[str]:
-    layers, count = list(family.decoder.layers(skeleton)), tuning.freeze_trainable_layers
+    layers = list(family.decoder.layers(skeleton))
+    count = tuning.freeze_trainable_layers
     if not 0 < abs(count) <= len(layers):
         raise ConfigError(f"freeze_trainable_layers: {count} does not fit a model of {len(layers)} language layers.")
     chosen = layers[-count:] if count > 0 else layers[:-count]
@@ -142,7 +147,7 @@ def _lora_targets(
     linears = [
         path for path, module in skeleton.named_modules() if isinstance(module, nn.Linear) and module is not head
     ]
-    banks = expert_banks(skeleton)
+    banks = family.decoder.expert_banks(skeleton)
     linears += banks
     open_to_lora = [path for path in linears if tuning.modes[family.part_of(path)] == "lora"]
     targets: list[str] = []

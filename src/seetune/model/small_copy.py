@@ -33,9 +33,9 @@ _INNER_WIDTH = re.compile(r"intermediate_size|ff_dim$|mlp_dim$")
 
 
 def small_copy(model_class: Any, config: Any) -> Any:
-    """Raises whatever transformers does if the narrow config does not hold together. No random state changes."""
+    """Builds the copy, without changing any random state. transformers may raise anything for the narrow config."""
     stored = config.to_dict()
-    sections = [stored.get(name) or {} for name in ("vision_config", "text_config")]
+    sections = [stored.get("vision_config") or {}, stored.get("text_config") or stored]
     widths = {section["hidden_size"]: _width(section) for section in sections if _is_wide(section)}
     widths = {4 * old: 4 * new for old, new in widths.items()} | widths  # a projector may join four patches
     small = type(config).from_dict(_narrowed(stored, widths))
@@ -58,7 +58,7 @@ def small_copy(model_class: Any, config: Any) -> Any:
 
 
 def _heads(section: dict[str, Any]) -> tuple[int, int]:
-    """How many it has, and how many stay: one, or two where they share their keys."""
+    """Returns how many heads a section has, and how many stay: one, or two where they share their keys."""
     heads = next((section[key] for key in _HEADS if isinstance(section.get(key), int)), 1)
     return heads, 2 if (section.get("num_key_value_heads") or heads) < heads else 1
 
@@ -75,7 +75,7 @@ def _width(section: dict[str, Any]) -> int:
 
 
 def _narrowed(section: dict[str, Any], widths: dict[int, int]) -> dict[str, Any]:
-    """`widths` says what becomes of the tower's and the language model's, which a projector names too."""
+    """Narrows a config. `widths` maps the vision encoder's and the language model's, which a projector names too."""
     wide = _is_wide(section)
 
     def narrow(key: str, value: Any) -> Any:

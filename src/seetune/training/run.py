@@ -30,7 +30,7 @@ from seetune.families.base import Family
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
 from seetune.inference.loading import load_model
 from seetune.inference.runner import Runner
-from seetune.inference.self_check import packs_exactly
+from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.metrics.custom import with_custom
 from seetune.metrics.table import Metric
 from seetune.model.checkpointing import checkpointing_verified
@@ -112,7 +112,7 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
         output=output,
         ranks=ranks,
         report=report,
-        family=family,
+        family=checked_family(family, ranks, report),
         model_spec=model_spec,
         corpus=corpus,
         sizes=sizes_of(corpus, family, model_spec),
@@ -174,8 +174,7 @@ def evaluate_only(run: Run) -> None:
         @cache
         def load() -> Evaluator:
             _, passes = _load(run, safe_kernel=False, features=None)
-            packs = packs_exactly(passes.runner, run.family, run.precision.compute)
-            return _evaluator(run, passes.runner, feed, config.hardware.pack_tokens if packs else 1)
+            return _evaluator(run, passes.runner, feed, config.hardware.pack_tokens if run.family.decoder.packs else 1)
 
         if config.output.do_eval:
             _set_up_stage(run, run.corpus.train[:0], None, sources, feed, lambda: (load().runner, load().pack_tokens))
@@ -226,10 +225,7 @@ def _load_for_training(
 
     @cache
     def load() -> tuple[TrainableModel, Passes]:
-        weights, passes = _load(run, progress.safe_kernel, features)
-        if not packs_exactly(passes.runner, run.family, run.precision.compute):
-            fitter.forbid_packing()
-        return weights, passes
+        return _load(run, progress.safe_kernel, features)
 
     def load_policy() -> tuple[Runner, int]:
         _, passes = load()
@@ -255,15 +251,16 @@ def _set_up_stage(
 def _load(run: Run, safe_kernel: bool, features: FeatureCache | None) -> tuple[TrainableModel, Passes]:
     """Loads the weights, and hands them to an engine."""
     config, family, ranks, report = run.config, run.family, run.ranks, run.report
+    always_encode = run.sharding.gathers_layers
+    collect = features.collect if features else None
     report(Working("loading the model", slow=True))
     with out_of_memory_explained("loading the model", ranks.rank, "`seetune estimate` lists the settings that fit."):
-        weights, model = load_model(run.model_spec, family, config, run.precision, ranks, report, safe_kernel)
-        if config.hardware.torch_compile:
-            model.compile_layers()
+        weights, model = load_model(
+            run.model_spec, family, config, run.precision, ranks, report, safe_kernel, always_encode, collect
+        )
         engine = start_engine(run.sharding, model, OptimizerRecipe(config.optimizer, family.part_of), ranks)
     runner = Runner(engine.module, family, ranks, report, engine.in_lockstep, features)
-    if features:
-        model.collect = features.collect
+    check_loaded_model(runner, run.precision.compute)
     return weights, Passes(engine, run.stage, runner)
 
 
@@ -276,8 +273,8 @@ def _restore(run: Run, engine: Engine, checkpoint: Checkpoint) -> None:
 def _rehearse(run: Run, plan: Plan, passes: Passes, feed: StepLoader, memory: MemoryPlan) -> None:
     """Switches the model to the memory plan, and runs the costliest pack on it."""
     model = passes.engine.model
-    model.chunk_logits = memory.chunk_logits
-    model.recompute(memory.recomputed, cache_folder("activations") if memory.offload_activations else None)
+    offload_to = cache_folder("activations") if memory.offload_activations else None
+    model.follow_plan(memory.recomputed, memory.chunk_logits, offload_to)
     costliest = plan.heaviest_pack(run.sizes.cost, memory.pack_tokens)
     # In float16, small gradients would round to zero without the loss scale.
     loss_scale = Progress.loss_scale if run.precision.compute == torch.float16 else 1

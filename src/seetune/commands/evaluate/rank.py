@@ -19,7 +19,7 @@ from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
 from seetune.inference.loading import load_runner, precision_of, read_family
 from seetune.inference.scoring import Evaluated, answering_settings, write_evaluation
-from seetune.inference.self_check import packs_exactly
+from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.metrics.custom import with_custom
 from seetune.model.pinning import check_base, checked_source, pinned_run
 from seetune.model.source import digest_ahead
@@ -71,9 +71,12 @@ def evaluate_run(
         broken_rows: list[str] = []
         for name, (model, own_family) in models.items():
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
+            if with_loss:
+                own_family = checked_family(own_family, ranks, report)
             with open_feed(stage, corpus, own_family, config.media, config.data, ranks, report, broken_rows) as feed:
                 runner = load_runner(model, own_family, config, precision, ranks, report)
-                packs = with_loss and packs_exactly(runner, own_family, precision.compute)
+                check_loaded_model(runner, precision.compute)
+                packs = with_loss and own_family.decoder.packs
                 pack_tokens = evaluation_pack_tokens(config, corpus.lengths[ids], None if packs else 1)
                 evaluator = Evaluator(runner, feed, stage.batch_loss, config, answer_metrics, sizes, pack_tokens)
                 metrics[name], answers[name] = evaluator.evaluate(ids, with_loss=with_loss, with_answers=True)

@@ -108,11 +108,9 @@ class DeepSpeedZero(Engine):
         self._optimizer = recipe.build(self._trained)
         self.part_norms = {group["part"]: 0.0 for group in self._optimizer.param_groups}
         config = _config(stage, model.compute_dtype, offload, model, pin_memory=is_gpu(ranks.device))
-        model.always_see |= stage == 3
-        model.master_dtype = model.compute_dtype  # the masters are DeepSpeed's
         finer = {name: p.data for name, p in self._trained.items() if p.dtype.itemsize > model.compute_dtype.itemsize}
         for module in (*model.blocks(), model):
-            model.place(module, ranks.device)
+            model.place(module, ranks.device, own_masters=False)
             if stage == 3:  # one layer at a time, so no rank ever holds the whole model
                 deepspeed.zero.Init(module=module, config_dict_or_path=config, remote_device="cpu" if offload else None)
         if stage == 3:

@@ -27,7 +27,6 @@ class FsdpEngine(NativeEngine):
 
     def _distribute(self) -> nn.Module:
         model, device = self.model, self.ranks.device
-        model.always_see = True
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
         self._reduces_once = reduces_once(trained, frozen)

@@ -17,6 +17,11 @@ class Sharding:
     stage: int
     offload: bool
 
+    @property
+    def gathers_layers(self) -> bool:
+        """Whether each call of a layer gathers its weights, so that all ranks must call the same layers."""
+        return self.stage == 3 if self.engine == "deepspeed" else self.stage > 1
+
     def describe(self, ranks: int) -> str:
         if self.engine == "deepspeed":
             text = "DeepSpeed"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from seetune.config.schema import HardwareSettings
 from seetune.core.device import allocated_bytes, peak_during, usable_bytes
@@ -46,11 +45,6 @@ class MemoryFitter:
         self.choice = self._first_choice()
         if self._is_given and self.choice.needs.total > ESTIMATE_ERROR * self.budget:
             raise self._nothing_fits(self.choice.needs.total)
-
-    def forbid_packing(self) -> None:
-        """Chooses again, for a model that can take only one row at a time."""
-        self.planner = replace(self.planner, config=self.planner.config.with_changes(pack_tokens=1))
-        self.choice = self._first_choice()
 
     def _first_choice(self) -> MemoryPlan:
         roomy = None if self._is_given else self.planner.plainly_within(self.budget)

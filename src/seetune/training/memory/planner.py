@@ -197,6 +197,8 @@ class Planner:
 
     def _pack_sizes(self) -> list[int]:
         """Returns the pack sizes to try, each half of the one before, down to the longest row."""
+        if not self.family.decoder.packs:
+            return [1]
         if given := self.config.hardware.pack_tokens:
             return [given]
         longest = self.workload.longest

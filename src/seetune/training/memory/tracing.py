@@ -180,12 +180,12 @@ class Tracer:
         model, meter, fake_batch = self._model, _Meter(), batch.map(self._fakes.from_tensor)
         if model.family.decoder.packing == "kernels":
             split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), False)
-        model.chunk_logits = chunk_logits
+        model.follow_plan((), chunk_logits)
         try:
             with self._fakes, meter, torch.no_grad():
                 model(fake_batch)
         finally:
-            model.chunk_logits = CHUNK_LOGITS
+            model.follow_plan((), CHUNK_LOGITS)
         return meter.peak
 
     def trace(self, batch: Batch, offload: bool) -> Trace:
