@@ -60,7 +60,7 @@ def loss_from_full_logits(model, processor, rows):
     ("engine", "head"),
     matrix(
         [(engine, "trains") for engine in ("alone", *ENGINES)] + [("fsdp3", "frozen"), ("deepspeed3", "frozen")],
-        quick=[("alone", "trains")],
+        quick=[("alone", "trains"), ("deepspeed3", "trains")],
     ),
 )
 def test_a_new_stage_is_exact(job, mixed_rows, monkeypatch, engine, head):

@@ -123,9 +123,13 @@ class Stage(ABC):
 
     def batch_loss(self, prediction: Prediction, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns `loss` for any batch, also for the filler of a rank without rows. Do not override it."""
-        if not batch.rows:  # the empty sum is zero, and still leads the backward pass through the model
-            return prediction.log_probs.sum(), dict.fromkeys(self.measure_names, prediction.log_probs.detach())
-        loss, measures = self.loss(prediction, batch)
+        if batch.rows:
+            loss, measures = self.loss(prediction, batch)
+        else:  # the empty sum is zero, and still leads the backward pass through the model
+            loss, measures = prediction.log_probs.sum(), dict.fromkeys(self.measure_names, prediction.log_probs)
         if measures.keys() != set(self.measure_names):
             raise TypeError(f"{type(self).__name__}.measure_names must be those that `loss` returns: {list(measures)}.")
+        if prediction.mean_log_probs is not None:
+            # ZeRO-3 counts the outputs that the backward pass reaches, and hangs if the ranks count differently.
+            loss = loss + (prediction.log_probs + prediction.mean_log_probs)[:0].sum()
         return loss, {name: measures[name].detach() for name in self.measure_names}
