@@ -73,7 +73,9 @@ def test_the_original_outputs_and_a_round_trip(original, name, tmp_path):
     sample = TokenSequence(Origin("", "", 1), input_ids[0].numpy(), np.arange(input_ids.shape[1]) > 0, tuple(media))
     model = base.load(torch.float32)
 
-    assert_close(model(input_ids, **family.vision.stock_inputs([sample], input_ids, pixels)).logits, expected["logits"])
+    assert_close(
+        model(input_ids, **family.vision.stock_inputs(sample.media, input_ids, pixels)).logits, expected["logits"]
+    )
 
     family.decoder.adapt(model)
     packed, batch = (

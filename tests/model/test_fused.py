@@ -5,7 +5,6 @@ import copy
 import pytest
 import reference
 import torch
-import toys
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as stock
 
 from seetune.config.dialects.llamafactory import resolve
@@ -15,6 +14,8 @@ from seetune.families.qwen2_vl import QWEN2_5_VL
 from seetune.model import fused
 
 F32, BF16 = torch.float32, torch.bfloat16
+FUSED_CLASSES = {"qwen_vl": 2, "qwen3_5": 2, "qwen3_5_moe": 2, "kimi_vl": 1, "smolvlm": 2}
+FUSED_CLASSES |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), 4)
 
 
 def with_gradients(output, *inputs):
@@ -53,10 +54,9 @@ def test_the_rotation(dtype):
     assert_close(with_gradients(got, heads), with_gradients(wanted, heads), 1e-6 if dtype == F32 else 1e-2)
 
 
-@pytest.mark.parametrize("family", toys.KNOWN)
-def test_transformers_still_has_a_class_for_each_thing_that_a_family_fuses(checkpoint, family):
+@pytest.mark.parametrize(("family", "count"), FUSED_CLASSES.items())
+def test_transformers_still_has_the_classes_that_are_fused(checkpoint, family, count):
     settings = {"model_name_or_path": str(checkpoint(family)), "do_train": False}
     names = load_family(resolve(settings, needs_data=False)[0], ignore).spec.fused
     present = {type(module).__name__ for module in reference.load(checkpoint(family)).modules()}
-    assert names
-    assert {names[name] for name in present & names.keys()} == set(names.values())
+    assert len(present.intersection(names)) == count

@@ -10,7 +10,7 @@ from seetune.core.example import Media
 from seetune.core.written_boxes import boxes_in
 
 if TYPE_CHECKING:  # readers and metrics use this file without torch
-    from seetune.families.base import Family
+    from seetune.families.vision import Vision
 
 OVERSHOOT = 1.01
 """Labelling tools often end a box a pixel or two past the edge. That much is clipped."""
@@ -40,7 +40,7 @@ def refuse_pixels_of_pdf(visual: Visual, fix: str) -> None:
         raise BadRow("invalid_box", f"a box is in pixels, which a page of a PDF does not have; {fix}")
 
 
-def with_boxes(conversation: Conversation, media: list[Media], family: "Family", warn: Warn) -> tuple[Media, ...]:
+def with_boxes(conversation: Conversation, media: list[Media], vision: "Vision", warn: Warn) -> tuple[Media, ...]:
     images = [item for item in media if item.source.kind == "image"]
     if not images:
         return tuple(media)
@@ -49,12 +49,12 @@ def with_boxes(conversation: Conversation, media: list[Media], family: "Family",
     written = [(text[box.start : box.end], box.corners) for text in texts for box in boxes_in(text)]
     if not written and not any(isinstance(item, Box) for item in content):
         return tuple(media)
-    scales = list(dict.fromkeys(family.vision.box_scale(image) for image in images))
+    scales = list(dict.fromkeys(vision.box_scale(image) for image in images))
     for text, (_, _, right, bottom) in written:
         if max(right, bottom) <= 1 < scales[0][0] or all(right > width or bottom > height for width, height in scales):
             warn(
                 "doubtful_box",
-                f"the box {text} cannot be right for {family.name}, whose coordinates on this image run from 0 to "
+                f"the box {text} cannot be right for {vision.name}, whose coordinates on this image run from 0 to "
                 f"{scales[0][0]} and {scales[0][1]}; it is left as written, so name its frame with box_frame",
             )
             break

@@ -73,7 +73,7 @@ def encode(
     learned[0] = False
     if not learned.any():
         raise LeftOut("nothing_to_learn", "no answer of the row has its loss switched on")
-    media = with_boxes(conversation, [item for passage, _ in passages for item in passage.media], family, warn)
+    media = with_boxes(conversation, [item for passage, _ in passages for item in passage.media], family.vision, warn)
     for item in media:
         if item.canvas != (item.source.width, item.source.height):
             name = next(filter(None, item.source.urls), item.source.files[0])

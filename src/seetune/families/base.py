@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.utils.hub import cached_file
@@ -32,8 +32,6 @@ QWEN_VL_NAMES = {
     "wte": ("embed_tokens",),
 }
 """Qwen-VL's fine-tuning script names layers so, and people go on using that script's flags with later models."""
-FusedNames = Mapping[str, Literal["rms_norm", "text_attention", "vision_attention", "patch_projection"]]
-"""By the name of a stock class, what it computes. `model/fused.py` has a faster form of each of these."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,8 @@ class FamilySpec:
     """The values of LLaMA-Factory's `template` key that mean this family."""
     vision: type[Vision]
     decoder: Decoder = field(default_factory=Decoder)
-    fused: FusedNames = field(default_factory=dict)
-    """List only classes that compute exactly that. Others with like names may not, such as Qwen3.5's norm."""
+    fused: tuple[str, ...] = ()
+    """The stock classes that compute just what a faster form in `model/fused.py` does. Qwen3.5's norm does not."""
     accepts: Callable[[dict[str, Any]], bool] = lambda stored: True
     """Tells by its config.json whether a checkpoint of the family's model type fits. Others go to the generic one."""
     marks: Marks = field(default_factory=Marks)

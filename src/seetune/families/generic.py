@@ -16,7 +16,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.transforms.v2.functional import pil_to_tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from seetune.config.schema import MediaSettings, RunConfig
@@ -24,7 +23,7 @@ from seetune.core.batch import Batch
 from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Note, Reporter
-from seetune.core.example import Media, TokenSequence
+from seetune.core.example import Media
 from seetune.core.parts import Part
 from seetune.families.base import Family, FamilySpec
 from seetune.families.chat.protection import Tags
@@ -176,9 +175,8 @@ class GenericVision(Vision):
         # The vision encoder's patches are not known, so its tokens count as such.
         return Media(source, (source.width, source.height), size, (1, 1, tokens), tokens), markup
 
-    def resized(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
-        """The processor comes later, since it may pad a batch's images alike."""
-        return pil_to_tensor(frames[0].resize(media.size, Image.Resampling.BICUBIC))
+    def expanded(self, media: Media, resized: Tensor) -> Tensor:
+        return resized[0]  # the processor comes later, since it may pad a batch's images alike
 
     def dummy(self) -> tuple[Media, Tensor]:
         media, _ = self.measure(Visual("image", (), *PROBE_SIZE), detail=1)
@@ -189,9 +187,7 @@ class GenericVision(Vision):
         of_text = ("input_ids", "attention_mask", *SLOT_MASKS)
         return {key: value for key, value in processed.items() if key not in of_text}
 
-    def stock_inputs(
-        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
-    ) -> dict[str, Any]:
+    def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
         return self.encoder_inputs((), pixels) | _masks(self._slot_masks, input_ids, self.config.image_token_id)
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import pil_to_tensor
 from transformers import Kimi_K25Config, Kimi_K25ForConditionalGeneration, Kimi_K25ImageProcessor
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Chunk, PermuteForRope, WeightConverter, WeightRenaming
@@ -19,7 +17,7 @@ from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.batch import Segments
 from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
-from seetune.core.example import Media, TokenSequence
+from seetune.core.example import Media
 from seetune.families.base import FamilySpec
 from seetune.families.chat.thought_marks import Marks
 from seetune.families.decoder import Decoder
@@ -30,8 +28,7 @@ from seetune.families.published import (
     PublishedProcessor,
     build_tokenizer,
 )
-from seetune.families.qwen2_vl import run_block
-from seetune.families.vision import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, Vision
+from seetune.families.vision import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, Vision, run_block
 
 MAX_PATCHES_PER_SIDE = 510
 """The published code refuses 512."""
@@ -43,7 +40,7 @@ SPLIT_PATTERN = rf"[\p{{Han}}]+|{_WORDS}|\p{{N}}{{1,3}}|{SIGNS_AND_SPACE}"
 
 
 class KimiVLConfig(Kimi_K25Config):
-    """A type of its own, since transformers looks up the tensors' names on disk by type, and those differ."""
+    """Kimi K2.5's config under a type of its own, since transformers looks up the tensors' names on disk by type."""
 
     model_type = "seetune_kimi_vl"
 
@@ -82,7 +79,7 @@ register_checkpoint_conversion_mapping(
 
 
 class Float32Router(DeepseekV3TopkRouter):
-    """Autocast would lower its scores, and close ones would then pick other experts."""
+    """A router without autocast, which would round its scores so that close ones pick other experts."""
 
     def forward(self, hidden_states: Tensor) -> Any:
         with torch.autocast(hidden_states.device.type, enabled=False):
@@ -162,9 +159,6 @@ class KimiVLVision(Vision):
     def write_box(self, corners: list[float]) -> str:
         return str([round(value, 3) for value in corners])
 
-    def resized(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
-        return torch.stack([pil_to_tensor(frame.resize(media.size, Image.Resampling.BICUBIC)) for frame in frames])
-
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return self._images(images=list(resized), return_tensors="pt")["pixel_values"]
 
@@ -194,11 +188,8 @@ class KimiVLVision(Vision):
             "in_blocks": starts + rows * widths + columns,
         }
 
-    def stock_inputs(
-        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
-    ) -> dict[str, Any]:
-        grids = self._grids([item for row in rows for item in row.media])
-        return {"pixel_values": torch.cat(list(pixels)), "image_grid_thw": grids}
+    def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+        return {"pixel_values": torch.cat(list(pixels)), "image_grid_thw": self._grids(media)}
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         encoder = model.model.vision_tower
@@ -232,7 +223,7 @@ KIMI_VL = FamilySpec(
     templates=("kimi_vl",),
     vision=KimiVLVision,
     decoder=Decoder(expert_shares=_sigmoid_shares, adapt=_route_in_float32),
-    fused={"DeepseekV3RMSNorm": "rms_norm"},
+    fused=("DeepseekV3RMSNorm",),
     marks=Marks("◁think▷", "◁/think▷", empty="◁think▷◁/think▷"),
     read_published=read_published,
     model_class=Kimi_K25ForConditionalGeneration,

@@ -26,6 +26,8 @@ SIGNS_AND_SPACE = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 class PublishedFolder:
+    """The data files of a model that was published with code of its own."""
+
     def __init__(self, source: str, settings: ModelSettings, prompt: PromptSettings) -> None:
         if changed := prompt.changed("add_tokens", "add_special_tokens"):
             raise ConfigError(f"{changed[0]}: this model's tokenizer files cannot store new tokens. Remove the key.")
@@ -37,23 +39,17 @@ class PublishedFolder:
         return json.loads((self.path / name).read_bytes())
 
     def read_ranks(self, name: str) -> dict[bytes, int]:
-        """Not through tiktoken, which keeps a copy by path and would miss that the file has changed."""
-        pairs = (line.split() for line in (self.path / name).read_bytes().splitlines() if line.strip())
-        return {base64.b64decode(token): int(rank) for token, rank in pairs}
-
-    def copy_to(self, folder: Path, changed: Mapping[str, dict[str, Any]]) -> None:
-        """`changed` are JSON files by name. An adapter's folder has no config.json, and gets none."""
-        for file in {file for pattern in SIDE_FILES for file in self.path.glob(pattern) if file.is_file()}:
-            shutil.copyfile(file, folder / file.name)
-        for name, content in changed.items():
-            if (folder / name).exists():
-                (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+        """Reads a vocabulary. tiktoken would keep a copy by path, and miss that the file has changed."""
+        lines = (line.split() for line in (self.path / name).read_bytes().splitlines() if line.strip())
+        return {base64.b64decode(token): int(rank) for token, rank in lines}
 
 
 def build_tokenizer(
     ranks: dict[bytes, int], pattern: str, specials: Mapping[int, str], normalizer: Normalizer | None = None
 ) -> Any:
     class Converter(TikTokenConverter):
+        """A converter for ranks that are in memory already."""
+
         def load_tiktoken_bpe(self, _: Any) -> dict[bytes, int]:
             return ranks
 
@@ -88,4 +84,8 @@ class PublishedProcessor:
         return json.dumps(self.image_settings)
 
     def save_pretrained(self, folder: Path) -> None:
-        self.folder.copy_to(folder, self.changed_files)
+        for file in {file for pattern in SIDE_FILES for file in self.folder.path.glob(pattern) if file.is_file()}:
+            shutil.copyfile(file, folder / file.name)
+        for name, content in self.changed_files.items():
+            if (folder / name).exists():  # an adapter's folder has no config.json, and gets none
+                (folder / name).write_text(json.dumps(content, indent=2) + "\n")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor
 from transformers.image_processing_backends import TorchvisionBackend
@@ -25,7 +25,7 @@ from seetune.core.events import Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.families.base import FamilySpec
 from seetune.families.side_files import change_processor
-from seetune.families.vision import DEFAULT_MAX_PIXELS, Vision
+from seetune.families.vision import DEFAULT_MAX_PIXELS, Vision, run_block
 
 MAX_ASPECT_RATIO = 200
 """transformers' resize rule refuses thinner images, so those are padded."""
@@ -69,7 +69,7 @@ class Qwen2VLVision(Vision):
         videos.cap_pixels_per_frame = False
 
     def _fit(self, source: Visual, canvas: tuple[int, int], largest: float | None) -> tuple[int, int]:
-        """Height and width, within the run's limit or within the area `largest`."""
+        """Returns height and width, within the run's limit or within the area `largest`."""
         limits = (self._images if source.kind == "image" else self._videos).size
         largest = largest or limits.longest_edge
         smallest = min(source.min_pixels or limits.shortest_edge, largest)
@@ -99,24 +99,26 @@ class Qwen2VLVision(Vision):
         return f"<|object_ref_start|>{text}<|object_ref_end|>" if self.box_tokens else text
 
     def _slot_runs(self, media: Media) -> list[np.ndarray]:
-        """For each unbroken run of its slots, the times of the steps in it."""
+        """Returns, for each unbroken run of its slots, the times of the steps in it."""
         return [np.arange(media.grid[0])]
 
     def positions(self, row: TokenSequence) -> np.ndarray:
-        """Time, row and column. Text advances all three together; media spread over a box from the same corner."""
+        """Returns time, row and column. Text advances all three together, and media spread over a box from there."""
         slots = np.flatnonzero(np.isin(row.input_ids, list(self.slot_ids)))
         positions = np.empty((3, len(row)), dtype=np.int64)
-        written = slots_used = following = 0
+        written = slots_used = next_position = 0
         for media in row.media:
             for times in self._slot_runs(media):
                 start = slots[slots_used]
-                positions[:, written:start] = following + np.arange(start - written)
+                positions[:, written:start] = next_position + np.arange(start - written)
                 box = np.indices((len(times), *(side // self._merge for side in media.grid[1:]))).reshape(3, -1)
                 box[0] = times[box[0]]
-                box += following + start - written
-                written, slots_used, following = start + box.shape[1], slots_used + box.shape[1], box.max() + 1
+                box += next_position + start - written
+                written = start + box.shape[1]
+                slots_used += box.shape[1]
+                next_position = box.max() + 1
                 positions[:, start:written] = box
-        positions[:, written:] = following + np.arange(len(row) - written)
+        positions[:, written:] = next_position + np.arange(len(row) - written)
         return positions
 
     def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
@@ -133,10 +135,9 @@ class Qwen2VLVision(Vision):
         return self._images(images=[resized], do_resize=False, return_tensors="pt")["pixel_values"]
 
     def dummy(self) -> tuple[Media, Tensor]:
-        patch, side = self._images.patch_size, self._images.patch_size * self._merge
-        media = Media(
-            Visual("image", (), side, side), (side, side), (side, side), (1, self._merge, self._merge), tokens=1
-        )
+        patch = self._images.patch_size
+        size = (patch * self._merge, patch * self._merge)
+        media = Media(Visual("image", (), *size), size, size, (1, self._merge, self._merge), tokens=1)
         return media, torch.ones(media.patches, 3 * self._images.temporal_patch_size * patch**2)
 
     def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
@@ -147,10 +148,7 @@ class Qwen2VLVision(Vision):
             "frames": Segments.of(rows * columns for steps, rows, columns in grids for _ in range(steps)),
         }
 
-    def stock_inputs(
-        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
-    ) -> dict[str, Any]:
-        media = [item for row in rows for item in row.media]
+    def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
         inputs = {"mm_token_type_ids": (input_ids == self.config.image_token_id).int()}
         inputs["mm_token_type_ids"] += 2 * (input_ids == self.config.video_token_id)
         for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
@@ -216,12 +214,10 @@ class Qwen25VLVision(Qwen2VLVision):
         by_window = {name: inputs[name][order] for name in ("pixels", "position_ids")}
         return inputs | by_window | {"windows": windows, "unsort": order.argsort()}
 
-    def stock_inputs(
-        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
-    ) -> dict[str, Any]:
-        rates = [item.source.rate for row in rows for item in row.media if item.source.kind == "video"]
+    def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
+        rates = [item.source.rate for item in media if item.source.kind == "video"]
         timing = {"second_per_grid_ts": self._images.temporal_patch_size / torch.tensor(rates)} if rates else {}
-        return super().stock_inputs(rows, input_ids, pixels) | timing
+        return super().stock_inputs(media, input_ids, pixels) | timing
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         encoder = model.model.visual
@@ -248,30 +244,15 @@ def pixel_limits(own: Any, smallest: int, largest: int) -> Any:
     return SizeDict(shortest_edge=min(max(smallest, own.shortest_edge), largest), longest_edge=largest)
 
 
-def run_block(block: nn.Module, hidden: Tensor, rotary: tuple[Tensor, Tensor], segments: Segments) -> Tensor:
-    """A stock block calls attention once per span. Given one span, it leaves the true borders to our kernel."""
-    return block(hidden, cu_seqlens=np.array([0, len(hidden)]), position_embeddings=rotary, segments=segments)
-
-
 QWEN2_VL = FamilySpec(
     name="Qwen2-VL",
     templates=("qwen2_vl", "qwen2_5_vl", "qwen2.5_vl"),
     vision=Qwen2VLVision,
-    fused={
-        "Qwen2VLRMSNorm": "rms_norm",
-        "Qwen2VLAttention": "text_attention",
-        "VisionAttention": "vision_attention",
-        "Conv3d": "patch_projection",
-    },
+    fused=("Qwen2VLRMSNorm", "Qwen2VLAttention", "VisionAttention", "Conv3d"),
 )
 QWEN2_5_VL = FamilySpec(
     name="Qwen2.5-VL",
     templates=QWEN2_VL.templates,
     vision=Qwen25VLVision,
-    fused={
-        "Qwen2_5_VLRMSNorm": "rms_norm",
-        "Qwen2_5_VLAttention": "text_attention",
-        "Qwen2_5_VLVisionAttention": "vision_attention",
-        "Conv3d": "patch_projection",
-    },
+    fused=("Qwen2_5_VLRMSNorm", "Qwen2_5_VLAttention", "Qwen2_5_VLVisionAttention", "Conv3d"),
 )

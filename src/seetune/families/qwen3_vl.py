@@ -20,8 +20,9 @@ from seetune.core.events import Reporter
 from seetune.core.example import Media
 from seetune.families.base import FamilySpec
 from seetune.families.decoder import Decoder
-from seetune.families.qwen2_vl import Qwen2VLVision, engine_flags, pixel_limits, run_block
+from seetune.families.qwen2_vl import Qwen2VLVision, engine_flags, pixel_limits
 from seetune.families.side_files import change_processor
+from seetune.families.vision import run_block
 
 
 class Qwen3VLVision(Qwen2VLVision):
@@ -77,7 +78,7 @@ class Qwen3VLVision(Qwen2VLVision):
         return super().encoder_inputs(media, pixels) | {"corners": corners, "corner_weights": weights[:, :, None]}
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        """The last layer's output, and beside it each deepstack layer's."""
+        """Returns the last layer's output, and beside it each deepstack layer's."""
         encoder = model.model.visual
         hidden = encoder.patch_embed(inputs["pixels"])
         hidden = hidden + (encoder.pos_embed(inputs["corners"]) * inputs["corner_weights"]).sum(1).to(hidden.dtype)
@@ -140,9 +141,9 @@ def _run_linear_attention_by_row(model: nn.Module) -> None:
 
 @cache
 def _row_by_row(linear_attention: Any) -> type[nn.Module]:
-    """Its recurrent state and its convolution know no borders, and would carry one row into the next."""
-
     class RowByRow(linear_attention):
+        """Linear attention that takes one row at a time. Its state and convolution would carry one into the next."""
+
         def forward(self, hidden_states: Tensor, segments: Segments | None = None, **options: Any) -> Tensor:
             one_row = super().forward
             if segments is None:
@@ -160,12 +161,10 @@ QWEN3_VL = FamilySpec(
     templates=("qwen3_vl", "qwen3_vl_nothink"),
     vision=Qwen3VLVision,
     decoder=DeepstackDecoder(),
-    fused={
-        **dict.fromkeys(("Qwen3VLTextRMSNorm", "Qwen3VLMoeTextRMSNorm"), "rms_norm"),
-        **dict.fromkeys(("Qwen3VLTextAttention", "Qwen3VLMoeTextAttention"), "text_attention"),
-        **dict.fromkeys(("Qwen3VLVisionAttention", "Qwen3VLMoeVisionAttention"), "vision_attention"),
-        "Conv3d": "patch_projection",
-    },
+    fused=(
+        *("Qwen3VLTextRMSNorm", "Qwen3VLTextAttention", "Qwen3VLVisionAttention", "Conv3d"),
+        *("Qwen3VLMoeTextRMSNorm", "Qwen3VLMoeTextAttention", "Qwen3VLMoeVisionAttention"),
+    ),
 )
 QWEN3_5 = FamilySpec(
     name="Qwen3.5",
@@ -173,9 +172,6 @@ QWEN3_5 = FamilySpec(
     vision=Qwen3VLVision,
     # Compiled, the loop over the rows would be traced again for each batch.
     decoder=DeepstackDecoder(adapt=_run_linear_attention_by_row, uncompiled=("linear_attn",)),
-    fused={
-        **dict.fromkeys(("Qwen3_5VisionAttention", "Qwen3_5MoeVisionAttention"), "vision_attention"),
-        "Conv3d": "patch_projection",
-    },
+    fused=("Qwen3_5VisionAttention", "Qwen3_5MoeVisionAttention", "Conv3d"),
 )
 """It has one level of features, and three language layers in four have linear attention."""

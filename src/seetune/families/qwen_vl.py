@@ -7,17 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from PIL import Image
 from tokenizers.normalizers import NFC
 from torch import Tensor
-from torchvision.transforms.v2.functional import normalize, pil_to_tensor
+from torchvision.transforms.v2.functional import normalize
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.conversation import Content, Conversation, Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
-from seetune.core.example import Media, TokenSequence
+from seetune.core.example import Media
 from seetune.families.base import FamilySpec
 from seetune.families.decoder import Decoder
 from seetune.families.published import (
@@ -127,9 +126,6 @@ class QwenVLVision(Vision):
     def write_label(self, text: str) -> str:
         return f"<ref>{text}</ref>"
 
-    def resized(self, media: Media, frames: Sequence[Image.Image]) -> Tensor:
-        return torch.stack([pil_to_tensor(frame.resize(media.size, Image.Resampling.BICUBIC)) for frame in frames])
-
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return normalize(resized / 255, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
 
@@ -137,11 +133,6 @@ class QwenVLVision(Vision):
         side = 2 * self._patch
         media = Media(Visual("image", (), side, side), (side, side), (side, side), (1, 2, 2), IMAGE_TOKENS)
         return media, torch.ones(1, 3, side, side)
-
-    def stock_inputs(
-        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
-    ) -> dict[str, Any]:
-        return {"pixel_values": torch.cat(list(pixels))[None]}  # beams repeat the first axis
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         return model.visual(inputs["pixels"]).flatten(0, 1)
@@ -170,7 +161,7 @@ QWEN_VL = FamilySpec(
     templates=("qwen_vl", "qwen", "chatml"),
     vision=QwenVLVision,
     decoder=Decoder("model", split_adapter=_split_fused_attention),
-    fused={"Qwen2RMSNorm": "rms_norm", "Qwen2Attention": "text_attention"},
+    fused=("Qwen2RMSNorm", "Qwen2Attention"),
     serving_notes=("vLLM runs Qwen-VL up to version 0.23, and SGLang does not.",),
     read_published=read_published,
     model_class=QwenVLForConditionalGeneration,

@@ -1,6 +1,7 @@
 """Qwen-VL (2023) as modules: transformers' Qwen2 for the language model, and our own vision encoder and resampler."""
 
 import math
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def native_config(published: dict[str, Any]) -> Any:
 
 
 def _stretched(table: Tensor, patches: int) -> Tensor:
-    """A square table of positions, for a square of that many patches."""
+    """Resizes a square table of positions for a square of that many patches."""
     square = table.float().T.unflatten(1, (math.isqrt(len(table)), -1))[None]
     return interpolate(square, math.isqrt(patches), mode="bicubic")[0].flatten(1).T.to(table.dtype)
 
@@ -48,13 +49,15 @@ class _Attention(nn.Module):
         self.out_proj = nn.Linear(width, width)
 
     def attend(self, *query_key_value: Tensor) -> Tensor:
-        """Each as [images, tokens, heads, width]."""
+        """Attends over tensors of [images, tokens, heads, width]."""
         kernel = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         mixed, _ = kernel(self, *(x.transpose(1, 2) for x in query_key_value), None, scaling=self.head_dim**-0.5)
         return self.out_proj(mixed.flatten(2))
 
 
 class SelfAttention(_Attention):
+    """The attention of a vision encoder's layer."""
+
     def __init__(self, config: Any, width: int, heads: int) -> None:
         super().__init__(config, width, heads)
         self.in_proj = nn.Linear(width, 3 * width)
@@ -65,6 +68,8 @@ class SelfAttention(_Attention):
 
 
 class CrossAttention(_Attention):
+    """The attention of the resampler's queries over an image's patches."""
+
     def __init__(self, config: Any, width: int) -> None:
         super().__init__(config, width, max(width // RESAMPLER_HEAD_WIDTH, 1))
         self.in_proj_weight = nn.Parameter(torch.zeros(3 * width, width))
@@ -79,19 +84,16 @@ class CrossAttention(_Attention):
 
 
 class Block(GradientCheckpointingLayer):
+    """One layer of the vision encoder."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.visual["width"]
         inner = int(width * config.visual["mlp_ratio"])
         self.ln_1, self.ln_2 = nn.LayerNorm(width, EPSILON), nn.LayerNorm(width, EPSILON)
         self.attn = SelfAttention(config, width, config.visual["heads"])
-        self.mlp = nn.Sequential()
-        for name, layer in (
-            ("c_fc", nn.Linear(width, inner)),
-            ("gelu", nn.GELU()),
-            ("c_proj", nn.Linear(inner, width)),
-        ):
-            self.mlp.add_module(name, layer)
+        layers = OrderedDict(c_fc=nn.Linear(width, inner), gelu=nn.GELU(), c_proj=nn.Linear(inner, width))
+        self.mlp = nn.Sequential(layers)
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden + self.attn(self.ln_1(hidden))
@@ -99,6 +101,8 @@ class Block(GradientCheckpointingLayer):
 
 
 class VisionEncoder(nn.Module):
+    """A vision transformer that gives one row per patch."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         width, patch = config.visual["width"], config.visual["patch_size"]
@@ -116,6 +120,8 @@ class VisionEncoder(nn.Module):
 
 
 class AttentionPool(nn.Module):
+    """Learned queries that sum up any number of patches in 256 rows."""
+
     pos_embed: Tensor
 
     def __init__(self, config: Any) -> None:
@@ -134,6 +140,8 @@ class AttentionPool(nn.Module):
 
 
 class Resampler(nn.Module):
+    """The projector: the attention pool, a norm and a matrix."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.visual["output_dim"]
@@ -146,6 +154,8 @@ class Resampler(nn.Module):
 
 
 class QwenVLForConditionalGeneration(Qwen2ForCausalLM):
+    """The whole model, with a forward pass that transformers can generate with."""
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.visual, self.resampler = VisionEncoder(config), Resampler(config)

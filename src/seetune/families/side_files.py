@@ -17,7 +17,7 @@ _NAMES_A_PLACE = re.compile(r"(path|_file|_dir)$")
 
 
 def change_processor(folder: Path, part: str, values: dict[str, Any]) -> None:
-    """In both files that describe the part."""
+    """Sets the values in both files that describe that part of the processor."""
     if own := read_json(folder / OWN_FILES[part]):
         write_json(folder / OWN_FILES[part], own | values)
     if part in (whole := read_json(folder / "processor_config.json")):
@@ -25,7 +25,7 @@ def change_processor(folder: Path, part: str, values: dict[str, Any]) -> None:
 
 
 def use_older_tokenizer_keys(folder: Path, input_names: list[str]) -> None:
-    """transformers 5 reads both spellings, and 4 only these."""
+    """Rewrites the tokenizer's config for transformers 4. Release 5 reads both spellings."""
     config = read_json(folder / "tokenizer_config.json")
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -38,7 +38,7 @@ def use_older_tokenizer_keys(folder: Path, input_names: list[str]) -> None:
 
 
 def remove_local_paths(folder: Path) -> None:
-    """Older releases of transformers noted where a model was loaded from, and an export copies its base's files."""
+    """Removes the paths that older releases of transformers noted in a base's files, which an export copies."""
     for file in folder.glob("*config.json"):
         stored = read_json(file)
         if (cleaned := _without_paths(stored)) != stored:
@@ -58,13 +58,14 @@ def _is_local_path(key: str, value: Any) -> bool:
 
 
 def change_tensor(folder: Path, ending: str, change: Callable[[Tensor], Tensor]) -> None:
-    """Of the saved model's tensor whose name ends so."""
+    """Changes the saved model's tensor whose name ends so."""
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as stored:
             names, metadata = [name for name in stored.keys() if name.endswith(ending)], stored.metadata()  # noqa: SIM118
         for name in names:
             tensors = load_file(file)
-            old, tensors[name] = tensors[name], change(tensors[name])
+            old = tensors[name]
+            tensors[name] = change(old)
             # The tensors are mapped from the file, so it cannot be written in place.
             with replacing(file) as partial:
                 save_file(tensors, partial, metadata)

@@ -20,7 +20,7 @@ from seetune.config.schema import MediaSettings
 from seetune.core.conversation import Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
-from seetune.core.example import Media, TokenSequence
+from seetune.core.example import Media
 from seetune.core.files import read_json, write_json
 from seetune.families.base import FamilySpec
 from seetune.families.decoder import Decoder
@@ -80,7 +80,7 @@ class SmolVLMVision(Vision):
             self._images.do_image_splitting = side > native_tile
 
     def _tile_counts(self, width: int, height: int, side: int) -> tuple[int, int]:
-        """Rows and columns of tiles; both 0 if the overview is all."""
+        """Returns the rows and columns of tiles. Both are 0 if the overview is the only tile."""
         return tuple(self._images.get_number_of_image_patches(height, width, {"size": {"longest_edge": side}})[1:])
 
     def measure(self, source: Visual, detail: float) -> tuple[Media, str]:
@@ -98,7 +98,7 @@ class SmolVLMVision(Vision):
         return media, self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0) * source.frames
 
     def _video_markup(self, video: Visual) -> str:
-        """The clip's length, and each frame's time. They are cut to whole seconds, so 0.9999999 must first become 1."""
+        """Writes the clip's length and each frame's time. They are cut to seconds, so 0.9999999 must first become 1."""
         seconds, duration = video.seconds, round(video.frames / video.rate, 3)
         milliseconds = [round(1000 * (time - seconds[0])) for time in seconds]
         clip = VideoMetadata(video.frames, 1000, duration=duration, frames_indices=milliseconds)
@@ -122,12 +122,6 @@ class SmolVLMVision(Vision):
         media = Media(Visual("image", (), side, side), (side, side), (side, side), (1, patches, patches), tokens=1)
         return media, torch.ones(1, 3, side, side)
 
-    def stock_inputs(
-        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
-    ) -> dict[str, Any]:
-        # The model flattens rows and tiles, so all tiles may pass as one row's.
-        return {"pixel_values": torch.cat(list(pixels))[None]}
-
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         encoder = model.model.vision_model
         return encoder(pixel_values=inputs["pixels"].to(encoder.dtype)).last_hidden_state.flatten(0, 1)
@@ -148,7 +142,7 @@ class SmolVLMVision(Vision):
         change_processor(folder, "video_processor", {"max_image_size": tile})
 
     def _positions_used(self) -> Tensor:
-        """The row of the position embedding for each patch of a tile. The stock module picks them, from row numbers."""
+        """Returns the position embedding's row for each patch of a tile, as the stock module picks them."""
         encoder, patches = copy.copy(self.config.vision_config), self._tile // self._patch
         encoder.hidden_size = 1
         embeddings = Idefics3VisionEmbeddings(encoder).requires_grad_(False)
@@ -180,10 +174,7 @@ SMOLVLM = FamilySpec(
     templates=("smolvlm", "idefics3"),
     vision=SmolVLMVision,
     decoder=Decoder("model.text_model"),
-    fused={
-        **dict.fromkeys(("LlamaRMSNorm", "Qwen2RMSNorm"), "rms_norm"),
-        **dict.fromkeys(("LlamaAttention", "Qwen2Attention"), "text_attention"),
-    },
+    fused=("LlamaRMSNorm", "LlamaAttention", "Qwen2RMSNorm", "Qwen2Attention"),
     accepts=_has_plain_attention,
     serving_notes=("SGLang has no model of its own for SmolVLM.",),
 )

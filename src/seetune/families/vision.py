@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 from torch import Tensor, nn
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from seetune.config.schema import MediaSettings
+from seetune.core.batch import Segments
 from seetune.core.conversation import Box, Conversation, Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
@@ -60,6 +62,7 @@ class Vision(ABC):
     """Why they have none. It follows the family's name in a sentence."""
 
     def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
+        self.name = name
         self.config = model_config
         self.processor = processor
         if media.image_size is not None and not self.takes_image_size:
@@ -129,13 +132,13 @@ class Vision(ABC):
         """Returns the pixel values that the vision encoder takes."""
         return self.expanded(media, self.resized(media, frames))
 
-    @abstractmethod
     def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
         """Does the first half of `pixels`. Media wait for their pack in this form, so it is best kept as bytes."""
+        return torch.stack([pil_to_tensor(frame.resize(media.size, Resampling.BICUBIC)) for frame in frames])
 
+    @abstractmethod
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         """Does the second half of `pixels`, such as normalizing."""
-        return resized
 
     @abstractmethod
     def dummy(self) -> tuple[Media, Tensor]:
@@ -145,11 +148,9 @@ class Vision(ABC):
         """Returns the inputs of `encode`. It runs in the loader, so that the forward pass computes no indices."""
         return {"pixels": torch.cat(list(pixels))}
 
-    @abstractmethod
-    def stock_inputs(
-        self, rows: Sequence[TokenSequence], input_ids: Tensor, pixels: Sequence[Tensor]
-    ) -> dict[str, Any]:
+    def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
         """Returns the media arguments of the stock model's own forward pass."""
+        return {"pixel_values": torch.cat(list(pixels))[None]}  # all as one row's, for a model that flattens them
 
     # The modules
 
@@ -192,3 +193,8 @@ class Vision(ABC):
     def serving_notes(self) -> list[str]:
         """Returns what the saved files cannot tell an engine about media, as sentences for the model card."""
         return []
+
+
+def run_block(block: nn.Module, hidden: Tensor, rotary: tuple[Tensor, Tensor], segments: Segments) -> Tensor:
+    """Runs a stock block, which calls attention once per span. Given one span, it leaves the borders to our kernel."""
+    return block(hidden, cu_seqlens=np.array([0, len(hidden)]), position_embeddings=rotary, segments=segments)

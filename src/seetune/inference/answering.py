@@ -81,10 +81,10 @@ def _decode_media(
 
     def decode(prompt: TokenSequence) -> tuple[list[Tensor], Problem | None]:
         try:
-            return load_pixels(prompt, family, config.media.media_timeout), None
+            return load_pixels(prompt, family.vision, config.media.media_timeout), None
         except BadRow as bad:
             problem = Problem(prompt.origin.file, prompt.origin.row, "error", bad.kind, bad.message)
-            return [blank_pixels(media, family) for media in prompt.media], problem
+            return [blank_pixels(media, family.vision) for media in prompt.media], problem
 
     def own_failures() -> list[Problem]:
         with decoder_pool(config.data) as pool:

@@ -84,7 +84,8 @@ def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], fam
     input_ids = pad_sequence(rows, batch_first=True, padding_value=family.stop_id, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
     inputs = {"input_ids": input_ids, "attention_mask": mask}
-    return inputs | (family.vision.stock_inputs(prompts, input_ids, pixels) if pixels else {})
+    media = [item for prompt in prompts for item in prompt.media]
+    return inputs | (family.vision.stock_inputs(media, input_ids, pixels) if pixels else {})
 
 
 class TokenStreamer:

@@ -17,7 +17,6 @@ from torch.nn.functional import linear
 from transformers import AttentionInterface
 
 from seetune.core.batch import Segments
-from seetune.families.base import FusedNames
 
 Rotary = tuple[Tensor, Tensor]
 
@@ -156,20 +155,22 @@ class Replacement:
 
 
 REPLACEMENTS = {
-    "rms_norm": Replacement(_norm, _norm_example),
-    "text_attention": Replacement(_text_attention, _attention_example, needs_segments=True),
-    "vision_attention": Replacement(_vision_attention, _attention_example, needs_segments=True),
-    "patch_projection": Replacement(_patch_projection, _patch_example),
+    "RMSNorm": Replacement(_norm, _norm_example),
+    "VisionAttention": Replacement(_vision_attention, _attention_example, needs_segments=True),
+    "Attention": Replacement(_text_attention, _attention_example, needs_segments=True),
+    "Conv3d": Replacement(_patch_projection, _patch_example),
 }
-"""Each family names the stock classes that these replace."""
+"""By the end of the stock class's name; the first that fits. Each family names the classes that may be replaced."""
 LORA = Replacement(_lora, _lora_example)
 
 
-def replacement_for(module: Any, names: FusedNames) -> Replacement | None:
+def replacement_for(module: Any, names: Collection[str]) -> Replacement | None:
     if type(module) is PeftLinear:
         return LORA if not module.lora_variant and type(module.base_layer) is nn.Linear else None
-    kind = names.get(type(module).__name__)
-    return REPLACEMENTS[kind] if kind else None
+    name = type(module).__name__
+    if name not in names:
+        return None
+    return next(replacement for ending, replacement in REPLACEMENTS.items() if name.endswith(ending))
 
 
 def adapter_layers(blocks: Iterable[nn.Module]) -> list[nn.Module]:
@@ -189,7 +190,7 @@ def _fused_class(stock: Any, replacement: Replacement) -> type[nn.Module]:
     return type(f"Fused{stock.__name__}", (stock,), {"forward": forward})
 
 
-def fuse(model: nn.Module, blocks: Iterable[nn.Module], names: FusedNames, unsound: Collection[type]) -> None:
+def fuse(model: nn.Module, blocks: Iterable[nn.Module], names: Collection[str], unsound: Collection[type]) -> None:
     """Gives the named classes, and the LoRA layers in `blocks`, their faster forms. `unsound` classes stay."""
     module: Any
     for module in [*(one for one in model.modules() if type(one) is not PeftLinear), *adapter_layers(blocks)]:

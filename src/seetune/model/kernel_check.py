@@ -4,7 +4,7 @@ A new release of torch, transformers or PEFT can change what one of them compute
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from seetune.core.batch import Segments
 from seetune.core.device import CPU, is_gpu
 from seetune.core.events import Note, Reporter
-from seetune.families.base import FusedNames
 from seetune.model import attention, fused
 from seetune.model.attention import SAFE, Kernel
 from seetune.model.safe_attention import textbook
@@ -113,7 +112,7 @@ def _module_error(module: nn.Module, replacement: fused.Replacement, device: tor
 
 
 def unsound_replacements(
-    modules: Iterable[nn.Module], names: FusedNames, device: torch.device, dtype: torch.dtype, report: Reporter
+    modules: Iterable[nn.Module], names: Collection[str], device: torch.device, dtype: torch.dtype, report: Reporter
 ) -> set[type]:
     """Returns the stock classes among these modules that must stay. The smallest module of a class stands for all."""
     replaced = [(module, found) for module in modules if (found := fused.replacement_for(module, names))]

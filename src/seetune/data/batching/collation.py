@@ -20,6 +20,7 @@ from seetune.data.media.decoder import decode_video, render_pdf_page
 from seetune.data.media.finder import named_by_url, require_unchanged
 from seetune.data.media.images import decode_image, fitted, on_canvas
 from seetune.families.base import Family
+from seetune.families.vision import Vision
 
 T = TypeVar("T")
 
@@ -53,13 +54,13 @@ def _picture(source: Visual, number: int, timeout: float) -> Image:
     return picture.resize((source.width, source.height), Resampling.BICUBIC) if source.resized_from else picture
 
 
-def load_pixels(sequence: TokenSequence, family: Family, timeout: float) -> list[Tensor]:
+def load_pixels(sequence: TokenSequence, vision: Vision, timeout: float) -> list[Tensor]:
     with host_memory_explained("resizing its media", [sequence.origin]):
-        return [family.vision.pixels(media, decode(media, timeout)) for media in sequence.media]
+        return [vision.pixels(media, decode(media, timeout)) for media in sequence.media]
 
 
-def blank_pixels(media: Media, family: Family) -> Tensor:
-    return family.vision.pixels(media, [new_image("RGB", media.size)] * media.source.frames)
+def blank_pixels(media: Media, vision: Vision) -> Tensor:
+    return vision.pixels(media, [new_image("RGB", media.size)] * media.source.frames)
 
 
 def collate(examples: Sequence[Example], pixels: Sequence[Tensor | None], family: Family) -> Batch:
@@ -67,21 +68,23 @@ def collate(examples: Sequence[Example], pixels: Sequence[Tensor | None], family
 
     Without examples the batch is filler. Without fresh media the vision encoder gets a dummy that fills no slot.
     """
-    return with_pixels(*outline(examples, pixels, family), family)
+    return with_pixels(*outline(examples, pixels, family), family.vision)
 
 
-def with_pixels(batch: Batch, pixels: Sequence[Tensor], family: Family) -> Batch:
+def with_pixels(batch: Batch, pixels: Sequence[Tensor], vision: Vision) -> Batch:
     """`pixels` go with the batch's fresh media."""
-    media, pixels = zip(*(list(zip(batch.media, pixels, strict=False)) or [family.vision.dummy()]), strict=True)
-    return replace(batch, encoder_inputs=family.vision.encoder_inputs(media, pixels))
+    media, pixels = zip(*(list(zip(batch.media, pixels, strict=False)) or [vision.dummy()]), strict=True)
+    return replace(batch, encoder_inputs=vision.encoder_inputs(media, pixels))
 
 
 def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Family) -> tuple[Batch, list[T]]:
     """Returns the batch without the vision encoder's inputs, and those of `pixels` that they are to be made from."""
     filler = TokenSequence(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
     sequences = [sequence for example in examples for sequence in example.sequences] or [filler]
-    distinct, feature_rows = _distinct([item for sequence in sequences for item in sequence.media], pixels, family)
-    marks = [_marks(sequence, feature_rows, family) for sequence in sequences]
+    distinct, feature_rows = _distinct(
+        [item for sequence in sequences for item in sequence.media], pixels, family.vision
+    )
+    marks = [_marks(sequence, feature_rows, family.vision) for sequence in sequences]
     order, places, new = place_tokens(marks, family.decoder.shares_prefixes)
     packed = [sequences[number] for number in order]
     held = np.concatenate([marks[number][-count:] for number, count in zip(order, new, strict=True)])
@@ -121,21 +124,21 @@ def _indices(values: np.ndarray) -> Tensor:
 
 
 def _distinct(
-    media: list[Media], pixels: Sequence[T | None], family: Family
+    media: list[Media], pixels: Sequence[T | None], vision: Vision
 ) -> tuple[list[tuple[Media, T | None]], Iterator[np.ndarray]]:
     """Each image once, the fresh ones first, and for each of `media` in turn the rows of its features."""
     # A model that we do not know may count its images, so it sees every one.
-    keys = [item.identity if family.vision.separable else number for number, item in enumerate(media)]
+    keys = [item.identity if vision.separable else number for number, item in enumerate(media)]
     once = dict(zip(keys, zip(media, pixels, strict=True), strict=True))
     once = dict(sorted(once.items(), key=lambda entry: entry[1][1] is None))
     starts = dict(zip(once, accumulate((item.tokens for item, _ in once.values()), initial=0), strict=False))
     return list(once.values()), (starts[key] + np.arange(once[key][0].tokens) for key in keys)
 
 
-def _marks(sequence: TokenSequence, feature_rows: Iterator[np.ndarray], family: Family) -> np.ndarray:
+def _marks(sequence: TokenSequence, feature_rows: Iterator[np.ndarray], vision: Vision) -> np.ndarray:
     """All that the model gets of each token: its id, its row of features or -1, and its positions."""
     features = np.full(len(sequence), -1)
     if sequence.media:
         own = [next(feature_rows) for _ in sequence.media]
-        features[np.isin(sequence.input_ids, list(family.vision.slot_ids))] = np.concatenate(own)
-    return np.vstack([sequence.input_ids, features, family.vision.positions(sequence)]).T
+        features[np.isin(sequence.input_ids, list(vision.slot_ids))] = np.concatenate(own)
+    return np.vstack([sequence.input_ids, features, vision.positions(sequence)]).T

@@ -1,4 +1,4 @@
-"""A frozen tower's output, kept on disk for the steps and evaluations that need it again.
+"""A frozen vision encoder's output, kept on disk for the steps and evaluations that need it again.
 
 Whether a row's features come from here depends only on the step, never on timing, so a resumed run repeats the unbroken
 one bit for bit.
@@ -89,7 +89,7 @@ class FeatureCache:
             return None
 
     def collect(self, batch: Batch, features: list[Tensor]) -> None:
-        """One tensor for each of the media that the tower has just seen."""
+        """One tensor for each of the media that the vision encoder has just seen."""
         for name, tensor in zip(batch.keep_as, features, strict=False):
             if name and self._room > 0:
                 self._collected[name] = tensor.detach().to("cpu", non_blocking=True, copy=True)

@@ -22,7 +22,7 @@ class Sizes:
 
     tokens: np.ndarray
     cost: np.ndarray
-    """Estimated work in any unit, the tower's included."""
+    """Estimated work in any unit, the vision encoder's included."""
     first_media: np.ndarray
     """Equal for rows that start with the same image or video, and 0 for rows that have nothing to share."""
     prefix: np.ndarray

@@ -74,12 +74,12 @@ class Loaded:
 
     order: _Order
     outline: Batch
-    """Without the tower's inputs and the cached features."""
+    """Without the vision encoder's inputs and the cached features."""
     fresh: list[Shelved]
     failures: list[Problem]
     """Rows whose media broke only now. They are missing from the batch; nothing takes their place."""
     ready: Batch | None = None
-    """With the tower's inputs, if they were made ahead. It is handed out once."""
+    """With the vision encoder's inputs, if they were made ahead. It is handed out once."""
 
 
 class Loader:
@@ -222,5 +222,5 @@ class Loader:
 
         with host_memory_explained("packing the media", loaded.outline.rows):
             pixels = list(self._expanders.map(expanded, loaded.outline.media, loaded.fresh))
-            batch = with_pixels(loaded.outline, pixels, self._family)
+            batch = with_pixels(loaded.outline, pixels, self._family.vision)
             return batch.map(Tensor.pin_memory) if self._pin else batch

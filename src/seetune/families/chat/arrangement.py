@@ -9,14 +9,16 @@ from seetune.core.conversation import Call, Content, Conversation, Thought, Turn
 from seetune.core.errors import BadRow
 from seetune.families.chat.template import Framing
 from seetune.families.chat.thinking import Thinking
-from seetune.families.chat.tools import ForeignTools, QwenTools, TemplateTools
+from seetune.families.chat.tools import QwenTools, TemplateTools
 
 
 @dataclass(frozen=True)
 class Arranger:
+    """Puts a conversation into the shape that the chat template gives it, before it becomes tokens."""
+
     framing: Framing
     thinking: Thinking
-    tools: QwenTools | TemplateTools | ForeignTools
+    tools: QwenTools | TemplateTools | None
 
     def __call__(self, conversation: Conversation, warn: Warn) -> Conversation:
         turns = list(conversation.turns)
@@ -25,7 +27,7 @@ class Arranger:
         if conversation.tools:
             if not all(isinstance(item, str) for item in system):
                 raise BadRow("invalid_tool", "a system prompt with tools must be plain text; move its media")
-            system = (self.tools.offer("".join(map(str, system)), conversation.tools),)
+            system = (self._tool_format().offer("".join(map(str, system)), conversation.tools),)
 
         last_question = max((number for number, turn in enumerate(turns) if _is_question(turn)), default=0)
         for number, turn in enumerate(turns):
@@ -40,6 +42,13 @@ class Arranger:
             turns[0] = replace(turns[0], content=(*system, self.framing.after_system, *turns[0].content))
         return Conversation(conversation.origin, tuple(turns), accepted=conversation.accepted)
 
+    def _tool_format(self) -> QwenTools | TemplateTools:
+        if self.tools is None:
+            raise BadRow(
+                "invalid_tool", "this model's tool format is not supported; write tools and calls as plain text"
+            )
+        return self.tools
+
     def _written(self, content: Iterable[Content], warn: Warn) -> tuple[Content, ...]:
         marks = self.thinking.marks
         items = _merged(marks.around(item.text) if isinstance(item, Thought) else item for item in content)
@@ -49,11 +58,13 @@ class Arranger:
         written: list[Content] = []
         for are_calls, group in groupby(items, key=lambda item: isinstance(item, Call)):
             run: list[Any] = list(group)
-            written += [self.tools.write_calls(run, str(written[-1]) if written else "")] if are_calls else run
+            if are_calls:
+                run = [self._tool_format().write_calls(run, str(written[-1]) if written else "")]
+            written += run
         return tuple(filter(None, written))
 
     def _stripped(self, items: list[Content]) -> list[Content]:
-        """Space beside a box or a label is inside the text, and stays."""
+        """Strips text as the template does. Space beside a box or a label is inside the text, and stays."""
         if self.framing.strips == "nothing":
             return items
         edges = (type(None), Call, Visual) if self.framing.strips == "texts" else (type(None), Call)
@@ -82,6 +93,6 @@ def _merged(content: Iterable[Content]) -> list[Content]:
 
 
 def _is_question(turn: Turn) -> bool:
-    """A tool's result is not: the answers around it are steps of one reply."""
+    """Tells a user's turn from a tool's result. The answers around a result are steps of one reply."""
     first = turn.content[0] if turn.content else None
     return turn.role == "user" and not (isinstance(first, str) and first.startswith("<tool_response>"))

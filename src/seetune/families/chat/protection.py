@@ -30,12 +30,12 @@ class Tags:
         return set(self._pattern.findall(text))
 
     def in_media(self, markup: Iterable[str]) -> set[str]:
-        """A marker with numbers, such as a tile's, stands for the same one with any numbers."""
+        """Returns the markup's tags. One with numbers, such as a tile's, stands for the same one with any numbers."""
         shapes = {re.sub(r"\d+", "0", token) for token in self.in_text(" ".join(markup))}
         return {token for token in self._by_id.values() if re.sub(r"\d+", "0", token) in shapes}
 
     def named_in(self, settings: Mapping[str, Any]) -> set[str]:
-        """By keys such as `eos_token_id` and `audio_token`, which hold a token, an id or a list of ids."""
+        """Returns the tags under keys such as `eos_token_id`, which hold a token, an id or a list of ids."""
         found = set()
         for value in (value for key, value in settings.items() if _PROTECTED_KEY.fullmatch(key)):
             for one in value if isinstance(value, list) else [value]:
@@ -46,7 +46,7 @@ class Tags:
 def protected_tokens(
     tokenizer: Any, template: Template, framing: Framing, settings: Iterable[Mapping[str, Any]]
 ) -> set[str]:
-    """`settings` are the model's, the processor's and those for generating."""
+    """Returns the tokens that text may not become. `settings` are those of model, processor and generation."""
     tags = Tags(tokenizer)
     protected = tags.in_text(" ".join(_around_content(template, framing))) - _IN_A_QUESTION
     protected = protected.union(*map(tags.named_in, [tokenizer.special_tokens_map, *settings]))

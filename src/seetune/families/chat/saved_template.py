@@ -18,7 +18,7 @@ _INHERITED = ("default_system", "strips", "thinks")
 
 
 def taken_apart(template: Any) -> tuple[str | None, dict[str, Any]]:
-    """The model's own template and the changes to its `Framing`, or neither if this is not one of ours."""
+    """Returns the model's own template and the changes to its `Framing`, or neither if this is not one of ours."""
     template = template.get("default") if isinstance(template, dict) else template
     if not isinstance(template, str) or not template.startswith(_SETTINGS[0]):
         return None, {}
@@ -34,7 +34,7 @@ def own_template_of(processor: Any) -> Template:
 
 
 def as_trained(own_template: str, own: Framing, trained: Framing, thinking: Thinking, takes_system: bool) -> str:
-    """The own template itself, if the run wrote its prompts just so."""
+    """Returns a template that writes the run's prompts. That is the model's own, if the run changed nothing."""
     settings = _system(own, trained, takes_system)
     if trained.strips != own.strips:
         settings["strips"] = True

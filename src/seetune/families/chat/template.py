@@ -25,12 +25,16 @@ Template = Callable[..., str]
 
 @dataclass(frozen=True)
 class Frame:
+    """The text before and after the content of one role's turn."""
+
     header: str
     footer: str
 
 
 @dataclass(frozen=True)
 class Framing:
+    """All that a chat template writes around a conversation's content, and what it does to that content."""
+
     opening: str
     without_system: str
     """What the template writes in place of a missing system turn, if that is no plain default."""

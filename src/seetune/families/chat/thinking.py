@@ -10,6 +10,8 @@ from seetune.families.chat.thought_marks import Marks
 
 @dataclass(frozen=True)
 class Thinking:
+    """A run's rules for the thinking block of an answer."""
+
     marks: Marks
     active: bool
     """If not, answers stay as the rows have them."""
@@ -17,7 +19,7 @@ class Thinking:
     keeps_history: bool
 
     def split(self, content: tuple[Content, ...]) -> tuple[str | None, tuple[Content, ...]]:
-        """The thought that an answer starts with, if any, and the rest."""
+        """Returns the thought that an answer starts with, if any, and the rest."""
         first = content[0] if content else None
         if self.active and isinstance(first, Thought):
             return first.text, content[1:]
@@ -45,7 +47,7 @@ class Thinking:
 def choose_thinking(
     settings: PromptSettings, mask_history: bool, template: str | None, marks: Marks, thinks: str, report: Reporter
 ) -> Thinking:
-    """A named template means LLaMA-Factory's rules. Without one, the checkpoint's template decides."""
+    """Returns LLaMA-Factory's rules for a named template. Without one, the checkpoint's template decides."""
     template_thinks = thinks != "never"
     named = template in THINKING_TEMPLATES
     active = named or (template_thinks and template is None)
@@ -58,7 +60,7 @@ def choose_thinking(
             )
         )
     elif template_thinks and not active:
-        report(Note(f"template: {template} writes no thinking block, though this model's own does.", True))
+        report(Note(f"template: {template} writes no thinking block, though this model's own does.", warning=True))
     if not active and (idle := settings.changed("enable_thinking", "preserve_thinking")):
         report(Note(f"{', '.join(idle)}: no effect, because the template has no thinking block."))
     keeps_history = settings.preserve_thinking or (not mask_history if named else thinks == "always")

@@ -20,6 +20,8 @@ None if the template refuses that answer."""
 
 @dataclass(frozen=True)
 class Marks:
+    """The text that stands before and after a thought."""
+
     start: str = "<think>\n"
     end: str = "\n</think>\n\n"
     empty: str = "<think>\n\n</think>\n\n"
@@ -35,7 +37,7 @@ class Marks:
         return self.start + (thought.strip() if self.strips else thought) + self.end
 
     def apart(self, answer: str) -> tuple[str, str]:
-        """Of a text with the end mark. Logs of served models lack the start mark, which was part of the prompt."""
+        """Splits a text at the end mark. Logs of served models lack the start mark, which was part of the prompt."""
         start, end = self.start.strip(), self.end.strip()
         thought, _, rest = answer.partition(end)
         thought = thought.lstrip().removeprefix(start).removeprefix(self.start.partition(start)[2])
@@ -45,6 +47,8 @@ class Marks:
 
 @dataclass(frozen=True)
 class Thoughts:
+    """What a chat template was found to do with thoughts."""
+
     header: str
     """The assistant's, without any block."""
     marks: Marks | None
@@ -52,7 +56,7 @@ class Thoughts:
 
 
 def with_thought(answer: Message, thought: str) -> Iterator[Message]:
-    """The answer with a thought, in each of the ways in which templates take one."""
+    """Yields the answer with a thought, in each of the ways in which templates take one."""
     yield answer | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), thought)
     yield answer | {"content": [{"type": "thinking", "thinking": thought}, *answer["content"]]}
 
@@ -63,7 +67,7 @@ def without_block(lead: str) -> str:
 
 
 def probe_thoughts(leads: Leads, answer: Message, plain: tuple[str, str], prompt: str) -> Thoughts:
-    """`plain` are the leads of `answer`, and `prompt` is the generation prompt."""
+    """Finds how thoughts are written. `plain` are the leads of `answer`, and `prompt` is the generation prompt."""
     earlier, last = plain
     given = _given_a_thought(leads, answer, earlier)
     header = given.header if given else without_block(earlier)
@@ -94,7 +98,7 @@ def _given_a_thought(leads: Leads, answer: Message, plain: str) -> Thoughts | No
 
 
 def _halves(block: str) -> Marks | None:
-    """An empty block's two marks, which share the space between them."""
+    """Splits an empty block into its two marks, which share the space between them."""
     start = _OPENS.match(block)
     rest = start and re.fullmatch(rf"(\s*)({_TAG}\s*)", block[start.end() :])
     if not (start and rest):

@@ -17,8 +17,9 @@ class Markup(str):
 
 
 class TokenWriter:
+    """A tokenizer for which only markup can hold the `protected` tokens. It finds all others in text as usual."""
+
     def __init__(self, tokenizer: Any, protected: Collection[str]) -> None:
-        """Only markup can hold the `protected` tokens. The tokenizer finds all others in text, as it always does."""
         stored = json.loads(tokenizer.backend_tokenizer.to_str())
         added = stored["added_tokens"]
         self.written_specials = [one["content"] for one in added if one["special"] and one["content"] not in protected]
@@ -40,7 +41,7 @@ class TokenWriter:
         self._remembered = lru_cache(maxsize=4096)(self._tokenize)
 
     def write(self, pieces: Iterable[str]) -> list[int]:
-        """Text between two protected tokens is tokenized whole, as the stock tokenizer would."""
+        """Tokenizes the pieces. Text between two protected tokens is taken whole, as the stock tokenizer would."""
         ids: list[int] = []
         pending = ""
         for piece in pieces:

@@ -18,25 +18,28 @@ _OFFER = (
 
 
 class QwenTools:
+    """Tools and calls in Qwen2.5's format, for a template that knows none."""
+
     def offer(self, system: str, tools: Sequence[str]) -> str:
-        """The whole system prompt."""
+        """Returns the whole system prompt."""
         return system + _OFFER % "\n".join(tools)
 
     def write_calls(self, calls: Sequence[Call], text_before: str) -> str:
         named = [(json.dumps(call.name, ensure_ascii=False), call.arguments) for call in calls]
         written = [f'<tool_call>\n{{"name": {name}, "arguments": {given}}}\n</tool_call>' for name, given in named]
-        return "\n" * (text_before[-1:] not in ("", "\n")) + "\n".join(written)
+        gap = "\n" if text_before and not text_before.endswith("\n") else ""
+        return gap + "\n".join(written)
 
 
 class TemplateTools:
-    """Each row's tools and calls go through the template, and the text that they add is cut out."""
+    """Tools and calls as the chat template writes them. Each row's go through it, and their text is cut out."""
 
     def __init__(self, template: Template, framing: Framing) -> None:
         self._template, self._framing = template, framing
 
     def offer(self, system: str, tools: Sequence[str]) -> str:
         frames = self._framing.frames
-        messages = [message("system", system)] * bool(system) + [message("user")]
+        messages = [message("system", system), message("user")] if system else [message("user")]
         text = self._render(messages, tools=[json.loads(tool) for tool in tools])
         rest = frames["system"].footer + frames["user"].header + MARKER + frames["user"].footer
         return text.removeprefix(self._framing.opening + frames["system"].header).removesuffix(rest)
@@ -44,7 +47,7 @@ class TemplateTools:
     def write_calls(self, calls: Sequence[Call], text_before: str) -> str:
         user, answer = self._framing.frames["user"], self._framing.frames["assistant"]
         functions = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in calls]
-        content = MARKER * bool(text_before)
+        content = MARKER if text_before else ""
         calling = {"role": "assistant", "content": content, "tool_calls": [{"function": f} for f in functions]}
         text = self._render([message("user"), calling, message("user")])
         before = self._render([message("user")]) + answer.header + content
@@ -57,22 +60,14 @@ class TemplateTools:
             raise BadRow("invalid_tool", f"the chat template refuses a tool or call ({error}); use objects") from None
 
 
-class ForeignTools:
-    """The template has a tool format of its own, and Qwen's would teach the model a wrong one."""
-
-    def offer(self, *_: Any) -> str:
-        raise BadRow("invalid_tool", "this model's tool format is not supported; write tools and calls as plain text")
-
-    write_calls = offer
-
-
-def tool_format(template: Template, framing: Framing) -> QwenTools | TemplateTools | ForeignTools:
+def tool_format(template: Template, framing: Framing) -> QwenTools | TemplateTools | None:
+    """Returns None if the template has a tool format of its own, since Qwen's would teach the model a wrong one."""
     tool = {"type": "function", "function": {"name": "SEETUNE-TOOL", "description": "", "parameters": {}}}
     try:
         if "SEETUNE-TOOL" not in template([message("user")], tools=[tool]):
             return QwenTools()
         result = template([message("user"), message("assistant"), {"role": "tool", "content": MARKER}])
     except TEMPLATE_ERRORS:
-        return ForeignTools()
+        return None
     like_qwen = f"{framing.frames['user'].header}<tool_response>\n{MARKER}\n</tool_response>" in result
-    return TemplateTools(template, framing) if like_qwen and "system" in framing.frames else ForeignTools()
+    return TemplateTools(template, framing) if like_qwen and "system" in framing.frames else None

@@ -244,7 +244,7 @@ class Planner:
 
     def _blank_batch(self, samples: list[Example]) -> Batch:
         media = [item for sample in samples for item in sample.media]
-        blank = {item.identity: blank_pixels(item, self.family) for item in media}
+        blank = {item.identity: blank_pixels(item, self.family.vision) for item in media}
         return collate(samples, [blank[item.identity] for item in media], self.family)
 
     def _beside(self, batch: Batch) -> int:
