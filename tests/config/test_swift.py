@@ -15,7 +15,7 @@ from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift_start import start_swift
 from seetune.config.dialects.swift_variables import READ
 from seetune.config.schema import SECTION_OF
-from seetune.core.processes import VERDICT_FOLDER
+from seetune.core.processes import FAILURE_FOLDER
 
 
 @pytest.fixture(autouse=True)
@@ -227,7 +227,7 @@ class TestVariables:
         assert read()[0]["gradient_accumulation_steps"] == 4
 
     def test_gpus_widen_a_step_only_if_the_ranks_are_asked_for(self):
-        os.environ |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", VERDICT_FOLDER: "."}
+        os.environ |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", FAILURE_FOLDER: "."}
         flags = "--per_device_train_batch_size 2 --gradient_accumulation_steps 3"
         assert_has(read(flags)[0], per_device_train_batch_size=1, gradient_accumulation_steps=3)
         assert_has(read("--per_device_train_batch_size 16")[0], gradient_accumulation_steps=8)

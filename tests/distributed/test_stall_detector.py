@@ -29,7 +29,7 @@ def first_alarm(*ranks, timeout=TIMEOUT):
     detector = StallDetector(len(ranks), timeout)
     for now in range(20 * TIMEOUT):
         detector.hear({rank: beat_at(now) for rank, beat_at in enumerate(ranks) if beat_at}, now)
-        if failure := detector.verdict(now):
+        if failure := detector.failure(now):
             return now, failure.message
     return None, ""
 

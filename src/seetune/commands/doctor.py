@@ -12,7 +12,7 @@ from seetune.core import VERSION
 from seetune.core.device import CPU, gpu_count, gpu_names, open_device, spec_of
 from seetune.core.errors import ConfigError, RankError
 from seetune.core.findings import Finding, counted
-from seetune.core.processes import VERDICT_FOLDER, is_rank, usable_cores
+from seetune.core.processes import FAILURE_FOLDER, is_rank, usable_cores
 from seetune.core.results import DoctorResult
 from seetune.distributed.launcher import run_ranks
 from seetune.distributed.layout import NodeLayout, node_layout
@@ -27,7 +27,7 @@ HEAD_WIDTHS = (64, 80, 128)
 
 def examine(timeout: float) -> DoctorResult:
     communication = _communication(HardwareSettings(stall_timeout=timeout, use_cpu=not gpu_count()))
-    if VERDICT_FOLDER in os.environ:  # a rank that was started for that test alone
+    if FAILURE_FOLDER in os.environ:  # a rank that was started for that test alone
         return DoctorResult({}, [], [communication])
     versions = {"seetune": VERSION, "python": platform.python_version(), "cuda": torch.version.cuda}
     cpu = f"CPU, {counted(usable_cores(), 'core')}, {'with' if spec_of(CPU).has_bf16 else 'without'} fast bfloat16"
@@ -77,7 +77,7 @@ def _communication(hardware: HardwareSettings) -> Finding:
         if failure := run_ranks(["doctor", f"--timeout={hardware.stall_timeout}"], layout, on_cpu):
             raise failure.error()
     except (RankError, ConfigError) as error:
-        if VERDICT_FOLDER in os.environ:
+        if FAILURE_FOLDER in os.environ:
             raise
         return Finding("Communication", "error", str(error))
     ranks_on = f"{layout.count} ranks on {counted(layout.nodes, 'node')}"

@@ -26,9 +26,8 @@ from seetune.model.precision import training_precision
 from seetune.reporting.own_console import own_console
 from seetune.training.engines.sharding import choose_sharding
 from seetune.training.memory.disk import disk_need
-from seetune.training.memory.fitter import workload_of
+from seetune.training.memory.fitter import RowLimits, workload_of
 from seetune.training.memory.planner import GB, Planner, Workload
-from seetune.training.memory.row_limits import RowLimits
 from seetune.training.planning import find_best_metric, make_plan, sizes_of
 
 ASSUMED_GPU_MEMORY = 80

@@ -7,8 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-VERDICT_FOLDER = "SEETUNE_VERDICTS"
-"""Set for the ranks by our launcher, which prints the result or the verdict itself, after everything else."""
+FAILURE_FOLDER = "SEETUNE_FAILURES"
+"""Set for the ranks by our launcher, which prints the result or the failure itself, after everything else."""
 STOP_SIGNALS = tuple(
     getattr(signal, name)
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGXCPU")
@@ -33,7 +33,7 @@ def leads_node() -> bool:
 
 def prints_results() -> bool:
     """Returns whether this process prints the result. A rank leaves that to our launcher, or else to rank 0."""
-    return VERDICT_FOLDER not in os.environ and is_leader()
+    return FAILURE_FOLDER not in os.environ and is_leader()
 
 
 def python_command(module: str, *arguments: str) -> list[str]:

@@ -19,7 +19,7 @@ from seetune.core.device import collective_backend, is_gpu, open_device
 from seetune.core.errors import RankError, SeetuneError
 from seetune.core.events import Reporter
 from seetune.core.files import replacing
-from seetune.core.processes import VERDICT_FOLDER, die_with_parent, is_rank
+from seetune.core.processes import FAILURE_FOLDER, die_with_parent, is_rank
 from seetune.core.terminal import harmless_output, say
 from seetune.distributed.heartbeats import Failure, Heartbeats, LocalStore
 from seetune.distributed.network import choose_gloo_interface, listen, master_address
@@ -104,7 +104,7 @@ def _alone(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
 def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
     rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    if VERDICT_FOLDER in os.environ:
+    if FAILURE_FOLDER in os.environ:
         die_with_parent()
     hosting = False
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -120,7 +120,7 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]
     heartbeats = Heartbeats(connect(host, port, patience))
 
     def shows_failure() -> bool:
-        if VERDICT_FOLDER in os.environ:
+        if FAILURE_FOLDER in os.environ:
             return False  # the launcher does
         first = try_store(lambda: heartbeats.leave(socket.gethostname()), otherwise=True)
         if hosting:
@@ -151,7 +151,7 @@ def _hand_over(failure: Failure, show: bool) -> SeetuneError:
     """Returns the error to raise. If our launcher started this rank, the failure is left in a file for it."""
     error = failure.error()
     error.shown_elsewhere = not show
-    if folder := os.environ.get(VERDICT_FOLDER):
+    if folder := os.environ.get(FAILURE_FOLDER):
         with replacing(Path(folder, f"{os.getpid()}.failure")) as partial:
             partial.write_text(failure.dump())  # without fsync, since a stuck disk may be what has failed
         error.shown_elsewhere = True

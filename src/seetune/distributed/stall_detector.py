@@ -29,7 +29,7 @@ class StallDetector:
                 self._progressed = now
         self._beats = beats
 
-    def verdict(self, now: float) -> Failure | None:
+    def failure(self, now: float) -> Failure | None:
         """Returns the failure if a rank has not joined or is silent, or if no rank progresses."""
         if missing := [rank for rank in range(self._count) if rank not in self._beats]:
             if now < self._timeout + START_GRACE:

@@ -165,7 +165,7 @@ class Watchdog:
             self._now += self._tick
             self._detector.hear(self._beats, self._answered)
             # The beats are judged as of the store's last answer: news that cannot arrive blames no other rank.
-            failure = self._posted or self._store_failure() or self._detector.verdict(self._answered)
+            failure = self._posted or self._store_failure() or self._detector.failure(self._answered)
             if failure:
                 self._finish(failure)
                 return

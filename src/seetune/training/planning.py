@@ -27,9 +27,8 @@ from seetune.model.precision import Precision
 from seetune.training.checkpoints.resume import Resume, choice_of_best, differences, evaluation_digest, identity
 from seetune.training.engines.sharding import Sharding
 from seetune.training.memory.disk import check_disk, disk_need
-from seetune.training.memory.fitter import MemoryFitter, budget_of, workload_of
+from seetune.training.memory.fitter import MemoryFitter, RowLimits, budget_of, lowest, single_rows, workload_of
 from seetune.training.memory.planner import Planner, Workload
-from seetune.training.memory.row_limits import RowLimits, lowest, single_rows
 from seetune.training.progress import Progress
 from seetune.training.schedule import rate_schedule
 from seetune.training.stages import REGISTRY

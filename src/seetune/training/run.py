@@ -1,6 +1,5 @@
 """One rank's whole run. `train` lists its phases in their order, and `loop.py` has the steps."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from functools import cache, partial
 from pathlib import Path
@@ -55,9 +54,7 @@ from seetune.training.held_out import evaluate_held_out, predict
 from seetune.training.history import History
 from seetune.training.loop import Loop
 from seetune.training.machine import check_machine
-from seetune.training.memory.fitter import MemoryFitter
 from seetune.training.memory.planner import GB, MemoryPlan
-from seetune.training.overview import announce
 from seetune.training.planning import Run, find_best_metric, plan_evaluation, plan_training, sizes_of
 from seetune.training.progress import Progress
 from seetune.training.rehearsal import rehearse
@@ -139,14 +136,15 @@ def train(run: Run) -> None:
     features = _feature_cache(run, plan, progress.run_id, sources)
     with _open_feed(run, progress.broken_rows, features) as feed:
         # Load. The stage sees the weights of the start, and only then are the checkpoint's put in.
-        weights, passes = _load_for_training(run, plan, fitter, progress, sources, feed, features)
+        pack_tokens = fitter.choice.pack_tokens
+        weights, passes = _set_up_and_load(run, sources, feed, pack_tokens, plan.used_rows(), progress, features)
         if checkpoint:
             _restore(run, passes.engine, checkpoint)
             run.report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
 
         # Rehearse the heaviest pack until a memory plan fits, and then show what will run.
         memory = fitter.settle(partial(_rehearse, run, plan, passes, feed), passes.engine.clear_gradients)
-        description, writers = announce(run, plan, fitter, progress, passes.engine)
+        description, writers = records.announce(run, plan, fitter, progress, passes.engine)
 
         # Train.
         store = StateStore(passes.engine, run.ranks, writers, run.report)
@@ -169,16 +167,11 @@ def evaluate_only(run: Run) -> None:
     config, output = run.config, run.output
     plan_evaluation(run)
     sources = run.start.sources(run.ranks, run.report)
+    largest_pack = config.hardware.pack_tokens if run.family.decoder.packs else 1
+    pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], largest_pack)
     with _open_feed(run, [], None) as feed:
-
-        @cache
-        def load() -> Evaluator:
-            _, passes = _load(run, safe_kernel=False, features=None)
-            return _evaluator(run, passes.runner, feed, config.hardware.pack_tokens if run.family.decoder.packs else 1)
-
-        if config.output.do_eval:
-            _set_up_stage(run, run.corpus.train[:0], None, sources, feed, lambda: (load().runner, load().pack_tokens))
-        evaluator = load()
+        _, passes = _set_up_and_load(run, sources, feed, pack_tokens, training_ids=run.corpus.train[:0])
+        evaluator = _evaluator(run, passes.runner, feed, pack_tokens)
         run.ranks.leader_only(lambda: output.remove(SCORE_RECORDS))
         evaluated = evaluate_held_out(evaluator, run.best_metric, 0) if config.output.do_eval else {}
         predicted = predict(evaluator, output, None)
@@ -212,40 +205,29 @@ def _open_feed(run: Run, broken_rows: list[str], features: FeatureCache | None) 
     return open_feed(run.stage, run.corpus, run.family, media, data, run.ranks, run.report, broken_rows, features)
 
 
-def _load_for_training(
+def _set_up_and_load(
     run: Run,
-    plan: Plan,
-    fitter: MemoryFitter,
-    progress: Progress,
     sources: TrainingSources,
     feed: StepLoader,
-    features: FeatureCache | None,
+    pack_tokens: int,
+    training_ids: np.ndarray,
+    progress: Progress | None = None,
+    features: FeatureCache | None = None,
 ) -> tuple[TrainableModel, Passes]:
     """Sets the stage up, and loads the model as late as the stage allows, so that another can use the memory first."""
-
-    @cache
-    def load() -> tuple[TrainableModel, Passes]:
-        return _load(run, progress.safe_kernel, features)
+    load = cache(partial(_load, run, progress is not None and progress.safe_kernel, features))
 
     def load_policy() -> tuple[Runner, int]:
         _, passes = load()
-        return passes.runner, fitter.choice.pack_tokens
+        return passes.runner, pack_tokens
 
-    _set_up_stage(run, plan.used_rows(), progress.run_id, sources, feed, load_policy)
+    if run.config.output.do_train or run.config.output.do_eval:  # answers alone need no loss
+        ids = np.concatenate([training_ids, np.unique(run.corpus.held_out())])
+        run_id = progress.run_id if progress else None
+        run.stage.setup(
+            Setup(run.start, sources, run.family, run.precision, feed, run.sizes, ids, run.output, run_id, load_policy)
+        )
     return load()
-
-
-def _set_up_stage(
-    run: Run,
-    training_ids: np.ndarray,
-    run_id: str | None,
-    sources: TrainingSources,
-    feed: StepLoader,
-    load_policy: Callable[[], tuple[Runner, int]],
-) -> None:
-    ids = np.concatenate([training_ids, np.unique(run.corpus.held_out())])
-    setup = Setup(run.start, sources, run.family, run.precision, feed, run.sizes, ids, run.output, run_id, load_policy)
-    run.stage.setup(setup)
 
 
 def _load(run: Run, safe_kernel: bool, features: FeatureCache | None) -> tuple[TrainableModel, Passes]:
@@ -259,7 +241,7 @@ def _load(run: Run, safe_kernel: bool, features: FeatureCache | None) -> tuple[T
             run.model_spec, family, config, run.precision, ranks, report, safe_kernel, always_encode, collect
         )
         engine = start_engine(run.sharding, model, OptimizerRecipe(config.optimizer, family.part_of), ranks)
-    runner = Runner(engine.module, family, ranks, report, engine.in_lockstep, features)
+    runner = Runner(engine.module, family, ranks, report, run.sharding.gathers_layers, features)
     check_loaded_model(runner, run.precision.compute)
     return weights, Passes(engine, run.stage, runner)
 

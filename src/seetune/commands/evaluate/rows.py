@@ -22,9 +22,8 @@ from seetune.model.pinning import folders_of
 from seetune.model.precision import Precision
 from seetune.training.checkpoints import format1
 from seetune.training.engines.sharding import Sharding
-from seetune.training.memory.fitter import budget_of
+from seetune.training.memory.fitter import RowLimits, budget_of, single_rows
 from seetune.training.memory.planner import Planner
-from seetune.training.memory.row_limits import RowLimits, single_rows
 
 
 def chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Reporter) -> tuple[np.ndarray, bool]:

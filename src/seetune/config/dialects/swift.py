@@ -18,7 +18,7 @@ from seetune.config.values import Names, as_type
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.hubs import SWITCHED_ON
-from seetune.core.processes import VERDICT_FOLDER, is_rank
+from seetune.core.processes import FAILURE_FOLDER, is_rank
 from seetune.core.text import Undecodable, read_text
 
 DEFAULTS = {
@@ -158,7 +158,7 @@ def _take_step_size(reading: Reading, ranks: int | None, variables: Mapping[str,
         ranks = count("WORLD_SIZE", variables) if is_rank() else asked
     # Unless ranks are asked for, ms-swift is one process that spreads the model over the GPUs. Our launcher starts a
     # rank on each, which must not widen the step.
-    unasked = ranks > 1 and VERDICT_FOLDER in variables and not named
+    unasked = ranks > 1 and FAILURE_FOLDER in variables and not named
     reading.default(gradient_accumulation_steps=math.ceil(STEP_ROWS / batch / (1 if unasked else ranks)))
     if unasked:
         rows = batch * count("gradient_accumulation_steps", reading.settings)

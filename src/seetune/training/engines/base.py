@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from seetune.core.batch import Batch, Prediction
 from seetune.core.parts import Part
 from seetune.distributed.ranks import Ranks
+from seetune.model.packed import PackedModel
 from seetune.training.engines.optimizer import OptimizerRecipe, set_rate_factor
 
 
@@ -36,10 +37,7 @@ def joined_norms(shards: list[dict[Part, float]], loss_scale: float) -> dict[Par
 class Engine(ABC):
     """The holder of a model's weights and optimizer in training. All ranks call the same methods in the same order."""
 
-    in_lockstep = False
-    """Whether calling a layer needs the other ranks to call it too."""
-
-    def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks) -> None:
+    def __init__(self, model: PackedModel, recipe: OptimizerRecipe, ranks: Ranks) -> None:
         self.model, self.ranks = model, ranks
         self.module: nn.Module = model
         """What a `Runner` calls for passes without gradients."""
@@ -86,7 +84,7 @@ class NativeEngine(Engine):
     sharded = False
     """Whether each rank holds only its share of a gradient."""
 
-    def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks) -> None:
+    def __init__(self, model: PackedModel, recipe: OptimizerRecipe, ranks: Ranks) -> None:
         super().__init__(model, recipe, ranks)
         self.wrapped = self._distribute()
         self.trained: dict[str, nn.Parameter] = model.trained()

@@ -16,12 +16,13 @@ from torch.optim import Optimizer
 from seetune.core.batch import Batch, Prediction
 from seetune.core.device import collective_backend, is_gpu
 from seetune.distributed.ranks import Ranks
+from seetune.model.packed import PackedModel
 from seetune.training.engines.base import Engine, NativeEngine, gradient_factor, joined_norms
 from seetune.training.engines.optimizer import OptimizerRecipe, set_rate_factor
 from seetune.training.engines.sharding import DEEPSPEED_BUCKET
 
 
-def _config(stage: int, dtype: torch.dtype, offload: bool, model: Any, pin_memory: bool) -> dict[str, Any]:
+def _config(stage: int, dtype: torch.dtype, offload: bool, model: PackedModel, pin_memory: bool) -> dict[str, Any]:
     trained = sum(parameter.numel() for parameter in model.trained().values())
     bucket = min(trained + 1024, DEEPSPEED_BUCKET)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
@@ -82,7 +83,7 @@ def _accumulate(engine: Any, batch: Batch, loss: Callable[[Prediction], Tensor],
 class DeepSpeedReplicas(NativeEngine):
     """DeepSpeed at stage 0. It only sums the gradients, since its bf16 mode would hide the float32 masters."""
 
-    def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks) -> None:
+    def __init__(self, model: PackedModel, recipe: OptimizerRecipe, ranks: Ranks) -> None:
         _start(ranks)
         super().__init__(model, recipe, ranks)
         config = _config(0, torch.float32, offload=False, model=model, pin_memory=False)
@@ -99,11 +100,10 @@ class DeepSpeedZero(Engine):
     inside decides whether the update is applied. DeepSpeed calls it once for each flat piece of the weights.
     """
 
-    def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks, stage: int, offload: bool) -> None:
+    def __init__(self, model: PackedModel, recipe: OptimizerRecipe, ranks: Ranks, stage: int, offload: bool) -> None:
         _start(ranks)
         super().__init__(model, recipe, ranks)
         self._stage = stage
-        self.in_lockstep = stage == 3
         self._trained: dict[str, nn.Parameter] = model.trained()
         self._optimizer = recipe.build(self._trained)
         self.part_norms = {group["part"]: 0.0 for group in self._optimizer.param_groups}

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from seetune.core.device import is_gpu
 from seetune.distributed.ranks import Ranks
+from seetune.model.packed import PackedModel
 from seetune.training.engines.base import NativeEngine
 from seetune.training.engines.optimizer import OptimizerRecipe
 from seetune.training.engines.sharding import reduces_once
@@ -19,9 +20,9 @@ from seetune.training.engines.sharding import reduces_once
 class FsdpEngine(NativeEngine):
     """The engine that shards weights, gradients and the optimizer's state, layer by layer."""
 
-    sharded = in_lockstep = True
+    sharded = True
 
-    def __init__(self, model: Any, recipe: OptimizerRecipe, ranks: Ranks, stage: int, offload: bool) -> None:
+    def __init__(self, model: PackedModel, recipe: OptimizerRecipe, ranks: Ranks, stage: int, offload: bool) -> None:
         self._stage, self._offload = stage, offload
         super().__init__(model, recipe, ranks)
 
@@ -42,10 +43,11 @@ class FsdpEngine(NativeEngine):
             fully_shard(block, reshard_after_forward=self._stage == 3, **options)
         model.place(model, device)
         # The root holds the embedding and the head. It stays gathered through all chunks of the loss.
-        return fully_shard(model, reshard_after_forward=False, **options)
+        self._root = fully_shard(model, reshard_after_forward=False, **options)
+        return model
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        self.model.set_requires_gradient_sync(last or not self._reduces_once)
+        self._root.set_requires_gradient_sync(last or not self._reduces_once)
         return nullcontext()
 
     def read(self, name: str, key: str) -> Tensor:
