@@ -73,7 +73,8 @@ def key_reference():
     lines = ["# Keys", "", INTRODUCTION]
     for name, section in SECTIONS.items():
         if section.model_fields:
-            lines += ["", f"## {section.title or name}", "", " ".join((section.__doc__ or "").split())]
+            heading, _, text = " ".join((section.__doc__ or name).split()).partition(". ")
+            lines += ["", f"## {heading.removesuffix('.')}", "", text]
             lines += ["", "| Key | Default | Meaning |", "|---|---|---|"]
             lines += [f"| `{key}` | {default_of(f)} | {meaning_of(f)} |" for key, f in section.model_fields.items()]
     lines += ["", "## Other spellings", "", "These keys of LLaMA-Factory and transformers set one of the keys above."]

@@ -1,5 +1,3 @@
-"""The command `seetune chat`."""
-
 import sys
 from contextlib import suppress
 from functools import partial

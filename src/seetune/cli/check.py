@@ -1,5 +1,3 @@
-"""The command `seetune check`."""
-
 import json
 import math
 from typing import Annotated

@@ -1,5 +1,3 @@
-"""The command `seetune demo`."""
-
 from pathlib import Path
 from typing import Annotated
 

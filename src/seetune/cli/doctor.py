@@ -1,5 +1,3 @@
-"""The command `seetune doctor`."""
-
 import json
 from typing import Annotated
 

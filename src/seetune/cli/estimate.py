@@ -1,5 +1,3 @@
-"""The command `seetune estimate`."""
-
 import json
 from typing import Annotated
 

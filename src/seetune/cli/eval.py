@@ -1,5 +1,3 @@
-"""The command `seetune eval`."""
-
 import json
 from pathlib import Path
 from typing import Annotated

@@ -1,5 +1,3 @@
-"""The command `seetune export`."""
-
 from pathlib import Path
 from typing import Annotated
 

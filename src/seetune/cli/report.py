@@ -1,5 +1,3 @@
-"""The command `seetune report`."""
-
 from pathlib import Path
 from typing import Annotated
 

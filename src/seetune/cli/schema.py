@@ -1,5 +1,3 @@
-"""The command `seetune schema`."""
-
 import json
 
 from seetune.config.dialects.json_schema import json_schema

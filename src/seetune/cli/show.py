@@ -1,5 +1,3 @@
-"""The command `seetune show`."""
-
 import json
 import re
 from dataclasses import asdict

@@ -1,7 +1,7 @@
 """Where one data set lies and how its rows are laid out."""
 
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
@@ -37,10 +37,7 @@ def _columns(value: Any) -> Any:
     return {column: field for column, field in value.items() if field}  # null is unset, as in dataset_info.json
 
 
-if TYPE_CHECKING:
-    Column = str
-else:
-    Column = Literal[COLUMNS]
+Column: TypeAlias = Literal[COLUMNS]  # type: ignore[valid-type]
 FieldNames = Annotated[str, BeforeValidator(_field_names), WithJsonSchema({"type": ["string", "array"]})]
 """The field of a row that holds a column. Some columns may have several, with commas between."""
 Columns = Annotated[dict[Annotated[Column, Word], FieldNames], BeforeValidator(_columns)]

@@ -7,32 +7,12 @@ docstrings.
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    SerializeAsAny,
-    create_model,
-)
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
 
 from seetune.config.datasets import Columns, DatasetSpec
 from seetune.config.section import Section
 from seetune.config.stages import ReferenceSettings, StageSettings, stage_classes
-from seetune.config.values import (
-    Bits,
-    Encoding,
-    Fraction,
-    Names,
-    Options,
-    PixelRange,
-    Seed,
-    Shares,
-    Text,
-    Word,
-)
+from seetune.config.values import Bits, Encoding, Fraction, Names, Options, PixelRange, Seed, Shares, Text, Word
 from seetune.core.parts import PARTS, Mode, Part
 from seetune.metrics.table import METRICS
 
@@ -47,9 +27,7 @@ USUAL_ROW_TOKENS = 2048
 
 
 class ModelSettings(Section):
-    """The weights to start from: the model, its adapters and its quantization."""
-
-    title = "Model"
+    """Model. These keys name the weights to start from: the model, its adapters and its quantization."""
 
     model_name_or_path: Text
     """The folder of the model, or its name on a hub."""
@@ -97,9 +75,7 @@ class ModelSettings(Section):
 
 
 class PromptSettings(Section):
-    """The settings that decide how a conversation is written as tokens."""
-
-    title = "Chat template and tokens"
+    """Chat template and tokens. These keys decide how a conversation is written as tokens."""
 
     template: Annotated[str, Word] | None = None
     """The name of a LLaMA-Factory template. You can leave it out, because the model's own chat template is used. The
@@ -126,9 +102,7 @@ class PromptSettings(Section):
 
 
 class MediaSettings(Section):
-    """The settings that decide how images and videos are fetched, sampled and scaled."""
-
-    title = "Images and video"
+    """Images and video. These keys decide how images and videos are fetched, sampled and scaled."""
 
     image_max_pixels: PositiveInt | None = None
     """The largest area of an image, in pixels. If it is unset, it is 589,824 for Qwen and Kimi-VL, and the model's own
@@ -166,9 +140,7 @@ class MediaSettings(Section):
 
 
 class RowSettings(Section):
-    """The settings that decide how one row is read, how long it may be and which of its tokens are learned."""
-
-    title = "Rows"
+    """Rows. These keys decide how one row is read, how long it may be and which of its tokens are learned."""
 
     columns: Columns = {}
     """The field that holds each column, as in `{prompt: q, images: meta.photo}`, for data that is named by its path.
@@ -193,9 +165,7 @@ class RowSettings(Section):
 
 
 class DataSettings(Section):
-    """The data sets, the rows that are held out, and the order in which rows are trained."""
-
-    title = "Data sets"
+    """Data sets. These keys choose the data sets, the rows that are held out, and the order of the rows."""
 
     dataset: Names = ()
     """The training data: names from dataset_info.json, paths of files or folders, or patterns. `name@test` takes one
@@ -257,9 +227,7 @@ class DataSettings(Section):
 
 
 class TuningSettings(Section):
-    """The training method, and the parts of the model that it changes."""
-
-    title = "What is trained"
+    """What is trained. These keys choose the training method, and the parts of the model that it changes."""
 
     stage: Annotated[Literal[tuple(STAGES)], Word] = "sft"  # type: ignore[valid-type]
     """The training method. `sft` is supervised fine-tuning. The keys of the other stages are in their own sections
@@ -312,9 +280,7 @@ class TuningSettings(Section):
 
 
 class OptimizerSettings(Section):
-    """The optimizer, the learning rates and the weighting of the loss."""
-
-    title = "Optimizer"
+    """Optimizer. These keys set the optimizer, the learning rates and the weighting of the loss."""
 
     optim: Annotated[
         Literal[
@@ -365,9 +331,7 @@ class OptimizerSettings(Section):
 
 
 class ScheduleSettings(Section):
-    """The size and the number of the steps, and the learning rate over time."""
-
-    title = "Schedule"
+    """Schedule. These keys set the size and the number of the steps, and the learning rate over time."""
 
     per_device_train_batch_size: PositiveInt = 8
     """The batch size. A step has this many rows, times `gradient_accumulation_steps`, times the number of ranks."""
@@ -406,9 +370,7 @@ class ScheduleSettings(Section):
 
 
 class HardwareSettings(Section):
-    """The number format, the use of memory, and the sharding across devices."""
-
-    title = "Precision, memory and devices"
+    """Precision, memory and devices. These keys set the number format, the use of memory and the sharding."""
 
     bf16: bool | None = None
     """Computes in bfloat16, with float32 master weights. A GPU does so if no precision is named. With false, the run
@@ -463,9 +425,7 @@ class HardwareSettings(Section):
 
 
 class OutputSettings(Section):
-    """The output folder, and when the run logs, evaluates and saves."""
-
-    title = "Logging, evaluation and saving"
+    """Logging, evaluation and saving. These keys say when the run logs, evaluates and saves, and where to."""
 
     output_dir: Text | None = None
     """The folder in which the run is saved."""
@@ -544,9 +504,7 @@ class OutputSettings(Section):
 
 
 class TrackerSettings(Section):
-    """The experiment trackers that receive the logged values."""
-
-    title = "Trackers"
+    """Trackers. These keys choose the experiment trackers that receive the logged values."""
 
     report_to: Names = ()
     """The trackers to use: `tensorboard`, `wandb`, `swanlab`, or `all` for those that are installed. A tracker that
@@ -569,9 +527,7 @@ class TrackerSettings(Section):
 
 
 class GenerationSettings(Section):
-    """The settings that decide how the model generates an answer."""
-
-    title = "Generated answers"
+    """Generated answers. These keys decide how the model generates an answer."""
 
     max_new_tokens: PositiveInt = 1024
     """The largest number of tokens in an answer."""
@@ -605,9 +561,7 @@ class GenerationSettings(Section):
 
 
 class ExportSettings(Section):
-    """The settings of `seetune export`."""
-
-    title = "Export"
+    """Export. These keys are read by `seetune export`."""
 
     export_dir: Text | None = None
     """The folder that `export` writes to. The option `--to` sets it."""
@@ -636,7 +590,7 @@ class RunConfig(BaseModel):
     generation: GenerationSettings
     export: ExportSettings
     reference: ReferenceSettings
-    stages: dict[str, SerializeAsAny[StageSettings]]
+    stages: dict[str, StageSettings]
     """The settings of every stage, by its name. `stage` gives those of the chosen one."""
     train_sets: tuple[DatasetSpec, ...] = ()
     eval_sets: tuple[DatasetSpec, ...] = ()

@@ -1,12 +1,13 @@
 """The base class of every group of settings."""
 
-from typing import ClassVar
-
 from pydantic import BaseModel, ConfigDict
 
 
 class Section(BaseModel):
-    """A group of settings with the same readers. A field is a key, and its docstring is the text in docs/keys.md."""
+    """A group of settings with the same readers. Each field is a key.
+
+    docs/keys.md is made from the docstrings. The first sentence of a section's docstring is its heading there.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -16,8 +17,6 @@ class Section(BaseModel):
         protected_namespaces=(),
         use_attribute_docstrings=True,
     )
-    title: ClassVar[str] = ""
-    """The heading in docs/keys.md. If it is empty, the heading is the section's name."""
 
     def changed(self, *keys: str) -> list[str]:
         """Returns those of the keys whose value is not the default."""

@@ -18,9 +18,7 @@ STAGE_COLUMNS = ("chosen", "rejected", "rejected_images", "rejected_videos", "kt
 
 
 class ReferenceSettings(Section):
-    """The reference model, for a stage that compares the trained model with one."""
-
-    title = "Reference model"
+    """Reference model. These keys are for a stage that compares the trained model with another one."""
 
     ref_model: Text | None = None
     """The folder or hub name of the reference model. If it is unset, the reference is `model_name_or_path` without
@@ -60,10 +58,9 @@ class StageSettings(Section):
 
 
 class PreferenceSettings(StageSettings):
-    """The settings of `stage: dpo`, which learns from pairs of a chosen and a rejected answer."""
+    """Preference tuning. With `stage: dpo`, the model learns from pairs of a chosen and a rejected answer."""
 
     name = "dpo"
-    title = "Preference tuning"
     row_kind = "pair"
     evaluation_keys = ("pref_loss", "pref_beta")
     measure_labels: ClassVar[dict[str, str]] = {

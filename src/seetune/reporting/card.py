@@ -59,13 +59,7 @@ def model_card(
         lines += [f"| {_text(part['part'])} | {_text(part['how'])} | {part['trainable']:,} |" for part in parts]
     for evaluation in evaluations:
         base_metrics, tuned = evaluation["metrics"].get("base", {}), evaluation["metrics"]["tuned"]
-        lines += [
-            "",
-            f"## Results on {_text(heading(evaluation))}",
-            "",
-            "| | Base | Tuned |",
-            "|---|--:|--:|",
-        ]
+        lines += ["", f"## Results on {_text(heading(evaluation))}", "", "| | Base | Tuned |", "|---|--:|--:|"]
         lines += [
             f"| {_text(metric_label(key))} | {metric_value(key, base_metrics.get(key))} | {metric_value(key, value)} |"
             for key, value in tuned.items()
