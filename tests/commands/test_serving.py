@@ -214,7 +214,7 @@ def test_the_saved_processor_samples_video_as_training_did(checkpoint, tmp_path,
     settings, folder = VIDEO_SETTINGS[key], tmp_path / "out"
     family, notes = side_files(checkpoint(name), folder, **settings)
     clip = toys.clip(tmp_path / "a.mp4", 40, size=(640, 360))
-    (media,) = next_prompt([read_question("Q", [], [str(clip)], opened(folder, **settings).config)], family).media
+    (media,) = next_prompt([read_question("Q", [], [str(clip)], opened(folder, **settings).config.media)], family).media
     frames = {
         "videos": [np.zeros((40, 360, 640, 3), np.uint8)],
         "video_metadata": [{"total_num_frames": 40, "fps": 10}],

@@ -177,7 +177,7 @@ class Chat:
         from seetune.inference.dialogue import read_question
         from seetune.reporting.own_console import own_console
 
-        question = read_question(prompt, media_sources(image), media_sources(video), self._run.config)
+        question = read_question(prompt, media_sources(image), media_sources(video), self._run.config.media)
         with own_console() as console:
             if self._dialogue is None:
                 self._dialogue = open_dialogue(self._run, console)

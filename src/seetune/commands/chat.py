@@ -13,6 +13,7 @@ from seetune.model.pinning import checked_source, pinned_run
 
 @system_failures_explained()
 def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
+    """Loads the run's model onto one device."""
     ranks = Ranks(open_device(run.config.hardware.use_cpu, tf32=run.config.hardware.tf32))
     for note in run.notes:
         report(note)
@@ -22,4 +23,4 @@ def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
     if config.model.adapter_name_or_path or run.record:
         checked_source(run, ranks, report)
     runner = load_runner(config.model, family, config, precision_of(run, family, ranks.device, report), ranks, report)
-    return Dialogue(runner, config, report)
+    return Dialogue(runner, config)

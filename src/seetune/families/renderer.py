@@ -1,6 +1,6 @@
 """The part of a family that turns a conversation into tokens, and tokens back into text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -184,6 +184,10 @@ class Renderer:
     def text_of(self, ids: Sequence[int]) -> str:
         """Decodes an answer as users would write it: with its special tokens, but without those of roles and media."""
         return self._writer.read(ids)
+
+    def text_stream(self) -> Callable[[int], str]:
+        """Returns `text_of` for one token at a time. A character comes once all of its bytes have."""
+        return self._writer.stream()
 
     def without_thought(self, answer: str) -> str:
         return answer.rpartition(self.marks.end.strip())[2].strip()

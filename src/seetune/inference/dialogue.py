@@ -6,11 +6,11 @@ from itertools import count
 from torch import Tensor
 
 from seetune.config.datasets import DatasetSpec
-from seetune.config.schema import RowSettings, RunConfig
+from seetune.config.schema import MediaSettings, RowSettings, RunConfig
 from seetune.core.conversation import Conversation, Origin, Turn
 from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Note, Reporter
-from seetune.core.example import Identity, TokenSequence
+from seetune.core.example import Identity, Media, TokenSequence
 from seetune.core.memory import out_of_memory_explained
 from seetune.data.batching.collation import decode
 from seetune.data.box_frames import question_with_boxes
@@ -18,7 +18,7 @@ from seetune.data.conversations import to_conversation
 from seetune.data.encoding import encode
 from seetune.data.media.finder import PromptFinder
 from seetune.families.base import Family
-from seetune.inference.generation import Sampling, prompt_of
+from seetune.inference.generation import Completion, Sampling, prompt_of
 from seetune.inference.runner import Runner
 
 _ORIGIN = Origin("", "the prompt", 1)
@@ -30,16 +30,19 @@ def _silent(kind: str, message: str) -> None:
 
 
 def next_prompt(turns: Sequence[Turn], family: Family) -> TokenSequence:
+    """Returns the tokens up to the answer to the last turn."""
     row = family.renderer.arrange(Conversation(_ORIGIN, (*turns, Turn("assistant", ("...",)))), _silent)
     return prompt_of(encode(row, family.renderer.render(row), family, _ANY_LENGTH, _silent).sequences[0], family)
 
 
-def read_question(text: str, images: Sequence[str], videos: Sequence[str], config: RunConfig) -> Turn:
+def read_question(text: str, images: Sequence[str], videos: Sequence[str], media: MediaSettings) -> Turn:
+    """Returns the user's turn, read as the question of a row would be."""
     if not (text.strip() or images or videos):
         raise DataError("The prompt is empty. Give some text, an image or a video.")
     messages = [{"role": "user", "content": text}, {"role": "assistant", "content": "..."}]
     record = {"messages": messages, "images": list(images), "videos": list(videos)}
-    spec, finder = DatasetSpec(name="", files=(), media_roots=()), PromptFinder(["."], config.media, _silent)
+    spec = DatasetSpec(name="", files=(), media_roots=())
+    finder = PromptFinder(["."], media, _silent)
     try:
         return to_conversation(record, _ORIGIN, spec, finder, _silent).turns[0]
     except BadRow as bad:
@@ -47,9 +50,12 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], confi
 
 
 class Dialogue:
-    def __init__(self, runner: Runner, config: RunConfig, report: Reporter) -> None:
-        self._runner, self._family, self._config, self._report = runner, runner.family, config, report
+    """A conversation with a model: its turns so far, and the pixels of their media."""
+
+    def __init__(self, runner: Runner, config: RunConfig) -> None:
+        self._runner, self._family, self._config = runner, runner.family, config
         self._seeds = count(config.schedule.seed)
+        """One for each answer, so that a question which is sampled twice can get two answers."""
         self._turns: list[Turn] = []
         self._pixels: dict[Identity, Tensor] = {}
 
@@ -57,48 +63,51 @@ class Dialogue:
         self._turns, self._pixels = [], {}
 
     def ask(self, question: Turn, on_text: Callable[[str], object] | None) -> str:
-        """A question that fails leaves the conversation as it was."""
-        family, shown = self._family, ""
+        """Returns the answer. A question that fails leaves the conversation as it was."""
         try:
-            question = question_with_boxes(self._turns, question, family, self._config.rows)
-            prompt = next_prompt([*self._turns, question], family)
+            question = question_with_boxes(self._turns, question, self._family, self._config.rows)
+            prompt = next_prompt([*self._turns, question], self._family)
             self._refuse_if_too_long(prompt)
-            for media in prompt.media:
-                if media.identity not in self._pixels:
-                    self._pixels[media.identity] = family.vision.pixels(
-                        media, decode(media, self._config.media.media_timeout)
-                    )
+            pixels = [self._pixels_of(media) for media in prompt.media]
         except BadRow as bad:
-            raise DataError(str(bad)) from None
+            raise DataError(bad.about("the prompt")) from None
+        with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
+            answer = self._generate(prompt, pixels, on_text)
+        if answer.finish_reason == "length":
+            limit = self._config.generation.max_new_tokens
+            self._runner.report(Note(f"The answer is cut off at max_new_tokens: {limit}.", warning=True))
+        self._turns += [question, Turn("assistant", (answer.text,))]
+        return answer.text
+
+    def _generate(
+        self, prompt: TokenSequence, pixels: list[Tensor], on_text: Callable[[str], object] | None
+    ) -> Completion:
+        sampling = Sampling(self._config.generation, next(self._seeds))
+        if on_text is None:
+            return self._runner.generate([prompt], pixels, sampling)[0]
+        decode_next = self._family.renderer.text_stream()
+        decoded = shown = ""
 
         def show(text: str) -> None:
             nonlocal shown
-            if on_text and len(text) > len(shown):
+            if len(text) > len(shown):
                 on_text(text[len(shown) :])
                 shown = text
 
-        ids: list[int] = []
+        def on_token(token: int) -> None:
+            nonlocal decoded
+            decoded += decode_next(token)
+            show(decoded.strip())  # as the answer will be
 
-        def show_so_far(token: int) -> None:
-            ids.append(token)
-            show(
-                family.renderer.text_of(ids).rstrip("\ufffd").strip()
-            )  # the last character may still lack some of its bytes
+        (answer,) = self._runner.generate([prompt], pixels, sampling, on_token)
+        show(answer.text)  # beams are not streamed, and nor is a last character that lacks some of its bytes
+        return answer
 
-        with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
-            (reply,) = self._runner.generate(
-                [prompt],
-                [self._pixels[media.identity] for media in prompt.media],
-                Sampling(self._config.generation, next(self._seeds)),
-                show_so_far,
-            )
-        show(reply.text)
-        if reply.finish_reason == "length":
-            self._report(
-                Note(f"The answer is cut off at max_new_tokens: {self._config.generation.max_new_tokens}.", True)
-            )
-        self._turns += [question, Turn("assistant", (reply.text,))]
-        return reply.text
+    def _pixels_of(self, media: Media) -> Tensor:
+        if media.identity not in self._pixels:
+            frames = decode(media, self._config.media.media_timeout)
+            self._pixels[media.identity] = self._family.vision.pixels(media, frames)
+        return self._pixels[media.identity]
 
     def _refuse_if_too_long(self, prompt: TokenSequence) -> None:
         limit = max(self._family.context, self._config.rows.cutoff_len or 0)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from tokenizers.decoders import DecodeStream
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -56,6 +57,23 @@ class TokenWriter:
     def read(self, ids: Iterable[int]) -> str:
         kept = [token for token in ids if token not in self._protected_ids]
         return self._plain.decode(kept, skip_special_tokens=False)
+
+    def stream(self) -> Callable[[int], str]:
+        """Returns a function that takes an answer's tokens one by one, and gives the text that each completes."""
+        stream = DecodeStream(skip_special_tokens=False)
+        failed = False
+
+        def step(token: int) -> str:
+            nonlocal failed
+            if failed or token in self._protected_ids:
+                return ""
+            try:
+                return stream.step(self._plain, token) or ""
+            except Exception:  # tokenizers has no narrower type for bytes that spoil text which it has handed out
+                failed = True
+                return ""
+
+        return step
 
     def first_protected(self, text: str) -> str | None:
         found = self._pattern.search(text)
