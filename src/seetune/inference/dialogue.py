@@ -9,7 +9,7 @@ from seetune.config.datasets import DatasetSpec
 from seetune.config.schema import MediaSettings, RowSettings, RunConfig
 from seetune.core.conversation import Conversation, Origin, Turn
 from seetune.core.errors import BadRow, DataError
-from seetune.core.events import Note, Reporter
+from seetune.core.events import Note
 from seetune.core.example import Identity, Media, TokenSequence
 from seetune.core.memory import out_of_memory_explained
 from seetune.data.batching.collation import decode

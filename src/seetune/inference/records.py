@@ -1,4 +1,4 @@
-"""Generated answers as metrics, and as the files that keep them."""
+"""The files that keep an evaluation: evaluation.json, and LLaMA-Factory's file of predictions."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from seetune.config.paths import name_only
-from seetune.config.schema import RunConfig
+from seetune.config.schema import FETCHING_KEYS, RunConfig
 from seetune.core.answers import Answer
 from seetune.core.digests import digest_of
 from seetune.core.errors import BadRow
@@ -34,15 +34,15 @@ PICTURE_SIDE = 320
 
 
 def write_predictions(output: OutputFolder, answers: Mapping[int, Answer]) -> None:
-    """LLaMA-Factory's three fields, and ours after them."""
+    """Writes a line for each answer, with LLaMA-Factory's three fields and ours after them."""
     lines = ({"prompt": a.prompt, "predict": a.predict, "label": a.label} | asdict(a) for a in answers.values())
     output.write(PREDICTIONS_FILE, encoded("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)))
 
 
 def answering_settings(config: RunConfig) -> dict[str, Any]:
-    """With the weights, they decide an answer's words."""
+    """Returns the settings that, with the weights, decide an answer's words."""
     prompt = config.prompt.model_dump(mode="json", include=set(PROMPT_KEYS))
-    media = config.media.model_dump(mode="json", exclude={"media_timeout", "allow_media_hosts"})
+    media = config.media.model_dump(mode="json", exclude=FETCHING_KEYS)
     return prompt | media | config.generation.model_dump(mode="json", exclude={"max_new_tokens", "infer_dtype"})
 
 
@@ -66,22 +66,22 @@ def write_evaluation(
     drawn: bool = False,
     shared: SharedPictures | None = None,
 ) -> None:
-    """Both are by model, `base` and `tuned`. The rows are worst first, and the first ones have their pictures.
+    """Adds an evaluation to the folder. Its rows are worst first, and the first ones have their pictures.
 
-    If they were `drawn`, they are only some of the data set's.
+    `metrics` and `answers` are by model, `base` and `tuned`. Rows that were `drawn` are only some of the data set's.
     """
-
     config = model.config
     ids = sorted(answers["tuned"], key=lambda example_id: goodness(answers["tuned"][example_id].scores))
     content = corpus.column("content")[ids]
     trained = np.isin(content, model.rows.trained).tolist()
     rows: list[dict[str, Any]] = []
-    for number, sample_id in enumerate(ids):
-        pictures = _thumbnails(corpus.example(sample_id), config.media.media_timeout) if number < PICTURED_ROWS else []
-        said = {name: asdict(own[sample_id]) for name, own in answers.items() if sample_id in own}
+    for number, example_id in enumerate(ids):
+        pictures = _thumbnails(corpus.example(example_id), config.media.media_timeout) if number < PICTURED_ROWS else []
+        said = {name: asdict(own[example_id]) for name, own in answers.items() if example_id in own}
         rows.append(said | {"pictures": pictures, "trained_on": trained[number]})
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
-    sets, split = config.eval_sets or config.train_sets, "" if config.eval_sets else "val_size of "
+    sets = config.eval_sets or config.train_sets
+    split = "" if config.eval_sets else "val_size of "
     evaluation = {
         "weights": model.source.fingerprint(),
         "settings": answering_settings(config),
@@ -99,13 +99,14 @@ def write_evaluation(
 
 
 def _thumbnails(example: Example, timeout: float) -> list[str]:
-    """JPEG files in base64. A video has its first, middle and last frame."""
+    """Returns JPEG files in base64. A video has its first, middle and last frame."""
     pictures = []
     for media in example.sequences[0].media[:PICTURES_PER_ROW]:
         with suppress(BadRow):
             frames = decode(media, timeout)
             for number in sorted({0, len(frames) // 2, len(frames) - 1}):
                 frames[number].thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-                frames[number].save(file := io.BytesIO(), "JPEG", quality=85)
+                file = io.BytesIO()
+                frames[number].save(file, "JPEG", quality=85)
                 pictures.append(base64.b64encode(file.getvalue()).decode())
     return pictures[:PICTURES_PER_ROW]

@@ -49,22 +49,24 @@ def is_adapter_weight(name: str) -> bool:
 
 
 def adapted_layer(name: str) -> str:
-    """PEFT wraps a bank of experts once for each of its tensors."""
+    """Returns the path of the layer that a LoRA weight adapts. PEFT wraps a bank of experts once per tensor."""
     return name.partition(".lora_")[0].removesuffix(".base_layer")
 
 
 def plain_name(name: str) -> str:
-    """What one of the model's own parameters is called while no adapter wraps its layer."""
+    """Returns what one of the model's own parameters is called while no adapter wraps its layer."""
     return name.replace(".base_layer", "")
 
 
 def stored_key(name: str) -> str:
-    """A parameter's name in an adapter file, less the prefix."""
+    """Returns a parameter's name in an adapter file, less the prefix."""
     return name.replace(".default.", ".").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
 @dataclass(frozen=True)
 class StoredAdapter:
+    """An adapter as its files hold it: PEFT's config, and its tensors by the model's names."""
+
     name: str
     config: Any
     tensors: dict[str, Tensor]
@@ -85,13 +87,13 @@ class StoredAdapter:
 
 
 def adapter_weight_files(folder: Path) -> list[Path]:
-    """Every file whose tensors are loaded for the adapter in `folder`. PEFT's own comes first."""
+    """Returns every file whose tensors are loaded for the adapter in `folder`. PEFT's own comes first."""
     own = [folder / name for name in _PEFT_FILES if (folder / name).is_file()]
     return [*own[:1], *(folder / name for name in _SIDE_FILES if (folder / name).is_file())]
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:
-    """By the model's own names, and LoRA's by the names in PEFT's file."""
+    """Returns the file's tensors by the model's own names, and LoRA's by the names in PEFT's file."""
     refusal = ConfigError(
         f"adapter_name_or_path: {file} holds more than tensors, and code in a pickle is never run. Save a plain "
         "dictionary of tensors in its place."
@@ -159,7 +161,7 @@ def read_adapter(name: str, settings: ModelSettings, report: Reporter) -> Stored
 
 
 def fitted(adapter: StoredAdapter, skeleton: Any, family: Family) -> StoredAdapter:
-    """In the model's present names. PEFT only warns about tensors that match nothing, and then ignores them."""
+    """Returns the adapter in the model's present names. It refuses tensors that fit nothing, which PEFT ignores."""
     layers = {path for path, module in skeleton.named_modules() if isinstance(module, nn.Linear)}
     layers |= family.decoder.expert_banks(skeleton).keys()
     held = skeleton.state_dict(keep_vars=True)
@@ -197,7 +199,7 @@ def fitted(adapter: StoredAdapter, skeleton: Any, family: Family) -> StoredAdapt
 
 
 def without_unchanged(adapter: StoredAdapter, model: nn.Module) -> StoredAdapter:
-    """Some checkpoints of Qwen-VL-Series-Finetune hold the whole model beside the adapter, frozen or not."""
+    """Drops the tensors that equal the model's. Qwen-VL-Series-Finetune may save all of them beside the adapter."""
     held = model.state_dict()
     same = {key for key in adapter.beside if key in held and torch.equal(adapter.tensors[key], held[key])}
     tensors = {key: tensor for key, tensor in adapter.tensors.items() if key not in same}
@@ -223,7 +225,7 @@ def new_config(tuning: TuningSettings) -> Any:
 
 
 def _whole_if_possible(number: float) -> float:
-    """Serving engines read `lora_alpha` as an integer."""
+    """Returns an int if it can, since serving engines read `lora_alpha` as an integer."""
     return int(number) if number == int(number) else number
 
 
@@ -263,7 +265,7 @@ def attach_new(model: Any, config: Any, targets: list[str]) -> Any:
 
 
 def attach_stored(model: Any, adapter: StoredAdapter) -> Any:
-    """Its LoRA layers. The tensors that it holds whole must be in the model already."""
+    """Adds its LoRA layers. The tensors that it holds whole must be in the model already."""
     if str(adapter.config.init_lora_weights).lower().startswith(("pissa", "olora")):
         for layer in map(model.get_submodule, adapter.targets):
             if type(layer) is nn.Linear:  # PEFT takes the adapter's start out of the weight again
@@ -280,7 +282,7 @@ def attach_stored(model: Any, adapter: StoredAdapter) -> Any:
 
 
 def write_adapter(folder: Path, config: Any, tensors: dict[str, Tensor]) -> None:
-    """`tensors` are by parameter name. Those that are not LoRA's make their modules `modules_to_save`.
+    """Writes PEFT's files. `tensors` are by parameter name, and any but LoRA's become `modules_to_save`.
 
     A weight under a LoRA layer cannot be one of those. PEFT loads it by its `base_layer` name.
     """

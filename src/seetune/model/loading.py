@@ -119,21 +119,24 @@ def read_model(config: RunConfig, report: Reporter) -> tuple[Family, ModelSpec]:
 
 
 def _modules_of(parameters: list[str]) -> tuple[str, ...]:
-    """As prefixes of names. PEFT loads a saved module only with all of its tensors."""
+    """Returns their modules as prefixes of names. PEFT loads a saved module only with all of its tensors."""
     return tuple({f"{name.rpartition('.')[0]}." for name in parameters})
 
 
 def _adapt(model: Any, family: Family) -> None:
+    """Swaps in the family's modules, and makes generation stop at the token that ends a trained answer."""
     family.decoder.adapt(model)
     generation = model.generation_config
     stops = generation.eos_token_id
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    if family.stop_id not in stops:  # else the tuned model would write its end token and go on
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
+    if family.stop_id not in stops:
         generation.eos_token_id = [family.stop_id, *stops]
 
 
 def _lost_in_merge(merged: list[StoredAdapter], share: float, dtype: torch.dtype) -> Note:
-    names, name = ", ".join(adapter.name for adapter in merged), str(dtype).removeprefix("torch.")
+    names = ", ".join(adapter.name for adapter in merged)
+    name = str(dtype).removeprefix("torch.")
     return Note(
         f"{names}: the update is so small that {name} weights keep only {share:.0%} of it once it is merged. To keep "
         "all of it, continue that adapter without create_new_adapter, or compute in float32.",
@@ -142,7 +145,7 @@ def _lost_in_merge(merged: list[StoredAdapter], share: float, dtype: torch.dtype
 
 
 class TrainableModel:
-    """The model to train, and all that a saved copy needs besides the trained tensors."""
+    """A loaded model with its adapters, and all that a saved copy needs besides the trained tensors."""
 
     def __init__(
         self,
@@ -157,48 +160,53 @@ class TrainableModel:
         """Only quantized layers go to `device` here. If `unpacked`, they stay plain layers with the same values."""
         self._family, self._model_spec, self._skeleton = family, model_spec, model_spec.skeleton
         self._device, self._dtype, self._seed, self._unpacked = device, dtype, seed, unpacked
-        selection = model_spec.selection
         self._base = BaseWeights(model_spec.settings, family)
         model, continued = self._load(merge_last=False, report=report)
         torch.manual_seed(seed)
-        handle = None
-        if continued:
-            handle = adapters.attach_stored(model, continued)
-        elif selection.lora:
-            handle = adapters.attach_new(model, model_spec.lora_config, selection.lora)
-        self.adapter_config = handle and handle.peft_config["default"]
-        if self.adapter_config:
-            base = Path(family.source)
-            self.adapter_config.base_model_name_or_path = str(base.resolve() if base.is_dir() else base)
-            revision = model_spec.settings.model_revision
-            self.adapter_config.revision = None if base.is_dir() or revision == "main" else revision
+        self.adapter_config = self._attach_adapter(model, continued)
         _adapt(model, family)
 
-        lora, full = set(selection.lora), set(selection.full)
+        lora, full = set(model_spec.selection.lora), set(model_spec.selection.full)
         saved_modules = _modules_of([*full, *(continued.whole if continued else ())])
         first_names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._trained: dict[str, str] = {}
         """Each trained tensor's name, and the name that engines know it by. They differ for a tied weight."""
-        self._resting: dict[str, Tensor] = {}
+        self._frozen: dict[str, Tensor] = {}
         """What is saved untrained. It is held as loaded, so it is written back bit for bit."""
         for name, parameter in model.named_parameters(remove_duplicate=False):
             in_adapter = adapters.is_adapter_weight(name)
             parameter.requires_grad_(adapters.adapted_layer(name) in lora if in_adapter else name in full)
             if parameter.requires_grad:
                 self._trained[name] = first_names[id(parameter)]
-            elif in_adapter or name.startswith(saved_modules) or not handle:
-                self._resting[name] = parameter.data
+            elif in_adapter or name.startswith(saved_modules) or not self.adapter_config:
+                self._frozen[name] = parameter.data
         persistent = model_spec.skeleton.state_dict().keys()
         for name, buffer in model.named_buffers():
-            if name in persistent and (not handle or name.startswith(saved_modules)):
-                self._resting[name] = buffer
+            if name in persistent and (not self.adapter_config or name.startswith(saved_modules)):
+                self._frozen[name] = buffer
         self._aliases = {
             name for name, p in model.named_parameters(remove_duplicate=False) if name != first_names[id(p)]
         }
         self.stock: Any = model
 
+    def _attach_adapter(self, model: Any, continued: StoredAdapter | None) -> Any:
+        """Adds the layers of the continued adapter or of a new one. Returns its config, or None if there is none."""
+        model_spec = self._model_spec
+        if continued:
+            handle = adapters.attach_stored(model, continued)
+        elif model_spec.selection.lora:
+            handle = adapters.attach_new(model, model_spec.lora_config, model_spec.selection.lora)
+        else:
+            return None
+        config = handle.peft_config["default"]
+        base = Path(self._family.source)
+        revision = model_spec.settings.model_revision
+        config.base_model_name_or_path = str(base.resolve() if base.is_dir() else base)
+        config.revision = None if base.is_dir() or revision == "main" else revision
+        return config
+
     def _load(self, merge_last: bool, report: Reporter) -> tuple[Any, StoredAdapter | None]:
-        """The model with all that is merged into it, and the last adapter. No weight is rounded more than once."""
+        """Returns the model with all that is merged into it, and the last adapter. No weight is rounded twice."""
         model_spec, settings, selection = self._model_spec, self._model_spec.settings, self._model_spec.selection
         model = self._base.load()
         if self._unpacked:
@@ -216,8 +224,9 @@ class TrainableModel:
         below = [*model_spec.merged, *([last.without_lora()] if last else [])]
         on_top = [last] if last and merge_last else []
         saved_modules = _modules_of([*selection.full, *kept])
-        survival, merged_layers = Survival(self._dtype), set(merging.layers_of(below))
-        top_layers, quantized_layers = set(merging.layers_of(on_top)), quantized.paths
+        survival = Survival(self._dtype)
+        merged_layers, top_layers = set(merging.layers_of(below)), set(merging.layers_of(on_top))
+        quantized_layers = quantized.paths
         for path in sorted(merged_layers | top_layers | quantized_layers):
             merged = merging.merge_layer(model, path, below) if path in merged_layers else []
             if path in quantized_layers:
@@ -235,7 +244,8 @@ class TrainableModel:
         return model, last
 
     def save(self, folder: Path, trained: dict[str, Tensor]) -> None:
-        tensors = self._resting | {name: trained[known_as] for name, known_as in self._trained.items()}
+        """Writes the adapter, or else the whole model, with these values of the trained tensors."""
+        tensors = self._frozen | {name: trained[known_as] for name, known_as in self._trained.items()}
         if self.adapter_config:
             adapters.write_adapter(folder, self.adapter_config, tensors)
         else:
@@ -243,10 +253,10 @@ class TrainableModel:
         self._save_side_files(folder)
 
     def merge(self) -> None:
-        """From the files again, since `stock` may have been rounded. It is left on the device, in the given type."""
+        """Merges the last adapter too, on the device. It reads the files again, since `stock` may be rounded."""
         if not self._model_spec.continued:
             return
-        self.stock, self._resting = None, {}
+        self.stock, self._frozen = None, {}
         gc.collect()
         model, _ = self._load(merge_last=True, report=ignore)
         _adapt(model, self._family)
@@ -255,6 +265,7 @@ class TrainableModel:
         self.stock = model.to(self._device)
 
     def save_merged(self, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
+        """Writes `stock` as a standalone model. Call `merge` first."""
         head, embedding = self.stock.get_output_embeddings().weight, self.stock.get_input_embeddings().weight
         tensors = {
             name: tensor.data.cpu() for name, tensor in (*self.stock.named_parameters(), *self.stock.named_buffers())

@@ -17,6 +17,8 @@ from seetune.model.selection import Selection
 
 @dataclass(frozen=True)
 class Quantized:
+    """The layers that are held in few bits: linear layers by path, and each bank of experts with its tensors."""
+
     linears: list[str]
     experts: dict[str, list[str]]
 
@@ -40,10 +42,11 @@ def choose_quantized(
     kept: Collection[str],
     report: Reporter,
 ) -> Quantized:
-    """`kept` are the parameters that the last adapter holds whole. They stay plain, unless under LoRA."""
+    """Chooses the layers to quantize. `kept`, which the last adapter holds whole, stay plain unless under LoRA."""
     if settings.quantization_bit is None:
         return Quantized([], {})
-    head, whole = skeleton.get_output_embeddings(), {name.rpartition(".")[0] for name in selection.full}
+    head = skeleton.get_output_embeddings()
+    whole = {name.rpartition(".")[0] for name in selection.full}
     whole |= {name.rpartition(".")[0] for name in kept} - set(selection.lora)
     linears = [
         path
@@ -63,6 +66,7 @@ def choose_quantized(
 
 
 def quantize(model: Any, chosen: Quantized, settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> None:
+    """Replaces the chosen layers by bitsandbytes' own, on the device."""
     bnb = import_extra("bitsandbytes", "quantization_bit")
     warnings.filterwarnings("ignore", "MatMul8bitLt: inputs will be cast")
     four_bits = {"compress_statistics": settings.double_quantization, "quant_type": settings.quantization_type}
@@ -93,7 +97,7 @@ def quantize(model: Any, chosen: Quantized, settings: ModelSettings, device: tor
 def round_as_quantized(
     model: Any, chosen: Quantized, settings: ModelSettings, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """An adapter has learned on top of these values, not the original ones."""
+    """Rounds the chosen weights as quantizing would, since an adapter has learned on top of those values."""
     functional = import_extra("bitsandbytes.functional", "quantization_bit")
     four_bits = {"compress_statistics": settings.double_quantization, "quant_type": settings.quantization_type}
     for name in chosen.names():

@@ -43,7 +43,7 @@ def _refusal(source: str, cause: object) -> ConfigError:
 
 
 def _holds_adapter(source: str) -> ConfigError:
-    """transformers would apply it unasked, and nothing tells whether the weights beside it hold it already."""
+    """Refuses a model beside an adapter: transformers would apply that, though the weights may hold it already."""
     return ConfigError(
         f"model_name_or_path: {source} holds an adapter (adapter_config.json and adapter_model.*). Name a folder with "
         "only the model, and the adapter's folder as adapter_name_or_path if it is to be applied."
@@ -64,7 +64,7 @@ def review_folder(source: str, report: Reporter) -> None:
 
 
 def weight_files(source: str, settings: ModelSettings) -> list[Path]:
-    """The files that hold the tensors of `source`, which is a family's. They are fetched if need be."""
+    """Returns the weight files of `source`, which is a family's. They are fetched if need be."""
     # ModelScope adds the weights to the folder that the family was read from.
     access = *settings.modelscope_access, settings.model_revision
     model_source(settings.model_name_or_path, *access, with_weights=True)
@@ -87,6 +87,8 @@ def weight_files(source: str, settings: ModelSettings) -> list[Path]:
 
 
 class BaseWeights:
+    """The weight files of a base model, which it loads, and whose names and layout a saved model gets."""
+
     def __init__(self, settings: ModelSettings, family: Family) -> None:
         self._family, self._hub = family, settings.hub_options
         files = weight_files(family.source, settings)
@@ -105,7 +107,7 @@ class BaseWeights:
             raise _refusal(family.source, f"config.json names {named} as transformers_weights. Remove that key.")
 
     def _stored_types(self, model: Any) -> dict[str, torch.dtype]:
-        """Patterns of the parameters that are stored in half precision. One that fuses two types is left out."""
+        """Returns patterns of the parameters that are stored in half precision, unless they fuse two types."""
         rules, names = get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -113,7 +115,8 @@ class BaseWeights:
         for name in self._stored:
             target = rename_source_key(name, renamings, converters, model.base_model_prefix, names)[0]
             sources[target if target in names else name].append(name)
-        parameters, plan = dict(model.named_parameters(remove_duplicate=False)), defaultdict(list)
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        plan = defaultdict(list)
         for target, group in sources.items():
             dtype, *others = {self._stored[name].dtype for name in group}
             if target in parameters and dtype in _HALF_TYPES and not others:
@@ -122,15 +125,15 @@ class BaseWeights:
                 self._widened.update(name for name in group if self._stored[name].dtype != torch.float32)
         return {f"^(?:{'|'.join(targets)})$": dtype for dtype, targets in plan.items()}
 
-    def load(self, dtype: torch.dtype | None = None) -> Any:
-        """Without `dtype`, each parameter keeps its stored type. It then stays mapped from its file, for all ranks.
+    def load(self) -> Any:
+        """Loads the model. Each parameter keeps its stored type, and so stays mapped from its file, for all ranks.
 
         The model is built in float32 all the same, or the constants that it computes would be rounded.
         """
         family = self._family
 
         def plan(model: Any, _: torch.dtype) -> dict[str, torch.dtype]:
-            return {} if dtype else self._stored_types(model)
+            return self._stored_types(model)
 
         try:
             # Private. It is the only way to give transformers a type for each tensor.
@@ -138,7 +141,7 @@ class BaseWeights:
                 model, found = family.model_class.from_pretrained(
                     family.source,
                     config=copy.deepcopy(family.config),
-                    dtype=dtype or torch.float32,
+                    dtype=torch.float32,
                     output_loading_info=True,
                     **OWN_CODE_ONLY,
                     **self._hub,
@@ -156,7 +159,7 @@ class BaseWeights:
         return model
 
     def _as_stored(self, skeleton: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Under the checkpoint's names, and in its layout."""
+        """Returns the tensors under the checkpoint's names, and in its layout."""
         skeleton._weight_conversions = self._conversions
         tensors = revert_weight_conversion(skeleton, tensors)
         for name in tensors.keys() & self._stored.keys():
@@ -182,7 +185,7 @@ class BaseWeights:
         shard_bytes: int = SHARD_BYTES,
         as_given: bool = False,
     ) -> None:
-        """The skeleton writes the tensors, since the live model may be sharded.
+        """Writes the tensors and config.json. The skeleton does so, since the live model may be sharded.
 
         Unless `as_given`, one that was only widened while it was loaded gets its stored type back.
         """
@@ -202,7 +205,7 @@ class BaseWeights:
 
 
 def change_config(folder: Path, values: dict[str, Any]) -> None:
-    """At the top, and in the text model's part if it has one."""
+    """Sets keys in config.json: at the top, and in the text model's part if it has one."""
     config = read_json(folder / "config.json") | values
     if "text_config" in config:
         config["text_config"] |= values

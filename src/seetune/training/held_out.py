@@ -5,7 +5,7 @@ from seetune.core.events import Working
 from seetune.core.output import OutputFolder
 from seetune.data.known_rows import KnownRows
 from seetune.inference.evaluation import TEACHER_FORCED, Evaluator, metric_name
-from seetune.inference.scoring import Evaluated, write_evaluation, write_predictions
+from seetune.inference.records import Evaluated, write_evaluation, write_predictions
 from seetune.metrics.custom import metric_names
 from seetune.model.source import identify
 

@@ -18,7 +18,7 @@ from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
 from seetune.inference.loading import load_runner, precision_of, read_family
-from seetune.inference.scoring import Evaluated, answering_settings, write_evaluation
+from seetune.inference.records import Evaluated, answering_settings, write_evaluation
 from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.metrics.custom import with_custom
 from seetune.model.pinning import check_base, checked_source, pinned_run

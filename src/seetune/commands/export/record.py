@@ -18,7 +18,7 @@ from seetune.core.hubs import model_source
 from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource, remember_place
 from seetune.families.base import Family
-from seetune.inference.scoring import PROMPT_KEYS, answering_settings
+from seetune.inference.records import PROMPT_KEYS, answering_settings
 from seetune.reporting.card import model_card
 from seetune.reporting.evaluations import Evaluation, current_evaluations
 

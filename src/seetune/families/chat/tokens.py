@@ -2,12 +2,12 @@
 
 import json
 import re
-from tokenizers.decoders import DecodeStream
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 SHORT_TEXT = 64
 """Headers, line ends and system prompts are this short, and recur in every row."""
