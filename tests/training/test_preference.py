@@ -136,6 +136,11 @@ class TestTheReferenceModel:
         with pytest.raises(seetune.ConfigError, match="ref_model: .* must be a Qwen2.5-VL"):
             seetune.train(job(rows=pairs, stage="dpo", ref_model=checkpoint("smolvlm")))
 
+    def test_one_without_weights_is_refused_under_its_own_key(self, job, pairs, tmp_path):
+        (tmp_path / "empty").mkdir()
+        with pytest.raises(seetune.ConfigError, match=r"^ref_model: cannot load the weights of .*empty"):
+            seetune.train(job(rows=pairs, stage="dpo", ref_model=tmp_path / "empty"))
+
     def test_a_resume_uses_the_stored_values(self, job, pairs, tmp_path, checkpoint):
         copy = shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path / "reference")
         settings = job(rows=pairs, stage="dpo", ref_model=copy, save_strategy="steps", save_steps=3, **ALL_FULL)

@@ -23,6 +23,10 @@ class ConfigError(SeetuneError):
 
     exit_code = 2
 
+    def __init__(self, reason: str, key: str | None = None) -> None:
+        super().__init__(f"{key}: {reason}" if key else reason)
+        self.reason, self.key = reason, key
+
 
 class DataError(SeetuneError):
     """A data set was refused."""
@@ -51,6 +55,22 @@ class ResourceError(SeetuneError):
 
 class Interrupted(SeetuneError):
     """A signal ended the run, after a checkpoint was saved. The exit code is 128 plus the signal's number."""
+
+
+def model_error(reason: str) -> ConfigError:
+    """Returns the refusal of a model. It names `model_name_or_path`, except inside `model_named_by`."""
+    return ConfigError(reason, "model_name_or_path")
+
+
+@contextmanager
+def model_named_by(key: str) -> Iterator[None]:
+    """Makes the refusals of a model name `key`, the setting that chose that model."""
+    try:
+        yield
+    except ConfigError as error:
+        if error.key != "model_name_or_path":
+            raise
+        raise ConfigError(error.reason, key) from None
 
 
 def error_for(exit_code: int, message: str) -> SeetuneError:

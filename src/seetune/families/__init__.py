@@ -9,7 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from seetune.config.schema import RunConfig
 from seetune.core.conversation import Visual
-from seetune.core.errors import BadRow, ConfigError, did_you_mean
+from seetune.core.errors import BadRow, ConfigError, did_you_mean, model_error
 from seetune.core.events import Note, Reporter
 from seetune.core.hubs import model_source
 from seetune.core.outside_code import forget_kernel_names
@@ -47,12 +47,10 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
             _check_slots(family)
         return family
     except BadRow as bad:  # of a probe, so every row would be one
-        raise ConfigError(f"model_name_or_path: {bad.message}.") from None
+        raise model_error(f"{bad.message}.") from None
     except (OSError, ValueError, ImportError) as error:
         revision = f" at {settings.model_revision}" if settings.changed("model_revision") else ""
-        raise ConfigError(
-            f"model_name_or_path: cannot load '{source}'{revision}. Give a model folder or a hub name.\n{error}"
-        ) from None
+        raise model_error(f"cannot load '{source}'{revision}. Give a model folder or a hub name.\n{error}") from None
 
 
 def _load(source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Family:
@@ -92,17 +90,17 @@ def _refuse_unusable(source: str, stored: dict[str, Any]) -> None:
     if not model_type:
         is_adapter = Path(source, "adapter_config.json").exists()
         hint = " It is an adapter: name it as adapter_name_or_path." if is_adapter else ""
-        raise ConfigError(f"model_name_or_path: {source} has no config.json with a model type.{hint}")
+        raise model_error(f"{source} has no config.json with a model type.{hint}")
     if quantized := stored.get("quantization_config"):
         method = str(quantized.get("quant_method", "GPTQ")).upper()
-        raise ConfigError(
-            f"model_name_or_path: {source} is already quantized ({method}), and cannot be trained. Name the model that "
+        raise model_error(
+            f"{source} is already quantized ({method}), and cannot be trained. Name the model that "
             "it was made from, and for QLoRA set quantization_bit: 4 or --q_lora, which quantize it while it loads."
         )
     takes_images = model_type in FAMILIES or model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if not takes_images or (model_type == "qwen" and "visual" not in stored):
-        raise ConfigError(
-            f"model_name_or_path: {source} has the model type '{model_type}', which is no image-text model of "
+        raise model_error(
+            f"{source} has the model type '{model_type}', which is no image-text model of "
             "transformers. A model's own code is never run; look for a release converted to transformers (-hf)."
         )
 
@@ -124,7 +122,7 @@ def _check_slots(family: Family) -> None:
     """Refuses a tokenizer that writes no slots. transformers makes up an empty one for a folder that has none."""
     for probe in _PROBES:
         if probe.kind in family.vision.kinds and not family.renderer.writes_slots_of(probe):
-            raise ConfigError(
-                f"model_name_or_path: the tokenizer of {family.source} is missing, or has another {probe.kind} "
+            raise model_error(
+                f"the tokenizer of {family.source} is missing, or has another {probe.kind} "
                 "token than its config.json. Download the model again."
             )

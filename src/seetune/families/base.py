@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.utils.hub import cached_file
 
 from seetune.config.schema import FETCHING_KEYS, MediaSettings, ModelSettings, PromptSettings, RunConfig
-from seetune.core.errors import ConfigError
+from seetune.core.errors import model_error
 from seetune.core.events import Reporter
 from seetune.core.files import read_json
 from seetune.core.parts import Part
@@ -78,7 +78,7 @@ class Family:
     ) -> None:
         text_config = model_config.get_text_config()
         if spec.decoder.packing == "kernels" and getattr(text_config, "use_sliding_window", False):
-            raise ConfigError("model_name_or_path: sliding-window attention is not supported; no release uses it.")
+            raise model_error("sliding-window attention is not supported; no release uses it.")
         self.spec = spec
         self.name = spec.name
         self.source = source

@@ -21,7 +21,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.batch import Batch
 from seetune.core.conversation import Visual
-from seetune.core.errors import BadRow, ConfigError
+from seetune.core.errors import BadRow, model_error
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media
 from seetune.core.parts import Part
@@ -68,8 +68,8 @@ def generic_family(source: str, model_config: Any, processor: Any, config: RunCo
 
 
 def refuse(source: str, reason: str) -> NoReturn:
-    raise ConfigError(
-        f"model_name_or_path: {source} cannot be trained by the generic family, because {reason}. "
+    raise model_error(
+        f"{source} cannot be trained by the generic family, because {reason}. "
         "It needs a family of its own; docs/models.md shows how to add one."
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from seetune.config.schema import PromptSettings
 from seetune.core.conversation import Box, Content, Conversation, Label, Turn, Visual, Warn
-from seetune.core.errors import BadRow, ConfigError
+from seetune.core.errors import BadRow, model_error
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Exchange, Passage
 from seetune.families.chat.arrangement import Arranger
@@ -94,7 +94,7 @@ class Renderer:
         if self._writer.first_protected(answer.footer) is None:
             end = self.tokenizer.eos_token
             if end is None:
-                raise ConfigError("model_name_or_path: no token ends an answer. Set eos_token in its tokenizer.")
+                raise model_error("no token ends an answer. Set eos_token in its tokenizer.")
             report(Note(f"The chat template ends answers with no token, so {end} is added for the model to stop at."))
             framing = replace(framing, frames=framing.frames | {"assistant": Frame(answer.header, end)})
         return framing

@@ -8,7 +8,7 @@ from torch import nn
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import ModelSettings, RunConfig
 from seetune.core.device import is_gpu, spec_of
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, model_named_by
 from seetune.core.events import Alive, Reporter, Working, ignore
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.source import ModelSource
@@ -125,10 +125,8 @@ def load_source(
 ) -> Runner:
     """Loads a second model that is to read the tokens of `like`. Refusals name `key`, the setting that chose it."""
     model = settings_for(source, config.model)
-    try:
+    with model_named_by(key):
         family = read_family(model, config, report)
-    except ConfigError as error:
-        raise ConfigError(str(error).replace("model_name_or_path", key)) from None
     if family.name != like.name or family.tokenizer.get_vocab() != like.tokenizer.get_vocab():
         raise ConfigError(f"{key}: {family.source} must be a {like.name} with the model's own vocabulary.")
     runner = load_runner(model, checked_family(family, ranks, report), config, precision, ranks, report)

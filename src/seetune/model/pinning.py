@@ -32,7 +32,7 @@ def identified(settings: ModelSettings, ranks: Ranks, report: Reporter, revision
     for rank, source in enumerate(found):
         if source and (difference := next(first.differences(source), None)):
             raise ConfigError(
-                f"{difference.key}: rank {rank} has another model than rank 0. Use the same files on every node."
+                f"rank {rank} has another model than rank 0. Use the same files on every node.", difference.key
             )
     return first
 

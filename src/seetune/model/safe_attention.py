@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
-from seetune.core.errors import ConfigError
+from seetune.core.errors import model_error
 
 QUERIES_PER_SCORE = 4
 """A block has one score for this many values of the layer's queries, so it is small beside the layer's own tensors."""
@@ -24,8 +24,8 @@ _CHANGING_THE_SCORES = ("softcap", "s_aux", "sinks", "position_bias")
 def refuse_unless_unset(module: nn.Module, arguments: dict[str, Any]) -> None:
     """Raises `ConfigError` if one of these arguments, which our attention does not compute, asks for anything."""
     if given := [name for name, value in arguments.items() if value is not None and value is not False]:
-        raise ConfigError(
-            f"model_name_or_path: {type(module).__name__} calls attention with {', '.join(given)}, which seetune's "
+        raise model_error(
+            f"{type(module).__name__} calls attention with {', '.join(given)}, which seetune's "
             "attention does not compute. The model would train on wrong results."
         )
 

@@ -19,7 +19,7 @@ from transformers.utils import find_adapter_config_file
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from seetune.config.schema import ModelSettings
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, model_error
 from seetune.core.events import Reporter
 from seetune.core.files import read_json, write_json
 from seetune.core.hubs import model_source
@@ -39,13 +39,13 @@ _UNREADABLE = (OSError, SafetensorError, RuntimeError, ValueError, EOFError)
 
 
 def _refusal(source: str, cause: object) -> ConfigError:
-    return ConfigError(f"model_name_or_path: cannot load the weights of {source}: {cause}")
+    return model_error(f"cannot load the weights of {source}: {cause}")
 
 
 def _holds_adapter(source: str) -> ConfigError:
     """Refuses a model beside an adapter: transformers would apply that, though the weights may hold it already."""
-    return ConfigError(
-        f"model_name_or_path: {source} holds an adapter (adapter_config.json and adapter_model.*). Name a folder with "
+    return model_error(
+        f"{source} holds an adapter (adapter_config.json and adapter_model.*). Name a folder with "
         "only the model, and the adapter's folder as adapter_name_or_path if it is to be applied."
     )
 
@@ -150,8 +150,8 @@ class BaseWeights:
             raise _refusal(family.source, error) from None
         for kind, fault in (("missing_keys", "lacks"), ("unexpected_keys", "has no place for")):
             if names := sorted(found[kind]):
-                raise ConfigError(
-                    f"model_name_or_path: {family.source} {fault} {len(names)} tensors, such as {names[0]}. "
+                raise model_error(
+                    f"{family.source} {fault} {len(names)} tensors, such as {names[0]}. "
                     "Its weights and config.json do not belong together; download it again."
                 )
         # Private. It lists the renamings that this checkpoint needed; without it, all known ones would be undone.

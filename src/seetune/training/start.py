@@ -13,7 +13,7 @@ from seetune.config.schema import ModelSettings, RunConfig
 from seetune.config.stages import ReferenceSettings
 from seetune.core import files
 from seetune.core.device import spec_of
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, model_named_by
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.output import LEDGER, LOCK, OutputFolder
@@ -80,12 +80,13 @@ class Start:
         if self.reference is None:
             return None
         try:
-            return identified(self.reference, ranks, report, self.asked.model.model_revision)
-        except ConfigError as error:
+            with model_named_by("ref_model"):
+                return identified(self.reference, ranks, report, self.asked.model.model_revision)
+        except ConfigError:
             same = self.record and self.record.settings.get("ref_model") == self.config.reference.ref_model
             if self.record and same:  # its scores are kept, so a resume can do without it
                 return self.record.reference
-            raise ConfigError(str(error).replace("model_name_or_path", "ref_model")) from None
+            raise
 
 
 def reference_model(reference: ReferenceSettings, model: ModelSettings) -> ModelSettings | None:

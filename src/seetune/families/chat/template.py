@@ -12,7 +12,7 @@ from typing import Any, Literal
 from jinja2 import TemplateError
 
 from seetune.core.conversation import Role
-from seetune.core.errors import ConfigError
+from seetune.core.errors import model_error
 from seetune.families.chat.thought_marks import Marks, probe_thoughts, without_block
 
 MARKER = "SEETUNE-CONTENT"
@@ -66,8 +66,8 @@ def probe_framing(template: Template, bos: str) -> Framing:
     try:
         return _probe(template, bos)
     except TEMPLATE_ERRORS as error:
-        raise ConfigError(
-            f"model_name_or_path: the model's chat template is missing or cannot frame turns one by one ({error}). "
+        raise model_error(
+            f"the model's chat template is missing or cannot frame turns one by one ({error}). "
             "Copy chat_template.json or chat_template.jinja from the family's Instruct model into its folder."
         ) from None
 
