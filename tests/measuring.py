@@ -1,41 +1,79 @@
 """The peak of tensor bytes in a real run, by the allocator's own record. It shares no code with the estimate."""
 
+import ctypes
 import gc
+import json
+import math
+import os
+import threading
 import time
-from bisect import bisect_left, bisect_right
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from watching import after_pass, once_loaded
+from watching import after_pass, before_pass, once_loaded
 
 import seetune
 
 
-def allocations(events):
+@dataclass
+class Block:
+    size: int
+    start: int
+    last_use: int
+    in_collective: bool
+    end: float = math.inf
+
+
+def _in_order(events, collective=None):
+    """Each event, with the collective that it is or lies in."""
     for event in events:
-        if event.name == "[memory]":
-            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
-        inside = list(allocations(event.children))
-        yield from inside
-        if event.name.startswith("c10d::"):  # gloo's scratch copies end with the collective
-            yield from ((event.end_time_ns, address, -size) for _, address, size in inside if size > 0)
+        own = collective or (event if event.name.startswith("c10d::") else None)
+        yield event, own
+        yield from _in_order(event.children, own)
 
 
-def peak_of(profile, until_ns):
-    """By address. A free on one of gloo's threads goes unrecorded, and shows when its place is given out again."""
-    starts, ends, held, peak = [], [], 0, 0
-    for moment, address, size in sorted(allocations(profile.kineto_results.experimental_event_tree())):
-        if moment > until_ns:
-            break
-        end = address + abs(size)
-        gone = slice(bisect_right(ends, address), bisect_left(starts, end))
-        held += max(size, 0) - (sum(ends[gone]) - sum(starts[gone]))
-        starts[gone], ends[gone] = ([address], [end]) if size > 0 else ([], [])
-        peak = max(peak, held)
-    return peak
+def _addresses(inputs):
+    for one in inputs:
+        if isinstance(one, list):
+            yield from _addresses(one)
+        elif hasattr(one, "storage_data_ptr"):
+            yield one.storage_data_ptr
+
+
+def blocks_of(profile):
+    """The profiler sees no free on gloo's threads, and under load one of them may be the last to hold a tensor.
+
+    So a block that a collective has touched, and whose free is not recorded, ends with its last use.
+    """
+    blocks, live = [], {}
+    events = _in_order(profile.kineto_results.experimental_event_tree())
+    for event, collective in sorted(events, key=lambda found: found[0].start_time_ns):
+        moment, fields = event.start_time_ns, event.extra_fields
+        if event.name != "[memory]":
+            for block in filter(None, map(live.get, _addresses(getattr(fields, "inputs", ())))):
+                block.last_use = max(block.last_use, event.end_time_ns)
+                block.in_collective |= collective is not None
+            continue
+        if before := live.pop(fields.ptr, None):
+            before.end = moment if fields.alloc_size < 0 else before.last_use
+        if fields.alloc_size > 0:
+            last_use = collective.end_time_ns if collective else moment
+            live[fields.ptr] = Block(fields.alloc_size, moment, last_use, collective is not None)
+            blocks.append(live[fields.ptr])
+    for block in live.values():
+        if block.in_collective:
+            block.end = block.last_use
+    return blocks
+
+
+def peak_of(profile, until_ns=math.inf):
+    changes = [change for one in blocks_of(profile) for change in ((one.start, one.size), (one.end, -one.size))]
+    return max(accumulate(size for moment, size in sorted(changes) if moment <= until_ns))
 
 
 def _own_copies(stock):
@@ -54,7 +92,7 @@ def _blind_profile(**_):
 @contextmanager
 def recording_on_host(found):
     """Fills in `peak`, from the loaded model to the end of the last pass, which follows the last step."""
-    profile = torch.autograd.profiler.profile(profile_memory=True)
+    profile = torch.autograd.profiler.profile(profile_memory=True, record_shapes="RANK" in os.environ)
     record_operations = torch._C._autograd._enable_record_function
     held, ends = [], []
     with ExitStack() as stack:
@@ -105,3 +143,33 @@ def write_peak(rank):
     with recording_on_host(found):
         yield
     Path(f"peak{rank}").write_text(str(found["peak"]))
+
+
+@contextmanager
+def write_peak_while_gloo_frees(rank):
+    """As on a busy machine, where gloo's threads let go of each reduced tensor after the training thread has."""
+    held, reduce = [], torch.distributed.all_reduce
+
+    def holding(tensor, *arguments, **options):
+        held.append(tensor)
+        return reduce(tensor, *arguments, **options)
+
+    def free_elsewhere(*_):
+        thread = threading.Thread(target=held.clear)
+        thread.start()
+        thread.join()
+
+    with patch.object(torch.distributed, "all_reduce", holding), before_pass(free_elsewhere), write_peak(rank):
+        yield
+
+
+@contextmanager
+def write_heap(rank):
+    """The bytes that malloc has given out, before each pass. It sees the frees of all threads."""
+    fields = [(f"field{number}", ctypes.c_size_t) for number in range(10)]
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = type("Info", (ctypes.Structure,), {"_fields_": fields})
+    sizes = []
+    with before_pass(lambda *_: sizes.append(ask().field4 + ask().field7)):  # hblkhd and uordblks
+        yield
+    Path(f"heap{rank}").write_text(json.dumps(sizes))

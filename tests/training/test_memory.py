@@ -1,6 +1,7 @@
 """The estimate against measured peaks, the planner, and what happens when memory or disk run out."""
 
 import os
+import platform
 import re
 import shutil
 from functools import cache
@@ -12,7 +13,7 @@ import toys
 import yaml
 from factors import tiers
 from harness import ALL_FULL, PLAIN_SGD, assert_same_update, command, flags, json_of, matrix, modes, saved
-from measuring import measured_peak, write_peak
+from measuring import measured_peak, write_heap, write_peak, write_peak_while_gloo_frees
 from ranks import ENGINES, train_on
 from toys import chat
 from watching import before_pass
@@ -63,10 +64,14 @@ def test_the_estimate_is_within_a_tenth_of_the_measured_peak(job, model, name):
 
 
 @pytest.mark.parametrize(
-    "engine",
-    ["zero1", *(pytest.param(e, marks=pytest.mark.full) for e in ("fsdp2", "fsdp3", "deepspeed2", "deepspeed3"))],
+    ("engine", "meter"),
+    [
+        ("zero1", write_peak),
+        *(pytest.param(name, write_peak, marks=pytest.mark.full) for name in ("fsdp2", "fsdp3", "deepspeed3")),
+        pytest.param("deepspeed2", write_peak_while_gloo_frees, marks=pytest.mark.full),
+    ],
 )
-def test_the_estimate_on_two_ranks(job, model, tmp_path, engine):
+def test_the_estimate_on_two_ranks(job, model, tmp_path, engine, meter):
     settings = job(
         model_name_or_path=model("deep"),
         per_device_train_batch_size=2,
@@ -74,11 +79,24 @@ def test_the_estimate_on_two_ranks(job, model, tmp_path, engine):
         **ALL_FULL,
         **ENGINES[engine],
     )
-    train_on(2, write_peak)(settings)
+    train_on(2, meter)(settings)
     peak = max(int((tmp_path / f"peak{rank}").read_text()) for rank in range(2))
     estimated = seetune.estimate(settings, gpus=2).bytes["total"]
     print(f"{engine}: {estimated / peak:.3f}")
     assert estimated == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
+@pytest.mark.parametrize("engine", ["deepspeed2", "deepspeed3"])
+def test_no_bucket_of_gradients_leaks(job, model, mixed_rows, tmp_path, monkeypatch, engine):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")  # torch's record of collectives grows until it has 2,000
+    settings = job(rows=mixed_rows[:2], model_name_or_path=model("deep"), per_device_train_batch_size=1, max_steps=24)
+    train_on(2, write_heap)(settings | ALL_FULL | ENGINES[engine])
+    bucket = sum(4 * tensor.numel() for tensor in saved(settings["output_dir"]).values()) / 2
+    for rank in range(2):
+        sizes = json_of(tmp_path, f"heap{rank}")
+        assert min(sizes[-4:]) - min(sizes[8:12]) < bucket / 2
 
 
 @pytest.fixture
