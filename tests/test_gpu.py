@@ -52,7 +52,7 @@ def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path
     warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert warnings == [
         "warning: The model was trained on 3 of these rows, so its scores are too good.",
-        "warning: Evaluation shares 2 pictures with training, so the scores of 2 rows flatter:",
+        "warning: Evaluation shares 2 pictures with training, so the scores of 2 rows are too good:",
     ]
 
 

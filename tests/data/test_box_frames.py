@@ -159,7 +159,7 @@ def test_a_box_follows_a_shrunk_picture(shown, tmp_path, frame, name, box):
 def test_accepted_answers_are_converted_like_the_learned_one(job):
     row = {"image": "photo.jpg", "question": "Where?", "answer": ["[0, 0, 960, 540]", "At [960, 540, 1920, 1080]."]}
     _, _, corpus = read_inputs(*resolve(job(rows=[row], box_frame="pixels", **SMALL)), lambda _: None)
-    assert corpus.example(0).label.accepted == ("At [336, 182, 672, 364].",)
+    assert corpus.example(0).accepted == ("At [336, 182, 672, 364].",)
 
 
 def test_a_part_with_its_own_size(answers):

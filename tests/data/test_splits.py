@@ -103,7 +103,7 @@ def test_check_train_and_eval_name_the_pictures_that_evaluation_shares(job, abou
 
     def assert_named():
         said = capsys.readouterr().err
-        assert "shares 2 pictures with training, so the scores of 2 rows flatter" in said
+        assert "shares 2 pictures with training, so the scores of 2 rows are too good" in said
         assert [name in said for name in ("copy.png", "b.png", "new.png")] == [True, True, False]
 
     found = [(problem.row, problem.kind) for problem in seetune.check(settings).problems]

@@ -119,5 +119,5 @@ def test_a_label_is_whole_where_the_sequence_is_cut(job):
     family = load_family(resolve(settings)[0], lambda _: None)
     examples = list(map(corpus_of(settings, family).example, range(3)))
     assert max(len(example.sequences[0]) for example in examples) == 90
-    labels = [family.tokenizer.decode(example.label.answer_ids).split("<|im_end|>") for example in examples]
+    labels = [family.tokenizer.decode(example.label).split("<|im_end|>") for example in examples]
     assert [text.strip() for text, _ in labels] == [long.strip(), long.strip(), "A"]

@@ -30,7 +30,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         console(Working("looking for duplicates"))
         problems += [*found.values(), *duplicate_problems(corpus, console)]
 
-    refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus, config)
+    refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus, config.data)
     gain = 1.0
     try:
         require_rows(corpus, config)

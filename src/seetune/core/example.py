@@ -93,27 +93,20 @@ class TokenSequence:
 
 
 @dataclass(frozen=True)
-class GroundTruth:
-    """The right answers to the last prompt of a row's first sequence. They are whole even if the sequence was cut."""
-
-    answer_ids: np.ndarray
-    """The row's own answer, with its end token."""
-    accepted: tuple[str, ...] = ()
-    """Answers that are as right."""
-
-
-@dataclass(frozen=True)
 class Example:
     """One row as sequences of tokens. They always stay in one batch, so that a loss can compare them."""
 
     sequences: tuple[TokenSequence, ...]
     """The row's own conversation, and then its variants."""
-    label: GroundTruth
+    label: np.ndarray
+    """The tokens of the first sequence's last answer, with its end token. They are whole even if that was cut."""
+    accepted: tuple[str, ...] = ()
+    """Answers that are as right as the label."""
 
     @classmethod
     def of(cls, sequence: TokenSequence) -> Example:
         """Returns the example whose only sequence is this uncut one."""
-        return cls((sequence,), GroundTruth(sequence.input_ids[sequence.answer_start :]))
+        return cls((sequence,), sequence.input_ids[sequence.answer_start :])
 
     @property
     def origin(self) -> Origin:

@@ -1,6 +1,6 @@
 """What the public functions return."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,11 +59,19 @@ class ShownRow:
     """In a preference pair, the same row with the rejected answer."""
 
 
+def row_of(sequences: list[ShownRow]) -> ShownRow:
+    """Joins a row's sequences. Each holds the next one as `rejected`."""
+    first, *others = sequences
+    return replace(first, rejected=row_of(others)) if others else first
+
+
 def sequences_of(shown: ShownRow) -> dict[str, ShownRow]:
     """Returns the row's sequences by their roles. A row's only sequence has an empty role."""
-    if shown.rejected is None:
-        return {"": shown}
-    return {"chosen": shown, "rejected": shown.rejected}
+    sequences = [shown]
+    while following := sequences[-1].rejected:
+        sequences.append(following)
+    roles = {1: [""], 2: ["chosen", "rejected"]}.get(len(sequences), [f"answer {n + 1}" for n in range(len(sequences))])
+    return dict(zip(roles, sequences, strict=True))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Whether a run may go on with the data that was found."""
 
-from seetune.config.schema import RunConfig
+from seetune.config.schema import DataSettings, RunConfig
 from seetune.core.errors import DataError
 from seetune.core.events import DataCounted, Note, Reporter
 from seetune.core.findings import Problem, counted, describe
@@ -15,7 +15,7 @@ def admit(corpus: Corpus, problems: list[Problem], config: RunConfig, report: Re
     """Shows the accounts and warnings, and applies `on_bad_row`."""
     errors = [problem for problem in problems if problem.severity == "error"]
     warnings = [problem for problem in problems if problem.severity == "warning"]
-    if refusal := refusal_of_rows(errors, corpus, config):
+    if refusal := refusal_of_rows(errors, corpus, config.data):
         raise DataError(f"{describe(errors)}\n{refusal} `seetune check --json` lists them all.")
     if errors:
         report(Note(f"Skipping {counted(len(errors), 'bad row')}.\n{describe(errors)}", warning=True))
@@ -31,10 +31,11 @@ def admit(corpus: Corpus, problems: list[Problem], config: RunConfig, report: Re
     require_rows(corpus, config)
 
 
-def refusal_of_rows(errors: list[Problem], corpus: Corpus, config: RunConfig) -> str | None:
+def refusal_of_rows(errors: list[Problem], corpus: Corpus, data: DataSettings) -> str | None:
+    """Returns why the bad rows stop the run, or None if they may be skipped."""
     if not errors:
         return None
-    data, kinds = config.data, {problem.kind for problem in errors}
+    kinds = {problem.kind for problem in errors}
     found = f"{counted(len(errors), 'row')} cannot be used."
     if UNREADABLE in kinds:
         return f"{found} A file is not read to its end, so its later rows cannot be skipped."
@@ -54,7 +55,8 @@ def require_rows(corpus: Corpus, config: RunConfig) -> None:
     reasons = sorted({reason for account in corpus.accounts for reason in account.dropped})
     why = f"Rows were dropped for: {', '.join(reasons)}." if reasons else "The files hold no rows."
     if config.output.do_train and config.train_sets and not len(corpus.train):
-        why += " Rows without media teach nothing while the language model is frozen." * (TEXT_ONLY in reasons)
+        if TEXT_ONLY in reasons:
+            why += " Rows without media teach nothing while the language model is frozen."
         raise DataError(f"No row of {', '.join(config.data.dataset)} is left to train on. {why}")
     if config.eval_sets and not corpus.evaluation:
         raise DataError(f"No row of {', '.join(config.data.eval_dataset)} is left to evaluate on. {why}")

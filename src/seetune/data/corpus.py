@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ _ORIGIN = re.compile(r"(.*? row (\d+)): ")
 
 @dataclass
 class _Set:
+    """One data set within the corpus."""
+
     index: Index
     start: int
     """The id of its first entry. Ids run on from one set to the next."""
@@ -45,7 +47,7 @@ class _Set:
 
 
 def _by_name(groups: list[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """A data set may be named twice."""
+    """Joins the ids by the name of their data set, which may be named twice."""
     named = defaultdict(list)
     for name, ids in groups:
         if len(ids):
@@ -54,10 +56,12 @@ def _by_name(groups: list[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
 
 
 def _take_out(account: Account, reason: str, uses: int) -> None:
-    """One kept row, which an epoch had `uses` times. If it had it never, it was held out."""
+    """Counts a kept row as dropped. An epoch had it `uses` times, or never if it was held out."""
     account.drop(reason, 1)
-    account.held_out -= not uses
-    account.repeated -= max(uses - 1, 0)
+    if uses:
+        account.repeated -= uses - 1
+    else:
+        account.held_out -= 1
 
 
 class Corpus:
@@ -113,11 +117,11 @@ class Corpus:
         return one.index.origin(example_id - one.start)
 
     def kept(self) -> np.ndarray:
-        """Every row that trains or evaluates, once and in file order."""
+        """Returns every row that trains or evaluates, once and in file order."""
         return np.unique(np.concatenate([self.train, *self.evaluation.values()]))
 
     def full_lengths(self, with_evaluation: bool = True) -> np.ndarray:
-        """The tokens of every sound row before any cut, also of those that were left out for their length."""
+        """Returns the length of every sound row before any cut, also of those that were left out as too long."""
         chosen = np.concatenate([one.chosen for one in self._sets])
         if not with_evaluation:
             chosen[self.set_aside] = False
@@ -126,19 +130,16 @@ class Corpus:
         return lengths[lengths > 0]
 
     def pictures(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One example id and one `picture_id` for each media file of those rows."""
+        """Returns one example id and one `picture_id` for each media file of those rows."""
         found = [(one.start, *one.index.pictures()) for one in self._sets]
         rows = np.concatenate([start + positions for start, positions, _ in found])
         wanted = np.isin(rows, ids)
         return rows[wanted], np.concatenate([pictures for _, _, pictures in found])[wanted]
 
-    def accepted(self, example_id: int) -> tuple[str, ...]:
-        one = self._sets[self.set_numbers(example_id)]
-        return one.index.accepted(example_id - one.start)
-
     def keep_whole(self, ids: np.ndarray) -> dict[int, Problem]:
         """Undoes any cut in those rows. Returns the ones that cannot be used whole, each with the reason."""
-        numbers, lost = self.set_numbers(ids), dict[int, Problem]()
+        numbers = self.set_numbers(ids)
+        lost: dict[int, Problem] = {}
         for number, one in enumerate(self._sets):
             one.index.keep_whole(ids[numbers == number] - one.start)
         self.lengths, self.patches = self.column("length"), self.column("patches")
@@ -168,7 +169,7 @@ class Corpus:
         self._count_changes()
 
     def accounts_without(self, failures: list[str]) -> tuple[Account, ...]:
-        """Less the rows whose media failed to decode during the run. Each failure starts with its row's origin."""
+        """Returns the accounts less the rows whose media failed to decode. A failure starts with its row's origin."""
         accounts, kept = deepcopy(self.accounts), self.kept()
         places = {match[1]: int(match[2]) for failure in failures if (match := _ORIGIN.match(failure))}
         suspects = kept[np.isin(self.column("row")[kept], list(places.values()))]
@@ -178,21 +179,21 @@ class Corpus:
         return accounts
 
     def _uses(self, ids: np.ndarray) -> list[int]:
-        """How often one epoch trains on each."""
+        """Counts how often one epoch trains on each row."""
         return np.bincount(self.train, minlength=len(self.lengths))[ids].tolist()
 
     def held_out(self) -> np.ndarray:
         return np.concatenate([self.train[:0], *self.evaluation.values()])
 
     def digest(self, ids: np.ndarray) -> str:
-        """Of those rows' tokens and media, in order."""
+        """Returns a digest of those rows' tokens and media, in order."""
         return hashlib.sha256(self.column("digest")[ids].tobytes()).hexdigest()[:16]
 
     def problems(self) -> Iterator[Problem]:
         for one in self._sets:
-            yield from (
-                problem for position, found in one.index.problems() if one.chosen[position] for problem in found
-            )
+            for position, found in one.index.problems():
+                if one.chosen[position]:
+                    yield from found
         yield from self._found_later
 
     def _choose(self, spec: DatasetSpec, index: Index, start: int) -> _Set:
@@ -246,7 +247,7 @@ class Corpus:
         return groups
 
     def _groups(self, ids: np.ndarray, report: Reporter) -> np.ndarray:
-        """For each of the sorted ids, the place of the first one that it must stay with."""
+        """Returns, for each of the sorted ids, the place of the first one that it must stay with."""
         field, places = self._config.data.split_field, np.arange(len(ids))
         if self._config.data.split_by == "row":
             return places
@@ -261,8 +262,8 @@ class Corpus:
             raise DataError(f"split_by: no row has the field '{field}'. Name a field of the rows, or media or row.")
         if lacking.any():
             text = f"split_by: '{field}' is missing in {counted(int(lacking.sum()), 'row')}, such as"
-            example = self.origin(int(ids[lacking][0]))
-            report(Note(f"{text} {example}. Each stays with the rows that equal it or share its media.", warning=True))
+            first = self.origin(int(ids[lacking][0]))
+            report(Note(f"{text} {first}. Each stays with the rows that equal it or share its media.", warning=True))
         needed = [np.isin(values, values[lacking[marked]]) for marked, values in marks]
         marks = [(marked[own], values[own]) for (marked, values), own in zip(marks, needed, strict=True)]
         return groups_of(len(ids), [*marks, (places[~lacking], named[~lacking])])
@@ -294,7 +295,5 @@ class Corpus:
         for one in self._sets:
             own = slice(one.start, one.start + len(one.index))
             one.account.with_media = int(np.count_nonzero(self.patches[own][kept[own]]))
-            one.account.changed = {}
-            for position, found in one.index.problems():
-                for kind in {problem.kind for problem in found if kept[one.start + position]}:
-                    one.account.changed[kind] = one.account.changed.get(kind, 0) + 1
+            of_kept_rows = (found for position, found in one.index.problems() if kept[one.start + position])
+            one.account.changed = dict(Counter(kind for found in of_kept_rows for kind in {p.kind for p in found}))

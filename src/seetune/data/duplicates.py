@@ -23,7 +23,7 @@ def duplicate_problems(corpus: Corpus, report: Reporter, shared_only: bool = Fal
     for example_id, names in shared.by_row.items():
         if example_id not in equal or equal[example_id].kind == "duplicate":
             origin = corpus.origin(example_id)
-            message = f"training has {', '.join(names)} too, so the row's scores flatter; keep a picture on one side"
+            message = f"training has {', '.join(names)} too, so the row may score too well; keep a picture on one side"
             yield Problem(origin.file, origin.row, "warning", "picture_in_training", message)
 
 
@@ -42,7 +42,7 @@ def _equal_rows(corpus: Corpus, shared_only: bool) -> Iterator[tuple[int, Proble
         origin = corpus.origin(example_id)
         place = origin.file, origin.row
         if trains[first] and not trains[example_id]:
-            message = f"the row is also trained on, as {corpus.origin(first)}, so its loss flatters; remove one"
+            message = f"the row is also trained on, as {corpus.origin(first)}, so its loss is too low; remove one"
             yield example_id, Problem(*place, "warning", "shared_with_training", message)
         elif first != example_id and not shared_only:
             message = f"the row repeats {corpus.origin(first)}; remove one unless it should weigh more"
@@ -51,25 +51,30 @@ def _equal_rows(corpus: Corpus, shared_only: bool) -> Iterator[tuple[int, Proble
 
 @dataclass(frozen=True)
 class SharedPictures:
-    """A video counts as one picture."""
+    """The pictures that evaluation rows share with training. A video counts as one picture."""
 
     names: list[str]
-    """One for each, as the evaluation rows call it."""
+    """The name of each, as the evaluation rows call it."""
     by_row: dict[int, list[str]]
 
     def announce(self, report: Reporter, all_in: str) -> None:
         if self.names:
-            more = len(self.names) - EXAMPLES_PER_KIND
-            lines = [*self.names[:EXAMPLES_PER_KIND], *[f"and {more:,} more, which {all_in} names"] * (more > 0)]
+            lines = self.names[:EXAMPLES_PER_KIND]
+            if len(lines) < len(self.names):
+                lines.append(f"and {len(self.names) - len(lines):,} more, which {all_in} names")
             text = f"Evaluation shares {counted(len(self.names), 'picture')} with training, so the scores of"
-            report(Note("\n  ".join([f"{text} {counted(len(self.by_row), 'row')} flatter:", *lines]), warning=True))
+            report(
+                Note("\n  ".join([f"{text} {counted(len(self.by_row), 'row')} are too good:", *lines]), warning=True)
+            )
 
 
 def shared_pictures(corpus: Corpus, ids: np.ndarray, trained: np.ndarray) -> SharedPictures:
-    """Those of the rows `ids` whose `picture_id` is among the trained ones."""
+    """Finds the pictures of the rows `ids` whose `picture_id` is among the trained ones."""
     rows, pictures = corpus.pictures(ids)
     are_shared = np.isin(pictures, trained)
-    shared, names, by_row = set(pictures[are_shared].tolist()), dict[str, str](), {}
+    shared = set(pictures[are_shared].tolist())
+    names: dict[str, str] = {}
+    by_row = {}
     for example_id in np.unique(rows[are_shared]).tolist():
         own = {}
         for source in (media.source for media in corpus.example(example_id).media):

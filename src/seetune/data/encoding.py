@@ -10,7 +10,7 @@ import numpy as np
 from seetune.config.schema import RowSettings
 from seetune.core.conversation import Conversation, Warn
 from seetune.core.errors import BadRow
-from seetune.core.example import Example, Exchange, GroundTruth, Passage, TokenSequence
+from seetune.core.example import Example, Exchange, Passage, TokenSequence
 from seetune.core.findings import counted
 from seetune.data.boxes import with_boxes
 from seetune.data.sizes import name_unmet_sizes
@@ -80,7 +80,7 @@ def encode(
             warn("padded", f"{name} is too thin for the model, so it is padded with white")
     answer_start = len(input_ids) - len(exchanges[-1].answer.ids)
     sequence = TokenSequence(conversation.origin, input_ids, learned, media, answer_start)
-    return Example((sequence,), GroundTruth(np.array(last_answer.ids, np.int32), accepted))
+    return Example((sequence,), np.array(last_answer.ids, np.int32), accepted)
 
 
 def encode_versions(
@@ -108,7 +108,7 @@ def encode_versions(
             "identical_after_cut",
             f"cut to {limit:,} tokens, the answers to be compared are identical; set cutoff_len: {max(lengths)}",
         )
-    return Example((first, *others), examples[0].label)
+    return replace(examples[0], sequences=(first, *others))
 
 
 def shared_tokens(one: TokenSequence, other: TokenSequence) -> int:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from seetune.core.conversation import Origin, Visual
-from seetune.core.example import Example, GroundTruth, Media, TokenSequence
+from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.findings import Problem, Severity
 from seetune.data.media.finder import Sighting, is_as_seen
 
@@ -42,7 +42,7 @@ SCHEMA = pa.schema(
         ("sequences", pa.large_string()),  # for each, its length, the start of its answer and its media
         ("input_ids", pa.large_binary()),  # of each sequence in turn
         ("learned", pa.large_binary()),
-        ("label_ids", pa.large_binary()),
+        ("label", pa.large_binary()),
         ("accepted", pa.list_(pa.large_string())),
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
         ("fields", pa.large_string()),  # the paths in the row, each with the use that was made of it
@@ -65,7 +65,7 @@ class Entry:
     whole: "Entry | None" = None
     full_length: int = 0
     prefix_tokens: int = 0
-    """Up to the end of its first image or video."""
+    """The tokens up to the end of its first image or video."""
     shared_tokens: int = 0
     """The tokens that its variants take over from its first sequence."""
     fields: tuple[tuple[str, str], ...] = ()
@@ -125,8 +125,8 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "sequences": json.dumps([(len(one), one.answer_start, one.media) for one in sequences], default=vars),
                 "input_ids": ids,
                 "learned": learned,
-                "label_ids": example.label.answer_ids.tobytes() if example else b"",
-                "accepted": example.label.accepted if example else (),
+                "label": example.label.tobytes() if example else b"",
+                "accepted": example.accepted if example else (),
                 "whole": whole.serialize().to_pybytes() if whole else None,
                 "fields": _dumps_once(entry.fields),
                 "findings": json.dumps(entry.findings) if entry.findings else None,
@@ -154,7 +154,7 @@ class Index:
         self._table = reader.read_all()
         last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         self.rows_in_files = int(last.custom_metadata[b"rows_in_files"])
-        """Counts also the rows beyond `max_samples`, which have no entry."""
+        """The number of rows, also of those beyond `max_samples`, which have no entry."""
         self._whole: dict[int, int] = {}
         """For the positions that evaluation has taken uncut, their place in `_whole_table`."""
         self._whole_table = self._table.slice(0, 0)
@@ -170,7 +170,7 @@ class Index:
         return values
 
     def keep_whole(self, positions: np.ndarray) -> None:
-        """From now on those entries are the uncut rows. One that is beyond the model's context has the length 0."""
+        """Switches those entries to their uncut rows. One that is beyond the model's context has the length 0."""
         is_cut = self._table["whole"].is_valid().to_numpy()
         if cut := sorted({*self._whole, *positions[is_cut[positions]].tolist()}):
             stored = (pa.py_buffer(self._table["whole"][position].as_py()) for position in cut)
@@ -178,19 +178,16 @@ class Index:
             self._whole = {position: place for place, position in enumerate(cut)}
 
     def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """One position and one `picture_id` for each media file of each row."""
+        """Returns one position and one `picture_id` for each media file of each row."""
         lists = self._table["pictures"]
         return pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists).to_numpy()
 
     def field_uses(self) -> Counter[tuple[str, str]]:
-        """How many rows have each path with each use."""
+        """Counts the rows that have each path with each use."""
         uses: Counter[tuple[str, str]] = Counter()
         for alike in pc.value_counts(self._table["fields"]).to_pylist():
             uses.update(dict.fromkeys(map(tuple, json.loads(alike["values"])), alike["counts"]))
         return uses
-
-    def accepted(self, position: int) -> tuple[str, ...]:
-        return tuple(self._value("accepted", position))
 
     def _value(self, name: str, position: int) -> Any:
         if position in self._whole:
@@ -210,22 +207,23 @@ class Index:
             own = slice(start, start + length)
             sequences.append(TokenSequence(origin, ids[own], learned[own], tuple(map(_media, media)), answer_start))
             start += length
-        label_ids = np.frombuffer(self._value("label_ids", position), dtype=np.int32)
-        return Example(tuple(sequences), GroundTruth(label_ids, self.accepted(position)))
+        label = np.frombuffer(self._value("label", position), dtype=np.int32)
+        return Example(tuple(sequences), label, tuple(self._value("accepted", position)))
 
     def problems(self) -> Iterator[tuple[int, list[Problem]]]:
-        """The positions that have findings, with those."""
+        """Yields the positions that have findings, each with its findings."""
         start = 0
         for batch in self._table.select(["file", "row", "findings"]).to_batches():
             if batch["findings"].null_count < len(batch):
                 for position, entry in enumerate(batch.to_pylist(), start):
-                    if findings := self._value("findings", position) if position in self._whole else entry["findings"]:
+                    findings = self._value("findings", position) if position in self._whole else entry["findings"]
+                    if findings:
                         place = self._files[entry["file"]], entry["row"]
                         yield position, [Problem(*place, *finding) for finding in json.loads(findings)]
             start += len(batch)
 
     def media_unchanged(self, read_touched: bool = False) -> Iterator[bool]:
-        """One answer per chunk of rows, so that the caller can show progress."""
+        """Yields one answer per chunk of rows, so that the caller can show progress."""
         for chunk in self._table["looked_at"].chunks:
             rows = json.loads(f"[{','.join(chunk.drop_null().to_pylist())}]")
             distinct = {(path, *seen) for row in rows for path, seen in row.items()}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
@@ -59,10 +59,12 @@ LIBRARIES = ("transformers", "tokenizers", "pillow", "av", "pyarrow")
 
 Chunk = list[bytes]
 """Rows as file number, row number and record. They are pickled already, which tells their size."""
+_worker_encode: Callable[[Chunk], pa.RecordBatch]
+"""Set in each worker process. It is inherited by the fork, since it cannot be pickled."""
 
 
 def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Reporter, not_before: float) -> Index:
-    """An index written before the time `not_before` is built again, by whichever rank gets to it first."""
+    """Opens the index. The first rank to come builds it, if it is missing, outdated or older than `not_before`."""
     sources = open_sources(spec, known_fields(spec), config.model, report)
     # num_samples draws from all rows, and max_samples then applies to the draw.
     limit = None if spec.num_samples or spec.share < 1 else config.data.max_samples
@@ -94,7 +96,7 @@ def _digests(sources: list[Source]) -> list[list[str]]:
 
 
 def _key(encoder: "_Encoder", limit: int | None) -> str:
-    """All that an index is made from, except for the media files, which it lists itself."""
+    """Returns a digest of all that an index is made from, except for the media files, which it lists itself."""
     config, family = encoder.config, encoder.family
     sections = config.prompt, config.media, config.rows
     return digest_of(
@@ -115,14 +117,14 @@ def _key(encoder: "_Encoder", limit: int | None) -> str:
 
 @cache
 def _code_fingerprint() -> str:
-    """An index is only as current as the code that wrote it."""
+    """Returns a digest of the code, since an index is only as current as the code that wrote it."""
     package = Path(__file__).parents[1]
     sources = sorted(chain.from_iterable((package / part).rglob("*.py") for part in ("core", "data", "families")))
     return digest_of([*map(file_digest, sources), *map(version, LIBRARIES)])
 
 
 def _is_current(path: Path, spec: DatasetSpec, not_before: float, report: Reporter, read_touched: bool = False) -> bool:
-    """A power cut or a broken copy can leave an index short or with a stretch of zeros, so it has a checksum."""
+    """Returns whether the index still holds. It has a checksum, since a power cut or a bad copy can damage it."""
     try:
         if not written_since(path, not_before) or remembered_digest(path).encode() != _checksum(path).read_bytes():
             return False
@@ -142,10 +144,12 @@ def _checksum(path: Path) -> Path:
 
 @dataclass(frozen=True)
 class _Encoder:
+    """The work on each row of one data set, from a record to its entry in the index."""
+
     spec: DatasetSpec
     sources: list[Source]
     digests: list[list[str]]
-    """Of the sources, before they were read."""
+    """The digests of the sources, before they were read."""
     family: Family
     config: RunConfig
     not_before: float
@@ -158,31 +162,32 @@ class _Encoder:
         return to_record_batch(entries)
 
     def _entry(self, file_number: int, row: int, record: Any) -> Entry:
-        spec, file = self.spec, self.spec.files[file_number]
+        spec, family, settings = self.spec, self.family, self.config.rows
+        file = spec.files[file_number]
         warnings: dict[tuple[Severity, str, str], None] = {}  # each once, though every variant of the row has it
 
         def warn(kind: str, message: str) -> None:
             warnings["warning", kind, message] = None
 
-        entry, ledger = Entry(file_number, row), Ledger(self.config.rows.ignore_columns)
+        entry, ledger = Entry(file_number, row), Ledger(settings.ignore_columns)
         finder = MediaFinder(self.sources[file_number].media_roots, self.config.media, warn, self.not_before)
         try:
             if isinstance(record, BadRow):
                 raise record
-            family, data, row_kind = self.family, self.config.rows, self.config.stage.row_kind
-            origin, split_field = Origin(spec.name, file, row), self.config.data.split_field
-            read = to_conversation(record, origin, spec, finder, warn, row_kind, data, split_field, ledger)
+            origin = Origin(spec.name, file, row)
+            row_kind, split_field = self.config.stage.row_kind, self.config.data.split_field
+            read = to_conversation(record, origin, spec, finder, warn, row_kind, settings, split_field, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             entry.group = read.group
             arranged = (family.renderer.arrange(one, warn) for one in read.versions)
-            versions = [with_text_boxes(one, family, data, warn) for one in arranged]
+            versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
             renderings = list(map(family.renderer.render, versions))
             entry.full_length = max(length_of(*rendering) for rendering in renderings)
             entry.findings = list(warnings)
-            uncut = replace(entry) if entry.full_length > limit_of(family, data) else None
-            self._encode(entry, versions, renderings, data)
+            uncut = replace(entry) if entry.full_length > limit_of(family, settings) else None
+            self._encode(entry, versions, renderings, settings)
             if uncut and entry.example:  # val_size may hold it out
-                self._encode(uncut, versions, renderings, for_evaluation(family, data))
+                self._encode(uncut, versions, renderings, for_evaluation(family, settings))
                 entry.whole = uncut
         except BadRow as bad:
             entry.findings = [_finding(bad)]
@@ -194,7 +199,7 @@ class _Encoder:
         return entry
 
     def _encode(
-        self, entry: Entry, versions: list[Conversation], renderings: list[Rendering], data: RowSettings
+        self, entry: Entry, versions: list[Conversation], renderings: list[Rendering], settings: RowSettings
     ) -> None:
         """Gives the entry its example, or the reason why it has none."""
         family, findings = self.family, list(entry.findings)
@@ -203,7 +208,7 @@ class _Encoder:
             findings.append(("warning", kind, message))
 
         try:
-            entry.example = encode_versions(versions, renderings, family, data, warn)
+            entry.example = encode_versions(versions, renderings, family, settings, warn)
         except BadRow as bad:
             entry.findings = [_finding(bad)]
         else:
@@ -227,7 +232,7 @@ class _Rows:
         self.last = 0, 1
         """The file number and row number of the latest."""
         self.expected: int | None = None
-        """Estimated from the bytes read, since a stream's rows are only known at its end."""
+        """The number of rows, estimated from the bytes read, since a stream's rows are only known at its end."""
 
     def __iter__(self) -> Iterator[tuple[int, int, Any]]:
         for file_number, source in enumerate(self._sources):
@@ -239,13 +244,13 @@ class _Rows:
 
 
 def _build(encoder: _Encoder, limit: int | None, path: Path, report: Reporter) -> None:
-    with cache_writing(path), replacing(path, path.with_suffix(".partial")) as partial:
-        with pa.ipc.new_file(str(partial), SCHEMA) as writer:
+    with cache_writing(path), replacing(path, path.with_suffix(".partial")) as unfinished:
+        with pa.ipc.new_file(str(unfinished), SCHEMA) as writer:
             _write(encoder, limit, writer, report)
         report(Working(f"saving the index of {encoder.spec.name}", slow=True))
         if _digests(encoder.sources) != encoder.digests:
             raise DataError(f"{encoder.spec.name} changed while it was being read. Start again once it is complete.")
-        _checksum(path).write_text(file_digest(partial), "ascii")
+        _checksum(path).write_text(file_digest(unfinished), "ascii")
 
 
 def _write(encoder: _Encoder, limit: int | None, writer: pa.ipc.RecordBatchFileWriter, report: Reporter) -> None:
@@ -285,13 +290,17 @@ def _chunks(rows: Iterable[tuple[int, int, Any]]) -> Iterator[Chunk]:
 
 
 def _encode_all(encoder: _Encoder, chunks: Iterator[Chunk], report: Reporter) -> Iterator[pa.RecordBatch]:
-    first = list(islice(chunks, min(encoder.config.data.preprocessing_num_workers or usable_cores(), usable_cores())))
+    most_workers = min(encoder.config.data.preprocessing_num_workers or usable_cores(), usable_cores())
+    first = list(islice(chunks, most_workers))
     workers = len(first)
     if workers < 2 or sys.platform != "linux":  # Windows cannot fork, and on macOS it is not safe
         yield from (encoder(chunk, lambda: report(Alive())) for chunk in chain(first, chunks))
         return
     # Any worker stamps this after each row. A chunk of videos or downloads can outlast `stall_timeout`.
     last_row = memoryview(mmap.mmap(-1, 8)).cast("d")
+
+    def stamp() -> None:
+        last_row[0] = time.monotonic()
 
     def result(future: Future[pa.RecordBatch]) -> pa.RecordBatch:
         while True:
@@ -302,31 +311,22 @@ def _encode_all(encoder: _Encoder, chunks: Iterator[Chunk], report: Reporter) ->
                 report(Alive())
 
     # Forked workers inherit the tokenizer, where fresh ones would each spend seconds on imports.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _Worker.start, (encoder, last_row)) as pool:
+    encode = partial(encoder, after_each_row=stamp)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encode,)) as pool:
         # A bounded queue, since `pool.map` would read the whole file ahead.
         pending: deque[Future[pa.RecordBatch]] = deque()
         for chunk in chain(first, chunks):
-            pending.append(pool.submit(_Worker.encode, chunk))
+            pending.append(pool.submit(_encode_in_worker, chunk))
             if len(pending) > 2 * workers:
                 yield result(pending.popleft())
         yield from map(result, pending)
 
 
-class _Worker:
-    """The state of one forked process."""
+def _start_worker(encode: Callable[[Chunk], pa.RecordBatch]) -> None:
+    global _worker_encode
+    _worker_encode = encode
+    die_with_parent()
 
-    encoder: _Encoder
-    last_row: Any
 
-    @classmethod
-    def start(cls, encoder: _Encoder, last_row: Any) -> None:
-        die_with_parent()
-        cls.encoder, cls.last_row = encoder, last_row
-
-    @classmethod
-    def encode(cls, chunk: Chunk) -> pa.RecordBatch:
-        return cls.encoder(chunk, cls._stamp)
-
-    @classmethod
-    def _stamp(cls) -> None:
-        cls.last_row[0] = time.monotonic()
+def _encode_in_worker(chunk: Chunk) -> pa.RecordBatch:
+    return _worker_encode(chunk)

@@ -15,6 +15,8 @@ from seetune.data.corpus import Corpus
 
 @dataclass(frozen=True)
 class KnownRows:
+    """The hashes of the rows that a model was trained on, and of those that its run held out."""
+
     trained: np.ndarray
     """The run's training rows, with those of the runs that it went on from."""
     places: np.ndarray
@@ -29,7 +31,7 @@ class KnownRows:
         np.savez(folder / ROWS_FILE, format_version=FORMAT_VERSION, **vars(self))
 
     def count_trained(self, corpus: Corpus, ids: np.ndarray) -> int | None:
-        """None if none is known to have been trained on, but some may have been."""
+        """Counts the trained rows among `ids`. Returns None if it finds none, but may have missed some."""
         count = int(np.isin(corpus.column("content")[ids], self.trained).sum())
         saved_anew = np.isin(corpus.column("place")[ids], self.places).any()
         return count if count or (self.complete and not saved_anew) else None
@@ -44,8 +46,9 @@ def read_known_rows(folder: Path) -> KnownRows | None:
 
 
 def trained_in(folders: Sequence[Path]) -> KnownRows:
-    """What the models in those folders were trained on. What others did before seetune does not count."""
-    nothing, found = np.empty(0, dtype=np.uint64), {folder: read_known_rows(folder) for folder in folders}
+    """Returns the rows that seetune trained the models in those folders on."""
+    nothing = np.empty(0, dtype=np.uint64)
+    found = {folder: read_known_rows(folder) for folder in folders}
     trained = np.unique(np.concatenate([nothing, *(rows.trained for rows in found.values() if rows)]))
     places = np.unique(np.concatenate([nothing, *(rows.places for rows in found.values() if rows)]))
     pictures = np.unique(np.concatenate([nothing, *(rows.pictures for rows in found.values() if rows)]))

@@ -25,7 +25,7 @@ REMEMBERED_MEDIA = 200_000
 def decoding_problems(
     corpus: Corpus, settings: MediaSettings, data: DataSettings, report: Reporter
 ) -> Iterator[tuple[int, Problem]]:
-    """Example ids, each with an error if it has one, or else with a warning."""
+    """Yields the ids of the rows with faulty media, each with its first error, or else with a warning."""
 
     @lru_cache(maxsize=REMEMBERED_MEDIA)
     def fault_of(media: Media) -> tuple[Severity, str, str] | None:
@@ -38,7 +38,8 @@ def decoding_problems(
     def problem_of(example_id: int) -> Problem | None:
         example = corpus.example(example_id)
         with host_memory_explained("decoding its media", [example.origin]):
-            fault = min(filter(None, map(fault_of, example.media)), key=lambda one: one[0] != "error", default=None)
+            faults = list(filter(None, map(fault_of, example.media)))
+        fault = min(faults, key=lambda one: one[0] != "error", default=None)
         return Problem(example.origin.file, example.origin.row, *fault) if fault else None
 
     kept = corpus.kept()
@@ -51,9 +52,9 @@ def decoding_problems(
 
 
 def _flattened(media: Media, picture: Image) -> str:
-    """Deep pictures were looked at when they were indexed. This finds what else a conversion wipes out."""
+    """Returns a warning if conversion has wiped the picture out. Indexing has checked those of more than 8 bits."""
     source = media.source
     if source.kind == "video" or source.rendered or np.ptp(picture.getextrema(), axis=1).max() >= FLAT * 255:
         return ""
     reason = why_flat(source.files[0], source.pages[0] if source.pages else 0)
-    return reason and f"{source.urls[0] if source.urls else source.files[0]} is fed nearly flat: {reason}"
+    return f"{(source.urls or source.files)[0]} is fed nearly flat: {reason}" if reason else ""

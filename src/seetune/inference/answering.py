@@ -96,9 +96,9 @@ def _decode_media(
 
 
 def _scored(example: Example, completion: Completion, family: Family, metrics: Sequence[Metric]) -> Answer:
-    sequence, accepted = example.sequences[0], example.label.accepted
+    sequence, accepted = example.sequences[0], example.accepted
     origin = sequence.origin
-    label = completion_of(example.label.answer_ids.tolist(), [family.stop_id], family).text
+    label = completion_of(example.label.tolist(), [family.stop_id], family).text
     said, *right = map(family.renderer.without_thought, (completion.text, label, *accepted))
     try:
         scores = scores_of(Attempt(said, right, stopped=completion.finish_reason == "stop"), metrics)

@@ -233,11 +233,11 @@ class TestAnswers:
     )
     def test_of_several_the_first_is_learned_and_the_others_are_kept(self, job, shown, fields):
         assert learned(shown({"question": "Q"} | fields)[0]) == ["12.50<|im_end|>\n"]
-        assert corpus_of(job(rows=[{"question": "Q"} | fields])).example(0).label.accepted == ("$12.50",)
+        assert corpus_of(job(rows=[{"question": "Q"} | fields])).example(0).accepted == ("$12.50",)
 
     def test_several_fields_hold_several_answers(self, job):
         settings = job(rows=[{"question": "Q", "one": "x", "other": "y"}], columns={"response": ["one", "other"]})
-        assert corpus_of(settings).example(0).label.accepted == ("y",)
+        assert corpus_of(settings).example(0).accepted == ("y",)
 
     def test_text_that_looks_like_a_list_stays_text(self, shown):
         texts = ["['a', 'b']", '["a","b"]', "[not JSON"]

@@ -26,14 +26,9 @@ T = TypeVar("T")
 
 
 def decode(media: Media, timeout: float) -> list[Image]:
-    """An image at its own size, or a video's frames at their final size. Raises `BadRow`."""
-    with named_by_url(media.source.files, media.source.urls):
-        return _decode(media, timeout)
-
-
-def _decode(media: Media, timeout: float) -> list[Image]:
+    """Returns an image at its own size, or a video's frames at their final size. Raises `BadRow`."""
     source = media.source
-    with host_memory_explained(f"decoding {source.files[0]}"):
+    with named_by_url(source.files, source.urls), host_memory_explained(f"decoding {source.files[0]}"):
         if source.times:
             canvas = source.resized_from or media.canvas
             frames = decode_video(source.files[0], source.times, canvas, media.size, timeout, source.levels)
@@ -41,12 +36,13 @@ def _decode(media: Media, timeout: float) -> list[Image]:
             frames = [fitted(_picture(source, n, timeout), media.canvas, media.size) for n in range(source.frames)]
         else:
             frames = [on_canvas(_picture(source, 0, timeout), media.canvas, media.size)]
-    require_unchanged(source)
+        require_unchanged(source)
     return frames
 
 
 def _picture(source: Visual, number: int, timeout: float) -> Image:
-    file, page = source.files[number], source.pages[number] if source.pages else 0
+    file = source.files[number]
+    page = source.pages[number] if source.pages else 0
     if source.rendered and source.rendered[number]:
         picture = render_pdf_page(file, page, timeout)
     else:
@@ -72,8 +68,11 @@ def collate(examples: Sequence[Example], pixels: Sequence[Tensor | None], family
 
 
 def with_pixels(batch: Batch, pixels: Sequence[Tensor], vision: Vision) -> Batch:
-    """`pixels` go with the batch's fresh media."""
-    media, pixels = zip(*(list(zip(batch.media, pixels, strict=False)) or [vision.dummy()]), strict=True)
+    """Adds the vision encoder's inputs. `pixels` go with the batch's fresh media."""
+    media = batch.media[: batch.fresh]
+    if not media:
+        dummy, dummy_pixels = vision.dummy()
+        media, pixels = (dummy,), [dummy_pixels]
     return replace(batch, encoder_inputs=vision.encoder_inputs(media, pixels))
 
 
@@ -84,10 +83,10 @@ def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Fam
     distinct, feature_rows = _distinct(
         [item for sequence in sequences for item in sequence.media], pixels, family.vision
     )
-    marks = [_marks(sequence, feature_rows, family.vision) for sequence in sequences]
-    order, places, new = place_tokens(marks, family.decoder.shares_prefixes)
+    token_inputs = [_token_inputs(sequence, feature_rows, family.vision) for sequence in sequences]
+    order, places, new = place_tokens(token_inputs, family.decoder.shares_prefixes)
     packed = [sequences[number] for number in order]
-    held = np.concatenate([marks[number][-count:] for number, count in zip(order, new, strict=True)])
+    held = np.concatenate([token_inputs[number][-count:] for number, count in zip(order, new, strict=True)])
     slots = np.flatnonzero(held[:, 1] >= 0)
     positions = held[:, 2:].T
     learned = [np.flatnonzero(sequence.learned) for sequence in packed]
@@ -126,7 +125,7 @@ def _indices(values: np.ndarray) -> Tensor:
 def _distinct(
     media: list[Media], pixels: Sequence[T | None], vision: Vision
 ) -> tuple[list[tuple[Media, T | None]], Iterator[np.ndarray]]:
-    """Each image once, the fresh ones first, and for each of `media` in turn the rows of its features."""
+    """Returns each image once, the fresh ones first, and for each of `media` in turn the rows of its features."""
     # A model that we do not know may count its images, so it sees every one.
     keys = [item.identity if vision.separable else number for number, item in enumerate(media)]
     once = dict(zip(keys, zip(media, pixels, strict=True), strict=True))
@@ -135,8 +134,8 @@ def _distinct(
     return list(once.values()), (starts[key] + np.arange(once[key][0].tokens) for key in keys)
 
 
-def _marks(sequence: TokenSequence, feature_rows: Iterator[np.ndarray], vision: Vision) -> np.ndarray:
-    """All that the model gets of each token: its id, its row of features or -1, and its positions."""
+def _token_inputs(sequence: TokenSequence, feature_rows: Iterator[np.ndarray], vision: Vision) -> np.ndarray:
+    """Returns all that the model gets of each token: its id, its row of features or -1, and its positions."""
     features = np.full(len(sequence), -1)
     if sequence.media:
         own = [next(feature_rows) for _ in sequence.media]

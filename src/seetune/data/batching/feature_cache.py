@@ -36,16 +36,18 @@ _OWN_FILE = re.compile(r"[0-9a-f]{32}((\.\d+)?\.partial)?")
 
 @dataclass(frozen=True)
 class CachePolicy:
-    """What a batch is loaded for."""
+    """What a batch is loaded for, which decides the features that it reads and keeps."""
 
     step: int
     purpose: str
     """Training and evaluation keep theirs apart, so that evaluating cannot change the weights' last bits."""
     needed_later: Callable[[int], bool]
-    """By example id."""
+    """Whether a later step needs the features of the example with this id."""
 
 
 class FeatureCache:
+    """One run's folder of image features, with one file for each image or video."""
+
     def __init__(self, key: str, limit: float, ranks: Ranks, report: Reporter) -> None:
         """`key` stands for the run, the weights and the settings."""
         self._folder = cache_place("features") / f"seetune-{digest_of(key)}"
@@ -59,7 +61,7 @@ class FeatureCache:
             held = sum(file.stat().st_size for file in os.scandir(self._folder))
             room = min(limit - held, shutil.disk_usage(self._folder).free / 2)
         except OSError as error:
-            report(Note(f"Images are seen anew each time, since {self._folder} cannot be used: {error.strerror}."))
+            report(Note(f"Images are encoded each time, since {self._folder} cannot be used: {error.strerror}."))
             room = 0
         self._room = min(ranks.gather(room))
 
@@ -67,14 +69,14 @@ class FeatureCache:
         return xxhash.xxh3_128_hexdigest(repr((policy.purpose, media.identity)).encode())
 
     def expects(self, name: str, step: int) -> bool:
-        """A guess, for a step that is loaded ahead: the step before it may still be computing them."""
+        """Guesses `holds` for a step that is loaded ahead. The step before it may still be computing the features."""
         return self._promised.get(name, step) < step or (self._folder / name).exists()
 
     def promise(self, name: str, step: int) -> None:
         self._promised.setdefault(name, step)
 
     def holds(self, name: str, step: int) -> bool:
-        """What this step or a later one wrote, before a resume, does not count."""
+        """Returns whether an earlier step wrote them. What this or a later step wrote before a resume is ignored."""
         try:
             with safe_open(self._folder / name, "pt") as file:
                 return int(file.metadata()["step"]) < step
@@ -89,19 +91,19 @@ class FeatureCache:
             return None
 
     def collect(self, batch: Batch, features: list[Tensor]) -> None:
-        """One tensor for each of the media that the vision encoder has just seen."""
+        """Takes one tensor for each of the batch's fresh media, and keeps those that are needed later."""
         for name, tensor in zip(batch.keep_as, features, strict=False):
             if name and self._room > 0:
                 self._collected[name] = tensor.detach().to("cpu", non_blocking=True, copy=True)
 
     def set_aside(self, step: int) -> None:
-        """Between two packs. Features beyond the bound wait on disk for the step's end."""
+        """Moves the collected features to disk until the step's end, if they are many. Call it between two packs."""
         if sum(tensor.nbytes for tensor in self._collected.values()) > IN_MEMORY:
             synchronize(self._ranks.device)  # they must have reached the host
             self._write_collected(step)
 
     def flush(self, step: int) -> None:
-        """All ranks call it, once their devices are done. Of several that hold the same features, the first's stay."""
+        """Stores the step's features, each from the first rank that has it. All ranks call it, with idle devices."""
         self._write_collected(step)
         new, self._new = self._new, {}
         writers: dict[str, int] = {}
@@ -122,7 +124,7 @@ class FeatureCache:
     def _take(self, size: int) -> bool:
         if 0 < self._room < size:
             self._report(
-                Note("The feature cache is full, so further images are seen anew each time. See feature_cache_size.")
+                Note("The feature cache is full, so further images are encoded each time. See feature_cache_size.")
             )
         self._room = self._room - size if size <= self._room else 0
         return self._room > 0
@@ -131,14 +133,15 @@ class FeatureCache:
         return self._folder / f"{name}.{self._ranks.rank}.partial"
 
     def _write_collected(self, step: int) -> None:
-        """A later attempt at the step replaces what an earlier one has written."""
+        """Writes them under temporary names. A retry of the step replaces the earlier files."""
         collected, self._collected = self._collected, {}
         for name, tensor in collected.items():
             if (self._folder / name).exists():
                 self._promised.pop(name, None)
                 continue
             has_room = name in self._new or sum(self._new.values()) < self._room
-            self._new[name], partial = tensor.nbytes, self._partial(name)
+            self._new[name] = tensor.nbytes
+            partial = self._partial(name)
             try:
                 partial.unlink(missing_ok=True)
                 if has_room and tensor.isfinite().all():  # `save_file` would ignore the umask
@@ -160,7 +163,7 @@ def _remove_abandoned(beside: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
-    """The folder stays if it holds anything that we did not write."""
+    """Removes our files. The folder stays if it holds anything that we did not write."""
     with suppress(OSError):
         for file in folder.iterdir():
             if _OWN_FILE.fullmatch(file.name):

@@ -18,7 +18,7 @@ Layout = list[list[Pack]]
 
 @dataclass(frozen=True)
 class Sizes:
-    """Per example id."""
+    """The sizes of all examples, each as an array by example id."""
 
     tokens: np.ndarray
     cost: np.ndarray
@@ -39,6 +39,7 @@ class Bundle(NamedTuple):
 
 
 def bundles(ids: Sequence[int] | np.ndarray, sizes: Sizes, most_tokens: float, most_cost: float) -> Iterator[Bundle]:
+    """Yields the rows in bundles that begin with the same image or video, each within the two limits."""
     by_media = defaultdict(list)
     for row, media in zip(np.asarray(ids).tolist(), sizes.first_media[ids].tolist(), strict=True):
         by_media[media].append(row)
@@ -59,16 +60,16 @@ def bundles(ids: Sequence[int] | np.ndarray, sizes: Sizes, most_tokens: float, m
 
 
 def spread(ids: Sequence[int] | np.ndarray, sizes: Sizes, ranks: int, pack_tokens: int) -> Layout:
-    """The fewest packs that hold the rows, about equal in cost. A row above `pack_tokens` has a pack to itself."""
+    """Spreads the rows over the fewest packs, of about equal cost. A row above `pack_tokens` has its own pack."""
     units = list(bundles(ids, sizes, pack_tokens, math.inf))
-    if ranks > 1 and max(units).cost > (fair_share := sum(unit.cost for unit in units) / ranks):
+    fair_share = sum(unit.cost for unit in units) / ranks
+    if ranks > 1 and max(units).cost > fair_share:
         # Computing a prefix twice is faster than leaving a rank idle. Each piece has room for it once more.
         units = list(bundles(ids, sizes, pack_tokens, fair_share + float(sizes.cost[ids].max())))
     units.sort(reverse=True)
     filled = sum(min(unit.tokens, pack_tokens) for unit in units)
-    attempts = (
-        _fill(units, each * ranks, pack_tokens) for each in count(max(math.ceil(filled / pack_tokens / ranks), 1))
-    )
+    fewest = max(math.ceil(filled / pack_tokens / ranks), 1)
+    attempts = (_fill(units, per_rank * ranks, pack_tokens) for per_rank in count(fewest))
     packs = next(filter(None, attempts))
     layout: Layout = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
@@ -82,7 +83,7 @@ def spread(ids: Sequence[int] | np.ndarray, sizes: Sizes, ranks: int, pack_token
 
 
 def _fill(units: list[Bundle], packs: int, pack_tokens: int) -> list[tuple[float, Pack]] | None:
-    """Each bundle, costliest first, goes to the cheapest pack with room. Returns the costliest pack first."""
+    """Puts each bundle into the cheapest pack with room. Returns them costliest first, or None if they overflow."""
     heap: list[tuple[float, int, int, Pack]] = [(0.0, number, 0, []) for number in range(packs)]
     for cost, tokens, rows in units:
         too_full = []

@@ -1,6 +1,6 @@
 """Decodes the next step's media in the background while this step computes, and expands them one pack at a time."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -36,7 +36,7 @@ def _openmp() -> ThreadpoolController:
 
 
 def _background_pool(workers: int, name: str) -> ThreadPoolExecutor:
-    """Threads in which torch starts no OpenMP team.
+    """Returns threads in which torch starts no OpenMP team.
 
     Once a process has more OpenMP threads than cores, even idle ones, they sleep between operations instead of
     spinning. Each small operation of the training thread then takes two or three times as long.
@@ -55,24 +55,25 @@ def decoder_pool(data: DataSettings) -> ThreadPoolExecutor:
 
 
 @dataclass
-class _Order:
+class _PendingPack:
     """One pack on its way to a batch."""
 
     examples: list[Example]
     media: dict[Identity, Media]
     shelf: Shelf
     names: dict[Identity, str] = field(default_factory=dict)
-    """In the feature cache."""
+    """The media's names in the feature cache."""
     keep: set[Identity] = field(default_factory=set)
+    """The media whose features a later step needs."""
     decoding: dict[Identity, Future[Shelved | BadRow]] = field(default_factory=dict)
     """The media that are missing here are to come from the cache."""
 
 
 @dataclass
-class Loaded:
+class LoadedPack:
     """A pack whose rows are settled. Of its media it holds only bytes."""
 
-    order: _Order
+    pending: _PendingPack
     outline: Batch
     """Without the vision encoder's inputs and the cached features."""
     fresh: list[Shelved]
@@ -110,35 +111,29 @@ class Loader:
         self._spill_error: Exception | None = None
         self._warned = False
 
-    def one_ahead(self, work: Iterable[tuple[Sequence[Pack], CachePolicy | None]]) -> Iterator[Future[list[Loaded]]]:
-        """Each item is handed out once the one after it has been queued."""
-        previous = None
-        for packs, policy in work:
-            current = self._collator.submit(self._load, packs, policy)
-            if previous is not None:
-                yield previous
-            previous = current
-        if previous is not None:
-            yield previous
+    def load_soon(self, packs: Sequence[Pack], policy: CachePolicy | None) -> Future[list[LoadedPack]]:
+        """Queues one step's packs. Steps are loaded in the order of these calls."""
+        return self._collator.submit(self._load, packs, policy)
 
-    def complete(self, loaded: Loaded, policy: CachePolicy | None) -> Loaded:
+    def complete(self, loaded: LoadedPack, policy: CachePolicy | None) -> LoadedPack:
         """Settles which features come from the cache, now that the step before has written its own."""
         if self._spill_error and not self._warned:
             self._warned = True
             text = f"A step's pictures all stay in host memory, since they cannot wait on disk: {self._spill_error}"
             self._report(Note(text, warning=True))
-        order, cache = loaded.order, self._cache
+        pending, cache = loaded.pending, self._cache
         if cache is None or policy is None:
             return loaded
-        cached = {identity for identity, name in order.names.items() if cache.holds(name, policy.step)}
-        if cached == order.media.keys() - order.decoding.keys():
+        cached = {identity for identity, name in pending.names.items() if cache.holds(name, policy.step)}
+        if cached == pending.media.keys() - pending.decoding.keys():
             return loaded
-        return self._collated(self._started(order, cached))
+        return self._collate(self._start_decoding(pending, cached))
 
-    def expand(self, loaded: Loaded) -> Batch:
-        """The whole batch. It is the same at every call."""
-        batch, loaded.ready = loaded.ready or self._with_pixels(loaded), None
-        names = {media.identity: loaded.order.names[media.identity] for media in batch.media[batch.fresh :]}
+    def expand(self, loaded: LoadedPack) -> Batch:
+        """Returns the whole batch, with its pixels and cached features. It is the same at every call."""
+        batch = loaded.ready or self._with_pixels(loaded)
+        loaded.ready = None
+        names = {media.identity: loaded.pending.names[media.identity] for media in batch.media[batch.fresh :]}
         if self._cache is None or not names:
             return batch
         with host_memory_explained("reading their cached features", batch.rows):
@@ -147,61 +142,62 @@ class Loader:
             if len(cached) == len(found):
                 return replace(batch, cached=torch.cat(list(cached.values())))
         # The cache has been emptied during the step.
-        again = self._collated(self._started(loaded.order, cached))
+        again = self._collate(self._start_decoding(loaded.pending, cached))
         if again.outline.rows != batch.rows:
             raise DataError(f"Media failed to decode in the middle of a step.\n{describe(again.failures)}\nFix them.")
         return self.expand(again)
 
-    def expand_soon(self, loaded: Loaded) -> Future[Batch]:
+    def expand_soon(self, loaded: LoadedPack) -> Future[Batch]:
         return self._packer.submit(self.expand, loaded)
 
     def close(self) -> None:
         for pool in (self._collator, self._packer, self._decoders, self._expanders):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, packs: Sequence[Pack], policy: CachePolicy | None) -> list[Loaded]:
+    def _load(self, packs: Sequence[Pack], policy: CachePolicy | None) -> list[LoadedPack]:
         shelf = Shelf(partial(setattr, self, "_spill_error"))
-        orders = [self._ordered(pack, policy, shelf) for pack in packs]
+        started = [self._plan_decoding(pack, policy, shelf) for pack in packs]
         step = []
-        for number, order in enumerate(orders):
-            step.append(loaded := self._collated(order))
-            if number < PACKS_AHEAD:
-                loaded.ready = self._with_pixels(loaded)
+        for number, pending in enumerate(started):
+            loaded = self._collate(pending)
+            step.append(replace(loaded, ready=self._with_pixels(loaded)) if number < PACKS_AHEAD else loaded)
         return step
 
-    def _ordered(self, pack: Pack, policy: CachePolicy | None, shelf: Shelf) -> _Order:
+    def _plan_decoding(self, pack: Pack, policy: CachePolicy | None, shelf: Shelf) -> _PendingPack:
         cache = self._cache
         examples = list(map(self._example_of, pack))
-        order = _Order(examples, {media.identity: media for example in examples for media in example.media}, shelf)
+        pending = _PendingPack(
+            examples, {media.identity: media for example in examples for media in example.media}, shelf
+        )
         if cache is None or policy is None:
-            return self._started(order, ())
-        names = self._decoders.map(lambda media: cache.name(media, policy), order.media.values())
-        order.names = dict(zip(order.media, names, strict=True))
-        expected = [identity for identity, name in order.names.items() if cache.expects(name, policy.step)]
-        order.keep = {
-            m.identity for i, s in zip(pack, examples, strict=True) if policy.needed_later(i) for m in s.media
-        }
-        for identity in order.keep.difference(expected):
-            cache.promise(order.names[identity], policy.step)
-        return self._started(order, expected)
+            return self._start_decoding(pending, ())
+        names = self._decoders.map(lambda media: cache.name(media, policy), pending.media.values())
+        pending.names = dict(zip(pending.media, names, strict=True))
+        expected = [identity for identity, name in pending.names.items() if cache.expects(name, policy.step)]
+        for example_id, example in zip(pack, examples, strict=True):
+            if policy.needed_later(example_id):
+                pending.keep.update(media.identity for media in example.media)
+        for identity in pending.keep.difference(expected):
+            cache.promise(pending.names[identity], policy.step)
+        return self._start_decoding(pending, expected)
 
-    def _started(self, order: _Order, cached: Collection[Identity]) -> _Order:
+    def _start_decoding(self, pending: _PendingPack, cached: Collection[Identity]) -> _PendingPack:
         def shelved(media: Media) -> Shelved | BadRow:
             try:
-                return order.shelf.put(self._family.vision.resized(media, decode(media, self._timeout)))
+                return pending.shelf.put(self._family.vision.resized(media, decode(media, self._timeout)))
             except BadRow as bad:  # a copy, since its traceback would keep the whole step alive in a cycle
                 return BadRow(bad.kind, bad.message)
 
-        wanted = [identity for identity in order.media if identity not in cached]
-        jobs = {i: order.decoding.get(i) or self._decoders.submit(shelved, order.media[i]) for i in wanted}
-        return replace(order, decoding=jobs)
+        wanted = [identity for identity in pending.media if identity not in cached]
+        jobs = {i: pending.decoding.get(i) or self._decoders.submit(shelved, pending.media[i]) for i in wanted}
+        return replace(pending, decoding=jobs)
 
-    def _collated(self, order: _Order) -> Loaded:
+    def _collate(self, pending: _PendingPack) -> LoadedPack:
         examples, failures = [], []
         shelved: list[Any] = []
-        for example in order.examples:
+        for example in pending.examples:
             self._report(Alive())
-            jobs = [order.decoding.get(media.identity) for media in example.media]
+            jobs = [pending.decoding.get(media.identity) for media in example.media]
             with host_memory_explained("resizing its media", [example.origin]):
                 results = [job.result() if job else None for job in jobs]
             if bad := next((result for result in results if isinstance(result, BadRow)), None):
@@ -211,11 +207,11 @@ class Loader:
                 examples.append(example)
         with host_memory_explained("packing", (example.origin for example in examples)):
             batch, fresh = outline(examples, shelved, self._family)
-        keep_as = [order.names[m.identity] if m.identity in order.keep else "" for m in batch.media[: batch.fresh]]
+        keep_as = [pending.names[m.identity] if m.identity in pending.keep else "" for m in batch.media[: batch.fresh]]
         batch = replace(batch, keep_as=tuple(keep_as), wants_mean_log_probs=self._with_mean_log_probs)
-        return Loaded(order, batch, fresh, failures)
+        return LoadedPack(pending, batch, fresh, failures)
 
-    def _with_pixels(self, loaded: Loaded) -> Batch:
+    def _with_pixels(self, loaded: LoadedPack) -> Batch:
         def expanded(media: Media, shelved: Shelved) -> Tensor:
             self._report(Alive())
             return self._family.vision.expanded(media, shelved())

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property, lru_cache
+from itertools import chain
 
 import numpy as np
 
@@ -10,11 +11,11 @@ from seetune.core.errors import DataError
 from seetune.data.batching.load_balancing import Layout, Pack, Sizes, bundles, spread
 
 STEPS_SEARCHED = 100
-"""For the heaviest pack. In a longer run, the heaviest steps' packs are all about full."""
+"""The steps to search for the heaviest pack. In a longer run, the heaviest steps' packs are all about full."""
 
 
 class Plan:
-    """A pure function of the data, the settings and the rank count. Steps count from 1."""
+    """The rows of every step, as a pure function of the data, the settings and the rank count. Steps count from 1."""
 
     def __init__(self, epoch_ids: np.ndarray, sizes: Sizes, config: RunConfig, ranks: int) -> None:
         schedule, data = config.schedule, config.data
@@ -60,43 +61,36 @@ class Plan:
         return most if self._ranks == 1 else most // self._ranks + int(self._sizes.tokens[self.epoch_ids].max())
 
     def heaviest_pack(self, weights: np.ndarray, pack_tokens: int) -> Pack:
-        """By any weight per example id. Steps are tried from the heaviest down, until none can hold a heavier pack."""
+        """Finds the run's heaviest pack, by any weight per example id. Steps are tried from the heaviest down."""
         tokens = self._sizes.tokens
         rows = np.concatenate(self._all_rows)
         starts = np.cumsum([0, *map(len, self._all_rows[:-1])])
-        largest, densest = (
-            np.maximum.reduceat(values, starts) for values in (weights[rows], weights[rows] / tokens[rows])
-        )
-        bounds = np.minimum(
-            np.add.reduceat(weights[rows].astype(float), starts), np.maximum(largest, densest * pack_tokens)
-        )
+        largest = np.maximum.reduceat(weights[rows], starts)
+        densest = np.maximum.reduceat(weights[rows] / tokens[rows], starts)
+        totals = np.add.reduceat(weights[rows].astype(float), starts)
+        bounds = np.minimum(totals, np.maximum(largest, densest * pack_tokens))
+        candidates = [int(largest.argmax()), *np.argsort(-bounds, kind="stable")[:STEPS_SEARCHED].tolist()]
         best: tuple[float, Pack] = (-1.0, [])
-        for step in dict.fromkeys(
-            [int(largest.argmax()), *np.argsort(-bounds, kind="stable")[:STEPS_SEARCHED].tolist()]
-        ):
+        for step in dict.fromkeys(candidates):
             if bounds[step] > best[0]:
-                packs = (
-                    pack
-                    for rank in spread(self._all_rows[step], self._sizes, self._ranks, pack_tokens)
-                    for pack in rank
-                )
+                packs = chain.from_iterable(spread(self._all_rows[step], self._sizes, self._ranks, pack_tokens))
                 best = max(best, *((self._shared_out(weights, pack), pack) for pack in packs if pack))
         return best[1]
 
     def _shared_out(self, weights: np.ndarray, pack: Pack) -> float:
-        """A pack's weight, less the share of its tokens that its rows have in common."""
+        """Returns a pack's weight, less the share of its tokens that its rows have in common."""
         return float(weights[pack].sum()) * self._computed(pack) / int(self._sizes.tokens[pack].sum())
 
     def _computed(self, rows: Pack | np.ndarray) -> int:
         return sum(bundle.tokens for bundle in bundles(rows, self._sizes, math.inf, math.inf))
 
     def computed_share(self) -> float:
-        """Of the first steps' tokens, the share that is left to compute once rows share their prefixes."""
+        """Returns the share of the first steps' tokens that is left to compute once rows share their prefixes."""
         steps = [self.rows(step) for step in range(1, min(self.total_steps, STEPS_SEARCHED) + 1)]
         return sum(map(self._computed, steps)) / int(self._sizes.tokens[np.concatenate(steps)].sum())
 
     def last_uses(self) -> np.ndarray:
-        """Per example id, the last step that has its first image or video. It is 0 for a row without any."""
+        """Returns per example id the last step that has its first image or video, or 0 for a row without any."""
         _, group = np.unique(self._sizes.first_media, return_inverse=True)
         last = np.zeros(len(group), dtype=np.int64)
         for step, rows in enumerate(self._all_rows, start=1):
@@ -104,7 +98,7 @@ class Plan:
         return np.where(self._sizes.first_media == 0, 0, last[group])
 
     def used_rows(self) -> np.ndarray:
-        """Each once, in the order in which they first come up."""
+        """Returns each row of the run once, in the order in which they first come up."""
         rows = np.concatenate(self._all_rows)
         return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
@@ -118,7 +112,7 @@ class Plan:
 
 
 def _pack_rows(ids: np.ndarray, tokens: np.ndarray, limit: int, window: int = 1000) -> list[Pack]:
-    """For `packing: true`: first fit, longest first, within windows of rows so that the time stays linear."""
+    """Groups rows for `packing: true`: first fit, longest first, within windows so that the time stays linear."""
     groups: list[Pack] = []
     for start in range(0, len(ids), window):
         some = ids[start : start + window]

@@ -21,7 +21,7 @@ Shelved = Callable[[], Tensor]
 
 
 class Shelf:
-    """What does not fit goes to a file without a name, which ends with the last reference to its pictures."""
+    """A step's resized pictures. Those that do not fit in memory go to a temporary file, which ends with them."""
 
     def __init__(self, cannot_spill: Callable[[Exception], None]) -> None:
         self._room, self._cannot_spill = IN_MEMORY, cannot_spill

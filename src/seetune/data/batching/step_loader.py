@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, tee
+from itertools import chain
 from typing import Any
 
 from seetune.config.schema import DataSettings
@@ -16,7 +16,7 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.core.findings import Problem, describe
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Layout, Pack
-from seetune.data.batching.loader import Loaded, Loader
+from seetune.data.batching.loader import LoadedPack, Loader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 
@@ -50,13 +50,17 @@ class StepLoader:
 
     def load_steps(self, layouts: Iterable[tuple[Layout, CachePolicy | None]]) -> Iterator[StepBatches]:
         """Yields the batches of each layout, and loads the next meanwhile. Without a policy, no features are cached."""
-        to_load, to_name = tee((layout[self.ranks.rank], policy) for layout, policy in layouts)
-        for (packs, policy), loading in zip(to_name, self.loader.one_ahead(to_load), strict=True):
-            yield self._agreed(packs, policy, loading)
+        own = ((layout[self.ranks.rank], policy) for layout, policy in layouts)
+        queued = ((packs, policy, self.loader.load_soon(packs, policy)) for packs, policy in own)
+        current = next(queued, None)
+        while current:
+            following = next(queued, None)
+            yield self._agreed(*current)
+            current = following
 
-    def _agreed(self, packs: list[Pack], policy: CachePolicy | None, loading: Future[list[Loaded]]) -> StepBatches:
+    def _agreed(self, packs: list[Pack], policy: CachePolicy | None, loading: Future[list[LoadedPack]]) -> StepBatches:
         step = policy.step if policy else None
-        loaded: list[Loaded] = []
+        loaded: list[LoadedPack] = []
 
         def own_totals() -> tuple[float, int, tuple[Origin, ...], list[Problem]]:
             self.report(Working("decoding media", step, tuple(self.corpus.origin(i) for pack in packs for i in pack)))
@@ -103,7 +107,7 @@ def _on_all_ranks(message: str) -> DataError:
 class _LazyBatches(Sequence[Batch]):
     """Batches that are expanded when they are asked for, and not kept. In a loop, the next is expanded meanwhile."""
 
-    packs: list[Loaded]
+    packs: list[LoadedPack]
     feed: StepLoader
 
     def __len__(self) -> int:

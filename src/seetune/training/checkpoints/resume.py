@@ -87,7 +87,7 @@ def evaluation_digest(config: RunConfig, corpus: Corpus) -> str:
     settings = config.flat()
     rows = {name: corpus.digest(ids) for name, ids in corpus.evaluation.items()}
     measure = {key: settings[key] for key in MEASURE_KEYS}
-    accepted = list(map(corpus.accepted, corpus.held_out().tolist()))
+    accepted = [corpus.example(example_id).accepted for example_id in corpus.held_out().tolist()]
     if any(accepted):
         measure["accepted"] = accepted
     if code := metric_file(settings["custom_metric"]):
