@@ -46,7 +46,7 @@ def forked(target, *arguments):
     return process
 
 
-def _train(settings, environment, log, prepare):
+def _train(work, settings, environment, log, prepare):
     """A failure ends the process with its exit code."""
     os.environ.clear()
     os.environ.update(environment)
@@ -62,7 +62,7 @@ def _train(settings, environment, log, prepare):
         if isinstance(prepared, AbstractContextManager):
             stack.enter_context(prepared)
         try:
-            seetune.train(settings | (prepared if isinstance(prepared, dict) else {}))
+            work(settings | (prepared if isinstance(prepared, dict) else {}))
         except seetune.SeetuneError as error:
             if not error.shown_elsewhere:
                 print(error, file=sys.stderr, flush=True)
@@ -115,21 +115,21 @@ class Running:
         _kill(self.processes)
 
 
-def _requests(settings, count, prepare, port=None):
+def _requests(work, settings, count, prepare, port=None):
     """What each rank is to do, and the file that they all print to."""
     log = Path(settings["output_dir"]).parent / "ranks.log"
     log.write_text("")
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port or free_port()), "WORLD_SIZE": str(count)}
     places = [meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)] or [{}]
-    return [(settings, os.environ | place, log, prepare) for place in places], log
+    return [(work, settings, os.environ | place, log, prepare) for place in places], log
 
 
-def start(settings, count, prepare=None, absent=(), port=None):
+def start(settings, count, prepare=None, absent=(), port=None, work=seetune.train):
     """Starts new ranks. With no count there is no group.
 
     `prepare(rank)` runs first in each rank. It may return settings for that rank, or a context for the run.
     """
-    requests, log = _requests(settings, count, prepare, port)
+    requests, log = _requests(work, settings, count, prepare, port)
     return Running([forked(_train_once, *one) for rank, one in enumerate(requests) if rank not in absent], log)
 
 
@@ -146,7 +146,7 @@ class StandingRanks:
         self.count, self.processes, self.connections, self.runs = count, [], [], 0
         atexit.register(self.end)
 
-    def train(self, settings, during):
+    def train(self, work, settings, during):
         if self.runs % self.MOST_RUNS == 0:
             self.end()
             self.connections, theirs = zip(*(FORKS.Pipe() for _ in range(self.count)), strict=True)
@@ -154,7 +154,7 @@ class StandingRanks:
             for connection in theirs:
                 connection.close()
         self.runs += 1
-        requests, log = _requests(settings, self.count, during)
+        requests, log = _requests(work, settings, self.count, during)
         try:
             for connection, request in zip(self.connections, requests, strict=True):
                 connection.send(request)
@@ -177,8 +177,8 @@ class StandingRanks:
 _standing = cache(StandingRanks)
 
 
-def train_on(count, prepare=None, during=None):
-    """Like `seetune.train`, on that many ranks. It returns what they printed.
+def train_on(count, prepare=None, during=None, work=seetune.train):
+    """Like `work`, on that many ranks. It returns what they printed.
 
     `during(rank)` gives a context for the run. It must undo what it does, since other tests use the same ranks.
     `prepare` need not, and gets new ranks.
@@ -186,8 +186,8 @@ def train_on(count, prepare=None, during=None):
 
     def train(settings):
         if count and not prepare:
-            return _standing(count).train(settings, during)
-        running = start(settings, count, prepare or during)
+            return _standing(count).train(work, settings, during)
+        running = start(settings, count, prepare or during, work=work)
         assert set(running.finish()) == {0}, running.output
         return running.output
 

@@ -48,24 +48,33 @@ def test_the_function_starts_ranks_and_passes_on_their_error(job, monkeypatch, f
     monkeypatch.setenv("NPROC_PER_NODE", "2")
     with pytest.raises(seetune.NonFiniteError, match="3 non-finite steps in a row"):
         seetune.train(settings := job(learning_rate=1e30, max_steps=9))
-    assert gone(rank["pid"] for rank in json_of(settings["output_dir"], "run.json")["ranks"])
+    pids = [rank["pid"] for rank in json_of(settings["output_dir"], "run.json")["ranks"]]
+    eventually(lambda: gone(pids), patience=5)  # a fork ends just after the process that asked for it
 
 
-@pytest.mark.parametrize(
-    ("number", "trouble"),
-    [
-        (signal.SIGKILL, "was killed by SIGKILL"),
-        pytest.param(signal.SIGSTOP, "has been silent", marks=pytest.mark.full),
-    ],
-)
-@pytest.mark.long
-def test_the_launcher_names_a_lost_rank_last_and_leaves_none_behind(job, tmp_path, number, trouble):
-    settings, log = job(**ENDLESS), tmp_path / "log"
+def lose_rank_0(settings, log, lose):
+    """The launcher's last line, once it has ended all ranks. `lose` takes the launcher and rank 0's process id."""
     with running([*SEETUNE, *flags(settings)], log, NPROC_PER_NODE="2") as launcher:
         pids = training_pids(settings["output_dir"])
-        os.kill(pids[0], number)
+        lose(psutil.Process(launcher.pid), pids[0])
         assert launcher.wait(STALL + 10) == 4
-    assert re.match(rf"rank 0 on \S+ {trouble}.* Phase: ", log.read_text().splitlines()[-1])
+    return log.read_text().splitlines()[-1], pids
+
+
+def test_the_launcher_names_a_killed_rank_last_and_leaves_none_behind(job, tmp_path, forked_ranks):
+    def kill(launcher, _):
+        (child,) = (child for child in launcher.children() if child.environ().get("RANK") == "0")
+        child.kill()
+
+    last, pids = lose_rank_0(job(**ENDLESS), tmp_path / "log", kill)
+    assert re.match(r"rank 0 on \S+ was killed by SIGKILL.* Phase: ", last)
+    eventually(lambda: gone(pids), patience=5)  # a fork ends just after the process that asked for it
+
+
+@pytest.mark.full
+def test_the_launcher_names_a_stopped_rank_last_and_leaves_none_behind(job, tmp_path):
+    last, pids = lose_rank_0(job(**ENDLESS), tmp_path / "log", lambda _, pid: os.kill(pid, signal.SIGSTOP))
+    assert re.match(r"rank 0 on \S+ has been silent.* Phase: ", last)
     assert gone(pids)
 
 

@@ -16,6 +16,7 @@ from factors import in_turn, tiers
 from harness import modes
 from ranks import ENGINES, start, train_on
 from torch.nn.modules.module import register_module_forward_hook
+from watching import before_pass
 
 import seetune
 
@@ -114,10 +115,12 @@ def test_all_ranks_are_stuck_at_once(watched):
 
 def test_a_look_at_the_stack_keeps_no_tensor_from_being_freed(watched, monkeypatch):
     """While a thread reads a source file, the run goes on, and leaves frames that this thread still holds."""
-    readers = set()
+    readers, threads = set(), set()
     monkeypatch.setattr(linecache, "checkcache", lambda *_: readers.add(threading.current_thread().name))
-    seetune.train(watched(max_steps=1))
-    assert [name for name in readers if "_exchange" in name] == []
+    with before_pass(lambda *_: threads.update(thread.name for thread in threading.enumerate())):
+        seetune.train(watched(max_steps=1))
+    (looking,) = (name for name in threads if "_exchange" in name)
+    assert looking not in readers
 
 
 def stuck_decoder(rank):

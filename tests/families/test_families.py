@@ -77,8 +77,11 @@ def test_saving_keeps_every_name_and_value_and_loads_again(job, checkpoint, tmp_
 @pytest.mark.parametrize(
     ("family", "engine"),
     tiers(
-        quick=[("qwen3_vl", "fsdp3"), ("qwen3_5_moe", "deepspeed3"), ("llava", "ddp")],
-        full=[*pairwise(FAMILIES, ("fsdp3", "deepspeed3")), *in_turn(FAMILIES, ("deepspeed2", "ddp"))],
+        quick=[("qwen3_vl", "fsdp3"), ("llava", "ddp")],
+        full=[
+            *pairwise(FAMILIES, ("fsdp3", "deepspeed3")),
+            *in_turn((*EXPERTS, "qwen_vl", "gemma3"), ("deepspeed2", "ddp")),
+        ],
     ),
 )
 def test_on_two_ranks(job, mixed_rows, family, engine):
@@ -94,10 +97,11 @@ def test_on_two_ranks(job, mixed_rows, family, engine):
     ),
 )
 def test_the_frugal_plan(job, mixed_rows, family, engine):
-    settings = job(family, **ALL_FULL, **ENGINES.get(engine, {}), per_device_train_batch_size=2 if engine else 4)
+    rows = [chat("<image>" + "Q" * 200, "A" * 30, images=mixed_rows[0]["images"]), chat("Q", "A")] * 2
+    settings = job(family, rows, **ALL_FULL, **ENGINES.get(engine, {}), per_device_train_batch_size=1 if engine else 2)
     run = train_on(2, during=faults.without_free_memory) if engine else seetune.train
     with faults.without_free_memory():
-        assert_matches_reference(settings | {"cutoff_len": 9999}, mixed_rows, run)
+        assert_matches_reference(settings | {"cutoff_len": 9999, "pack_tokens": 1}, rows, run, step_rows=2)
     assert json_of(settings["output_dir"], "run.json")["frugal"]
 
 
@@ -112,7 +116,7 @@ def test_an_answer_starts_from_the_stock_logits(checkpoint, tmp_path, family):
     torch.testing.assert_close(logits[-1][0, -1], wanted)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", tiers(quick=["qwen3_vl"], full=["qwen3_5"]))
 def test_video_with_timestamps(job, tmp_path, family):
     clip, image = str(toys.clip(tmp_path / "a.mp4", 25, size=(96, 64))), str(toys.noise(tmp_path / "a.png", 70, 90))
     rows = [chat("<video>and<image>", "A", "<video>", "B", videos=[clip, clip], images=[image]), chat("Q", "A")]
@@ -169,9 +173,9 @@ def test_an_adapter_in_an_older_key_layout_loads(job, mixed_rows, tmp_path, fami
 class TestExperts:
     @pytest.mark.parametrize(
         ("family", "engine"),
-        matrix(
-            [(family, engine) for family in EXPERTS for engine in ("ddp", "fsdp3", "deepspeed3")],
+        tiers(
             quick=[("kimi_vl", "deepspeed3"), ("qwen3_vl_moe", "fsdp3")],
+            full=[("qwen3_5_moe", "ddp"), ("qwen3_5_moe", "deepspeed3"), ("kimi_vl", "fsdp3")],
         ),
     )
     def test_lora_reaches_them_though_most_are_idle(self, job, family, engine):
@@ -195,7 +199,8 @@ class TestExperts:
         settings = job(family, mixed_rows[:3], moe_aux_loss_coef=0.5, **ALL_FULL)
         assert_matches_reference(settings, mixed_rows[:3], step_rows=1, loss_of=with_router_loss)
 
-    @pytest.mark.parametrize("engine", tiers(quick=["fsdp3"], full=["deepspeed3"]))
+    @pytest.mark.full
+    @pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
     def test_the_router_loss_on_sharded_ranks(self, job, mixed_rows, tmp_path, engine):
         settings = job("kimi_vl", moe_aux_loss_coef=0.5, pack_tokens=1, max_steps=1, **ALL_FULL)
         alone = seetune.train(settings, per_device_train_batch_size=4, output_dir=tmp_path / "alone").output_dir

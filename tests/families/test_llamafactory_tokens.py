@@ -1,6 +1,8 @@
 """Token for token against LLaMA-Factory, with Qwen's real vocabulary and chat template."""
 
+import base64
 import json
+import re
 import shutil
 from functools import cache
 
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 import toys
 import transformers
-from harness import matrix
+from factors import tiers
 from PIL import Image
 from tokenizers import AddedToken, Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -21,6 +23,7 @@ from seetune.config.dialects.llamafactory import resolve
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+FIRST_ADDED_ID = 151_643
 CASES = [
     *("text_only", "system_prompt", "multi_turn", "one_image", "two_images_odd_sizes", "alpaca_history"),
     *("mask_history", "answer_starts_with_newline", "empty_default_system", "tools", "video"),
@@ -41,18 +44,36 @@ def recorded(reference_folder):
     return {version: json.loads(file.read_text()) for version, file in files.items()}
 
 
+def qwen_ranks(reference_folder, text):
+    """The lines of qwen.tiktoken for the tokens that occur in the text. No others take part in encoding it."""
+    lines = (reference_folder / "qwen.tiktoken").read_bytes().splitlines(keepends=True)
+    return [line for n, line in enumerate(lines) if n < 256 or not text or base64.b64decode(line.split()[0]) in text]
+
+
 @pytest.fixture(scope="module")
 def real(reference_folder, recorded, tmp_path_factory):
-    """A published config, processor and template, without weights. Qwen3.5's own vocabulary is not at hand."""
-    ranks = TikTokenConverter(str(reference_folder / "qwen.tiktoken"), pattern=QWEN_SPLIT).converted().to_str()
+    """A published config, processor and template, without weights. Qwen3.5's own vocabulary is not at hand.
+
+    The whole vocabulary takes seconds to load each time, so by default only the recorded cases' tokens are kept.
+    """
+    texts = {case["text"] for file in recorded.values() for case in file["cases"]}
+    words = " ".join({line for text in texts for line in re.split(r"<\|\w+\|>", text)}).encode()
 
     @cache
-    def folder_of(name):
+    def plain_tokenizer(whole):
+        file = tmp_path_factory.mktemp("ranks") / "qwen.tiktoken"
+        file.write_bytes(b"".join(qwen_ranks(reference_folder, None if whole else words)))
+        return TikTokenConverter(str(file), pattern=QWEN_SPLIT).converted().to_str()
+
+    @cache
+    def folder_of(name, whole=False):
         folder = tmp_path_factory.mktemp("qwen") / "model"
         shutil.copytree(reference_folder / "model-configs" / name, folder, copy_function=shutil.copyfile)
         folder.chmod(0o755)
         tokens = recorded["qwen2" if name.startswith("Qwen2") else "qwen3"]["added_tokens"]
-        backend = Tokenizer.from_str(ranks)
+        stored = json.loads(plain_tokenizer(whole))
+        stored["model"]["vocab"] |= {token: number for number, token in enumerate(tokens, FIRST_ADDED_ID)}
+        backend = Tokenizer.from_str(json.dumps(stored))
         backend.add_tokens([AddedToken(token, special=token.startswith("<|")) for token in tokens])
         transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
         config = (folder / "config.json").read_text()
@@ -67,11 +88,11 @@ def test_no_recorded_case_is_left_out(recorded):
 
 
 @pytest.mark.parametrize(
-    "name", matrix([(name,) for name in CASES + QWEN3_CASES], quick=[("two_images_odd_sizes",), ("nothink_video",)])
+    ("name", "whole"), tiers(quick=[(name, False) for name in CASES + QWEN3_CASES], full=[("tools", True)])
 )
-def test_ids_labels_and_positions(recorded, real, tmp_path, name):
+def test_ids_labels_and_positions(recorded, real, tmp_path, name, whole):
     recorded = recorded["qwen2" if name in CASES else "qwen3"]
-    real_qwen = real("Qwen2-VL-7B-Instruct" if name in CASES else "Qwen3-VL-4B-Instruct")
+    real_qwen = real("Qwen2-VL-7B-Instruct" if name in CASES else "Qwen3-VL-4B-Instruct", whole)
     case = next(case for case in recorded["cases"] if case["name"] == name)
     for file in case["row"].get("images", []):
         image = recorded["images"][file]
@@ -112,7 +133,6 @@ def test_the_saved_limits_win_over_those_in_the_published_processor(real, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["Qwen3-VL-4B-Instruct", "Qwen3.5-0.8B"])
-@pytest.mark.full
 def test_tools_thoughts_and_spacing_are_as_the_published_template_has_them(real, tmp_path, name):
     def turn(role, content, **more):
         return {"role": role, "content": content, **more}
@@ -146,7 +166,6 @@ def test_tools_thoughts_and_spacing_are_as_the_published_template_has_them(real,
         assert "<think>\n\n</think>" not in "".join(text for text, learned in ours.spans if learned)
 
 
-@pytest.mark.full
 def test_a_saved_qwen3_processor_keeps_the_limit_per_frame(real, tmp_path):
     rows = [toys.chat("<video>", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 30, size=(640, 360)))])]
     settings = {

@@ -121,10 +121,13 @@ def test_the_tokenizer_splits_as_tiktoken_does(reference_folder, job, module):
     config = resolve(job())[0]
     ranks = PublishedFolder(str(reference_folder), config.model, config.prompt).read_ranks("qwen.tiktoken")
     text = "I'LL paint 12345 camelCaseHTTP words:\r\n\n  这是一只猫，ok? ÉtéS 🙂 </end>   "  # noqa: RUF001
+    # No other token takes part in encoding the text, and all of them would take seconds to load.
+    kept = [token for token in sorted(ranks, key=ranks.get) if len(token) == 1 or token in text.encode()]
+    ranks = {token: rank for rank, token in enumerate(kept)}
     wanted = tiktoken.Encoding("test", pat_str=module.SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={})
-    assert build_tokenizer(ranks, module.SPLIT_PATTERN, {151_700: "<s>"})(text + "<s>").input_ids == [
+    assert build_tokenizer(ranks, module.SPLIT_PATTERN, {1700: "<s>"})(text + "<s>").input_ids == [
         *wanted.encode(text),
-        151_700,
+        1700,
     ]
 
 

@@ -204,7 +204,6 @@ def test_an_adapter_named_beside_a_model_folder_is_applied(settings, tmp_path):
     given = {"adapter_name_or_path": result.output_dir, "eval_dataset": settings["dataset"], "max_new_tokens": 1}
     assert tuned_loss(base, **given) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
     export = seetune.export(base, tmp_path / "export", adapter_name_or_path=result.output_dir).folder
-    assert loss_of(export) == pytest.approx(loss_of(base, result.output_dir), rel=1e-5)
     assert tuned_loss(export, eval_dataset=settings["dataset"], max_new_tokens=1) == pytest.approx(
         result.metrics["eval_loss"], rel=1e-4
     )
@@ -262,6 +261,13 @@ def test_a_link_that_points_elsewhere_is_a_changed_base(settings, tmp_path):
     link.symlink_to(other)
     with pytest.raises(seetune.ConfigError, match="has other weights"):
         seetune.train(settings, model_name_or_path=link, adapter_name_or_path=run, output_dir=tmp_path / "next")
+
+
+@pytest.mark.full
+def test_an_export_applies_that_adapter_too(settings, tmp_path):
+    base, run = settings["model_name_or_path"], seetune.train(settings).output_dir
+    export = seetune.export(base, tmp_path / "export", adapter_name_or_path=run).folder
+    assert loss_of(export) == pytest.approx(loss_of(base, run), rel=1e-5)
 
 
 class TestStoredSettingsAreData:

@@ -245,7 +245,7 @@ def test_new_weights_start_as_on_the_same_base_in_float32(job, tmp_path, keys):
             ("small projector", "auto", "float32"),
             ("large projector", "auto", "bfloat16"),
         ],
-        [("small LoRA", "auto", "float32"), ("large LoRA", "auto", "bfloat16"), ("small projector", "auto", "float32")],
+        [("large LoRA", "auto", "bfloat16"), ("small projector", "auto", "float32")],
     ),
 )
 def test_an_export_is_in_half_precision_only_if_that_keeps_the_update(job, tmp_path, capsys, keys, asked, dtype):

@@ -91,7 +91,7 @@ def test_eval_and_export_load_them(job, mixed_rows, tmp_path, capsys):
     model = other_tools_run(base, adapter, "vit.safetensors")
     result = seetune.eval(adapter, eval_dataset=settings["dataset"], max_new_tokens=1)
     assert result.tuned["loss"] == pytest.approx(loss_on(model, base, mixed_rows), rel=1e-5)
-    exported = reference.load(seetune.export(adapter, tmp_path / "out").folder)
+    exported = reference.load(seetune.export(adapter, tmp_path / "out", infer_dtype="float32").folder)
     torch.testing.assert_close(parameters(exported), parameters(model.merge_and_unload()))
     assert capsys.readouterr().err.count("vit.safetensors") == 2
 

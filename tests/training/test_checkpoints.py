@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import reference
 import toys
-from factors import in_turn, tiers
+from factors import tiers
 from harness import ALL_FULL, assert_identical, assert_same_update, json_of, log_of, modes, saved
 from ranks import ENGINES, eventually, start, train_on
 from transformers import AutoProcessor, PreTrainedTokenizerBase
@@ -47,8 +47,11 @@ def curve(output):
     return [(line["current_steps"], line.get("loss"), line.get("grad_norm"), line.get("lr")) for line in log_of(output)]
 
 
-@pytest.mark.parametrize(("engine", "seed"), tiers(quick=[("deepspeed2", 0)], full=in_turn(ENGINES, (1, 0))))
+@pytest.mark.parametrize(
+    ("engine", "seed"), tiers(quick=[("fsdp2", 1)], full=[("zero1", 1), ("deepspeed2", 0), ("deepspeed3-offload", 0)])
+)
 def test_kill_9_at_random_moments(resumable, tmp_path, engine, seed):
+    """test_engines.py has a resume for every engine."""
     choice = modes("lora", "full", "lora") | {"lora_dropout": 0.2} if seed else ALL_FULL
     settings = resumable(**ENGINES[engine], **choice, max_steps=10, save_steps=1, save_total_limit=2, logging_steps=3)
     output, unbroken = Path(settings["output_dir"]), tmp_path / "unbroken"
@@ -75,8 +78,8 @@ def test_kill_9_at_random_moments(resumable, tmp_path, engine, seed):
     tiers(
         quick=[("fsdp3-offload", "deepspeed3", 3), ("deepspeed2", "ddp", 0)],
         full=[
-            *in_turn(ENGINES, [*ENGINES][4:] + [*ENGINES][:4], [3]),
-            *((before, "ddp", 0) for before in ("zero1", "fsdp3", "deepspeed3")),
+            *(("ddp", "deepspeed1", 3), ("zero1", "deepspeed2-offload", 3), ("fsdp2", "deepspeed0", 3)),
+            *(("deepspeed3-offload", "fsdp3", 3), ("deepspeed1", "zero1", 3), ("fsdp3", "ddp", 0)),
         ],
     ),
 )

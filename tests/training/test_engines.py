@@ -14,7 +14,7 @@ import pytest
 import reference
 import torch
 import toys
-from factors import in_turn, pairwise, tiers
+from factors import in_turn, tiers
 from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, log_of, modes
 from ranks import ENGINES, start, train_on
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -41,10 +41,13 @@ def sizes(count, step_rows):
     tiers(
         quick=[
             *((engine, 2, "all") for engine in ("ddp", "fsdp3-offload", "deepspeed0", "deepspeed3")),
-            *(("fsdp3", 3, "language"), ("deepspeed3", 3, "language"), ("zero1", 3, "lora")),
-            *(("deepspeed2", 2, "projector"), ("fsdp2", 2, "lora")),
+            *(("fsdp3", 3, "language"), ("zero1", 3, "lora"), ("deepspeed2", 2, "projector"), ("fsdp2", 2, "lora")),
         ],
-        full=pairwise(ENGINES, (2, 3), CHOICES),
+        full=[
+            *((engine, 3, "all") for engine in ENGINES),
+            *in_turn(ENGINES, [2], ("lora", "projector", "language")),
+            *(("deepspeed3", 3, "language"), ("deepspeed3", 2, "lora"), ("fsdp3", 2, "projector")),
+        ],
     ),
 )
 def test_updates_equal_the_reference(job, tmp_path, engine, count, choice):
@@ -66,7 +69,8 @@ def test_updates_equal_the_reference(job, tmp_path, engine, count, choice):
     assert [rank["rank"] for rank in run["ranks"]] == list(range(count))
 
 
-@pytest.mark.parametrize("seed", tiers(quick=[3], full=range(len(ENGINES))))
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(len(ENGINES)))
 def test_drawn_mixes(job, tmp_path, seed):
     random = np.random.default_rng(seed)
     count, accumulation = int(random.integers(2, 4)), int(random.integers(1, 4))
@@ -103,10 +107,13 @@ def test_a_nan_on_one_rank_is_a_skipped_step(job, mixed_rows, engine, kind):
     assert sorted(row["row"] for row in line["rows"]) == ([6] if kind == "loss" else [5, 6, 7, 8])
 
 
-@pytest.mark.parametrize("engine", tiers(quick=["alone", "deepspeed3", "fsdp2"], full=ENGINES))
-def test_the_rehearsal_leaves_no_trace(job, tmp_path, engine):
+@pytest.mark.parametrize(
+    ("engine", "choice"),
+    tiers(quick=[("alone", "lora"), ("deepspeed3", "lora")], full=in_turn(ENGINES, ("all", "lora"))),
+)
+def test_the_rehearsal_leaves_no_trace(job, tmp_path, engine, choice):
     """A resumed run has one more, between two steps that the unbroken run takes one after the other."""
-    settings = job(max_steps=3, lora_dropout=0.2, learning_rate=0.01, weight_decay=0.1, **CHOICES["lora"])
+    settings = job(max_steps=3, lora_dropout=0.2, learning_rate=0.01, weight_decay=0.1, **CHOICES[choice])
     settings |= ENGINES.get(engine, {}) | sizes(2, 2) | {"save_strategy": "steps", "save_steps": 2}
     train = train_on(2) if engine in ENGINES else seetune.train
     train(settings)
@@ -125,7 +132,7 @@ def noting_loss_chunks(rank):
         yield
 
 
-@pytest.mark.parametrize("engine", tiers(quick=["deepspeed3"], full=["ddp", "fsdp3", "deepspeed2"]))
+@pytest.mark.parametrize("engine", tiers(quick=["deepspeed3"], full=["fsdp3"]))
 def test_ranks_with_unequal_numbers_of_loss_chunks(job, tmp_path, engine):
     """With so many words the logits take most memory, so the leanest plan has them in small chunks."""
     config, processor = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS))

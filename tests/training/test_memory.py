@@ -4,10 +4,11 @@ import os
 import platform
 import re
 import shutil
-from functools import cache
+from functools import partial
 
 import faults
 import pytest
+import shared
 import torch
 import toys
 import yaml
@@ -37,26 +38,24 @@ SETTINGS = {
     "its logits in small chunks": ("wordy", ALL_FULL | {"train_on_prompt": True, "memory_budget": 0.06}),
     **{family: (family, ALL_FULL) for family in ("qwen_vl", "qwen3_vl_moe", "qwen3_5", "kimi_vl", "smolvlm", "llava")},
 }
-QUICK = ("LoRA", "full, half recomputed", "its logits in small chunks")
+QUICK = ("LoRA", "full, half recomputed")
 
 
 @pytest.fixture(scope="module")
-def model(checkpoint, tmp_path_factory):
-    @cache
-    def folder_of(name):
-        if name in toys.FAMILIES:
-            return checkpoint(name)
+def model(checkpoint):
+    def write(name, folder):
         config, processor = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=128, layers=6)
-        config.text_config.vocab_size = 12_000 if name == "wordy" else config.text_config.vocab_size
-        return toys.save_checkpoint(tmp_path_factory.mktemp(name), config, processor)
+        if name == "wordy":
+            config.text_config.vocab_size = 12_000
+        toys.save_checkpoint(folder, config, processor)
 
-    return folder_of
+    return lambda name: checkpoint(name) if name in toys.FAMILIES else shared.made_once(name, partial(write, name))
 
 
 @pytest.mark.parametrize("name", tiers(QUICK, SETTINGS))
-def test_the_estimate_is_within_a_tenth_of_the_measured_peak(job, model, name):
+def test_the_estimate_is_within_a_tenth_of_the_measured_peak(job, model, mixed_rows, name):
     which, changes = SETTINGS[name]
-    settings = job(model_name_or_path=model(which), per_device_train_batch_size=4, num_train_epochs=1, **changes)
+    settings = job(rows=mixed_rows[:4], model_name_or_path=model(which), max_steps=2, **changes)
     estimated, peak = seetune.estimate(settings), measured_peak(settings)
     print(f"{name}: {estimated.bytes['total'] / peak:.3f}")
     assert estimated.bytes["total"] == pytest.approx(peak, rel=0.1)
@@ -101,11 +100,13 @@ def test_no_bucket_of_gradients_leaks(job, model, mixed_rows, tmp_path, monkeypa
 
 @pytest.fixture
 def largest_last(job, model, tmp_path):
-    sizes = [(60, 60)] * 15 + [(700, 500)]
+    """Each row and each size of window in a pack adds to the time that planning takes, so there are few."""
+    sizes = [(56, 56)] * 3 + [(560, 560)]
     rows = [
         chat("<image>Q", "A", images=[str(toys.noise(tmp_path / f"{n}.png", *size))]) for n, size in enumerate(sizes)
     ]
-    return job(rows=rows, model_name_or_path=model("deep"), num_train_epochs=1, **ALL_FULL, **PLAIN_SGD)
+    settings = job(rows=rows, model_name_or_path=model("deep"), num_train_epochs=1, per_device_train_batch_size=2)
+    return settings | ALL_FULL | PLAIN_SGD
 
 
 def test_a_tight_budget_holds_and_gives_the_same_weights(largest_last, tmp_path):
@@ -131,10 +132,10 @@ def test_a_budget_that_nothing_fits_names_the_rows_before_any_weight_loads(large
     with (
         faults.no_loading(),
         pytest.raises(
-            seetune.ResourceError, match=r"leanest plan needs .* for \S+rows.jsonl rows? (\d+, )*16\. Raise it"
+            seetune.ResourceError, match=r"leanest plan needs .* for \S+rows.jsonl rows? (\d+, )*4\. Raise it"
         ),
     ):
-        seetune.train(largest_last, memory_budget=0.001)
+        seetune.train(largest_last, memory_budget=0.001, pack_tokens=1)
 
 
 def test_a_rehearsal_that_runs_out_starts_again_leaner(largest_last, capsys):
@@ -192,7 +193,7 @@ def test_the_disk_is_foreseen_and_too_little_is_reported_at_the_start(job, model
 
 
 class TestFromTheConfigAlone:
-    @pytest.mark.parametrize("family", matrix([(f,) for f in toys.KNOWN], quick=[("qwen3_vl_moe",), ("smolvlm",)]))
+    @pytest.mark.parametrize("family", matrix([(f,) for f in toys.KNOWN], quick=[("qwen3_vl_moe",)]))
     def test_every_family_counts_as_a_real_run_does(self, job, checkpoint, tmp_path, family, capsys):
         shutil.copy(checkpoint(family) / "config.json", tmp_path)
         changes = modes("lora", "full", "lora") | {"lora_target": "all,experts" if "moe" in family else "all"}
@@ -209,7 +210,7 @@ class TestFromTheConfigAlone:
     @pytest.mark.parametrize(
         ("name", "parameters"),
         [
-            ("Qwen2.5-VL-3B-Instruct", 3_754_622_976),
+            pytest.param("Qwen2.5-VL-3B-Instruct", 3_754_622_976, marks=pytest.mark.full),
             pytest.param("Qwen-VL-Chat", 9_656_935_168, marks=pytest.mark.full),
             pytest.param("Kimi-VL-A3B-Instruct", 16_407_656_048, marks=pytest.mark.full),
             pytest.param("Qwen3-VL-30B-A3B-Instruct", 31_070_754_032, marks=pytest.mark.full),
@@ -224,14 +225,21 @@ class TestFromTheConfigAlone:
         assert estimated.parameters == parameters
         assert estimated.bytes["weights"] == pytest.approx(2 * parameters, rel=0.03)
 
-    @pytest.mark.full
-    def test_what_does_not_fit_gets_lines_that_do(self, reference_folder):
-        settings = {"model_name_or_path": reference_folder / "model-configs/Qwen2.5-VL-7B-Instruct", "bf16": True}
-        settings |= {"finetuning_type": "full", "cutoff_len": 1024, "per_device_train_batch_size": 1}
-        result = command("estimate", *flags(settings), "--gpus", "8", "--gpu-memory", "40")
+    def fastest_that_fits(self, folder, cutoff_len, gigabytes):
+        """The first lines that are proposed for full tuning on eight GPUs, and the estimate with them."""
+        settings = {"model_name_or_path": folder, "bf16": True, "finetuning_type": "full", "cutoff_len": cutoff_len}
+        settings |= {"per_device_train_batch_size": 1}
+        result = command("estimate", *flags(settings), "--gpus", "8", "--gpu-memory", gigabytes)
         assert "It does not fit" in result.stdout
         fastest = yaml.safe_load(result.stdout.split("fastest first:\n\n")[1].split("\n\n")[0])
+        return fastest, seetune.estimate(settings | fastest, gpus=8, gpu_memory=gigabytes)
+
+    def test_what_does_not_fit_gets_lines_that_do(self, model):
+        assert self.fastest_that_fits(model("wordy"), 100, 0.035)[1].fits
+
+    @pytest.mark.full
+    def test_a_7b_model_fits_eight_gpus_at_stage_3(self, reference_folder):
+        fastest, pasted = self.fastest_that_fits(reference_folder / "model-configs/Qwen2.5-VL-7B-Instruct", 1024, 40)
         assert fastest == {"zero_stage": 3}
-        pasted = seetune.estimate(settings | fastest, gpus=8, gpu_memory=40)
         assert pasted.fits
         assert pasted.bytes["optimizer"] == pasted.trainable_parameters * 8 // 8

@@ -115,7 +115,7 @@ def test_rewards_are_logged_plotted_and_reported(job, pairs, checkpoint):
 
 
 class TestTheReferenceModel:
-    @pytest.mark.parametrize("kind", ["ref_model", "ref_model_adapters"])
+    @pytest.mark.parametrize("kind", tiers(quick=["ref_model_adapters"], full=["ref_model"]))
     def test_another_one(self, job, pairs, tmp_path, kind):
         settings = job(rows=toys.drawn_rows(tmp_path, [1, 0]), learning_rate=0.01, output_dir=tmp_path / "other")
         other = seetune.train(settings, finetuning_type="full" if kind == "ref_model" else "lora").output_dir

@@ -6,7 +6,7 @@ import pytest
 import reference
 import torch
 import toys
-from factors import pairwise, tiers
+from factors import in_turn, pairwise, tiers
 from harness import ROOT, assert_matches_reference, json_of, log_of, modes, saved
 from ranks import train_on
 
@@ -42,9 +42,8 @@ def run_file(file, checkpoint, tmp_path, engine):
     assert {reference.part_of(name) for name in changed} == parts
 
 
-@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
-@pytest.mark.parametrize("name", RUNS)
 @pytest.mark.full
+@pytest.mark.parametrize(("name", "engine"), in_turn(RUNS, ["deepspeed", "torch"]))
 def test_the_example(checkpoint, tmp_path, name, engine):
     run_file(ROOT / f"examples/{name}.yaml", checkpoint, tmp_path, engine)
 
@@ -57,7 +56,8 @@ def test_the_file_as_it_was_reported(reference_folder, checkpoint, tmp_path, nam
     run_file(reference_folder.parent / f"runs/{name}.yaml", checkpoint, tmp_path, engine)
 
 
-@pytest.mark.parametrize("engine", tiers(quick=["torch"], full=["deepspeed"]))
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
 def test_one_text_row_late_among_image_rows(job, tmp_path, engine):
     rows = toys.drawn_rows(tmp_path, [1] * 21 + [0] + [1] * 2)
     settings = job("qwen2_vl", rows, engine=engine, per_device_train_batch_size=1, **modes("lora", "frozen", "lora"))

@@ -52,7 +52,8 @@ def test_shared_prefixes_and_images(job, images, family, kernel):
         assert [len(batch.input_ids) < most * batch.tokens for batch in batches] == [True, True]
 
 
-@pytest.mark.parametrize("engine", tiers(quick=["fsdp3"], full=["deepspeed3"]))
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
 def test_shared_prefixes_on_two_ranks(job, images, engine):
     rows = alike_rows(images)
     settings = job(rows=rows, per_device_train_batch_size=2, recompute_layers=3, **ALL_FULL, **ENGINES[engine])
