@@ -42,7 +42,7 @@ class Decoder:
     router_name: str = "mlp.gate"
     """The end of the path of each router."""
     expert_shares: Callable[[Tensor], Tensor] = softmax_shares
-    """Turns a router's logits into each token's preference for each expert. They add up to 1."""
+    """Turns a router's logits into each expert's share of each token. A token's shares add up to 1."""
     adapt: Callable[[nn.Module], None] = lambda model: None
     """Swaps in modules with the same weights that suit packed batches."""
     split_adapter: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict

@@ -208,9 +208,9 @@ class Qwen25VLVision(Qwen2VLVision):
         inputs = super().encoder_inputs(media, pixels)
         # Within a frame, windows of one size come together, since SDPA takes each such run in one call.
         sizes, frames = offsets.diff().long(), torch.bucketize(offsets[:-1], inputs["frames"].offsets, right=True)
-        ranking = frames * sizes.max() - sizes
-        order = order[ranking.repeat_interleave(sizes).argsort(stable=True)]
-        windows = Segments.of(sizes[ranking.argsort()].tolist())
+        sort_keys = frames * sizes.max() - sizes
+        order = order[sort_keys.repeat_interleave(sizes).argsort(stable=True)]
+        windows = Segments.of(sizes[sort_keys.argsort()].tolist())
         by_window = {name: inputs[name][order] for name in ("pixels", "position_ids")}
         return inputs | by_window | {"windows": windows, "unsort": order.argsort()}
 
