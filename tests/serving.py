@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from seetune.commands.export.prompt_check import differences, probe_prompts
 from seetune.commands.export.reloading import written_by
 from seetune.commands.export.serving import prepare_serving
+from seetune.commands.export.verify import differences, probe_prompts
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord
 from seetune.config.runs import OpenedRun

@@ -23,6 +23,7 @@ from serving import BASE_SAMPLING, named_differences, opened, side_files
 from toys import chat
 
 import seetune
+from seetune.commands.chat import read_question
 from seetune.commands.export.record import licence_of
 from seetune.commands.export.rounding import export_dtype
 from seetune.commands.inputs import read_inputs
@@ -30,7 +31,7 @@ from seetune.config.dialects.llamafactory import resolve
 from seetune.core.conversation import Turn
 from seetune.core.events import ignore
 from seetune.families import load_family
-from seetune.inference.dialogue import next_prompt, read_question
+from seetune.inference.generation import next_prompt
 from seetune.inference.traits import traits_of
 from seetune.model.loading import inference_spec
 from seetune.reporting.card import model_card

@@ -17,7 +17,7 @@ from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 import seetune
-from seetune.commands.export.prompt_check import probe_prompts
+from seetune.commands.export.verify import probe_prompts
 
 DOCLING, SMOLVLM2 = "ibm-granite/granite-docling-258M", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 CLIPS = [(31, 10, 6), (130, 2, 7), (30, 10, 6)]

@@ -12,8 +12,7 @@ from seetune.core.device import CPU
 from seetune.core.events import ignore
 from seetune.distributed.ranks import Ranks
 from seetune.families.chat.tokens import TokenWriter
-from seetune.inference.dialogue import next_prompt
-from seetune.inference.generation import Sampling
+from seetune.inference.generation import Sampling, next_prompt
 from seetune.inference.loading import load_runner, read_family
 from seetune.model.precision import Precision
 

@@ -173,8 +173,7 @@ class Chat:
 
         Media go where the prompt has `<image>` or `<video>`, or else before it.
         """
-        from seetune.commands.chat import open_dialogue
-        from seetune.inference.dialogue import read_question
+        from seetune.commands.chat import open_dialogue, read_question
         from seetune.reporting.own_console import own_console
 
         question = read_question(prompt, media_sources(image), media_sources(video), self._run.config.media)

@@ -1,14 +1,111 @@
-"""The model of a `Chat`."""
+"""A conversation with a model. Each prompt is written as a training row with the same turns would be."""
 
+from collections.abc import Callable, Sequence
+from itertools import count
+
+from torch import Tensor
+
+from seetune.config.datasets import DatasetSpec
 from seetune.config.runs import OpenedRun
+from seetune.config.schema import MediaSettings, RunConfig
+from seetune.core.conversation import Turn
 from seetune.core.device import open_device
-from seetune.core.errors import system_failures_explained
-from seetune.core.events import Reporter
+from seetune.core.errors import BadRow, DataError, system_failures_explained
+from seetune.core.events import Note, Reporter
+from seetune.core.example import Identity, Media, TokenSequence
+from seetune.core.memory import out_of_memory_explained
+from seetune.data.batching.collation import decode
+from seetune.data.box_frames import question_with_boxes
+from seetune.data.conversations import to_conversation
+from seetune.data.media.finder import PromptFinder
 from seetune.distributed.ranks import Ranks
-from seetune.inference.dialogue import Dialogue
+from seetune.inference.generation import PROMPT_ORIGIN, Completion, Sampling, ignore_warning, next_prompt
 from seetune.inference.loading import load_runner, precision_of, read_family
+from seetune.inference.runner import Runner
 from seetune.inference.traits import with_trained_thinking
 from seetune.model.pinning import checked_source, pinned_run
+
+
+def read_question(text: str, images: Sequence[str], videos: Sequence[str], media: MediaSettings) -> Turn:
+    """Returns the user's turn, read as the question of a row would be."""
+    if not (text.strip() or images or videos):
+        raise DataError("The prompt is empty. Give some text, an image or a video.")
+    messages = [{"role": "user", "content": text}, {"role": "assistant", "content": "..."}]
+    record = {"messages": messages, "images": list(images), "videos": list(videos)}
+    spec = DatasetSpec(name="", files=(), media_roots=())
+    finder = PromptFinder(["."], media, ignore_warning)
+    try:
+        return to_conversation(record, PROMPT_ORIGIN, spec, finder, ignore_warning).turns[0]
+    except BadRow as bad:
+        raise DataError(bad.about("the prompt")) from None
+
+
+class Dialogue:
+    """A conversation with a model: its turns so far, and the pixels of their media."""
+
+    def __init__(self, runner: Runner, config: RunConfig) -> None:
+        self._runner, self._family, self._config = runner, runner.family, config
+        self._seeds = count(config.schedule.seed)
+        """One for each answer, so that a question which is sampled twice can get two answers."""
+        self._turns: list[Turn] = []
+        self._pixels: dict[Identity, Tensor] = {}
+
+    def clear(self) -> None:
+        self._turns, self._pixels = [], {}
+
+    def ask(self, question: Turn, on_text: Callable[[str], object] | None) -> str:
+        """Returns the answer. A question that fails leaves the conversation as it was."""
+        try:
+            question = question_with_boxes(self._turns, question, self._family, self._config.rows)
+            prompt = next_prompt([*self._turns, question], self._family)
+            self._refuse_if_too_long(prompt)
+            pixels = [self._pixels_of(media) for media in prompt.media]
+        except BadRow as bad:
+            raise DataError(bad.about("the prompt")) from None
+        with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
+            answer = self._generate(prompt, pixels, on_text)
+        if answer.finish_reason == "length":
+            limit = self._config.generation.max_new_tokens
+            self._runner.report(Note(f"The answer is cut off at max_new_tokens: {limit}.", warning=True))
+        self._turns += [question, Turn("assistant", (answer.text,))]
+        return answer.text
+
+    def _generate(
+        self, prompt: TokenSequence, pixels: list[Tensor], on_text: Callable[[str], object] | None
+    ) -> Completion:
+        sampling = Sampling(self._config.generation, next(self._seeds))
+        if on_text is None:
+            return self._runner.generate([prompt], pixels, sampling)[0]
+        decode_next = self._family.renderer.text_stream()
+        decoded = shown = ""
+
+        def show(text: str) -> None:
+            nonlocal shown
+            if len(text) > len(shown):
+                on_text(text[len(shown) :])
+                shown = text
+
+        def on_token(token: int) -> None:
+            nonlocal decoded
+            decoded += decode_next(token)
+            show(decoded.strip())  # as the answer will be
+
+        (answer,) = self._runner.generate([prompt], pixels, sampling, on_token)
+        show(answer.text)  # beams are not streamed, and nor is a last character that lacks some of its bytes
+        return answer
+
+    def _pixels_of(self, media: Media) -> Tensor:
+        if media.identity not in self._pixels:
+            frames = decode(media, self._config.media.media_timeout)
+            self._pixels[media.identity] = self._family.vision.pixels(media, frames)
+        return self._pixels[media.identity]
+
+    def _refuse_if_too_long(self, prompt: TokenSequence) -> None:
+        limit = max(self._family.context, self._config.rows.cutoff_len or 0)
+        if len(prompt) > limit:
+            raise DataError(
+                f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."
+            )
 
 
 @system_failures_explained()

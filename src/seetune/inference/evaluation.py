@@ -93,7 +93,7 @@ class Evaluator:
     def evaluate(
         self, ids: np.ndarray, step: int = 0, *, with_loss: bool, with_answers: bool
     ) -> tuple[dict[str, float], dict[int, Answer]]:
-        """Returns the rows' metrics, and their generated answers by sample id."""
+        """Returns the rows' metrics, and their generated answers by example id."""
         metrics = self._loss_metrics(ids, step) if with_loss else {}
         if not with_answers:
             return metrics, {}

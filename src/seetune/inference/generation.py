@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from seetune.config.schema import GenerationSettings
+from seetune.config.schema import GenerationSettings, RowSettings
+from seetune.core.conversation import Conversation, Origin, Turn
 from seetune.core.device import is_gpu
 from seetune.core.example import TokenSequence
+from seetune.data.encoding import encode
 from seetune.families.base import Family
 
+PROMPT_ORIGIN = Origin("", "the prompt", 1)
 SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
 """LLaMA-Factory's defaults."""
 
@@ -59,12 +62,23 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def prompt_of(sample: TokenSequence, family: Family) -> TokenSequence:
-    """Returns the sample up to its last answer, and without the media in that answer."""
-    input_ids = sample.input_ids[: sample.answer_start]
+def prompt_of(sequence: TokenSequence, family: Family) -> TokenSequence:
+    """Returns the sequence up to its last answer, and without the media in that answer."""
+    input_ids = sequence.input_ids[: sequence.answer_start]
     slots = np.isin(input_ids, list(family.vision.slot_ids)).sum()
-    shown = int((np.cumsum([media.tokens for media in sample.media]) <= slots).sum())
-    return TokenSequence(sample.origin, input_ids, sample.learned[: len(input_ids)], sample.media[:shown])
+    shown = int((np.cumsum([media.tokens for media in sequence.media]) <= slots).sum())
+    return TokenSequence(sequence.origin, input_ids, sequence.learned[: len(input_ids)], sequence.media[:shown])
+
+
+def next_prompt(turns: Sequence[Turn], family: Family) -> TokenSequence:
+    """Returns the tokens up to the answer to the last turn, as training would write them."""
+    row = family.renderer.arrange(Conversation(PROMPT_ORIGIN, (*turns, Turn("assistant", ("...",)))), ignore_warning)
+    example = encode(row, family.renderer.render(row), family, RowSettings(cutoff_len=2**31), ignore_warning)
+    return prompt_of(example.sequences[0], family)
+
+
+def ignore_warning(kind: str, message: str) -> None:
+    """Drops what would be a warning about a row of a data set."""
 
 
 def completion_of(
