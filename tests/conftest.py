@@ -102,7 +102,7 @@ def fresh_gpu(request, monkeypatch):
 @pytest.fixture
 def fresh_processes(monkeypatch):
     """Every process that seetune starts makes its own imports. Otherwise the one that checks an export is forked."""
-    monkeypatch.delenv(fork_server.FOLDER)
+    monkeypatch.delenv(fork_server.FOLDER, raising=False)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import random
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 from collections import defaultdict
 from itertools import dropwhile
@@ -156,11 +157,23 @@ def test_every_config_resolves_and_fits_the_editors_schema(monkeypatch):
             jsonschema.validate(mistake, schema)
 
 
-def test_python_examples_use_the_public_api():
-    used = {
-        name for block in blocks("python") for name in re.findall(r"\bseetune\.(\w+)", ast.unparse(ast.parse(block)))
-    }
-    assert {"train", "eval"} <= used <= set(seetune.__all__)
+def test_the_python_examples_run(job, checkpoint, tmp_path, monkeypatch):
+    """In a folder with the files that they name. seetune's own come first, since the others load their results."""
+    monkeypatch.chdir(tmp_path)
+    rows = [toys.chat("<image>What is this?", "An oak.", images=[str(toys.noise(tmp_path / "tree.png", 60, 60))])]
+    toys.write_rows(Path("test.jsonl"), rows)
+    shutil.copytree(checkpoint("qwen2_5_vl"), "Qwen/Qwen2.5-VL-3B-Instruct")
+    settings = job(rows=rows, output_dir="saves/mine", overwrite_output_dir=True, max_steps=1, max_new_tokens=2)
+    Path("run.yaml").write_text(yaml.safe_dump(settings))
+    ours = [block for block in blocks("python") if re.search("^import seetune$", block, re.MULTILINE)]
+    stock = [block for block in blocks("python") if "from_pretrained" in block and "seetune" not in block]
+    for block in ours + stock:
+        exec(block, {})
+    used = set(re.findall(r"\bseetune\.(\w+)", "".join(ours)))
+    assert {"train", "eval", "export"} <= used <= set(seetune.__all__)
+    assert stock
+    for block in blocks("python"):
+        ast.parse(block)
 
 
 def test_every_example_row_is_read(job, tmp_path):

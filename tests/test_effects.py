@@ -9,9 +9,7 @@ from pathlib import Path
 import effects as sees
 import huggingface_hub
 import pytest
-import torch
 
-import seetune
 from seetune.config.schema import SECTION_OF, SECTIONS
 
 
@@ -171,7 +169,7 @@ CASES = {
     "bf16": Case(sees.memory, True, **FLOAT32),
     "fp16": Case(sees.memory, True, **FLOAT32),
     "pure_bf16": Case(sees.memory, True, **ON_GPU),
-    "tf32": CoveredBy("test_effects.py", "test_tf32_reaches_torchs_matrix_products"),
+    "tf32": CoveredBy("test_gpu_faults.py", "test_tf32_reaches_torchs_matrix_products"),
     "use_cpu": Case(sees.memory_here, False),
     "flash_attn": Case(sees.attention_kernel, "eager"),
     "memory_budget": Case(sees.memory, 1, **ON_GPU),
@@ -282,15 +280,3 @@ def test_the_test_that_covers_a_key_exists_and_sets_it(key):
     tree = ast.parse(next(Path(__file__).parent.rglob(CASES[key].file)).read_text())
     (test,) = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == CASES[key].test)
     assert re.search(rf"\b{key}(=|': )", ast.unparse(test))
-
-
-@pytest.mark.gpu
-def test_tf32_reaches_torchs_matrix_products(job, tmp_path):
-    settings = job(bf16=False, max_steps=1)
-    seetune.train(settings)
-    assert torch.get_float32_matmul_precision() == "highest"
-    try:
-        seetune.train(settings, tf32=True, output_dir=tmp_path / "rounded")
-        assert torch.get_float32_matmul_precision() == "high"
-    finally:
-        torch.set_float32_matmul_precision("highest")

@@ -33,7 +33,7 @@ def test_kernels_agree_with_the_formula(kernel, dtype, width):
     assert self_check.kernel_error(attention.KERNELS[kernel], [width], CUDA, dtype) < 1.5e-2
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", matrix([(card,) for card in CARDS], quick=[("H100",)]))
 def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path, capsys):
     become(card)
     images = [str(tmp_path / f"{colour}.png") for colour in ("red", "blue")]
@@ -56,12 +56,12 @@ def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path
     ]
 
 
-@pytest.mark.parametrize("family", matrix([(f,) for f in FAMILIES], quick=[("qwen2_5_vl",), ("llava",), ("gemma3",)]))
+@pytest.mark.parametrize("family", matrix([(f,) for f in FAMILIES], quick=[("llava",)]))
 def test_float32(job, mixed_rows, family):
     assert_matches_reference(job(family, **LORA, **FLOAT32), mixed_rows, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("family", KNOWN)
+@pytest.mark.parametrize("family", matrix([(f,) for f in KNOWN], quick=[("qwen3_5_moe",), ("smolvlm",)]))
 def test_bfloat16_on_the_varlen_kernel(job, mixed_rows, capsys, family):
     need_modern()
     assert_matches_reference(job(family, **ALL_FULL), mixed_rows, tolerance=HALF_TOLERANCE)
@@ -72,7 +72,7 @@ def test_bfloat16_on_the_varlen_kernel(job, mixed_rows, capsys, family):
     ("family", "card"),
     matrix(
         [*((family, "T4") for family in FAMILIES), ("qwen2_5_vl", "H100")],
-        quick=[*((family, "T4") for family in ("qwen3_vl", "smolvlm", "internvl")), ("qwen2_5_vl", "H100")],
+        quick=[("qwen3_vl", "T4")],
     ),
 )
 def test_float16(job, mixed_rows, family, card):
@@ -92,8 +92,9 @@ def test_engines(job, mixed_rows, sharding):
     assert_matches_reference(job(**ALL_FULL, **sharding), mixed_rows, tolerance=HALF_TOLERANCE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stage", matrix([(stage,) for stage in range(4)], quick=[(0,)]))
-def test_two_gpus(job, mixed_rows, monkeypatch, stage):
+def test_two_gpus(job, mixed_rows, monkeypatch, forked_ranks, stage):
     monkeypatch.setenv("SIMULATED_GPUS", "2")
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -129,7 +130,7 @@ def test_qlora(job, mixed_rows):
     assert_matches_reference(settings, mixed_rows, load=stock_quantized(4, **NF4), tolerance=HALF_TOLERANCE)
 
 
-@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit"])
+@pytest.mark.parametrize("optim", ["adamw_8bit", pytest.param("adamw_torch", marks=pytest.mark.full)])
 def test_a_resume_continues_the_run(job, tmp_path, optim):
     """Not bit for bit: flash attention adds up its gradients in any order, and 8-bit state is stored rounded."""
     settings = job("qwen_vl", finetuning_type="full", learning_rate=1e-3, max_steps=4, optim=optim)
@@ -200,9 +201,12 @@ def assert_estimate_holds(settings, rel):
 
 @pytest.mark.parametrize(
     ("kind", "half", "recomputed"),
-    matrix(
-        [(kind, half, count) for kind in ("lora", "full") for half in (True, False) for count in (0, 4, 99)],
-        quick=[("lora", True, 0), ("full", True, 4), ("lora", False, 99)],
+    matrix(  # each value of a factor meets each value of the other two
+        [
+            *(("lora", True, 0), ("lora", False, 4), ("lora", False, 99)),
+            *(("full", False, 0), ("full", True, 4), ("full", True, 99)),
+        ],
+        quick=[("full", True, 4)],
     ),
 )
 def test_the_estimate_is_within_a_tenth_of_the_peak(job, mixed_rows, large, kind, half, recomputed):
@@ -212,7 +216,7 @@ def test_the_estimate_is_within_a_tenth_of_the_peak(job, mixed_rows, large, kind
     assert_estimate_holds(settings, rel=0.1)
 
 
-@pytest.mark.parametrize("card", ["H100", "T4"])
+@pytest.mark.parametrize("card", ["H100", pytest.param("T4", marks=pytest.mark.full)])
 def test_the_estimate_holds_when_prefixes_are_shared(job, large, tmp_path, card):
     become(card)
     side = 336 if gpu.installed else 756

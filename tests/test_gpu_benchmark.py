@@ -73,6 +73,7 @@ def test_every_card_gets_a_fair_batch(gigabytes, name):
     assert gigabytes < 80 or shapes.depth == (1 / 2 if name == "control" else 1)
 
 
+@pytest.mark.long
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["questions", "control"])
 def test_the_bound_is_above_what_a_stock_step_takes(tmp_path, name):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 LORA = modes("lora", "full", "lora")
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen2_5_vl", marks=pytest.mark.full)])
 def test_no_command_asks_the_hub_for_a_kernel(job, monkeypatch, family):
     monkeypatch.setenv("USE_HUB_KERNELS", "1")
     settings = job(family, max_steps=1, val_size=1, save_strategy="epoch", max_new_tokens=2)
@@ -66,7 +66,7 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
     matrix(
         [(family, plan) for family in ("qwen2_5_vl", "kimi_vl", "llava") for plan in ("fastest", "recomputed")]
         + [("qwen2_5_vl", "frugal")],
-        quick=[("qwen2_5_vl", "fastest"), ("qwen2_5_vl", "frugal"), ("llava", "fastest"), ("kimi_vl", "recomputed")],
+        quick=[("qwen2_5_vl", "fastest")],
     ),
 )
 def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, plan):
@@ -90,7 +90,11 @@ def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, pla
 
 
 @pytest.mark.parametrize(
-    ("family", "trains"), [("qwen2_5_vl", modes("frozen", "frozen", "lora")), ("qwen2_5_vl", LORA), ("smolvlm", LORA)]
+    ("family", "trains"),
+    [
+        ("qwen2_5_vl", modes("frozen", "frozen", "lora")),
+        *(pytest.param(family, LORA, marks=pytest.mark.full) for family in ("qwen2_5_vl", "smolvlm")),
+    ],
 )
 def test_float16_trains_although_the_vision_encoder_overflows(job, checkpoint, mixed_rows, tmp_path, family, trains):
     become("T4")
@@ -204,6 +208,8 @@ def test_the_retry_on_the_safe_kernel_saves_the_step(job, mixed_rows):
         assert_matches_reference(job(**ALL_FULL), mixed_rows, tolerance=5e-2)
 
 
+@pytest.mark.full
+@pytest.mark.long
 def test_the_real_smolvlm_learns_digits_offline_with_no_precision_named(tmp_path, real_smolvlm):
     write_digits(tmp_path)
     settings = {"model_name_or_path": real_smolvlm, "dataset": str(tmp_path / "train.jsonl")}
@@ -217,3 +223,14 @@ def test_the_real_smolvlm_learns_digits_offline_with_no_precision_named(tmp_path
     image = min((tmp_path / "images").iterdir())
     answers.append(seetune.chat(run, "What digit is this?", image=image, max_new_tokens=3))
     assert [answer.isdecimal() for answer in answers] == [True] * 3
+
+
+def test_tf32_reaches_torchs_matrix_products(job, tmp_path):
+    settings = job(bf16=False, max_steps=1)
+    seetune.train(settings)
+    assert torch.get_float32_matmul_precision() == "highest"
+    try:
+        seetune.train(settings, tf32=True, output_dir=tmp_path / "rounded")
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")

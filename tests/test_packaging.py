@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT, flags
 
 
+@pytest.mark.long
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_from_a_wheel_and_from_a_git_url(job, tmp_path):
@@ -25,7 +26,7 @@ def test_from_a_wheel_and_from_a_git_url(job, tmp_path):
     run(sys.executable, "-m", "venv", "new")
     try:
         for source in (next((tmp_path / "wheels").iterdir()), f"git+{ROOT.as_uri()}"):
-            run("new/bin/pip", "install", "--constraint", ROOT / "constraints.txt", source)
+            run("new/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
             printed = run(
                 "new/bin/seetune", "train", *flags(job(max_steps=2, overwrite_output_dir=True, plot_loss=True))
             )

@@ -230,22 +230,41 @@ def machine_for(toy, home, seen):
     return Folder
 
 
-def run_sequences(count, toy, home):
-    """Returns how often each kind of step came up."""
+SCRIPT = [
+    ("train", ("signal", 2)),
+    ("evaluate", None, False),
+    ("change_the_data", 1),
+    ("resume", None, False),
+    ("resume", ("error", 4), True),
+    ("resume", None, False),
+    ("evaluate", None, True),
+    ("export",),
+    ("roll_back", 1, 1e-3, None, False),
+    ("roll_back", 2, 1e-3, None, True),
+    ("change_the_base",),
+    ("evaluate", 1, True),
+    ("export",),
+    ("overwrite", 1e-2, ("signal", 2)),
+]
+
+
+def test_a_sequence_with_every_kind_of_step(checkpoint, tmp_path):
     seen = Counter()
-    limits = {"max_examples": count, "stateful_step_count": 14, "suppress_health_check": list(HealthCheck)}
-    run_state_machine_as_test(machine_for(toy, home, seen), settings=settings(phases=[Phase.generate], **limits))
-    return seen
-
-
-def test_a_few_sequences(checkpoint, tmp_path):
-    assert run_sequences(5, checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path)["train"] >= 5
+    folder = machine_for(checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path, seen)()
+    for name, *arguments in SCRIPT:
+        getattr(folder, name)(*arguments)
+        folder.every_model_is_that_of_a_fresh_computation()
+        folder.no_file_of_the_users_has_changed()
+    may_be_refused = ("resume", "roll back", "evaluate", "export")
+    assert seen.keys() >= {"overwrite", "signal", "error", *may_be_refused, *(f"{k} refused" for k in may_be_refused)}
 
 
 @pytest.mark.full
-@pytest.mark.timeout(3600)
-def test_many_sequences(checkpoint, tmp_path):
-    seen = run_sequences(40, checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path)
-    print(dict(seen))
-    may_be_refused = ("resume", "roll back", "evaluate", "export")
-    assert seen.keys() >= {"overwrite", "signal", "error", *may_be_refused, *(f"{k} refused" for k in may_be_refused)}
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_drawn_sequences(checkpoint, tmp_path):
+    seen = Counter()
+    limits = {"max_examples": 15, "stateful_step_count": 14, "suppress_health_check": list(HealthCheck)}
+    machine = machine_for(checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path, seen)
+    run_state_machine_as_test(machine, settings=settings(phases=[Phase.generate], **limits))
+    assert seen["train"] >= 15

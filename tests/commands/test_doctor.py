@@ -13,7 +13,7 @@ import seetune
 from seetune.training import machine
 
 
-def test_a_sound_machine():
+def test_a_sound_machine(forked_ranks):
     result = command("doctor", "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
@@ -23,7 +23,7 @@ def test_a_sound_machine():
 
 
 @pytest.mark.full
-def test_a_node_that_never_joins_is_named_under_the_deadline():
+def test_a_node_that_never_joins_is_named_under_the_deadline(forked_ranks):
     meeting = {"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     result = command("doctor", "--timeout", "1", env=os.environ | meeting)
     assert result.returncode == 4

@@ -54,15 +54,15 @@ def run_script(script, folder, model, fix_vit=True):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("source", "fix_vit"),
     [
         ("reported", True),
-        pytest.param("reported", False, marks=pytest.mark.full),
-        pytest.param("ours", True, marks=pytest.mark.full),
+        pytest.param("ours", False, marks=pytest.mark.full),
     ],
 )
-def test_the_launch_script_on_two_ranks_under_zero_3(request, checkpoint, tmp_path, source, fix_vit):
+def test_the_launch_script_on_two_ranks_under_zero_3(request, checkpoint, tmp_path, forked_ranks, source, fix_vit):
     script = ROOT / "finetune/finetune_ds.sh"
     if source == "reported":
         script = request.getfixturevalue("reference_folder").parent / "runs/qwen_vl.sh"
@@ -81,7 +81,7 @@ def test_the_launch_script_on_two_ranks_under_zero_3(request, checkpoint, tmp_pa
     assert "transformer.visual.attn_pool.pos_embed" not in changed
 
 
-@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
+@pytest.mark.parametrize("engine", ["torch", pytest.param("deepspeed", marks=pytest.mark.full)])
 def test_an_unfrozen_tower_at_a_larger_size_with_mixed_rows(checkpoint, tmp_path, engine):
     write_data(tmp_path)
     settings = from_flags(

@@ -96,7 +96,7 @@ def test_a_run_from_modelscope_finds_its_model_again(checkpoint, monkeypatch):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
-def test_only_the_programs_name_changes_and_the_run_keeps_its_variables(checkpoint, ranks):
+def test_only_the_programs_name_changes_and_the_run_keeps_its_variables(checkpoint, forked_ranks, ranks):
     flags = f"""--model {checkpoint("qwen2_5_vl")} --dataset a.jsonl b.json#4 --val_dataset a.jsonl#2 --use_cpu true
         --train_type lora --target_modules q_proj v_proj --num_train_epochs 2 --save_steps 1 --output_dir out
         --model_name Bot 'The Bot' --attn_impl flash_attn --report_to none --add_version true"""

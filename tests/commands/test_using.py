@@ -22,6 +22,7 @@ import seetune
 
 TEACHING = {"learning_rate": 1e-2, "max_steps": 60, "max_grad_norm": 1, "lora_rank": 16, "logging_steps": 20}
 TEACHING |= {"additional_target": "lm_head", "use_cpu": True, "save_strategy": "no", "plot_loss": False}
+BEAM_FAMILIES = ["qwen2_5_vl", *(pytest.param(f, marks=pytest.mark.full) for f in ("qwen_vl", "kimi_vl", "smolvlm"))]
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,14 @@ def answers_of(run, lessons, **settings):
 
 def labels_of(lessons):
     return [row["messages"][-1]["content"] for row in lessons]
+
+
+def stock_answers(base, rows, num_beams=1):
+    """Of five tokens, none of which stands for media."""
+    model, processor = reference.load(base), reference.processor_of(base)
+    media = [token for name, token in vars(model.config).items() if name.startswith(("image_token", "video_token"))]
+    model.generation_config.update(suppress_tokens=media, num_beams=num_beams)
+    return [reference.greedy(model, processor, row, 5)[0] for row in rows]
 
 
 def assert_stock_agrees(folder, run, lessons):
@@ -222,11 +231,8 @@ class TestEval:
             reference.step_loss(model, processor, rows).item(), rel=1e-2 if len(rows) > 7 else 1e-5
         )
         if not published.holds(base):
-            model.generation_config.suppress_tokens = [
-                t for name, t in vars(model.config).items() if name.startswith(("image_token", "video_token"))
-            ]
             answers = [answer.predict for answer in sorted(result.answers, key=lambda answer: answer.row)]
-            assert answers[:7] == [reference.greedy(model, processor, row, 5)[0] for row in rows[:7]]
+            assert answers[:7] == stock_answers(base, rows[:7])
 
     def test_base_beside_tuned_from_another_directory(self, checkpoint, lessons, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
@@ -263,7 +269,7 @@ class TestEval:
         assert (found["rows"], found["base"]["exact_match"]) == (3, 0)
 
     @pytest.mark.full
-    def test_on_two_ranks(self, taught, monkeypatch, tmp_path):
+    def test_on_two_ranks(self, taught, monkeypatch, tmp_path, forked_ranks):
         run = taught("qwen2_5_vl")
         alone = seetune.eval(run, max_new_tokens=8, output_dir=tmp_path / "alone")
         monkeypatch.setenv("NPROC_PER_NODE", "2")
@@ -271,14 +277,27 @@ class TestEval:
         assert (shared.answers, shared.base_answers) == (alone.answers, alone.base_answers)
         assert shared.tuned == pytest.approx(alone.tuned, rel=1e-4)
 
-    @pytest.mark.parametrize(
-        "family",
-        [
-            pytest.param(f, marks=() if f == "qwen2_5_vl" else pytest.mark.full)
-            for f in ("qwen2_5_vl", "qwen_vl", "kimi_vl", "smolvlm")
-        ],
-    )
-    def test_beams(self, taught, tmp_path, family):
+    @pytest.mark.parametrize("family", BEAM_FAMILIES)
+    def test_beams(self, job, mixed_rows, family):
+        """An untrained model is unsure, so the likeliest answer often starts with another token than the greedy one."""
+        rows = mixed_rows[:4]
+        settings = job(family, rows)
+        base = settings["model_name_or_path"]
+
+        def answers(**changes):
+            given = {"model_name_or_path": base, "eval_dataset": settings["dataset"], "max_new_tokens": 5} | changes
+            found = seetune.eval(given, loss=False).answers
+            return [answer.predict for answer in sorted(found, key=lambda answer: answer.row)]
+
+        with_beams = answers(num_beams=3)
+        assert with_beams != answers()
+        if published.holds(base):
+            assert with_beams == answers(num_beams=3, per_device_eval_batch_size=1)
+        else:
+            assert with_beams == stock_answers(base, rows, num_beams=3)
+
+    @pytest.mark.parametrize("family", BEAM_FAMILIES)
+    def test_beams_find_what_was_taught(self, taught, tmp_path, family):
         result = seetune.eval(taught(family), base=False, num_beams=2, max_new_tokens=8, output_dir=tmp_path)
         assert (result.tuned["exact_match"], result.base) == (1, {})
 

@@ -54,18 +54,58 @@ def test_the_defaults_are_llamafactorys():
     assert notes == []
 
 
-@pytest.mark.parametrize("key", sorted(NOTED))
-def test_a_noted_key_is_named_and_changes_nothing(key):
-    config, notes = resolved(**{key: "1"})
-    assert f"{key}: no effect" in notes
+def test_keys_of_published_configs_that_cannot_change_the_weights_are_noted():
+    settings = {
+        "trust_remote_code": True,
+        "ddp_timeout": 180000000,
+        "gradient_checkpointing": True,
+        "use_unsloth": True,
+    }
+    settings |= {"enable_liger_kernel": True, "streaming": True, "upcast_layernorm": True, "infer_backend": "vllm"}
+    settings |= {"remove_unused_columns": False, "log_level": "info", "galore_rank": 128, "max_length": 512}
+    config, notes = resolved(**settings)
+    assert set(re.findall(r"\w+", notes)) >= settings.keys()
+    assert "no effect" in notes
     assert config == resolved()[0]
 
 
-@pytest.mark.parametrize("key", sorted(REFUSED))
+def test_every_noted_key_is_named_and_none_is_read():
+    config, notes = resolved(**dict.fromkeys(NOTED, "1"))
+    assert set(re.findall(r"\w+", notes)) >= NOTED.keys()
+    assert config == resolved()[0]
+
+
+SWITCHES = """
+    export_legacy_format use_galore use_apollo use_badam use_adam_mini use_muon adafactor use_dft_loss use_asft_loss
+    use_eaft_loss use_llama_pro shift_attn train_from_scratch pissa_init fp8 split_special_tokens push_to_hub
+    group_by_length sortish_sampler auto_find_batch_size full_determinism save_on_each_node use_mca use_kt
+    use_megatron_bridge use_hyper_parallel"""
+ON_AND_OFF = dict.fromkeys(SWITCHES.split(), (True, False)) | {
+    "pref_bco_weight": (0.5, 0.0),
+    "ld_alpha": (0.5, 1.0),
+    "export_quantization_bit": (4, None),
+    "optim_args": ("rank=64", ""),
+    "label_smoothing_factor": (0.1, 0.0),
+    "neftune_noise_alpha": (5, 0),
+    "mixture_of_depths": ("convert", None),
+    "rope_scaling": ("yarn", None),
+    "new_special_tokens_config": ("tokens.yaml", None),
+    "init_special_tokens": ("desc_init", "noise_init"),
+    "tool_format": ("glm4", "qwen"),
+    "export_hub_model_id": ("me/model", None),
+    "fsdp": ("full_shard", ""),
+    "fsdp_config": ("fsdp.json", None),
+    "parallelism_config": ("parallel.json", None),
+}
+"""What the other trainers offer and seetune does not. It is kept apart from the table that the code reads."""
+
+
+@pytest.mark.parametrize("key", sorted({*ON_AND_OFF, *REFUSED}))
 def test_a_refused_key_passes_only_switched_off(key):
-    with pytest.raises(ConfigError, match=f"^{key}: on is refused"):
-        resolved(**{key: "on"})
-    assert resolved(**{key: REFUSED[key].harmless[0]}) == resolved(**{key: None}) == resolved()
+    on, off = ON_AND_OFF[key]
+    with pytest.raises(ConfigError, match=f"^{key}: .* is refused"):
+        resolved(**{key: on})
+    assert resolved(**{key: off}) == resolved()
 
 
 @pytest.mark.parametrize(

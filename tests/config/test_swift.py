@@ -168,11 +168,35 @@ def test_a_noted_flag_is_named_and_changes_nothing():
     assert {word.strip("-,:") for word in notes.split()} >= swift_flags.NOTED.keys()
 
 
-@pytest.mark.parametrize("flag", sorted(swift_flags.REFUSED))
+ON_AND_OFF = {
+    **dict.fromkeys(("load_args", "load_data_args", "enable_dft_loss", "resume_only_model"), ("true", "false")),
+    **dict.fromkeys(("eval_use_evalscope", "use_ray"), ("true", "false")),
+    **dict.fromkeys(("use_chat_template", "add_non_thinking_prefix"), ("false", "true")),
+    **dict.fromkeys(("external_plugins", "custom_register_path", "callbacks"), ("own.py", "[]")),
+    **dict.fromkeys(("cached_dataset", "cached_val_dataset", "custom_dataset_info"), ("saved", "[]")),
+    **dict.fromkeys(("target_parameters", "freeze_parameters", "trainable_parameters"), ("visual", "[]")),
+    **dict.fromkeys(("target_regex", "freeze_parameters_regex", "trainable_parameters_regex"), ("q.proj", "None")),
+    "task_type": ("seq_cls", "causal_lm"),
+    "agent_template": ("react_en", "hermes"),
+    "freeze_parameters_ratio": ("0.5", "0"),
+    "lisa_activated_layers": ("2", "0"),
+    "lora_bias": ("all", "none"),
+    "init_weights": ("pissa", "true"),
+    "init_strategy": ("zero", "None"),
+    "optimizer": ("muon", "default"),
+    "loss_weights": ("0.5", "None"),
+    "max_epochs": ("2", "None"),
+    "ref_model_revision": ("v2", "None"),
+}
+"""What ms-swift offers and seetune does not. It is kept apart from the table that the code reads."""
+
+
+@pytest.mark.parametrize("flag", sorted({*ON_AND_OFF, *swift_flags.REFUSED}))
 def test_a_refused_flag_passes_only_switched_off(flag):
-    assert read(f"--{flag} {swift_flags.REFUSED[flag].harmless[0]}") == read()
-    with pytest.raises(ConfigError, match=f"--{flag} other is refused"):
-        read(f"--{flag} other")
+    on, off = ON_AND_OFF[flag]
+    assert read(f"--{flag} {off}") == read()
+    with pytest.raises(ConfigError, match=f"--{flag} {on} is refused"):
+        read(f"--{flag} {on}")
 
 
 def test_a_flag_without_the_sign_is_named_as_ms_swifts():

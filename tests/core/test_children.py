@@ -14,7 +14,7 @@ import seetune
 
 
 @pytest.fixture
-def theirs(tmp_path):
+def theirs(tmp_path, fresh_processes):
     """A folder with modules that leave a mark when they run, and an environment whose PYTHONPATH ends in a colon."""
     folder = tmp_path / "theirs"
     folder.mkdir()
@@ -31,13 +31,14 @@ def test_the_video_decoder(job, theirs, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.full
+@pytest.mark.long
 def test_the_process_that_verifies_an_export(job, theirs, tmp_path):
     run = seetune.train(job(max_steps=1)).output_dir
     result = command("export", run, "--to", tmp_path / "merged", cwd=theirs[0], env=theirs[1])
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.long
 @pytest.mark.full
 @pytest.mark.parametrize("elastic", [False, True])
 def test_ranks_load_only_the_metric_that_is_named(job, theirs, elastic):

@@ -56,7 +56,7 @@ class TestAGpuThatTorchCannotUse:
             seetune.train(job(use_cpu=False))
 
     @pytest.mark.parametrize("machine", ["an old driver"], indirect=True)
-    def test_doctor_names_it(self, machine):
+    def test_doctor_names_it(self, machine, forked_ranks):
         (finding,) = [one for one in seetune.doctor().findings if one.status == "error"]
         assert (finding.name, "driver 535.104.05" in finding.detail) == ("GPU", True)
 
@@ -93,6 +93,7 @@ main()
 """
 
 
+@pytest.mark.long
 def test_one_process_trains_without_what_windows_lacks(job, tmp_path):
     """Enough rows for several workers, a video and a checkpoint. macOS has all that is taken away here."""
     rows = [toys.chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 10))])]
@@ -134,6 +135,7 @@ main()
 """
 
 
+@pytest.mark.long
 def test_bitsandbytes_fetches_no_kernel_on_a_cpu_with_avx512_bfloat16(job):
     result = in_new_python(WITH_AVX512_BFLOAT16, "train", *flags(job(max_steps=1)))
     said = result.stdout + result.stderr

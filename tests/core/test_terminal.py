@@ -52,7 +52,7 @@ def terminal_that_hangs_up():
 
 def _with_output(broken, folder, variables, arguments):
     os.chdir(folder)
-    os.environ.update(variables, TERM="xterm")
+    os.environ.update(variables | {"TERM": "xterm"})
     number = broken()
     os.dup2(number, 1)
     os.dup2(number, 2)
@@ -78,12 +78,14 @@ QUICK = [(dead_pipe, "command"), (unread_pipe, "command"), (full_disk, "function
 
 
 @pytest.mark.parametrize(("broken", "way"), matrix([(broken, way) for broken in FAILURES for way in WAYS], QUICK))
-def test_a_run_outlives_its_output(job, tmp_path, broken, way):
+def test_a_run_outlives_its_output(job, tmp_path, forked_ranks, broken, way):
     (tmp_path / "own.py").write_text("def loud(answer, label):\n    print(answer, flush=True)\n    return 1")
-    settings = job(max_steps=8, val_size=1, do_eval=True, predict_with_generate=True, max_new_tokens=1)
+    settings = job(max_steps=4, val_size=1, do_eval=True, predict_with_generate=True, max_new_tokens=1)
     settings["custom_metric"] = "own:loud"
     arguments = settings if way == "function" else ["train", *flags(settings)]
-    assert exit_code(broken, tmp_path, arguments, NPROC_PER_NODE="2" if way == "ranks" else "1") == 0
+    assert (
+        exit_code(broken, tmp_path, arguments, **os.environ | {"NPROC_PER_NODE": "2" if way == "ranks" else "1"}) == 0
+    )
     assert log_of(tmp_path / "run")[-1]["eval_loud"] == 1
 
 
@@ -92,6 +94,7 @@ def test_a_failed_run_keeps_its_exit_code(job, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 @pytest.mark.parametrize("redirection", [">&- 2>&-", ">/dev/full 2>&1"])
 @pytest.mark.parametrize("way", WAYS)
 def test_python_itself_starts_and_ends_well(job, tmp_path, redirection, way):

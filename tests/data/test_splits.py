@@ -158,6 +158,7 @@ def test_eval_reads_rows_with_the_keys_of_its_run(job, about, tmp_path):
         assert [(answer.label, "Tell." in answer.prompt) for answer in answers] == [("猫", True)] * count
 
 
+@pytest.mark.full
 def test_vqa_rad_trains_with_its_pictures_and_those_in_both_splits_are_named(
     checkpoint, data_folder, tmp_path, monkeypatch, capsys
 ):

@@ -10,6 +10,9 @@ from torch.nn.attention import varlen
 
 CARDS = {"H100": ((9, 0), 80), "RTX 4090": ((8, 9), 24), "T4": ((7, 5), 15)}
 """Compute capability and GB of memory."""
+_PLAIN = {Tensor, torch.nn.Parameter}
+_SCALARS = {int, float, bool, type(None), torch.dtype, slice}
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class Gpu:
@@ -81,19 +84,24 @@ def _caller():
 
 
 def tensors_in(values):
+    found = []
     for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+        kind = type(value)
+        if kind in _PLAIN or (kind not in _SCALARS and isinstance(value, Tensor)):
+            found.append(value)
+        elif kind not in _SCALARS and isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
 
 
 def marks_of(tensor):
-    """None for a tensor without data."""
+    """None for a tensor without data. It is called several times for each operation, so plain tensors come first."""
     with torch._C.DisableTorchFunction():
+        if type(tensor) in _PLAIN and not _is_wrapped(tensor):
+            return None if tensor.is_meta else tensor.untyped_storage().__dict__
         tensor = getattr(tensor, "_local_tensor", tensor)  # a shard
         tensor = getattr(tensor, "elem", tensor)  # a collective's result
-        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        while _is_wrapped(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)
         if tensor.is_meta or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
             return None

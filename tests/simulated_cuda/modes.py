@@ -38,14 +38,18 @@ class _Making(threading.local):
 _making = _Making()
 
 
-@contextlib.contextmanager
-def _results_go(there, moving=False):
-    before = _making.on_gpu, _making.moving
-    _making.on_gpu, _making.moving = there, moving
-    try:
-        yield
-    finally:
-        _making.on_gpu, _making.moving = before
+class _ResultsGo:
+    """A context that says where new tensors go. It is a class because every operation enters one."""
+
+    def __init__(self, there, moving=False):
+        self.wanted = there, moving
+
+    def __enter__(self):
+        self.before = _making.on_gpu, _making.moving
+        _making.on_gpu, _making.moving = self.wanted
+
+    def __exit__(self, *_):
+        _making.on_gpu, _making.moving = self.before
 
 
 def _copied(target, non_blocking):
@@ -66,7 +70,7 @@ def _to(tensor, *arguments, copy=False, **options):
         return Tensor.to(tensor, device, **options)
     there = on_gpu(tensor) if device is None else device.type == "cuda"
     crosses = there != on_gpu(tensor) and marks_of(tensor) is not None
-    with _results_go(there, moving=crosses):
+    with _ResultsGo(there, moving=crosses):
         moved = Tensor.to(tensor, CPU if device else tensor.device, copy=copy or crosses, **options)
     if crosses:
         if non_blocking and not there:
@@ -90,7 +94,7 @@ class _AsPythonSeesIt(TorchFunctionMode):
         if func in (torch.device, torch._C._nn._parse_to):
             return func(*args, **kwargs)
         if name in ("backward", "grad") and func.__module__.startswith("torch"):
-            with _results_go(on_gpu(next(tensors_in(args)))):
+            with _ResultsGo(on_gpu(tensors_in(args)[0])):
                 return func(*args, **kwargs)
         if func in (Tensor.to, Tensor.type_as):
             return _to(*args, **kwargs)
@@ -114,7 +118,7 @@ def _as_cuda_takes_them(name, args, kwargs):
     if name == "scaled_dot_product_attention" and gpu.capability >= (9, 0) and args[0].dtype in kernels.HALF:
         gpu.kernels["cuDNN attention"] += torch.backends.cuda.cudnn_sdp_enabled()  # it is torch's first choice there
     if name in AUTOCAST_TO_FLOAT32 and torch._C.is_autocast_enabled("cpu") and not kwargs.get("dtype"):
-        with _results_go(True):
+        with _ResultsGo(True):
             return list(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
     return args, kwargs
 
@@ -127,10 +131,10 @@ def _placed(func, args, kwargs, there):
         there = isinstance(device, int) or torch.device(device).type == "cuda"
         kwargs = kwargs | {"device": CPU} if there else kwargs
     if func in FROM_DATA and (device is not None or func is Tensor.new_tensor):
-        with _results_go(False):
+        with _ResultsGo(False):
             made = func(*args, **kwargs)
         return made if made.is_meta else _to(made, gpu.device if there else CPU)
-    with _results_go(there, moving=device is not None):
+    with _ResultsGo(there, moving=device is not None):
         result = func(*args, **kwargs)
     if pinned:
         marks_of(result)["pinned"] = True
@@ -142,25 +146,26 @@ class _AsTheDeviceRunsIt(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
+        if types and any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # it comes back with the local tensors
         with torch._C.DisableTorchFunction():
-            inputs = list(tensors_in((*args, *kwargs.values())))
-            if any(marks_of(tensor) is None for tensor in inputs) or func.namespace in ("profiler", "prim"):
+            inputs = tensors_in((*args, *kwargs.values()))
+            marks = list(map(marks_of, inputs))
+            if None in marks or func.namespace in ("profiler", "prim"):
                 return func(*args, **kwargs)
             if func.namespace != "torch_attn":
-                return _run(func, inputs, args, kwargs)
+                host = [tensor for tensor, own in zip(inputs, marks, strict=True) if "block" not in own]
+                return _run(func, inputs, host, args, kwargs)
         # Variable-length attention picks its kernel in Python, which must see the device.
         with torch._C._EnableTorchFunction(), _AsPythonSeesIt(), self:
             return getattr(varlen, func._opname)._init_fn(*args, **kwargs)
 
 
-def _run(func, inputs, args, kwargs):
-    host = [tensor for tensor in inputs if not on_gpu(tensor)]
+def _run(func, inputs, host, args, kwargs):
     there = _making.on_gpu if _making.moving or not inputs else len(host) < len(inputs)
     if not there:
         return func(*args, **kwargs)
-    if any(marks_of(tensor) is marks_of(target) for tensor in host for target, _ in gpu.arriving):
+    if host and any(marks_of(tensor) is marks_of(target) for tensor in host for target, _ in gpu.arriving):
         gpu.deliver()  # the device itself needs no wait to read back what it has sent
     if func._opname == "copy_" and len(host) == 1 and not _making.moving:
         result = func(*args, **kwargs)
@@ -174,7 +179,7 @@ def _run(func, inputs, args, kwargs):
     if not func.is_view:
         on_host = {id(marks_of(tensor)) for tensor in host}
         for tensor in tensors_in([result]):
-            if id(marks_of(tensor)) not in on_host:
+            if not host or id(marks_of(tensor)) not in on_host:
                 mark(tensor)
     return result
 

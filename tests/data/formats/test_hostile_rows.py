@@ -176,6 +176,7 @@ for file in sys.argv[2:]:
 """
 
 
+@pytest.mark.long
 @pytest.mark.full
 def test_input_past_each_limit_is_refused_under_a_memory_cap(job, tmp_path):
     (tmp_path / "bomb.png").write_bytes(png_header(14_000, 14_000))

@@ -184,7 +184,7 @@ def test_a_run_resumes_evaluates_and_chats(job, tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-def test_on_two_ranks(job, tmp_path, monkeypatch):
+def test_on_two_ranks(job, tmp_path, monkeypatch, forked_ranks):
     rows = datasets.Dataset.from_list(pictured(4))
     alone = seetune.train(job(max_steps=1, per_device_train_batch_size=4), dataset=rows, eval_dataset=pictured(2))
     monkeypatch.setenv("NPROC_PER_NODE", "2")
