@@ -126,12 +126,10 @@ def test_every_command_parses(words, monkeypatch):
     elif program == "seetune" and arguments[0].startswith("--"):
         assert arguments[0] in [name for option in get_command(app).params for name in option.opts]
     elif program == "seetune":
-        given = (
-            get_command(app)
-            .commands[arguments[0]]
-            .make_context("", arguments[1:] or ["x"] * (arguments[0] == "report"))
-            .params
-        )
+        name, *rest = arguments
+        if name == "report" and not rest:
+            rest = ["run"]
+        given = get_command(app).commands[name].make_context("", rest).params
         _, overrides = split_arguments(
             given.get("settings") or (given.get("run") if arguments[0] != "report" else []) or []
         )

@@ -112,7 +112,7 @@ def test_shared_prefixes_and_cached_features(job, tmp_path, changes):
     assert_matches_reference(settings, rows, tolerance=HALF_TOLERANCE)
 
 
-def test_the_frugal_plan_with_a_copy_for_each_row(job, mixed_rows, frugal):
+def test_the_leanest_plan_with_a_copy_for_each_row(job, mixed_rows, frugal):
     assert_matches_reference(job(**ALL_FULL, **FLOAT32, pack_tokens=1), mixed_rows, tolerance=1e-4)
 
 

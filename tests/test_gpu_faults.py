@@ -65,12 +65,12 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
     ("family", "plan"),
     matrix(
         [(family, plan) for family in ("qwen2_5_vl", "kimi_vl", "llava") for plan in ("fastest", "recomputed")]
-        + [("qwen2_5_vl", "frugal")],
+        + [("qwen2_5_vl", "leanest")],
         quick=[("qwen2_5_vl", "fastest")],
     ),
 )
 def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, plan):
-    if plan == "frugal":
+    if plan == "leanest":
         request.getfixturevalue("frugal")
     memory = gpu.memory
 
@@ -99,11 +99,11 @@ def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, pla
 def test_float16_trains_although_the_vision_encoder_overflows(job, checkpoint, mixed_rows, tmp_path, family, trains):
     become("T4")
     model = reference.load(checkpoint(family))
-    tower = model.model.vision_model.encoder.layers if family == "smolvlm" else model.model.visual.blocks
-    last = tower[-1].mlp.fc2 if family == "smolvlm" else tower[-1].mlp.down_proj
+    layers = model.model.vision_model.encoder.layers if family == "smolvlm" else model.model.visual.blocks
+    last = layers[-1].mlp.fc2 if family == "smolvlm" else layers[-1].mlp.down_proj
     last.weight.data *= 6e4 / last.weight.abs().max()
     largest = []
-    with tower[-1].register_forward_hook(lambda _, __, output: largest.append(output.abs().max().item())):
+    with layers[-1].register_forward_hook(lambda _, __, output: largest.append(output.abs().max().item())):
         reference.step_loss(model, reference.processor_of(checkpoint(family)), mixed_rows[:1])
     assert largest[0] > 70_000
     model.save_pretrained(tmp_path / "loud")

@@ -31,3 +31,16 @@ def imported_by(file):
 def test_no_test_file_is_imported():
     found = [(file.name, name) for file in TESTS.rglob("*.py") for name in imported_by(file)]
     assert [(file, name) for file, name in found if name.startswith("test_")] == []
+
+
+@pytest.mark.full
+def test_each_test_is_in_one_shard():
+    def collected(*options):
+        command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "-p", "no:cacheprovider", *options]
+        lines = subprocess.check_output([*command, TESTS / "config/test_scripts.py"], text=True).splitlines()
+        return [line for line in lines if "::" in line]
+
+    first, second = collected("--shard=1/2"), collected("--shard=2/2")
+    assert first
+    assert second
+    assert sorted(first + second) == sorted(collected())

@@ -82,7 +82,7 @@ def test_the_launch_script_on_two_ranks_under_zero_3(request, checkpoint, tmp_pa
 
 
 @pytest.mark.parametrize("engine", ["torch", pytest.param("deepspeed", marks=pytest.mark.full)])
-def test_an_unfrozen_tower_at_a_larger_size_with_mixed_rows(checkpoint, tmp_path, engine):
+def test_an_unfrozen_vision_encoder_at_a_larger_size_with_mixed_rows(checkpoint, tmp_path, engine):
     write_data(tmp_path)
     settings = from_flags(
         f"--model_name_or_path {checkpoint('qwen_vl')} --data_path data.json --output_dir {tmp_path}/run --use_cpu "

@@ -328,7 +328,7 @@ def made(checkpoint, tmp_path_factory):
 
 
 class TestSmallTiles:
-    def test_the_tower_has_the_tiles_size_and_the_runs_logits(self, made):
+    def test_the_vision_encoder_has_the_tiles_size_and_the_runs_logits(self, made):
         run, folder = made
         name = "model.vision_model.embeddings.position_embedding.weight"
         assert torch.equal(stored_tensors(folder)[name], stored_tensors(run)[name][[0, 2, 8, 10]])
@@ -419,7 +419,7 @@ def test_other_versions_of_transformers_read_the_same(checkpoint, tmp_path, requ
             (ids,) = found["video"]
             del ids[ids.index(start)], ids[-1 - ids[::-1].index(end)]
         assert {key: found[key] for key in wanted} == wanted | {"version": found["version"]}
-        # transformers 4 numbers the positions of SmolVLM's tower otherwise, for the base too.
+        # transformers 4 numbers the positions of SmolVLM's vision encoder otherwise, for the base too.
         if not (is_4 and name.startswith(("smolvlm", "real"))):
             assert (torch.tensor(found["logits"]) - logits).norm() < 1e-4 * logits.norm()
             assert found["answer"] == answer

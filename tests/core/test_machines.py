@@ -10,15 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 import toys
-from harness import flags
+from harness import flags, json_of
+from ranks import forked
 
 import seetune
 from seetune.distributed.network import named_for_nccl
 
 
-def in_new_python(code, *arguments, **variables):
+def in_new_python(code, *arguments):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -84,6 +85,8 @@ multiprocessing.context._concrete_contexts.pop("fork")
 del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_kill, torch.distributed.HashStore
 del os.sysconf, os.killpg, os.fork, os.sched_getaffinity
 
+for name in [name for name in sys.modules if name.startswith("seetune")]:
+    del sys.modules[name]
 import seetune
 from seetune.cli.main import main
 for module in pkgutil.walk_packages(seetune.__path__, "seetune."):
@@ -93,13 +96,24 @@ main()
 """
 
 
-@pytest.mark.long
+def _as_on_windows(environment, arguments):
+    """The fork has the libraries already, and imports seetune anew."""
+    os.environ.update(environment)
+    sys.argv = ["seetune", *arguments]
+    exec(AS_ON_WINDOWS, {})
+
+
 def test_one_process_trains_without_what_windows_lacks(job, tmp_path):
     """Enough rows for several workers, a video and a checkpoint. macOS has all that is taken away here."""
     rows = [toys.chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 10))])]
     settings = job(rows=rows + [toys.chat(f"Q{n}", "A") for n in range(600)], max_steps=1, save_strategy="epoch")
-    result = in_new_python(AS_ON_WINDOWS, "train", *flags(settings), "disable_shuffling=true", DS_ACCELERATOR="cpu")
-    assert json.loads(result.stdout)["train_loss"] > 0
+    process = forked(_as_on_windows, dict(os.environ), ["train", *flags(settings), "disable_shuffling=true"])
+    try:
+        process.join()
+    finally:
+        process.kill()
+    assert process.exitcode == 0
+    assert json_of(tmp_path, "run/all_results.json")["train_loss"] > 0
     assert (tmp_path / "run/checkpoint-1/seetune_files.json").exists()
 
 

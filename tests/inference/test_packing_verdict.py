@@ -54,10 +54,10 @@ def lfm2_vl_parts():
     template = zoo.INTERNVL_TEMPLATE.replace("<IMG_CONTEXT>\\n", "<image>")
     processor = transformers.Lfm2VlProcessor(transformers.Lfm2VlImageProcessor(**sizes), tokenizer, template)
     text = {"model_type": "lfm2", "vocab_size": len(tokenizer), "num_key_value_heads": 2, "block_multiple_of": 8}
-    tower = {"model_type": "siglip2_vision_model", "patch_size": 8, "num_patches": 16, "vision_use_head": False}
+    vision = {"model_type": "siglip2_vision_model", "patch_size": 8, "num_patches": 16, "vision_use_head": False}
     config = transformers.Lfm2VlConfig(
         text_config=zoo.SMALL | text | {"layer_types": ["conv", "full_attention"]},
-        vision_config=zoo.SMALL | tower,
+        vision_config=zoo.SMALL | vision,
         projector_hidden_size=32,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
     )
@@ -225,9 +225,9 @@ LARGE = {
 
 @pytest.mark.parametrize(("name", "packs"), [pytest.param("gemma3", False, marks=pytest.mark.full), ("internvl", True)])
 def test_a_model_of_30_billion_parameters_has_a_small_copy_with_all_its_layers(tmp_path, name, packs):
-    (config, processor), (text, tower) = PARTS[name](), LARGE[name]
+    (config, processor), (text, vision) = PARTS[name](), LARGE[name]
     config.text_config.update(text)
-    config.vision_config.update(tower)
+    config.vision_config.update(vision)
     if name == "internvl":
         config.text_config.layer_types = ["full_attention"] * 64
     config.save_pretrained(tmp_path)

@@ -27,7 +27,7 @@ from seetune.model.packed import PackedModel
 SIDE, WIDTH = 224, 32
 BYTES = 3 * SIDE**2
 PACK = 8 * BYTES
-"""One picture as Qwen's tower takes it: in float32, and twice."""
+"""One picture as Qwen's vision encoder takes it: in float32, and twice."""
 
 
 def pictures(folder, count):
