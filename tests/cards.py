@@ -1,8 +1,11 @@
 """What the tests for GPUs ask of the device, real or simulated."""
 
+import harness
 import pytest
 import torch
-from simulated_cuda import gpu
+from simulated_cuda import gpu, modes
+
+import seetune
 
 CUDA = torch.device("cuda")
 only_simulated = pytest.mark.skipif(not gpu.installed, reason="it asks what only the simulated device counts or varies")
@@ -25,3 +28,16 @@ def become(card):
         gpu.become(card)
     elif is_modern() == (card == "T4"):
         pytest.skip(f"the {torch.cuda.get_device_name()} is not like the {card}")
+
+
+def assert_matches_reference(settings, rows, **options):
+    """As the harness does it, but the simulation sees only seetune's run. The reference trainer works on the host."""
+    if not gpu.installed:
+        return harness.assert_matches_reference(settings, rows, **options)
+    with modes.paused() as resumed:
+
+        def train(given):
+            with resumed():
+                seetune.train(given)
+
+        return harness.assert_matches_reference(settings, rows, train, **options)

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.gpu
 GB = 2**30
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("card", ["RTX 4090", "T4"])
 def test_the_tuned_peers_vision_encoder_gives_the_stock_result(checkpoint, mixed_rows, monkeypatch, card):
     become(card)

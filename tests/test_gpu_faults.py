@@ -9,8 +9,8 @@ import reference
 import torch
 import toys
 import yaml
-from cards import become, need_modern, only_simulated
-from harness import ALL_FULL, ROOT, assert_matches_reference, assert_same_update, json_of, log_of, matrix, modes, saved
+from cards import assert_matches_reference, become, need_modern, only_simulated
+from harness import ALL_FULL, ROOT, assert_same_update, json_of, log_of, matrix, modes, saved
 from simulated_cuda import gpu
 from transformers import AutoProcessor
 

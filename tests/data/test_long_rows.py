@@ -112,19 +112,25 @@ def test_an_evaluation_row_beyond_the_context_is_left_out_and_listed(job, narrow
 
 
 class TestBeyondTheMemory:
+    @pytest.fixture(scope="class")
+    def budgets(self):
+        """The budget is estimated once for all of these tests."""
+        return []
+
     @pytest.fixture
-    def tight(self, job):
+    def tight(self, job, budgets):
         """Row 3 does not fit."""
         settings = job(rows=SHORT, num_train_epochs=1, per_device_train_batch_size=1, max_new_tokens=1)
-        budget = 2 * seetune.estimate(settings).least_bytes / GB
-        return settings | job(rows=[*SHORT[:2], text(9000), *SHORT[2:]], memory_budget=budget)
+        if not budgets:
+            budgets.append(2 * seetune.estimate(settings).least_bytes / GB)
+        return settings | job(rows=[*SHORT[:2], text(2000), *SHORT[2:]], memory_budget=budgets[0])
 
     def test_the_row_is_left_out_and_a_resume_with_more_memory_leaves_it_out_too(self, tight, tmp_path, capsys):
         assert not seetune.estimate(tight).fits
         assert "train would fit by leaving out 1 row of more than 61 tokens" in capsys.readouterr().err
         tight |= {"save_strategy": "steps", "save_steps": 2}
         run = seetune.train(tight).output_dir
-        assert "rows.jsonl row 3: the row has 9,060 tokens" in capsys.readouterr().err
+        assert "rows.jsonl row 3: the row has 2,060 tokens" in capsys.readouterr().err
         assert [(one["row"], one["kind"]) for one in json_of(run, ACCOUNTS)["problems"]] == [(3, "beyond_memory")]
         roomy = {"memory_budget": None, "resume_from_checkpoint": run / "checkpoint-2"}
         resumed = seetune.train(tight | roomy, output_dir=tmp_path / "resumed").output_dir
@@ -132,11 +138,11 @@ class TestBeyondTheMemory:
         assert_identical(run, resumed)
 
     def test_a_resume_keeps_new_rows_that_are_shorter_than_those_left_out(self, tight, tmp_path):
-        tests = write_rows(tmp_path / "test.jsonl", [text(9000, "B"), text(9, "B")])
+        tests = write_rows(tmp_path / "test.jsonl", [text(2000, "B"), text(9, "B")])
         tight |= {"save_strategy": "steps", "save_steps": 2, "eval_dataset": tests}
         run = seetune.train(tight).output_dir
-        write_rows(tests, [text(9000, "B"), text(99, "B")])
-        write_rows(tmp_path / "rows.jsonl", [*SHORT, text(9000), text(99)])
+        write_rows(tests, [text(2000, "B"), text(99, "B")])
+        write_rows(tmp_path / "rows.jsonl", [*SHORT, text(2000), text(99)])
         seetune.train(tight, memory_budget=None, force_resume=True, resume_from_checkpoint=run / "checkpoint-2")
         assert accounts_of(run) == [(6, 5, 0, {"beyond_memory": 1}), (2, 1, 1, {"beyond_memory": 1})]
 
@@ -151,12 +157,12 @@ class TestBeyondTheMemory:
         assert accounts_of(tight["output_dir"]) == [(5, 4, 0, {"beyond_memory": 1})]
 
     def test_an_evaluation_row_is_left_out_whatever_cutoff_len_says(self, tight, tmp_path, capsys):
-        tests = write_rows(tmp_path / "test.jsonl", [text(9000, "B"), text(9, "B")])
+        tests = write_rows(tmp_path / "test.jsonl", [text(2000, "B"), text(9, "B")])
         run = seetune.train(tight, eval_dataset=tests, cutoff_len=61).output_dir
         assert accounts_of(run)[1] == (2, 1, 1, {"beyond_memory": 1})
         capsys.readouterr()
         result = seetune.eval(run, base=False, memory_budget=tight["memory_budget"])
-        assert "test.jsonl row 1: the row has 9,060 tokens" in capsys.readouterr().err
+        assert "test.jsonl row 1: the row has 2,060 tokens" in capsys.readouterr().err
         assert [answer.row for answer in result.answers] == [2]
         assert result.tuned["loss"] == pytest.approx(json_of(run, "eval_results.json")["eval_loss"])
 

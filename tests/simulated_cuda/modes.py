@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import os
 import threading
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from simulated_cuda import kernels
 from simulated_cuda.card import gpu, mark, marks_of, on_gpu, plainly, tensors_in
@@ -216,3 +218,24 @@ def enter():
     )
     _AsPythonSeesIt().__enter__()
     _AsTheDeviceRunsIt().__enter__()
+
+
+@contextlib.contextmanager
+def paused():
+    """Takes the device away, which makes work on the host several times quicker. Yields a context that has it again."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    @contextlib.contextmanager
+    def resumed():
+        with seen, run, patch.dict(os.environ):
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+            if visible is not None:
+                os.environ["CUDA_VISIBLE_DEVICES"] = visible
+            yield
+
+    with (
+        torch.overrides._pop_mode_temporarily() as seen,
+        _pop_mode_temporarily() as run,
+        patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
+    ):
+        yield resumed
