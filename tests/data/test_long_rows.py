@@ -111,12 +111,13 @@ def test_an_evaluation_row_beyond_the_context_is_left_out_and_listed(job, narrow
     assert [(problem.row, problem.kind) for problem in result.problems] == [(1, "overlong"), (4, "trimmed_answer")]
 
 
-class TestBeyondTheMemory:
-    @pytest.fixture(scope="class")
-    def budgets(self):
-        """The budget is estimated once for all of these tests."""
-        return []
+@pytest.fixture(scope="module")
+def budgets():
+    """The budget is estimated once for all tests."""
+    return []
 
+
+class TestBeyondTheMemory:
     @pytest.fixture
     def tight(self, job, budgets):
         """Row 3 does not fit."""
@@ -125,9 +126,13 @@ class TestBeyondTheMemory:
             budgets.append(2 * seetune.estimate(settings).least_bytes / GB)
         return settings | job(rows=[*SHORT[:2], text(2000), *SHORT[2:]], memory_budget=budgets[0])
 
-    def test_the_row_is_left_out_and_a_resume_with_more_memory_leaves_it_out_too(self, tight, tmp_path, capsys):
+    @pytest.mark.full
+    @pytest.mark.long
+    def test_the_estimate_says_what_train_would_leave_out(self, tight, capsys):
         assert not seetune.estimate(tight).fits
         assert "train would fit by leaving out 1 row of more than 61 tokens" in capsys.readouterr().err
+
+    def test_the_row_is_left_out_and_a_resume_with_more_memory_leaves_it_out_too(self, tight, tmp_path, capsys):
         tight |= {"save_strategy": "steps", "save_steps": 2}
         run = seetune.train(tight).output_dir
         assert "rows.jsonl row 3: the row has 2,060 tokens" in capsys.readouterr().err

@@ -94,6 +94,7 @@ class TestTrackers:
         for pattern in ("*.wandb", "*.swanlab"):
             assert b"train/grad_norm" in next((tmp_path / "run/runs").rglob(pattern)).read_bytes()
 
+    @pytest.mark.full
     def test_a_resumed_run_continues_each_trackers_run(self, job, tmp_path, monkeypatch):
         for variable in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "SWANLAB_SAVE_DIR", "HOME"):
             monkeypatch.setenv(variable, str(tmp_path))
