@@ -38,9 +38,11 @@ def test_log_probabilities_are_those_of_the_stock_model(checkpoint, options):
 
 
 def test_a_chat_neither_reads_nor_changes_the_global_generator(checkpoint):
+    model = checkpoint("qwen2_vl")  # making it seeds the global generator
+
     def two_answers(global_seed):
         before = torch.manual_seed(global_seed).get_state()
-        chat = seetune.Chat(model_name_or_path=checkpoint("qwen2_vl"), max_new_tokens=8, temperature=2, top_p=1)
+        chat = seetune.Chat(model_name_or_path=model, max_new_tokens=8, temperature=2, top_p=1)
         first = chat.ask("Hi")
         chat.clear()
         second = chat.ask("Hi")
