@@ -1,35 +1,18 @@
+"""A conversation with a model in the terminal."""
+
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
 
-import typer
-
-from seetune.cli.arguments import Run
 from seetune.commands.api import Chat
-from seetune.config.dialects.arguments import split_arguments
 from seetune.core.errors import DataError
 from seetune.core.terminal import say
 
 HELP = "/image PATH and /video PATH attach to the next question. `clear` forgets the conversation, and `exit` ends it."
 
 
-def command(
-    run: Run = None,
-    image: Annotated[list[str] | None, typer.Option(help="A path or URL. Repeat it for more.")] = None,
-    video: Annotated[list[str] | None, typer.Option(help="A path or URL. Repeat it for more.")] = None,
-    prompt: Annotated[str | None, typer.Option(help="Answer this and end.")] = None,
-) -> None:
-    """Ask the tuned model once, or talk to it.
-
-    Answers are greedy. temperature=0.7 samples, and default_system=TEXT sets the system prompt.
-    """
-    source, overrides = split_arguments(run or [], options=("image", "video", "prompt"))
-    chat = Chat(source, **overrides)
-    attached = {"image": image or [], "video": video or []}
-    if prompt is not None:
-        _answer(chat, prompt, attached)
-        return
+def converse(chat: Chat, attached: dict[str, list[str]]) -> None:
+    """Answers each line of standard input. The media in `attached` go with the first question."""
     say(HELP, stderr=True)
     with suppress(EOFError):
         while True:
@@ -55,7 +38,7 @@ def _next_line() -> str:
     return input("> ").strip()
 
 
-def _answer(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
+def answer(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
     chat.ask(prompt, image=attached["image"], video=attached["video"], on_text=partial(say, end=""))
     say()
 
@@ -63,7 +46,7 @@ def _answer(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
 def _answer_or_explain(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
     """Answers one question. At a terminal, a wrong path or Ctrl-C ends only this question."""
     try:
-        _answer(chat, prompt, attached)
+        answer(chat, prompt, attached)
     except (DataError, KeyboardInterrupt) as error:
         if not sys.stdin.isatty():
             raise

@@ -151,7 +151,7 @@ def _bar(done: int, total: int, text: Text) -> Table:
     return row
 
 
-def _table(*headers: str, numeric: slice) -> Table:
+def plain_table(*headers: str, numeric: slice) -> Table:
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
@@ -162,7 +162,7 @@ def _table(*headers: str, numeric: slice) -> Table:
 
 def accounts_table(accounts: Sequence[Account]) -> Group:
     """Returns the table of how many rows of each data set were read, kept and dropped, and of their fields."""
-    table = _table("Data set", "Read", "Train", "Evaluate", "Remarks", numeric=slice(1, 4))
+    table = plain_table("Data set", "Read", "Train", "Evaluate", "Remarks", numeric=slice(1, 4))
     for account in accounts:
         remarks = [f"{count:,} dropped: {reason}" for reason, count in account.dropped.items()]
         remarks += [f"{count:,} {kind}" for kind, count in account.changed.items()]
@@ -187,7 +187,7 @@ def _fields_of(account: Account) -> list[RenderableType]:
 
 
 def _parts_table(event: Planned) -> Table:
-    table = _table("Part", "Trains", "Parameters", "Trainable", "Learning rate", numeric=slice(2, None))
+    table = plain_table("Part", "Trains", "Parameters", "Trainable", "Learning rate", numeric=slice(2, None))
     for part in event.parts:
         rate = "" if part.learning_rate is None else f"{part.learning_rate:g}"
         row = part.part, part.how, f"{part.parameters:,}", f"{part.trainable:,}", rate

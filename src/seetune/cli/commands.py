@@ -1,0 +1,287 @@
+"""The commands and their options. Those whose result is on disk do not fail for what they print."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from seetune.cli import printing
+from seetune.cli.chat import answer, converse
+from seetune.commands import api
+from seetune.commands.demo import demo as run_demo
+from seetune.config.dialects.arguments import ConfigSource, merge, split_arguments
+from seetune.config.dialects.json_schema import json_schema
+from seetune.config.schema import SECTION_OF
+from seetune.config.stored_yaml import escaped
+from seetune.core import VERSION
+from seetune.core.errors import ConfigError, DataError, RankError
+from seetune.core.processes import is_leader, prints_results
+from seetune.core.terminal import harmless_output, say
+
+TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+INSTEAD_OF = {
+    "api": "Run `seetune export RUN --to DIR`, and serve that folder with vLLM or SGLang.",
+    "webui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
+    "webchat": "Use `seetune chat RUN --image PATH`.",
+    "env": "Use `seetune doctor`.",
+    "version": "Use `seetune --version`.",
+    "help": "Use `seetune --help`.",
+    "infer": "Use `seetune chat RUN`, or `seetune eval RUN eval_dataset=FILE` for rows with answers.",
+    "deploy": "Run `seetune export RUN --to DIR`, and serve that folder with vLLM or SGLang.",
+    "merge-lora": "Run `seetune export RUN --to DIR`.",
+    "web-ui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
+    "app": "Use `seetune chat RUN --image PATH`.",
+    "sample": "For sampled answers to your rows, run `seetune eval RUN eval_dataset=FILE do_sample=true`.",
+    "pt": "It does not pre-train. `seetune sft` learns answers, and with `--loss_scale all` their prompts too.",
+    "rollout": "It trains on given answers, with `seetune sft`, or on pairs of them, with `seetune rlhf`.",
+}
+"""The advice for each command of LLaMA-Factory or ms-swift that seetune does not have."""
+
+app = typer.Typer(
+    help="Fine-tune vision-language models: exactly what you asked for, with no hangs and no NaN.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _keys(incomplete: str) -> list[str]:
+    """Returns the keys for the shell's completion. If there are none, the shell completes a file's name."""
+    return [f"{key}=" for key in SECTION_OF if incomplete and key.startswith(incomplete)]
+
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [key=value | --key value]...",
+        help="A LLaMA-Factory or ms-swift YAML file, settings that override it, or both.",
+        show_default=False,
+        autocompletion=_keys,
+    ),
+]
+Run = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="RUN [key=value | --key value]...",
+        help="An output folder, a checkpoint, an export or a LLaMA-Factory YAML file, and overrides.",
+        show_default=False,
+        autocompletion=_keys,
+    ),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"seetune {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show it and exit.")] = False,
+) -> None:
+    pass
+
+
+@app.command("sft", context_settings=TAKES_SETTINGS, help="Train, under ms-swift's name for that.")
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def train(settings: Settings = None) -> None:
+    """Check, plan and train.
+
+    Three keys are enough: model_name_or_path, dataset and output_dir. The metrics go to standard output as JSON.
+    """
+    _train(*split_arguments(settings or []))
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def rlhf(settings: Settings = None) -> None:
+    """Train on pairs, with the flags of ms-swift's `swift rlhf --rlhf_type dpo`."""
+    _train(escaped({"rlhf_type": "dpo"} | merge(*split_arguments(settings or []))), {})
+
+
+def _train(config: ConfigSource, overrides: dict[str, Any]) -> None:
+    with redirect_stdout(sys.stderr):  # trackers print to standard output, which is for the result alone
+        result = api.train(config, **overrides)
+    if prints_results():
+        say(json.dumps(result.metrics))
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+def check(
+    settings: Settings = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Read the media's headers only.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object, with every problem.")] = False,
+) -> None:
+    """Find every problem in the settings and the data, without loading weights.
+
+    The exit code is 2 if train would refuse them.
+    """
+    file, overrides = split_arguments(settings or [], options=("quick",))
+    result = api.check(file, quick=quick, **overrides)
+    if as_json:
+        say(json.dumps(result, default=vars))
+    elif result.datasets:
+        printing.print_check(result)
+    if result.refusal:
+        raise DataError(result.refusal)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+def show(
+    settings: Settings = None,
+    row: Annotated[int | None, typer.Option(help="The row with this number, counted from 1 in its file.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every kept row, not the first of each data set.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON line per row, with ids and labels.")] = False,
+    pictures: Annotated[Path | None, typer.Option(help="Save each image here as the model sees it.")] = None,
+) -> None:
+    """Show what the model is fed, with the learned tokens marked."""
+    if every and row is not None:
+        raise ConfigError("--row and --all exclude each other.")
+    file, overrides = split_arguments(settings or [], options=("row", "first_only", "pictures"))
+    for shown in api.show(file, row=row, first_only=not every and row is None, pictures=pictures, **overrides):
+        if as_json:
+            say(json.dumps(asdict(shown, dict_factory=lambda fields: {k: v for k, v in fields if k != "spans"})))
+        else:
+            printing.print_row(shown)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+def estimate(
+    settings: Settings = None,
+    gpus: Annotated[int | None, typer.Option(help="The number of GPUs on all nodes.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GB", help="The memory of each GPU.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object, in bytes.")] = False,
+) -> None:
+    """Say how much memory a run needs per device, and what to change if it does not fit."""
+    file, overrides = split_arguments(settings or [], options=("gpus", "gpu_memory"))
+    result = api.estimate(file, gpus=gpus, gpu_memory=gpu_memory, **overrides)
+    if as_json:
+        say(json.dumps(result, default=vars))
+    else:
+        printing.print_estimate(result)
+
+
+@app.command()
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds that the ranks may go without progress.")] = 30,
+) -> None:
+    """Test this machine: versions, devices, kernels, communication and known faults.
+
+    The exit code is 2 if torch cannot use the GPU, and 4 if the ranks cannot communicate.
+    """
+    result = api.doctor(timeout)
+    if prints_results() and as_json:
+        say(json.dumps(result, default=vars))
+    elif prints_results():
+        printing.print_doctor(result)
+    for finding in result.findings:
+        if finding.status == "error":
+            raise ConfigError(finding.detail) if finding.name == "GPU" else RankError(finding.detail)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def eval(
+    run: Run = None,
+    rows: Annotated[int | None, typer.Option(help="Draw only this many of the held-out rows.")] = None,
+    base: Annotated[bool, typer.Option(help="Evaluate the base model too.")] = True,
+    loss: Annotated[bool, typer.Option(help="Measure the loss too, which takes a pass of its own.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object, with the metrics of both models.")] = False,
+    overrides: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Score the tuned model beside its base on held-out rows.
+
+    The rows are the run's own, or those of eval_dataset=FILE. The answers go into the run's report.
+    """
+    source, settings = split_arguments(run or [], options=("rows", "base", "loss"))
+    if overrides:
+        settings = escaped(merge(overrides, {}))
+    result = api.eval(source, rows=rows, base=base, loss=loss, **settings)
+    if prints_results() and as_json:
+        fields = {name: getattr(result, name) for name in ("base", "tuned", "trained_on", "shared_pictures")}
+        say(json.dumps({"rows": len(result.answers)} | fields))
+    elif prints_results():
+        printing.print_eval(result)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+def chat(
+    run: Run = None,
+    image: Annotated[list[str] | None, typer.Option(help="A path or URL. Repeat it for more.")] = None,
+    video: Annotated[list[str] | None, typer.Option(help="A path or URL. Repeat it for more.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Answer this and end.")] = None,
+) -> None:
+    """Ask the tuned model once, or talk to it.
+
+    Answers are greedy. temperature=0.7 samples, and default_system=TEXT sets the system prompt.
+    """
+    source, overrides = split_arguments(run or [], options=("image", "video", "prompt"))
+    conversation = api.Chat(source, **overrides)
+    attached = {"image": image or [], "video": video or []}
+    if prompt is None:
+        converse(conversation, attached)
+    else:
+        answer(conversation, prompt, attached)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def export(
+    run: Run = None, to: Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder.")] = None
+) -> None:
+    """Merge the adapters into a standalone model, and verify it in a fresh process."""
+    source, overrides = split_arguments(run or [], options=("to",))
+    if is_leader():
+        result = api.export(source, to, **overrides)
+        say(
+            f"Exported to {result.folder}, in {result.dtype}. Logits differ by {result.merge_error:.0e} after merging, "
+            f"and by {result.reload_error:.0e} after reloading."
+        )
+
+
+@app.command()
+@harmless_output()
+def report(
+    run: Annotated[Path, typer.Argument(help="An output folder.", show_default=False)],
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Instead of report.html in the folder.")] = None,
+) -> None:
+    """Write one HTML page about a run, finished or not."""
+    if is_leader():
+        say(str(api.report(run, to)))
+
+
+@app.command()
+@harmless_output()
+def demo(
+    output_dir: Annotated[Path, typer.Option(help="Where the data, config and adapter go.")] = Path("saves/demo"),
+) -> None:
+    """Teach a real model handwritten digits, on whatever device there is."""
+    result = run_demo(output_dir)
+    say(
+        f"Accuracy on {result.test_rows} held-out digits: {result.accuracy_before:.0%} before, "
+        f"{result.accuracy_after:.0%} after.\n"
+        "The digits are E. Alpaydin's and C. Kaynak's (UCI Machine Learning Repository, CC BY 4.0).\n"
+        f"The answers, beside their pictures, are in {output_dir / 'report.html'}.\n"
+        f"To train on your own data, copy {output_dir / 'digits.yaml'} and {output_dir / 'data/train.jsonl'}."
+    )
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of config files, for an editor to complete and check keys with."""
+    say(json.dumps(json_schema(), indent=2))
+
+
+def _refuse_foreign(context: typer.Context) -> None:
+    raise ConfigError(f"seetune has no `{context.info_name}`. {INSTEAD_OF[str(context.info_name)]}")
+
+
+for foreign in INSTEAD_OF:
+    app.command(foreign, context_settings=TAKES_SETTINGS, hidden=True)(_refuse_foreign)
