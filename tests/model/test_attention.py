@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 import zoo
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from seetune.core.batch import Segments
 from seetune.core.errors import ConfigError
@@ -57,3 +58,25 @@ def test_with_the_models_own_masks_a_window_is_computed_and_a_cap_is_refused():
     torch.testing.assert_close(windowed(INPUT_IDS).last_hidden_state, wanted)
     with pytest.raises(ConfigError, match="calls attention with softcap"):
         masked_attention(windowed, *torch.ones(3, 1, 2, 4, 8), None, softcap=30.0)
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 1, 90, 90, dtype=torch.bool).tril().triu(-9)])
+def test_the_safe_kernel_adds_a_position_bias_as_the_fast_one_does(mask):
+    query, key, value = torch.randn(3, 1, 4, 90, 8)
+    bias = torch.randn(1, 4, 90, 90, requires_grad=True)
+    results = []
+    for attend in (masked_attention, sdpa_attention_forward):
+        output, _ = attend(torch.nn.Module(), query, key, value, mask, position_bias=bias)
+        results.append((output, *torch.autograd.grad(output.square().sum(), bias)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", attention.SAFE])
+def test_a_language_model_with_a_cap_keeps_its_eager_attention_under_either_kernel(kernel):
+    text = model_of("gemma2", attn_logit_softcapping=1e-3).config
+    vision = transformers.CLIPVisionConfig(**zoo.SMALL, image_size=16, patch_size=8)
+    model = transformers.LlavaModel(transformers.LlavaConfig(text_config=text, vision_config=vision)).eval()
+    wanted = model(INPUT_IDS).last_hidden_state
+    model.set_attn_implementation(attention.stock_implementation(model, kernel, for_training=True))
+    assert torch.equal(model(INPUT_IDS).last_hidden_state, wanted)
+    assert model.config.vision_config._attn_implementation != "eager"

@@ -17,13 +17,8 @@ from transformers.masking_utils import sdpa_mask
 
 from seetune.core.batch import Segments
 from seetune.core.device import DeviceSpec
-from seetune.model.safe_attention import (
-    attend_in_blocks,
-    masked_attention,
-    refuse_unless_unset,
-    scores_at_once,
-    visible_keys,
-)
+from seetune.model import safe_attention
+from seetune.model.safe_attention import attend_in_blocks, refuse_unless_unset, scores_at_once, visible_keys
 
 SAFE = "plain"
 
@@ -169,18 +164,19 @@ def like_safe_in_memory() -> str:
     return "seetune_recomputed"
 
 
-def stock_implementation(model: Any, kernel: str, for_training: bool) -> str:
+def stock_implementation(model: Any, kernel: str, for_training: bool) -> str | dict[str, str]:
     """Returns the attention for a model whose masks only transformers knows.
 
-    Training avoids eager attention where it can, because that keeps all scores for the backward pass.
+    Training avoids eager attention, which keeps all scores, except in a part that has no other, as with a cap or sinks.
     """
     if not model._supports_sdpa or (kernel == SAFE and not for_training):
         return "eager"
-    if kernel != SAFE:
-        return "sdpa"
-    AttentionInterface.register("seetune_masked", masked_attention)
+    AttentionInterface.register("seetune_masked", safe_attention.masked_attention)
     AttentionMaskInterface.register("seetune_masked", sdpa_mask)
-    return "seetune_masked"
+    name = "seetune_masked" if kernel == SAFE else "sdpa"
+    only_eager = {id(part.config) for part in model.modules() if not getattr(part, "_supports_sdpa", True)}
+    parts = {key: getattr(model.config, key) for key in model.config.sub_configs}
+    return {"": name} | {key: "eager" if id(config) in only_eager else name for key, config in parts.items()}
 
 
 def fast_kernels(device: DeviceSpec, dtype: torch.dtype) -> dict[str, Kernel]:

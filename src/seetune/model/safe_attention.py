@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
+from transformers.integrations.sdpa_attention import create_position_bias_mask
 
 from seetune.core.errors import model_error
 
 QUERIES_PER_SCORE = 4
 """A block has one score for this many values of the layer's queries, so it is small beside the layer's own tensors."""
 FEWEST_SCORES = 2**14
-_CHANGING_THE_SCORES = ("softcap", "s_aux", "sinks", "position_bias")
-"""transformers' names for a cap, sinks and a bias. Unlike a window, they are not part of its masks."""
 
 
 def refuse_unless_unset(module: nn.Module, arguments: dict[str, Any]) -> None:
@@ -110,12 +109,16 @@ def masked_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Replaces transformers' `sdpa`, with its masks, for a model that keeps its own attention."""
-    refuse_unless_unset(module, {name: others.get(name) for name in _CHANGING_THE_SCORES})
+    refuse_unless_unset(module, {name: others.get(name) for name in ("softcap", "s_aux")})  # a cap and sinks
     causal = attention_mask is None and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)
+    if position_bias is not None:
+        attention_mask = create_position_bias_mask(position_bias, attention_mask, causal, query, key)
+        causal = False
     output = attend_in_blocks(query, key, value, attention_mask, causal, scale, dropout, scores_at_once(query))
     return output.transpose(1, 2).contiguous(), None
