@@ -32,6 +32,7 @@ from seetune.config.dialects.llamafactory import resolve
 from seetune.core.events import ignore
 from seetune.families import load_family
 from seetune.inference.exact_check import Comparison, compare_small_copy
+from seetune.inference.probe_rows import batch_of, probe_row
 from seetune.model import small_copy
 from seetune.model.packed import PackedModel
 
@@ -185,6 +186,17 @@ def test_without_a_small_copy_rows_are_not_packed_and_the_run_says_so(job, monke
     said = capsys.readouterr().err
     assert "no small copy of it could be tried (ValueError: it would still have" in said
     assert "up to 100,000 tokens" not in said
+
+
+def test_rows_that_cannot_be_packed_are_padded_with_the_stop_token(checkpoint):
+    family = family_at(checkpoint("llava")).with_packing("none")
+    model, seen = small_copy.small_copy(family.model_class, family.config), []
+    model.base_model.register_forward_pre_hook(lambda _, __, given: seen.append(given["input_ids"]), with_kwargs=True)
+    row, pixels = probe_row(family, 0)
+    shorter = replace(row, input_ids=row.input_ids[:-5], learned=row.learned[:-5])
+    batch = batch_of(family, (row, pixels), (shorter, pixels))
+    family.decoder.forward(model, family.decoder.embed(model, batch, None), batch)
+    assert seen[0][1, -5:].tolist() == [family.stop_id] * 5 != [0] * 5
 
 
 def test_the_check_leaves_the_random_state_alone(checkpoint):

@@ -14,7 +14,7 @@ from seetune.core.events import Note, Reporter
 from seetune.core.hubs import model_source
 from seetune.core.outside_code import forget_kernel_names
 from seetune.families.base import Family, FamilySpec
-from seetune.families.generic import generic_family
+from seetune.families.generic import GenericFamily
 
 FAMILIES = {
     "qwen": "qwen_vl.QWEN_VL",
@@ -68,7 +68,7 @@ def _load(source: str, config: RunConfig, report: Reporter, geometry_only: bool)
             processor = AutoProcessor.from_pretrained(source, **hub)
     forget_kernel_names(model_config)
     if spec is None:
-        return generic_family(source, model_config, processor, config, report)
+        return GenericFamily(source, model_config, processor, config, report)
     return Family(spec, source, model_config, processor, config, report)
 
 

@@ -91,17 +91,20 @@ class Family:
         """The most tokens that the model takes."""
         self.processor = processor
         self.tokenizer = processor.tokenizer
-        """None if only the geometry was loaded. The family then has no renderer and no fingerprint."""
+        """None if only the geometry was loaded."""
         self.new_token_ids = _add_tokens(self.tokenizer, config.prompt)
         """The tokens that this run adds to the vocabulary."""
         self.vision = spec.vision(spec.name, model_config, processor, config.media, report)
         self.decoder = spec.decoder
-        self.stop_id = 0
-        if self.tokenizer is not None:
-            self.renderer = self._make_renderer(config, report)
-            self.stop_id = self.renderer.stop_id
-            self.fingerprint = self._fingerprint(config.media)
-            """It changes whenever the same row would give other tokens."""
+        self._renderer = None if self.tokenizer is None else self._make_renderer(config, report)
+        self.stop_id = self._renderer.stop_id if self._renderer else 0
+        self.fingerprint = self._fingerprint(config.media) if self._renderer else ""
+        """It changes whenever the same row would give other tokens."""
+
+    @property
+    def renderer(self) -> Renderer:
+        assert self._renderer, "only the geometry was loaded"
+        return self._renderer
 
     def _make_renderer(self, config: RunConfig, report: Reporter) -> Renderer:
         settings = config.prompt

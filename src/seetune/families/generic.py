@@ -7,7 +7,7 @@ the start of a run.
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -38,33 +38,30 @@ TILED_SIZE = (1536, 1024)
 """Large enough for a processor to write the markers of its tiles."""
 
 
-def generic_family(source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> Family:
-    """Makes a family from what the model and its processor show. Raises `ConfigError` if they do not fit."""
-    slot_id = getattr(model_config, "image_token_id", None)
-    if model_config.is_encoder_decoder or slot_id is None or getattr(processor, "image_token", None) is None:
-        refuse(source, "it does not put image features in place of tokens of one decoder")
-    if not hasattr(processor.tokenizer, "backend_tokenizer"):
-        refuse(source, "it has no tokenizer.json")
-    model = _skeleton(model_config)
-    encoder, language_model = model.get_encoder(modality="image"), model.get_decoder()
-    if {encoder, language_model} & {model, model.base_model} or not hasattr(model.base_model, "get_image_features"):
-        refuse(source, "its vision encoder and its language model cannot be called apart")
-    head = model.get_output_embeddings()
-    if not isinstance(head, nn.Linear) or head.bias is not None or head in language_model.modules():
-        refuse(source, "its output head is not one matrix after the language model")
-    decoder = GenericDecoder(
-        path=_path_of(model, language_model),
-        layers_name=_path_of(language_model, _layers_in(language_model)),
-        packing="positions",
-        slot_id=slot_id,
-        slot_masks=_slot_masks_of(processor),
-    )
-    name = f"{model_config.model_type}, by the generic family"
-    spec = FamilySpec(name, (), GenericVision, decoder, tokenizer_starts=True)
-    family = Family(spec, source, model_config, processor, config, report)
-    if mismatch := processor_mismatch(family.renderer, processor, family.vision.slot_ids):
-        refuse(source, mismatch)
-    return family
+class GenericFamily(Family):
+    """A family made from what the model and its processor show. Raises `ConfigError` if they do not fit."""
+
+    vision: "GenericVision"
+
+    def __init__(self, source: str, model_config: Any, processor: Any, config: RunConfig, report: Reporter) -> None:
+        slot_id = getattr(model_config, "image_token_id", None)
+        if model_config.is_encoder_decoder or slot_id is None or getattr(processor, "image_token", None) is None:
+            refuse(source, "it does not put image features in place of tokens of one decoder")
+        if not hasattr(processor.tokenizer, "backend_tokenizer"):
+            refuse(source, "it has no tokenizer.json")
+        name = f"{model_config.model_type}, by the generic family"
+        spec = FamilySpec(name, (), GenericVision, Decoder(packing="positions"), tokenizer_starts=True)
+        super().__init__(spec, source, model_config, processor, config, report)
+        if mismatch := processor_mismatch(self.renderer, processor, self.vision.slot_ids):
+            refuse(source, mismatch)
+        language_model = self.vision.skeleton.get_decoder()
+        self.decoder = GenericDecoder(
+            path=_path_of(self.vision.skeleton, language_model),
+            layers_name=_path_of(language_model, _layers_in(language_model)),
+            packing="positions",
+            pad_id=self.stop_id,
+            slot_masks=self.vision.slot_masks,
+        )
 
 
 def refuse(source: str, reason: str) -> NoReturn:
@@ -74,9 +71,17 @@ def refuse(source: str, reason: str) -> NoReturn:
     )
 
 
-def _skeleton(model_config: Any) -> Any:
+def _separable_skeleton(model_config: Any) -> Any:
+    """Returns the model without weights, if its parts can be called one by one."""
     with torch.device("meta"):
-        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)]._from_config(copy.deepcopy(model_config))
+        model = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)]._from_config(copy.deepcopy(model_config))
+    encoder, language_model = model.get_encoder(modality="image"), model.get_decoder()
+    if {encoder, language_model} & {model, model.base_model} or not hasattr(model.base_model, "get_image_features"):
+        refuse(model_config.name_or_path, "its vision encoder and its language model cannot be called apart")
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear) or head.bias is not None or head in language_model.modules():
+        refuse(model_config.name_or_path, "its output head is not one matrix after the language model")
+    return model
 
 
 def _path_of(model: nn.Module, wanted: nn.Module) -> str:
@@ -90,21 +95,6 @@ def _layers_in(module: nn.Module) -> nn.ModuleList:
 
 def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in inspect.signature(function).parameters}
-
-
-def _process(processor: Any, images: Sequence[Any], **options: Any) -> Any:
-    text = processor.image_token * len(images)
-    return processor(text=[text], images=list(images), add_special_tokens=False, **options)
-
-
-def _slot_masks_of(processor: Any) -> tuple[str, ...]:
-    """Returns the names under which the processor marks the slots."""
-    processed = _process(processor, [Image.new("RGB", PROBE_SIZE)])
-    return tuple(name for name in SLOT_MASKS if name in processed)
-
-
-def _masks(names: Iterable[str], input_ids: Tensor, slot_id: int) -> dict[str, Tensor]:
-    return dict.fromkeys(names, (input_ids == slot_id).long())
 
 
 class GenericVision(Vision):
@@ -122,10 +112,11 @@ class GenericVision(Vision):
             report(Note(f"{', '.join(changed)}: applied before the model's processor, and not saved with it."))
         self._min_pixels = media.image_min_pixels if media.changed("image_min_pixels") else 0
         self._max_pixels = media.image_max_pixels
-        self._find_modules(_skeleton(model_config))
+        self.skeleton = _separable_skeleton(model_config)
+        self._find_modules(self.skeleton)
         tokenizer = processor.tokenizer
         self._image_in_template = probe_framing(own_template_of(processor), tokenizer.bos_token or "").image
-        self._slot_masks = _slot_masks_of(processor)
+        self._mask_names = self._process([Image.new("RGB", PROBE_SIZE)]).keys() & SLOT_MASKS
         self._expansion = lru_cache(maxsize=4096)(self._expand)
         self.slot_ids = frozenset({model_config.image_token_id})
         markup_ids = tokenizer.encode(self._expansion(PROBE_SIZE)[0], add_special_tokens=False)
@@ -149,9 +140,17 @@ class GenericVision(Vision):
     def markers(self) -> set[str]:
         return self._markers
 
+    def slot_masks(self, input_ids: Tensor) -> dict[str, Tensor]:
+        """Returns the arguments in which the processor marks the slots."""
+        return dict.fromkeys(self._mask_names, (input_ids == self.config.image_token_id).long())
+
+    def _process(self, images: Sequence[Any], **options: Any) -> Any:
+        text = self.processor.image_token * len(images)
+        return self.processor(text=[text], images=list(images), add_special_tokens=False, **options)
+
     def _expand(self, size: tuple[int, int]) -> tuple[str, int]:
         """Returns the markup for an image of that size, and its number of slots. Only the processor knows them."""
-        processed = _process(self.processor, [Image.new("RGB", size)], return_text_replacement_offsets=True)
+        processed = self._process([Image.new("RGB", size)], return_text_replacement_offsets=True)
         replacements = processed.get("text_replacement_offsets", [[]])[0]
         if not replacements:
             refuse(self.config.name_or_path, "its processor does not tell what it writes for an image")
@@ -183,12 +182,12 @@ class GenericVision(Vision):
         return media, torch.full((3, *media.size), 200, dtype=torch.uint8)
 
     def encoder_inputs(self, media: Sequence[Media], pixels: Sequence[Tensor]) -> dict[str, Any]:
-        processed = _process(self.processor, pixels, input_data_format="channels_first", return_tensors="pt")
+        processed = self._process(pixels, input_data_format="channels_first", return_tensors="pt")
         of_text = ("input_ids", "attention_mask", *SLOT_MASKS)
         return {key: value for key, value in processed.items() if key not in of_text}
 
     def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
-        return self.encoder_inputs((), pixels) | _masks(self._slot_masks, input_ids, self.config.image_token_id)
+        return self.encoder_inputs((), pixels) | self.slot_masks(input_ids)
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """Runs the vision encoder and the projector, which only the model can tell apart."""
@@ -228,9 +227,9 @@ class GenericVision(Vision):
 class GenericDecoder(Decoder):
     """A language model that is called through the whole model, which may derive masks and positions from the ids."""
 
-    slot_id: int
-    slot_masks: tuple[str, ...]
-    """The arguments in which the model takes a mask of the slots."""
+    pad_id: int
+    """No token sees the padding after it. But routers count it, and a slot would be taken for an image."""
+    slot_masks: Callable[[Tensor], dict[str, Tensor]]
 
     def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
         """Only hands the features on, because the model embeds the ids itself and may change them first."""
@@ -239,7 +238,7 @@ class GenericDecoder(Decoder):
     def forward(self, model: Any, embedded: dict[str, Any], batch: Batch) -> Tensor:
         features = embedded["features"]
         lengths = [len(batch.input_ids)] if self.packs else list(batch.segments.lengths)
-        input_ids = pad_sequence(batch.input_ids.split(lengths), batch_first=True)  # no token sees the padding after it
+        input_ids = pad_sequence(batch.input_ids.split(lengths), batch_first=True, padding_value=self.pad_id)
         places = torch.cat([torch.arange(length) + row * max(lengths) for row, length in enumerate(lengths)])
         places = places.to(input_ids.device, non_blocking=True)
 
@@ -249,7 +248,7 @@ class GenericDecoder(Decoder):
             spliced = embeddings.flatten(0, 1).index_copy(0, places[batch.media_slots], features.to(embeddings.dtype))
             return spliced.view_as(embeddings)
 
-        options = _masks(self.slot_masks, input_ids, self.slot_id)
+        options = self.slot_masks(input_ids)
         if len(batch.media_slots):
             options |= {name: value for name, value in batch.encoder_inputs.items() if not value.is_floating_point()}
         if len(batch.segments.lengths) > len(lengths):  # transformers keeps rows apart where the positions start again
