@@ -3,7 +3,6 @@
 from seetune import _safe_path  # noqa: F401
 from seetune.commands.api import Chat, chat, check, doctor, estimate, eval, export, report, show, train
 from seetune.commands.demo import demo
-from seetune.core.answers import Answer
 from seetune.core.errors import (
     ConfigError,
     DataError,
@@ -16,6 +15,7 @@ from seetune.core.errors import (
 from seetune.core.findings import Account, Finding, Problem
 from seetune.core.results import (
     Alternative,
+    Answer,
     CheckResult,
     DemoResult,
     DoctorResult,

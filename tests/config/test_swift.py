@@ -12,7 +12,7 @@ from seetune import ConfigError
 from seetune.config.dialects import keys, swift_flags
 from seetune.config.dialects.arguments import merge, split_arguments
 from seetune.config.dialects.llamafactory import resolve
-from seetune.config.dialects.swift_start import start_swift
+from seetune.config.dialects.swift import start_swift
 from seetune.config.dialects.swift_variables import READ
 from seetune.config.schema import SECTION_OF
 from seetune.core.processes import FAILURE_FOLDER

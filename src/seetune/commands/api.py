@@ -8,7 +8,7 @@ from typing import Any
 from seetune.commands.python_values import Files, media_sources, merged_settings, with_rows_stored
 from seetune.config.dialects.arguments import ConfigSource
 from seetune.config.dialects.llamafactory import resolve
-from seetune.config.dialects.swift_start import start_swift
+from seetune.config.dialects.swift import start_swift
 from seetune.config.rules import output_folder
 from seetune.config.runs import open_run
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
@@ -174,7 +174,7 @@ class Chat:
         Media go where the prompt has `<image>` or `<video>`, or else before it.
         """
         from seetune.commands.chat import open_dialogue, read_question
-        from seetune.reporting.own_console import own_console
+        from seetune.reporting.console import own_console
 
         question = read_question(prompt, media_sources(image), media_sources(video), self._run.config.media)
         with own_console() as console:

@@ -16,7 +16,7 @@ from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.duplicates import duplicate_problems
 from seetune.data.media_check import decoding_problems
-from seetune.reporting.own_console import own_console
+from seetune.reporting.console import own_console
 from seetune.training.planning import find_best_metric, make_plan, sizes_of
 
 

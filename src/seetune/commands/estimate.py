@@ -23,7 +23,7 @@ from seetune.families import load_family
 from seetune.families.base import Family
 from seetune.model.loading import training_spec
 from seetune.model.precision import training_precision
-from seetune.reporting.own_console import own_console
+from seetune.reporting.console import own_console
 from seetune.training.engines.sharding import choose_sharding
 from seetune.training.memory.disk import disk_need
 from seetune.training.memory.fitter import RowLimits, workload_of

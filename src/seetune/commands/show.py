@@ -18,7 +18,7 @@ from seetune.core.results import ShownRow, row_of
 from seetune.data.bad_rows import admit
 from seetune.data.batching.collation import decode
 from seetune.families.base import Family
-from seetune.reporting.own_console import own_console
+from seetune.reporting.console import own_console
 
 
 def shown_rows(

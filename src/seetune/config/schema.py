@@ -13,6 +13,7 @@ from seetune.config.datasets import Columns, DatasetSpec
 from seetune.config.section import Section
 from seetune.config.stages import ReferenceSettings, StageSettings, stage_classes
 from seetune.config.values import Bits, Encoding, Fraction, Names, Options, PixelRange, Seed, Shares, Text, Word
+from seetune.core.hubs import model_source
 from seetune.core.parts import PARTS, Mode, Part
 from seetune.metrics.table import METRICS
 
@@ -61,13 +62,14 @@ class ModelSettings(Section):
         """Returns the settings of the base model alone."""
         return self.model_copy(update={"adapter_name_or_path": (), "adapter_folder": None, "create_new_adapter": False})
 
+    def base_location(self, with_weights: bool) -> str:
+        """Returns the base model's folder, or its name on the Hugging Face hub. One on ModelScope is fetched."""
+        name, revision = self.model_name_or_path, self.model_revision
+        return model_source(name, self.model_hub, self.cache_dir, self.ms_hub_token, revision, with_weights)
+
     @property
     def secrets(self) -> dict[str, Any]:
         return {"hf_hub_token": self.hf_hub_token, "ms_hub_token": self.ms_hub_token}
-
-    @property
-    def modelscope_access(self) -> tuple[str | None, str | None, str | None]:
-        return self.model_hub, self.cache_dir, self.ms_hub_token
 
     @property
     def hub_options(self) -> dict[str, Any]:

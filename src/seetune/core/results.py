@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from seetune.core.answers import Answer
 from seetune.core.findings import Account, Finding, Problem
 
 
@@ -115,6 +114,23 @@ class DoctorResult:
     """None for a package that is not installed."""
     devices: list[str]
     findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A generated answer to one evaluation row, with the row's label and the scores."""
+
+    dataset: str
+    file: str
+    row: int
+    prompt: str
+    label: str
+    """The row's own last answer."""
+    predict: str
+    scores: dict[str, float]
+    """Thoughts are left out of them. `stop_rate` is 0 if the answer was cut off."""
+    accepted: list[str] = field(default_factory=list)
+    """The row's further right answers. Each score is the best against the label or one of these."""
 
 
 @dataclass(frozen=True)

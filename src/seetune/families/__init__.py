@@ -11,7 +11,6 @@ from seetune.config.schema import RunConfig
 from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow, ConfigError, did_you_mean, model_error
 from seetune.core.events import Note, Reporter
-from seetune.core.hubs import model_source
 from seetune.core.outside_code import forget_kernel_names
 from seetune.families.base import Family, FamilySpec
 from seetune.families.generic import GenericFamily
@@ -39,8 +38,7 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
     but it cannot write text.
     """
     settings = config.model
-    access = *settings.modelscope_access, settings.model_revision
-    source = model_source(settings.model_name_or_path, *access, with_weights=False)
+    source = settings.base_location(with_weights=False)
     try:
         family = _load(source, config, report, geometry_only)
         if family.tokenizer is not None:

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from seetune.config.schema import RunConfig
-from seetune.core.answers import Answer
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Working
 from seetune.core.example import Example, TokenSequence
 from seetune.core.findings import Problem
 from seetune.core.memory import out_of_memory_explained
+from seetune.core.results import Answer
 from seetune.data.batching.collation import blank_pixels, load_pixels
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.batching.step_loader import StepLoader

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from seetune.config.schema import RunConfig
-from seetune.core.answers import Answer
 from seetune.core.batch import Batch, Prediction
+from seetune.core.results import Answer
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.step_loader import StepBatches, StepLoader

@@ -13,12 +13,12 @@ import numpy as np
 
 from seetune.config.paths import name_only
 from seetune.config.schema import FETCHING_KEYS, RunConfig
-from seetune.core.answers import Answer
 from seetune.core.digests import digest_of
 from seetune.core.errors import BadRow
 from seetune.core.example import Example
 from seetune.core.files import PREDICTIONS_FILE, encoded
 from seetune.core.output import OutputFolder
+from seetune.core.results import Answer
 from seetune.core.source import ModelSource
 from seetune.data.batching.collation import decode
 from seetune.data.corpus import Corpus

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
-from seetune.core.answers import Answer
+from seetune.core.results import Answer
 from seetune.metrics import text
 from seetune.metrics.box_overlap import best_box_iou
 

@@ -20,7 +20,8 @@ def adapter_folder(name: str, settings: ModelSettings) -> Path:
     repository, _, revision = name.partition("@")
     if inside := re.fullmatch(r"([0-9a-f]{40})/(.+)", revision):
         revision, subfolder = inside.groups()
-    source = model_source(repository, *settings.modelscope_access, revision or "main", with_weights=True)
+    hub, token = settings.model_hub, settings.ms_hub_token
+    source = model_source(repository, hub, settings.cache_dir, token, revision or "main", with_weights=True)
     if not Path(source).is_dir():
         try:
             source = snapshot_download(

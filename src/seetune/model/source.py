@@ -15,7 +15,7 @@ from seetune.core.digests import digest_of, remembered_digest, remembered_digest
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.files import ADAPTER_CONFIG, EXPORT_FILE, MODEL_FILE, read_json
-from seetune.core.hubs import model_source, uses_modelscope
+from seetune.core.hubs import uses_modelscope
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.processes import leads_node
 from seetune.core.source import AdapterSource, Difference, ModelSource
@@ -87,8 +87,7 @@ def pinned_for_its_adapters(settings: ModelSettings) -> ModelSettings:
 
 def base_folder(settings: ModelSettings) -> Path:
     """Returns where the base would keep seetune's record of it. For a hub's model, that record is fetched."""
-    access = *settings.modelscope_access, settings.model_revision
-    source = model_source(settings.model_name_or_path, *access, with_weights=False)
+    source = settings.base_location(with_weights=False)
     for name in (MODEL_FILE, EXPORT_FILE):
         with suppress(OSError):
             if file := cached_file(source, name, **settings.hub_options):
@@ -119,8 +118,7 @@ def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
 def identify(settings: ModelSettings, revision: str = "main") -> ModelSource:
     """Digests the files that pinned settings name, and fetches them if need be. `revision` is the unpinned one."""
     name = settings.model_name_or_path
-    access = *settings.modelscope_access, settings.model_revision
-    weights = weight_files(model_source(name, *access, with_weights=True), settings)
+    weights = weight_files(settings.base_location(with_weights=True), settings)
     folder = weights[0].parent
     local = Path(name).expanduser().is_dir()
     quantization = f"{settings.quantization_bit} bits" if settings.quantization_bit else None

@@ -22,7 +22,6 @@ from seetune.config.schema import ModelSettings
 from seetune.core.errors import ConfigError, model_error
 from seetune.core.events import Reporter
 from seetune.core.files import read_json, write_json
-from seetune.core.hubs import model_source
 from seetune.core.outside_code import OWN_CODE_ONLY
 from seetune.families.base import Family
 from seetune.model.strays import name_strays, stray_weights
@@ -66,8 +65,7 @@ def review_folder(source: str, report: Reporter) -> None:
 def weight_files(source: str, settings: ModelSettings) -> list[Path]:
     """Returns the weight files of `source`, which is a family's. They are fetched if need be."""
     # ModelScope adds the weights to the folder that the family was read from.
-    access = *settings.modelscope_access, settings.model_revision
-    model_source(settings.model_name_or_path, *access, with_weights=True)
+    settings.base_location(with_weights=True)
     hub = settings.hub_options
     try:
         if find_adapter_config_file(source, **hub):

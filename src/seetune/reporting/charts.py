@@ -1,12 +1,16 @@
-"""The curves of a run's history, and their coordinates in the report's SVG pictures."""
+"""The curves of a run's history: as coordinates for the report's SVG pictures, and as PNG files."""
 
+import io
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from seetune.config.paths import entry_without_folders
+from seetune.core.output import OutputFolder
+from seetune.reporting.log_file import stage_measures
 
 WIDTH, HEIGHT = 400, 150
 MOST_POINTS = 400
@@ -87,3 +91,34 @@ def chart(title: str, curves: Mapping[str, Points], alarms: Sequence[int] = ()) 
     ]
     levels = [(y(value), value) for value in y_ticks]
     return Chart(title, drawn, levels, [(x(step), step) for step in x_ticks], sorted(set(map(x, alarms))))
+
+
+def draw_plots(output: OutputFolder, history: list[dict[str, Any]]) -> None:
+    """Writes a PNG file for each loss and each of the stage's measures, under LLaMA-Factory's names."""
+    entries = current_entries(history)
+    measures = stage_measures(entries)
+    for metric in {name for entry in entries for name in entry}:
+        if metric in measures or re.fullmatch(r"(eval_.*)?loss", metric):
+            skipped = [entry["step"] for entry in entries if metric in entry and entry.get("skipped")]
+            file_name = re.sub(r"[^\w.-]", "_", f"training_{metric}.png")
+            output.write(file_name, _drawn(metric, series(entries, metric), skipped))
+
+
+def _drawn(metric: str, points: Points, skipped: list[int]) -> bytes:
+    from matplotlib.figure import Figure  # only here, since its import takes half a second
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    marker = "o" if len(points) < 50 else ""
+    axes.plot([step for step, _ in points], [value for _, value in points], marker=marker, markersize=3)
+    if skipped:
+        axes.vlines(skipped, 0, 1, transform=axes.get_xaxis_transform(), colors="tab:red", label="skipped: not finite")
+        axes.legend()
+    axes.set(xlabel="step", ylabel="evaluation loss" if metric.startswith("eval_") else metric)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    file = io.BytesIO()
+    figure.savefig(file, dpi=120, format="png")
+    return file.getvalue()

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -143,6 +144,24 @@ class ConsoleReporter:
     def _step_bar(self, event: StepDone, status: str) -> Table:
         text = Text.assemble(self._step_line(event.step, event.loss), (f"  {status}", "cyan"))
         return _bar(event.step, self._total_steps, text)
+
+
+@contextmanager
+def own_console() -> Iterator[ConsoleReporter]:
+    """Opens the console, and keeps transformers' own bars and remarks off the screen while it is open."""
+    from transformers.utils import logging as transformers_logging  # only here, since its import takes a while
+
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    console = ConsoleReporter()
+    try:
+        yield console
+    finally:
+        console.close()
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.enable_progress_bar()
 
 
 def _bar(done: int, total: int, text: Text) -> Table:

@@ -36,10 +36,10 @@ from seetune.model.checkpointing import checkpointing_verified
 from seetune.model.loading import ModelSpec, TrainableModel, read_model
 from seetune.model.pinning import TrainingSources
 from seetune.model.precision import training_precision
+from seetune.reporting.charts import draw_plots
+from seetune.reporting.console import own_console
 from seetune.reporting.log_file import LogFile
-from seetune.reporting.own_console import own_console
 from seetune.reporting.page import write_report
-from seetune.reporting.plots import draw_plots
 from seetune.reporting.trackers import Trackers
 from seetune.training import records
 from seetune.training.checkpoints.folder import Checkpoint

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from seetune.commands.evaluate.rows import chosen_rows, pictures_seen_in_training, rows_that_fit, trained_rows
 from seetune.config.runs import OpenedRun
-from seetune.core.answers import Answer
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter, Working, broadcast
 from seetune.core.files import EVALUATION_FILE, WEIGHT_FILES, matching
 from seetune.core.findings import counted
 from seetune.core.output import OutputFolder
+from seetune.core.results import Answer
 from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
 from seetune.data.corpus import Corpus
@@ -23,7 +23,7 @@ from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.metrics.custom import with_custom
 from seetune.model.pinning import check_base, checked_source, pinned_run
 from seetune.model.source import digest_ahead
-from seetune.reporting.own_console import own_console
+from seetune.reporting.console import own_console
 from seetune.reporting.page import write_report
 from seetune.training.planning import sizes_at
 from seetune.training.stages import make_stage

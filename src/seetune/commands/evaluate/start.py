@@ -8,9 +8,8 @@ from typing import Any
 
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.runs import OpenedRun
-from seetune.core.answers import Answer
 from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, read_json
-from seetune.core.results import EvalResult
+from seetune.core.results import Answer, EvalResult
 from seetune.distributed.launcher import launch
 from seetune.distributed.layout import node_layout
 from seetune.distributed.process_group import join

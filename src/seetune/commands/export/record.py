@@ -14,7 +14,6 @@ from seetune.config.runs import OpenedRun
 from seetune.config.schema import MediaSettings
 from seetune.core.errors import ConfigError
 from seetune.core.files import EXPORT_FILE, write_json, write_text
-from seetune.core.hubs import model_source
 from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource, remember_place
 from seetune.families.base import Family
@@ -89,8 +88,7 @@ def licence_of(run: OpenedRun) -> dict[str, Any]:
     settings = run.base or run.config.model
     stated = None
     with suppress(OSError, ValueError, yaml.YAMLError, ConfigError):
-        access = *settings.modelscope_access, settings.model_revision
-        source = model_source(settings.model_name_or_path, *access, with_weights=False)
+        source = settings.base_location(with_weights=False)
         stated = metadata_load(cached_file(source, "README.md", **settings.hub_options) or "")
     if not stated or not stated.get("license"):
         return {}

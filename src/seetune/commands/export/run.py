@@ -24,7 +24,7 @@ from seetune.inference.loading import read_family
 from seetune.inference.traits import with_trained_thinking
 from seetune.model.loading import inference_spec
 from seetune.model.pinning import checked_source, pinned_run
-from seetune.reporting.own_console import own_console
+from seetune.reporting.console import own_console
 
 
 def run_export(run: OpenedRun, folder: Path) -> ExportResult:

@@ -1,6 +1,9 @@
 """Translates the command line of ms-swift's `swift sft`, with its defaults, to our keys."""
 
 import math
+import os
+import re
+import time
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,8 +16,8 @@ from seetune.config.dialects.reading import Reading
 from seetune.config.dialects.stage_names import swift_uses_dropout, take_swift_stage
 from seetune.config.dialects.swift_data import take_data
 from seetune.config.dialects.swift_media import model_type_of, take_media
-from seetune.config.dialects.swift_variables import take_variables
-from seetune.config.values import Names, as_type
+from seetune.config.dialects.swift_variables import READ, in_file, take_variables
+from seetune.config.values import Names, as_switch, as_type
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.hubs import SWITCHED_ON
@@ -40,6 +43,28 @@ LOSS_SCALES = {
     "ignore_empty_think": {},
     "last_round_with_ignore_empty_think": {"mask_history": True},
 }
+
+
+def start_swift(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Note]]:
+    """Sets ms-swift's variables and picks its folder, once for all ranks. Other dialects' settings stay unchanged."""
+    if settings.get(swift_flags.SIGN) is None:
+        return settings, []
+    for name, value in in_file(settings).items():
+        if name not in READ:  # those stay with these settings, and do not reach the process's next run
+            os.environ.setdefault(name, value)
+    parent = Path(str(settings.get("output_dir") or _default_folder(settings[swift_flags.SIGN]))).expanduser()
+    taken = [int(found[1]) for path in parent.glob("v*") if (found := re.match(r"v([0-9]+)-", path.name))]
+    # In a new folder, a job that is started again after a crash would not find its checkpoints.
+    add_version = bool(taken) or not settings.get("output_dir")
+    if settings.get("add_version") is not None:
+        add_version = as_switch("--add_version", settings["add_version"])
+    if not add_version:
+        return settings | {"add_version": False}, []
+    if is_rank() or os.environ.get("NNODES", "1") != "1" or "RDZV_ID" in os.environ:
+        reason = "ranks that are started apart could not agree on the new folder"
+        return settings, [Note(f"--add_version: no effect, because {reason}. The run goes into --output_dir itself.")]
+    folder = parent / f"v{max(taken, default=-1) + 1}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return settings | {"output_dir": str(folder), "add_version": False}, []
 
 
 def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
@@ -170,7 +195,7 @@ def _take_step_size(reading: Reading, ranks: int | None, variables: Mapping[str,
 
 def _take_output(reading: Reading) -> None:
     reading.switch("add_version", True)  # `start_swift` has acted on it
-    reading.default(output_dir=default_folder(reading.settings["model_name_or_path"]))
+    reading.default(output_dir=_default_folder(reading.settings["model_name_or_path"]))
     if find_spec("tensorboard"):
         reading.default(report_to="tensorboard")
     reading.rename("evaluation_strategy", "eval_strategy")
@@ -190,6 +215,5 @@ def _take_output(reading: Reading) -> None:
         settings.setdefault("temperature", 0)
 
 
-def default_folder(model: Any) -> str:
-    """Returns the output folder that ms-swift uses if none is given."""
+def _default_folder(model: Any) -> str:
     return f"output/{Path(str(model)).name}"
