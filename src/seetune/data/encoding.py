@@ -80,7 +80,8 @@ def encode(
             warn("padded", f"{name} is too thin for the model, so it is padded with white")
     answer_start = len(input_ids) - len(exchanges[-1].answer.ids)
     sequence = TokenSequence(conversation.origin, input_ids, learned, media, answer_start)
-    return Example((sequence,), np.array(last_answer.ids, np.int32), accepted)
+    label = input_ids[answer_start:] if last_answer is exchanges[-1].answer else np.array(last_answer.ids, np.int32)
+    return Example((sequence,), label, accepted)
 
 
 def encode_versions(
