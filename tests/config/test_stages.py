@@ -20,11 +20,14 @@ class NoisySettings(StageSettings):
 RESOLVE = """
 import json
 from seetune.config.dialects.llamafactory import resolve
+from seetune.config.runs import open_run
 
 found = {}
 for stage in ("noisy", "sft"):
     config, notes = resolve({"model_name_or_path": "m", "stage": stage, "neftune_noise_alpha": "2"}, needs_data=False)
     found[stage] = config.stage.model_dump(), config.flat()["neftune_noise_alpha"], [note.text for note in notes]
+evaluated = {"model_name_or_path": "m", "stage": "noisy", "neftune_noise_alpha": 2, "eval_dataset": "rows.jsonl"}
+found["eval"] = open_run(evaluated, {}, with_data=True).config.stage.model_dump()
 print(json.dumps(found))
 """
 
@@ -33,8 +36,11 @@ def resolved_with(stage, folder):
     shutil.copytree(Path(seetune.__file__).parent, folder / "seetune")
     with (folder / "seetune/config/stages.py").open("a") as file:
         file.write(stage)
+    (folder / "rows.jsonl").write_text("{}")
     environment = os.environ | {"PYTHONPATH": str(folder)}
-    return subprocess.run([sys.executable, "-c", RESOLVE], env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        [sys.executable, "-c", RESOLVE], env=environment, cwd=folder, capture_output=True, text=True, check=False
+    )
 
 
 def test_one_class_adds_a_stage(tmp_path):
@@ -43,6 +49,7 @@ def test_one_class_adds_a_stage(tmp_path):
     assert json.loads(done.stdout) == {
         "noisy": [{"neftune_noise_alpha": 2}, 2, []],
         "sft": [{}, 2, ["neftune_noise_alpha: no effect, because stage is not noisy."]],
+        "eval": {"neftune_noise_alpha": 2},
     }
 
 

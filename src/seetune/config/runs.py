@@ -12,7 +12,7 @@ from seetune.config.dialects.dataset_info import names_files
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord, model_in, read_record
 from seetune.config.paths import INPUT_KEYS
-from seetune.config.schema import FETCHING_KEYS, SECTION_OF, SECTIONS, ModelSettings, RunConfig
+from seetune.config.schema import FETCHING_KEYS, SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import as_switch
 from seetune.core import files
@@ -37,6 +37,7 @@ _EVALUATING_KEYS = {
     *_ANSWERING_KEYS,
     *(_keys_of("rows", "data") - {"packing"}),
     *("stage", "loss_average", "custom_metric", "memory_budget"),
+    *(key for stage in STAGES.values() for key in stage.evaluation_keys()),
 }
 """The keys that `eval` reads. The others only concern training."""
 _AS_TRAINED = (_keys_of("prompt", "media") | {"box_frame"}) - {"template", *FETCHING_KEYS}

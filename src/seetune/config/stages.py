@@ -15,6 +15,8 @@ RowKind = Literal["answer", "pair"]
 """What a row holds: one answer to learn, or a chosen and a rejected answer."""
 STAGE_COLUMNS = ("chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag")
 """The columns that say how good an answer is."""
+ALWAYS_MEASURED = ("pref_loss", "pref_beta")
+"""The stored digest of a run's evaluations holds these keys, whatever its stage."""
 
 
 class ReferenceSettings(Section):
@@ -35,8 +37,6 @@ class StageSettings(Section):
     name: ClassVar[str] = "sft"
     """The value of the key `stage`."""
     row_kind: ClassVar[RowKind] = "answer"
-    evaluation_keys: ClassVar[tuple[str, ...]] = ()
-    """Those of its keys that change what an evaluation reports."""
     measure_labels: ClassVar[dict[str, str]] = {}
     """The titles of its measures in the report. A measure without one is shown by its name."""
 
@@ -47,6 +47,11 @@ class StageSettings(Section):
     @property
     def needs_reference(self) -> bool:
         return False
+
+    @classmethod
+    def evaluation_keys(cls) -> tuple[str, ...]:
+        """Returns its keys that `seetune eval` reads. If one changes on a resume, earlier evaluations are outdated."""
+        return tuple(cls.model_fields)
 
     def refused_keys(self) -> dict[str, str]:
         """Returns the keys, of any section, that must stay at their default, each with its error message."""
@@ -62,7 +67,6 @@ class PreferenceSettings(StageSettings):
 
     name = "dpo"
     row_kind = "pair"
-    evaluation_keys = ("pref_loss", "pref_beta")
     measure_labels: ClassVar[dict[str, str]] = {
         "rewards/chosen": "Reward of the chosen answer",
         "rewards/rejected": "Reward of the rejected answer",
@@ -85,6 +89,10 @@ class PreferenceSettings(StageSettings):
     @property
     def needs_reference(self) -> bool:
         return self.pref_loss not in ("orpo", "simpo")
+
+    @classmethod
+    def evaluation_keys(cls) -> tuple[str, ...]:
+        return ()  # `seetune eval` reports the plain likelihood, and a resume compares `ALWAYS_MEASURED`
 
     def refused_keys(self) -> dict[str, str]:
         refused = {

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from seetune.config.model_record import ModelRecord
-from seetune.config.schema import SECTION_OF, SECTIONS, STAGES, ModelSettings, OutputSettings, RunConfig
+from seetune.config.schema import SECTION_OF, SECTIONS, ModelSettings, OutputSettings, RunConfig
+from seetune.config.stages import ALWAYS_MEASURED
 from seetune.core.digests import digest_of, file_digest
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
@@ -42,7 +43,7 @@ THE_DATA = "the data"
 MEASURE_KEYS = (
     *SECTIONS["generation"].model_fields,
     *("loss_average", "custom_metric", "predict_with_generate", "compute_accuracy"),
-    *(key for stage in STAGES.values() for key in stage.evaluation_keys),
+    *ALWAYS_MEASURED,
 )
 """With the rows, they decide what an evaluation reports."""
 _ONLY_START = ("overwrite_output_dir", "resume_from_checkpoint", "force_resume")
@@ -86,7 +87,7 @@ def evaluation_digest(config: RunConfig, corpus: Corpus) -> str:
     """Returns the digest of the rows and settings that decide what an evaluation reports."""
     settings = config.flat()
     rows = {name: corpus.digest(ids) for name, ids in corpus.evaluation.items()}
-    measure = {key: settings[key] for key in MEASURE_KEYS}
+    measure = {key: settings[key] for key in (*MEASURE_KEYS, *config.stage.evaluation_keys())}
     accepted = [corpus.example(example_id).accepted for example_id in corpus.held_out().tolist()]
     if any(accepted):
         measure["accepted"] = accepted
