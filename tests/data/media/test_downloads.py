@@ -9,9 +9,11 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -42,6 +44,7 @@ class Site(BaseHTTPRequestHandler):
             **dict.fromkeys(("/moved", "/endless-move"), "/a.png"),
             "/escape": f"ftp://127.0.0.1:{site.server_port}/a.png",
             "/elsewhere": f"http://localhost:{site.server_port}/a.png?token=SECRET",
+            "/login": f"http://you:word@localhost:{site.server_port}/a.png",
             "/odd": "gopher://127.0.0.1/?token=SECRET",
         }.get(path)
         failure = 404 if path == "/absent" else 503 if path == "/flaky" and site.requests.count(path) == 1 else None
@@ -87,6 +90,12 @@ def fetching(job, site):
         return job(rows=rows, **{"allow_media_hosts": "127.0.0.1"} | overrides)
 
     return settings
+
+
+def only_loopback(look_up, host, *arguments, **options):
+    if host != "127.0.0.1":
+        raise socket.gaierror("unknown")
+    return look_up(host, *arguments, **options)
 
 
 def grids(settings, **overrides):
@@ -209,6 +218,25 @@ class TestHosts:
         assert fetch("http://public.test/a.png", 5, []) == fetch("http://unknown.test/a.png", 5, ["*.test"])
         assert site.requests == ["http://public.test/a.png", "http://unknown.test/a.png"]
 
+    def test_a_name_may_be_listed_in_punycode_or_not(self, site, monkeypatch):
+        monkeypatch.setenv("http_proxy", site.url)
+        monkeypatch.setenv("no_proxy", "localhost")
+        monkeypatch.setattr(socket, "getaddrinfo", partial(only_loopback, socket.getaddrinfo))
+        for name in ("xn--bcher-kva.test", "bücher.test"):
+            assert fetch(f"http://{name}/a.png", 5, [name])
+
+    @pytest.mark.parametrize("scheme", ["http", "socks5"])
+    def test_a_proxy_that_fails_is_named(self, site, monkeypatch, scheme):
+        monkeypatch.setitem(sys.modules, "socksio", None)
+        monkeypatch.setenv("https_proxy", f"{scheme}://127.0.0.1:{site.server_port}")  # it knows no CONNECT
+        monkeypatch.setenv("no_proxy", "localhost")
+        with pytest.raises(BadRow, match="the proxy fails"):
+            fetch(f"https://127.0.0.1:{site.server_port}/a.png", 5, ["127.0.0.1"])
+
+    def test_plain_http_loads_no_certificates(self, site, monkeypatch, tmp_path):
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+        assert fetch(f"{site.url}/a.png", 5, ["127.0.0.1"])
+
     def test_which_addresses_are_public(self):
         public = ["1.2.3.4", "2a00:1::1", "::ffff:1.2.3.4", "64:ff9b::1.2.3.4"]
         others = [
@@ -240,6 +268,10 @@ class TestSecrets:
     def test_a_password_goes_to_its_own_host_only(self, site):
         fetch(f"http://me:p%40ss@127.0.0.1:{site.server_port}/elsewhere", 5, ["127.0.0.1", "localhost"])
         assert site.logins == [f"Basic {base64.b64encode(b'me:p@ss').decode()}", None]
+
+    def test_a_redirect_may_have_its_own(self, site):
+        fetch(f"http://me:pass@127.0.0.1:{site.server_port}/login", 5, ["127.0.0.1", "localhost"])
+        assert [base64.b64decode(login.split()[1]) for login in site.logins] == [b"me:pass", b"you:word"]
 
     def test_none_reaches_the_log_of_the_users_program(self, site, caplog):
         caplog.set_level(logging.INFO)

@@ -27,7 +27,7 @@ def fetch(url: str, timeout: float, allowed_hosts: Collection[str], limit: int =
         return _read(url, timeout, allowed_hosts, limit)
     except BadRow as bad:
         raise BadRow(bad.kind, f"{shown} {bad}") from None
-    except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
+    except (OSError, ValueError, ImportError, httpx2.HTTPError, httpx2.InvalidURL) as error:
         message = f"{shown} cannot be fetched ({_cause(error)}); fix the URL or use a file"
         raise BadRow("download_failed", message) from None
 
@@ -35,7 +35,9 @@ def fetch(url: str, timeout: float, allowed_hosts: Collection[str], limit: int =
 def _cause(error: Exception) -> str:
     if isinstance(error, httpx2.HTTPStatusError):
         return f"HTTP status {error.response.status_code}"
-    if isinstance(error, OSError | httpx2.NetworkError | httpx2.TimeoutException):
+    if isinstance(error, httpx2.ProxyError | ImportError):  # a SOCKS proxy needs a further package
+        return f"the proxy fails: {error}"
+    if isinstance(error, OSError | httpx2.NetworkError | httpx2.TimeoutException | httpx2.TooManyRedirects):
         return str(error)
     # The texts of other errors quote the URL or the server, which may repeat it.
     return "the URL is malformed, or the server's answer is malformed or cut short"
@@ -78,12 +80,15 @@ class _CheckedTransport(httpx2.BaseTransport):
         url = request.url
         if url.scheme not in _PORTS:
             raise ConnectionError("it leads to a URL that is neither http nor https")
-        host, port = unquote(url.host), url.port or _PORTS[url.scheme]
+        if url.userinfo:  # the client logs in only to the first URL, and a redirect may have a password of its own
+            request = next(httpx2.BasicAuth(url.username, url.password).auth_flow(request))
+        host, port = unquote(url.raw_host.decode()), url.port or _PORTS[url.scheme]
         proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
         if proxy and "://" not in proxy:
             proxy = f"http://{proxy}"
-        transport = httpx2.HTTPTransport(proxy=proxy)
-        if is_listed(host, port, self._allowed_hosts):
+        # Plain http has no certificate to verify, and loading the trusted ones takes longer than a small download.
+        transport = httpx2.HTTPTransport(proxy=proxy, verify=url.scheme == "https")
+        if any(is_listed(name, port, self._allowed_hosts) for name in (host, url.host)):  # in Punycode or not
             return transport.handle_request(request)
         try:
             *others, last = public_addresses(host, port)
