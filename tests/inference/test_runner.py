@@ -1,14 +1,20 @@
 """Generation: its tokens and their log-probabilities, its seed, and its text as a stream."""
 
+import pickle
+import shutil
+from itertools import product
+
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoModelForImageTextToText, PreTrainedTokenizerFast
+from toys import chat
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 import seetune
 from seetune.config.schema import GenerationSettings, RunConfig
 from seetune.core.conversation import Turn
 from seetune.core.device import CPU
+from seetune.core.errors import model_error, model_named_by
 from seetune.core.events import ignore
 from seetune.distributed.ranks import Ranks
 from seetune.families.chat.tokens import TokenWriter
@@ -42,10 +48,10 @@ def test_a_chat_neither_reads_nor_changes_the_global_generator(checkpoint):
 
     def two_answers(global_seed):
         before = torch.manual_seed(global_seed).get_state()
-        chat = seetune.Chat(model_name_or_path=model, max_new_tokens=8, temperature=2, top_p=1)
-        first = chat.ask("Hi")
-        chat.clear()
-        second = chat.ask("Hi")
+        talk = seetune.Chat(model_name_or_path=model, max_new_tokens=8, temperature=2, top_p=1)
+        first = talk.ask("Hi")
+        talk.clear()
+        second = talk.ask("Hi")
         assert torch.equal(torch.get_rng_state(), before)
         return first, second
 
@@ -54,11 +60,45 @@ def test_a_chat_neither_reads_nor_changes_the_global_generator(checkpoint):
     assert two_answers(2) == (first, second)
 
 
-def test_a_stray_byte_after_a_whole_character_does_not_end_the_answer():
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    step = TokenWriter(PreTrainedTokenizerFast(tokenizer_object=tokenizer), set()).stream()
-    assert [step(byte) for byte in "蓝".encode()] == ["", "", "蓝"]
-    # The decoder now takes all four bytes for broken, and its stream raises an error.
-    assert [step(0xFF), step(256), step(256)] == ["", "", ""]
+@pytest.mark.parametrize("byte_fallback", [True, False])
+def test_streamed_text_is_never_taken_back(byte_fallback):
+    if byte_fallback:
+        names = [f"<0x{byte:02X}>" for byte in "蓝".encode() + b"\xff"]
+        decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    else:
+        names, decoder = list("èĵĿÿ"), decoders.ByteLevel()  # the same bytes in that alphabet
+    tokenizer = Tokenizer(models.BPE({name: number for number, name in enumerate([*names, "a"])}, []))
+    tokenizer.decoder = decoder
+    writer = TokenWriter(PreTrainedTokenizerFast(tokenizer_object=tokenizer), set())
+    assert writer.read([0, 1, 2, 4]) == "蓝a"
+    for start in product(range(6), repeat=5):  # 5 has no token, as in a padded vocabulary
+        ids = [*start, 4]
+        assert "".join(map(writer.stream(), ids)) == writer.read(ids)
+
+
+def test_a_stop_token_that_is_plain_text_is_not_streamed(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("qwen2_vl"), tmp_path / "model")
+    GenerationConfig(eos_token_id=list(range(len(AutoTokenizer.from_pretrained(model))))).save_pretrained(model)
+    assert seetune.chat(prompt="Hi", model_name_or_path=checkpoint("qwen2_vl"), max_new_tokens=1)
+    pieces = []
+    answer = seetune.Chat(model_name_or_path=model, max_new_tokens=1).ask("Hi", on_text=pieces.append)
+    assert (answer, pieces) == ("", [])
+
+
+def test_each_round_of_an_evaluation_has_its_own_random_numbers(job):
+    settings = job("qwen2_vl", rows=[chat("Hi", answer) for answer in "AB"])
+    given = {"model_name_or_path": settings["model_name_or_path"], "eval_dataset": settings["dataset"]}
+    given |= {"use_cpu": True, "per_device_eval_batch_size": 1, "max_new_tokens": 8, "temperature": 2, "top_p": 1}
+    first, again = ({one.row: one.predict for one in seetune.eval(loss=False, **given).answers} for _ in range(2))
+    assert first[1] != first[2]
+    assert first == again
+
+
+def test_another_ranks_refusal_names_the_key_that_chose_the_model():
+    class SecondRankFails(Ranks):
+        def gather(self, value):
+            return [value, pickle.loads(pickle.dumps(model_error("cannot load it")))]
+
+    with pytest.raises(seetune.ConfigError) as raised, model_named_by("ref_model"):
+        SecondRankFails(CPU, count=2).together(lambda: None)
+    assert (str(raised.value), raised.value.on_all_ranks) == ("ref_model: On rank 1: cannot load it", True)

@@ -70,7 +70,9 @@ def model_named_by(key: str) -> Iterator[None]:
     except ConfigError as error:
         if error.key != "model_name_or_path":
             raise
-        raise ConfigError(error.reason, key) from None
+        renamed = ConfigError(error.reason, key)
+        renamed.on_all_ranks = error.on_all_ranks
+        raise renamed from None
 
 
 def error_for(exit_code: int, message: str) -> SeetuneError:

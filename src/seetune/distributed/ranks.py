@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seetune.core.errors import RankError, SeetuneError
+from seetune.core.errors import ConfigError, RankError, SeetuneError
 from seetune.core.events import Reporter, Working
 
 T = TypeVar("T")
@@ -56,6 +56,8 @@ class Ranks:
         for rank, result in enumerate(self.gather(outcome)):
             if isinstance(result, SeetuneError):
                 shared = result if rank == 0 else type(result)(f"On rank {rank}: {result}")
+                if rank != 0 and isinstance(result, ConfigError):  # its key stays, for `model_named_by`
+                    shared = ConfigError(f"On rank {rank}: {result.reason}", result.key)
                 shared.on_all_ranks = True
                 raise shared
             results.append(result)

@@ -103,14 +103,14 @@ def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], fam
 
 
 class TokenStreamer:
-    """A streamer for transformers that hands on each new token of the first prompt."""
+    """A streamer for transformers that hands on each token of the first answer, except the one that stops it."""
 
-    def __init__(self, on_token: Callable[[int], None]) -> None:
-        self._on_token = on_token
+    def __init__(self, on_token: Callable[[int], None], stops: Sequence[int]) -> None:
+        self._on_token, self._stops = on_token, stops
         self._after_prompt = False
 
     def put(self, tokens: Tensor) -> None:
-        if self._after_prompt:  # the first call has the prompt
+        if self._after_prompt and int(tokens[0]) not in self._stops:  # the first call has the prompt
             self._on_token(int(tokens[0]))
         self._after_prompt = True
 

@@ -127,8 +127,8 @@ def load_source(
     model = settings_for(source, config.model)
     with model_named_by(key):
         family = read_family(model, config, report)
-    if family.name != like.name or family.tokenizer.get_vocab() != like.tokenizer.get_vocab():
-        raise ConfigError(f"{key}: {family.source} must be a {like.name} with the model's own vocabulary.")
-    runner = load_runner(model, checked_family(family, ranks, report), config, precision, ranks, report)
-    check_loaded_model(runner, precision.compute)
+        if family.name != like.name or family.tokenizer.get_vocab() != like.tokenizer.get_vocab():
+            raise ConfigError(f"{family.source} must be a {like.name} with the model's own vocabulary.", key)
+        runner = load_runner(model, checked_family(family, ranks, report), config, precision, ranks, report)
+        check_loaded_model(runner, precision.compute)
     return runner

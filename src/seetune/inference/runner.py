@@ -76,7 +76,6 @@ class Runner:
             "pad_token_id": family.stop_id,
             "suppress_tokens": sorted(family.vision.slot_ids),  # a model would take one for the place of an image
             "synced_gpus": self.in_lockstep,
-            "streamer": TokenStreamer(on_token) if on_token and settings.num_beams == 1 else None,
             "return_dict_in_generate": True,
             "output_logits": sampling.with_log_probs,
         }
@@ -84,7 +83,8 @@ class Runner:
         def complete(model: Any) -> list[Completion]:
             stops = model.generation_config.eos_token_id
             stops = stops if isinstance(stops, list) else [stops]
-            output = model.generate(**inputs, **options, eos_token_id=stops)
+            streamer = TokenStreamer(on_token, stops) if on_token and settings.num_beams == 1 else None
+            output = model.generate(**inputs, **options, eos_token_id=stops, streamer=streamer)
             answers = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
             if not sampling.with_log_probs:
                 return [completion_of(ids, stops, family) for ids in answers]

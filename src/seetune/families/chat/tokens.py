@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 SHORT_TEXT = 64
 """Headers, line ends and system prompts are this short, and recur in every row."""
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Markup(str):
@@ -61,17 +62,24 @@ class TokenWriter:
     def stream(self) -> Callable[[int], str]:
         """Returns a function that takes an answer's tokens one by one, and gives the text that each completes."""
         stream = DecodeStream(skip_special_tokens=False)
+        pending: list[int] = []
         failed = False
 
         def step(token: int) -> str:
             nonlocal failed
             if failed or token in self._protected_ids:
                 return ""
+            pending.append(token)
+            name = self._plain.id_to_token(token)
+            if name is None or _BYTE_TOKEN.fullmatch(name):  # one broken byte would spoil all of their run
+                return ""
             try:
-                return stream.step(self._plain, token) or ""
-            except Exception:  # tokenizers has no narrower type for bytes that spoil text which it has handed out
+                return stream.step(self._plain, pending) or ""
+            except Exception:  # tokenizers has no narrower type for a decoder that changes text it has handed out
                 failed = True
                 return ""
+            finally:
+                pending.clear()
 
         return step
 
