@@ -15,7 +15,6 @@ from harness import (
     assert_matches_reference,
     json_of,
     log_of,
-    matrix,
     modes,
     saved,
     stored_tensors,
@@ -91,9 +90,12 @@ def test_on_two_ranks(job, mixed_rows, family, engine):
 
 @pytest.mark.parametrize(
     ("family", "engine"),
-    matrix(
-        [*((family, None) for family in KNOWN), *(("qwen2_5_vl", engine) for engine in ("ddp", "fsdp3", "deepspeed3"))],
+    tiers(
         quick=[("qwen2_5_vl", None)],
+        full=[
+            *((family, None) for family in KNOWN),
+            *(("qwen2_5_vl", engine) for engine in ("ddp", "fsdp3", "deepspeed3")),
+        ],
     ),
 )
 def test_the_frugal_plan(job, mixed_rows, family, engine):
@@ -105,7 +107,7 @@ def test_the_frugal_plan(job, mixed_rows, family, engine):
     assert json_of(settings["output_dir"], "run.json")["frugal"]
 
 
-@pytest.mark.parametrize("family", matrix([(family,) for family in FAMILIES], quick=[("qwen_vl",), ("kimi_vl",)]))
+@pytest.mark.parametrize("family", tiers(quick=[("qwen_vl",), ("kimi_vl",)], full=[(family,) for family in FAMILIES]))
 def test_an_answer_starts_from_the_stock_logits(checkpoint, tmp_path, family):
     base, image, logits = checkpoint(family), str(toys.noise(tmp_path / "a.png", 90, 60)), []
     inputs, labels = reference.encode(reference.processor_of(base), chat("<image>What?", "It.", images=[image]))

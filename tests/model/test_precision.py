@@ -14,7 +14,7 @@ import reference
 import torch
 import toys
 from factors import in_turn, tiers
-from harness import json_of, log_of, loss_on, matrix, modes, parameters, saved, stored_tensors
+from harness import json_of, log_of, loss_on, modes, parameters, saved, stored_tensors
 from loading import opened, tuned
 from peft import LoraConfig, PeftModel, get_peft_model
 from reference import NF4, stock_quantized
@@ -237,15 +237,15 @@ def test_new_weights_start_as_on_the_same_base_in_float32(job, tmp_path, keys):
 @pytest.mark.usefixtures("fast_bf16")
 @pytest.mark.parametrize(
     ("keys", "asked", "dtype"),
-    matrix(
-        [
+    tiers(
+        quick=[("large LoRA", "auto", "bfloat16"), ("small projector", "auto", "float32")],
+        full=[
             ("small LoRA", "auto", "float32"),
             ("small LoRA", "bfloat16", "bfloat16"),
             ("large LoRA", "auto", "bfloat16"),
             ("small projector", "auto", "float32"),
             ("large projector", "auto", "bfloat16"),
         ],
-        [("large LoRA", "auto", "bfloat16"), ("small projector", "auto", "float32")],
     ),
 )
 def test_an_export_is_in_half_precision_only_if_that_keeps_the_update(job, tmp_path, capsys, keys, asked, dtype):

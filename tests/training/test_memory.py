@@ -13,7 +13,7 @@ import torch
 import toys
 import yaml
 from factors import tiers
-from harness import ALL_FULL, PLAIN_SGD, assert_same_update, command, flags, json_of, matrix, modes, saved
+from harness import ALL_FULL, PLAIN_SGD, assert_same_update, command, flags, json_of, modes, saved
 from measuring import measured_peak, write_heap, write_peak, write_peak_while_gloo_frees
 from ranks import ENGINES, train_on
 from toys import chat
@@ -193,7 +193,7 @@ def test_the_disk_is_foreseen_and_too_little_is_reported_at_the_start(job, model
 
 
 class TestFromTheConfigAlone:
-    @pytest.mark.parametrize("family", matrix([(f,) for f in toys.KNOWN], quick=[("qwen3_vl_moe",)]))
+    @pytest.mark.parametrize("family", tiers(quick=[("qwen3_vl_moe",)], full=[(f,) for f in toys.KNOWN]))
     def test_every_family_counts_as_a_real_run_does(self, job, checkpoint, tmp_path, family, capsys):
         shutil.copy(checkpoint(family) / "config.json", tmp_path)
         changes = modes("lora", "full", "lora") | {"lora_target": "all,experts" if "moe" in family else "all"}

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import reference
 import torch
-from harness import ALL_FULL, assert_matches_reference, log_of, matrix, modes
+from factors import tiers
+from harness import ALL_FULL, assert_matches_reference, log_of, modes
 from ranks import ENGINES, train_on
 from reading import corpus_of
 from toys import chat
@@ -58,9 +59,9 @@ def loss_from_full_logits(model, processor, rows):
 
 @pytest.mark.parametrize(
     ("engine", "head"),
-    matrix(
-        [(engine, "trains") for engine in ("alone", *ENGINES)] + [("fsdp3", "frozen"), ("deepspeed3", "frozen")],
+    tiers(
         quick=[("alone", "trains"), ("deepspeed3", "trains")],
+        full=[(engine, "trains") for engine in ("alone", *ENGINES)] + [("fsdp3", "frozen"), ("deepspeed3", "frozen")],
     ),
 )
 def test_a_new_stage_is_exact(job, mixed_rows, monkeypatch, engine, head):
