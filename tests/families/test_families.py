@@ -98,8 +98,10 @@ def test_on_two_ranks(job, mixed_rows, family, engine):
         ],
     ),
 )
-def test_the_frugal_plan(job, mixed_rows, family, engine):
-    rows = [chat("<image>" + "Q" * 200, "A" * 30, images=mixed_rows[0]["images"]), chat("Q", "A")] * 2
+def test_the_frugal_plan(job, tmp_path, family, engine):
+    """It is the leanest plan only if the inputs of the layers are large enough, hence the size of the picture."""
+    image = str(toys.noise(tmp_path / "a.png", 448, 448))
+    rows = [chat("<image>" + "Q" * 200, "A" * 30, images=[image]), chat("Q", "A")] * 2
     settings = job(family, rows, **ALL_FULL, **ENGINES.get(engine, {}), per_device_train_batch_size=1 if engine else 2)
     run = train_on(2, during=faults.without_free_memory) if engine else seetune.train
     with faults.without_free_memory():

@@ -47,9 +47,7 @@ def curve(output):
     return [(line["current_steps"], line.get("loss"), line.get("grad_norm"), line.get("lr")) for line in log_of(output)]
 
 
-@pytest.mark.parametrize(
-    ("engine", "seed"), tiers(quick=[("fsdp2", 1)], full=[("zero1", 1), ("deepspeed2", 0), ("deepspeed3-offload", 0)])
-)
+@pytest.mark.parametrize(("engine", "seed"), tiers(quick=[("ddp", 1)], full=[("fsdp3", 0), ("deepspeed2", 0)]))
 def test_kill_9_at_random_moments(resumable, tmp_path, engine, seed):
     """test_engines.py has a resume for every engine."""
     choice = modes("lora", "full", "lora") | {"lora_dropout": 0.2} if seed else ALL_FULL

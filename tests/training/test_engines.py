@@ -109,7 +109,7 @@ def test_a_nan_on_one_rank_is_a_skipped_step(job, mixed_rows, engine, kind):
 
 @pytest.mark.parametrize(
     ("engine", "choice"),
-    tiers(quick=[("alone", "lora"), ("deepspeed3", "lora")], full=in_turn(ENGINES, ("all", "lora"))),
+    tiers(quick=[("alone", "lora"), ("fsdp2", "all")], full=in_turn(ENGINES, ("all", "lora"))),
 )
 def test_the_rehearsal_leaves_no_trace(job, tmp_path, engine, choice):
     """A resumed run has one more, between two steps that the unbroken run takes one after the other."""
