@@ -57,7 +57,6 @@ class ModelRecord(BaseModel):
 
 
 def keys_at_default(config: RunConfig) -> list[str]:
-    """Returns the stored keys whose value is the default."""
     return [key for key in config.flat() if not config.changed(key)]
 
 
@@ -71,6 +70,36 @@ def model_in(folder: Path, trained_with: ModelSettings) -> ModelSettings:
         merged = merged[:-1]
     below = [f"{name}/{trained_with.adapter_folder}" if trained_with.adapter_folder else name for name in merged]
     return base.model_copy(update={"adapter_name_or_path": (*below, str(folder))})
+
+
+def with_earlier_tokens(config: RunConfig) -> RunConfig:
+    """Adds the continued adapter's tokens, which the base lacks. They come first, in the order of their rows."""
+    model, settings = config.model, config.prompt
+    if not (config.output.do_train and model.adapter_name_or_path):
+        return config
+    folder = Path(model.adapter_name_or_path[-1], model.adapter_folder or "").expanduser()
+    record = read_record(folder) if folder.is_dir() else None
+    stored = record.settings if record else {}
+    plain, special = tuple(stored.get("add_tokens") or ()), tuple(stored.get("add_special_tokens") or ())
+    earlier = {*plain, *special}
+    resized = bool(stored.get("resize_vocab"))
+    if not (earlier or resized):
+        return config
+    new_plain = tuple(token for token in settings.add_tokens if token not in earlier)
+    new_special = tuple(token for token in settings.add_special_tokens if token not in earlier)
+    if special and new_plain:
+        raise ConfigError(
+            f"add_tokens: {new_plain[0]} would take the row of {special[0]}, which {folder} has added. List it under "
+            "add_special_tokens, or export that adapter and train the export."
+        )
+    changed = config.with_changes(
+        add_tokens=plain + new_plain,
+        add_special_tokens=special + new_special,
+        resize_vocab=resized or settings.resize_vocab,
+    )
+    # A key that was not given stays unset, so that a resumed run keeps the value that it began with.
+    changed.prompt.model_fields_set.intersection_update(settings.model_fields_set)
+    return changed
 
 
 def read_record(folder: Path) -> ModelRecord | None:

@@ -18,8 +18,9 @@ from seetune.config.stages import ReferenceSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 
-LORA_KEYS = ("lora_target", "lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")
-FREEZE_KEYS = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
+_LORA_KEYS = "lora_target lora_rank lora_alpha lora_dropout use_rslora use_dora loraplus_lr_ratio"
+_FREEZE_KEYS = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
+_TRACKER_KEYS = "run_name project logging_dir swanlab_workspace swanlab_mode"
 
 
 def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
@@ -111,53 +112,39 @@ def _about_few_bits(config: RunConfig, needs_data: bool) -> Iterator[str]:
 
 def idle_settings(config: RunConfig) -> Iterator[Note]:
     """Yields a note for the settings that were given, but that this run has no use for."""
-    tuning, optimizer, schedule, output = config.tuning, config.optimizer, config.schedule, config.output
-    adam_keys = optimizer.changed("adam_beta1", "adam_beta2", "adam_epsilon")
-    bits = config.model.quantization_bit
-    generation = config.generation
-    sampling_keys = generation.changed("top_p", "top_k")
-    if generation.temperature:
-        sampling_keys.append("temperature")
+    model, tuning, schedule, output = config.model, config.tuning, config.schedule, config.output
+    data, trackers, generation = config.data, config.trackers, config.generation
+    sampling_keys = "top_p top_k temperature" if generation.temperature else "top_p top_k"
+    evaluates = data.val_size or data.eval_dataset
     yield from _idle_in_this_stage(config)
     cases = [
         (not generation.samples, sampling_keys, "answers are greedy"),
-        (generation.num_beams == 1, generation.changed("length_penalty"), "num_beams is 1"),
-        (not config.data.val_size, config.data.changed("split_by"), "val_size is not set"),
-        (not tuning.uses_lora, tuning.changed(*LORA_KEYS), "no part trains with LoRA"),
-        (not tuning.uses_lora, optimizer.changed("loraplus_lr_ratio"), "no part trains with LoRA"),
-        (tuning.finetuning_type != "freeze", tuning.changed(*FREEZE_KEYS), "finetuning_type is not freeze"),
-        (optimizer.optim == "sgd", adam_keys, "optim is sgd"),
-        (optimizer.optim.startswith("paged"), ["the paging of optim"], "its state is allocated before the first step"),
-        (not bits, config.model.changed("quantization_method"), "quantization_bit is not set"),
-        (bits != 4, config.model.changed("quantization_type", "double_quantization"), "quantization_bit is not 4"),
-        (schedule.max_steps > 0, schedule.changed("num_train_epochs"), "max_steps wins"),
-        (schedule.warmup_ratio > 0, schedule.changed("warmup_steps"), "warmup_ratio wins"),
+        (generation.num_beams == 1, "length_penalty", "num_beams is 1"),
+        (not data.val_size, "split_by", "val_size is not set"),
+        (not tuning.uses_lora, _LORA_KEYS, "no part trains with LoRA"),
+        (tuning.finetuning_type != "freeze", _FREEZE_KEYS, "finetuning_type is not freeze"),
+        (config.optimizer.optim == "sgd", "adam_beta1 adam_beta2 adam_epsilon", "optim is sgd"),
+        (not model.quantization_bit, "quantization_method", "quantization_bit is not set"),
+        (model.quantization_bit != 4, "quantization_type double_quantization", "quantization_bit is not 4"),
+        (schedule.max_steps > 0, "num_train_epochs", "max_steps wins"),
+        (schedule.warmup_ratio > 0, "warmup_steps", "warmup_ratio wins"),
         (
             schedule.lr_scheduler_type == "constant",
-            schedule.changed("warmup_steps", "warmup_ratio", "lr_scheduler_kwargs"),
+            "warmup_steps warmup_ratio lr_scheduler_kwargs",
             "the constant schedule has no warm-up or options; constant_with_warmup warms up",
         ),
-        (
-            not (config.data.val_size or config.data.eval_dataset),
-            output.changed("predict_with_generate", "compute_accuracy", "custom_metric"),
-            "there are no rows to evaluate on",
-        ),
-        (
-            not (config.trackers.report_to or config.trackers.use_swanlab),
-            config.trackers.changed("run_name", "project", "logging_dir", "swanlab_workspace", "swanlab_mode"),
-            "report_to names no tracker",
-        ),
-        (output.eval_strategy != "steps", output.changed("eval_steps"), "eval_strategy is not steps"),
-        (output.save_strategy != "steps", output.changed("save_steps"), "save_strategy is not steps"),
-        (
-            not config.model.adapter_name_or_path,
-            config.model.changed("create_new_adapter", "adapter_folder"),
-            "adapter_name_or_path is not set",
-        ),
+        (not evaluates, "predict_with_generate compute_accuracy custom_metric", "there are no rows to evaluate on"),
+        (not (trackers.report_to or trackers.use_swanlab), _TRACKER_KEYS, "report_to names no tracker"),
+        (output.eval_strategy != "steps", "eval_steps", "eval_strategy is not steps"),
+        (output.save_strategy != "steps", "save_steps", "save_strategy is not steps"),
+        (not model.adapter_name_or_path, "create_new_adapter adapter_folder", "adapter_name_or_path is not set"),
     ]
     for applies, keys, reason in cases:
-        if applies and keys:
-            yield Note(f"{', '.join(keys)}: no effect, because {reason}.")
+        given = config.changed(*keys.split())
+        if applies:
+            yield from no_effect(dict.fromkeys(given, reason))
+    if config.optimizer.optim.startswith("paged"):
+        yield from no_effect({"the paging of optim": "its state is allocated before the first step"})
 
 
 def _idle_in_this_stage(config: RunConfig) -> Iterator[Note]:

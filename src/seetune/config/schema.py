@@ -59,7 +59,6 @@ class ModelSettings(Section):
     """Also quantizes the scales of 4-bit weights."""
 
     def without_adapters(self) -> "ModelSettings":
-        """Returns the settings of the base model alone."""
         return self.model_copy(update={"adapter_name_or_path": (), "adapter_folder": None, "create_new_adapter": False})
 
     def base_location(self, with_weights: bool) -> str:

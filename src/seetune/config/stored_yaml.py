@@ -23,7 +23,6 @@ def escaped(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
-    """Returns the text of a config file with these settings."""
     return OmegaConf.to_yaml(escaped(settings))
 
 

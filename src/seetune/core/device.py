@@ -84,7 +84,7 @@ def has_apple_gpu() -> bool:
 def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.device:
     """Prepares and returns this process's device. It raises `ConfigError` if there is a GPU that torch cannot use."""
     if not use_cpu:
-        refuse_unreachable_gpus()
+        _refuse_unreachable_gpus()
     if use_cpu or not gpu_count():
         if is_rank() or not gpu_count():  # else a later run from this process may want DeepSpeed on the GPU
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -116,7 +116,7 @@ def _use_built_kernels_only() -> None:
             getattr(native, language).disable()
 
 
-def refuse_unreachable_gpus() -> None:
+def _refuse_unreachable_gpus() -> None:
     """Raises `ConfigError` if there is a GPU that torch cannot reach. On the CPU, the run would be far slower."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return

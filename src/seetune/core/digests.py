@@ -24,8 +24,6 @@ SMALL_BYTES = 2**20
 """Reading such a file costs no more than looking its digest up."""
 READERS = 4
 
-_new_hash: Any = xxhash.xxh3_128
-
 
 def digest_of(value: Any) -> str:
     """Returns a digest of anything that JSON can hold. The order of keys does not matter."""
@@ -52,7 +50,7 @@ def is_settled(stamp: str) -> bool:
 
 def file_digest(path: str | Path) -> str:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (called millions of times)
-        return hashlib.file_digest(file, _new_hash).hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def remembered_digest(path: str | Path) -> str:

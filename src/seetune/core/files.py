@@ -41,7 +41,6 @@ RESULT_RECORDS = (TRAINER_STATE, "train_results.json", "training_*loss.png", "tr
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    """Returns the folder's entries that match any of the glob patterns."""
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 

@@ -54,40 +54,35 @@ class Failure:
         return error_for(self.exit_code, self.message)
 
 
-class LocalStore:
+class LocalStore(dict[str, str]):
     """A key-value store for a single process. torch's own, `HashStore`, is missing on Windows."""
 
-    def __init__(self) -> None:
-        self._values: dict[str, str] = {}
-
     def set(self, key: str, value: str) -> None:
-        self._values[key] = value
+        self[key] = value
 
     def compare_set(self, key: str, _: str, value: str) -> str:
-        return self._values.setdefault(key, value)
+        return self.setdefault(key, value)
 
     def check(self, keys: list[str]) -> bool:
-        return all(key in self._values for key in keys)
-
-    def get(self, key: str) -> str:
-        return self._values[key]
+        return all(key in self for key in keys)
 
     def multi_get(self, keys: list[str]) -> list[str]:
-        return [self._values[key] for key in keys]
+        return [self[key] for key in keys]
 
 
 class Heartbeats:
     """The ranks' heartbeats, in the run's store. Its calls block while the store's host is unreachable."""
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, place: str, count: int) -> None:
+        """`place` names the store in messages, and `count` is the number of ranks."""
+        self._store, self.place, self.count = store, place, count
         self._joined: set[int] = set()
 
     def publish(self, rank: int, beat: Beat) -> None:
         self._store.set(f"beat/{rank}", json.dumps(asdict(beat)))
 
-    def beats(self, count: int) -> dict[int, Beat]:
-        self._joined |= {rank for rank in set(range(count)) - self._joined if self._store.check([f"beat/{rank}"])}
+    def beats(self) -> dict[int, Beat]:
+        self._joined |= {rank for rank in set(range(self.count)) - self._joined if self._store.check([f"beat/{rank}"])}
         ranks = sorted(self._joined)
         texts = self._store.multi_get([f"beat/{rank}" for rank in ranks]) if ranks else []
         return {rank: Beat(**json.loads(text)) for rank, text in zip(ranks, texts, strict=True)}
@@ -105,7 +100,7 @@ class Heartbeats:
         self._store.add("gone", 1)
         return bool(first)
 
-    def await_leaving(self, count: int) -> None:
+    def await_leaving(self) -> None:
         """Waits until all ranks are gone. If the store's host left first, they could not read the failure."""
-        while self._store.add("gone", 0) < count:
+        while self._store.add("gone", 0) < self.count:
             time.sleep(0.02)

@@ -118,8 +118,8 @@ def _announce_death(rank: int, code: int, host: str, port: int, count: int) -> F
     unheard = Failure(f"rank {rank} {how}, before it joined the run.")
 
     def announce() -> Failure:
-        heartbeats = Heartbeats(connect(host, port, patience=0))
-        beat = heartbeats.beats(count).get(rank)
+        heartbeats = Heartbeats(connect(host, port, patience=0), f"{host}:{port}", count)
+        beat = heartbeats.beats().get(rank)
         return heartbeats.post(Failure(beat.describe(rank, how)) if beat else unheard)
 
     return try_store(announce, otherwise=unheard)

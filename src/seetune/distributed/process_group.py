@@ -90,7 +90,7 @@ def _alone(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
             _exit(failure, show=True)
 
     previous = signal.signal(signal.SIGUSR2, interrupt) if interruptible else None
-    watchdog = Watchdog(Heartbeats(LocalStore()), "this process", 0, 1, hardware.stall_timeout, end)
+    watchdog = Watchdog(Heartbeats(LocalStore(), "this process", 1), 0, hardware.stall_timeout, end)
     try:
         yield ranks, watchdog
     finally:
@@ -117,20 +117,20 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]
         store = connect(host, port, patience)
     except RankError as error:
         raise _hand_over(Failure(str(error)), show=True) from None
-    heartbeats = Heartbeats(connect(host, port, patience))
+    heartbeats = Heartbeats(connect(host, port, patience), f"{host}:{port}", count)
 
     def shows_failure() -> bool:
         if FAILURE_FOLDER in os.environ:
             return False  # the launcher does
         first = try_store(lambda: heartbeats.leave(socket.gethostname()), otherwise=True)
         if hosting:
-            try_store(lambda: heartbeats.await_leaving(count), otherwise=None)
+            try_store(heartbeats.await_leaving, otherwise=None)
         return first
 
     def end(failure: Failure) -> None:
         _exit(failure, shows_failure())
 
-    watchdog = Watchdog(heartbeats, f"{host}:{port}", rank, count, hardware.stall_timeout, end)
+    watchdog = Watchdog(heartbeats, rank, hardware.stall_timeout, end)
     try:
         device = open_device(hardware.use_cpu, local_rank, hardware.tf32)
         backend = f"cpu:gloo,{device.type}:{collective_backend(device)}" if is_gpu(device) else "gloo"

@@ -51,20 +51,11 @@ class Watchdog:
     One thread talks to the store and another checks the deadlines, so a blocked store cannot block the check.
     """
 
-    def __init__(
-        self,
-        heartbeats: Heartbeats,
-        store_host: str,
-        rank: int,
-        count: int,
-        timeout: float,
-        end: Callable[[Failure], None],
-    ) -> None:
-        self._heartbeats, self._store_host, self._rank, self._count = heartbeats, store_host, rank, count
-        self._end = end
-        self._tick = 0.25 * max(1, count / 8)
+    def __init__(self, heartbeats: Heartbeats, rank: int, timeout: float, end: Callable[[Failure], None]) -> None:
+        self._heartbeats, self._rank, self._end = heartbeats, rank, end
+        self._tick = 0.25 * max(1, heartbeats.count / 8)
         self._watched = threading.get_ident()
-        self._detector = StallDetector(count, timeout)
+        self._detector = StallDetector(heartbeats.count, timeout)
         self._working = Working("starting", slow=True)
         self._pulse = self._progress = self._position = 0
         self._now = self._answered = 0.0
@@ -147,7 +138,7 @@ class Watchdog:
                 self._progress += 1
             try:
                 self._heartbeats.publish(self._rank, self._beat(self._working, self._stack()))
-                self._beats = self._heartbeats.beats(self._count)
+                self._beats = self._heartbeats.beats()
                 self._posted = self._heartbeats.failure()
             except RuntimeError:
                 self._refused = True
@@ -157,7 +148,7 @@ class Watchdog:
                 return
 
     def _store_failure(self) -> Failure | None:
-        return self._detector.unreachable(self._store_host, self._now - self._answered, self._refused)
+        return self._detector.unreachable(self._heartbeats.place, self._now - self._answered, self._refused)
 
     def _watch(self) -> None:
         # Time is counted in ticks, so a suspended laptop or a paused job wakes up to no alarm.

@@ -16,7 +16,6 @@ def metric_label(name: str) -> str:
 
 
 def metric_value(name: str, value: float | None) -> str:
-    """Returns the value as text, in the format that suits the metric."""
     if value is None:
         return ""
     if name in BY_NAME:

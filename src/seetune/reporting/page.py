@@ -1,5 +1,8 @@
 """The report: one HTML page with no script and no outside file, made from the output folder alone."""
 
+import json
+import sys
+from contextlib import suppress
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
@@ -8,14 +11,15 @@ import xxhash
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from seetune.config.model_record import read_record
 from seetune.config.paths import name_only, shareable, without_folders
 from seetune.core import VERSION, files
+from seetune.core.lineage import is_on, line_of
 from seetune.core.parts import PARTS
 from seetune.reporting.charts import HEIGHT, WIDTH, Chart, Points, chart, current_entries, series
 from seetune.reporting.evaluations import current_evaluations, heading
 from seetune.reporting.labels import metric_label, metric_value
-from seetune.reporting.log_file import stage_measures
-from seetune.reporting.records import history, holds_its_result, records_of, run_record, run_settings
+from seetune.reporting.log_file import THEIR_NAMES, stage_measures
 
 REPORT_FILE = "report.html"
 SIGNATURE = b'<meta name="generator" content="seetune'
@@ -33,6 +37,7 @@ _PAGES = Environment(
 _PAGES.filters |= {"label": metric_label, "shortened": lambda text: _shortened(str(text))}
 _PAGES.filters |= {"heading": heading, "name_only": name_only, "without_folders": without_folders}
 _PAGES.globals |= {"value_of": metric_value, "width": WIDTH, "height": HEIGHT, "most": MOST_LISTED}
+_OUR_NAMES = {theirs: ours for ours, theirs in THEIR_NAMES.items()}
 
 
 def write_report(folder: Path, path: Path | None = None) -> Path:
@@ -41,8 +46,8 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
     if _is_foreign(path):
         path = _beside(path)
     files.check_writable(path.parent, "--to")
-    entries, run, settings = history(folder), run_record(folder), run_settings(folder)
-    own_result = holds_its_result(folder)
+    entries, run, settings = _history(folder), _run_record(folder), _run_settings(folder)
+    own_result = _holds_its_result(folder)
     page = _PAGES.get_template("page.html.jinja").render(
         name=folder.resolve().name,
         version=VERSION,
@@ -52,13 +57,57 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         earlier_result=bool(run) and not own_result,
         charts=_charts(entries),
         skipped=[entry for entry in entries if entry.get("skipped")],
-        accounts=files.read_json(records_of(folder) / files.ACCOUNTS_FILE),
+        accounts=files.read_json(_records_of(folder) / files.ACCOUNTS_FILE),
         evaluations=current_evaluations(folder),
         settings=yaml.safe_dump(shareable(settings), allow_unicode=True, sort_keys=False) if settings else "",
     )
     content = files.encoded(page)
     files.write_bytes(path, content + _checksum(content))
     return path
+
+
+def _run_record(folder: Path) -> dict[str, Any]:
+    """Returns the contents of run.json: for an output folder those of its last start, for a checkpoint its own."""
+    run = files.read_versioned(folder / files.RUN_FILE)
+    if run:
+        return run
+    record = read_record(folder)
+    return record.run if record and "run_id" in record.run else {}
+
+
+def _records_of(folder: Path) -> Path:
+    """Returns the folder with the run's accounts. A checkpoint's are in the output folder while that is its run's."""
+    home = folder.resolve().parent
+    if not (folder / files.STATE_FILE).exists():
+        return folder
+    return home if files.read_json(home / files.RUN_FILE).get("run_id") == _run_record(folder).get("run_id") else folder
+
+
+def _holds_its_result(folder: Path) -> bool:
+    """Returns whether the folder's model is from the run that `_run_record` describes, and not from an earlier one."""
+    record, line = read_record(folder), line_of(_run_record(folder))
+    if record is None or not files.matching(folder, files.WEIGHT_FILES):
+        return False
+    return is_on(line, line_of(record.run), record.run.get("step", sys.maxsize))
+
+
+def _run_settings(folder: Path) -> dict[str, Any]:
+    run = files.read_versioned(folder / files.RUN_FILE)
+    if "settings" in run:
+        return run["settings"]
+    record = read_record(folder)
+    return record.settings if record else {}
+
+
+def _history(folder: Path) -> list[dict[str, Any]]:
+    """Returns the logged entries. A checkpoint has no log file, but has the history up to its own step."""
+    if not (folder / files.LOG_FILE).is_file():
+        return files.read_json(folder / files.TRAINER_STATE).get("log_history", [])
+    entries = []
+    for line in (folder / files.LOG_FILE).read_bytes().splitlines():
+        with suppress(ValueError):  # the last line may be half written
+            entries.append({_OUR_NAMES.get(name, name): value for name, value in json.loads(line).items()})
+    return entries
 
 
 def _checksum(content: bytes) -> bytes:

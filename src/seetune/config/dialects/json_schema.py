@@ -7,7 +7,6 @@ from seetune.config.schema import SECTIONS
 
 
 def json_schema() -> dict[str, Any]:
-    """Returns the JSON Schema of a config file."""
     keys = {
         key: _as_written(about)
         for one in SECTIONS.values()

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from seetune.config.added_tokens import with_earlier_tokens
 from seetune.config.dialects import swift_flags
 from seetune.config.dialects.dataset_info import with_datasets, with_validation_splits
 from seetune.config.dialects.deepspeed_json import take_deepspeed
@@ -17,6 +16,7 @@ from seetune.config.dialects.reading import Reading, comparable, lowered
 from seetune.config.dialects.scripts import SCRIPT_FLAGS, SCRIPTS, read_script
 from seetune.config.dialects.swift import read_swift
 from seetune.config.dialects.swift_variables import unread_variables
+from seetune.config.model_record import with_earlier_tokens
 from seetune.config.rules import contradictions, idle_settings, no_effect
 from seetune.config.schema import SECTION_OF, STAGES, THINKING_TEMPLATES, RunConfig
 from seetune.config.values import as_switch
@@ -45,7 +45,8 @@ def resolve(
     config = with_earlier_tokens(_validated(reading))
     if find_data:
         config = with_validation_splits(config)
-    _refuse(list(contradictions(config, needs_data)))
+    if broken_rules := list(contradictions(config, needs_data)):
+        raise ConfigError("\n".join(broken_rules))
     on_data: list[Note] = []
     if find_data:
         try:
@@ -64,11 +65,6 @@ def _read_dialect(given: Mapping[str, Any], ranks: int | None) -> Reading:
     reading = read_script(given)
     reading.notes += unread_variables()
     return reading
-
-
-def _refuse(reasons: list[str]) -> None:
-    if reasons:
-        raise ConfigError("\n".join(reasons))
 
 
 def _translate(reading: Reading) -> None:
@@ -91,7 +87,8 @@ def _validated(reading: Reading) -> RunConfig:
         config = RunConfig.from_keys({key: value for key, value in reading.settings.items() if key in SECTION_OF})
     except ValidationError as invalid:
         reading.refusals += [_invalid(error, reading.written_as) for error in invalid.errors()]
-    _refuse(reading.refusals)
+    if reading.refusals:
+        raise ConfigError("\n".join(reading.refusals))
     return config
 
 

@@ -55,5 +55,4 @@ def take_swift_stage(reading: Reading) -> None:
 
 
 def swift_uses_dropout(stage: Any) -> bool:
-    """Returns whether ms-swift leaves dropout on in that stage."""
     return stage != "dpo"

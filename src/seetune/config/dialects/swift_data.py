@@ -32,7 +32,6 @@ _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 
 
 def take_data(reading: Reading, use_hf: bool) -> None:
-    """Translates all of ms-swift's flags about the data."""
     for key in ("dataset", "eval_dataset"):
         if key in reading.settings:
             names = as_type(reading.written_as.get(key, f"--{key}"), Names, reading.settings[key])
