@@ -54,13 +54,11 @@ def run_script(script, folder, model, fix_vit=True):
     )
 
 
+@pytest.mark.full
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("source", "fix_vit"),
-    [
-        ("reported", True),
-        pytest.param("ours", False, marks=pytest.mark.full),
-    ],
+    [("reported", True), ("ours", False)],
 )
 def test_the_launch_script_on_two_ranks_under_zero_3(request, checkpoint, tmp_path, forked_ranks, source, fix_vit):
     script = ROOT / "finetune/finetune_ds.sh"
@@ -81,7 +79,7 @@ def test_the_launch_script_on_two_ranks_under_zero_3(request, checkpoint, tmp_pa
     assert "transformer.visual.attn_pool.pos_embed" not in changed
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("deepspeed", marks=pytest.mark.full)])
+@pytest.mark.parametrize("engine", [pytest.param("torch", marks=pytest.mark.full), "deepspeed"])
 def test_an_unfrozen_vision_encoder_at_a_larger_size_with_mixed_rows(checkpoint, tmp_path, engine):
     write_data(tmp_path)
     settings = from_flags(

@@ -31,6 +31,7 @@ def test_the_video_decoder(job, theirs, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.full
 @pytest.mark.long
 def test_the_process_that_verifies_an_export(job, theirs, tmp_path):
     run = seetune.train(job(max_steps=1)).output_dir

@@ -235,7 +235,21 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize(("name", "packs"), [pytest.param("gemma3", False, marks=pytest.mark.full), ("internvl", True)])
+def test_a_wide_model_has_a_narrow_copy(tmp_path):
+    (config, processor), (text, vision) = PARTS["internvl"](), LARGE["internvl"]
+    config.text_config.update(text | {"num_hidden_layers": 2})
+    config.vision_config.update(vision | {"num_hidden_layers": 2})
+    config.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    family = family_at(tmp_path)
+    copy = small_copy.small_copy(family.model_class, family.config)
+    assert copy.num_parameters() < 5e6
+    assert compare_small_copy(family) == Comparison(is_stock=True, is_causal=True, packs=True)
+
+
+@pytest.mark.long
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "packs"), [("gemma3", False), ("internvl", True)])
 def test_a_model_of_30_billion_parameters_has_a_small_copy_with_all_its_layers(tmp_path, name, packs):
     (config, processor), (text, vision) = PARTS[name](), LARGE[name]
     config.text_config.update(text)

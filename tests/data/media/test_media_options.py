@@ -37,21 +37,22 @@ def numbers_of(row):
     return [round(np.asarray(Image.open(file))[20:, 20:].mean() / 10) for file in row.pictures]
 
 
-@pytest.mark.parametrize(
-    ("options", "wanted"),
-    [
-        ({"video_start": 2, "video_end": 4}, [4, 5, 6, 7, 8]),
-        ({"video_start": 8.2}, [17, 18, 19]),
-        ({"video_start": 0, "video_end": 1}, [0, 1, 2]),
-        ({"video_start": 9, "video_end": 10.4}, [18, 19]),
-        ({"nframes": 4}, [0, 6, 12, 19]),
-        ({"max_frames": 2}, [0, 19]),
-        ({"video_start": 6, "video_end": 9, "nframes": 3}, [12, 15, 18]),
-    ],
-)
-def test_the_frames_that_are_asked_for_are_fed(fed, ten_seconds, options, wanted):
-    assert numbers_of(fed(part_row("video", ten_seconds, **options))) == wanted
-    assert numbers_of(fed(chat("<video>Q", "A", videos=[ten_seconds], **options))) == wanted
+ASKED_FOR = [
+    ({"video_start": 2, "video_end": 4}, [4, 5, 6, 7, 8]),
+    ({"video_start": 8.2}, [17, 18, 19]),
+    ({"video_start": 0, "video_end": 1}, [0, 1, 2]),
+    ({"video_start": 9, "video_end": 10.4}, [18, 19]),
+    ({"nframes": 4}, [0, 6, 12, 19]),
+    ({"max_frames": 2}, [0, 19]),
+    ({"video_start": 6, "video_end": 9, "nframes": 3}, [12, 15, 18]),
+]
+
+
+def test_the_frames_that_are_asked_for_are_fed(job, ten_seconds, tmp_path):
+    rows = [part_row("video", ten_seconds, **options) for options, _ in ASKED_FOR]
+    rows += [chat("<video>Q", "A", videos=[ten_seconds], **options) for options, _ in ASKED_FOR]
+    fed = seetune.show(job(rows=rows), pictures=tmp_path / "seen")
+    assert list(map(numbers_of, fed)) == [wanted for _, wanted in ASKED_FOR] * 2
 
 
 def test_a_rows_counts_overrule_the_runs(fed, tmp_path):

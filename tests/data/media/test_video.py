@@ -66,7 +66,14 @@ def test_the_container_does_not_matter(taken, tmp_path, name, codec):
     assert times == [0, 2, 4, 6]
 
 
-@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.mkv", "mpeg4"), ("a.ts", "libx264")])
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.ts", "libx264"),
+        pytest.param("a.mp4", "libx264", marks=pytest.mark.full),
+        pytest.param("a.mkv", "mpeg4", marks=pytest.mark.full),
+    ],
+)
 def test_a_capped_clip_is_still_seen_to_its_end(taken, tmp_path, name, codec):
     minute = clip(tmp_path / name, 1800, fps=30, codec=codec)
     levels, times = taken(video_row(minute), video_maxlen=8)
@@ -103,12 +110,12 @@ def test_a_phones_rotation_is_applied(tmp_path):
     assert (frame.size, frame.getpixel((2, 81))[0] > 200, frame.getpixel((2, 2))[0] < 50) == ((56, 84), True, True)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2_vl", marks=pytest.mark.full), "qwen2_5_vl"])
 def test_images_and_video_in_one_row_match_the_reference(job, rows_with_video, family):
     assert_matches_reference(job(family, rows_with_video, **ALL_FULL), rows_with_video)
 
 
-@pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
+@pytest.mark.parametrize("engine", ["fsdp3", pytest.param("deepspeed3", marks=pytest.mark.full)])
 def test_one_rank_with_video_and_one_without(job, rows_with_video, engine):
     settings = job(rows=rows_with_video, per_device_train_batch_size=1, **modes("frozen", "frozen", "full"))
     assert_matches_reference(settings | ENGINES[engine], rows_with_video, train_on(2), step_rows=2)
