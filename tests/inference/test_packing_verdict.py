@@ -31,8 +31,7 @@ import seetune
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.events import ignore
 from seetune.families import load_family
-from seetune.inference.exact_check import Comparison, compare_small_copy
-from seetune.inference.probe_rows import batch_of, probe_row
+from seetune.inference.exact_check import Comparison, batch_of, compare_small_copy, probe_row
 from seetune.model import small_copy
 from seetune.model.packed import PackedModel
 
@@ -195,7 +194,7 @@ def test_rows_that_cannot_be_packed_are_padded_with_the_stop_token(checkpoint):
     row, pixels = probe_row(family, 0)
     shorter = replace(row, input_ids=row.input_ids[:-5], learned=row.learned[:-5])
     batch = batch_of(family, (row, pixels), (shorter, pixels))
-    family.decoder.forward(model, family.decoder.embed(model, batch, None), batch)
+    family.decoder.forward(model, batch, None)
     assert seen[0][1, -5:].tolist() == [family.stop_id] * 5 != [0] * 5
 
 

@@ -8,7 +8,6 @@ from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from seetune.config.schema import RunConfig
-from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow, ConfigError, did_you_mean, model_error
 from seetune.core.events import Note, Reporter
 from seetune.core.outside_code import forget_kernel_names
@@ -28,7 +27,6 @@ FAMILIES = {
     "smolvlm": "smolvlm.SMOLVLM",
 }
 """Each model type's `FamilySpec`. They are named, not imported, because each model's code takes a while to import."""
-_PROBES = Visual("image", (), 112, 112), Visual("video", ("", ""), 112, 112, rate=1)
 
 
 def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False) -> Family:
@@ -42,7 +40,7 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
     try:
         family = _load(source, config, report, geometry_only)
         if family.tokenizer is not None:
-            _check_slots(family)
+            family.renderer.check_slots(source)
         return family
     except BadRow as bad:  # of a probe, so every row would be one
         raise model_error(f"{bad.message}.") from None
@@ -54,7 +52,9 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
 def _load(source: str, config: RunConfig, report: Reporter, geometry_only: bool) -> Family:
     stored = PreTrainedConfig.get_config_dict(source, **config.model.hub_options)[0]
     _refuse_unusable(source, stored)
-    spec = _spec_for(stored)
+    spec = _import_spec(FAMILIES[stored["model_type"]]) if stored["model_type"] in FAMILIES else None
+    if spec and not spec.accepts(stored):
+        spec = None
     _check_template(config.prompt.template, spec, source, report)
     if spec and spec.read_published:
         model_config, processor = spec.read_published(source, config, report, geometry_only)
@@ -68,14 +68,6 @@ def _load(source: str, config: RunConfig, report: Reporter, geometry_only: bool)
     if spec is None:
         return GenericFamily(source, model_config, processor, config, report)
     return Family(spec, source, model_config, processor, config, report)
-
-
-def _spec_for(stored: dict[str, Any]) -> FamilySpec | None:
-    """Returns None for a model that goes to the generic family."""
-    if stored["model_type"] not in FAMILIES:
-        return None
-    spec = _import_spec(FAMILIES[stored["model_type"]])
-    return spec if spec.accepts(stored) else None
 
 
 def _import_spec(path: str) -> FamilySpec:
@@ -114,13 +106,3 @@ def _check_template(template: str | None, spec: FamilySpec | None, source: str, 
             f"template is used.{did_you_mean(template, templates)}"
         )
     report(Note(f"template: no effect, because the checkpoint's own chat template is used in place of {template}."))
-
-
-def _check_slots(family: Family) -> None:
-    """Refuses a tokenizer that writes no slots. transformers makes up an empty one for a folder that has none."""
-    for probe in _PROBES:
-        if probe.kind in family.vision.kinds and not family.renderer.writes_slots_of(probe):
-            raise model_error(
-                f"the tokenizer of {family.source} is missing, or has another {probe.kind} "
-                "token than its config.json. Download the model again."
-            )

@@ -16,7 +16,6 @@ from seetune.config.schema import FETCHING_KEYS, MediaSettings, ModelSettings, P
 from seetune.core.errors import model_error
 from seetune.core.events import Reporter
 from seetune.core.files import read_json
-from seetune.core.parts import Part
 from seetune.families.chat.thought_marks import Marks
 from seetune.families.decoder import Decoder, Packing
 from seetune.families.renderer import Renderer
@@ -52,7 +51,6 @@ class FamilySpec:
     tokenizer_starts: bool = False
     """Whether the tokenizer may put a first token or a space before a row."""
     serving_notes: tuple[str, ...] = ()
-    """Sentences for the model card on the engines that run this family."""
 
     # The rest is for models that were published with code of their own, which seetune never runs.
     read_published: Callable[[str, RunConfig, Reporter, bool], tuple[Any, Any]] | None = None
@@ -93,8 +91,8 @@ class Family:
         self.tokenizer = processor.tokenizer
         """None if only the geometry was loaded."""
         self.new_token_ids = _add_tokens(self.tokenizer, config.prompt)
-        """The tokens that this run adds to the vocabulary."""
         self.vision = spec.vision(spec.name, model_config, processor, config.media, report)
+        self.part_of = self.vision.part_of
         self.decoder = spec.decoder
         self._renderer = None if self.tokenizer is None else self._make_renderer(config, report)
         self.stop_id = self._renderer.stop_id if self._renderer else 0
@@ -149,14 +147,10 @@ class Family:
         family.decoder = replace(self.decoder, packing=packing)
         return family
 
-    def part_of(self, name: str) -> Part:
-        """Returns the part that a parameter or module belongs to, by its full path."""
-        return self.vision.part_of(name)
-
     def modules_meant(self, name: str) -> tuple[str, ...]:
         """Translates a module's name as a user wrote it into this model's names."""
-        if name == "attn_pool":
-            return self.vision.attn_pool_modules()
+        if name == "attn_pool" and self.vision.attn_pool_is_projector:
+            return tuple(path for path, part in self.vision.part_paths.items() if part == "projector")
         return QWEN_VL_NAMES.get(name, (name,))
 
     def save_side_files(self, folder: Path) -> None:

@@ -23,10 +23,6 @@ def stacked_weights(module: nn.Module) -> list[str]:
     return [name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]
 
 
-def softmax_shares(router_logits: Tensor) -> Tensor:
-    return router_logits.float().softmax(-1)
-
-
 @dataclass(frozen=True)
 class Decoder:
     """Where a family's language model lies, and how a batch goes through it."""
@@ -37,11 +33,7 @@ class Decoder:
     packing: Packing = "kernels"
     uncompiled: tuple[str, ...] = ()
     """The names of the modules in a layer that `torch_compile` leaves alone."""
-    experts_name: str = "experts"
-    """The end of the path of each module that holds routed experts."""
-    router_name: str = "mlp.gate"
-    """The end of the path of each router."""
-    expert_shares: Callable[[Tensor], Tensor] = softmax_shares
+    expert_shares: Callable[[Tensor], Tensor] = lambda logits: logits.float().softmax(-1)
     """Turns a router's logits into each expert's share of each token. A token's shares add up to 1."""
     adapt: Callable[[nn.Module], None] = lambda model: None
     """Swaps in modules with the same weights that suit packed batches."""
@@ -50,7 +42,6 @@ class Decoder:
 
     @property
     def packs(self) -> bool:
-        """Whether several rows may be joined end to end in one pass."""
         return self.packing in ("kernels", "positions")
 
     @property
@@ -63,23 +54,17 @@ class Decoder:
 
     def expert_banks(self, model: nn.Module) -> dict[str, list[str]]:
         """Returns the modules that hold routed experts, by path, with the names of their tensors."""
-        named = {path: module for path, module in model.named_modules() if path.endswith(f".{self.experts_name}")}
+        named = {path: module for path, module in model.named_modules() if path.endswith(".experts")}
         return {path: stacked_weights(module) for path, module in named.items() if stacked_weights(module)}
 
     def routers(self, model: nn.Module) -> list[nn.Module]:
-        named = [module for path, module in model.named_modules() if path.endswith(f".{self.router_name}")]
+        named = [module for path, module in model.named_modules() if path.endswith(".mlp.gate")]
         return [module for module in named if hasattr(module, "num_experts")]
 
-    def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
-        """Returns the inputs of `forward`: the tokens' embeddings, with the features in the slots."""
+    def forward(self, model: Any, batch: Batch, features: Tensor | None, **options: Any) -> Tensor:
+        """Runs the language model with the features in the slots, and returns one hidden state per token."""
         embeddings = model.get_input_embeddings()(batch.input_ids)
         if features is not None:
             embeddings = embeddings.index_copy(0, batch.media_slots, features.to(embeddings.dtype))
-        return {"inputs_embeds": embeddings[None]}
-
-    def forward(self, model: Any, embedded: dict[str, Any], batch: Batch) -> Tensor:
-        """Runs the language model without its head, and returns one hidden state per token."""
-        positions = batch.positions.unsqueeze(-2)
-        language_model = model.get_submodule(self.path)
-        output = language_model(**embedded, position_ids=positions, use_cache=False, segments=batch.segments)
-        return output.last_hidden_state[0]
+        options |= {"position_ids": batch.positions.unsqueeze(-2), "segments": batch.segments, "use_cache": False}
+        return model.get_submodule(self.path)(inputs_embeds=embeddings[None], **options).last_hidden_state[0]

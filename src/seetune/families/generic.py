@@ -72,7 +72,6 @@ def refuse(source: str, reason: str) -> NoReturn:
 
 
 def _separable_skeleton(model_config: Any) -> Any:
-    """Returns the model without weights, if its parts can be called one by one."""
     with torch.device("meta"):
         model = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)]._from_config(copy.deepcopy(model_config))
     encoder, language_model = model.get_encoder(modality="image"), model.get_decoder()
@@ -103,6 +102,7 @@ class GenericVision(Vision):
     kinds = ("image",)
     separable = False  # a model may number its images, or tile one by how many the row has
     knows_box_scale = False
+    attn_pool_is_projector = False
     idle_keys = tuple(key for key in MediaSettings.model_fields if key.startswith("video"))
     idle_reason = "takes no video"
 
@@ -125,7 +125,7 @@ class GenericVision(Vision):
         self.media_ids = self.slot_ids | added_in_markup | self._ids_of(self._markers)
 
     def _find_modules(self, model: Any) -> None:
-        """The projector is whatever is neither vision encoder nor language model, and the encoder's own mergers."""
+        """Finds the parts. The projector is all but vision encoder and language model, and the encoder's mergers."""
         encoder = model.get_encoder(modality="image")
         path = _path_of(model, encoder)
         layers = _layers_in(encoder)
@@ -200,9 +200,6 @@ class GenericVision(Vision):
     def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
         return encoded
 
-    def attn_pool_modules(self) -> tuple[str, ...]:
-        return ("attn_pool",)
-
     def unreached(self, skeleton: Any) -> set[str]:
         """Finds them by a pass without weights. LLaVA, for one, never uses its vision encoder's last layer."""
         parameters = {name: p for name, p in skeleton.named_parameters() if self.part_of(name) != "language"}
@@ -231,12 +228,7 @@ class GenericDecoder(Decoder):
     """No token sees the padding after it. But routers count it, and a slot would be taken for an image."""
     slot_masks: Callable[[Tensor], dict[str, Tensor]]
 
-    def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
-        """Only hands the features on, because the model embeds the ids itself and may change them first."""
-        return {"features": features}
-
-    def forward(self, model: Any, embedded: dict[str, Any], batch: Batch) -> Tensor:
-        features = embedded["features"]
+    def forward(self, model: Any, batch: Batch, features: Tensor | None, **options: Any) -> Tensor:
         lengths = [len(batch.input_ids)] if self.packs else list(batch.segments.lengths)
         input_ids = pad_sequence(batch.input_ids.split(lengths), batch_first=True, padding_value=self.pad_id)
         places = torch.cat([torch.arange(length) + row * max(lengths) for row, length in enumerate(lengths)])
@@ -248,7 +240,7 @@ class GenericDecoder(Decoder):
             spliced = embeddings.flatten(0, 1).index_copy(0, places[batch.media_slots], features.to(embeddings.dtype))
             return spliced.view_as(embeddings)
 
-        options = self.slot_masks(input_ids)
+        options |= self.slot_masks(input_ids)
         if len(batch.media_slots):
             options |= {name: value for name, value in batch.encoder_inputs.items() if not value.is_floating_point()}
         if len(batch.segments.lengths) > len(lengths):  # transformers keeps rows apart where the positions start again

@@ -161,8 +161,9 @@ class Qwen2VLVision(Vision):
         encoder = model.model.visual
         hidden = encoder.patch_embed(inputs["pixels"])
         rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
-        for block in encoder.blocks:
-            hidden = run_block(block, hidden, rotary, inputs["frames"])
+        for number, block in enumerate(encoder.blocks):
+            in_windows = "windows" in inputs and number not in encoder.fullatt_block_indexes
+            hidden = run_block(block, hidden, rotary, inputs["windows" if in_windows else "frames"])
         return hidden
 
     def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
@@ -220,13 +221,7 @@ class Qwen25VLVision(Qwen2VLVision):
         return super().stock_inputs(media, input_ids, pixels) | timing
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        encoder = model.model.visual
-        hidden = encoder.patch_embed(inputs["pixels"])
-        rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
-        for number, block in enumerate(encoder.blocks):
-            segments = inputs["frames" if number in encoder.fullatt_block_indexes else "windows"]
-            hidden = run_block(block, hidden, rotary, segments)
-        return hidden[inputs["unsort"]]
+        return super().encode(model, inputs)[inputs["unsort"]]
 
 
 def _area_keys(size: Any) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Qwen3VLVision(Qwen2VLVision):
         videos, side = self._videos, self._videos.patch_size * self._merge
         frames = max(source.frames, videos.temporal_patch_size)
         if videos.cap_pixels_per_frame:
-            largest = largest or videos.max_video_tokens * side**2
+            largest = largest or self._largest_frame()
         largest = largest * frames if largest else videos.size.longest_edge
         smallest = min(source.min_pixels * frames if source.min_pixels else videos.size.shortest_edge, largest)
         return fit_clip(frames, canvas[1], canvas[0], videos.temporal_patch_size, side, smallest, largest)
@@ -121,16 +121,13 @@ class Qwen3VLVision(Qwen2VLVision):
 class DeepstackDecoder(Decoder):
     """A language model whose features have levels. The first fills the slots, and each other adds to one layer."""
 
-    def embed(self, model: Any, batch: Batch, features: Tensor | None) -> dict[str, Any]:
-        if features is None:
-            return super().embed(model, batch, None)
-        deepstack: dict[str, Any] = {}
-        if features.shape[1] > 1:
+    def forward(self, model: Any, batch: Batch, features: Tensor | None, **options: Any) -> Tensor:
+        if features is not None and features.shape[1] > 1:
             added = features.new_zeros(len(batch.input_ids), *features.shape[1:])
-            deepstack["deepstack_visual_embeds"] = added.index_copy(0, batch.media_slots, features).unbind(1)[1:]
+            options["deepstack_visual_embeds"] = added.index_copy(0, batch.media_slots, features).unbind(1)[1:]
             # A mask of the slots would make the host wait for the device. This "mask" picks the batch's one row.
-            deepstack["visual_pos_masks"] = batch.input_ids.new_zeros(1)
-        return super().embed(model, batch, features[:, 0]) | deepstack
+            options["visual_pos_masks"] = batch.input_ids.new_zeros(1)
+        return super().forward(model, batch, None if features is None else features[:, 0], **options)
 
 
 def _run_linear_attention_by_row(model: nn.Module) -> None:

@@ -86,6 +86,7 @@ class QwenVLVision(Vision):
     layers_path = "visual.resblocks"
     media_tokens = MEDIA_TOKENS
     takes_image_size = True
+    attn_pool_is_projector = False
     idle_keys = ("image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels")
     idle_reason = "scales every image and frame to image_size"
 
@@ -139,9 +140,6 @@ class QwenVLVision(Vision):
 
     def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
         return model.resampler(encoded.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)
-
-    def attn_pool_modules(self) -> tuple[str, ...]:
-        return ("attn_pool",)
 
     def serving_notes(self) -> list[str]:
         return [FRAMES_AS_IMAGES]

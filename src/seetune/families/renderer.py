@@ -21,6 +21,8 @@ from seetune.families.chat.tokens import Markup, TokenWriter
 from seetune.families.chat.tools import tool_format
 from seetune.families.vision import Vision
 
+_PROBES = {"image": Visual("image", (), 112, 112), "video": Visual("video", ("", ""), 112, 112, rate=1)}
+
 
 class Renderer:
     """Writes conversations as tokens, by the checkpoint's chat template. All families use this one class.
@@ -48,6 +50,7 @@ class Renderer:
         self._vision = vision
         self._tokenizer_starts = tokenizer_starts
         self.tokenizer = processor.tokenizer
+        self._bos: str = self.tokenizer.bos_token or ""
         self.without_row = frozenset(without_row)
         self.template = own_template_of(processor)
         self.own_framing = probe_framing(self.template, self._bos)
@@ -64,10 +67,6 @@ class Renderer:
         self.stop_id: int = self.tokenizer.convert_tokens_to_ids(stop or self.tokenizer.eos_token)
         thinking = choose_thinking(settings, mask_history, named_template, self.marks, self.framing.thinks, report)
         self.arranger = Arranger(self.framing, thinking, tool_format(self.template, self.own_framing))
-
-    @property
-    def _bos(self) -> str:
-        return self.tokenizer.bos_token or ""
 
     @cached_property
     def adds_bos(self) -> bool:
@@ -99,16 +98,20 @@ class Renderer:
             framing = replace(framing, frames=framing.frames | {"assistant": Frame(answer.header, end)})
         return framing
 
-    def writes_slots_of(self, source: Visual) -> bool:
-        """Tells whether the markup of the source becomes as many slots as the model makes features for it."""
-        media, markup = self._vision.measure(source, detail=1)
-        return sum(token in self._vision.slot_ids for token in self._writer.write([Markup(markup)])) == media.tokens
+    def check_slots(self, source: str) -> None:
+        """Refuses a tokenizer that writes no slots. transformers makes up an empty one for a folder that has none."""
+        for probe in (_PROBES[kind] for kind in self._vision.kinds):
+            media, markup = self._vision.measure(probe, detail=1)
+            if sum(token in self._vision.slot_ids for token in self._writer.write([Markup(markup)])) != media.tokens:
+                raise model_error(
+                    f"the tokenizer of {source} is missing, or has another {probe.kind} "
+                    "token than its config.json. Download the model again."
+                )
 
     def arrange(self, conversation: Conversation, warn: Warn) -> Conversation:
         """Returns the row as the chat template would have it: system prompt, tools, thoughts and spacing."""
         arranged = self.arranger(conversation, warn)
-        items = (item for turn in arranged.turns for item in turn.content)
-        for item in items:
+        for item in (item for turn in arranged.turns for item in turn.content):
             text = item.text if isinstance(item, Label) else item
             if isinstance(text, str) and (token := self._writer.first_protected(text)):
                 warn("spelled_token", f"{token} is a role or media token of this model, so here it stays plain text")

@@ -58,7 +58,6 @@ def _is_local_path(key: str, value: Any) -> bool:
 
 
 def change_tensor(folder: Path, ending: str, change: Callable[[Tensor], Tensor]) -> None:
-    """Changes the saved model's tensor whose name ends so."""
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as stored:
             names, metadata = [name for name in stored.keys() if name.endswith(ending)], stored.metadata()  # noqa: SIM118

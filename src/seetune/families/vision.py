@@ -52,10 +52,10 @@ class Vision(ABC):
     """Whether the stock model takes `image_grid_thw`."""
     knows_box_scale = True
     """Whether `box_scale` is known to be the model's own, and is not just a convention."""
+    attn_pool_is_projector = True
+    """Whether `attn_pool`, Qwen-VL's name for a part of its projector, is taken to mean this model's projector."""
     takes_image_size = False
-    """Whether the `image_size` setting applies."""
     takes_box_tokens = False
-    """Whether the `box_tokens` setting applies."""
     idle_keys: ClassVar[tuple[str, ...]] = ()
     """The media settings that have no effect on this family."""
     idle_reason = ""
@@ -76,10 +76,7 @@ class Vision(ABC):
 
     @classmethod
     def geometry_processor(cls, model_config: Any) -> Any:
-        """Returns a processor without a tokenizer that sizes media as the published one does.
-
-        It returns None if config.json does not tell enough.
-        """
+        """Returns a processor without a tokenizer that sizes media as the published one, if config.json tells how."""
         return None
 
     # Media as text
@@ -129,16 +126,15 @@ class Vision(ABC):
     # Pixels
 
     def pixels(self, media: Media, frames: Sequence[Image]) -> Tensor:
-        """Returns the pixel values that the vision encoder takes."""
         return self.expanded(media, self.resized(media, frames))
 
     def resized(self, media: Media, frames: Sequence[Image]) -> Tensor:
-        """Does the first half of `pixels`. Media wait for their pack in this form, so it is best kept as bytes."""
+        """Returns the frames at their planned size. Media wait for their pack in this form, so it is best as bytes."""
         return torch.stack([pil_to_tensor(frame.resize(media.size, Resampling.BICUBIC)) for frame in frames])
 
     @abstractmethod
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
-        """Does the second half of `pixels`, such as normalizing."""
+        """Turns resized frames into the pixel values that the vision encoder takes, as by normalizing."""
 
     @abstractmethod
     def dummy(self) -> tuple[Media, Tensor]:
@@ -163,16 +159,11 @@ class Vision(ABC):
         """Runs the projector, and returns one row per slot."""
 
     def layers(self, model: Any) -> nn.ModuleList:
-        """Returns the vision encoder's layers."""
         return model.get_submodule(self.layers_path) if self.layers_path else nn.ModuleList()
 
     def part_of(self, name: str) -> Part:
         """Returns the part that a parameter or module belongs to, by its full path."""
         return next((part for path, part in self.part_paths.items() if f"{name}.".startswith(f"{path}.")), "language")
-
-    def attn_pool_modules(self) -> tuple[str, ...]:
-        """Returns the modules that a user means by `attn_pool`, which is Qwen-VL's name for its projector."""
-        return tuple(path for path, part in self.part_paths.items() if part == "projector")
 
     def unreached(self, skeleton: Any) -> set[str]:
         """Returns the names of the parameters that no loss depends on."""
@@ -191,7 +182,6 @@ class Vision(ABC):
         return {}
 
     def serving_notes(self) -> list[str]:
-        """Returns what the saved files cannot tell an engine about media, as sentences for the model card."""
         return []
 
 

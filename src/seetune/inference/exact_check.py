@@ -6,17 +6,54 @@ Independence is tested exactly. An output's gradient must be zero, not merely sm
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from seetune.config.schema import RowSettings
+from seetune.core.batch import Batch
+from seetune.core.conversation import Conversation, Origin, Turn, Visual
+from seetune.core.example import Example, TokenSequence
+from seetune.data.batching.collation import collate
+from seetune.data.encoding import encode
 from seetune.families.base import Family
-from seetune.inference.probe_rows import Probe, batch_of, probe_row, stock_inputs
 from seetune.model import attention
 from seetune.model.fused import fuse
 from seetune.model.small_copy import small_copy
 
 ROUNDING = 1e-3
 """Relative, for each token. Sums in another order stay far below it, and a wrong mask or position is far above."""
+WIDTH, HEIGHT = 168, 112
+ANSWER = "Seven violet otters, 4096 lanterns and a quince, all of them waiting at the far end of the pier."
+
+Probe = tuple[TokenSequence, Tensor]
+"""A row and its image's pixels."""
+
+
+def probe_row(family: Family, number: int) -> Probe:
+    """Makes row 0 or 1. They have the same exchanges in another order, so one has text where the other has an image."""
+    image = Visual("image", (f"probe-{number}",), WIDTH, HEIGHT)
+    greeting = Turn("user", ("Hello.",)), Turn("assistant", (ANSWER,))
+    question = Turn("user", (image, "What is here?")), Turn("assistant", (ANSWER,))
+    turns = (*greeting, *question) if number else (*question, *greeting)
+    row = family.renderer.arrange(Conversation(Origin("", "a probe", number + 1), turns), lambda *_: None)
+    example = encode(row, family.renderer.render(row), family, RowSettings(cutoff_len=2**20), lambda *_: None)
+    sequence = example.sequences[0]
+    noise = np.random.default_rng(number).integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
+    return sequence, family.vision.pixels(sequence.media[0], [Image.fromarray(noise)])
+
+
+def batch_of(family: Family, *probes: Probe) -> Batch:
+    sequences, pixels = zip(*probes, strict=True)
+    return collate(list(map(Example.of, sequences)), pixels, family)
+
+
+def stock_inputs(family: Family, probe: Probe, batch: Batch) -> dict[str, Tensor]:
+    """Returns the arguments of the stock forward pass, for a batch of that one probe."""
+    sequence, pixels = probe
+    input_ids = batch.input_ids[None]
+    return {"input_ids": input_ids, **family.vision.stock_inputs(sequence.media, input_ids, [pixels])}
 
 
 @dataclass(frozen=True)
@@ -35,15 +72,15 @@ def compare_small_copy(family: Family) -> Comparison:
     """Compares both passes on a small copy of the model. It works for every family, and reads no weights."""
     model = small_copy(family.model_class, family.config)
     probes = [probe_row(family, number) for number in range(2)]
+    batch = batch_of(family, probes[0])
     with torch.no_grad():
-        logits, head_is_last = _stock_logits(model, family, probes[0])
+        logits, head_is_last = stock_logits(model, _coarse(stock_inputs(family, probes[0], batch)), slice(None))
         if family.decoder.packing == "kernels":
             family.decoder.adapt(model)
             model.set_attn_implementation(attention.implementation("sdpa", compiled=False))
             fuse(model, [], family.spec.fused, unsound=())
-        batch = batch_of(family, probes[0])
         features = family.vision.project(model, family.vision.encode(model, _coarse(batch.encoder_inputs)), batch.media)
-        hidden = family.decoder.forward(model, family.decoder.embed(model, batch, features), batch)
+        hidden = family.decoder.forward(model, batch, features)
         is_stock = _alike(model.get_output_embeddings()(hidden), logits) and head_is_last
 
     alone = [_Pass(model, family, features.shape[1:], [probe]) for probe in probes]
@@ -72,15 +109,16 @@ def _coarse(inputs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _stock_logits(model: Any, family: Family, probe: Probe) -> tuple[Tensor, bool]:
-    """Returns the stock model's logits, and whether they are exactly what its head gave.
+def stock_logits(model: Any, inputs: dict[str, Any], places: Tensor | slice) -> tuple[Tensor, bool]:
+    """Returns the stock model's logits at those places, and whether they are exactly what its head gave.
 
     A high cap moves small logits by less than rounding does, so nothing at all may follow the head.
     """
     from_head = []
-    with model.get_output_embeddings().register_forward_hook(lambda _, __, output: from_head.append(output.clone())):
-        logits = model(**_coarse(stock_inputs(family, probe, batch_of(family, probe))), use_cache=False).logits
-    return logits[0], torch.equal(logits, from_head[0])
+    head = model.get_output_embeddings()
+    with head.register_forward_hook(lambda _, __, output: from_head.append(output[0, places].clone())):
+        logits = model(**inputs, use_cache=False).logits[0, places].float()
+    return logits, torch.equal(logits, from_head[0].float())
 
 
 class _Pass:
@@ -105,11 +143,9 @@ class _Pass:
             in_slots = self._nudge[batch.media_slots]
             if len(feature_shape) > 1:  # features with levels
                 in_slots = in_slots[:, None]
-            embedded = family.decoder.embed(model, batch, features[batch.slot_rows] + in_slots)
-            self.hidden = family.decoder.forward(model, embedded, batch)
+            self.hidden = family.decoder.forward(model, batch, features[batch.slot_rows] + in_slots)
 
     def hidden_of(self, probes: list[Probe]) -> Tensor:
-        """Returns the hidden states of these rows, one after the other."""
         return torch.cat([self.hidden[self._places[row.origin]] for row, _ in probes])
 
     def is_independent(self) -> bool:

@@ -6,7 +6,6 @@ kernels gets the same comparison in the tests, so its runs do not wait for it.
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,8 +16,14 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.families.generic import refuse
-from seetune.inference.exact_check import Comparison, compare_small_copy
-from seetune.inference.probe_rows import batch_of, probe_row, stock_inputs
+from seetune.inference.exact_check import (
+    Comparison,
+    batch_of,
+    compare_small_copy,
+    probe_row,
+    stock_inputs,
+    stock_logits,
+)
 from seetune.inference.runner import Runner
 from seetune.model.attention import SAFE, stock_implementation
 
@@ -73,32 +78,39 @@ def check_loaded_model(runner: Runner, dtype: torch.dtype) -> None:
     family = runner.family
     if family.decoder.packing != "unknown":
         return
-    calls = _Calls()
     try:
-        stock, ours = _stock_and_ours(runner, calls)
+        alike = _passes_agree(runner, EXACT if dtype == torch.float32 else ROUNDED)
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         refuse(family.source, f"{ONE_BY_ONE} fails ({error})")
-    difference = float((stock - ours).abs().mean())
-    bound = EXACT if dtype == torch.float32 else ROUNDED
-    close = difference < EXACT or (difference < bound and calls.have_the_same_inputs())
-    if not all(runner.ranks.gather(close and torch.equal(calls.logits[0], calls.logits[-1]))):
+    if not all(runner.ranks.gather(alike)):
         refuse(family.source, f"{ONE_BY_ONE} gives other logits")
 
 
-@dataclass
-class _Calls:
-    """A record of the calls of the language model and the head: first in the stock pass, and then in ours."""
+def _passes_agree(runner: Runner, bound: float) -> bool:
+    """Compares a row's log-probabilities by both passes. If rounding sets them apart, their inputs must agree."""
+    probe = probe_row(runner.family, 0)
+    batch = batch_of(runner.family, probe)
+    inputs = {name: value.to(runner.ranks.device) for name, value in stock_inputs(runner.family, probe, batch).items()}
+    decoder_inputs: list[list[Tensor]] = []
 
-    inputs: list[list[Tensor]] = field(default_factory=list)
-    logits: list[Tensor] = field(default_factory=list)
-    """The head's output, and then what the stock model returns."""
+    def note_inputs(_: nn.Module, *arguments: Any) -> None:
+        decoder_inputs.append([leaf.clone() for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
 
-    def note_inputs(self, _: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
-        self.inputs.append([leaf.clone() for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)])
+    def by_stock(model: Any) -> tuple[Tensor, bool]:
+        if model.config._attn_implementation == "eager":  # so that both passes build the same masks and round alike
+            model.set_attn_implementation(stock_implementation(model, SAFE, for_training=True))
+        hooks.enter_context(model.get_decoder().register_forward_pre_hook(note_inputs, with_kwargs=True))
+        return stock_logits(model, inputs, batch.predictors)
 
-    def have_the_same_inputs(self) -> bool:
-        stock, ours = self.inputs[0], self.inputs[-1]
-        return len(stock) == len(ours) and all(map(_alike, stock, ours))
+    with ExitStack() as hooks:
+        logits, head_is_last = runner.with_stock(by_stock)
+        ours = runner.forward(batch.to(runner.ranks.device)).log_probs
+    stock = logits.log_softmax(-1)[torch.arange(len(batch.targets)), batch.targets]
+    difference = float((stock - ours).abs().mean())
+    if difference < EXACT:
+        return head_is_last
+    first, last = decoder_inputs[0], decoder_inputs[-1]
+    return head_is_last and difference < bound and len(first) == len(last) and all(map(_alike, first, last))
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:
@@ -108,26 +120,3 @@ def _alike(one: Tensor, other: Tensor) -> bool:
         return torch.equal(one == 0, other == 0)
     one, other = one.float(), other.float()
     return bool(((one - other).norm(dim=-1) <= EMBEDDING_ERROR * one.norm(dim=-1)).all())
-
-
-def _stock_and_ours(runner: Runner, calls: _Calls) -> tuple[Tensor, Tensor]:
-    """Returns a row's log-probabilities by both passes."""
-    family = runner.family
-    probe = probe_row(family, 0)
-    batch = batch_of(family, probe)
-    inputs = stock_inputs(family, probe, batch)
-
-    def note_logits(output: Tensor) -> None:
-        calls.logits.append(output[0, batch.predictors].float())
-
-    def by_stock(model: Any) -> Tensor:
-        if model.config._attn_implementation == "eager":  # so that both passes build the same masks and round alike
-            model.set_attn_implementation(stock_implementation(model, SAFE, for_training=True))
-        hooks.enter_context(model.get_decoder().register_forward_pre_hook(calls.note_inputs, with_kwargs=True))
-        with model.get_output_embeddings().register_forward_hook(lambda _, __, output: note_logits(output)):
-            placed = {name: value.to(runner.ranks.device) for name, value in inputs.items()}
-            note_logits(model(**placed, use_cache=False).logits)
-        return calls.logits[-1].log_softmax(-1)[torch.arange(len(batch.targets)), batch.targets]
-
-    with ExitStack() as hooks:
-        return runner.with_stock(by_stock), runner.forward(batch.to(runner.ranks.device)).log_probs

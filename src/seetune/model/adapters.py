@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
@@ -22,14 +23,15 @@ from transformers.modeling_utils import load_state_dict
 from seetune.config.schema import ModelSettings, TuningSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
+from seetune.core.hubs import model_source
 from seetune.core.manifest import MANIFEST
 from seetune.core.outside_code import preload_bitsandbytes
 from seetune.families.base import Family
 from seetune.families.decoder import stacked_weights
-from seetune.model.adapter_folder import adapter_folder
-from seetune.model.strays import name_strays, stray_weights
+from seetune.model.weights import name_strays, stray_weights
 
 _PREFIX = "base_model.model."
+_FETCHED = ("*.json", "*.safetensors", "*.bin")
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _SIDE_FILES = ("non_lora_state_dict.bin", "non_lora_trainables.bin", "vit.safetensors")
 """Where Qwen-VL-Series-Finetune, LLaVA and ms-swift keep the parts that trained in full."""
@@ -86,6 +88,38 @@ class StoredAdapter:
         return replace(self, tensors={key: self.tensors[key] for key in self.whole})
 
 
+def _unreadable(name: str, error: Exception) -> ConfigError:
+    return ConfigError(
+        f"adapter_name_or_path: cannot load '{name}' ({error}). Name a folder with adapter_config.json and "
+        "adapter_model.safetensors."
+    )
+
+
+def adapter_folder(name: str, settings: ModelSettings) -> Path:
+    """Returns the folder with the adapter's files. A hub name may end in `@` and a revision, and is fetched."""
+    subfolder = settings.adapter_folder or ""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser() / subfolder
+    repository, _, revision = name.partition("@")
+    if inside := re.fullmatch(r"([0-9a-f]{40})/(.+)", revision):
+        revision, subfolder = inside.groups()
+    hub, token = settings.model_hub, settings.ms_hub_token
+    source = model_source(repository, hub, settings.cache_dir, token, revision or "main", with_weights=True)
+    if not Path(source).is_dir():
+        try:
+            source = snapshot_download(
+                source,
+                allow_patterns=[Path(subfolder, pattern).as_posix() for pattern in _FETCHED],
+                ignore_patterns=Path(subfolder, "*/*").as_posix(),
+                revision=revision or "main",
+                cache_dir=settings.cache_dir,
+                token=settings.hf_hub_token,
+            )
+        except (OSError, ValueError) as error:
+            raise _unreadable(name, error) from None
+    return Path(source, subfolder)
+
+
 def adapter_weight_files(folder: Path) -> list[Path]:
     """Returns every file whose tensors are loaded for the adapter in `folder`. PEFT's own comes first."""
     own = [folder / name for name in _PEFT_FILES if (folder / name).is_file()]
@@ -139,10 +173,7 @@ def read_adapter(name: str, settings: ModelSettings, report: Reporter) -> Stored
             raise FileNotFoundError("a file is missing")
         config = PeftConfig.from_pretrained(str(folder))
     except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(
-            f"adapter_name_or_path: cannot load '{name}' ({error}). Name a folder with adapter_config.json and "
-            "adapter_model.safetensors."
-        ) from None
+        raise _unreadable(name, error) from None
     if not isinstance(config, LoraConfig) or config.bias != "none":
         raise ConfigError(
             f"adapter_name_or_path: {name} is not a plain LoRA or DoRA adapter. Merge it with PEFT first."

@@ -27,13 +27,9 @@ def group_tokens_by_expert(stock: Any) -> None:
 def recording(watched: list[nn.Module]) -> Iterator[list[Routing]]:
     """Yields a list that collects what these routers decide."""
     routings: list[Routing] = []
-
-    def record(_: nn.Module, __: Any, routing: Routing) -> None:
-        routings.append(routing)
-
     with ExitStack() as hooks:
         for router in watched:
-            hooks.enter_context(router.register_forward_hook(record))
+            hooks.enter_context(router.register_forward_hook(lambda _, __, routing: routings.append(routing)))
         yield routings
 
 

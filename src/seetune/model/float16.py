@@ -39,7 +39,6 @@ def _with_float32_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def widen_vision(model: nn.Module, vision: Vision) -> None:
-    """Makes those parts of the vision encoder and the projector compute in float32."""
     layers = list(vision.layers(model))
     for layer in layers:
         layer.register_forward_pre_hook(_with_float32_input)

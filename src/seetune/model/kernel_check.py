@@ -18,16 +18,6 @@ from seetune.model import attention, fused
 from seetune.model.attention import SAFE, Kernel
 from seetune.model.safe_attention import textbook
 
-Comparison = Callable[[torch.device, torch.dtype], float]
-"""Returns the worst relative error."""
-
-
-def _tolerance(device: torch.device, dtype: torch.dtype) -> float:
-    """Returns a bound far above rounding, TensorFloat-32 included, and far below any leak across a border."""
-    if dtype != torch.float32:
-        return 3e-2
-    return 5e-3 if is_gpu(device) else 1e-4
-
 
 def _with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device, output.dtype)
@@ -42,14 +32,17 @@ def _worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
     return float(torch.stack(errors).max())
 
 
-def _fault(compare: Comparison, device: torch.device, dtype: torch.dtype, other: str) -> str:
+def _fault(compare: Callable[..., float], device: torch.device, dtype: torch.dtype, other: str) -> str:
     """Says what is wrong, in words that follow the kernel's name. It is empty if nothing is."""
     try:
         error = compare(device, dtype)
     except Exception as failure:  # a kernel's compiler, for one, raises errors of its own
         first_line = str(failure).strip().partition("\n")[0]
         return f"does not run here ({type(failure).__name__}: {first_line})"
-    return "" if error <= _tolerance(device, dtype) else f"differs from the {other} one (relative error {error:.1e})"
+    # Far above rounding, TensorFloat-32 included, and far below any leak across a border.
+    in_float32 = 5e-3 if is_gpu(device) else 1e-4
+    tolerance = in_float32 if dtype == torch.float32 else 3e-2
+    return "" if error <= tolerance else f"differs from the {other} one (relative error {error:.1e})"
 
 
 def kernel_error(kernel: Kernel, widths: Iterable[int], device: torch.device, dtype: torch.dtype) -> float:

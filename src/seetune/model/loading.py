@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from seetune.families import load_family
 from seetune.families.base import Family
 from seetune.model import adapters, merging
 from seetune.model.adapters import StoredAdapter
-from seetune.model.quantization import Quantized, choose_quantized, quantize, round_as_quantized
+from seetune.model.quantization import choose_quantized, quantize, round_as_quantized
 from seetune.model.rounding import LEAST_KEPT, Survival
 from seetune.model.selection import Selection, select
 from seetune.model.vocabulary import grow_config, grow_weights, note_new_tokens
@@ -36,7 +37,8 @@ class ModelSpec:
     lora_config: Any
     """PEFT's config of that adapter, or of a new one."""
     selection: Selection
-    quantized: Quantized
+    quantized: set[str]
+    """The names of the tensors that are held in few bits."""
     trains: bool
 
     def trained_sizes(self) -> dict[str, int]:
@@ -50,6 +52,14 @@ class ModelSpec:
                 for *experts, rows, columns in matrices
             )
         return sizes
+
+    def row_costs(self, tokens: np.ndarray, patches: np.ndarray, family: Family) -> np.ndarray:
+        """Returns the layers' multiply-adds. Backward counts as two forward passes, and a frozen encoder has none."""
+        language, encoder = family.decoder.layers(self.skeleton), family.vision.layers(self.skeleton)
+        width = self.skeleton.get_input_embeddings().embedding_dim
+        per_token = sum(map(torch.numel, language.parameters())) + tokens.astype(np.float64) * width * len(language)
+        per_patch = sum(map(torch.numel, encoder.parameters())) * (3 if "vision" in self.selection.parts else 1)
+        return 3 * tokens * per_token + patches.astype(np.float64) * per_patch
 
 
 def _skeleton(family: Family, prompt: PromptSettings) -> tuple[Any, int]:
@@ -74,14 +84,14 @@ def inference_spec(
     merged = _read_adapters(settings, skeleton, family, report)
     last = merged.pop() if merged else None
     selection = Selection(last.targets if last else [], [], frozenset())
-    quantized = choose_quantized(skeleton, family, settings, selection, last.whole if last else [], ignore)
+    kept = last.whole if last else []
+    quantized = choose_quantized(skeleton, family, settings.quantization_bit, selection, kept, ignore)
     return ModelSpec(
         settings, skeleton, merged, last, last.config if last else None, selection, quantized, trains=False
     )
 
 
 def training_spec(config: RunConfig, family: Family, report: Reporter) -> ModelSpec:
-    """Describes the model that a run trains."""
     skeleton, new_tokens = _skeleton(family, config.prompt)
     rows = skeleton.config.get_text_config().vocab_size
     if config.tuning.uses_lora and rows > family.config.get_text_config().vocab_size:
@@ -106,13 +116,12 @@ def training_spec(config: RunConfig, family: Family, report: Reporter) -> ModelS
     if config.optimizer.moe_aux_loss_coef and not family.decoder.routers(skeleton):
         report(Note("moe_aux_loss_coef: no effect, because the model has no router that seetune knows."))
     kept = continued.whole if continued else []
-    quantized = choose_quantized(skeleton, family, config.model, selection, kept, report)
+    quantized = choose_quantized(skeleton, family, config.model.quantization_bit, selection, kept, report)
     lora_config = continued.config if continued else adapters.new_config(config.tuning)
     return ModelSpec(config.model, skeleton, merged, continued, lora_config, selection, quantized, trains=True)
 
 
 def read_model(config: RunConfig, report: Reporter) -> tuple[Family, ModelSpec]:
-    """Reads the config and tokenizer of the model that is to train, and chooses what trains."""
     report(Working("reading the model's config and tokenizer", slow=True))
     family = load_family(config, report)
     return family, training_spec(config, family, report)
@@ -132,16 +141,6 @@ def _adapt(model: Any, family: Family) -> None:
         stops = [] if stops is None else [stops]
     if family.stop_id not in stops:
         generation.eos_token_id = [family.stop_id, *stops]
-
-
-def _lost_in_merge(merged: list[StoredAdapter], share: float, dtype: torch.dtype) -> Note:
-    names = ", ".join(adapter.name for adapter in merged)
-    name = str(dtype).removeprefix("torch.")
-    return Note(
-        f"{names}: the update is so small that {name} weights keep only {share:.0%} of it once it is merged. To keep "
-        "all of it, continue that adapter without create_new_adapter, or compute in float32.",
-        warning=True,
-    )
 
 
 class TrainableModel:
@@ -184,9 +183,7 @@ class TrainableModel:
         for name, buffer in model.named_buffers():
             if name in persistent and (not self.adapter_config or name.startswith(saved_modules)):
                 self._frozen[name] = buffer
-        self._aliases = {
-            name for name, p in model.named_parameters(remove_duplicate=False) if name != first_names[id(p)]
-        }
+        self._aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - first_names.values()
         self.stock: Any = model
 
     def _attach_adapter(self, model: Any, continued: StoredAdapter | None) -> Any:
@@ -219,19 +216,19 @@ class TrainableModel:
         stack = [*model_spec.merged, *filter(None, [last])]
         merging.replace_whole(model, stack)
         kept = last.whole if last else []
-        quantized = choose_quantized(model_spec.skeleton, self._family, settings, selection, kept, ignore)
+        quantized = choose_quantized(self._skeleton, self._family, settings.quantization_bit, selection, kept, ignore)
         # The last adapter stands in the stack for what it replaces. Its LoRA layers come on top of the quantized ones.
         below = [*model_spec.merged, *([last.without_lora()] if last else [])]
         on_top = [last] if last and merge_last else []
         saved_modules = _modules_of([*selection.full, *kept])
         survival = Survival(self._dtype)
         merged_layers, top_layers = set(merging.layers_of(below)), set(merging.layers_of(on_top))
-        quantized_layers = quantized.paths
+        quantized_layers = {name.rpartition(".")[0] for name in quantized}
         for path in sorted(merged_layers | top_layers | quantized_layers):
             merged = merging.merge_layer(model, path, below) if path in merged_layers else []
             if path in quantized_layers:
                 convert = round_as_quantized if self._unpacked else quantize
-                convert(model, quantized.only(path), settings, self._device, self._dtype)
+                convert(model, path, settings, self._device, self._dtype)
                 merged = []
             if path in top_layers:
                 merged = merging.merge_layer(model, path, on_top)
@@ -240,7 +237,13 @@ class TrainableModel:
                     survival.add(before, parameter)
                     parameter.data = parameter.data.to(self._dtype)
         if (share := survival.share) is not None and share < LEAST_KEPT:
-            report(_lost_in_merge(model_spec.merged, share, self._dtype))
+            names = ", ".join(adapter.name for adapter in model_spec.merged)
+            text = (
+                f"{names}: the update is so small that {str(self._dtype).removeprefix('torch.')} weights keep only "
+                f"{share:.0%} of it once it is merged. To keep all of it, continue that adapter without "
+                "create_new_adapter, or compute in float32."
+            )
+            report(Note(text, warning=True))
         return model, last
 
     def save(self, folder: Path, trained: dict[str, Tensor]) -> None:

@@ -13,7 +13,7 @@ from seetune.core.batch import Batch
 from seetune.core.device import CPU
 from seetune.families.base import Family
 from seetune.model import attention, experts
-from seetune.model.activation_offload import offload_inputs, split_mlps
+from seetune.model.checkpointing import offload_inputs, split_mlps
 from seetune.model.float16 import widen_vision
 from seetune.model.fused import fuse
 from seetune.model.head import CHUNK_LOGITS, predict
@@ -157,7 +157,7 @@ class PackedModel(nn.Module):
                 return self._with_stock_attention(batch)
             decoder = self.family.decoder
             with experts.recording(self._routers) as routings:
-                hidden = decoder.forward(self.stock, decoder.embed(self.stock, batch, self._features(batch)), batch)
+                hidden = decoder.forward(self.stock, batch, self._features(batch))
         hidden = hidden.index_select(0, batch.predictors).to(self.compute_dtype)
         prediction = predict(hidden, self.head_weight(), batch.targets, self._chunk_logits, batch.wants_mean_log_probs)
         balance = experts.balance_loss(routings, decoder.expert_shares) if routings else 0.0

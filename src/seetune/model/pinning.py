@@ -1,6 +1,5 @@
 """The weights that a command loads: pinned to their commits, and compared with those that were trained on."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from seetune.core.events import Reporter, Working
 from seetune.core.processes import leads_node
 from seetune.core.source import Difference, ModelSource
 from seetune.distributed.ranks import Ranks
-from seetune.model.adapter_folder import adapter_folder
+from seetune.model.adapters import adapter_folder
 from seetune.model.source import base_folder, check_adapters, check_source, identify, pinned, pinned_for_its_adapters
 
 
@@ -49,15 +48,11 @@ def pinned_run(run: OpenedRun, ranks: Ranks) -> OpenedRun:
     return replace(run, config=run.config.with_model(tuned), base=base)
 
 
-def _meant_in(run: OpenedRun) -> Callable[[Difference], bool]:
-    """Returns a test of whether the user has asked for a difference from the model of training."""
-
-    def meant(difference: Difference) -> bool:
-        if difference.renamed and difference.key == "adapter_name_or_path":
-            return not run.from_folder  # beside a folder, another adapter may be meant to lie under it or on it
-        return difference.key in run.named_on_purpose or (difference.renamed and not run.from_folder)
-
-    return meant
+def _is_meant(run: OpenedRun, difference: Difference) -> bool:
+    """Tells whether the user has asked for this difference from the model of training."""
+    if difference.renamed and difference.key == "adapter_name_or_path":
+        return not run.from_folder  # beside a folder, another adapter may be meant to lie under it or on it
+    return difference.key in run.named_on_purpose or (difference.renamed and not run.from_folder)
 
 
 def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSource:
@@ -68,7 +63,7 @@ def checked_source(run: OpenedRun, ranks: Ranks, report: Reporter) -> ModelSourc
         "To take a changed one as it is, give {key}=FOLDER beside the run's folder. For other adapters, name the base "
         "and all adapters in their order, in place of that folder."
     )
-    ranks.leader_only(lambda: check_adapters(settings, source, _meant_in(run), fix, report))
+    ranks.leader_only(lambda: check_adapters(settings, source, partial(_is_meant, run), fix, report))
     return source
 
 
@@ -77,7 +72,7 @@ def check_base(run: OpenedRun, ranks: Ranks, report: Reporter) -> None:
     if run.base and run.record and run.record.source and not run.config.model.adapter_name_or_path:
         fix = "{key}=FOLDER on the command line takes any model, changed or not."
         now = identified(run.base, ranks, report)
-        check_source(str(run.folder), run.record.source.with_first(0), now, _meant_in(run), fix, report)
+        check_source(str(run.folder), run.record.source.with_first(0), now, partial(_is_meant, run), fix, report)
 
 
 @dataclass(frozen=True)

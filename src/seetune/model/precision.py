@@ -56,7 +56,6 @@ def training_precision(hardware: HardwareSettings, device: DeviceSpec, report: R
 
 
 def nearest_precision(wanted: Precision, device: DeviceSpec, report: Reporter) -> Precision:
-    """Returns `wanted`, or the nearest precision that the device has."""
     if wanted.compute != torch.bfloat16 or device.has_bf16:
         return wanted
     if device.is_gpu:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,39 +11,16 @@ from seetune.config.schema import ModelSettings
 from seetune.core.events import Note, Reporter
 from seetune.core.hubs import import_extra
 from seetune.families.base import Family
+from seetune.families.decoder import stacked_weights
 from seetune.model.selection import Selection
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """The layers that are held in few bits: linear layers by path, and each bank of experts with its tensors."""
-
-    linears: list[str]
-    experts: dict[str, list[str]]
-
-    def names(self) -> set[str]:
-        banks = {f"{path}.{name}" for path, names in self.experts.items() for name in names}
-        return banks | {f"{path}.weight" for path in self.linears}
-
-    @property
-    def paths(self) -> set[str]:
-        return {*self.linears, *self.experts}
-
-    def only(self, path: str) -> "Quantized":
-        return Quantized([p for p in self.linears if p == path], {p: n for p, n in self.experts.items() if p == path})
-
-
 def choose_quantized(
-    skeleton: Any,
-    family: Family,
-    settings: ModelSettings,
-    selection: Selection,
-    kept: Collection[str],
-    report: Reporter,
-) -> Quantized:
-    """Chooses the layers to quantize. `kept`, which the last adapter holds whole, stay plain unless under LoRA."""
-    if settings.quantization_bit is None:
-        return Quantized([], {})
+    skeleton: Any, family: Family, bits: int | None, selection: Selection, kept: Collection[str], report: Reporter
+) -> set[str]:
+    """Returns the names of the tensors to quantize. `kept`, which the last adapter holds, stay unless under LoRA."""
+    if bits is None:
+        return set()
     head = skeleton.get_output_embeddings()
     whole = {name.rpartition(".")[0] for name in selection.full}
     whole |= {name.rpartition(".")[0] for name in kept} - set(selection.lora)
@@ -54,54 +30,54 @@ def choose_quantized(
         if isinstance(module, nn.Linear) and module is not head and family.part_of(path) == "language"
     ]
     banks = family.decoder.expert_banks(skeleton)
-    plain = {*whole, *selection.lora} if settings.quantization_bit == 4 else banks.keys()
-    chosen = Quantized([p for p in linears if p not in whole], {p: n for p, n in banks.items() if p not in plain})
+    plain = {*whole, *selection.lora} if bits == 4 else banks.keys()
+    chosen = {f"{path}.weight" for path in linears if path not in whole}
+    chosen |= {f"{path}.{name}" for path, names in banks.items() if path not in plain for name in names}
     sizes = {name: parameter.numel() for name, parameter in skeleton.named_parameters()}
-    share = sum(sizes[name] for name in chosen.names()) / sum(sizes.values())
-    text = f"{share:.0%} of the weights are held in {settings.quantization_bit} bits: the frozen language layers."
-    if len(chosen.experts) < len(banks):
+    share = sum(sizes[name] for name in chosen) / sum(sizes.values())
+    text = f"{share:.0%} of the weights are held in {bits} bits: the frozen language layers."
+    if banks.keys() & plain:
         text += " The routed experts are not, since that takes 4 bits and no LoRA on them."
     report(Note(text))
     return chosen
 
 
-def quantize(model: Any, chosen: Quantized, settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> None:
-    """Replaces the chosen layers by bitsandbytes' own, on the device."""
+def quantize(model: Any, path: str, settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> None:
+    """Replaces a linear layer or a bank of experts by bitsandbytes' own, on the device."""
     bnb = import_extra("bitsandbytes", "quantization_bit")
     warnings.filterwarnings("ignore", "MatMul8bitLt: inputs will be cast")
-    four_bits = {"compress_statistics": settings.double_quantization, "quant_type": settings.quantization_type}
-    for path in chosen.linears:
-        plain = model.get_submodule(path)
-        shape = plain.in_features, plain.out_features, plain.bias is not None
-        if settings.quantization_bit == 4:
-            # Stored as if in the type of the other weights, which is what lets the engines shard it.
-            layer = bnb.nn.Linear4bit(*shape, dtype, quant_storage=dtype, device="meta", **four_bits)
-            layer.weight = bnb.nn.Params4bit(plain.weight.data, False, quant_storage=dtype, module=layer, **four_bits)
-            layer.support_avx512bf16_for_cpu = False  # or an evaluation would repack it for inference only
-        else:
-            layer = bnb.nn.Linear8bitLt(*shape, has_fp16_weights=False, threshold=6.0, device="meta")
-            layer.weight = bnb.nn.Int8Params(plain.weight.data, requires_grad=False, has_fp16_weights=False)
-        layer.bias = plain.bias
-        model.set_submodule(path, layer.to(device))
-        if settings.quantization_bit == 4:
-            layer.weight.quant_state.dtype = dtype  # or it is unpacked to the stored type first, and rounded twice
-    parametrize = import_extra("bitsandbytes.nn.parametrize", "quantization_bit")
-    for path, names in chosen.experts.items():
-        bank = model.get_submodule(path).to(device)
-        for name in names:
-            parametrize.replace_parameter_4bit(bank, name, **four_bits)
-            bank.parametrizations[name][0].quant_state.dtype = dtype
     setattr(model, f"is_loaded_in_{settings.quantization_bit}bit", True)  # PEFT picks its layers by this
+    four_bits = {"compress_statistics": settings.double_quantization, "quant_type": settings.quantization_type}
+    plain = model.get_submodule(path)
+    if names := stacked_weights(plain):
+        parametrize = import_extra("bitsandbytes.nn.parametrize", "quantization_bit")
+        for name in names:
+            parametrize.replace_parameter_4bit(plain.to(device), name, **four_bits)
+            plain.parametrizations[name][0].quant_state.dtype = dtype
+        return
+    shape = plain.in_features, plain.out_features, plain.bias is not None
+    if settings.quantization_bit == 4:
+        # Stored as if in the type of the other weights, which is what lets the engines shard it.
+        layer = bnb.nn.Linear4bit(*shape, dtype, quant_storage=dtype, device="meta", **four_bits)
+        layer.weight = bnb.nn.Params4bit(plain.weight.data, False, quant_storage=dtype, module=layer, **four_bits)
+        layer.support_avx512bf16_for_cpu = False  # or an evaluation would repack it for inference only
+    else:
+        layer = bnb.nn.Linear8bitLt(*shape, has_fp16_weights=False, threshold=6.0, device="meta")
+        layer.weight = bnb.nn.Int8Params(plain.weight.data, requires_grad=False, has_fp16_weights=False)
+    layer.bias = plain.bias
+    model.set_submodule(path, layer.to(device))
+    if settings.quantization_bit == 4:
+        layer.weight.quant_state.dtype = dtype  # or it is unpacked to the stored type first, and rounded twice
 
 
 def round_as_quantized(
-    model: Any, chosen: Quantized, settings: ModelSettings, device: torch.device, dtype: torch.dtype
+    model: Any, path: str, settings: ModelSettings, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Rounds the chosen weights as quantizing would, since an adapter has learned on top of those values."""
+    """Rounds a layer's weights as quantizing would, since an adapter has learned on top of those values."""
     functional = import_extra("bitsandbytes.functional", "quantization_bit")
     four_bits = {"compress_statistics": settings.double_quantization, "quant_type": settings.quantization_type}
-    for name in chosen.names():
-        weight = model.get_parameter(name)
+    layer = model.get_submodule(path)
+    for weight in map(layer.get_parameter, stacked_weights(layer) or ["weight"]):
         plain = weight.data.to(device)
         if settings.quantization_bit == 4:
             packed, state = functional.quantize_4bit(plain, **four_bits)

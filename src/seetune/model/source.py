@@ -19,8 +19,7 @@ from seetune.core.hubs import uses_modelscope
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.processes import leads_node
 from seetune.core.source import AdapterSource, Difference, ModelSource
-from seetune.model.adapter_folder import adapter_folder
-from seetune.model.adapters import adapter_weight_files
+from seetune.model.adapters import adapter_folder, adapter_weight_files
 from seetune.model.weights import weight_files
 
 SIDE_FILES = (

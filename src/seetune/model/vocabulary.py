@@ -30,7 +30,6 @@ def grow_config(model_config: Any, family: Family, prompt: PromptSettings) -> in
 
 
 def note_new_tokens(new: int, prompt: PromptSettings, report: Reporter) -> None:
-    """Says what the keys that add tokens do to a training run."""
     if new:
         report(Note(f"The vocabulary has {counted(new, 'new token')}, so the embedding and the head train in full."))
     elif idle := prompt.changed("add_tokens", "add_special_tokens", "resize_vocab"):

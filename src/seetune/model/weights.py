@@ -5,6 +5,7 @@ import pickle
 import re
 import shutil
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,11 +21,10 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from seetune.config.schema import ModelSettings
 from seetune.core.errors import ConfigError, model_error
-from seetune.core.events import Reporter
+from seetune.core.events import Note, Reporter
 from seetune.core.files import read_json, write_json
 from seetune.core.outside_code import OWN_CODE_ONLY
 from seetune.families.base import Family
-from seetune.model.strays import name_strays, stray_weights
 
 SHARD_BYTES = 5 * 10**9
 _ENTRY_FILES = (
@@ -35,6 +35,24 @@ _ENTRY_FILES = (
 )
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _UNREADABLE = (OSError, SafetensorError, RuntimeError, ValueError, EOFError)
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_TRAINER_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict)([_-]\d+)?\.\w+"
+    r"|pytorch_model_fsdp(_\d+)?\.bin|.*_(optim|model)_states\.pt"
+)
+"""What transformers, Accelerate and DeepSpeed write for a resume."""
+
+
+def stray_weights(folder: Path, loaded: Collection[str]) -> list[str]:
+    """Returns the weight files that are not loaded. Sub-folders are other checkpoints, and hidden files unfinished."""
+    names = (path.name for path in folder.iterdir() if path.suffix in _SUFFIXES and not path.is_dir())
+    return sorted(name for name in names if not (name in loaded or name[0] == "." or _TRAINER_STATE.fullmatch(name)))
+
+
+def name_strays(folder: Path, strays: list[str], loaded: str, report: Reporter) -> None:
+    if strays:
+        text = f"{folder} also holds {', '.join(strays)}, which is not loaded. Only {loaded} is."
+        report(Note(text, warning=True))
 
 
 def _refusal(source: str, cause: object) -> ConfigError:

@@ -20,7 +20,6 @@ from seetune.families.base import Family
 from seetune.inference.evaluation import TEACHER_FORCED, metric_name
 from seetune.metrics.custom import metric_names
 from seetune.metrics.table import Metric
-from seetune.model.cost import row_costs
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.precision import Precision
@@ -120,8 +119,7 @@ def make_plan(config: RunConfig, model_spec: ModelSpec, corpus: Corpus, sizes: S
 
 def sizes_of(corpus: Corpus, family: Family, model_spec: ModelSpec) -> Sizes:
     """Returns the sizes by which rows are balanced in training."""
-    costs = row_costs(corpus.lengths, corpus.patches, model_spec.skeleton, family, model_spec.selection)
-    return sizes_at(costs, corpus, family)
+    return sizes_at(model_spec.row_costs(corpus.lengths, corpus.patches, family), corpus, family)
 
 
 def sizes_at(costs: np.ndarray, corpus: Corpus, family: Family) -> Sizes:

@@ -52,13 +52,11 @@ def choose_thinking(
     named = template in THINKING_TEMPLATES
     active = named or (template_thinks and template is None)
     if named and not template_thinks:
-        report(
-            Note(
-                f"template: {template} puts an empty thinking block before every answer that has none, and "
-                "this model's own template does not. Unless it is a Thinking model, remove the key.",
-                warning=True,
-            )
+        text = (
+            f"template: {template} puts an empty thinking block before every answer that has none, and "
+            "this model's own template does not. Unless it is a Thinking model, remove the key."
         )
+        report(Note(text, warning=True))
     elif template_thinks and not active:
         report(Note(f"template: {template} writes no thinking block, though this model's own does.", warning=True))
     if not active and (idle := settings.changed("enable_thinking", "preserve_thinking")):

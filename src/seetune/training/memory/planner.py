@@ -85,7 +85,7 @@ class Planner:
     def fixed(self) -> Footprint:
         """The memory of the weights, the gradients and the optimizer, which no plan changes."""
         skeleton, config = self.model_spec.skeleton, self.config
-        trained, quantized = self.model_spec.trained_sizes(), self.model_spec.quantized.names()
+        trained, quantized = self.model_spec.trained_sizes(), self.model_spec.quantized
         compute = self.precision.compute.itemsize
         scales = (1 + 4 / 256 if config.model.double_quantization else 4) / 64
         few_bits = 0.5 + scales if config.model.quantization_bit == 4 else 1
@@ -253,5 +253,5 @@ class Planner:
         if self.device.is_gpu:
             batch.map(lambda tensor: sizes.append(tensor.nbytes))
         skeleton: nn.Module = self.model_spec.skeleton
-        unpacked = max((skeleton.get_parameter(name).numel() for name in self.model_spec.quantized.names()), default=0)
+        unpacked = max((skeleton.get_parameter(name).numel() for name in self.model_spec.quantized), default=0)
         return sum(sizes) + 2 * unpacked * self.precision.compute.itemsize

@@ -19,8 +19,8 @@ from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
 from seetune.families.base import Family
 from seetune.model import adapters
-from seetune.model.activation_offload import split_mlps
 from seetune.model.attention import SAFE, like_safe_in_memory
+from seetune.model.checkpointing import split_mlps
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.packed import Kernels, PackedModel, blocks_of
