@@ -28,17 +28,20 @@ def value_of(name, key):
 
 
 def save_and_load(settings):
-    folder, loaded = Path(settings["output_dir"]), {}
+    folder, loaded, counts = Path(settings["output_dir"]), {}, []
     engine = SimpleNamespace(
         shapes=dict.fromkeys(NAMES, LargeShape((2, 3))),
         state_keys=KEYS,
         read=value_of,
         write=lambda name, key, value: loaded.update({(name, key): value}),
+        set_update_count=counts.append,
     )
     with join(HardwareSettings(use_cpu=True)) as (ranks, watchdog):
         store = StateStore(engine, ranks, settings["writers"], watchdog)
         digests = store.save(folder, step=1)
-        store.load(SimpleNamespace(folder=folder, pieces=store.pieces(), format_version=2))
+        progress = SimpleNamespace(updates=7)
+        store.load(SimpleNamespace(folder=folder, pieces=store.pieces(), format_version=2, progress=progress))
+    assert counts == [7]
     assert digests == {file: file_digest(file) for file in folder.glob("state/*")}
     torch.testing.assert_close(loaded, {(name, key): value_of(name, key) for name in NAMES for key in KEYS})
 

@@ -25,15 +25,15 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
     with own_console() as console:
         family, model_spec, corpus = read_inputs(config, notes, console)
         problems = list(corpus.problems())
-        found = {} if quick else dict(decoding_problems(corpus, config.media, config.data, console))
+        found = {} if quick else dict(decoding_problems(corpus, console))
         corpus.discard({example_id: one.kind for example_id, one in found.items() if one.severity == "error"})
         console(Working("looking for duplicates"))
         problems += [*found.values(), *duplicate_problems(corpus, console)]
 
-    refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus, config.data)
+    refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus)
     gain = 1.0
     try:
-        require_rows(corpus, config)
+        require_rows(corpus)
         if config.output.do_train and config.train_sets:
             sizes = sizes_of(corpus, family, model_spec)
             make_plan(config, model_spec, corpus, sizes, ranks=1)

@@ -51,7 +51,7 @@ def run_estimate(
         plan = None
         if _can_measure_data(config, console):
             family, model_spec, corpus = read_inputs(config, [], console)
-            admit(corpus, list(corpus.problems()), config, console)
+            admit(corpus, console)
             sizes = sizes_of(corpus, family, model_spec)
             plan = make_plan(config, model_spec, corpus, sizes, gpus)
             find_best_metric(config.output, config.stage, corpus)  # for its refusals
@@ -73,8 +73,7 @@ def run_estimate(
                 beyond = counted(int((corpus.lengths[np.unique(corpus.train)] > limit).sum()), "row")
                 console(Note(f"train would fit by leaving out {beyond} of more than {limit:,} tokens."))
         alternatives = [] if fits else _alternatives(planner, budget)
-    steps = (plan.total_steps, plan.total_steps, plan.steps_per_epoch) if plan else (1, 1, 1)
-    disk = disk_need(config, planner.model_spec, *steps)
+    disk = disk_need(config, planner.model_spec, plan)
     stored = planner.model_spec.skeleton.state_dict(keep_vars=True).values()
     return EstimateResult(
         parameters=sum(tensor.numel() for tensor in set(stored)),

@@ -26,7 +26,7 @@ def shown_rows(
 ) -> Iterator[ShownRow]:
     with system_failures_explained(), own_console() as console:
         family, _, corpus = read_inputs(config, notes, console)
-        admit(corpus, list(corpus.problems()), config, console)
+        admit(corpus, console)
     ids = corpus.kept()
     if row is not None:
         ids = ids[corpus.column("row")[ids] == row]

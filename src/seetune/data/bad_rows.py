@@ -1,6 +1,5 @@
 """Whether a run may go on with the data that was found."""
 
-from seetune.config.schema import DataSettings, RunConfig
 from seetune.core.errors import DataError
 from seetune.core.events import DataCounted, Note, Reporter
 from seetune.core.findings import Problem, counted, describe
@@ -11,11 +10,12 @@ from seetune.data.sources.limits import UNREADABLE
 WARNING_EXAMPLES = 3
 
 
-def admit(corpus: Corpus, problems: list[Problem], config: RunConfig, report: Reporter) -> None:
+def admit(corpus: Corpus, report: Reporter) -> None:
     """Shows the accounts and warnings, and applies `on_bad_row`."""
+    config, problems = corpus.config, list(corpus.problems())
     errors = [problem for problem in problems if problem.severity == "error"]
     warnings = [problem for problem in problems if problem.severity == "warning"]
-    if refusal := refusal_of_rows(errors, corpus, config.data):
+    if refusal := refusal_of_rows(errors, corpus):
         raise DataError(f"{describe(errors)}\n{refusal} `seetune check --json` lists them all.")
     if errors:
         report(Note(f"Skipping {counted(len(errors), 'bad row')}.\n{describe(errors)}", warning=True))
@@ -28,13 +28,14 @@ def admit(corpus: Corpus, problems: list[Problem], config: RunConfig, report: Re
     for account in corpus.accounts:
         if unused := account.dropped.get("max_samples"):
             report(Note(f"max_samples leaves out {counted(unused, 'row')} of {account.dataset}.", warning=True))
-    require_rows(corpus, config)
+    require_rows(corpus)
 
 
-def refusal_of_rows(errors: list[Problem], corpus: Corpus, data: DataSettings) -> str | None:
+def refusal_of_rows(errors: list[Problem], corpus: Corpus) -> str | None:
     """Returns why the bad rows stop the run, or None if they may be skipped."""
     if not errors:
         return None
+    data = corpus.config.data
     kinds = {problem.kind for problem in errors}
     found = f"{counted(len(errors), 'row')} cannot be used."
     if UNREADABLE in kinds:
@@ -51,7 +52,8 @@ def refusal_of_rows(errors: list[Problem], corpus: Corpus, data: DataSettings) -
     return None
 
 
-def require_rows(corpus: Corpus, config: RunConfig) -> None:
+def require_rows(corpus: Corpus) -> None:
+    config = corpus.config
     reasons = sorted({reason for account in corpus.accounts for reason in account.dropped})
     why = f"Rows were dropped for: {', '.join(reasons)}." if reasons else "The files hold no rows."
     if config.output.do_train and config.train_sets and not len(corpus.train):

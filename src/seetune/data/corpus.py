@@ -69,7 +69,7 @@ class Corpus:
 
     def __init__(self, config: RunConfig, family: Family, report: Reporter, language_trains: bool) -> None:
         not_before = time.time() if config.data.overwrite_cache else 0
-        self._config = config
+        self.config = config
         specs = (*config.train_sets, *config.eval_sets)
         uncut = config.model_copy(update={"rows": for_evaluation(family, config.rows)})
         indexes = [open_index(spec, family, config, report, not_before) for spec in config.train_sets]
@@ -125,7 +125,7 @@ class Corpus:
         chosen = np.concatenate([one.chosen for one in self._sets])
         if not with_evaluation:
             chosen[self.set_aside] = False
-            chosen[sum(len(one.index) for one in self._sets[: len(self._config.train_sets)]) :] = False
+            chosen[sum(len(one.index) for one in self._sets[: len(self.config.train_sets)]) :] = False
         lengths = self.column("full_length")[chosen]
         return lengths[lengths > 0]
 
@@ -151,11 +151,6 @@ class Corpus:
     def add_problems(self, problems: Iterable[Problem]) -> None:
         """Lists further problems among `problems`, and keeps their rows."""
         self._found_later += problems
-
-    def leave_out(self, problems: dict[int, Problem]) -> None:
-        """Takes out sound examples by their ids, and lists them among the problems."""
-        self.add_problems(problems.values())
-        self.discard({example_id: problem.kind for example_id, problem in problems.items()})
 
     def discard(self, reasons: dict[int, str]) -> None:
         """Takes out the examples with these ids, and counts them."""
@@ -200,15 +195,15 @@ class Corpus:
         account = Account(spec.name, read=index.rows_in_files, kept=index.rows_in_files)
         positions = np.arange(len(index))
         if spec.num_samples and len(index):
-            random = np.random.default_rng(self._config.order_seed)
+            random = np.random.default_rng(self.config.order_seed)
             repeats = random.choice(len(index), max(spec.num_samples - len(index), 0))
             positions = np.concatenate([random.permutation(len(index))[: spec.num_samples], repeats])
             account.drop("num_samples", len(index) - len(np.unique(positions)))
         if spec.share < 1:
-            drawn = np.random.default_rng(self._config.order_seed).permutation(positions)
+            drawn = np.random.default_rng(self.config.order_seed).permutation(positions)
             positions = np.sort(drawn[: math.floor(round(len(drawn) * spec.share, 6))])
             account.drop(f"only {spec.share:.0%} asked for", account.kept - len(np.unique(positions)))
-        positions = positions[: self._config.data.max_samples]
+        positions = positions[: self.config.data.max_samples]
         chosen = np.zeros(len(index), dtype=bool)
         chosen[positions] = True
         account.drop("max_samples", account.kept - int(chosen.sum()))
@@ -219,7 +214,7 @@ class Corpus:
         return _Set(index, start, account, start + positions[usable[positions]], chosen)
 
     def _hold_out(self, training: list[_Set], report: Reporter) -> list[tuple[str, np.ndarray]]:
-        size, split_by = self._config.data.val_size, self._config.data.split_by
+        size, split_by = self.config.data.val_size, self.config.data.split_by
         if not size or not any(len(one.ids) for one in training):
             return []
         ids = np.unique(np.concatenate([one.ids for one in training]))
@@ -227,14 +222,14 @@ class Corpus:
         if count >= len(ids):
             raise DataError(f"val_size: {size:g} holds out all {len(ids):,} usable rows. Lower it.")
         together = self._groups(ids, report)
-        why = f"have the same {split_by}" if self._config.data.split_field else "are equal or share a picture or video"
+        why = f"have the same {split_by}" if self.config.data.split_field else "are equal or share a picture or video"
         if not together.any():
             raise DataError(
                 f"val_size cannot hold out any row: rows that {why} stay on one side, and that joins all "
                 f"{len(ids):,}. Name other rows as eval_dataset, or set split_by: row to split them all the same."
             )
         held = np.zeros(len(self.lengths), dtype=bool)
-        held[ids] = hold_out(together, count, self._config.schedule.seed)
+        held[ids] = hold_out(together, count, self.config.schedule.seed)
         if (taken := int(held.sum())) != count:
             text = f"val_size holds out {counted(taken, 'row')}, not {count:,}, since rows that {why} stay on one side."
             report(Note(text, warning=not count / 2 <= taken <= 2 * count))
@@ -248,8 +243,8 @@ class Corpus:
 
     def _groups(self, ids: np.ndarray, report: Reporter) -> np.ndarray:
         """Returns, for each of the sorted ids, the place of the first one that it must stay with."""
-        field, places = self._config.data.split_field, np.arange(len(ids))
-        if self._config.data.split_by == "row":
+        field, places = self.config.data.split_field, np.arange(len(ids))
+        if self.config.data.split_by == "row":
             return places
         rows, pictures = self.pictures(ids)
         marks = [(np.searchsorted(ids, rows), pictures)]
@@ -275,12 +270,12 @@ class Corpus:
             one.ids = one.ids[has_media]
 
     def _mix(self, training: list[_Set]) -> np.ndarray:
-        data = self._config.data
+        data = self.config.data
         filled = [number for number, one in enumerate(training) if len(one.ids)]
         if not filled:
             return np.empty(0, dtype=np.int64)
         shares = [data.interleave_probs[number] for number in filled] if data.interleave_probs else []
-        epoch = mix([training[number].ids for number in filled], data.mix_strategy, shares, self._config.order_seed)
+        epoch = mix([training[number].ids for number in filled], data.mix_strategy, shares, self.config.order_seed)
         all_uses = np.bincount(epoch, minlength=len(self.lengths))
         for one in training:
             uses = all_uses[one.start : one.start + len(one.index)]

@@ -62,10 +62,9 @@ class SharedPictures:
             lines = self.names[:EXAMPLES_PER_KIND]
             if len(lines) < len(self.names):
                 lines.append(f"and {len(self.names) - len(lines):,} more, which {all_in} names")
-            text = f"Evaluation shares {counted(len(self.names), 'picture')} with training, so the scores of"
-            report(
-                Note("\n  ".join([f"{text} {counted(len(self.by_row), 'row')} are too good:", *lines]), warning=True)
-            )
+            pictures, rows = counted(len(self.names), "picture"), counted(len(self.by_row), "row")
+            heading = f"Evaluation shares {pictures} with training, so the scores of {rows} are too good:"
+            report(Note("\n  ".join([heading, *lines]), warning=True))
 
 
 def shared_pictures(corpus: Corpus, ids: np.ndarray, trained: np.ndarray) -> SharedPictures:

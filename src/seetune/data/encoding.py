@@ -57,7 +57,7 @@ def encode(
             last_answer = exchanges[-1].answer
             warn("shrunk", f"{excess}, so its media were scaled down")
         else:
-            kept = _trim(opening, exchanges, family, settings, spare, excess, warn)
+            kept = _trim(rendering, family, settings, spare, excess, warn)
             if len(kept) < len(exchanges) and not settings.mask_history:  # an earlier answer is the last one now
                 last_answer, accepted = exchanges[len(kept) - 1].answer, ()
             exchanges = kept
@@ -146,14 +146,9 @@ def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering
 
 
 def _trim(
-    opening: Passage,
-    exchanges: list[Exchange],
-    family: Family,
-    settings: RowSettings,
-    spare: int,
-    excess: str,
-    warn: Warn,
+    rendering: Rendering, family: Family, settings: RowSettings, spare: int, excess: str, warn: Warn
 ) -> list[Exchange]:
+    opening, exchanges = rendering
     room = limit_of(family, settings) - len(opening.ids)
     # With mask_history the last answer is the only one learned, so the oldest turns go instead.
     order = -1 if settings.mask_history else 1

@@ -29,19 +29,10 @@ from seetune.core.events import Alive, Reporter, Working
 from seetune.core.files import replacing
 from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
+from seetune.data import encoding
 from seetune.data.box_frames import with_text_boxes
 from seetune.data.content import content_of
 from seetune.data.conversations import to_conversation
-from seetune.data.encoding import (
-    LeftOut,
-    Rendering,
-    encode_versions,
-    for_evaluation,
-    length_of,
-    limit_of,
-    prefix_length,
-    shared_tokens,
-)
 from seetune.data.formats.columns import known_fields
 from seetune.data.formats.fields import Ledger
 from seetune.data.formats.placeholders import placeholder_tags
@@ -182,12 +173,12 @@ class _Encoder:
             arranged = (family.renderer.arrange(one, warn) for one in read.versions)
             versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
             renderings = list(map(family.renderer.render, versions))
-            entry.full_length = max(length_of(*rendering) for rendering in renderings)
+            entry.full_length = max(encoding.length_of(*rendering) for rendering in renderings)
             entry.findings = list(warnings)
-            uncut = replace(entry) if entry.full_length > limit_of(family, settings) else None
+            uncut = replace(entry) if entry.full_length > encoding.limit_of(family, settings) else None
             self._encode(entry, versions, renderings, settings)
             if uncut and entry.example:  # val_size may hold it out
-                self._encode(uncut, versions, renderings, for_evaluation(family, settings))
+                self._encode(uncut, versions, renderings, encoding.for_evaluation(family, settings))
                 entry.whole = uncut
         except BadRow as bad:
             entry.findings = [_finding(bad)]
@@ -199,7 +190,7 @@ class _Encoder:
         return entry
 
     def _encode(
-        self, entry: Entry, versions: list[Conversation], renderings: list[Rendering], settings: RowSettings
+        self, entry: Entry, versions: list[Conversation], renderings: list[encoding.Rendering], settings: RowSettings
     ) -> None:
         """Gives the entry its example, or the reason why it has none."""
         family, findings = self.family, list(entry.findings)
@@ -208,19 +199,19 @@ class _Encoder:
             findings.append(("warning", kind, message))
 
         try:
-            entry.example = encode_versions(versions, renderings, family, settings, warn)
+            entry.example = encoding.encode_versions(versions, renderings, family, settings, warn)
         except BadRow as bad:
             entry.findings = [_finding(bad)]
         else:
             first, *others = entry.example.sequences
-            entry.prefix_tokens = prefix_length(first, family)
+            entry.prefix_tokens = encoding.prefix_length(first, family)
             if family.decoder.shares_prefixes:
-                entry.shared_tokens = sum(shared_tokens(first, other) for other in others)
+                entry.shared_tokens = sum(encoding.shared_tokens(first, other) for other in others)
             entry.findings = list(dict.fromkeys(findings))
 
 
 def _finding(bad: BadRow) -> tuple[Severity, str, str]:
-    return "warning" if isinstance(bad, LeftOut) else "error", bad.kind, without_secrets_in(bad.message)
+    return "warning" if isinstance(bad, encoding.LeftOut) else "error", bad.kind, without_secrets_in(bad.message)
 
 
 class _Rows:

@@ -6,7 +6,6 @@ from functools import lru_cache
 import numpy as np
 from PIL.Image import Image
 
-from seetune.config.schema import DataSettings, MediaSettings
 from seetune.core.errors import BadRow
 from seetune.core.events import Reporter, Working
 from seetune.core.example import Media
@@ -22,15 +21,13 @@ ROWS_AT_ONCE = 256
 REMEMBERED_MEDIA = 200_000
 
 
-def decoding_problems(
-    corpus: Corpus, settings: MediaSettings, data: DataSettings, report: Reporter
-) -> Iterator[tuple[int, Problem]]:
+def decoding_problems(corpus: Corpus, report: Reporter) -> Iterator[tuple[int, Problem]]:
     """Yields the ids of the rows with faulty media, each with its first error, or else with a warning."""
 
     @lru_cache(maxsize=REMEMBERED_MEDIA)
     def fault_of(media: Media) -> tuple[Severity, str, str] | None:
         try:
-            flattened = _flattened(media, decode(media, settings.media_timeout)[0])
+            flattened = _flattened(media, decode(media, corpus.config.media.media_timeout)[0])
         except BadRow as bad:
             return "error", bad.kind, bad.message
         return ("warning", "flat_picture", flattened) if flattened else None
@@ -44,7 +41,7 @@ def decoding_problems(
 
     kept = corpus.kept()
     with_media = kept[corpus.patches[kept] > 0].tolist()
-    with decoder_pool(data) as pool:
+    with decoder_pool(corpus.config.data) as pool:
         for start in range(0, len(with_media), ROWS_AT_ONCE):
             report(Working("decoding media", done=start, total=len(with_media)))
             ids = with_media[start : start + ROWS_AT_ONCE]

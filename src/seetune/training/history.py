@@ -1,14 +1,32 @@
-"""The run's log and its evaluations, and which of them was the best."""
+"""The run's log and its evaluations on the held-out rows, and which of them was the best."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from seetune.config.schema import OutputSettings
 from seetune.core.events import Logged, Note, Reporter
+from seetune.core.manifest import damage
+from seetune.inference.evaluation import TEACHER_FORCED, Evaluator, metric_name
+from seetune.metrics.custom import metric_names
 from seetune.training.checkpoints.folder import Checkpoint
+from seetune.training.checkpoints.save import Saver
 from seetune.training.progress import Progress
+from seetune.training.schedule import Intervals
+
+
+def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> dict[str, float]:
+    """Returns the metrics of every evaluation set: those that the settings ask for, and `best_metric`."""
+    settings = evaluator.config.output
+    asks_for_answers = settings.predict_with_generate or bool(settings.custom_metric)
+    with_answers = asks_for_answers or best_metric.endswith(metric_names(settings.custom_metric))
+    found: dict[str, float] = {}
+    for group, ids in evaluator.feed.corpus.evaluation.items():
+        metrics, _ = evaluator.evaluate(ids, step, with_loss=True, with_answers=with_answers)
+        if not (settings.compute_accuracy or best_metric.endswith(TEACHER_FORCED)):
+            del metrics[TEACHER_FORCED]
+        found |= {metric_name(group, name): value for name, value in metrics.items()}
+    return found
 
 
 @dataclass(frozen=True)
@@ -17,10 +35,9 @@ class History:
 
     progress: Progress
     settings: OutputSettings
-    steps_per_epoch: int
+    intervals: Intervals
     best_metric: str
-    measure: Callable[[int], dict[str, float]]
-    """Evaluates the present weights, which are those after the given step."""
+    evaluator: Evaluator
     report: Reporter
 
     @property
@@ -31,7 +48,7 @@ class History:
     def log(self, values: dict[str, Any]) -> None:
         progress = self.progress
         step = values.get("step", progress.step)
-        entry = {"step": step, "epoch": step / self.steps_per_epoch, **values}
+        entry = {"step": step, "epoch": step / self.intervals.steps_per_epoch, **values}
         entry |= {"seconds": round(progress.seconds, 3), "num_input_tokens_seen": progress.tokens}
         progress.history.append(entry)
         self.report(Logged(entry))
@@ -44,7 +61,8 @@ class History:
         return None
 
     def evaluate(self, step: int) -> dict[str, float]:
-        metrics = self.measure(step)
+        """Evaluates the present weights, and logs them as those after the given step."""
+        metrics = evaluate_held_out(self.evaluator, self.best_metric, step)
         self.log({"step": step, **metrics})
         return metrics
 
@@ -58,17 +76,28 @@ class History:
             progress.best_metric, progress.best_step, progress.evaluations_since_best = value, step, 0
         return progress.best_step == step
 
-    def choose_again(self, checkpoints: list[Checkpoint], restore: Callable[[Checkpoint], None]) -> None:
-        """Finds the best among those checkpoints, since only a step that is saved can still become the result."""
+    def choose_again(self, saver: Saver) -> None:
+        """Finds the best among the saved steps, if other evaluation settings have set the resumed best aside."""
+        if saver.resumed is None or saver.resumed.progress.best_step is None or self.progress.best_step is not None:
+            return
+        if not (self.settings.load_best_model_at_end or self.settings.early_stopping_steps):
+            return
+
+        def contenders() -> list[Checkpoint]:  # only a step that is saved can still become the result
+            evaluated = [one for one in saver.earlier_checkpoints() if self.intervals.evaluates(one.progress.step)]
+            return [one for one in evaluated if one.pieces and not damage(one.folder)]
+
+        checkpoints = saver.store.ranks.leader_only(contenders)
         steps = ", ".join(str(one.progress.step) for one in checkpoints) or "none"
         self.report(Note(f"The evaluation has changed, so the best is chosen again among the saved steps: {steps}."))
         for checkpoint in checkpoints:
             step = checkpoint.progress.step
             metrics = self.evaluation_at(step)
             if metrics is None:
-                restore(checkpoint)
+                saver.store.load(checkpoint)
                 metrics = self.evaluate(step)
             self.compete(step, metrics)
+        saver.store.load(saver.resumed)
 
     def final_evaluation(self) -> dict[str, float]:
         """Returns the metrics of the saved weights. They are measured only if the history does not hold them."""

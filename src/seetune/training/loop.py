@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+from dataclasses import dataclass
 from statistics import fmean
 
 from seetune.config.schema import RunConfig
@@ -16,35 +17,33 @@ from seetune.model.precision import half_precision_advice
 from seetune.training.checkpoints.save import Saver
 from seetune.training.history import History
 from seetune.training.progress import Progress
-from seetune.training.schedule import Intervals, rate_schedule
+from seetune.training.schedule import rate_schedule
 from seetune.training.signals import StopRequest, stopped
 from seetune.training.step import FiniteStep, Outcome
 
 ADVICE = "Lower learning_rate, and look at those rows with `seetune show`."
 
 
+@dataclass
 class Loop:
     """The training loop: for each step it loads the batches, trains, logs, and then evaluates and saves if due."""
 
-    def __init__(
-        self,
-        config: RunConfig,
-        plan: Plan,
-        pack_tokens: int,
-        feed: StepLoader,
-        finite_step: FiniteStep,
-        history: History,
-        saver: Saver,
-    ) -> None:
-        self.plan, self.feed, self.saver, self.progress = plan, feed, saver, finite_step.progress
-        self._config, self._pack_tokens, self._finite_step, self._history = config, pack_tokens, finite_step, history
-        self._report = feed.report
-        self._rate_factor = rate_schedule(config.schedule, config.optimizer.learning_rate, plan.total_steps)
-        self._intervals = Intervals(config.output, plan.steps_per_epoch, plan.total_steps)
-        self._last_uses = plan.last_uses()
-        model = finite_step.passes.engine.model
-        self._alarming_loss = finite_step.passes.stage.alarming_loss(model.stock.config.get_text_config().vocab_size)
-        self._advice = ADVICE + half_precision_advice(model.compute_dtype)
+    config: RunConfig
+    plan: Plan
+    pack_tokens: int
+    feed: StepLoader
+    finite_step: FiniteStep
+    history: History
+    saver: Saver
+
+    def __post_init__(self) -> None:
+        config, passes = self.config, self.finite_step.passes
+        self.progress = self.finite_step.progress
+        self._report = self.feed.report
+        self._rate_factor = rate_schedule(config.schedule, config.optimizer.learning_rate, self.plan.total_steps)
+        self._last_uses = self.plan.last_uses()
+        self._alarming_loss = passes.stage.alarming_loss(passes.engine.model.stock.config.get_text_config().vocab_size)
+        self._advice = ADVICE + half_precision_advice(passes.engine.model.compute_dtype)
         self._loss_was_high = False
         self._last_applied: StepBatches | None = None
         self._before_skips: Progress | None = None
@@ -57,38 +56,38 @@ class Loop:
             self._evaluate_before_training()
             self._train(stop)
         except Exception as error:
-            if self._worth_saving and not self._finite_step.updating:
-                self.saver.rescue(error, replicated=self._config.hardware.zero_stage == 0)
+            if self._worth_saving and not self.finite_step.updating:
+                self.saver.rescue(error, replicated=self.config.hardware.zero_stage == 0)
             raise
 
     def _evaluate_before_training(self) -> None:
-        history, step = self._history, self.progress.step
+        history, step = self.history, self.progress.step
         if step == 0:
-            if self._config.output.eval_on_start:
+            if self.config.output.eval_on_start:
                 history.evaluate(0)
-        elif self._intervals.evaluates(step) and not history.evaluation_at(step):
+        elif history.intervals.evaluates(step) and not history.evaluation_at(step):
             history.compete(step, history.evaluate(step))  # the run ended before it could
 
     def _train(self, stop: StopRequest) -> None:
         plan, progress = self.plan, self.progress
-        if self._history.out_of_patience or (progress.stopped_early and not self._config.output.force_resume):
+        if self.history.out_of_patience or (progress.stopped_early and not self.config.output.force_resume):
             self._report(Note(f"The run stopped early at step {progress.step}, so no further step is trained."))
             return
         progress.stopped_early = False
         started = time.monotonic() - progress.seconds
         steps = range(progress.step + 1, plan.total_steps + 1)
-        layouts = ((plan.layout(step, self._pack_tokens), self._cache_policy(step)) for step in steps)
+        layouts = ((plan.layout(step, self.pack_tokens), self._cache_policy(step)) for step in steps)
         for step, batches in zip(steps, self.feed.load_steps(layouts), strict=True):
             outcome = None
             if batches.divisor:  # it is 0 if every row of the step has failed to decode
-                outcome = self._finite_step.step(step, batches, self._rate_factor(step))
+                outcome = self.finite_step.step(step, batches, self._rate_factor(step))
             if outcome and not outcome.finite and self._before_skips is None:
                 self._before_skips = copy.deepcopy(progress)
             progress.step = step
             progress.seconds = time.monotonic() - started
             if outcome:
                 self._record(batches, outcome)
-            self._finite_step.mark_counted()
+            self.finite_step.mark_counted()
             self._evaluate_and_save(stop)
             if progress.stopped_early:
                 self._report(Note(f"Stopping early: no new best since step {progress.best_step}."))
@@ -104,7 +103,7 @@ class Loop:
         progress.rows += sum(map(len, batches.rows))
         progress.tokens += batches.tokens
         self._report(StepDone(step, outcome.loss, batches.tokens))
-        rate = self._config.optimizer.learning_rate * self._rate_factor(step)
+        rate = self.config.optimizer.learning_rate * self._rate_factor(step)
         values = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": rate}
         if not outcome.finite:
             self._record_skipped(outcome, values)
@@ -116,10 +115,10 @@ class Loop:
         progress.loss_sum += outcome.loss
         progress.unlogged.append(outcome.loss)
         progress.unlogged_measures.append(outcome.measures)
-        if self._intervals.logs(step):
+        if self.history.intervals.logs(step):
             values |= {f"grad_norm_{part}": norm for part, norm in outcome.part_norms.items()}
             values |= {name: fmean(one[name] for one in progress.unlogged_measures) for name in outcome.measures}
-            self._history.log(values | {"loss": sum(progress.unlogged) / len(progress.unlogged)})
+            self.history.log(values | {"loss": sum(progress.unlogged) / len(progress.unlogged)})
             progress.unlogged, progress.unlogged_measures = [], []
         is_high = outcome.loss > self._alarming_loss
         if is_high and not self._loss_was_high:
@@ -132,10 +131,10 @@ class Loop:
         progress = self.progress
         progress.skipped_in_a_row += 1
         rows = [{"rank": rank, "file": o.file, "row": o.row} for rank, own in outcome.suspects.items() for o in own]
-        self._history.log({**values, "skipped": True, "rows": rows})
+        self.history.log({**values, "skipped": True, "rows": rows})
         what = f"loss {outcome.loss:.4g}, gradient norm {outcome.grad_norm:.4g} ({outcome.name_suspects()})"
         self._report(Note(f"Step {progress.step} is not finite and was skipped: {what}", warning=True))
-        if progress.skipped_in_a_row >= self._config.schedule.max_nonfinite_steps:
+        if progress.skipped_in_a_row >= self.config.schedule.max_nonfinite_steps:
             error = NonFiniteError(
                 f"Stopped after {progress.skipped_in_a_row} non-finite steps in a row, none of them applied or saved. "
                 f"Step {progress.step} had {what}. {self._advice}"
@@ -147,9 +146,9 @@ class Loop:
 
     def _evaluate_and_save(self, stop: StopRequest) -> None:
         """Does what is due after a step. It sets `progress.stopped_early`, and raises if a signal asks to stop."""
-        settings, progress, history, step = self._config.output, self.progress, self._history, self.progress.step
+        settings, progress, history, step = self.config.output, self.progress, self.history, self.progress.step
         new_best = False
-        if self._intervals.evaluates(step):
+        if self.history.intervals.evaluates(step):
             new_best = history.compete(step, history.evaluate(step))
         progress.stopped_early = history.out_of_patience and step < self.plan.total_steps
         last = progress.stopped_early or step == self.plan.total_steps
@@ -157,7 +156,7 @@ class Loop:
             raise NonFiniteError(f"No step was finite, so nothing was trained or saved. {self._advice}")
 
         stopped_by = max(self.feed.ranks.gather(stop.signal_number))
-        due = self._intervals.saves(step) or (last and settings.save_strategy != "no")
+        due = self.history.intervals.saves(step) or (last and settings.save_strategy != "no")
         saves = stopped_by or due or (new_best and settings.load_best_model_at_end)
         if saves or last:
             self._require_sound()
@@ -177,7 +176,7 @@ class Loop:
         if self._last_applied is None:
             return True
         batches = self._last_applied.batches[:1]
-        passes = self._finite_step.passes
+        passes = self.finite_step.passes
         loss, _ = measure(passes.runner, passes.stage.batch_loss, batches, "checking the model", self.progress.step)
         return math.isfinite(loss)
 

@@ -23,7 +23,7 @@ from seetune.metrics.table import Metric
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.precision import Precision
-from seetune.training.checkpoints.resume import Resume, choice_of_best, differences, evaluation_digest, identity
+from seetune.training.checkpoints.resume import Resume, differences, evaluation_digest, identity
 from seetune.training.engines.sharding import Sharding
 from seetune.training.memory.disk import check_disk, disk_need
 from seetune.training.memory.fitter import MemoryFitter, RowLimits, budget_of, lowest, single_rows, workload_of
@@ -63,6 +63,10 @@ class Run:
     def config(self) -> RunConfig:
         return self.start.config
 
+    def planner(self, workload: Workload) -> Planner:
+        config, ranks, device = self.config, self.ranks.count, spec_of(self.ranks.device)
+        return Planner(config, self.family, self.model_spec, self.precision, self.sharding, ranks, device, workload)
+
     def resume(self, plan: Plan) -> Resume | None:
         """Returns the checkpoint to go on from, beside this run's settings and plan, or None for a new run."""
         start = self.start
@@ -82,16 +86,27 @@ def plan_training(run: Run) -> tuple[Plan, MemoryFitter, Progress]:
 
     report(Working("planning the memory", slow=True))
     limits = RowLimits(corpus, config, budget_of(config.hardware, ranks), report)
-    planner = _planner(run, workload_of(plan, corpus))
+    planner = run.planner(workload_of(plan, corpus))
     training_limit = _limit_training_rows(run, limits, planner)
     if training_limit:
         plan = make_plan(config, run.model_spec, corpus, run.sizes, ranks.count)
-        planner = _planner(run, workload_of(plan, corpus))
-    _check_disk(run, plan)
+        planner = run.planner(workload_of(plan, corpus))
+    resume = run.resume(plan)
+    need = disk_need(config, run.model_spec, plan, resume.checkpoint.progress.step if resume else 0)
+    ranks.leader_only(lambda: check_disk(need, run.output.path, report))
     fitter = MemoryFitter(planner, limits.budget, ranks, report)
-    evaluation_limit = _limit_evaluation_rows(run, limits, fitter)
 
-    progress = _first_progress(run, plan)
+    held_out = corpus.held_out()
+    limit = limits.for_evaluation(planner, held_out, fitter.choice.chunk_logits, known_to_fit=planner.workload.longest)
+    if resume:
+        limit = lowest(limit, resume.checkpoint.progress.evaluation_limit)
+    evaluation_limit = limits.apply(limit, held_out, ranks)
+
+    start_id = ranks.leader_only(lambda: uuid.uuid4().hex)
+    best_by = f"the {'largest' if config.output.seeks_largest else 'smallest'} {run.best_metric}"
+    progress = Progress(start_id, [(start_id, 0)], measured_with=evaluation_digest(config, corpus), best_by=best_by)
+    if resume:
+        progress = resume.continued(progress)
     return plan, fitter, replace(progress, training_limit=training_limit, evaluation_limit=evaluation_limit)
 
 
@@ -100,7 +115,7 @@ def plan_evaluation(run: Run) -> None:
     _require_agreement(run, {})
     held_out = run.corpus.held_out()
     limits = RowLimits(run.corpus, run.config, budget_of(run.config.hardware, run.ranks), run.report)
-    planner = _planner(run, single_rows(run.corpus, held_out))
+    planner = run.planner(single_rows(run.corpus, held_out))
     limits.apply(limits.for_evaluation(planner, held_out, CHUNK_LOGITS), held_out, run.ranks)
 
 
@@ -117,15 +132,11 @@ def make_plan(config: RunConfig, model_spec: ModelSpec, corpus: Corpus, sizes: S
     return plan
 
 
-def sizes_of(corpus: Corpus, family: Family, model_spec: ModelSpec) -> Sizes:
-    """Returns the sizes by which rows are balanced in training."""
-    return sizes_at(model_spec.row_costs(corpus.lengths, corpus.patches, family), corpus, family)
-
-
-def sizes_at(costs: np.ndarray, corpus: Corpus, family: Family) -> Sizes:
-    """Returns the rows' sizes with the given costs. Rows share an image only if its features stand alone."""
+def sizes_of(corpus: Corpus, family: Family, trained: ModelSpec | None) -> Sizes:
+    """Returns the sizes by which rows are balanced. If no model is `trained`, a row costs as much as it is long."""
+    costs = trained.row_costs(corpus.lengths, corpus.patches, family) if trained else corpus.lengths
     first_media = corpus.column("first_media")
-    if not family.vision.separable:
+    if not family.vision.separable:  # rows share an image only if its features stand alone
         first_media = np.zeros_like(first_media)
     return Sizes(corpus.lengths, costs, first_media, corpus.column("prefix"), corpus.column("prefix_tokens"))
 
@@ -165,11 +176,6 @@ def _require_agreement(run: Run, planned: dict[str, Any]) -> None:
             raise ConfigError(f"rank {rank} differs from rank 0:\n{found}\nUse the same files on every node.")
 
 
-def _planner(run: Run, workload: Workload) -> Planner:
-    count, device = run.ranks.count, spec_of(run.ranks.device)
-    return Planner(run.config, run.family, run.model_spec, run.precision, run.sharding, count, device, workload)
-
-
 def _limit_training_rows(run: Run, limits: RowLimits, planner: Planner) -> int | None:
     """Leaves out the rows that are too long, and returns the limit. A resume leaves out the same ones."""
     checkpoint = run.start.checkpoint
@@ -179,29 +185,3 @@ def _limit_training_rows(run: Run, limits: RowLimits, planner: Planner) -> int |
     if checkpoint is None or run.config.output.force_resume:
         limit = lowest(limit, limits.for_training(planner, run.sizes))
     return limits.apply(limit, run.corpus.train, run.ranks)
-
-
-def _limit_evaluation_rows(run: Run, limits: RowLimits, fitter: MemoryFitter) -> int | None:
-    planner, held_out = fitter.planner, run.corpus.held_out()
-    limit = limits.for_evaluation(planner, held_out, fitter.choice.chunk_logits, known_to_fit=planner.workload.longest)
-    if run.start.checkpoint:
-        limit = lowest(limit, run.start.checkpoint.progress.evaluation_limit)
-    return limits.apply(limit, held_out, run.ranks)
-
-
-def _check_disk(run: Run, plan: Plan) -> None:
-    done = run.start.checkpoint.progress.step if run.start.checkpoint else 0
-    need = disk_need(run.config, run.model_spec, plan.total_steps - done, plan.total_steps, plan.steps_per_epoch)
-    run.ranks.leader_only(lambda: check_disk(need, run.output.path, run.report))
-
-
-def _first_progress(run: Run, plan: Plan) -> Progress:
-    start_id = run.ranks.leader_only(lambda: uuid.uuid4().hex)
-    if resume := run.resume(plan):
-        return resume.continued(start_id, run.best_metric)
-    return Progress(
-        run_id=start_id,
-        line=[(start_id, 0)],
-        measured_with=evaluation_digest(run.config, run.corpus),
-        best_by=choice_of_best(run.best_metric, run.config.output),
-    )

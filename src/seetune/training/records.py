@@ -11,40 +11,39 @@ from typing import Any
 import numpy as np
 import torch
 
-from seetune.config.model_record import run_of_format_1
+from seetune.config.model_record import model_in, run_of_format_1
 from seetune.config.stored_yaml import to_yaml
 from seetune.core import VERSION, files
 from seetune.core.digests import digest_of
-from seetune.core.events import Note, PartSummary, Planned, Reporter, Working
+from seetune.core.events import Note, PartSummary, Planned, Working
 from seetune.core.findings import counted, gigabytes
 from seetune.core.output import OutputFolder
 from seetune.core.parts import PARTS
 from seetune.data.batching.plan import Plan
-from seetune.data.corpus import Corpus
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
+from seetune.inference.evaluation import Evaluator
+from seetune.inference.records import Evaluated, write_evaluation, write_predictions
 from seetune.inference.traits import traits_of
 from seetune.model.adapters import adapted_layer, is_adapter_weight
+from seetune.model.source import identify
 from seetune.training.checkpoints.resume import stored_identity
+from seetune.training.checkpoints.save import Saver
 from seetune.training.engines.base import Engine
 from seetune.training.memory.fitter import MemoryFitter
 from seetune.training.planning import Run
 from seetune.training.progress import Progress
-from seetune.training.start import Start
 
 
 def announce(
     run: Run, plan: Plan, fitter: MemoryFitter, progress: Progress, engine: Engine
 ) -> tuple[dict[str, Any], list[int]]:
-    """Shows what really runs, and writes it to run.json.
-
-    Returns that description, which each saved model keeps too, and the ranks that share the output folder.
-    """
+    """Shows what really runs. Returns that as run.json has it, and the ranks that share the output folder."""
     config, ranks, report, memory = run.config, run.ranks, run.report, fitter.choice
     if differences := _differences(run):
         report(Note(f"Unlike in LLaMA-Factory, {'; '.join(differences)}."))
     for text in _remarks(run):
         report(Note(text))
-    ranks.leader_only(lambda: write_accounts(run.output, run.corpus, progress.broken_rows))
+    ranks.leader_only(lambda: _write_accounts(run, progress.broken_rows))
     report(Working("starting to train"))
     parts = _part_summaries(run, engine.shapes)
     facts = _facts(run, plan, fitter, engine.model.kernel)
@@ -166,7 +165,8 @@ def _write_run_file(run: Run, description: dict[str, Any]) -> list[int]:
     content["ranks"] = ranks.gather({"rank": ranks.rank, "host": socket.gethostname(), "pid": os.getpid()})
 
     def write() -> None:
-        _keep_format_1(output)
+        if record := run_of_format_1(output.path):  # its models have no record of their own, and run.json is replaced
+            output.write_json(files.FORMAT_1_RUN, record.model_dump(mode="json"))
         if output.is_foreign(files.CONFIG_FILE):  # people edit it and run it
             run.report(Note(f"{output.path / files.CONFIG_FILE} has been edited, so it is left as it is."))
         else:
@@ -178,47 +178,56 @@ def _write_run_file(run: Run, description: dict[str, Any]) -> list[int]:
     return [rank for rank in range(ranks.count) if sees[rank]]
 
 
-def _keep_format_1(output: OutputFolder) -> None:
-    """Keeps the record of a run of format 1. Its models have none of their own, and the folder's is to be replaced."""
-    if record := run_of_format_1(output.path):
-        output.write_json(files.FORMAT_1_RUN, record.model_dump(mode="json"))
-
-
-def known_rows(corpus: Corpus, used: np.ndarray, start: Start, report: Reporter) -> KnownRows:
+def known_rows(run: Run, used: np.ndarray) -> KnownRows:
     """Returns the rows of this run and of the models that it goes on from. Warns of evaluation rows among them."""
+    corpus, checkpoint = run.corpus, run.start.checkpoint
     content = corpus.column("content")
     own = np.unique(content[used])
     held_out = content[corpus.set_aside]
-    before = trained_in(start.earlier_folders())
+    before = trained_in(run.start.earlier_folders())
     if seen := int(np.isin(held_out, np.setdiff1d(before.trained, own)).sum()):
         text = f"The model was trained on {counted(seen, 'evaluation row')} before, so its scores are too good."
-        report(Note(text, warning=True))
-    then = read_known_rows(start.checkpoint.folder) if start.checkpoint else None
+        run.report(Note(text, warning=True))
+    then = read_known_rows(checkpoint.folder) if checkpoint else None
     moved = int(np.isin(then.held_out, np.setdiff1d(own, then.trained)).sum()) if then else 0
     if moved:
         text = f"Training now takes {moved:,} of the rows that were held out, since the split has changed."
-        report(Note(text, warning=True))
+        run.report(Note(text, warning=True))
     places = np.union1d(corpus.column("place")[used], before.places)
     pictures = np.union1d(corpus.pictures(used)[1], before.pictures)
     return KnownRows(np.union1d(own, before.trained), places, pictures, held_out, before.complete)
 
 
-def mark_finished(output: OutputFolder, step: int, asked: str) -> None:
-    """Notes in run.json that the command with the digest `asked` has finished."""
-    run = files.read_json(output.path / files.RUN_FILE)
-    output.write_json(files.RUN_FILE, run | {"finished": {"step": step, "asked": asked}})
+def predict(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None) -> dict[str, float]:
+    """Writes the answers that `do_predict` asks for, and returns their metrics.
+
+    With `rows`, the model is the result in that folder, and the answers are stored as its evaluation too.
+    """
+    config, feed = evaluator.config, evaluator.feed
+    if not config.output.do_predict:
+        return {}
+    metrics, answers = evaluator.evaluate(feed.corpus.held_out(), with_loss=False, with_answers=True)
+
+    def write() -> None:
+        write_predictions(output, answers)
+        if rows:
+            result = model_in(output.path, config.model)
+            model = Evaluated(config, identify(result), rows)
+            write_evaluation(output, model, {"tuned": metrics}, {"tuned": answers}, feed.corpus)
+
+    feed.report(Working("writing the results", slow=True))
+    feed.ranks.leader_only(write)
+    return {f"predict_{name}": value for name, value in metrics.items()}
 
 
-def write_accounts(output: OutputFolder, corpus: Corpus, broken_rows: list[str]) -> None:
+def _write_accounts(run: Run, broken_rows: list[str]) -> None:
     """Writes what became of each data set's rows. `broken_rows` failed to decode during the run."""
-    output.write_json(
-        files.ACCOUNTS_FILE,
-        {
-            "datasets": [asdict(account) for account in corpus.accounts_without(broken_rows)],
-            "problems": [asdict(problem) for problem in corpus.problems()],
-            "failed_to_decode": broken_rows,
-        },
-    )
+    accounts = {
+        "datasets": [asdict(account) for account in run.corpus.accounts_without(broken_rows)],
+        "problems": [asdict(problem) for problem in run.corpus.problems()],
+        "failed_to_decode": broken_rows,
+    }
+    run.output.write_json(files.ACCOUNTS_FILE, accounts)
 
 
 def train_results(progress: Progress, steps_per_epoch: int, waited: float) -> dict[str, Any]:
@@ -243,3 +252,13 @@ def write_results(output: OutputFolder, **phases: dict[str, Any]) -> None:
     for phase, results in (*phases.items(), ("all", union)):
         if results:
             output.write_json(f"{phase}_results.json", results)
+
+
+def write_training_results(run: Run, saver: Saver, **phases: dict[str, Any]) -> None:
+    def write() -> None:
+        run.output.write_json(files.TRAINER_STATE, saver.trainer_state())
+        write_results(run.output, **phases)
+        _write_accounts(run, saver.progress.broken_rows)
+
+    run.report(Working("writing the results", slow=True))
+    run.ranks.leader_only(write)

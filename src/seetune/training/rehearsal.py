@@ -3,30 +3,38 @@
 from collections.abc import Set
 from dataclasses import replace
 
+import torch
+
 from seetune.config.stages import StageSettings
 from seetune.core.batch import Batch
+from seetune.core.cache import cache_folder
 from seetune.core.errors import ConfigError
 from seetune.data.batching.load_balancing import Pack
+from seetune.data.batching.plan import Plan
 from seetune.data.batching.step_loader import StepLoader
 from seetune.families.base import Family
 from seetune.model.adapters import adapted_layer, is_adapter_weight
+from seetune.model.checkpointing import checkpointing_verified
 from seetune.model.selection import Selection
+from seetune.training.memory.planner import MemoryPlan
+from seetune.training.planning import Run
+from seetune.training.progress import Progress
 from seetune.training.stages.sft import Supervised
 from seetune.training.step import Passes
 
 MEDIA_ROWS_TRIED = 20
 
 
-def rehearse(
-    passes: Passes, feed: StepLoader, family: Family, costliest: Pack, selection: Selection, loss_scale: float
-) -> None:
-    """Runs a row with media and the costliest pack forward and backward, and checks the gradients.
+def rehearse(run: Run, plan: Plan, passes: Passes, feed: StepLoader, memory: MemoryPlan) -> None:
+    """Switches to the memory plan, runs a row with media and the costliest pack, and checks their gradients.
 
     It leaves no trace: the gradients are cleared, and each real step seeds its own dropout.
     """
     # Another stage may have no gradient on sound rows, such as a hinge that they satisfy.
     passes = replace(passes, stage=Supervised(StageSettings(), "token"))
-    corpus = feed.corpus
+    corpus, engine = run.corpus, passes.engine
+    offload_to = cache_folder("activations") if memory.offload_activations else None
+    engine.model.follow_plan(memory.recomputed, memory.chunk_logits, offload_to)
     with_media = corpus.train[corpus.patches[corpus.train] > 0]
 
     def load(pack: Pack) -> list[Batch]:
@@ -39,12 +47,15 @@ def rehearse(
         batches = load([example_id])
         if any(feed.ranks.gather(batches[0].fresh)):
             break
-    batches += load(costliest)
+    batches += load(plan.heaviest_pack(run.sizes.cost, memory.pack_tokens))
     targets = sum(len(batch.targets) for batch in batches)
-    passes.accumulate("rehearsing", None, batches, max(targets, 1), loss_scale)
-    sizes = passes.engine.gradient_sizes()
-    passes.engine.clear_gradients()
-    _check_gradients(sizes, passes.engine.shapes.keys(), selection, family)
+    # In float16, small gradients would round to zero without the loss scale.
+    loss_scale = Progress.loss_scale if run.precision.compute == torch.float16 else 1
+    with checkpointing_verified(engine.model.blocks(), memory.recomputed, memory.offload_activations):
+        passes.accumulate("rehearsing", None, batches, max(targets, 1), loss_scale)
+        sizes = engine.gradient_sizes()
+        engine.clear_gradients()
+        _check_gradients(sizes, engine.shapes.keys(), run.model_spec.selection, run.family)
 
 
 def _check_gradients(sizes: dict[str, float], trained: Set[str], selection: Selection, family: Family) -> None:

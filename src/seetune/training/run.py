@@ -1,21 +1,18 @@
 """One rank's whole run. `train` lists its phases in their order, and `loop.py` has the steps."""
 
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from seetune.config.schema import RunConfig
-from seetune.core.cache import cache_folder
 from seetune.core.device import heap_kept, spec_of
 from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError, system_failures_explained
 from seetune.core.events import Finished, Note, Reporter, Working, broadcast
-from seetune.core.files import SCORE_RECORDS, TRAINER_STATE
-from seetune.core.manifest import damage
+from seetune.core.files import RUN_FILE, SCORE_RECORDS, read_json
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
 from seetune.data.bad_rows import admit
@@ -32,7 +29,6 @@ from seetune.inference.runner import Runner
 from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.metrics.custom import with_custom
 from seetune.metrics.table import Metric
-from seetune.model.checkpointing import checkpointing_verified
 from seetune.model.loading import ModelSpec, TrainableModel, read_model
 from seetune.model.pinning import TrainingSources
 from seetune.model.precision import training_precision
@@ -42,27 +38,23 @@ from seetune.reporting.log_file import LogFile
 from seetune.reporting.page import write_report
 from seetune.reporting.trackers import Trackers
 from seetune.training import records
-from seetune.training.checkpoints.folder import Checkpoint
 from seetune.training.checkpoints.resume import command_digest, stored_identity
 from seetune.training.checkpoints.save import Saver
 from seetune.training.checkpoints.state import StateStore
 from seetune.training.engines import start_engine
-from seetune.training.engines.base import Engine
 from seetune.training.engines.optimizer import OptimizerRecipe
 from seetune.training.engines.sharding import choose_sharding
-from seetune.training.held_out import evaluate_held_out, predict
-from seetune.training.history import History
+from seetune.training.history import History, evaluate_held_out
 from seetune.training.loop import Loop
 from seetune.training.machine import check_machine
-from seetune.training.memory.planner import GB, MemoryPlan
+from seetune.training.memory.planner import GB
 from seetune.training.planning import Run, find_best_metric, plan_evaluation, plan_training, sizes_of
 from seetune.training.progress import Progress
 from seetune.training.rehearsal import rehearse
 from seetune.training.schedule import Intervals
 from seetune.training.signals import StopRequest, stopped
 from seetune.training.stages import make_stage
-from seetune.training.stages.base import Setup
-from seetune.training.stages.feed import open_feed
+from seetune.training.stages.base import Setup, open_feed
 from seetune.training.start import find_start, protect_files
 from seetune.training.step import FiniteStep, Passes
 
@@ -99,7 +91,7 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
     report(Working("reading the data", slow=True))
     corpus = Corpus(config, family, report, language_trains="language" in model_spec.selection.parts)
     corpus.add_problems(duplicate_problems(corpus, report, shared_only=True))
-    admit(corpus, list(corpus.problems()), config, report)
+    admit(corpus, report)
 
     precision = training_precision(config.hardware, spec_of(ranks.device), report)
     sharding = choose_sharding(config.hardware, ranks.count, report)
@@ -123,42 +115,46 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
 
 def train(run: Run) -> None:
     """Plans, loads, rehearses, trains, saves and scores."""
-    config, checkpoint = run.config, run.start.checkpoint
+    config, ranks, report, checkpoint = run.config, run.ranks, run.report, run.start.checkpoint
 
     # Plan. Whatever can be refused without the weights is refused here.
     plan, fitter, progress = plan_training(run)
-    sources = run.start.sources(run.ranks, run.report)
+    sources = run.start.sources(ranks, report)
     if resume := run.resume(plan):
         resume.check(sources, run.start.asked.model)
         if resume.has_finished(run.output.path):
             return
 
     features = _feature_cache(run, plan, progress.run_id, sources)
-    with _open_feed(run, progress.broken_rows, features) as feed:
+    with open_feed(run.stage, run.corpus, run.family, ranks, report, progress.broken_rows, features) as feed:
         # Load. The stage sees the weights of the start, and only then are the checkpoint's put in.
-        pack_tokens = fitter.choice.pack_tokens
-        weights, passes = _set_up_and_load(run, sources, feed, pack_tokens, plan.used_rows(), progress, features)
+        weights, passes = _set_up_and_load(run, sources, feed, fitter.choice.pack_tokens, plan.used_rows(), progress)
         if checkpoint:
-            _restore(run, passes.engine, checkpoint)
-            run.report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
+            StateStore(passes.engine, ranks, [0], report).load(checkpoint)
+            report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
 
         # Rehearse the heaviest pack until a memory plan fits, and then show what will run.
-        memory = fitter.settle(partial(_rehearse, run, plan, passes, feed), passes.engine.clear_gradients)
+        memory = fitter.settle(partial(rehearse, run, plan, passes, feed), passes.engine.clear_gradients)
         description, writers = records.announce(run, plan, fitter, progress, passes.engine)
 
+        # Gather what every checkpoint keeps.
+        store = StateStore(passes.engine, ranks, writers, report)
+        identity = stored_identity(config, plan, run.corpus)
+        record = run.start.record_of_run(sources, description)
+        rows = ranks.leader_only(lambda: records.known_rows(run, plan.used_rows()))
+        saver = Saver(run.output, config.output, weights, store, identity, record, rows, progress, plan, checkpoint)
+
         # Train.
-        store = StateStore(passes.engine, run.ranks, writers, run.report)
-        saver = _saver(run, plan, progress, sources, description, weights, store)
-        evaluator = _evaluator(run, passes.runner, feed, memory.pack_tokens)
-        evaluate = partial(evaluate_held_out, evaluator, run.best_metric)
-        history = History(progress, config.output, plan.steps_per_epoch, run.best_metric, evaluate, run.report)
-        if checkpoint:
-            _choose_best_again(run, checkpoint, history, saver)
+        pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], memory.pack_tokens)
+        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.metrics, run.sizes, pack_tokens)
+        intervals = Intervals(config.output, plan.steps_per_epoch, plan.total_steps)
+        history = History(progress, config.output, intervals, run.best_metric, evaluator, report)
+        history.choose_again(saver)
         step = FiniteStep(passes, config.schedule.seed, progress)
         results = _train_and_save(run, Loop(config, plan, memory.pack_tokens, feed, step, history, saver))
 
         # Score the saved model.
-        _score_result(run, saver, history, evaluator, results)
+        _score_result(run, saver, history, results)
     _finish(run, progress, features)
 
 
@@ -169,12 +165,12 @@ def evaluate_only(run: Run) -> None:
     sources = run.start.sources(run.ranks, run.report)
     largest_pack = config.hardware.pack_tokens if run.family.decoder.packs else 1
     pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], largest_pack)
-    with _open_feed(run, [], None) as feed:
-        _, passes = _set_up_and_load(run, sources, feed, pack_tokens, training_ids=run.corpus.train[:0])
-        evaluator = _evaluator(run, passes.runner, feed, pack_tokens)
+    with open_feed(run.stage, run.corpus, run.family, run.ranks, run.report, broken_rows=[]) as feed:
+        _, passes = _set_up_and_load(run, sources, feed, pack_tokens, run.corpus.train[:0], progress=None)
+        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.metrics, run.sizes, pack_tokens)
         run.ranks.leader_only(lambda: output.remove(SCORE_RECORDS))
         evaluated = evaluate_held_out(evaluator, run.best_metric, 0) if config.output.do_eval else {}
-        predicted = predict(evaluator, output, None)
+        predicted = records.predict(evaluator, output, None)
     run.ranks.leader_only(lambda: records.write_results(output, eval=evaluated, predict=predicted))
     run.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
 
@@ -200,29 +196,18 @@ def _feature_cache(run: Run, plan: Plan, run_id: str, sources: TrainingSources) 
     return FeatureCache(digest_of(key), config.hardware.feature_cache_size * GB, run.ranks, run.report)
 
 
-def _open_feed(run: Run, broken_rows: list[str], features: FeatureCache | None) -> AbstractContextManager[StepLoader]:
-    media, data = run.config.media, run.config.data
-    return open_feed(run.stage, run.corpus, run.family, media, data, run.ranks, run.report, broken_rows, features)
-
-
 def _set_up_and_load(
-    run: Run,
-    sources: TrainingSources,
-    feed: StepLoader,
-    pack_tokens: int,
-    training_ids: np.ndarray,
-    progress: Progress | None = None,
-    features: FeatureCache | None = None,
+    run: Run, sources: TrainingSources, feed: StepLoader, pack_tokens: int, used: np.ndarray, progress: Progress | None
 ) -> tuple[TrainableModel, Passes]:
     """Sets the stage up, and loads the model as late as the stage allows, so that another can use the memory first."""
-    load = cache(partial(_load, run, progress is not None and progress.safe_kernel, features))
+    load = cache(partial(_load, run, progress is not None and progress.safe_kernel, feed.loader.cache))
 
     def load_policy() -> tuple[Runner, int]:
         _, passes = load()
         return passes.runner, pack_tokens
 
     if run.config.output.do_train or run.config.output.do_eval:  # answers alone need no loss
-        ids = np.concatenate([training_ids, np.unique(run.corpus.held_out())])
+        ids = np.concatenate([used, np.unique(run.corpus.held_out())])
         run_id = progress.run_id if progress else None
         run.stage.setup(
             Setup(run.start, sources, run.family, run.precision, feed, run.sizes, ids, run.output, run_id, load_policy)
@@ -231,7 +216,6 @@ def _set_up_and_load(
 
 
 def _load(run: Run, safe_kernel: bool, features: FeatureCache | None) -> tuple[TrainableModel, Passes]:
-    """Loads the weights, and hands them to an engine."""
     config, family, ranks, report = run.config, run.family, run.ranks, run.report
     always_encode = run.sharding.gathers_layers
     collect = features.collect if features else None
@@ -246,64 +230,6 @@ def _load(run: Run, safe_kernel: bool, features: FeatureCache | None) -> tuple[T
     return weights, Passes(engine, run.stage, runner)
 
 
-def _restore(run: Run, engine: Engine, checkpoint: Checkpoint) -> None:
-    """Puts the checkpoint's weights and optimizer state into the engine."""
-    StateStore(engine, run.ranks, [0], run.report).load(checkpoint)
-    engine.set_update_count(checkpoint.progress.updates)
-
-
-def _rehearse(run: Run, plan: Plan, passes: Passes, feed: StepLoader, memory: MemoryPlan) -> None:
-    """Switches the model to the memory plan, and runs the costliest pack on it."""
-    model = passes.engine.model
-    offload_to = cache_folder("activations") if memory.offload_activations else None
-    model.follow_plan(memory.recomputed, memory.chunk_logits, offload_to)
-    costliest = plan.heaviest_pack(run.sizes.cost, memory.pack_tokens)
-    # In float16, small gradients would round to zero without the loss scale.
-    loss_scale = Progress.loss_scale if run.precision.compute == torch.float16 else 1
-    with checkpointing_verified(model.blocks(), memory.recomputed, memory.offload_activations):
-        rehearse(passes, feed, run.family, costliest, run.model_spec.selection, loss_scale)
-
-
-def _saver(
-    run: Run,
-    plan: Plan,
-    progress: Progress,
-    sources: TrainingSources,
-    description: dict[str, Any],
-    weights: TrainableModel,
-    store: StateStore,
-) -> Saver:
-    start = run.start
-    identity = stored_identity(run.config, plan, run.corpus)
-    record = start.record_of_run(sources, description)
-    rows = run.ranks.leader_only(lambda: records.known_rows(run.corpus, plan.used_rows(), start, run.report))
-    return Saver(
-        run.output, run.config.output, weights, store, identity, record, rows, progress, plan, start.checkpoint
-    )
-
-
-def _evaluator(run: Run, runner: Runner, feed: StepLoader, largest_pack: int | None) -> Evaluator:
-    pack_tokens = evaluation_pack_tokens(run.config, run.sizes.tokens[run.corpus.held_out()], largest_pack)
-    return Evaluator(runner, feed, run.stage.batch_loss, run.config, run.metrics, run.sizes, pack_tokens)
-
-
-def _choose_best_again(run: Run, resumed: Checkpoint, history: History, saver: Saver) -> None:
-    """Finds the best among the saved steps, if other evaluation settings have set the checkpoint's best aside."""
-    settings = run.config.output
-    lost_best = resumed.progress.best_step is not None and history.progress.best_step is None
-    if not (lost_best and (settings.load_best_model_at_end or settings.early_stopping_steps)):
-        return
-    intervals = Intervals(settings, saver.plan.steps_per_epoch, saver.plan.total_steps)
-
-    def contenders() -> list[Checkpoint]:
-        evaluated = [one for one in saver.earlier_checkpoints() if intervals.evaluates(one.progress.step)]
-        return [one for one in evaluated if one.pieces and not damage(one.folder)]
-
-    restore = partial(_restore, run, saver.store.engine)
-    history.choose_again(run.ranks.leader_only(contenders), restore)
-    restore(resumed)
-
-
 def _train_and_save(run: Run, loop: Loop) -> dict[str, Any]:
     """Runs the steps, saves the result, and returns the training's figures. A stop signal waits for a save."""
     waited_before = loop.feed.waited
@@ -312,30 +238,20 @@ def _train_and_save(run: Run, loop: Loop) -> dict[str, Any]:
         loop.saver.final()
         waited = max(run.ranks.gather(loop.feed.waited - waited_before))
         results = records.train_results(loop.progress, loop.plan.steps_per_epoch, waited)
-        _write_results(run, loop.saver, train=results)
+        records.write_training_results(run, loop.saver, train=results)
         stopped_by = max(run.ranks.gather(stop.signal_number))
     if stopped_by and run.corpus.evaluation:
         raise stopped(stopped_by, f"before the last evaluation. The result is saved in {run.output.path}")
     return results
 
 
-def _score_result(run: Run, saver: Saver, history: History, evaluator: Evaluator, trained: dict[str, Any]) -> None:
+def _score_result(run: Run, saver: Saver, history: History, trained: dict[str, Any]) -> None:
     settings = run.config.output
     evaluated = history.final_evaluation() if settings.do_eval and run.corpus.evaluation else {}
     if settings.do_predict and settings.load_best_model_at_end and saver.progress.best_step is not None:
-        _restore(run, saver.store.engine, run.ranks.leader_only(saver.best_checkpoint))
-    predicted = predict(evaluator, run.output, saver.rows)
-    _write_results(run, saver, train=trained, eval=evaluated, predict=predicted)
-
-
-def _write_results(run: Run, saver: Saver, **phases: dict[str, Any]) -> None:
-    def write() -> None:
-        run.output.write_json(TRAINER_STATE, saver.trainer_state())
-        records.write_results(run.output, **phases)
-        records.write_accounts(run.output, run.corpus, saver.progress.broken_rows)
-
-    run.report(Working("writing the results", slow=True))
-    run.ranks.leader_only(write)
+        saver.store.load(run.ranks.leader_only(saver.best_checkpoint))
+    predicted = records.predict(history.evaluator, run.output, saver.rows)
+    records.write_training_results(run, saver, train=trained, eval=evaluated, predict=predicted)
 
 
 def _finish(run: Run, progress: Progress, features: FeatureCache | None) -> None:
@@ -345,7 +261,8 @@ def _finish(run: Run, progress: Progress, features: FeatureCache | None) -> None
     def write() -> None:
         if settings.plot_loss:
             draw_plots(run.output, progress.history)
-        records.mark_finished(run.output, progress.step, command_digest(run.config, run.corpus))
+        finished = {"step": progress.step, "asked": command_digest(run.config, run.corpus)}
+        run.output.write_json(RUN_FILE, read_json(run.output.path / RUN_FILE) | {"finished": finished})
         write_report(run.output.path)
 
     run.ranks.leader_only(write)

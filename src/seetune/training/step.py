@@ -79,17 +79,18 @@ class Outcome:
         return "; ".join(f"rank {rank}: {name_rows(rows)}" for rank, rows in self.suspects.items())
 
 
+@dataclass
 class FiniteStep:
     """An optimizer step that is tried again, at a lower loss scale or on the safe kernel, if it is not finite.
 
     Every decision here rests on values that all ranks share, so all ranks take the same path.
     """
 
-    def __init__(self, passes: Passes, seed: int, progress: Progress) -> None:
-        self.passes, self.progress = passes, progress
-        self._seed = seed
-        self.updating = False
-        """True from the moment that the weights may change until `mark_counted`. They cannot be saved then."""
+    passes: Passes
+    seed: int
+    progress: Progress
+    updating: bool = False
+    """True from the moment that the weights may change until `mark_counted`. They cannot be saved then."""
 
     def step(self, step: int, batches: StepBatches, rate_factor: float) -> Outcome:
         """Trains on the batches, and returns the outcome of the attempt that counts."""
@@ -140,7 +141,7 @@ class FiniteStep:
         """Accumulates the gradient, adds up the ranks' losses, and updates the weights if both are finite."""
         passes, engine, ranks = self.passes, self.passes.engine, self.passes.engine.ranks
         # Dropout depends on these three alone, so a retry or a resume draws the same and there is no state to save.
-        torch.manual_seed(int(np.random.SeedSequence([self._seed, step, ranks.rank]).generate_state(1)[0]))
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, step, ranks.rank]).generate_state(1)[0]))
         own = passes.accumulate("training", step, batches.batches, batches.divisor, loss_scale)
 
         passes.runner.report(Working("updating the weights", step, batches.rows[ranks.rank]))

@@ -25,9 +25,9 @@ from seetune.model.pinning import check_base, checked_source, pinned_run
 from seetune.model.source import digest_ahead
 from seetune.reporting.console import own_console
 from seetune.reporting.page import write_report
-from seetune.training.planning import sizes_at
+from seetune.training.planning import sizes_of
 from seetune.training.stages import make_stage
-from seetune.training.stages.feed import open_feed
+from seetune.training.stages.base import open_feed
 
 
 def evaluate_run(
@@ -50,7 +50,7 @@ def evaluate_run(
         family = models["tuned"][1]
         report(Working("reading the data", slow=True))
         corpus = Corpus(config, family, report, language_trains=True)
-        admit(corpus, list(corpus.problems()), config, report)
+        admit(corpus, report)
         ids, drawn = ranks.leader_only(lambda: chosen_rows(run, corpus, rows, report))
         report(Working("checking the model's weights", slow=True))
         await_digests()
@@ -65,7 +65,7 @@ def evaluate_run(
         shared = pictures_seen_in_training(run, corpus, ids)
         shared.announce(report, EVALUATION_FILE)
         stage = make_stage(config.stage, config.optimizer).without_setup()
-        sizes = sizes_at(corpus.lengths, corpus, family)
+        sizes = sizes_of(corpus, family, trained=None)
         metrics: dict[str, dict[str, float]] = {}
         answers: dict[str, dict[int, Answer]] = {}
         broken_rows: list[str] = []
@@ -73,7 +73,7 @@ def evaluate_run(
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
             if with_loss:
                 own_family = checked_family(own_family, ranks, report)
-            with open_feed(stage, corpus, own_family, config.media, config.data, ranks, report, broken_rows) as feed:
+            with open_feed(stage, corpus, own_family, ranks, report, broken_rows) as feed:
                 runner = load_runner(model, own_family, config, precision, ranks, report)
                 check_loaded_model(runner, precision.compute)
                 packs = with_loss and own_family.decoder.packs

@@ -1,4 +1,4 @@
-"""Examples and their pixels to one packed `Batch`."""
+"""Examples and their pixels to one packed `Batch`, which holds a prefix that rows share only once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,6 @@ from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Origin, Visual
 from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.memory import host_memory_explained
-from seetune.data.batching.prefixes import place_tokens
 from seetune.data.media.decoder import decode_video, render_pdf_page
 from seetune.data.media.finder import named_by_url, require_unchanged
 from seetune.data.media.images import decode_image, fitted, on_canvas
@@ -23,6 +22,8 @@ from seetune.families.base import Family
 from seetune.families.vision import Vision
 
 T = TypeVar("T")
+SHORTEST_SHARED = 8
+"""Fewer tokens, such as a role's header, save less than gathering the keys costs."""
 
 
 def decode(media: Media, timeout: float) -> list[Image]:
@@ -80,11 +81,10 @@ def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Fam
     """Returns the batch without the vision encoder's inputs, and those of `pixels` that they are to be made from."""
     filler = TokenSequence(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
     sequences = [sequence for example in examples for sequence in example.sequences] or [filler]
-    distinct, feature_rows = _distinct(
-        [item for sequence in sequences for item in sequence.media], pixels, family.vision
-    )
+    media = [item for sequence in sequences for item in sequence.media]
+    distinct, feature_rows = _distinct(media, pixels, family.vision)
     token_inputs = [_token_inputs(sequence, feature_rows, family.vision) for sequence in sequences]
-    order, places, new = place_tokens(token_inputs, family.decoder.shares_prefixes)
+    order, places, new = _place_tokens(token_inputs, family.decoder.shares_prefixes)
     packed = [sequences[number] for number in order]
     held = np.concatenate([token_inputs[number][-count:] for number, count in zip(order, new, strict=True)])
     slots = np.flatnonzero(held[:, 1] >= 0)
@@ -141,3 +141,31 @@ def _token_inputs(sequence: TokenSequence, feature_rows: Iterator[np.ndarray], v
         own = [next(feature_rows) for _ in sequence.media]
         features[np.isin(sequence.input_ids, list(vision.slot_ids))] = np.concatenate(own)
     return np.vstack([sequence.input_ids, features, vision.positions(sequence)]).T
+
+
+def _place_tokens(token_inputs: Sequence[np.ndarray], share: bool) -> tuple[list[int], list[np.ndarray], list[int]]:
+    """Returns the order of the rows and, in that order, each row's places in the pack and its number of new tokens.
+
+    Rows that begin alike compute that part once, since a causal model gives it the same result in each of them.
+    `token_inputs` has a line for each token of each row, equal between rows exactly where the model's input is.
+    """
+    order = list(range(len(token_inputs)))
+    if share:  # sorted, a row has most in common with the one before it
+        order.sort(key=lambda row: token_inputs[row].tobytes())
+    places: list[np.ndarray] = []
+    new: list[int] = []
+    filled = 0
+    for before, row in zip([None, *order], order, strict=False):
+        common = _common_start(token_inputs[before], token_inputs[row]) if share and before is not None else 0
+        own = filled + np.arange(len(token_inputs[row]) - common)
+        places.append(np.concatenate([places[-1][:common], own]) if common else own)
+        new.append(len(own))
+        filled += len(own)
+    return order, places, new
+
+
+def _common_start(before: np.ndarray, row: np.ndarray) -> int:
+    """Counts the tokens that the row can share. It keeps its last token to itself, so that no row is empty."""
+    limit = min(len(before), len(row) - 1)
+    common = int(np.append((before[:limit] != row[:limit]).any(1), True).argmax())
+    return common if common >= SHORTEST_SHARED else 0

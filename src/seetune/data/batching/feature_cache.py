@@ -123,9 +123,8 @@ class FeatureCache:
 
     def _take(self, size: int) -> bool:
         if 0 < self._room < size:
-            self._report(
-                Note("The feature cache is full, so further images are encoded each time. See feature_cache_size.")
-            )
+            text = "The feature cache is full, so further images are encoded each time. See feature_cache_size."
+            self._report(Note(text))
         self._room = self._room - size if size <= self._room else 0
         return self._room > 0
 

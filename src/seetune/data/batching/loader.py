@@ -97,11 +97,10 @@ class Loader:
         data: DataSettings,
         device: torch.device,
         report: Reporter,
-        *,
         cache: FeatureCache | None = None,
         with_mean_log_probs: bool = False,
     ) -> None:
-        self._example_of, self._family, self._report, self._cache = example_of, family, report, cache
+        self._example_of, self._family, self._report, self.cache = example_of, family, report, cache
         self._timeout = media.media_timeout
         self._with_mean_log_probs = with_mean_log_probs
         self._pin = is_gpu(device)  # so that it can fetch a batch while the host goes on
@@ -121,7 +120,7 @@ class Loader:
             self._warned = True
             text = f"A step's pictures all stay in host memory, since they cannot wait on disk: {self._spill_error}"
             self._report(Note(text, warning=True))
-        pending, cache = loaded.pending, self._cache
+        pending, cache = loaded.pending, self.cache
         if cache is None or policy is None:
             return loaded
         cached = {identity for identity, name in pending.names.items() if cache.holds(name, policy.step)}
@@ -134,10 +133,10 @@ class Loader:
         batch = loaded.ready or self._with_pixels(loaded)
         loaded.ready = None
         names = {media.identity: loaded.pending.names[media.identity] for media in batch.media[batch.fresh :]}
-        if self._cache is None or not names:
+        if self.cache is None or not names:
             return batch
         with host_memory_explained("reading their cached features", batch.rows):
-            found = {identity: self._cache.read(name) for identity, name in names.items()}
+            found = {identity: self.cache.read(name) for identity, name in names.items()}
             cached = {identity: features for identity, features in found.items() if features is not None}
             if len(cached) == len(found):
                 return replace(batch, cached=torch.cat(list(cached.values())))
@@ -164,11 +163,10 @@ class Loader:
         return step
 
     def _plan_decoding(self, pack: Pack, policy: CachePolicy | None, shelf: Shelf) -> _PendingPack:
-        cache = self._cache
+        cache = self.cache
         examples = list(map(self._example_of, pack))
-        pending = _PendingPack(
-            examples, {media.identity: media for example in examples for media in example.media}, shelf
-        )
+        distinct = {media.identity: media for example in examples for media in example.media}
+        pending = _PendingPack(examples, distinct, shelf)
         if cache is None or policy is None:
             return self._start_decoding(pending, ())
         names = self._decoders.map(lambda media: cache.name(media, policy), pending.media.values())

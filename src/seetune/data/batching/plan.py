@@ -73,13 +73,12 @@ class Plan:
         best: tuple[float, Pack] = (-1.0, [])
         for step in dict.fromkeys(candidates):
             if bounds[step] > best[0]:
-                packs = chain.from_iterable(spread(self._all_rows[step], self._sizes, self._ranks, pack_tokens))
-                best = max(best, *((self._shared_out(weights, pack), pack) for pack in packs if pack))
+                layout = spread(self._all_rows[step], self._sizes, self._ranks, pack_tokens)
+                for pack in filter(None, chain.from_iterable(layout)):
+                    # What its rows have in common counts once.
+                    weight = float(weights[pack].sum()) * self._computed(pack) / int(tokens[pack].sum())
+                    best = max(best, (weight, pack))
         return best[1]
-
-    def _shared_out(self, weights: np.ndarray, pack: Pack) -> float:
-        """Returns a pack's weight, less the share of its tokens that its rows have in common."""
-        return float(weights[pack].sum()) * self._computed(pack) / int(self._sizes.tokens[pack].sum())
 
     def _computed(self, rows: Pack | np.ndarray) -> int:
         return sum(bundle.tokens for bundle in bundles(rows, self._sizes, math.inf, math.inf))

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from seetune.config.schema import DataSettings
 from seetune.core.batch import Batch
 from seetune.core.conversation import Origin
 from seetune.core.errors import DataError
@@ -41,7 +40,6 @@ class StepLoader:
     weight: Callable[[Batch], float]
     """What a batch adds to the divisor of its step's loss."""
     ranks: Ranks
-    settings: DataSettings
     report: Reporter
     broken_rows: list[str]
     """The rows whose media have failed to decode so far. Further ones are appended to this list."""
@@ -84,16 +82,17 @@ class StepLoader:
 
     def handle_failures(self, failures: list[Problem]) -> None:
         """Skips rows whose media failed to decode, or stops the run. All ranks call it with the same rows."""
-        if failures and self.settings.on_bad_row == "stop":
+        settings = self.corpus.config.data
+        if failures and settings.on_bad_row == "stop":
             raise _on_all_ranks(f"Media failed to decode.\n{describe(failures)}\nFix them, or set on_bad_row: skip.")
         for failure in failures:
             if str(failure) not in self.broken_rows:
                 self.broken_rows.append(str(failure))
                 self.report(Note(f"Skipped: {failure}", warning=True))
-        if failures and len(self.broken_rows) > self.settings.max_bad_share * len(self.corpus.kept()):
+        if failures and len(self.broken_rows) > settings.max_bad_share * len(self.corpus.kept()):
             raise _on_all_ranks(
                 f"The media of {len(self.broken_rows):,} rows have failed to decode, which is above max_bad_share: "
-                f"{self.settings.max_bad_share:g}. The last was {failures[-1]}"
+                f"{settings.max_bad_share:g}. The last was {failures[-1]}"
             )
 
 

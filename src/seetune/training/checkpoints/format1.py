@@ -16,7 +16,7 @@ from seetune.data.corpus import Corpus
 
 
 class _Fields:
-    """Stands in for every class and function that the pickle names, and only keeps the values that it is given."""
+    """A replacement for every class and function that the pickle names. It only keeps the values that it is given."""
 
     def __init__(self, *_: Any) -> None:
         self.values: Any = None
@@ -31,7 +31,7 @@ class _DataOnly(pickle.Unpickler):
 
 
 def read_piece(folder: Path) -> dict[str, Tensor]:
-    """PyTorch's own reader would run whatever the metadata names. Each tensor is whole, at a place that it gives."""
+    """Reads each tensor at the place that the metadata gives. PyTorch's own reader would run whatever that names."""
     tensors = {}
     try:
         metadata = _DataOnly(io.BytesIO((folder / ".metadata").read_bytes())).load()
@@ -46,19 +46,19 @@ def read_piece(folder: Path) -> dict[str, Tensor]:
 
 
 def row_digests(corpus: Corpus, ids: np.ndarray) -> np.ndarray:
-    """Of each row's tokens, and its media's shapes and file sizes."""
+    """Returns a digest of each row's tokens, and its media's shapes and file sizes."""
     distinct, places = np.unique(ids, return_inverse=True)
     digests = []
-    for sample in map(corpus.example, distinct.tolist()):
-        first = sample.sequences[0].media
+    for example in map(corpus.example, distinct.tolist()):
+        first = example.sequences[0].media
         shown = set(first)
-        media = [*first, *(item for item in sample.media if item not in shown)]
+        media = [*first, *(item for item in example.media if item not in shown)]
         shapes = [
             (item.canvas, item.grid, item.source.times, [str(Path(file).stat().st_size) for file in item.source.files])
             for item in media
         ]
-        tokens = [side.input_ids.tobytes() for side in sample.sequences]
-        learned = [side.learned.tobytes() for side in sample.sequences]
+        tokens = [sequence.input_ids.tobytes() for sequence in example.sequences]
+        learned = [sequence.learned.tobytes() for sequence in example.sequences]
         digests.append(xxhash.xxh3_64_intdigest(b"".join([*tokens, *learned, repr(shapes).encode()])))
     return np.array(digests, dtype=np.uint64)[places]
 
@@ -68,10 +68,10 @@ def data_digest(corpus: Corpus, ids: np.ndarray) -> str:
 
 
 def regroups(corpus: Corpus) -> bool:
-    """Format 1 took the first media of two rows for the same if their names and sizes were."""
+    """Returns whether rows group otherwise than in format 1, which knew their first media by name and size."""
     identities = set()
-    for sample in map(corpus.example, np.unique(corpus.train).tolist()):
-        for media in sample.sequences[0].media[:1]:
+    for example in map(corpus.example, np.unique(corpus.train).tolist()):
+        for media in example.sequences[0].media[:1]:
             files = tuple((Path(file).name, Path(file).stat().st_size) for file in media.source.files)
             identities.add(((files, media.identity[1:]), media.identity))
     return not len(identities) == len({then for then, _ in identities}) == len({now for _, now in identities})

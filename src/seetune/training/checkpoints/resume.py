@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from seetune.config.model_record import ModelRecord
-from seetune.config.schema import SECTION_OF, SECTIONS, ModelSettings, OutputSettings, RunConfig
+from seetune.config.schema import SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
 from seetune.config.stages import ALWAYS_MEASURED
 from seetune.core.digests import digest_of, file_digest
 from seetune.core.errors import ConfigError
@@ -51,21 +51,9 @@ _ONLY_START = ("overwrite_output_dir", "resume_from_checkpoint", "force_resume")
 
 def identity(config: RunConfig, plan: Plan, corpus: Corpus) -> dict[str, Any]:
     """Returns all that decides the updates. A resume with any of it changed would not be the same run."""
-    sections = (
-        config.model,
-        config.prompt,
-        config.media,
-        config.rows,
-        config.data,
-        config.tuning,
-        *config.stages.values(),
-        config.reference,
-        config.optimizer,
-        config.schedule,
-    )
     found: dict[str, Any] = {}
-    for section in sections:
-        found |= section.model_dump(mode="json", exclude=FREE_TO_CHANGE)
+    for name in ("model", "prompt", "media", "rows", "data", "tuning", *STAGES, "reference", "optimizer", "schedule"):
+        found |= config.sections[name].model_dump(mode="json", exclude=FREE_TO_CHANGE)
     found |= config.hardware.model_dump(include={"bf16", "fp16", "pure_bf16"})
     found["the step size (batch size x accumulation x ranks)"] = plan.step_size
     found[THE_DATA] = corpus.digest(corpus.train)
@@ -100,11 +88,6 @@ def command_digest(config: RunConfig, corpus: Corpus, without: Collection[str] =
     """Returns the digest of all that the command asks for, less the keys in `without`."""
     settings = {key: value for key, value in config.flat().items() if key not in (*_ONLY_START, *without)}
     return digest_of([settings, evaluation_digest(config, corpus)])
-
-
-def choice_of_best(metric: str, settings: OutputSettings) -> str:
-    """Returns the rule for the best step, in the words that checkpoints store."""
-    return f"the {'largest' if settings.seeks_largest else 'smallest'} {metric}"
 
 
 @dataclass(frozen=True)
@@ -190,15 +173,11 @@ class Resume:
             return None
         return finished["step"]
 
-    def continued(self, start_id: str, best_metric: str) -> Progress:
-        """Returns the checkpoint's progress. Evaluations and a best step that were found another way are set aside."""
+    def continued(self, fresh: Progress) -> Progress:
+        """Returns the checkpoint's progress, less the evaluations and best step that `fresh` would find another way."""
         earlier = self.checkpoint.progress
-        progress = replace(
-            earlier,
-            line=[*earlier.line, (start_id, earlier.step)],
-            measured_with=evaluation_digest(self.config, self.corpus),
-            best_by=choice_of_best(best_metric, self.config.output),
-        )
+        line = [*earlier.line, (fresh.run_id, earlier.step)]
+        progress = replace(earlier, line=line, measured_with=fresh.measured_with, best_by=fresh.best_by)
         if self.checkpoint.format_version == 1 and self._measures_as_format_1_did():
             return progress
         other_rows = progress.measured_with != earlier.measured_with

@@ -86,6 +86,7 @@ class StateStore:
             self.ranks.leader_only(partial(_read_into, tensors, checkpoint, number))
             for name, key in places:
                 self.engine.write(name, key, self.ranks.broadcast(tensors.pop(f"{name}:{key}"), source=0))
+        self.engine.set_update_count(checkpoint.progress.updates)
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> str:

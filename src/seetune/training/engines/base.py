@@ -16,7 +16,7 @@ from seetune.core.batch import Batch, Prediction
 from seetune.core.parts import Part
 from seetune.distributed.ranks import Ranks
 from seetune.model.packed import PackedModel
-from seetune.training.engines.optimizer import OptimizerRecipe, set_rate_factor
+from seetune.training.engines.optimizer import Moments, OptimizerRecipe, set_rate_factor
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -36,6 +36,8 @@ def joined_norms(shards: list[dict[Part, float]], loss_scale: float) -> dict[Par
 
 class Engine(ABC):
     """The holder of a model's weights and optimizer in training. All ranks call the same methods in the same order."""
+
+    _moments: Moments
 
     def __init__(self, model: PackedModel, recipe: OptimizerRecipe, ranks: Ranks) -> None:
         self.model, self.ranks = model, ranks
@@ -73,9 +75,9 @@ class Engine(ABC):
     def write(self, name: str, key: str, value: Tensor) -> None:
         """Sets one tensor of the training state. Every rank passes the whole value."""
 
-    @abstractmethod
     def set_update_count(self, updates: int) -> None:
         """Sets the last piece of the optimizer's state: how many steps it has applied."""
+        self._moments.set_update_count(updates)
 
 
 class NativeEngine(Engine):
@@ -150,6 +152,3 @@ class NativeEngine(Engine):
             self.trained[name].detach().copy_(value)
         else:
             self._moments.write(self.trained[name], key, value)
-
-    def set_update_count(self, updates: int) -> None:
-        self._moments.set_update_count(updates)

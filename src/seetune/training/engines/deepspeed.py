@@ -196,6 +196,3 @@ class DeepSpeedZero(Engine):
         set_weight(parameter, given)
         with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
             parameter.data.copy_(value)
-
-    def set_update_count(self, updates: int) -> None:
-        self._moments.set_update_count(updates)

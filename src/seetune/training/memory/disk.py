@@ -9,6 +9,7 @@ from seetune.config.schema import RunConfig
 from seetune.config.values import in_steps
 from seetune.core.errors import ResourceError
 from seetune.core.events import Note, Reporter
+from seetune.data.batching.plan import Plan
 from seetune.model.loading import ModelSpec
 from seetune.training.memory.planner import GB
 
@@ -27,9 +28,8 @@ class DiskNeed:
         return self.model + self.checkpoint * self.checkpoints
 
 
-def disk_need(
-    config: RunConfig, model_spec: ModelSpec, steps_left: int, total_steps: int, epoch_steps: int
-) -> DiskNeed:
+def disk_need(config: RunConfig, model_spec: ModelSpec, plan: Plan | None, steps_done: int = 0) -> DiskNeed:
+    total_steps, epoch_steps = (plan.total_steps, plan.steps_per_epoch) if plan else (1, 1)
     output, sizes = config.output, model_spec.trained_sizes()
     trained = sum(sizes.values())
     model = trained * (2 if config.hardware.pure_bf16 else 4)
@@ -37,7 +37,7 @@ def disk_need(
         model += sum(p.nbytes for name, p in model_spec.skeleton.named_parameters() if name not in sizes)
     state = 0 if output.save_only_model else trained * (4 if config.optimizer.optim == "sgd" else 12)
     every = epoch_steps if output.save_strategy == "epoch" else in_steps(output.save_steps, total_steps)
-    saves = 0 if output.save_strategy == "no" else math.ceil(steps_left / every)
+    saves = 0 if output.save_strategy == "no" else math.ceil((total_steps - steps_done) / every)
     return DiskNeed(model, model + state, min(saves, (output.save_total_limit or saves) + 1))
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from seetune.config.schema import USUAL_ROW_TOKENS, HardwareSettings, RunConfig
 from seetune.core.device import allocated_bytes, peak_during, usable_bytes
 from seetune.core.errors import ResourceError
-from seetune.core.events import DataCounted, Note, Reporter, Working
+from seetune.core.events import DataCounted, Note, Reporter, Working, name_rows
+from seetune.core.example import Example
 from seetune.core.findings import Problem, describe, gigabytes
 from seetune.data.bad_rows import require_rows
 from seetune.data.batching.load_balancing import Sizes
@@ -27,15 +28,12 @@ ESTIMATE_ERROR = 1.1
 
 
 def workload_of(plan: Plan, corpus: Corpus) -> Workload:
-    def heaviest(pack_tokens: int) -> list[list[int]]:
+    def heaviest(pack_tokens: int) -> list[list[Example]]:
         measures = corpus.lengths, corpus.patches, corpus.column("targets")
-        return [plan.heaviest_pack(measure, pack_tokens) for measure in measures if measure[plan.epoch_ids].any()]
+        packs = {tuple(plan.heaviest_pack(one, pack_tokens)) for one in measures if one[plan.epoch_ids].any()}
+        return [list(map(corpus.example, pack)) for pack in packs]
 
-    return Workload(
-        longest=int(corpus.lengths[plan.epoch_ids].max()),
-        per_rank=plan.most_tokens_per_rank(),
-        heaviest=lambda tokens: [list(map(corpus.example, pack)) for pack in {*map(tuple, heaviest(tokens))}],
-    )
+    return Workload(int(corpus.lengths[plan.epoch_ids].max()), plan.most_tokens_per_rank(), heaviest)
 
 
 def budget_of(hardware: HardwareSettings, ranks: Ranks) -> float:
@@ -51,13 +49,10 @@ class MemoryFitter:
         """Raises `ResourceError`, before any weight is loaded, if the given budget is far too small."""
         self.planner, self.budget, self._ranks, self._report = planner, budget, ranks, report
         self._is_given = planner.config.hardware.memory_budget is not None
-        self.choice = self._first_choice()
+        roomy = None if self._is_given else planner.plainly_within(budget)
+        self.choice = roomy or planner.fastest_within(budget)
         if self._is_given and self.choice.needs.total > ESTIMATE_ERROR * self.budget:
             raise self._nothing_fits(self.choice.needs.total)
-
-    def _first_choice(self) -> MemoryPlan:
-        roomy = None if self._is_given else self.planner.plainly_within(self.budget)
-        return roomy or self.planner.fastest_within(self.budget)
 
     def settle(self, rehearse: Callable[[MemoryPlan], None], clear_gradients: Callable[[], None]) -> MemoryPlan:
         """Rehearses ever leaner plans until one fits, and returns that. The model is left on it."""
@@ -74,7 +69,10 @@ class MemoryFitter:
                 if self._ranks.count > 1:  # the others are inside a collective, so only a new start can reach them
                     if leaner.needs.total > target:  # the new start would leave out rows to meet such a budget
                         target = min(ESTIMATE_ERROR * leaner.needs.total, (leaner.needs.total + needs.total) / 2)
-                    raise _asking_for(error, target) from None
+                    again = f"{error} A leaner plan is left to try, with memory_budget: {target / GB:.4g}."
+                    asking = ResourceError(again)
+                    asking.retry_with = {"memory_budget": target / GB}
+                    raise asking from None
                 clear_gradients()
             else:
                 if peak <= self.budget:
@@ -112,18 +110,14 @@ class MemoryFitter:
         return 0
 
     def _nothing_fits(self, needed: float) -> ResourceError:
+        packs = self.planner.workload.heaviest(self.choice.pack_tokens)
+        rows = name_rows(example.origin for pack in packs for example in pack)
         return ResourceError(
             f"memory_budget: {self.budget / GB:.3g} GB is too little. Even the leanest plan needs {needed / GB:.3g} GB "
             f"per device, {self.planner.fixed.total / GB:.3g} of them for weights, gradients and optimizer, and the "
-            f"rest for {self.planner.heaviest_rows(self.choice)}. Raise it, lower image_max_pixels, or set a lower "
-            "cutoff_len. `seetune estimate` lists the settings that fit."
+            f"rest for {rows}. Raise it, lower image_max_pixels, or set a lower cutoff_len. `seetune estimate` lists "
+            "the settings that fit."
         )
-
-
-def _asking_for(error: ResourceError, budget: float) -> ResourceError:
-    asking = ResourceError(f"{error} A leaner plan is left to try, with memory_budget: {budget / GB:.4g}.")
-    asking.retry_with = {"memory_budget": budget / GB}
-    return asking
 
 
 @dataclass(frozen=True)
@@ -138,7 +132,9 @@ class RowLimits:
     def for_training(self, planner: Planner, sizes: Sizes) -> int | None:
         """Returns the limit. It is None also if too few rows would be left, since then the settings do not fit."""
         settings, ids = self.config.rows, self.corpus.train
-        if settings.cutoff_len or settings.on_overlong == "stop" or planner.fits(self.budget):
+        if settings.cutoff_len or settings.on_overlong == "stop":
+            return None
+        if planner.plainly_within(self.budget) or planner.fastest_within(self.budget).needs.total <= self.budget:
             return None
         lengths = self.corpus.lengths[ids]
         # No row is lost for the sake of a faster plan.
@@ -195,11 +191,12 @@ class RowLimits:
             origin = corpus.origin(example_id)
             message = f"the row has {corpus.lengths[example_id]:,} tokens, which the run's memory does not hold"
             problems[example_id] = Problem(origin.file, origin.row, "warning", BEYOND_MEMORY, message)
-        corpus.leave_out(problems)
+        corpus.add_problems(problems.values())
+        corpus.discard(dict.fromkeys(problems, BEYOND_MEMORY))
         fix = f"Lower image_max_pixels, or allow more than {gigabytes(self.budget)} per device with memory_budget."
         self.report(Note(f"Leaving out long rows. {fix}\n{describe(problems.values())}", warning=True))
         self.report(DataCounted(corpus.accounts))
-        require_rows(corpus, self.config)
+        require_rows(corpus)
         return int(corpus.lengths[beyond].min()) - 1
 
 

@@ -2,17 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
-
-from torch import nn
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
 from seetune.core.device import DeviceSpec
-from seetune.core.events import name_rows
 from seetune.core.example import Example
 from seetune.data.batching.collation import blank_pixels, collate
 from seetune.families.base import Family
@@ -73,6 +69,7 @@ class Planner:
     ranks: int
     device: DeviceSpec
     workload: Workload
+    _traces: dict[tuple[int, bool], list[tuple[Trace, int]]] = field(default_factory=dict, init=False)
 
     @property
     def kernel(self) -> str:
@@ -120,25 +117,18 @@ class Planner:
         precision = replace(self.precision, master=self.precision.compute) if masters_apart else self.precision
         return Tracer(self.config, self.family, self.model_spec, precision, self.kernel)
 
-    @cached_property
-    def _traces(self) -> dict[tuple[int, bool], list[tuple[Trace, int]]]:
-        return {}
-
     def plainly_within(self, budget: float) -> MemoryPlan | None:
         """Returns the fastest plan if even a generous bound fits. That spares a small run the seconds of tracing."""
         pack_tokens, skeleton = self._pack_sizes()[0], self.model_spec.skeleton
         packs = self.workload.heaviest(pack_tokens)
-        tokens = max(sum(len(side) for sample in pack for side in sample.sequences) for pack in packs)
-        patches = max(sum(media.patches for sample in pack for media in sample.media) for pack in packs)
+        tokens = max(sum(len(sequence) for example in pack for sequence in example.sequences) for pack in packs)
+        patches = max(sum(media.patches for example in pack for media in example.media) for pack in packs)
+        encoder_inputs = patches if self.family.vision.separable else max(patches, tokens)
         values = 2 * CHUNK_LOGITS
         for name, parameter in skeleton.named_parameters():
             if parameter.ndim > 1 and name.startswith(self._layer_paths):
                 *experts, rows, columns = parameter.shape
-                count = (
-                    tokens
-                    if self.family.part_of(name) == "language"
-                    else max(patches, tokens * (not self.family.vision.separable))
-                )
+                count = tokens if self.family.part_of(name) == "language" else encoder_inputs
                 values += count * math.prod(experts) * (rows + columns) * VALUES_PER_FEATURE
         if self.family.decoder.packing != "kernels":  # it may hold the scores too
             values += max(tokens, patches) ** 2 * len(self._layer_paths) * MOST_HEADS
@@ -161,9 +151,6 @@ class Planner:
                 best = fitting
         return best or self.leanest()
 
-    def fits(self, budget: float) -> bool:
-        return (self.plainly_within(budget) or self.fastest_within(budget)).needs.total <= budget
-
     def without_gradients(self, chunk_logits: int) -> int:
         """Returns the bytes for the loss of the workload's heaviest pack, or for an answer to it."""
         text = self.model_spec.skeleton.config.get_text_config()
@@ -183,9 +170,6 @@ class Planner:
 
     def leanest(self) -> MemoryPlan:
         return min(self._plans(self._pack_sizes()[-1], last_resort=True), key=lambda plan: plan.needs.total)
-
-    def heaviest_rows(self, plan: MemoryPlan) -> str:
-        return name_rows(sample.origin for pack in self.workload.heaviest(plan.pack_tokens) for sample in pack)
 
     @cached_property
     def traceable(self) -> bool:
@@ -215,18 +199,14 @@ class Planner:
         smallest = SMALLEST_CHUNK_TOKENS * self.model_spec.skeleton.get_output_embeddings().out_features
         quartered = [CHUNK_LOGITS // 4**times for times in range(6)]
         chunks = [*(chunk for chunk in quartered if chunk > smallest), smallest]
+        is_smallest = pack_tokens == self._pack_sizes()[-1]
         if not self.traceable:
-            if pack_tokens == self._pack_sizes()[-1]:
+            if is_smallest:
                 yield MemoryPlan(pack_tokens, layers[:given], chunks[0], self.fixed)
             return
         counts = range(len(layers) + 1) if given is None else [given]
         ways = [(layers[:count], False) for count in counts]
-        if (
-            last_resort
-            and self.family.decoder.packing == "kernels"
-            and pack_tokens == self._pack_sizes()[-1]
-            and counts[-1] >= len(layers)
-        ):
+        if last_resort and is_smallest and self.family.decoder.packing == "kernels" and counts[-1] >= len(layers):
             ways.append((layers, True))
         for (recomputed, offload), chunk in product(ways, chunks):
             traces = self._traced(pack_tokens, offload)
@@ -235,23 +215,22 @@ class Planner:
 
     def _traced(self, pack_tokens: int, offload: bool = False) -> list[tuple[Trace, int]]:
         """Returns a trace of each of the heaviest packs, with the bytes that the trace does not see."""
-        if (pack_tokens, offload) not in self._traces:
+        key = pack_tokens, offload
+        if key not in self._traces:
             batches = map(self._blank_batch, self.workload.heaviest(pack_tokens))
-            self._traces[pack_tokens, offload] = [
-                (self._tracer.trace(one, offload), self._beside(one)) for one in batches
-            ]
-        return self._traces[pack_tokens, offload]
+            self._traces[key] = [(self._tracer.trace(one, offload), self._beside(one)) for one in batches]
+        return self._traces[key]
 
-    def _blank_batch(self, samples: list[Example]) -> Batch:
-        media = [item for sample in samples for item in sample.media]
+    def _blank_batch(self, examples: list[Example]) -> Batch:
+        media = [item for example in examples for item in example.media]
         blank = {item.identity: blank_pixels(item, self.family.vision) for item in media}
-        return collate(samples, [blank[item.identity] for item in media], self.family)
+        return collate(examples, [blank[item.identity] for item in media], self.family)
 
     def _beside(self, batch: Batch) -> int:
         """Returns the bytes of the batch's copy on a GPU, and of a quantized layer's unpacked weights."""
-        sizes: list[Any] = []
+        sizes: list[int] = []
         if self.device.is_gpu:
             batch.map(lambda tensor: sizes.append(tensor.nbytes))
-        skeleton: nn.Module = self.model_spec.skeleton
+        skeleton = self.model_spec.skeleton
         unpacked = max((skeleton.get_parameter(name).numel() for name in self.model_spec.quantized), default=0)
         return sum(sizes) + 2 * unpacked * self.precision.compute.itemsize

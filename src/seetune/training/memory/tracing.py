@@ -6,6 +6,7 @@ Only the last layer of each kind runs. The others count as copies of it, so a tr
 import copy
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -181,11 +182,8 @@ class Tracer:
         if model.family.decoder.packing == "kernels":
             split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), False)
         model.follow_plan((), chunk_logits)
-        try:
-            with self._fakes, meter, torch.no_grad():
-                model(fake_batch)
-        finally:
-            model.follow_plan((), CHUNK_LOGITS)
+        with self._fakes, meter, torch.no_grad():
+            model(fake_batch)
         return meter.peak
 
     def trace(self, batch: Batch, offload: bool) -> Trace:
@@ -193,6 +191,7 @@ class Tracer:
         trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), offload, [_Stretch(0)])
         if model.family.decoder.packing == "kernels":
             split_mlps((block for block in model.blocks() if not isinstance(block, _Skipped)), offload)
+        model.follow_plan((), CHUNK_LOGITS)
         entered: dict[int, int] = {}
 
         def begin(level: int) -> None:
@@ -201,7 +200,7 @@ class Tracer:
             trace.stretches.append(_Stretch(level))
             meter.peak = meter.live
 
-        def watch(number: int, block: nn.Module) -> list[Any]:
+        def watch(number: int, block: nn.Module) -> None:
             def before(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
                 begin(number)
                 entered[number] = meter.live
@@ -219,17 +218,15 @@ class Tracer:
 
                 return _OnBackward.apply(output, before_backward)
 
-            return [block.register_forward_pre_hook(before), block.register_forward_hook(after)]
+            hooks.enter_context(block.register_forward_pre_hook(before))
+            hooks.enter_context(block.register_forward_hook(after))
 
-        hooks = [hook for number, block in enumerate(model.blocks()) for hook in watch(number, block)]
         fake_batch = batch.map(self._fakes.from_tensor)
-        try:
-            with self._fakes, meter:
-                prediction = model(fake_batch)
-                (prediction.log_probs.sum() + prediction.penalty).backward()
-                begin(0)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with ExitStack() as hooks, self._fakes, meter:
+            for number, block in enumerate(model.blocks()):
+                watch(number, block)
+            prediction = model(fake_batch)
+            (prediction.log_probs.sum() + prediction.penalty).backward()
+            begin(0)
         trace.kept, trace.recomputed = ([held[n] for n in self._stands_for] for held in (trace.kept, trace.recomputed))
         return trace

@@ -2,8 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -12,12 +14,16 @@ from torch import Tensor
 from seetune.config.schema import TuningSettings
 from seetune.config.stages import StageSettings
 from seetune.core.batch import Batch, Prediction
+from seetune.core.events import Reporter
 from seetune.core.example import Example
 from seetune.core.output import OutputFolder
 from seetune.core.source import ModelSource
+from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.load_balancing import Sizes
+from seetune.data.batching.loader import Loader
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
+from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.inference.loading import load_source
 from seetune.inference.runner import Runner
@@ -133,3 +139,21 @@ class Stage(ABC):
             # ZeRO-3 counts the outputs that the backward pass reaches, and hangs if the ranks count differently.
             loss = loss + (prediction.log_probs + prediction.mean_log_probs)[:0].sum()
         return loss, {name: measures[name].detach() for name in self.measure_names}
+
+
+@contextmanager
+def open_feed(
+    stage: Stage,
+    corpus: Corpus,
+    family: Family,
+    ranks: Ranks,
+    report: Reporter,
+    broken_rows: list[str],
+    cache: FeatureCache | None = None,
+) -> Iterator[StepLoader]:
+    """Opens a step loader with the stage's examples, weights and requests. Its threads end with the block."""
+    example_of = partial(stage.example, corpus)
+    media, data = corpus.config.media, corpus.config.data
+    loader = Loader(example_of, family, media, data, ranks.device, report, cache, stage.needs_mean_log_probs)
+    with closing(loader):
+        yield StepLoader(corpus, loader, stage.weight, ranks, report, broken_rows)

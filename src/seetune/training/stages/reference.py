@@ -16,7 +16,6 @@ from seetune.core.errors import NonFiniteError
 from seetune.core.events import Note, Working, name_rows
 from seetune.core.files import FORMAT_VERSION, REFERENCE_FILE
 from seetune.core.findings import counted
-from seetune.core.output import OutputFolder
 from seetune.core.source import ModelSource
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.loader import Loader
@@ -51,8 +50,14 @@ def reference_scores(run: Setup, row_name: str) -> np.ndarray:
     else:
         runner, pack_tokens = run.load_policy()
         scores[missing] = _score(run, runner, feed, missing, pack_tokens)
+
+    def write() -> None:
+        file, digests = io.BytesIO(), feed.corpus.column("digest")
+        np.savez(file, format_version=FORMAT_VERSION, key=keys[FORMAT_VERSION], log_probs=scores, digests=digests)
+        run.output.write(REFERENCE_FILE, file.getvalue())
+
     if run.run_id:
-        feed.ranks.leader_only(lambda: _write(run.output, scores, feed.corpus, keys[FORMAT_VERSION]))
+        feed.ranks.leader_only(write)
     return scores
 
 
@@ -113,9 +118,3 @@ def _read(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str], sequenc
                 scores[same] = file["log_probs"][same]
                 break
     return scores
-
-
-def _write(output: OutputFolder, scores: np.ndarray, corpus: Corpus, key: str) -> None:
-    file = io.BytesIO()
-    np.savez(file, format_version=FORMAT_VERSION, key=key, log_probs=scores, digests=corpus.column("digest"))
-    output.write(REFERENCE_FILE, file.getvalue())
