@@ -119,6 +119,19 @@ def test_a_full_cache_says_so_and_the_rest_is_computed(job, images, capsys):
     assert capsys.readouterr().err.count("The feature cache is full") == 1
 
 
+def test_a_cache_that_is_removed_before_its_first_use_still_fills(job, images, tmp_path, monkeypatch):
+    """Another run takes it for abandoned if a reference model runs for an hour."""
+
+    def remove_if_empty(model, batch):
+        if not any(tmp_path.glob("cache/features/*/*")):
+            shutil.rmtree(tmp_path / "cache/features", ignore_errors=True)
+
+    monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
+    with before_pass(remove_if_empty), watching() as batches:
+        seetune.train(job(rows=[chat("<image>Q", "A", images=[image]) for image in images]))
+    assert [batch.fresh for batch in batches] == [4, 0, 0]
+
+
 def test_a_picture_that_is_replaced_during_a_run_is_never_trained_on(job, images, tmp_path):
     def repaint(model, batch):
         if any(batch.keep_as):

@@ -142,6 +142,7 @@ class FeatureCache:
             self._new[name] = tensor.nbytes
             partial = self._partial(name)
             try:
+                self._folder.mkdir(parents=True, exist_ok=True)  # another run may have taken it for abandoned
                 partial.unlink(missing_ok=True)
                 if has_room and tensor.isfinite().all():  # `save_file` would ignore the umask
                     partial.write_bytes(save({"features": tensor.contiguous()}, metadata={"step": str(step)}))
