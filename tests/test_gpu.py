@@ -65,7 +65,8 @@ def test_float32(job, mixed_rows, family):
 def test_bfloat16_on_the_varlen_kernel(job, checkpoint, mixed_rows, capsys, family):
     need_modern()
     settings = job(family, **ALL_FULL)
-    if family == "qwen3_5_moe":  # with its weights stored in bfloat16, this toy's vision part is off by 5.1%
+    if family.startswith("qwen3_5"):
+        # Their toys magnify rounding. Stored in bfloat16, even the stock model's vision part is off by 4 to 5%.
         settings["model_name_or_path"] = str(checkpoint(family, torch.float32))
     assert_matches_reference(settings, mixed_rows, tolerance=HALF_TOLERANCE)
     assert "varlen attention," in capsys.readouterr().err
