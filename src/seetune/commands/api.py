@@ -1,20 +1,23 @@
 """The public functions. Each imports torch only once its settings are accepted, since that takes seconds."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from seetune.commands.python_values import Files, media_sources, merged_settings, with_rows_stored
-from seetune.config.dialects.arguments import ConfigSource
+from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift import start_swift
 from seetune.config.rules import output_folder
-from seetune.config.runs import open_run
+from seetune.config.runs import OpenedRun, open_run
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
-from seetune.core.files import EVALUATION_FILE, RUN_FILE, STATE_FILE, read_json
+from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, STATE_FILE, read_json
 from seetune.core.findings import Problem
 from seetune.core.results import (
+    Answer,
     CheckResult,
     DoctorResult,
     EstimateResult,
@@ -129,9 +132,45 @@ def eval(
     run, overrides = with_rows_stored(run), with_rows_stored(overrides)
     opened = open_run(run, overrides, with_data=True)
 
-    from seetune.commands.evaluate.start import run_eval
+    from seetune.distributed.launcher import launch
+    from seetune.distributed.layout import node_layout
+    from seetune.distributed.process_group import join
 
-    return run_eval(opened, run, overrides, rows, base, loss)
+    with ExitStack() as scratch:
+        given = merge(None, overrides)
+        named = given.get("output_dir") or _own_folder(opened) or scratch.enter_context(tempfile.TemporaryDirectory())
+        folder = Path(named).expanduser()
+        if layout := node_layout(opened.config.hardware):  # each rank opens the run again
+            arguments = ["eval", "--base" if base else "--no-base", "--loss" if loss else "--no-loss"]
+            if rows:
+                arguments.append(f"--rows={rows}")
+            if isinstance(run, str | os.PathLike):
+                arguments.insert(1, os.fspath(run))
+            else:
+                given = merge(run, overrides)
+            launch([*arguments, "--overrides"], given | {"output_dir": str(folder)}, layout)
+        else:
+            with join(opened.config.hardware) as (ranks, watchdog):
+                from seetune.commands.evaluate.rank import evaluate_run
+
+                evaluate_run(opened, rows, base, loss, folder, ranks, watchdog)
+        stored = read_json(folder / EVALUATION_FILE)
+    metrics, answered = stored.get("metrics", {}), stored.get("rows", [])
+    return EvalResult(
+        tuned=metrics.get("tuned", {}),
+        base=metrics.get("base", {}),
+        answers=[Answer(**row["tuned"]) for row in answered if "tuned" in row],
+        base_answers=[Answer(**row["base"]) for row in answered if "base" in row],
+        trained_on=stored.get("trained_on"),
+        shared_pictures=stored.get("shared_pictures", []),
+    )
+
+
+def _own_folder(run: OpenedRun) -> Path | None:
+    """Returns the run's folder, or one beside an export: exports get published, and an evaluation holds rows."""
+    if run.folder and (run.folder / EXPORT_FILE).exists():
+        return Path(f"{run.folder.resolve()}-evaluation")
+    return run.folder
 
 
 @system_failures_explained()

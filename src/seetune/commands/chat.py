@@ -58,7 +58,11 @@ class Dialogue:
         try:
             question = question_with_boxes(self._turns, question, self._family, self._config.rows)
             prompt = next_prompt([*self._turns, question], self._family)
-            self._refuse_if_too_long(prompt)
+            limit = max(self._family.context, self._config.rows.cutoff_len or 0)
+            if len(prompt) > limit:
+                raise DataError(
+                    f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."
+                )
             pixels = [self._pixels_of(media) for media in prompt.media]
         except BadRow as bad:
             raise DataError(bad.about("the prompt")) from None
@@ -99,13 +103,6 @@ class Dialogue:
             frames = decode(media, self._config.media.media_timeout)
             self._pixels[media.identity] = self._family.vision.pixels(media, frames)
         return self._pixels[media.identity]
-
-    def _refuse_if_too_long(self, prompt: TokenSequence) -> None:
-        limit = max(self._family.context, self._config.rows.cutoff_len or 0)
-        if len(prompt) > limit:
-            raise DataError(
-                f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."
-            )
 
 
 @system_failures_explained()

@@ -22,16 +22,13 @@ def with_rows_stored(settings: Given) -> Given | dict[str, Any]:
     stored = dict(settings)
     for written, given in settings.items():
         key = key_of(written)
-        if key in ("dataset", "eval_dataset") and not _is_named(given):
+        items = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        is_named = isinstance(given, os.PathLike) or all(isinstance(item, str | int | float | None) for item in items)
+        if key in ("dataset", "eval_dataset") and not is_named:
             from seetune.data.in_memory import as_paths  # only here, since its imports take a while
 
             stored |= escaped({written: as_paths(key, given)})
     return stored
-
-
-def _is_named(given: Any) -> bool:
-    names = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    return isinstance(given, os.PathLike) or all(isinstance(name, str | int | float | None) for name in names)
 
 
 def merged_settings(config: ConfigSource, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +51,7 @@ def _media_source(medium: Any) -> Any:
         return media_sources(medium)
     if not isinstance(medium, Image):
         raise DataError(f"Media are paths, URLs, bytes or PIL images, not values of the type {type(medium).__name__}.")
-    from seetune.data.media.pil_images import as_file
+    from seetune.data.media.downloads import as_file
 
     try:
         return as_file(medium)

@@ -4,7 +4,7 @@ from seetune.core.errors import DataError
 from seetune.core.events import DataCounted, Note, Reporter
 from seetune.core.findings import Problem, counted, describe
 from seetune.data.corpus import TEXT_ONLY, Corpus
-from seetune.data.formats.choices import UNCLEAR_COUNT
+from seetune.data.formats.options import UNCLEAR_COUNT
 from seetune.data.sources.limits import UNREADABLE
 
 WARNING_EXAMPLES = 3

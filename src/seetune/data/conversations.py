@@ -20,6 +20,7 @@ from seetune.data.formats.objects import place_objects
 from seetune.data.formats.unread import account_for_unread
 from seetune.data.formats.versions import read_versions
 from seetune.data.media.finder import MediaFinder
+from seetune.data.media.visuals import Measurer
 
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 10_000
@@ -42,13 +43,14 @@ def to_conversation(
     layout = Layout(row, settings, _is_table(origin.file))
     group = _group(row, split_field)
     versions = read_versions(layout, row_kind, warn)
+    measurer = Measurer(finder)
     conversations = []
     for media_prefix, messages in versions.items():
         offered = tools.read_tools(row["tools"])
         _check_order(messages)
         _check_text(messages, offered)
-        place_all_media(row, messages, media_prefix, finder.count_pages, warn)
-        turns = place_objects(_measured(row, messages, finder), row)
+        place_all_media(row, messages, media_prefix, measurer.count_pages, warn)
+        turns = place_objects(_measured(row, messages, measurer), row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
     account_for_unread(row, versions[""], layout.in_table, warn)
     if layout.lacks_question:
@@ -72,7 +74,7 @@ def _group(row: Row, field: str | None) -> str | None:
     return ",".join(str(value).strip().casefold().lstrip("0") for value in values)
 
 
-def _measured(row: Row, messages: list[Message], finder: MediaFinder) -> list[Turn]:
+def _measured(row: Row, messages: list[Message], measurer: Measurer) -> list[Turn]:
     slots = [part for message in messages for part in message.parts if isinstance(part, Slot)]
     if sum(len(slot.source) if isinstance(slot.source, list) else 1 for slot in slots) > MAX_MEDIA:
         raise BadRow("limit", f"is above the limit of {MAX_MEDIA:,} media files; split it", of_row=True)
@@ -84,7 +86,7 @@ def _measured(row: Row, messages: list[Message], finder: MediaFinder) -> list[Tu
         if not isinstance(part, Slot):
             return [part]
         own = options[part.kind]
-        return [*finder.measure(replace(part, options=own | part.options) if own else part)]
+        return [*measurer.measure(replace(part, options=own | part.options) if own else part)]
 
     return [Turn(one.role, tuple(item for part in one.parts for item in content(part)), one.learn) for one in messages]
 

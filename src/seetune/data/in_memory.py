@@ -21,7 +21,7 @@ from seetune.core.cache import cache_folder, cache_writing
 from seetune.core.digests import digest_of, file_digest
 from seetune.core.errors import ConfigError, DataError
 from seetune.core.values import Number
-from seetune.data.media.pil_images import as_file
+from seetune.data.media.downloads import as_file
 from seetune.data.sources.arrow import moment_text
 from seetune.data.sources.json_files import BYTES_KEY
 from seetune.data.sources.limits import MAX_NESTING, TOO_DEEP

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,13 +12,21 @@ from torch import Tensor
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch, Prediction
+from seetune.core.errors import BadRow, ConfigError
+from seetune.core.events import Working
+from seetune.core.example import Example, TokenSequence
+from seetune.core.findings import Problem
+from seetune.core.memory import out_of_memory_explained
 from seetune.core.results import Answer
+from seetune.data.batching.collation import blank_pixels, load_pixels
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
+from seetune.data.batching.loader import decoder_pool
 from seetune.data.batching.step_loader import StepBatches, StepLoader
-from seetune.inference.answering import answer_rows
+from seetune.families.base import Family
+from seetune.inference.generation import Completion, Sampling, completion_of, prompt_of
 from seetune.inference.runner import Runner
-from seetune.metrics.table import Metric, summary
+from seetune.metrics.table import Attempt, Metric, scores_of, summary
 
 ROWS_PER_RANK = 32
 """How many rows a rank decodes at a time."""
@@ -97,7 +106,7 @@ class Evaluator:
         metrics = self._loss_metrics(ids, step) if with_loss else {}
         if not with_answers:
             return metrics, {}
-        answers = answer_rows(self.runner, self.feed, ids, self.config, self.metrics)
+        answers = self._answers(ids)
         return metrics | summary(list(answers.values()), self.metrics), answers
 
     def _loss_metrics(self, ids: np.ndarray, step: int) -> dict[str, float]:
@@ -110,3 +119,82 @@ class Evaluator:
             divisor += share.divisor
             totals += own_totals
         return {"loss": loss / divisor if divisor else math.nan} | means(totals)
+
+    def _answers(self, ids: np.ndarray) -> dict[int, Answer]:
+        """Returns the scored answers by example id, in file order, on every rank. A row with broken media has none."""
+        runner, ranks = self.runner, self.runner.ranks
+        answers: dict[int, Answer] = {}
+        for number, (own, counted) in enumerate(self._batches(np.unique(ids))):
+            prompts = [self._prompt(example_id) for example_id in own]
+            rows = tuple(prompt.origin for prompt in prompts)
+            runner.report(Working("answering", rows=rows, done=len(answers), total=len(ids), between_steps=True))
+            pixels, failures = self._decode_media(prompts, counted)
+            sampling = Sampling(self.config.generation, self.config.schedule.seed + number * ranks.count + ranks.rank)
+            fix = "Lower per_device_eval_batch_size or max_new_tokens."
+            with out_of_memory_explained("answering", ranks.rank, fix):
+                completions = runner.generate(prompts, pixels, sampling)
+            sound = {own[place]: completions[place] for place in range(counted) if not failures[place]}
+            for theirs in ranks.together(partial(self._scored, sound)):
+                answers |= theirs
+        return dict(sorted(answers.items()))
+
+    def _prompt(self, example_id: int) -> TokenSequence:
+        return prompt_of(self.feed.corpus.example(example_id).sequences[0], self.runner.family)
+
+    def _batches(self, ids: np.ndarray) -> Iterator[tuple[list[int], int]]:
+        """Yields this rank's rows of each round, and how many of them count. A rank that has none repeats another's.
+
+        Sharded ranks must call the vision encoder equally often, so the rows of a round have the same kinds of media.
+        They are also alike in length, which saves padding. Very long rows come fewer at a time.
+        """
+        config, ranks = self.config, self.runner.ranks
+        prompt_lengths = self.feed.corpus.column("answer_start")
+        groups = defaultdict(list)
+        for example_id in ids[np.argsort(-prompt_lengths[ids], kind="stable")].tolist():
+            groups[frozenset(media.source.kind for media in self._prompt(example_id).media)].append(example_id)
+        batch_size = config.hardware.per_device_eval_batch_size if config.generation.num_beams == 1 else 1
+        for rows in groups.values():
+            start = 0
+            while start < len(rows):
+                fitting = config.evaluation_tokens // int(prompt_lengths[rows[start]])
+                at_once = min(batch_size, max(fitting, 1)) * ranks.count
+                own = rows[start : start + at_once][ranks.rank :: ranks.count]
+                yield own or [rows[-1]], len(own)
+                start += at_once
+
+    def _decode_media(self, prompts: list[TokenSequence], counted: int) -> tuple[list[Tensor], list[Problem | None]]:
+        """Returns all pixels, and each prompt's failure. Broken media are blank, so that the ranks stay in step."""
+        vision = self.runner.family.vision
+        decoded: list[tuple[list[Tensor], Problem | None]] = []
+
+        def decode(prompt: TokenSequence) -> tuple[list[Tensor], Problem | None]:
+            try:
+                return load_pixels(prompt, vision, self.config.media.media_timeout), None
+            except BadRow as bad:
+                problem = Problem(prompt.origin.file, prompt.origin.row, "error", bad.kind, bad.message)
+                return [blank_pixels(media, vision) for media in prompt.media], problem
+
+        def own_failures() -> list[Problem]:
+            with decoder_pool(self.config.data) as pool:
+                decoded.extend(pool.map(decode, prompts))
+            return [failure for _, failure in decoded[:counted] if failure]
+
+        self.feed.handle_failures([failure for theirs in self.feed.ranks.together(own_failures) for failure in theirs])
+        return [tensor for pixels, _ in decoded for tensor in pixels], [failure for _, failure in decoded]
+
+    def _scored(self, completions: dict[int, Completion]) -> dict[int, Answer]:
+        example_of = self.feed.corpus.example
+        return {i: _answer(example_of(i), one, self.runner.family, self.metrics) for i, one in completions.items()}
+
+
+def _answer(example: Example, completion: Completion, family: Family, metrics: Sequence[Metric]) -> Answer:
+    sequence, accepted = example.sequences[0], example.accepted
+    origin = sequence.origin
+    label = completion_of(example.label.tolist(), [family.stop_id], family).text
+    said, *right = map(family.renderer.without_thought, (completion.text, label, *accepted))
+    try:
+        scores = scores_of(Attempt(said, right, stopped=completion.finish_reason == "stop"), metrics)
+    except ConfigError as error:
+        raise ConfigError(f"{error}, on {origin}.") from None
+    prompt = family.renderer.text_of(sequence.input_ids[: sequence.answer_start].tolist())
+    return Answer(origin.dataset, origin.file, origin.row, prompt, label, completion.text, scores, list(accepted))

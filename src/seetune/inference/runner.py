@@ -86,13 +86,11 @@ class Runner:
             streamer = TokenStreamer(on_token, stops) if on_token and settings.num_beams == 1 else None
             output = model.generate(**inputs, **options, eos_token_id=stops, streamer=streamer)
             answers = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
-            if not sampling.with_log_probs:
-                return [completion_of(ids, stops, family) for ids in answers]
-            beams = output.get("beam_indices")
-            log_probs = model.compute_transition_scores(output.sequences, output.logits, beams, normalize_logits=True)
-            return [
-                completion_of(ids, stops, family, own) for ids, own in zip(answers, log_probs.tolist(), strict=True)
-            ]
+            log_probs = [None] * len(answers)
+            if sampling.with_log_probs:
+                generated = output.sequences, output.logits, output.get("beam_indices")
+                log_probs = model.compute_transition_scores(*generated, normalize_logits=True).tolist()
+            return [completion_of(ids, stops, family, own) for ids, own in zip(answers, log_probs, strict=True)]
 
         with seeded(sampling.seed, self.ranks.device):
             return self.with_stock(complete)

@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 import regex
 from rapidfuzz.distance import LCSseq, Levenshtein
@@ -42,8 +40,11 @@ def character_error_rate(answer: str, label: str) -> float:
 
 def bleu(answer: str, labels: Sequence[str]) -> float:
     """Returns BLEU-4 from 0 to 100, as LLaMA-Factory does. All labels are its references."""
+    from sacrebleu import BLEU  # only here, since training has no use for it
+
+    scorer = BLEU(tokenize="none", effective_order=True)
     references = [" ".join(_words(label)) for label in labels]
-    return min(_bleu().sentence_score(" ".join(_words(answer)), references).score, 100.0)
+    return min(scorer.sentence_score(" ".join(_words(answer)), references).score, 100.0)
 
 
 def rouge_n(answer: str, label: str, size: int) -> float:
@@ -68,10 +69,3 @@ def _ngrams(words: list[str], size: int) -> Counter[tuple[str, ...]]:
 def _words(text: str) -> list[str]:
     """Returns the words in lower case. A text without any, such as "?", is compared whole."""
     return _WORD.findall(text.casefold().replace("\u2212", "-")) or text.split()
-
-
-@cache
-def _bleu() -> Any:
-    from sacrebleu import BLEU  # only here, since training has no use for it
-
-    return BLEU(tokenize="none", effective_order=True)

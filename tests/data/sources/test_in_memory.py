@@ -15,8 +15,8 @@ from reading import answers
 from toys import chat
 
 import seetune
+from seetune.data.media.downloads import as_file
 from seetune.data.media.images import decode_image
-from seetune.data.media.pil_images import as_file
 
 
 def picture(seed=0, size=(56, 84)):

@@ -19,7 +19,7 @@ from seetune.model.weights import BaseWeights, weight_files
 
 
 def export_dtype(run: OpenedRun, family: Family, model_spec: ModelSpec, report: Reporter) -> torch.dtype:
-    """Returns the type to export in, and says why if that may surprise."""
+    """Returns the type to export in: float32 if the run's would lose too much and the user has not named it."""
     dtype = (stored_precision(run, family) or asked_precision(run.config.hardware)).compute
     own = family.config.dtype or torch.float32
     named = run.config.generation.infer_dtype != "auto"
@@ -32,13 +32,6 @@ def export_dtype(run: OpenedRun, family: Family, model_spec: ModelSpec, report: 
         dtype = own
         name = str(own).removeprefix("torch.")
         report(Note(f"The export is in the model's own {name}, since float16 can overflow. See infer_dtype."))
-    return _type_that_keeps_the_update(run, family, model_spec, dtype, report)
-
-
-def _type_that_keeps_the_update(
-    run: OpenedRun, family: Family, model_spec: ModelSpec, dtype: torch.dtype, report: Reporter
-) -> torch.dtype:
-    """Returns `dtype`, or float32 if that would lose too much and the user has not asked for it."""
     if dtype == torch.float32:
         return dtype
     report(Working("measuring what rounding would lose", slow=True))
@@ -58,7 +51,7 @@ def _type_that_keeps_the_update(
     if min(measured.values()) >= rounding.LEAST_KEPT:
         report(Note(text))
         return dtype
-    if run.config.generation.infer_dtype != "auto":
+    if named:
         report(Note(f"{text} infer_dtype=float32 keeps all of it.", warning=True))
         return dtype
     text += f" So the export is in float32. Serve it in float32 too, or set infer_dtype={name} to accept the loss."

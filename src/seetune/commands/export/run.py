@@ -4,25 +4,30 @@ import gc
 from contextlib import closing
 from pathlib import Path
 
-from seetune.commands.export.merge import note_what_is_merged, write_merged
+import torch
+from torch import Tensor
+
 from seetune.commands.export.record import write_card, write_export_record
+from seetune.commands.export.reloading import probe_logits
 from seetune.commands.export.rounding import export_dtype
 from seetune.commands.export.serving import prepare_serving
 from seetune.commands.export.verify import checked_error, probe_inputs, reloaded_logits
 from seetune.config.rules import local_inputs
 from seetune.config.runs import OpenedRun
 from seetune.core.device import open_device, release_cached_memory
-from seetune.core.errors import ConfigError
-from seetune.core.events import Reporter
-from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, WEIGHT_FILES
+from seetune.core.errors import ConfigError, NonFiniteError
+from seetune.core.events import Note, Reporter, Working
+from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, WEIGHT_FILES, writing
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import LEDGER, OutputFolder
 from seetune.core.results import ExportResult
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.inference.loading import read_family
 from seetune.inference.traits import with_trained_thinking
-from seetune.model.loading import inference_spec
+from seetune.model.adapters import is_adapter_weight
+from seetune.model.loading import ModelSpec, TrainableModel, inference_spec
 from seetune.model.pinning import checked_source, pinned_run
 from seetune.reporting.console import own_console
 
@@ -62,11 +67,17 @@ def _export(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportRes
     model_spec = inference_spec(config.model, config.prompt, family, report)
     source = checked_source(run, Ranks(device), report)
     dtype = export_dtype(run, family, model_spec, report)
-    note_what_is_merged(model_spec, family, report)
+    _note_what_is_merged(model_spec, family, report)
     probe = probe_inputs(family)
     with output.staged() as staging:
         with out_of_memory_explained("merging", 0, "Set infer_dtype=bfloat16 and export_device=cpu."):
-            apart, merged = write_merged(config, family, model_spec, probe, staging, device, dtype, report)
+            report(Working("loading the model"))
+            model = TrainableModel(model_spec, family, device, dtype, config.schedule.seed, unpacked=True)
+            apart, merged = _merge(model, probe, device, dtype, report)
+            report(Working("writing the weights"))
+            with writing(staging):
+                model.save_merged(staging, dtype, round(config.export.export_size * 10**9))
+        del model  # the fresh process needs its memory
         gc.collect()
         release_cached_memory(device)
         serving_notes = prepare_serving(run, family, staging, report)
@@ -78,3 +89,34 @@ def _export(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportRes
         write_card(staging, run, source, family, result, serving_notes)
         output.commit()
     return result
+
+
+def _note_what_is_merged(model_spec: ModelSpec, family: Family, report: Reporter) -> None:
+    if bits := model_spec.settings.quantization_bit:
+        report(Note(f"Merging into the {bits}-bit values of training. quantization_bit=null takes the original ones."))
+    held = [name for adapter in filter(None, (*model_spec.merged, model_spec.continued)) for name in adapter.tensors]
+    if parts := sorted({family.part_of(name) for name in held} - {"language"}):
+        text = (
+            f"The adapter changes the {' and the '.join(parts)} part. Serving engines that load adapters, such as "
+            "vLLM, may ignore those layers without a word. Serve this merged folder, not the adapter."
+        )
+        report(Note(text, warning=True))
+
+
+def _merge(
+    model: TrainableModel, probe: dict[str, Tensor], device: torch.device, dtype: torch.dtype, report: Reporter
+) -> tuple[Tensor, Tensor]:
+    """Merges the last adapter. Returns the probe's logits before and after."""
+    for name, parameter in model.stock.named_parameters():
+        # Adapters stay in float32. Merging starts from the files again, so it does not see this rounding.
+        parameter.data = parameter.data.to(device, torch.float32 if is_adapter_weight(name) else dtype)
+    report(Working("merging"))
+    apart = probe_logits(model.stock.to(device), probe)
+    has_adapter = model.adapter_config is not None
+    model.merge()
+    merged = probe_logits(model.stock, probe) if has_adapter else apart
+    if not merged.isfinite().all():
+        raise NonFiniteError(
+            f"The model's logits are not finite in {dtype}, so nothing was exported. Try infer_dtype=float32."
+        )
+    return apart, merged

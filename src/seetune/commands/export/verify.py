@@ -54,21 +54,18 @@ def reloaded_logits(
     with tempfile.TemporaryDirectory(prefix="seetune-") as scratch:
         save_file({name: tensor.contiguous() for name, tensor in probe.items()}, Path(scratch, "probe"))
         Path(scratch, "prompts").write_text(json.dumps({name: prompt.request for name, prompt in prompts.items()}))
-        _reload(str(folder), scratch, device.type, "stock" if family.stock else "ours")
+        loader = "stock" if family.stock else "ours"
+        command = python_command(reloading.__name__, str(folder), scratch, device.type, loader)
+        run = partial(subprocess.run, env=child_environment(), stdin=subprocess.DEVNULL, capture_output=True)
+        try:
+            run(command, check=True, timeout=RELOAD_SECONDS)
+        except subprocess.SubprocessError as error:
+            said = (getattr(error, "stderr", None) or str(error).encode()).decode(errors="replace").strip()
+            raise ConfigError(f"The merged model does not load again, so nothing was exported: {said[-600:]}") from None
         result = {name: tensor.clone() for name, tensor in load_file(Path(scratch, "result")).items()}
     for difference in differences(prompts, result, family):
         report(Note(difference, warning=True))
     return result["logits"]
-
-
-def _reload(*arguments: str) -> None:
-    command = python_command(reloading.__name__, *arguments)
-    run = partial(subprocess.run, env=child_environment(), stdin=subprocess.DEVNULL, capture_output=True)
-    try:
-        run(command, check=True, timeout=RELOAD_SECONDS)
-    except subprocess.SubprocessError as error:
-        said = (getattr(error, "stderr", None) or str(error).encode()).decode(errors="replace").strip()
-        raise ConfigError(f"The merged model does not load again, so nothing was exported: {said[-600:]}") from None
 
 
 def checked_error(step: str, got: Tensor, wanted: Tensor, dtype: torch.dtype) -> float:

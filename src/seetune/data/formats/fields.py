@@ -104,10 +104,6 @@ class Fields:
     def place(self, name: str | None) -> Place:
         return Place(self.ledger, self.prefix + (name or ""), self.column)
 
-    def inside(self, name: str) -> "Fields":
-        """The object in that field."""
-        return Fields(self.take(name), name, self.place(self.find(name)), self.strict)
-
 
 def keys_of(value: Any) -> set[str]:
     return {str(name).strip().casefold() for name in value} if isinstance(value, dict) else set()

@@ -5,15 +5,12 @@ from typing import Any
 
 from seetune.config.schema import RowSettings
 from seetune.core.errors import BadRow
-from seetune.data.formats.answers import lists_answers, read_accepted, read_answer
-from seetune.data.formats.choices import INDEX_COLUMNS
 from seetune.data.formats.columns import FIELDS, Row
 from seetune.data.formats.fields import Fields, Place, keys_of
-from seetune.data.formats.literals import parse_literal
 from seetune.data.formats.media_names import medium_of
-from seetune.data.formats.message import Message, Piece, as_list, as_text, text_of, unquoted
-from seetune.data.formats.options import add_options
-from seetune.data.formats.parts import MEDIA_TYPES, read_parts
+from seetune.data.formats.message import Message, Piece, as_list, as_text, parse_literal, text_of, unquoted
+from seetune.data.formats.options import INDEX_COLUMNS, add_options
+from seetune.data.formats.parts import MEDIA_TYPES, lists_answers, read_accepted, read_answer, read_parts
 from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.formats.turns import are_messages, has_role, read_messages
 

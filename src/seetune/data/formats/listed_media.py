@@ -8,7 +8,7 @@ from typing import Any
 from seetune.core.conversation import MediaKind, Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats.columns import MEDIA_NAME, NUMBERED_IMAGE, Row
-from seetune.data.formats.media_names import is_url, medium_of
+from seetune.data.formats.media_names import is_url, medium_of, unwrapped
 from seetune.data.formats.message import Message, Slot, as_list, unquoted
 from seetune.data.formats.parts import read_slot
 from seetune.data.formats.placeholders import place_inline_media, place_media, placeholder_tags
@@ -75,9 +75,7 @@ def _kind_in(row: Row, name: str) -> str | None:
     if not row.is_free(name):
         return None
     value: Any = unquoted(row.peek(name), name, strict=False)
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, dict):
-        first = first.get("bytes") or first.get("path") or first.get("url")
+    first = unwrapped(value[0] if isinstance(value, list) and value else value)
     medium, name = medium_of(first), name.casefold()
     if name.startswith("file"):
         return medium

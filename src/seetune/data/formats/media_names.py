@@ -20,6 +20,11 @@ LONGEST_NAME = 8192
 _MOST_FOLDERS = 16
 
 
+def unwrapped(source: Any) -> Any:
+    """Returns the bytes, path or URL in an object of `datasets` or OpenAI, and any other source as it is."""
+    return source.get("bytes") or source.get("path") or source.get("url") if isinstance(source, dict) else source
+
+
 def is_url(value: Any) -> bool:
     return isinstance(value, str) and _URL.match(value.lstrip()) is not None
 

@@ -1,7 +1,10 @@
 """A turn as the file has it, before its media are found."""
 
+import ast
 import json
 import math
+import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import date, time
@@ -10,10 +13,12 @@ from typing import Any
 
 from seetune.core.conversation import Call, MediaKind, Role, Thought
 from seetune.core.errors import BadRow
-from seetune.data.formats.literals import parse_literal
 from seetune.data.sources.json_values import parse_json
+from seetune.data.sources.limits import MAX_NESTING, MAX_ROW_VALUES
 
 LARGEST_NUMBER = 10**9
+_ITEM = re.compile(r"""('(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+"|[}\]])(\s++(?=b?['"{\[]))?|['"].*""", re.DOTALL)
+"""The end of an item, and the space after it if another follows. A quote that is never closed takes all the rest."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,31 @@ def unquoted(value: Any, what: str, strict: bool = True) -> Any:
         if strict:
             raise BadRow("invalid_row", f"{what} is not valid JSON ({error}); check its quotes and brackets") from None
         return value
+
+
+def parse_literal(text: str) -> list[Any] | dict[Any, Any] | None:
+    """Reads a list or object as pandas prints it into a cell. Returns None for any other text."""
+    # NumPy prints no commas, and Python would join ['a' 'b'] into one name.
+    source = _ITEM.sub(lambda found: f"{found[1]}," if found[2] else found[0], text.strip())
+    if source.count(",") > MAX_ROW_VALUES:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes, as in Windows paths
+            return _as_data(ast.literal_eval(source), MAX_NESTING)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+
+
+def _as_data(value: Any, levels: int) -> Any:
+    if levels < 0:
+        raise ValueError
+    if isinstance(value, dict):
+        return {name: _as_data(item, levels - 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_data(item, levels - 1) for item in value]
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    raise ValueError  # such as the dots with which NumPy shortens a long array
 
 
 def as_list(value: Any, what: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The options of a multiple-choice question. They are written below the question, one to a line."""
+"""The options of a multiple-choice question. They are written below it, and its answer chooses one of them."""
 
 import re
 from functools import lru_cache
@@ -7,13 +7,20 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from seetune.core.errors import BadRow
-from seetune.data.formats.answers import lists_answers
-from seetune.data.formats.choices import INDEX_COLUMNS, Options, check_marks, leave_out, letter_in, resolve_number
 from seetune.data.formats.columns import FIELDS, Row
 from seetune.data.formats.fields import keys_of, names_in, plain_path
 from seetune.data.formats.media_names import medium_of
 from seetune.data.formats.message import Message, as_text, folded, is_blank, text_of, unquoted
+from seetune.data.formats.parts import lists_answers
 
+Options = dict[str, str]
+"""Their texts, by the letter or number that marks each. A blank one stays, since an index counts it."""
+
+INDEX_COLUMNS = {"answer_index": 0, "answer_number": 1}
+"""Each with the number of the first option."""
+UNCLEAR_COUNT = "unclear_count"
+"""The kind of problem that casts doubt on the other rows' answers too, so that it can never be skipped."""
+_MAP_IT = "map its field under columns, as answer_index if it counts from 0 or as answer_number if from 1"
 _ONE_OPTION = re.compile(r"(?:option|choice|opt|op|answer)[_ ]?([a-z]|[0-9]{1,2})|([a-z])")
 _LETTERS_A_AND_B = [re.compile(rf"(?<![A-Za-z]){letter}[.):]") for letter in "AB"]
 _CHOICE = re.compile(r"\(?(?P<letter>[A-Z])[.)]?|(?P<index>[0-9]{1,2})")
@@ -30,7 +37,7 @@ def add_options(row: Row, messages: list[Message], in_table: bool) -> None:
         if is_index:
             raise BadRow("invalid_options", "the row's answer is an index, but it has no options; map those too")
         return
-    if isinstance(options, dict) and "1" in options and (is_index or letter_in(messages[-1], options)):
+    if isinstance(options, dict) and "1" in options and (is_index or _letter_in(messages[-1], options)):
         options = as_options(list(options.values())) or options
     questions = [message for message in messages if message.role == "user"]
     if not questions:
@@ -43,13 +50,13 @@ def add_options(row: Row, messages: list[Message], in_table: bool) -> None:
     elif sum(message.role == "assistant" for message in messages) > 1 and not row.has("history"):
         raise BadRow(
             "invalid_options",
-            f"the row has options and several questions; write them into their question, or {leave_out(row)}",
+            f"the row has options and several questions; write them into their question, or {_leave_out(row)}",
         )
     else:
         questions[-1].parts.append(f"\n{_written(options)}" if asked else _written(options))
-    check_marks(row, messages[-1], options)
+    _check_marks(row, messages[-1], options)
     if isinstance(options, dict):
-        resolve_number(row, messages[-1], options, in_table)
+        _resolve_number(row, messages[-1], options, in_table)
 
 
 def _written(options: Options | str) -> str:
@@ -163,3 +170,70 @@ def _separate_fields(row: Row) -> dict[str, str]:
     own = {} if row.has("options") else _own_fields(tuple(row.fields.record))
     free = [name for name in own.values() if row.is_free(name)]
     return {mark: name for mark, name in own.items() if name in free or not row.fields.find(name)} if free[1:] else {}
+
+
+def _leave_out(row: Row) -> str:
+    names = ",".join(row.ledger.read_as("options"))
+    return f"set ignore_columns: {names:.100}"
+
+
+def _letter_in(answer: Message, options: Options | str) -> str | None:
+    """Unless it is an option's own text, such as a blood group."""
+    found = re.fullmatch(r"\(?([A-Z])[.)]?", text_of([answer]).strip())
+    texts = options.values() if isinstance(options, dict) else ()
+    return found[1] if found and found[1] not in texts else None
+
+
+def _check_marks(row: Row, answer: Message, options: Options | str) -> None:
+    if isinstance(options, str):
+        marks = re.findall(r"(?<![A-Za-z])[A-Za-z](?![A-Za-z])", options)
+    else:
+        marks = [mark for mark, text in options.items() if text]
+    if (letter := _letter_in(answer, options)) and letter not in map(str.upper, marks):
+        raise BadRow(
+            "invalid_options",
+            f"the answer is {letter}, and no option has that letter; correct it, give the options as a list or in a "
+            f"field each or, if those are no options, {_leave_out(row)}",
+        )
+    # Of a list of answers only the first is learned, but several options may be right only together.
+    chosen = [mark for mark in dict.fromkeys(marks) if mark in (text_of([answer]), *answer.accepted)]
+    if len(chosen) > 1:
+        raise BadRow(
+            "invalid_options",
+            f"the answer lists several options; give one or, if all are wanted, the text {', '.join(chosen)!r:.60}",
+        )
+
+
+def _resolve_number(row: Row, answer: Message, options: Options, in_table: bool) -> None:
+    """A number that counts the options becomes the text of its option."""
+    written, column = text_of([answer]).strip(), next(filter(row.has, INDEX_COLUMNS), None)
+    whole = re.fullmatch(r"(-?[0-9]{1,9})(\.0)?", written)  # pandas makes floats of a column with gaps
+    if column is None and (whole is None or whole[1] in options):
+        return
+    number = int(whole[1]) if whole else -1
+    index = number - INDEX_COLUMNS.get(column or "", 0)
+    mark, text = list(options.items())[index] if 0 <= index < len(options) else ("", "")
+    if column is None and written in options.values():
+        # A table has no types, so only elsewhere do quotes show that the text is meant.
+        quoted = not row.has("response") or isinstance(row.peek(row.paths("response")[0]), str)
+        if text in ("", written) or (quoted and (not in_table or "response" in row.mapped)):
+            return
+        raise BadRow(
+            "invalid_options",
+            f"the answer {written} may be that option, or the index of the option {text!r:.40}; {_MAP_IT}, or as "
+            "response if it is text",
+        )
+    # A list's index counts from 0. Nothing says so of options that have a field each.
+    if column is None and 0 <= number <= len(options) and len(row.ledger.read_as("options")) > 1:
+        raise BadRow(
+            UNCLEAR_COUNT,
+            f"the answer {written} may count the options from 0 or from 1; {_MAP_IT} or, if those are no options, "
+            f"{_leave_out(row)}",
+        )
+    if not text:
+        raise BadRow(
+            UNCLEAR_COUNT if number >= 0 and index in (-1, len(options)) else "invalid_options",
+            f"the answer {written!r:.40} is none of the {len(options)} options; correct it, {_MAP_IT} or, if those "
+            f"are no options, {_leave_out(row)}",
+        )
+    answer.parts, answer.accepted = [text], (mark,)

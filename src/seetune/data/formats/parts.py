@@ -1,13 +1,14 @@
-"""The content of a message: text, or a list of typed parts."""
+"""The content of a message: text or typed parts and, in an answer, also JSON or several right answers."""
 
+from decimal import Decimal
 from typing import Any
 
 from seetune.core.conversation import MediaKind, Thought
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
-from seetune.data.formats.fields import Fields, Place
+from seetune.data.formats.fields import Fields, Place, keys_of, last_name
 from seetune.data.formats.media_options import media_options
-from seetune.data.formats.message import Piece, Slot, as_text, is_blank
+from seetune.data.formats.message import Message, Piece, Slot, as_json, as_text, folded, is_blank
 
 MEDIA_TYPES: dict[str, MediaKind] = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
@@ -19,6 +20,7 @@ _REFUSED_TYPES = ("audio", "audio_url", "input_audio", "file", "document", "refu
 TYPES = {*MEDIA_TYPES, *TEXT_TYPES, *THOUGHT_TYPES, "tool_call", *_REFUSED_TYPES}
 """An object of one of these types is a part, and never an answer's JSON."""
 _SOURCES = ("bytes", "base64", "data", "path", "url")
+_Number = int | float | Decimal
 
 
 def read_parts(content: Any, place: Place) -> list[Piece]:
@@ -63,3 +65,56 @@ def read_slot(kind: MediaKind, source: Any, place: Place) -> Slot:
     for label in ("type", "media_type"):  # the content itself tells these
         fields.take(label)
     return Slot(kind, fields.take(name), media_options(fields.take, kind))
+
+
+def read_answer(value: Any, place: Place, in_message: bool = False) -> Message:
+    if not isinstance(value, list | dict) or is_blank(value):
+        return Message("assistant", read_parts(value, place))
+    if isinstance(value, dict):
+        is_part = folded(value, "an answer").keys() == {"type", "text"} and _are_parts([value], in_message)
+        return Message("assistant", read_parts(value, place) if is_part else [as_json(value)])
+    if _are_parts(value, in_message):
+        return Message("assistant", read_parts(value, place))
+    # A list of numbers alone is one answer, such as a box.
+    are_texts = any(isinstance(item, str) for item in value) or all(map(is_blank, value))
+    if are_texts and not any(isinstance(item, list | dict) for item in value):
+        return _first_of(value)
+    return Message("assistant", [as_json(value)])
+
+
+def lists_answers(path: str) -> bool:
+    """Such a field holds right answers, whatever their type."""
+    return last_name(path) in ("answers", "captions")
+
+
+def read_accepted(value: Any, place: Place) -> Message:
+    """VQA and SQuAD wrap their answers in objects."""
+    items = value if isinstance(value, list) else [value]
+    if not all(keys_of(item) & {"answer", "text"} for item in items):
+        return _first_of(items) if all(isinstance(item, _Number) for item in items) else read_answer(value, place)
+    texts = [Fields(item, "an answer", place).take("answer", "text") for item in items]
+    return _first_of([one for text in texts for one in (text if isinstance(text, list) else [text])])
+
+
+def _first_of(answers: list[Any]) -> Message:
+    texts = [as_text(answer) for answer in answers if not is_blank(answer)]
+    return Message("assistant", [*texts[:1]], accepted=tuple(texts[1:]))
+
+
+def _are_parts(items: list[Any], in_message: bool) -> bool:
+    objects = [folded(item, "a part") for item in items if isinstance(item, dict)]
+    if not objects or not all(isinstance(item, str | dict) for item in items):
+        return False
+    if all(str(fields.get("type")).strip().casefold() in TYPES for fields in objects):
+        # The regions of a page have types such as text and image too, but they have boxes.
+        return not any(_is_box(value) for fields in objects for value in fields.values())
+    # Qwen's own examples leave out the type. They have one text, where a list of findings has one in each object.
+    texts = [fields for fields in objects if not fields.keys() & MEDIA_TYPES.keys()]
+    return in_message and len(texts) <= 1 and all(fields.keys() <= {"text"} for fields in texts)
+
+
+def _is_box(value: Any) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value if isinstance(value, list) else list(value.values())
+    return len(items) > 1 and all(isinstance(item, _Number) or _is_box(item) for item in items)

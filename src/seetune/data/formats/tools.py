@@ -1,4 +1,4 @@
-"""Tools, calls and results, in the shapes that rows give them."""
+"""Tools and their calls, in the shapes that rows give them."""
 
 import re
 from typing import Any
@@ -34,13 +34,9 @@ def read_calls(calls: Any, place: Place) -> list[Piece]:
 
 def _call(written: Any, place: Place) -> Call:
     call = Fields(written if keys_of(written) else {}, "a tool call", place, strict=True)
-    if call.find("function"):
-        call = call.inside("function")
+    if key := call.find("function"):
+        call = Fields(call.take(key), "function", call.place(key), strict=True)
     if (name := call.take("name")) is None:
         raise BadRow("invalid_tool", f'a call must be {{"name": ..., "arguments": ...}}, not {written!r:.60}')
     arguments = call.take("arguments", "parameters", "args", "input") or {}
     return Call(as_text(name), as_json(unquoted(arguments, "a call's arguments")))
-
-
-def as_result(parts: list[Piece]) -> list[Piece]:
-    return ["<tool_response>\n", *parts, "\n</tool_response>"]

@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-from seetune.core.conversation import Role, Thought
+from seetune.core.conversation import Thought
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
-from seetune.data.formats.answers import read_answer
 from seetune.data.formats.fields import Fields, Place, keys_of
 from seetune.data.formats.message import Message, Piece, as_json, as_list, as_number, as_text, folded
-from seetune.data.formats.parts import read_parts, read_slot
+from seetune.data.formats.parts import read_answer, read_parts, read_slot
 from seetune.data.formats.placeholders import place_media, placeholder_tags
 
 SPEAKERS = {
@@ -21,13 +20,6 @@ SPEAKERS = {
 }
 """By the name of each one's tag in dataset_info.json."""
 _SPEAKER_OF = {word: speaker for speaker, words in SPEAKERS.items() for word in words}
-_ROLE_OF: dict[str, Role] = {
-    "user": "user",
-    "assistant": "assistant",
-    "system": "system",
-    "function": "assistant",
-    "observation": "user",
-}
 _ONE_TURN = (("assistant", "function"), ("function", "function"), ("observation", "observation"))
 """Calls belong to the answer before them, and parallel calls or results make one turn."""
 _CALLS = ("tool_calls", "function_call")
@@ -117,8 +109,8 @@ def _message(speaker: str, fields: Fields, content_names: tuple[str, ...]) -> Me
     if speaker == "function":
         return Message("assistant", tools.read_calls(content, place))
     if speaker == "observation":
-        return Message("user", tools.as_result(_result(content, place)))
-    message = Message(_ROLE_OF[speaker], read_parts(content, place))
+        return Message("user", ["<tool_response>\n", *_result(content, place), "\n</tool_response>"])
+    message = Message("system" if speaker == "system" else "user", read_parts(content, place))
     if fields.unread:
         _add_own_media(message, fields)
     if not message.parts and speaker == "user" and "" not in (fields.record.get(name) for name in content_names):

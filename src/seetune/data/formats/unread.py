@@ -8,12 +8,11 @@ from typing import Any
 
 from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
-from seetune.data.formats.choices import Options
 from seetune.data.formats.columns import Row
 from seetune.data.formats.fields import IGNORED, LEFT_OUT, Ledger, last_name, plain_path
 from seetune.data.formats.media_names import Files, Medium, is_url, medium_of
 from seetune.data.formats.message import Message, is_blank, text_of, unquoted
-from seetune.data.formats.options import as_options, as_shown, choice_of
+from seetune.data.formats.options import Options, as_options, as_shown, choice_of
 
 _BOOKKEEPING = ("id", "tool_call_id", "type")
 """Keys of messages and calls that ask for nothing."""

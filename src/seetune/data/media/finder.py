@@ -1,6 +1,7 @@
 """From the way a row names its media to a file on this machine, which is then known by its content."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -13,12 +14,27 @@ from seetune.core.conversation import Visual, Warn
 from seetune.core.digests import SMALL_BYTES, digest_of, file_digest, file_stamp, is_settled, remembered_digest
 from seetune.core.errors import BadRow
 from seetune.core.findings import counted
-from seetune.data.formats.message import Slot, as_text
+from seetune.data.formats.media_names import unwrapped
+from seetune.data.formats.message import as_text
 from seetune.data.media.addresses import ANY_HOST, without_secrets
 from seetune.data.media.downloads import is_bare_base64, place_of, store, store_base64, store_bytes
 from seetune.data.media.fetching import fetch
-from seetune.data.media.frame_folders import MAX_FRAMES, frame_names
-from seetune.data.media.visuals import File, Measurer
+
+MAX_FRAMES = 10_000
+_FRAME_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm")
+
+
+class File(NamedTuple):
+    """A media file on this machine."""
+
+    path: str
+    digest: str
+    url: str
+    """Without its secrets, or empty."""
+
+    @property
+    def name(self) -> str:
+        return self.url or self.path
 
 
 class Sighting(NamedTuple):
@@ -58,6 +74,21 @@ def _measure_once(measure: Callable[..., Any], file: str, digest: str, *options:
     return measure(file, *options)
 
 
+def frame_names(folder: str) -> list[str] | None:
+    """In natural order, with frame2 before frame10. None if there is no such folder."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208
+    except (OSError, ValueError):
+        return None
+    # macOS leaves hidden twins such as ._1.jpg on other file systems.
+    return sorted((name for name in names if name.lower().endswith(_FRAME_TYPES) and name[0] != "."), key=_natural)
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    pieces = re.split("([0-9]+)", name.rpartition(".")[0].casefold())
+    return [int(piece) if number % 2 else piece for number, piece in enumerate(pieces)], name
+
+
 def _folder_stamp(names: list[str] | None) -> str:
     return "" if names is None else digest_of(names)
 
@@ -91,11 +122,6 @@ def named_by_url(files: Sequence[str], urls: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def _unwrapped(source: Any) -> Any:
-    """As `datasets` stores media, or as OpenAI names them."""
-    return source.get("bytes") or source.get("path") or source.get("url") if isinstance(source, dict) else source
-
-
 def _scheme(text: str) -> str:
     return text[:6].partition(":")[0].lower() if ":" in text[:6] else ""
 
@@ -116,30 +142,18 @@ class MediaFinder:
     _fix_for_missing = "fix the path or set media_dir"
 
     def __init__(self, roots: Sequence[str], settings: MediaSettings, warn: Warn, not_before: float = 0) -> None:
-        self._roots, self._settings, self._warn, self._not_before = roots, settings, warn, not_before
+        self._roots, self.settings, self.warn, self._not_before = roots, settings, warn, not_before
         self._urls: dict[str, str] = {}
         self.looked_at: dict[str, Sighting] = {}
         """Every path tried, a folder's with a slash at its end. The index is stale once one of them differs."""
 
-    def measure(self, slot: Slot) -> list[Visual]:
-        """An image's file gives one for each of its pages."""
-        measurer = Measurer(self._file, self._read, self._settings, self._warn)
-        if slot.kind == "video":
-            return [measurer.video(self._frames_in_folder(slot.source) or slot.source, slot.options)]
-        return measurer.images(slot)
-
-    def count_pages(self, source: Any) -> int:
-        """A file that cannot be read counts as one, and is named when it is measured."""
-        try:
-            return len(Measurer(self._file, self._read, self._settings, self._warn).header(source)[1].pages)
-        except BadRow:
-            return 1
-
-    def _file(self, source: Any, check: Callable[[str], object]) -> File:
+    def find(self, source: Any, check: Callable[[str], object]) -> File:
+        """Returns the file of a path, a URL or bytes. A download is kept only if `check` accepts it."""
         path = self._locate(source, check)
         return File(path, self.looked_at[path].digest, self._urls.get(path, ""))
 
-    def _read(self, measure: Callable[..., Any], file: File, *options: Any) -> Any:
+    def read(self, measure: Callable[..., Any], file: File, *options: Any) -> Any:
+        """Returns what `measure` says of the file, and remembers it."""
         try:
             with named_by_url([file.path], [file.url]):
                 return _measure_once(measure, file.path, file.digest, *options)
@@ -148,9 +162,9 @@ class MediaFinder:
                 self.looked_at |= NEVER_CURRENT
             raise
 
-    def _frames_in_folder(self, source: Any) -> list[str]:
-        """None if the source is a file, or anything else that is no folder."""
-        source = _unwrapped(source)
+    def frames_in_folder(self, source: Any) -> list[str]:
+        """Returns the pictures in the source, or nothing if it is no folder."""
+        source = unwrapped(source)
         if not _is_path(source) or _may_hold_secrets(source):
             return []
         for path in self._candidates(source):
@@ -167,7 +181,7 @@ class MediaFinder:
         return []
 
     def _locate(self, source: Any, check: Callable[[str], object]) -> str:
-        source = _unwrapped(source)
+        source = unwrapped(source)
         if isinstance(source, bytes):
             return self._in_cache(store_bytes(source))
         if not isinstance(source, str) or not source.strip():
@@ -189,7 +203,7 @@ class MediaFinder:
 
     def _download(self, url: str, check: Callable[[str], object]) -> str:
         """A URL is fetched once, and later runs use the copy. An error page that comes as a success is not kept."""
-        path, settings = place_of(url), self._settings
+        path, settings = place_of(url.encode()), self.settings
 
         def checked(file: str) -> None:
             with named_by_url([file], [without_secrets(url)[:200]]):
@@ -202,7 +216,7 @@ class MediaFinder:
             if not path.exists():
                 self.looked_at |= NEVER_CURRENT
                 raise
-            self._warn("old_copy", f"an earlier download is used, since {bad}")
+            self.warn("old_copy", f"an earlier download is used, since {bad}")
         return str(path)
 
     def _in_cache(self, path: str) -> str:
@@ -231,4 +245,4 @@ class PromptFinder(MediaFinder):
     _fix_for_missing = "fix the path"
 
     def _download(self, url: str, check: Callable[[str], object]) -> str:
-        return store_bytes(fetch(url, self._settings.media_timeout, [ANY_HOST]))
+        return store_bytes(fetch(url, self.settings.media_timeout, [ANY_HOST]))

@@ -2,37 +2,24 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from seetune.config.schema import MediaSettings
-from seetune.core.conversation import Levels, MediaKind, Visual, Warn
+from seetune.core.conversation import Levels, MediaKind, Visual
 from seetune.core.errors import BadRow
 from seetune.data.formats.media_options import SIDES, in_effect
 from seetune.data.formats.message import Slot
 from seetune.data.media.decoder import pdf_page_sizes, probe_video
+from seetune.data.media.finder import File, MediaFinder
 from seetune.data.media.frame_sampling import Sampling, choose_frames
 from seetune.data.media.images import MAX_PIXELS, Header, Page, has_pages, is_pdf, read_header, read_tones
 from seetune.data.media.pixel_range import choose_levels
 
 ROUNDING_ROOM = 64
 """A family may round a side up by less than this many pixels."""
-
-
-class File(NamedTuple):
-    """A media file on this machine."""
-
-    path: str
-    digest: str
-    url: str
-    """Without its secrets, or empty."""
-
-    @property
-    def name(self) -> str:
-        return self.url or self.path
 
 
 Picture = tuple[File, Page]
@@ -49,24 +36,17 @@ def pages_in(path: str, timeout: float) -> Header:
 
 
 class Measurer:
-    """The reader of the sizes, pages and frames of one row's media.
+    """The reader of the sizes, pages and frames of one row's media."""
 
-    `locate` takes a source and a check for its download. `read` remembers what it finds.
-    """
+    def __init__(self, finder: MediaFinder) -> None:
+        self._finder, self._settings, self._warn = finder, finder.settings, finder.warn
 
-    def __init__(
-        self,
-        locate: Callable[[Any, Callable[[str], object]], File],
-        read: Callable[..., Any],
-        settings: MediaSettings,
-        warn: Warn,
-    ) -> None:
-        self._locate, self._read, self._settings, self._warn = locate, read, settings, warn
-
-    def images(self, slot: Slot) -> list[Visual]:
-        """One for each page."""
+    def measure(self, slot: Slot) -> list[Visual]:
+        """Returns the video, or a picture for each page of the image's file."""
+        if slot.kind == "video":
+            return [self._video(self._finder.frames_in_folder(slot.source) or slot.source, slot.options)]
         options = slot.options and in_effect(slot.options, False, self._warn)
-        file, header = self.header(slot.source)
+        file, header = self._header(slot.source)
         if header.animated:
             self._warn("first_frame", f"{file.name} is animated, and only its first frame is fed; list it under videos")
         pictures = [(file, page) for page in header.pages]
@@ -81,25 +61,33 @@ class Measurer:
         ]
         return [self._sized(visual, options) for visual in visuals] if options else visuals
 
-    def video(self, source: Any, options: dict[str, float]) -> Visual:
+    def count_pages(self, source: Any) -> int:
+        """A file that cannot be read counts as one, and is named when it is measured."""
+        try:
+            return len(self._header(source)[1].pages)
+        except BadRow:
+            return 1
+
+    def _video(self, source: Any, options: dict[str, float]) -> Visual:
         """`source` is one file, or a list of frames."""
         if isinstance(source, list) and source:
-            found = [self.header(frame) for frame in source]
+            found = [self._header(frame) for frame in source]
             if len(found) > 1 or not found[0][1].animated:
                 if name := next((file.name for file, header in found if header.animated), None):
                     self._warn("first_frame", f"{name} is animated, and only its first frame is fed; list it alone")
                 return self._from_frames([(file, page) for file, header in found for page in header.pages], options)
             source = source[0]
         timeout = self._settings.media_timeout
-        file = self._locate(source, lambda path: has_pages(path) or probe_video(path, Sampling(1, 1, 1), timeout))
-        if self._read(has_pages, file):
-            return self._from_frames([(file, page) for page in self._read(pages_in, file, timeout).pages], options)
+        file = self._finder.find(source, lambda path: has_pages(path) or probe_video(path, Sampling(1, 1, 1), timeout))
+        if self._finder.read(has_pages, file):
+            pages = self._finder.read(pages_in, file, timeout).pages
+            return self._from_frames([(file, page) for page in pages], options)
         return self._from_file(file, options)
 
-    def header(self, source: Any) -> tuple[File, Header]:
+    def _header(self, source: Any) -> tuple[File, Header]:
         timeout = self._settings.media_timeout
-        file = self._locate(source, lambda path: pages_in(path, timeout))
-        return file, self._read(pages_in, file, timeout)
+        file = self._finder.find(source, lambda path: pages_in(path, timeout))
+        return file, self._finder.read(pages_in, file, timeout)
 
     def _from_file(self, file: File, options: dict[str, float]) -> Visual:
         settings, options = self._settings, in_effect(options, False, self._warn)
@@ -107,7 +95,7 @@ class Measurer:
         fewest = options.get("min_frames", settings.video_minlen)
         most = options.get("max_frames", max(settings.video_maxlen, options.get("min_frames", 0)))
         sampling = self._sampling(options, fewest, most)
-        found = self._read(probe_video, file, sampling, settings.media_timeout)
+        found = self._finder.read(probe_video, file, sampling, settings.media_timeout)
         visual = _visual("video", [(file, Page(0, found.width, found.height))], times=found.times, rate=found.rate)
         if found.tones:
             visual = replace(visual, levels=choose_levels(found.tones, settings.pixel_range, file.name, self._warn))
@@ -134,7 +122,7 @@ class Measurer:
         deep = [(file, page) for file, page in pictures if page.deep]
         if not deep:
             return None
-        tones = [self._read(read_tones, file, page.number) for file, page in deep]
+        tones = [self._finder.read(read_tones, file, page.number) for file, page in deep]
         return choose_levels(tones, self._settings.pixel_range, deep[0][0].name, self._warn)
 
     def _sized(self, visual: Visual, options: dict[str, float]) -> Visual:

@@ -72,7 +72,9 @@ def _reading(kind: pa.DataType, feature: Any) -> Reading | None:
         return _reading(kind.storage_type, None) if hasattr(kind.storage_type, "value_type") else None
     if pa.types.is_struct(kind):
         members = {own.name: read for own in kind if (read := _reading(own.type, _member(feature, own.name)))}
-        return partial(_with_members, members) if members else None
+        if not members:
+            return None
+        return lambda fields: fields | {name: _read(read, fields[name]) for name, read in members.items()}
     if pa.types.is_map(kind):
         read_item = _reading(kind.item_type, None)
         return lambda entries: {key: _read(read_item, item) for key, item in entries}
@@ -105,10 +107,6 @@ def moment_text(value: Any) -> str:
 
 def _read(read: Reading | None, value: Any) -> Any:
     return value if read is None or value is None else read(value)
-
-
-def _with_members(members: dict[str, Reading], fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {name: _read(read, fields[name]) for name, read in members.items()}
 
 
 def _class_name(names: list[Any], number: int) -> Any:

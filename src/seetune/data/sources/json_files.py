@@ -55,8 +55,10 @@ def json_rows(file: TextFile, known_fields: Collection[str]) -> Iterator[Any]:
     outer, stream = _survey(JsonStream(file), known_fields), JsonStream(file)
     if outer and outer.lists:
         yield from _rows_under_a_key(stream, outer)
-    elif outer:
-        yield from _rows_by_id(stream)
+    elif outer:  # each row stands under its id
+        for key in stream.keys():  # noqa: SIM118
+            row = stream.value()
+            yield {"id" if row.get("id", key) == key else "key": key} | row
     while sign := stream.peek():
         yield from stream.items() if sign == "[" else _transposed(stream.value())
 
@@ -121,12 +123,6 @@ def _rows_under_a_key(stream: JsonStream, outer: _Outer) -> Iterator[Any]:
             _first_item(stream)
         else:
             stream.value()
-
-
-def _rows_by_id(stream: JsonStream) -> Iterator[Any]:
-    for key in stream.keys():  # noqa: SIM118
-        row = stream.value()
-        yield {"id" if row.get("id", key) == key else "key": key} | row
 
 
 def _is_column(value: Any) -> bool:
