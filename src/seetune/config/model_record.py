@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from seetune.config.paths import with_subfolder
 from seetune.config.schema import SECTION_OF, ModelSettings, RunConfig
 from seetune.core import files
 from seetune.core.errors import ConfigError
@@ -68,7 +69,7 @@ def model_in(folder: Path, trained_with: ModelSettings) -> ModelSettings:
     merged = trained_with.adapter_name_or_path
     if not trained_with.create_new_adapter:  # the folder's adapter has taken the place of the last one
         merged = merged[:-1]
-    below = [f"{name}/{trained_with.adapter_folder}" if trained_with.adapter_folder else name for name in merged]
+    below = [with_subfolder(name, trained_with.adapter_folder) for name in merged]
     return base.model_copy(update={"adapter_name_or_path": (*below, str(folder))})
 
 

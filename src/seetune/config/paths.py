@@ -13,7 +13,7 @@ PATH_KEYS = {
     *_MODEL_KEYS,
     *("cache_dir", "output_dir", "resume_from_checkpoint", "custom_metric", "logging_dir", "export_dir"),
 }
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w+|@[0-9a-f]{40}/.+)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w+|@[0-9a-f]{40}/.+)?(//.+)?")
 # A folder's name may hold single spaces. The last part of the path is kept.
 _FOLDERS = re.compile(r"""(?<![\w:/.~-])(?:~|\.\.|[A-Za-z]:)?(?:[/\\]+(?:[^\s/\\'",;]| (?![\s/\\]))+)+[/\\]+""")
 
@@ -25,6 +25,13 @@ def name_only(path: str) -> str:
 def model_name_only(name: str) -> str:
     """Returns a folder's last name, or the whole name of a model on a hub."""
     return name if _HUB_NAME.fullmatch(name) and not Path(name).exists() else name_only(name)
+
+
+def with_subfolder(adapter: str, subfolder: str | None) -> str:
+    """Returns one name for both. Two slashes set the sub-folder apart from a hub's repository and revision."""
+    if not subfolder:
+        return adapter
+    return f"{adapter}/{subfolder}" if Path(adapter).expanduser().is_dir() else f"{adapter}//{subfolder}"
 
 
 def without_folders(message: str) -> str:

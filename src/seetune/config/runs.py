@@ -11,7 +11,7 @@ from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.dataset_info import names_files
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord, model_in, read_record
-from seetune.config.paths import INPUT_KEYS
+from seetune.config.paths import INPUT_KEYS, with_subfolder
 from seetune.config.schema import FETCHING_KEYS, SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import as_switch
@@ -218,7 +218,7 @@ def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> O
     below = _from_folder(
         folder, {k: v for k, v in given.items() if k in ("model_name_or_path", "model_revision")}, False
     )
-    adapters = [f"{name}/{on_top.get('adapter_folder', '')}".rstrip("/") for name in on_top["adapter_name_or_path"]]
+    adapters = [with_subfolder(name, on_top.get("adapter_folder")) for name in on_top["adapter_name_or_path"]]
     model = below.config.model
     stack = {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
     stack_adapters = {"adapter_name_or_path": [*model.adapter_name_or_path, *adapters]}

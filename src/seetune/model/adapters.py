@@ -100,7 +100,9 @@ def adapter_folder(name: str, settings: ModelSettings) -> Path:
     subfolder = settings.adapter_folder or ""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser() / subfolder
-    repository, _, revision = name.partition("@")
+    named, _, own_subfolder = name.partition("//")
+    subfolder = own_subfolder or subfolder
+    repository, _, revision = named.partition("@")
     if inside := re.fullmatch(r"([0-9a-f]{40})/(.+)", revision):
         revision, subfolder = inside.groups()
     hub, token = settings.model_hub, settings.ms_hub_token
@@ -165,8 +167,8 @@ def _review_folder(folder: Path, files: list[Path], report: Reporter) -> None:
 
 
 def read_adapter(name: str, settings: ModelSettings, report: Reporter) -> StoredAdapter:
-    name = str(Path(name).expanduser())
     folder = adapter_folder(name, settings)
+    name = str(Path(name).expanduser())
     files = adapter_weight_files(folder)
     try:
         if not (files and files[0].name in _PEFT_FILES and (folder / "adapter_config.json").is_file()):

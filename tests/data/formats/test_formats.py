@@ -179,6 +179,16 @@ def test_modelscope_serves_weights_only_when_they_are_needed_and_adapters_too(jo
     assert continued.metrics["skipped_steps"] == 0
 
 
+def test_a_run_on_an_adapter_in_a_subfolder_of_modelscope_opens_again(job, modelscope, tmp_path):
+    seetune.train(job(max_steps=1), output_dir=tmp_path / "repository/inside")
+    modelscope["org/adapter", "model"] = tmp_path / "repository"
+    below = {"adapter_name_or_path": "org/adapter", "adapter_folder": "inside", "create_new_adapter": True}
+    run = seetune.train(job(max_steps=1), **below).output_dir
+    answer = seetune.chat(run, "Hi", max_new_tokens=2, use_cpu=True)
+    local = tmp_path / "repository"
+    assert answer == seetune.chat(run, "Hi", max_new_tokens=2, use_cpu=True, adapter_name_or_path=local)
+
+
 def test_modelscope_serves_the_model_and_the_data(shown, repository, checkpoint, tmp_path, modelscope):
     wanted = fed(shown(*ROWS))
     modelscope |= {("org/model", "model"): checkpoint("qwen2_5_vl"), ("org/data", "dataset"): repository}
