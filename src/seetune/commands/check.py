@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from seetune.commands.histogram import histogram
 from seetune.commands.inputs import read_inputs
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
@@ -51,8 +50,8 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         rows_kept=sum(account.kept for account in corpus.accounts),
         problems=sorted(problems, key=lambda problem: (problem.file, problem.row)),
         datasets=list(corpus.accounts),
-        lengths=histogram(full_lengths),
-        media_tokens=histogram(media_tokens[media_tokens > 0]),
+        lengths=_histogram(full_lengths),
+        media_tokens=_histogram(media_tokens[media_tokens > 0]),
         cutoff_that_fits=int(np.max(full_lengths, initial=0)),
         group_by_media_gain=round(gain, 2),
     )
@@ -65,3 +64,11 @@ def _gain_of_grouping(config: RunConfig, ids: np.ndarray, sizes: Sizes) -> float
     plain = Plan(ids, sizes, config, ranks=1)
     grouped = Plan(ids, sizes, config.with_changes(group_by_media=True), ranks=1)
     return plain.computed_share() / grouped.computed_share()
+
+
+def _histogram(values: np.ndarray) -> dict[int, int]:
+    """Counts the values by the next power of two, from the first bin that is filled to the last."""
+    if not len(values):
+        return {}
+    powers = np.ceil(np.log2(values)).astype(int)
+    return {2**power: int(count) for power, count in enumerate(np.bincount(powers)) if power >= powers.min()}

@@ -143,18 +143,14 @@ def _assumed_workload(config: RunConfig, family: Family, report: Reporter) -> Wo
     return Workload(length, per_rank, heaviest)
 
 
-def _assumed_row(family: Family, length: int, number: int) -> TokenSequence:
+def _assumed_example(family: Family, length: int, sequences: int, number: int) -> Example:
     """Returns a row of random tokens, with the largest photo that it has room for."""
     sizes = (family.vision.measure(Visual("image", (str(number),), *PHOTO), 0.8**shrunk)[0] for shrunk in range(30))
     media = [item for item in sizes if item.tokens + 2 <= length][:1]
     slots = sum(item.tokens for item in media)
     input_ids = np.random.default_rng(number).choice(sorted({*range(64)} - family.vision.media_ids), length)
     input_ids[1 : 1 + slots] = min(family.vision.slot_ids)
-    return TokenSequence(Origin("", "an assumed row", number + 1), input_ids, np.arange(length) > slots, tuple(media))
-
-
-def _assumed_example(family: Family, length: int, sequences: int, number: int) -> Example:
-    own = _assumed_row(family, length, number)
+    own = TokenSequence(Origin("", "an assumed row", number + 1), input_ids, np.arange(length) > slots, tuple(media))
     variant = replace(own, input_ids=np.where(own.learned, own.input_ids[0], own.input_ids))
     return replace(Example.of(own), sequences=(own, *[variant] * (sequences - 1)))
 

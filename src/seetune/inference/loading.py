@@ -8,22 +8,18 @@ from torch import nn
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import ModelSettings, RunConfig
 from seetune.core.device import is_gpu, spec_of
-from seetune.core.errors import ConfigError, model_named_by
 from seetune.core.events import Alive, Reporter, Working, ignore
 from seetune.core.memory import out_of_memory_explained
-from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
 from seetune.families import load_family
 from seetune.families.base import Family
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
-from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.model import attention, kernel_check
 from seetune.model.fused import adapter_layers
 from seetune.model.loading import ModelSpec, TrainableModel, inference_spec
 from seetune.model.packed import Collect, Kernels, PackedModel, blocks_of
 from seetune.model.precision import Precision, asked_precision, nearest_precision
-from seetune.model.source import settings_for
 
 
 def read_family(model: ModelSettings, config: RunConfig, report: Reporter) -> Family:
@@ -112,23 +108,3 @@ def load_runner(
         packed = load_model(model_spec, family, config, precision, ranks, report)[1]
         packed.place(packed, ranks.device)
     return Runner(packed, family, ranks, report)
-
-
-def load_source(
-    source: ModelSource,
-    key: str,
-    like: Family,
-    config: RunConfig,
-    precision: Precision,
-    ranks: Ranks,
-    report: Reporter,
-) -> Runner:
-    """Loads a second model that is to read the tokens of `like`. Refusals name `key`, the setting that chose it."""
-    model = settings_for(source, config.model)
-    with model_named_by(key):
-        family = read_family(model, config, report)
-        if family.name != like.name or family.tokenizer.get_vocab() != like.tokenizer.get_vocab():
-            raise ConfigError(f"{family.source} must be a {like.name} with the model's own vocabulary.", key)
-        runner = load_runner(model, checked_family(family, ranks, report), config, precision, ranks, report)
-        check_loaded_model(runner, precision.compute)
-    return runner

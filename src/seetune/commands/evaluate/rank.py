@@ -61,7 +61,7 @@ def evaluate_run(
         if len(set(ranks.gather(corpus.digest(corpus.kept())))) > 1:
             raise DataError("The ranks have different rows to evaluate on. Use the same files on every node.")
         precision = precision_of(run, family, ranks.device, report)
-        ids = rows_that_fit(ids, corpus, config, family, precision, ranks, report)
+        ids = rows_that_fit(ids, corpus, family, precision, ranks, report)
         shared = pictures_seen_in_training(run, corpus, ids)
         shared.announce(report, EVALUATION_FILE)
         stage = make_stage(config.stage, config.optimizer).without_setup()

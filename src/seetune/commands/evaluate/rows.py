@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import RunConfig
 from seetune.core.device import spec_of
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter
@@ -42,13 +41,7 @@ def chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Report
 
 
 def rows_that_fit(
-    ids: np.ndarray,
-    corpus: Corpus,
-    config: RunConfig,
-    family: Family,
-    precision: Precision,
-    ranks: Ranks,
-    report: Reporter,
+    ids: np.ndarray, corpus: Corpus, family: Family, precision: Precision, ranks: Ranks, report: Reporter
 ) -> np.ndarray:
     """Returns the rows that the model's context and the memory hold whole."""
     if lost := corpus.keep_whole(ids):  # only rows that the split of a changed file no longer holds out
@@ -56,9 +49,9 @@ def rows_that_fit(
         ids = np.setdiff1d(ids, list(lost))
     if len(ids):
         machine = precision, Sharding("torch", 0, False), 1, spec_of(ranks.device)
-        planner = Planner(
-            config, family, inference_spec(config.model, config.prompt, family), *machine, single_rows(corpus, ids)
-        )
+        config = corpus.config
+        model_spec = inference_spec(config.model, config.prompt, family)
+        planner = Planner(config, family, model_spec, *machine, single_rows(corpus, ids))
         limits = RowLimits(corpus, config, budget_of(config.hardware, ranks), report)
         limits.apply(limits.for_evaluation(planner, ids, CHUNK_LOGITS), ids, ranks)
         ids = ids[np.isin(ids, corpus.kept())]

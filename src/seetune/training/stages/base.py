@@ -14,6 +14,7 @@ from torch import Tensor
 from seetune.config.schema import TuningSettings
 from seetune.config.stages import StageSettings
 from seetune.core.batch import Batch, Prediction
+from seetune.core.errors import ConfigError, model_named_by
 from seetune.core.events import Reporter
 from seetune.core.example import Example
 from seetune.core.output import OutputFolder
@@ -25,10 +26,12 @@ from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
-from seetune.inference.loading import load_source
+from seetune.inference.loading import load_runner, read_family
 from seetune.inference.runner import Runner
+from seetune.inference.self_check import check_loaded_model, checked_family
 from seetune.model.pinning import TrainingSources
 from seetune.model.precision import Precision
+from seetune.model.source import settings_for
 from seetune.training.start import Start
 
 
@@ -55,8 +58,15 @@ class Setup:
 
     def load(self, source: ModelSource, key: str) -> Runner:
         """Loads another model with the same vocabulary. Refusals name `key`, the setting that chose it."""
-        feed = self.feed
-        return load_source(source, key, self.family, self.start.config, self.precision, feed.ranks, feed.report)
+        config, ranks, report = self.start.config, self.feed.ranks, self.feed.report
+        model = settings_for(source, config.model)
+        with model_named_by(key):
+            family = read_family(model, config, report)
+            if family.name != self.family.name or family.tokenizer.get_vocab() != self.family.tokenizer.get_vocab():
+                raise ConfigError(f"{family.source} must be a {self.family.name} with the model's own vocabulary.", key)
+            runner = load_runner(model, checked_family(family, ranks, report), config, self.precision, ranks, report)
+            check_loaded_model(runner, self.precision.compute)
+        return runner
 
 
 class Stage(ABC):
