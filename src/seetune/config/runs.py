@@ -132,7 +132,6 @@ def _trains(written: Mapping[str, Any]) -> bool:
 
 
 def _flat(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Note]]:
-    """Returns the settings in our own keys, less those at their default."""
     config, notes = resolve({**settings, "deepspeed": None}, needs_data=False, find_data=False)
     return _changed(config.flat() | config.model.secrets), notes
 
@@ -245,7 +244,6 @@ def _stored_settings(
 
 
 def _found_from(started_in: Path, value: Any) -> Any:
-    """Resolves relative paths against the folder in which the run started."""
     if isinstance(value, list):
         return [_found_from(started_in, item) for item in value]
     moved = not os.path.isabs(value) and started_in.resolve() != Path.cwd()  # noqa: PTH117

@@ -609,11 +609,9 @@ class RunConfig(BaseModel):
 
     @property
     def sections(self) -> dict[str, Section]:
-        """Every section by its name, those of the stages included."""
         return {name: self.stages[name] if name in STAGES else getattr(self, name) for name in SECTIONS}
 
     def flat(self) -> dict[str, Any]:
-        """Returns every key with its value, as a config file would hold them."""
         dumps = [section.model_dump(mode="json") for section in self.sections.values()]
         return {key: value for dump in dumps for key, value in dump.items()}
 

@@ -115,7 +115,6 @@ class PreferenceSettings(StageSettings):
 
 
 def stage_classes() -> dict[str, type[StageSettings]]:
-    """Returns the settings class of every stage, by the stage's name."""
     classes = {StageSettings.name: StageSettings}
     for stage in StageSettings.__subclasses__():
         if stage.name in classes:

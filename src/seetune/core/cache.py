@@ -15,7 +15,6 @@ def cache_place(kind: str) -> Path:
 
 
 def cache_folder(kind: str) -> Path:
-    """Returns the folder of one kind of cache, and creates it if needed."""
     folder = cache_place(kind)
     try:
         folder.mkdir(parents=True, exist_ok=True)

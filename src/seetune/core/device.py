@@ -52,7 +52,6 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def spec_of(device: torch.device) -> DeviceSpec:
-    """Describes a device of this machine."""
     if is_gpu(device):
         built_with_flash = torch.backends.cuda.is_flash_attention_available()  # builds for Windows have lacked it
         return replace(
@@ -183,7 +182,6 @@ def upload(held: T, for_each: Callable[[T, Callable[[Tensor], Any]], T], device:
 
 
 def usable_bytes(device: torch.device) -> float:
-    """Returns how much of the device's memory this rank's tensors may use."""
     share = spec_of(device).usable_share
     if is_gpu(device):
         return share * (torch.cuda.mem_get_info(device)[0] + torch.accelerator.memory_reserved(device))

@@ -55,7 +55,6 @@ def check_writable(folder: Path, key: str = "output_dir") -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write the path into a `ResourceError` that says what to do."""
     try:
         yield
     except Exception as error:

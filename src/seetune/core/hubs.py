@@ -28,7 +28,6 @@ def uses_modelscope(hub: str | None = None) -> bool:
 
 
 def import_extra(package: str, needed_for: str) -> ModuleType:
-    """Imports an optional package, or raises a `ConfigError` that says how to install it."""
     try:
         if package.startswith("bitsandbytes"):
             preload_bitsandbytes()

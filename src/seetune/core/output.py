@@ -84,7 +84,6 @@ class OutputFolder:
         return path.name in self._ledger or path.name in read_manifest(self.path)
 
     def require_free(self, patterns: Iterable[str]) -> None:
-        """Raises a `ConfigError` if a file that is not ours matches one of the patterns."""
         for path in self.foreign(patterns):
             whose = (
                 "which has changed since seetune wrote it" if self.once_wrote(path) else "which seetune did not write"

@@ -31,7 +31,6 @@ def say(text: str = "", *, stderr: bool = False, end: str = "\n") -> None:
 
 
 def outlet(stderr: bool) -> Any:
-    """Returns standard error or standard output as an `Outlet`."""
     stream = sys.stderr if stderr else sys.stdout
     return stream if isinstance(stream, Outlet) else Outlet(stream)
 

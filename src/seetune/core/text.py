@@ -44,7 +44,6 @@ def decoded(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
 
 
 def is_sound(text: str) -> bool:
-    """Returns whether `decoded` has marked no undecodable bytes in the text."""
     return _NO_TEXT not in text
 
 

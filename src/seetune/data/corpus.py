@@ -117,7 +117,6 @@ class Corpus:
         return one.index.origin(example_id - one.start)
 
     def kept(self) -> np.ndarray:
-        """Returns every row that trains or evaluates, once and in file order."""
         return np.unique(np.concatenate([self.train, *self.evaluation.values()]))
 
     def full_lengths(self, with_evaluation: bool = True) -> np.ndarray:
@@ -149,11 +148,9 @@ class Corpus:
         return lost
 
     def add_problems(self, problems: Iterable[Problem]) -> None:
-        """Lists further problems among `problems`, and keeps their rows."""
         self._found_later += problems
 
     def discard(self, reasons: dict[int, str]) -> None:
-        """Takes out the examples with these ids, and counts them."""
         ids = np.array(list(reasons), dtype=np.int64)
         for example_id, uses in zip(reasons, self._uses(ids), strict=True):
             _take_out(self.accounts[self.set_numbers(example_id)], reasons[example_id], uses)
@@ -174,14 +171,12 @@ class Corpus:
         return accounts
 
     def _uses(self, ids: np.ndarray) -> list[int]:
-        """Counts how often one epoch trains on each row."""
         return np.bincount(self.train, minlength=len(self.lengths))[ids].tolist()
 
     def held_out(self) -> np.ndarray:
         return np.concatenate([self.train[:0], *self.evaluation.values()])
 
     def digest(self, ids: np.ndarray) -> str:
-        """Returns a digest of those rows' tokens and media, in order."""
         return hashlib.sha256(self.column("digest")[ids].tobytes()).hexdigest()[:16]
 
     def problems(self) -> Iterator[Problem]:

@@ -22,7 +22,6 @@ class Ranks:
         self._host_group = host_group
 
     def gather(self, value: T) -> list[T]:
-        """Returns every rank's value, on every rank."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, group=self._host_group)

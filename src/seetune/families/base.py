@@ -154,7 +154,6 @@ class Family:
         return QWEN_VL_NAMES.get(name, (name,))
 
     def save_side_files(self, folder: Path) -> None:
-        """Saves the tokenizer and the processor, with the limits that training used."""
         self.processor.save_pretrained(folder)
         if self.stock:
             for name in OWN_FILES:
@@ -180,7 +179,6 @@ class Family:
 
 
 def _add_tokens(tokenizer: Any, settings: PromptSettings) -> list[int]:
-    """Adds the run's tokens to the tokenizer, and returns the ids of those that are new."""
     if tokenizer is None:  # only their number matters to an estimate
         return [0] * len((*settings.add_tokens, *settings.add_special_tokens))
     size_before = len(tokenizer)

@@ -19,7 +19,6 @@ Packing = Literal["kernels", "positions", "none", "unknown"]
 
 
 def stacked_weights(module: nn.Module) -> list[str]:
-    """Returns the names of a module's own tensors that hold one matrix per expert."""
     return [name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]
 
 

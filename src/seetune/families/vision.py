@@ -86,7 +86,6 @@ class Vision(ABC):
         """Returns the exact size at which the model sees the source, and the markup that stands for it in the text."""
 
     def markers(self) -> set[str]:
-        """Returns the tokenizer's slots and media markers, as text."""
         tokenizer = self.processor.tokenizer
         return set() if tokenizer is None else Tags(tokenizer).in_media(self.media_tokens)
 
@@ -120,7 +119,6 @@ class Vision(ABC):
         return str([round(value) for value in corners])
 
     def write_label(self, text: str) -> str:
-        """Writes the name of the object in a box."""
         return text
 
     # Pixels

@@ -42,13 +42,11 @@ def metric_name(group: str, metric: str) -> str:
 
 
 def totals_of(measures: list[dict[str, Tensor]]) -> Totals:
-    """Adds up the measures of several batches."""
     joined = {name: torch.cat([one[name] for one in measures]) for name in measures[0]}
     return {name: (float(values.sum()), len(values)) for name, values in joined.items()}
 
 
 def means(totals: Iterable[Totals]) -> dict[str, float]:
-    """Returns each measure's mean over all the totals."""
     parts: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for one in totals:
         for name, part in one.items():

@@ -50,7 +50,6 @@ def batch_of(family: Family, *probes: Probe) -> Batch:
 
 
 def stock_inputs(family: Family, probe: Probe, batch: Batch) -> dict[str, Tensor]:
-    """Returns the arguments of the stock forward pass, for a batch of that one probe."""
     sequence, pixels = probe
     input_ids = batch.input_ids[None]
     return {"input_ids": input_ids, **family.vision.stock_inputs(sequence.media, input_ids, [pixels])}

@@ -29,13 +29,11 @@ def read_family(model: ModelSettings, config: RunConfig, report: Reporter) -> Fa
 
 
 def stored_precision(run: OpenedRun, family: Family) -> Precision | None:
-    """Returns the checkpoint's own precision, if neither a run nor the user has named one."""
     named = run.config.hardware.names_precision or (run.from_folder and run.record and run.record.run)
     return None if named else Precision(family.config.dtype or torch.float32)
 
 
 def precision_of(run: OpenedRun, family: Family, device: torch.device, report: Reporter) -> Precision:
-    """Returns the precision in which a finished model runs on this device."""
     stored = stored_precision(run, family) if is_gpu(device) else None
     return nearest_precision(stored or asked_precision(run.config.hardware), spec_of(device), report)
 
@@ -98,7 +96,6 @@ def load_model(
 def load_runner(
     model: ModelSettings, family: Family, config: RunConfig, precision: Precision, ranks: Ranks, report: Reporter
 ) -> Runner:
-    """Loads a model whole onto this rank's device."""
     gc.collect()  # a model that was held before has reference cycles
     report(Working("loading the model", slow=True))
     model_spec = inference_spec(model, config.prompt, family, report)

@@ -97,7 +97,6 @@ class Runner:
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Prediction:
-        """Runs one batch that is on the device already."""
         self.module.eval()
         return self.module(batch)
 
@@ -119,6 +118,5 @@ class Runner:
             self.cache.set_aside(step)
 
     def store_features(self, step: int | None) -> None:
-        """Writes the step's image features to the cache."""
         if self.cache and step is not None:
             self.cache.flush(step)

@@ -49,7 +49,6 @@ def metric_names(written: str | None) -> tuple[str, ...]:
 
 
 def metric_file(written: str | None) -> Path | None:
-    """Returns the file of a `custom_metric` that has been loaded."""
     place = (written or "").rpartition(":")[0]
     file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
     return Path(file).expanduser() if file and Path(file).expanduser().is_file() else None

@@ -83,7 +83,6 @@ def scores_of(attempt: Attempt, metrics: Sequence[Metric] = METRICS) -> dict[str
 
 
 def summary(answers: Sequence[Answer], metrics: Sequence[Metric]) -> dict[str, float]:
-    """Returns each metric over the rows that have a score for it."""
     values = {}
     for metric in metrics:
         if scored := [answer for answer in answers if metric.name in answer.scores]:

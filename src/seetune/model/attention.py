@@ -180,6 +180,5 @@ def stock_implementation(model: Any, kernel: str, for_training: bool) -> str | d
 
 
 def fast_kernels(device: DeviceSpec, dtype: torch.dtype) -> dict[str, Kernel]:
-    """Returns the fast kernels that the device has, the fastest first."""
     names = ("varlen", "sdpa") if device.has_flash_attention and dtype != torch.float32 else ("sdpa",)
     return {name: KERNELS[name] for name in names}

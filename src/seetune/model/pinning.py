@@ -17,7 +17,6 @@ from seetune.model.source import base_folder, check_adapters, check_source, iden
 
 
 def folders_of(settings: ModelSettings) -> list[Path]:
-    """Returns the folders where the base and each adapter would keep their records."""
     adapters = [adapter_folder(name, settings) for name in settings.adapter_name_or_path]
     return [base_folder(settings), *adapters]
 

@@ -36,7 +36,6 @@ def precision_keys(
 
 
 def asked_precision(hardware: HardwareSettings) -> Precision:
-    """Returns the precision that the settings name, whatever the device has."""
     master = torch.bfloat16 if hardware.pure_bf16 else torch.float32
     if hardware.fp16:
         return Precision(torch.float16, master)

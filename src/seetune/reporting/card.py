@@ -21,7 +21,6 @@ processor = AutoProcessor.from_pretrained(folder)
 
 
 def _text(value: object) -> str:
-    """Returns the value as one line, with Markdown's special characters escaped."""
     return re.sub(r"([\\`*_<>\[\]|#&])", r"\\\1", " ".join(str(value).split()))
 
 

@@ -46,7 +46,6 @@ class Chart:
 
 
 def current_entries(history: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the entries that still hold, with no folders of this machine in their names."""
     return [entry_without_folders(entry) for entry in history if not entry.get("outdated")]
 
 
@@ -57,7 +56,6 @@ def series(entries: Iterable[dict[str, Any]], name: str) -> Points:
 
 
 def _ticks(low: float, high: float, integer: bool = False) -> list[float]:
-    """Returns a few round values that span the range."""
     from matplotlib.ticker import MaxNLocator  # only here, since its import takes a while
 
     locator = MaxNLocator(4, steps=[1, 2, 5, 10], integer=integer)

@@ -18,7 +18,6 @@ def weights_in(folder: Path) -> str:
 
 
 def current_evaluations(folder: Path) -> list[Evaluation]:
-    """Returns the evaluations of the weights that the folder holds now, the newest first."""
     newest = files.read_versioned(folder / files.EVALUATION_FILE)
     if not newest:
         return []
@@ -54,7 +53,6 @@ def rows_described(rows: int, trained_on: int | None) -> str:
 
 
 def heading(evaluation: Evaluation) -> str:
-    """Describes the rows of an evaluation and their data set."""
     described = rows_described(len(evaluation["rows"]), evaluation.get("trained_on"))
     shared = len(evaluation.get("shared_pictures", ()))
     if shared and not evaluation.get("trained_on"):

@@ -61,7 +61,6 @@ class History:
         return None
 
     def evaluate(self, step: int) -> dict[str, float]:
-        """Evaluates the present weights, and logs them as those after the given step."""
         metrics = evaluate_held_out(self.evaluator, self.best_metric, step)
         self.log({"step": step, **metrics})
         return metrics

@@ -98,7 +98,6 @@ class Loop:
         return CachePolicy(step, "training", lambda example_id: self._last_uses[example_id] > step)
 
     def _record(self, batches: StepBatches, outcome: Outcome) -> None:
-        """Counts the step in `progress`, and logs it if that is due."""
         progress, step = self.progress, self.progress.step
         progress.rows += sum(map(len, batches.rows))
         progress.tokens += batches.tokens

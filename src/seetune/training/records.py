@@ -98,7 +98,6 @@ def _part_summaries(run: Run, trained: dict[str, torch.Size]) -> tuple[PartSumma
 
 
 def _facts(run: Run, plan: Plan, fitter: MemoryFitter, kernel: str) -> dict[str, str]:
-    """Returns the lines of the table that a run starts with."""
     config, planner, memory = run.config, fitter.planner, fitter.choice
     step = counted(plan.step_size, "pack" if config.data.packing else run.stage.row_name)
     epochs = plan.total_steps / plan.steps_per_epoch
@@ -138,7 +137,6 @@ def _differences(run: Run) -> list[str]:
 
 
 def _remarks(run: Run) -> Iterator[str]:
-    """Yields a sentence for each setting that may not do what the user expects."""
     tuning, output, corpus, parts = run.config.tuning, run.config.output, run.corpus, run.model_spec.selection.parts
     for part in ("vision", "projector"):
         if part not in parts and run.config.optimizer.changed(f"{part}_learning_rate"):
@@ -247,7 +245,6 @@ def train_results(progress: Progress, steps_per_epoch: int, waited: float) -> di
 
 
 def write_results(output: OutputFolder, **phases: dict[str, Any]) -> None:
-    """Writes a file for each phase that has results, and all_results.json."""
     union = {name: value for results in phases.values() for name, value in results.items()}
     for phase, results in (*phases.items(), ("all", union)):
         if results:

@@ -59,7 +59,6 @@ def rehearse(run: Run, plan: Plan, passes: Passes, feed: StepLoader, memory: Mem
 
 
 def _check_gradients(sizes: dict[str, float], trained: Set[str], selection: Selection, family: Family) -> None:
-    """Refuses a gradient that the settings do not ask for, and the lack of one that they do."""
     lora, full = set(selection.lora), set(selection.full)
     for name in sorted(sizes):
         chosen = adapted_layer(name) in lora if is_adapter_weight(name) else name in full

@@ -60,7 +60,6 @@ from seetune.training.step import FiniteStep, Passes
 
 
 def run_rank(config: RunConfig, notes: list[Note], folder: Path, ranks: Ranks, watchdog: Reporter) -> None:
-    """Does this rank's part of the `train` command."""
     with (
         system_failures_explained(),
         own_console() as console,

@@ -52,7 +52,6 @@ class Start:
         return [*folders, self.checkpoint.folder] if self.checkpoint else folders
 
     def record_of_run(self, sources: TrainingSources, run: dict[str, Any]) -> ModelRecord:
-        """Returns the record that is saved with each of the run's models."""
         earlier = self.record or ModelRecord(settings={})
         settings = self.config.flat()
         kept = [key for key in earlier.defaults if key in settings and settings[key] == earlier.settings.get(key)]

@@ -93,7 +93,6 @@ class FiniteStep:
     """True from the moment that the weights may change until `mark_counted`. They cannot be saved then."""
 
     def step(self, step: int, batches: StepBatches, rate_factor: float) -> Outcome:
-        """Trains on the batches, and returns the outcome of the attempt that counts."""
         outcome = self._with_safe_kernel(step, batches, rate_factor)
         self.passes.runner.store_features(step)  # the last attempt's, not those of a kernel that has failed
         return outcome

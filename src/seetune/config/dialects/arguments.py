@@ -108,7 +108,6 @@ def merge(source: ConfigSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def key_of(written: object) -> str:
-    """Returns the key in lower case and with underscores."""
     return str(written).strip().lower().replace("-", "_")
 
 

@@ -35,7 +35,6 @@ READ = {*KEY_OF, *IN_TOKENS, *IDLE, BOX_FORMAT, "USE_HF"}
 
 
 def in_file(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the variables that a config file sets under `ENV`."""
     return {name: str(value) for name, value in as_type("ENV", Options, settings.get("env") or {}).items()}
 
 

@@ -16,12 +16,10 @@ def plain_path(path: str) -> str:
 
 
 def last_name(path: str) -> str:
-    """Returns the name of the innermost field of a path, in lower case."""
     return plain_path(path).rpartition(".")[2]
 
 
 def names_in(setting: str) -> list[str]:
-    """Returns the fields that a value of `columns` lists with commas."""
     return [name.strip() for name in setting.split(",")]
 
 

@@ -34,7 +34,6 @@ class Checkpoint:
     saved_at: float = 0
 
     def is_on(self, line: Line) -> bool:
-        """Returns whether these weights lie on the way that the line of starts has taken."""
         return is_on(line, self.progress.line, self.progress.step)
 
 
@@ -57,13 +56,11 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def checkpoint_folders(output: Path) -> list[Path]:
-    """Returns the folders that are named like checkpoints, by step."""
     named = [path for path in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
     return sorted(named, key=lambda path: int(path.name.split("-")[1]))
 
 
 def checkpoints_on(line: Line, output: Path) -> list[Checkpoint]:
-    """Returns the checkpoints that lie on that line, by step."""
     return [one for one in map(read_checkpoint, checkpoint_folders(output)) if one and one.is_on(line)]
 
 

@@ -42,7 +42,6 @@ class StateStore:
     report: Reporter
 
     def pieces(self) -> list[list[str]]:
-        """Returns the names of the parameters in each file."""
         pieces: list[list[str]] = [[]]
         values = 0
         for name, shape in self.engine.shapes.items():

@@ -30,7 +30,6 @@ def gradient_factor(norm: float, max_norm: float, loss_scale: float) -> float:
 
 
 def joined_norms(shards: list[dict[Part, float]], loss_scale: float) -> dict[Part, float]:
-    """Returns each part's gradient norm, from the norms of the ranks' shards."""
     return {part: math.hypot(*(shard[part] for shard in shards)) / loss_scale for part in shards[0]}
 
 

@@ -42,7 +42,6 @@ def disk_need(config: RunConfig, model_spec: ModelSpec, plan: Plan | None, steps
 
 
 def check_disk(need: DiskNeed, output: Path, report: Reporter) -> None:
-    """Refuses a run that cannot save once, and warns of one that would fill the disk later."""
     free = shutil.disk_usage(output).free
     if free >= need.total:
         return

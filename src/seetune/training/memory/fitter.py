@@ -37,7 +37,6 @@ def workload_of(plan: Plan, corpus: Corpus) -> Workload:
 
 
 def budget_of(hardware: HardwareSettings, ranks: Ranks) -> float:
-    """Returns the bytes that a run may use on each device."""
     given = hardware.memory_budget
     return given * GB if given else min(ranks.gather(usable_bytes(ranks.device)))
 

@@ -73,7 +73,6 @@ def footprint(
 
 
 def _moment_bytes(optimizer: OptimizerSettings, master: int) -> float:
-    """Returns the size of the optimizer's state for one trained value."""
     if optimizer.optim == "sgd":
         return 0
     if optimizer.eight_bit:

@@ -107,7 +107,6 @@ class Planner:
 
     @cached_property
     def in_backward(self) -> list[int]:
-        """The layers that the backward pass goes through."""
         return self.model_spec.selection.layers_in_backward(self.model_spec.skeleton, self.family)
 
     @cached_property

@@ -76,7 +76,6 @@ class Preference(Stage):
         }
 
     def _pair_losses(self, scores: Tensor, means: Tensor) -> Tensor:
-        """Returns each pair's loss, from the answers' scores and their mean log-probabilities."""
         settings = self.settings
         beta = settings.pref_beta
         lead = scores[:, 0] - scores[:, 1]
