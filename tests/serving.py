@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from seetune.commands.export.record import prepare_serving
 from seetune.commands.export.reloading import written_by
-from seetune.commands.export.serving import prepare_serving
 from seetune.commands.export.verify import differences, probe_prompts
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord

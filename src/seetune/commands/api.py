@@ -212,13 +212,13 @@ class Chat:
 
         Media go where the prompt has `<image>` or `<video>`, or else before it.
         """
-        from seetune.commands.chat import open_dialogue, read_question
+        from seetune.commands.chat import Dialogue, read_question
         from seetune.reporting.console import own_console
 
         question = read_question(prompt, media_sources(image), media_sources(video), self._run.config.media)
         with own_console() as console:
             if self._dialogue is None:
-                self._dialogue = open_dialogue(self._run, console)
+                self._dialogue = Dialogue(self._run, console)
             console.close()
             return self._dialogue.ask(question, on_text)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seetune.config.datasets import DatasetSpec
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import MediaSettings, RunConfig
+from seetune.config.schema import MediaSettings
 from seetune.core.conversation import Turn
 from seetune.core.device import open_device
 from seetune.core.errors import BadRow, DataError, system_failures_explained
@@ -21,7 +21,6 @@ from seetune.data.media.finder import PromptFinder
 from seetune.distributed.ranks import Ranks
 from seetune.inference.generation import PROMPT_ORIGIN, Completion, Sampling, ignore_warning, next_prompt
 from seetune.inference.loading import load_runner, precision_of, read_family
-from seetune.inference.runner import Runner
 from seetune.inference.traits import with_trained_thinking
 from seetune.model.pinning import checked_source, pinned_run
 
@@ -43,8 +42,20 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], media
 class Dialogue:
     """A conversation with a model: its turns so far, and the pixels of their media."""
 
-    def __init__(self, runner: Runner, config: RunConfig) -> None:
-        self._runner, self._family, self._config = runner, runner.family, config
+    @system_failures_explained()
+    def __init__(self, run: OpenedRun, report: Reporter) -> None:
+        """Loads the run's model onto one device."""
+        ranks = Ranks(open_device(run.config.hardware.use_cpu, tf32=run.config.hardware.tf32))
+        for note in run.notes:
+            report(note)
+        run = pinned_run(run, ranks)
+        config = with_trained_thinking(run)
+        family = read_family(config.model, config, report)
+        if config.model.adapter_name_or_path or run.record:
+            checked_source(run, ranks, report)
+        precision = precision_of(run, family, ranks.device, report)
+        self._runner = load_runner(config.model, family, config, precision, ranks, report)
+        self._family, self._config = family, config
         self._seeds = count(config.schedule.seed)
         """One for each answer, so that a question which is sampled twice can get two answers."""
         self._turns: list[Turn] = []
@@ -103,18 +114,3 @@ class Dialogue:
             frames = decode(media, self._config.media.media_timeout)
             self._pixels[media.identity] = self._family.vision.pixels(media, frames)
         return self._pixels[media.identity]
-
-
-@system_failures_explained()
-def open_dialogue(run: OpenedRun, report: Reporter) -> Dialogue:
-    """Loads the run's model onto one device."""
-    ranks = Ranks(open_device(run.config.hardware.use_cpu, tf32=run.config.hardware.tf32))
-    for note in run.notes:
-        report(note)
-    run = pinned_run(run, ranks)
-    config = with_trained_thinking(run)
-    family = read_family(config.model, config, report)
-    if config.model.adapter_name_or_path or run.record:
-        checked_source(run, ranks, report)
-    runner = load_runner(config.model, family, config, precision_of(run, family, ranks.device, report), ranks, report)
-    return Dialogue(runner, config)

@@ -1,4 +1,4 @@
-"""What an export says about where it comes from. Exports get published, so it names no folder of this machine."""
+"""What an export says of its origin and of serving it. Exports get published, so it names no local folder."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,15 +11,20 @@ from transformers.utils.hub import cached_file
 from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
 from seetune.config.paths import model_name_only
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import MediaSettings
+from seetune.config.schema import GenerationSettings, MediaSettings
 from seetune.core.errors import ConfigError
-from seetune.core.files import EXPORT_FILE, write_json, write_text
+from seetune.core.events import Note, Reporter
+from seetune.core.files import EXPORT_FILE, read_json, write_json, write_text
 from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource, remember_place
 from seetune.families.base import Family
+from seetune.inference.generation import SAMPLING_DEFAULTS, decoding_options
 from seetune.inference.records import PROMPT_KEYS, answering_settings
+from seetune.inference.traits import saw_video
 from seetune.reporting.card import model_card
 from seetune.reporting.evaluations import Evaluation, current_evaluations
+
+_ONLY_ENGINES_APPLY = ("presence_penalty", "frequency_penalty")
 
 
 def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtype: str) -> None:
@@ -95,3 +100,35 @@ def licence_of(run: OpenedRun) -> dict[str, Any]:
     if not str(stated.get("license_link")).startswith("https://"):  # else it names a file beside the base
         stated.pop("license_link", None)
     return {key: stated[key] for key in ("license", "license_name", "license_link") if key in stated}
+
+
+def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Reporter) -> list[str]:
+    """Makes engines answer from the folder as `eval` did. Returns what its card is to say of serving it."""
+    settings = run.config.generation
+    _save_decoding(folder / "generation_config.json", settings, family)
+    how = "samples as the run did" if settings.samples else "is greedy"
+    notes = [f"Unless a request says otherwise, decoding {how}."]
+    if family.renderer.written_specials:
+        notes.append(
+            "Answers may hold special tokens. vLLM keeps them, and SGLang needs "
+            '`"skip_special_tokens": false` in each request.'
+        )
+    has_video = saw_video(run.record)
+    for engine, flags in family.vision.save_video_sampling(folder, has_video).items():
+        notes.append(f"To sample video as in training, start {engine} with `{flags}`.")
+        if has_video:
+            report(Note(f"To sample video as in training, start {engine} with {flags}"))
+    return [*notes, *family.serving_notes()]
+
+
+def _save_decoding(file: Path, settings: GenerationSettings, family: Family) -> None:
+    # With `_from_model_config`, transformers 4 may prefer the values in config.json.
+    replaced = {*SAMPLING_DEFAULTS, *_ONLY_ENGINES_APPLY, "_from_model_config"}
+    options = {key: value for key, value in read_json(file).items() if key not in replaced} | decoding_options(settings)
+    if not settings.samples:
+        options["temperature"] = 0.0  # engines do not read do_sample
+    elif options["top_k"] == 0:
+        options["top_k"] = len(family.tokenizer)  # SGLang refuses 0, and transformers takes a missing one for 50
+    if family.renderer.written_specials:
+        options["skip_special_tokens"] = False
+    write_json(file, options)

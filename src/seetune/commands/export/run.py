@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from seetune.commands.export.record import write_card, write_export_record
+from seetune.commands.export.record import prepare_serving, write_card, write_export_record
 from seetune.commands.export.reloading import probe_logits
 from seetune.commands.export.rounding import export_dtype
-from seetune.commands.export.serving import prepare_serving
 from seetune.commands.export.verify import checked_error, probe_inputs, reloaded_logits
 from seetune.config.rules import local_inputs
 from seetune.config.runs import OpenedRun
@@ -33,9 +32,39 @@ from seetune.reporting.console import own_console
 
 
 def run_export(run: OpenedRun, folder: Path) -> ExportResult:
-    with own_console() as console, closing(OutputFolder(folder, console, "export_dir")) as output:
+    with own_console() as report, closing(OutputFolder(folder, report, "export_dir")) as output:
         _claim(output, run)
-        return _export(run, output, console)
+        device = open_device(run.config.hardware.use_cpu or run.config.export.export_device == "cpu")
+        for note in run.notes:
+            report(note)
+        run = pinned_run(run, Ranks(device))
+        config = with_trained_thinking(run)
+        family = read_family(config.model, config, report)
+        model_spec = inference_spec(config.model, config.prompt, family, report)
+        source = checked_source(run, Ranks(device), report)
+        dtype = export_dtype(run, family, model_spec, report)
+        _note_what_is_merged(model_spec, family, report)
+        probe = probe_inputs(family)
+        with output.staged() as staging:
+            with out_of_memory_explained("merging", 0, "Set infer_dtype=bfloat16 and export_device=cpu."):
+                report(Working("loading the model"))
+                model = TrainableModel(model_spec, family, device, dtype, config.schedule.seed, unpacked=True)
+                apart, merged = _merge(model, probe, device, dtype, report)
+                report(Working("writing the weights"))
+                with writing(staging):
+                    model.save_merged(staging, dtype, round(config.export.export_size * 10**9))
+            del model  # the fresh process needs its memory
+            gc.collect()
+            release_cached_memory(device)
+            serving_notes = prepare_serving(run, family, staging, report)
+            merge_error = checked_error("merge", merged, apart, dtype)
+            reloaded = reloaded_logits(staging, probe, family, config.media, device, report)
+            reload_error = checked_error("reload", reloaded, merged, dtype)
+            result = ExportResult(output.path, str(dtype).removeprefix("torch."), merge_error, reload_error)
+            write_export_record(staging, run, source, result.dtype)
+            write_card(staging, run, source, family, result, serving_notes)
+            output.commit()
+        return result
 
 
 def _claim(output: OutputFolder, run: OpenedRun) -> None:
@@ -55,40 +84,6 @@ def _claim(output: OutputFolder, run: OpenedRun) -> None:
     if others := sorted({path.name for path in folder.glob("[!.]*")} - earlier - {MANIFEST, LEDGER} - half_moved):
         raise ConfigError(f"export_dir: {folder} holds {others[0]}, which no export wrote. Choose an empty folder.")
     output.require_free([*earlier, MANIFEST])
-
-
-def _export(run: OpenedRun, output: OutputFolder, report: Reporter) -> ExportResult:
-    device = open_device(run.config.hardware.use_cpu or run.config.export.export_device == "cpu")
-    for note in run.notes:
-        report(note)
-    run = pinned_run(run, Ranks(device))
-    config = with_trained_thinking(run)
-    family = read_family(config.model, config, report)
-    model_spec = inference_spec(config.model, config.prompt, family, report)
-    source = checked_source(run, Ranks(device), report)
-    dtype = export_dtype(run, family, model_spec, report)
-    _note_what_is_merged(model_spec, family, report)
-    probe = probe_inputs(family)
-    with output.staged() as staging:
-        with out_of_memory_explained("merging", 0, "Set infer_dtype=bfloat16 and export_device=cpu."):
-            report(Working("loading the model"))
-            model = TrainableModel(model_spec, family, device, dtype, config.schedule.seed, unpacked=True)
-            apart, merged = _merge(model, probe, device, dtype, report)
-            report(Working("writing the weights"))
-            with writing(staging):
-                model.save_merged(staging, dtype, round(config.export.export_size * 10**9))
-        del model  # the fresh process needs its memory
-        gc.collect()
-        release_cached_memory(device)
-        serving_notes = prepare_serving(run, family, staging, report)
-        merge_error = checked_error("merge", merged, apart, dtype)
-        reloaded = reloaded_logits(staging, probe, family, config.media, device, report)
-        reload_error = checked_error("reload", reloaded, merged, dtype)
-        result = ExportResult(output.path, str(dtype).removeprefix("torch."), merge_error, reload_error)
-        write_export_record(staging, run, source, result.dtype)
-        write_card(staging, run, source, family, result, serving_notes)
-        output.commit()
-    return result
 
 
 def _note_what_is_merged(model_spec: ModelSpec, family: Family, report: Reporter) -> None:
