@@ -11,7 +11,6 @@ from seetune.model.loading import ModelSpec, read_model
 
 
 def read_inputs(config: RunConfig, notes: Iterable[Note], report: Reporter) -> tuple[Family, ModelSpec, Corpus]:
-    """Shows the notes on the settings, and reads the model's config and the data."""
     for note in notes:
         report(note)
     with_custom(config.output.custom_metric, config.output.is_best_largest)  # it refuses one that cannot be loaded

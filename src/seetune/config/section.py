@@ -19,4 +19,5 @@ class Section(BaseModel):
     )
 
     def changed(self, *keys: str) -> list[str]:
+        """Returns those of the keys whose value is not the default."""
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]

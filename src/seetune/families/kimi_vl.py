@@ -21,13 +21,7 @@ from seetune.core.example import Media
 from seetune.families.base import FamilySpec
 from seetune.families.chat.thought_marks import Marks
 from seetune.families.decoder import Decoder
-from seetune.families.published import (
-    CONTRACTION,
-    SIGNS_AND_SPACE,
-    PublishedFolder,
-    PublishedProcessor,
-    build_tokenizer,
-)
+from seetune.families.published import CONTRACTION, NON_WORDS, PublishedFolder, PublishedProcessor, build_tokenizer
 from seetune.families.vision import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, Vision, run_block
 
 MAX_PATCHES_PER_SIDE = 510
@@ -36,7 +30,7 @@ PUBLISHED_IMAGES = {"in_token_limit": 4096, "patch_size": 14, "image_mean": [0.5
 _SIGN = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _WORDS = f"{_SIGN}{_UPPER}*{_LOWER}+{CONTRACTION}?|{_SIGN}{_UPPER}+{_LOWER}*{CONTRACTION}?"
-SPLIT_PATTERN = rf"[\p{{Han}}]+|{_WORDS}|\p{{N}}{{1,3}}|{SIGNS_AND_SPACE}"
+SPLIT_PATTERN = rf"[\p{{Han}}]+|{_WORDS}|\p{{N}}{{1,3}}|{NON_WORDS}"
 
 
 class KimiVLConfig(Kimi_K25Config):

@@ -22,7 +22,7 @@ SIDE_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "preprocessor_config.json"),
 )
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-SIGNS_AND_SPACE = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+NON_WORDS = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 class PublishedFolder:

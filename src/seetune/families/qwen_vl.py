@@ -19,17 +19,11 @@ from seetune.core.events import Note, Reporter
 from seetune.core.example import Media
 from seetune.families.base import FamilySpec
 from seetune.families.decoder import Decoder
-from seetune.families.published import (
-    CONTRACTION,
-    SIGNS_AND_SPACE,
-    PublishedFolder,
-    PublishedProcessor,
-    build_tokenizer,
-)
+from seetune.families.published import CONTRACTION, NON_WORDS, PublishedFolder, PublishedProcessor, build_tokenizer
 from seetune.families.qwen_vl_model import IMAGE_TOKENS, QwenVLForConditionalGeneration, native_config
 from seetune.families.vision import FRAMES_AS_IMAGES, Vision
 
-SPLIT_PATTERN = rf"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}|{SIGNS_AND_SPACE}"
+SPLIT_PATTERN = rf"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}|{NON_WORDS}"
 TEXT_TOKENS = (
     *(f"<|extra_{number}|>" for number in range(205)),
     *("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"),

@@ -29,6 +29,7 @@ def read_family(model: ModelSettings, config: RunConfig, report: Reporter) -> Fa
 
 
 def stored_precision(run: OpenedRun, family: Family) -> Precision | None:
+    """Returns the checkpoint's own precision, if neither a run nor the user has named one."""
     named = run.config.hardware.names_precision or (run.from_folder and run.record and run.record.run)
     return None if named else Precision(family.config.dtype or torch.float32)
 

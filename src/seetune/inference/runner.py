@@ -16,15 +16,8 @@ from seetune.core.memory import out_of_memory_explained
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
-from seetune.inference.generation import (
-    Completion,
-    Sampling,
-    TokenStreamer,
-    completion_of,
-    decoding_options,
-    seeded,
-    stock_inputs,
-)
+from seetune.inference import generation
+from seetune.inference.generation import Completion, Sampling, completion_of
 
 T = TypeVar("T")
 
@@ -69,8 +62,11 @@ class Runner:
         `on_token` gets each token of the first answer as it comes, unless there are several beams.
         """
         family, settings = self.family, sampling.settings
-        inputs = {name: value.to(self.ranks.device) for name, value in stock_inputs(prompts, pixels, family).items()}
-        options = decoding_options(settings) | {
+        inputs = {
+            name: value.to(self.ranks.device)
+            for name, value in generation.stock_inputs(prompts, pixels, family).items()
+        }
+        options = generation.decoding_options(settings) | {
             "max_new_tokens": settings.max_new_tokens,
             "use_cache": True,
             "pad_token_id": family.stop_id,
@@ -83,7 +79,7 @@ class Runner:
         def complete(model: Any) -> list[Completion]:
             stops = model.generation_config.eos_token_id
             stops = stops if isinstance(stops, list) else [stops]
-            streamer = TokenStreamer(on_token, stops) if on_token and settings.num_beams == 1 else None
+            streamer = generation.TokenStreamer(on_token, stops) if on_token and settings.num_beams == 1 else None
             output = model.generate(**inputs, **options, eos_token_id=stops, streamer=streamer)
             answers = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
             log_probs = [None] * len(answers)
@@ -92,7 +88,7 @@ class Runner:
                 log_probs = model.compute_transition_scores(*generated, normalize_logits=True).tolist()
             return [completion_of(ids, stops, family, own) for ids, own in zip(answers, log_probs, strict=True)]
 
-        with seeded(sampling.seed, self.ranks.device):
+        with generation.seeded(sampling.seed, self.ranks.device):
             return self.with_stock(complete)
 
     @torch.no_grad()

@@ -16,14 +16,7 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.families.generic import refuse
-from seetune.inference.exact_check import (
-    Comparison,
-    batch_of,
-    compare_small_copy,
-    probe_row,
-    stock_inputs,
-    stock_logits,
-)
+from seetune.inference import exact_check
 from seetune.inference.runner import Runner
 from seetune.model.attention import SAFE, stock_implementation
 
@@ -62,12 +55,12 @@ def checked_family(family: Family, ranks: Ranks, report: Reporter) -> Family:
     return family if result.packs else family.with_packing("none")
 
 
-def _compare(family: Family) -> Comparison | str | None:
+def _compare(family: Family) -> exact_check.Comparison | str | None:
     """Returns the comparison, or what kept it from being made, or None if the family needs none."""
     if family.decoder.packing == "kernels":
         return None
     try:
-        return compare_small_copy(family)
+        return exact_check.compare_small_copy(family)
     except Exception as error:  # a config's validators, for one, raise errors of their own
         first_line = str(error).strip().partition("\n")[0]
         return f"{type(error).__name__}: {first_line}"
@@ -88,9 +81,12 @@ def check_loaded_model(runner: Runner, dtype: torch.dtype) -> None:
 
 def _passes_agree(runner: Runner, bound: float) -> bool:
     """Compares a row's log-probabilities by both passes. If rounding sets them apart, their inputs must agree."""
-    probe = probe_row(runner.family, 0)
-    batch = batch_of(runner.family, probe)
-    inputs = {name: value.to(runner.ranks.device) for name, value in stock_inputs(runner.family, probe, batch).items()}
+    probe = exact_check.probe_row(runner.family, 0)
+    batch = exact_check.batch_of(runner.family, probe)
+    inputs = {
+        name: value.to(runner.ranks.device)
+        for name, value in exact_check.stock_inputs(runner.family, probe, batch).items()
+    }
     decoder_inputs: list[list[Tensor]] = []
 
     def note_inputs(_: nn.Module, *arguments: Any) -> None:
@@ -100,7 +96,7 @@ def _passes_agree(runner: Runner, bound: float) -> bool:
         if model.config._attn_implementation == "eager":  # so that both passes build the same masks and round alike
             model.set_attn_implementation(stock_implementation(model, SAFE, for_training=True))
         hooks.enter_context(model.get_decoder().register_forward_pre_hook(note_inputs, with_kwargs=True))
-        return stock_logits(model, inputs, batch.predictors)
+        return exact_check.stock_logits(model, inputs, batch.predictors)
 
     with ExitStack() as hooks:
         logits, head_is_last = runner.with_stock(by_stock)

@@ -33,7 +33,6 @@ from seetune.training.stages.base import open_feed
 def evaluate_run(
     run: OpenedRun, rows: int | None, with_base: bool, with_loss: bool, folder: Path, ranks: Ranks, watchdog: Reporter
 ) -> None:
-    """Evaluates both models, and writes the results to `folder`."""
     with system_failures_explained(), own_console() as console, closing(OutputFolder(folder, console)) as output:
         report = broadcast([watchdog, console] if ranks.rank == 0 else [watchdog])
         for note in run.notes:

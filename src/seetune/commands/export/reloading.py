@@ -21,7 +21,6 @@ from seetune.core.outside_code import OWN_CODE_ONLY, forget_kernel_names
 
 
 def probe_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    """Returns the logits of the probe's last tokens."""
     if "pixel_values" in inputs:  # Kimi-VL does not cast them itself
         inputs = inputs | {"pixel_values": inputs["pixel_values"].to(model.dtype)}
     with torch.no_grad():
