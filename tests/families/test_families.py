@@ -55,8 +55,10 @@ def test_tokens_and_labels_are_those_of_the_models_own_template_and_processor(jo
 )
 def test_packed_rows_train_as_they_do_alone(job, mixed_rows, family, capsys):
     assert_matches_reference(job(family, **ALL_FULL, pack_tokens=100_000), mixed_rows)
+    said = " ".join(capsys.readouterr().err.split())
     # Packed, Gemma 3 gives other results than alone, and the check at the start finds that.
-    assert ("up to 100,000 tokens" in capsys.readouterr().err) == (family != "gemma3")
+    assert ("up to 100,000 tokens" in said) == (family != "gemma3")
+    assert not re.search("differs from the|does not run here", said)
 
 
 @pytest.mark.parametrize(
@@ -178,8 +180,13 @@ class TestExperts:
     @pytest.mark.parametrize(
         ("family", "engine"),
         tiers(
-            quick=[("kimi_vl", "deepspeed3"), ("qwen3_vl_moe", "fsdp3")],
-            full=[("qwen3_5_moe", "ddp"), ("qwen3_5_moe", "deepspeed3"), ("kimi_vl", "fsdp3")],
+            quick=[("qwen3_vl_moe", "fsdp3")],
+            full=[
+                ("kimi_vl", "deepspeed3"),
+                ("qwen3_5_moe", "ddp"),
+                ("qwen3_5_moe", "deepspeed3"),
+                ("kimi_vl", "fsdp3"),
+            ],
         ),
     )
     def test_lora_reaches_them_though_most_are_idle(self, job, family, engine):

@@ -47,7 +47,9 @@ def test_moved_images_are_counted_and_video_is_refused(job, tmp_path):
     assert problems_of(job("llava", rows)) == [(1, "warning", "moved_media"), (2, "error", "unsupported_media")]
 
 
-PRECISIONS = pytest.mark.parametrize("precision", [{}, {"fp16": True}], ids=["float32", "float16"])
+PRECISIONS = pytest.mark.parametrize(
+    "precision", [pytest.param({}, marks=pytest.mark.full), {"fp16": True}], ids=["float32", "float16"]
+)
 
 
 def assert_refused(settings):

@@ -88,7 +88,14 @@ def test_no_recorded_case_is_left_out(recorded):
 
 
 @pytest.mark.parametrize(
-    ("name", "whole"), tiers(quick=[(name, False) for name in CASES + QWEN3_CASES], full=[("tools", True)])
+    ("name", "whole"),
+    tiers(
+        quick=[
+            (name, False)
+            for name in ("two_images_odd_sizes", "mask_history", "tools", "nothink_video", "thinking_true")
+        ],
+        full=[*((name, False) for name in CASES + QWEN3_CASES), ("tools", True)],
+    ),
 )
 def test_ids_labels_and_positions(recorded, real, tmp_path, name, whole):
     recorded = recorded["qwen2" if name in CASES else "qwen3"]

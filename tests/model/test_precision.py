@@ -159,7 +159,7 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", tiers(quick=["patterns", "DoRA", "experts"], full=STACKS))
 def test_stacked_adapters_are_merged_in_float32_and_rounded_once(checkpoint, tmp_path, stack):
     family, kinds = STACKS[stack]
     base = checkpoint(family)

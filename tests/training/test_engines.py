@@ -41,12 +41,17 @@ def sizes(count, step_rows):
     tiers(
         quick=[
             *((engine, 2, "all") for engine in ("ddp", "fsdp3-offload", "deepspeed0", "deepspeed3")),
-            *(("fsdp3", 3, "language"), ("zero1", 3, "lora"), ("deepspeed2", 2, "projector"), ("fsdp2", 2, "lora")),
+            *(("zero1", 3, "lora"), ("deepspeed2", 2, "projector"), ("fsdp2", 2, "lora")),
         ],
         full=[
             *((engine, 3, "all") for engine in ENGINES),
             *in_turn(ENGINES, [2], ("lora", "projector", "language")),
-            *(("deepspeed3", 3, "language"), ("deepspeed3", 2, "lora"), ("fsdp3", 2, "projector")),
+            *(
+                ("fsdp3", 3, "language"),
+                ("deepspeed3", 3, "language"),
+                ("deepspeed3", 2, "lora"),
+                ("fsdp3", 2, "projector"),
+            ),
         ],
     ),
 )
@@ -95,7 +100,7 @@ def nan_in_row_6(kind, rank):
 @pytest.mark.parametrize(
     ("engine", "kind"),
     tiers(
-        quick=[("ddp", "loss"), ("fsdp3", "gradient"), ("deepspeed2-offload", "gradient"), ("deepspeed3", "loss")],
+        quick=[("ddp", "loss"), ("fsdp3", "gradient"), ("deepspeed2-offload", "gradient")],
         full=in_turn(ENGINES, ("gradient", "loss")),
     ),
 )
@@ -132,7 +137,8 @@ def noting_loss_chunks(rank):
         yield
 
 
-@pytest.mark.parametrize("engine", tiers(quick=["deepspeed3"], full=["fsdp3"]))
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
 def test_ranks_with_unequal_numbers_of_loss_chunks(job, tmp_path, engine):
     """With so many words the logits take most memory, so the leanest plan has them in small chunks."""
     config, processor = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS))

@@ -7,10 +7,10 @@ import faults
 import pytest
 import reference
 import torch
-from factors import tiers
+from factors import in_turn, tiers
 from harness import ALL_FULL, PLAIN_SGD, assert_matches_reference, json_of, modes, saved
 from torch.nn.modules.module import register_module_forward_hook
-from toys import FAMILIES, FIRST
+from toys import FAMILIES
 from transformers import AutoProcessor
 
 import seetune
@@ -39,7 +39,7 @@ ONE_OF_EACH = [("frozen", "lora", "full"), ("full", "frozen", "lora"), ("lora", 
     ("family", "vision", "projector", "language"),
     tiers(
         quick=[
-            *((family, "lora", "full", "lora") for family in FAMILIES),
+            *((f, "lora", "full", "lora") for f in ("qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "kimi_vl", "internvl")),
             ("qwen2_vl", "frozen", "full", "frozen"),
             ("qwen2_vl", "full", "frozen", "lora"),
             ("qwen2_5_vl", "lora", "lora", "full"),
@@ -48,6 +48,7 @@ ONE_OF_EACH = [("frozen", "lora", "full"), ("full", "frozen", "lora"), ("lora", 
         ],
         full=[
             *(("qwen2_5_vl", *choice) for choice in CHOICES),
+            *((family, "lora", "full", "lora") for family in OTHER_FAMILIES),
             *((f, *choice) for f in OTHER_FAMILIES for choice in ONE_OF_EACH if (f, choice[1]) != NO_LINEAR),
             ("gemma3", "frozen", "frozen", "full"),
         ],
@@ -61,7 +62,11 @@ def test_every_choice_of_parts(job, mixed_rows, family, vision, projector, langu
 
 
 @pytest.mark.parametrize(
-    ("family", "split"), tiers(quick=[("qwen2_5_vl", split) for split in SPLITS], full=product(FIRST, SPLITS))
+    ("family", "split"),
+    tiers(
+        quick=[("qwen2_5_vl", split) for split in SPLITS if split not in ("one pack", "all recomputed")],
+        full=[*(("qwen2_5_vl", split) for split in SPLITS), *in_turn(["qwen2_vl", "smolvlm"], SPLITS)],
+    ),
 )
 def test_however_the_step_is_split(job, mixed_rows, family, split):
     assert_matches_reference(job(family, **ALL_FULL, **SPLITS[split]), mixed_rows)

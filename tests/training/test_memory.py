@@ -38,7 +38,7 @@ SETTINGS = {
     "its logits in small chunks": ("wordy", ALL_FULL | {"train_on_prompt": True, "memory_budget": 0.06}),
     **{family: (family, ALL_FULL) for family in ("qwen_vl", "qwen3_vl_moe", "qwen3_5", "kimi_vl", "smolvlm", "llava")},
 }
-QUICK = ("LoRA", "full, half recomputed")
+QUICK = ("full, half recomputed",)
 
 
 @pytest.fixture(scope="module")

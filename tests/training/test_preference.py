@@ -48,17 +48,8 @@ def pair(*texts, **fields):
 @pytest.mark.parametrize(
     ("loss", "engine"),
     tiers(
-        quick=[
-            *((loss, "alone") for loss in LOSSES if loss not in ("smoothed", "ipo")),
-            ("smoothed", "fsdp3"),
-            ("ipo", "deepspeed3"),
-        ],
-        full=[
-            *((loss, "alone") for loss in LOSSES),
-            *in_turn(LOSSES, ENGINES),
-            ("sigmoid", "fsdp3"),
-            ("orpo", "deepspeed3"),
-        ],
+        quick=[*((loss, "alone") for loss in LOSSES if loss != "smoothed"), ("smoothed", "fsdp3")],
+        full=[("smoothed", "alone"), *in_turn(LOSSES, ENGINES), ("ipo", "deepspeed3"), ("orpo", "deepspeed3")],
     ),
 )
 def test_each_loss_is_the_textbook_one(job, pairs, loss, engine):

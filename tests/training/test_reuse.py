@@ -71,10 +71,7 @@ def test_the_same_frames_at_another_rate_are_not_a_shared_prefix(job, images):
 
 @pytest.mark.parametrize(
     ("family", "trains"),
-    tiers(
-        quick=[("qwen2_5_vl", "language"), ("qwen3_vl", "projector"), ("smolvlm", "projector")],
-        full=pairwise(KNOWN, FROZEN_VISION),
-    ),
+    tiers(quick=[("qwen2_5_vl", "language"), ("qwen3_vl", "projector")], full=pairwise(KNOWN, FROZEN_VISION)),
 )
 def test_cached_features(job, images, tmp_path, monkeypatch, family, trains):
     monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
@@ -89,10 +86,7 @@ def test_cached_features(job, images, tmp_path, monkeypatch, family, trains):
 
 @pytest.mark.parametrize(
     ("engine", "trains"),
-    tiers(
-        quick=[("fsdp3", "projector"), ("deepspeed3", "language")],
-        full=pairwise(("ddp", "fsdp3", "deepspeed2", "deepspeed3"), FROZEN_VISION),
-    ),
+    tiers(quick=[("fsdp3", "projector")], full=pairwise(("ddp", "fsdp3", "deepspeed2", "deepspeed3"), FROZEN_VISION)),
 )
 def test_one_rank_hits_the_cache_while_the_other_misses(job, images, tmp_path, engine, trains):
     a, b, c, d = images
