@@ -44,12 +44,6 @@ def modes(vision, projector, language):
 ALL_FULL = modes("full", "full", "full")
 
 
-def matrix(cases, quick):
-    """All cases, of which those in `quick` run in `make test` too."""
-    assert set(quick) <= set(cases)
-    return [pytest.param(*case, marks=() if case in quick else pytest.mark.full) for case in cases]
-
-
 def _run_main(arguments, environment, cwd, streams):
     os.environ.clear()
     os.environ.update(environment)

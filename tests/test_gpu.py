@@ -5,7 +5,8 @@ import reference
 import torch
 import toys
 from cards import CUDA, assert_matches_reference, become, is_modern, need_modern, only_real, only_simulated
-from harness import ALL_FULL, assert_same_update, json_of, log_of, matrix, modes, saved
+from factors import tiers
+from harness import ALL_FULL, assert_same_update, json_of, log_of, modes, saved
 from measuring import measured_peak
 from preferences import textbook
 from reference import NF4, stock_quantized
@@ -24,7 +25,7 @@ FLOAT32 = {"bf16": False}
 HALF_TOLERANCE = 5e-2
 
 
-@pytest.mark.parametrize("width", matrix([(64,), (72,), (80,), (128,)], quick=[(72,)]))
+@pytest.mark.parametrize("width", tiers(quick=[(72,)], full=[(64,), (72,), (80,), (128,)]))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kernel", attention.KERNELS)
 def test_kernels_agree_with_the_formula(kernel, dtype, width):
@@ -33,7 +34,7 @@ def test_kernels_agree_with_the_formula(kernel, dtype, width):
     assert self_check.kernel_error(attention.KERNELS[kernel], [width], CUDA, dtype) < 1.5e-2
 
 
-@pytest.mark.parametrize("card", matrix([(card,) for card in CARDS], quick=[("H100",)]))
+@pytest.mark.parametrize("card", tiers(quick=[("H100",)], full=[(card,) for card in CARDS]))
 def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path, capsys):
     become(card)
     images = [str(tmp_path / f"{colour}.png") for colour in ("red", "blue")]
@@ -56,12 +57,12 @@ def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path
     ]
 
 
-@pytest.mark.parametrize("family", matrix([(f,) for f in FAMILIES], quick=[("llava",)]))
+@pytest.mark.parametrize("family", tiers(quick=[("llava",)], full=[(f,) for f in FAMILIES]))
 def test_float32(job, mixed_rows, family):
     assert_matches_reference(job(family, **LORA, **FLOAT32), mixed_rows, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("family", matrix([(f,) for f in KNOWN], quick=[("qwen3_5_moe",), ("smolvlm",)]))
+@pytest.mark.parametrize("family", tiers(quick=[("qwen3_5_moe",), ("smolvlm",)], full=[(f,) for f in KNOWN]))
 def test_bfloat16_on_the_varlen_kernel(job, checkpoint, mixed_rows, capsys, family):
     need_modern()
     settings = job(family, **ALL_FULL)
@@ -74,10 +75,7 @@ def test_bfloat16_on_the_varlen_kernel(job, checkpoint, mixed_rows, capsys, fami
 
 @pytest.mark.parametrize(
     ("family", "card"),
-    matrix(
-        [*((family, "T4") for family in FAMILIES), ("qwen2_5_vl", "H100")],
-        quick=[("qwen3_vl", "T4")],
-    ),
+    tiers(quick=[("qwen3_vl", "T4")], full=[*((family, "T4") for family in FAMILIES), ("qwen2_5_vl", "H100")]),
 )
 def test_float16(job, mixed_rows, family, card):
     become(card)
@@ -97,7 +95,7 @@ def test_engines(job, mixed_rows, forked_ranks, sharding):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("stage", matrix([(stage,) for stage in range(4)], quick=[(0,)]))
+@pytest.mark.parametrize("stage", tiers(quick=[(0,)], full=[(stage,) for stage in range(4)]))
 def test_two_gpus(job, mixed_rows, monkeypatch, forked_ranks, stage):
     monkeypatch.setenv("SIMULATED_GPUS", "2")
     if torch.cuda.device_count() < 2:
@@ -208,12 +206,12 @@ def assert_estimate_holds(settings, rel):
 
 @pytest.mark.parametrize(
     ("kind", "half", "recomputed"),
-    matrix(  # each value of a factor meets each value of the other two
-        [
+    tiers(
+        quick=[("full", True, 4)],
+        full=[
             *(("lora", True, 0), ("lora", False, 4), ("lora", False, 99)),
             *(("full", False, 0), ("full", True, 4), ("full", True, 99)),
         ],
-        quick=[("full", True, 4)],
     ),
 )
 def test_the_estimate_is_within_a_tenth_of_the_peak(job, mixed_rows, large, kind, half, recomputed):

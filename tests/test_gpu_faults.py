@@ -10,7 +10,8 @@ import torch
 import toys
 import yaml
 from cards import assert_matches_reference, become, need_modern, only_simulated
-from harness import ALL_FULL, ROOT, assert_same_update, json_of, log_of, matrix, modes, saved
+from factors import tiers
+from harness import ALL_FULL, ROOT, assert_same_update, json_of, log_of, modes, saved
 from simulated_cuda import gpu
 from transformers import AutoProcessor
 
@@ -63,10 +64,10 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
 @only_simulated
 @pytest.mark.parametrize(
     ("family", "plan"),
-    matrix(
-        [(family, plan) for family in ("qwen2_5_vl", "kimi_vl", "llava") for plan in ("fastest", "recomputed")]
-        + [("qwen2_5_vl", "leanest")],
+    tiers(
         quick=[("qwen2_5_vl", "fastest")],
+        full=[(family, plan) for family in ("qwen2_5_vl", "kimi_vl", "llava") for plan in ("fastest", "recomputed")]
+        + [("qwen2_5_vl", "leanest")],
     ),
 )
 def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, plan):

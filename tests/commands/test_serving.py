@@ -17,7 +17,8 @@ import toys
 import transformers
 import yaml
 import zoo
-from harness import ALL_FULL, json_of, matrix, stored_tensors
+from factors import tiers
+from harness import ALL_FULL, json_of, stored_tensors
 from safetensors.torch import save_file
 from serving import BASE_SAMPLING, named_differences, opened, side_files
 from toys import chat
@@ -109,7 +110,7 @@ QUICK_PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "key"), matrix(PROMPT_CASES, QUICK_PROMPTS))
+@pytest.mark.parametrize(("name", "key"), tiers(quick=QUICK_PROMPTS, full=PROMPT_CASES))
 def test_the_saved_template_writes_trainings_prompts(base, tmp_path, name, key):
     settings = PROMPT_SETTINGS[key]
     family, _ = side_files(base(name), tmp_path / "first", **settings)

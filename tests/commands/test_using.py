@@ -12,7 +12,8 @@ import reference
 import torch
 import toys
 import yaml
-from harness import ALL_FULL, command, json_of, log_of, matrix, modes, stored_tensors
+from factors import tiers
+from harness import ALL_FULL, command, json_of, log_of, modes, stored_tensors
 from ranks import ENGINES, train_on
 from safetensors.torch import load_file, save_file
 from toys import FAMILIES, chat
@@ -336,10 +337,10 @@ class TestDuringTraining:
 
     @pytest.mark.parametrize(
         ("family", "engine"),
-        matrix(
-            [("qwen2_5_vl", engine) for engine in ("ddp", "fsdp2", "deepspeed2")]
-            + [(family, engine) for family in FAMILIES for engine in ("fsdp3", "deepspeed3")],
+        tiers(
             quick=[("qwen2_5_vl", "fsdp3"), ("smolvlm", "deepspeed3")],
+            full=[("qwen2_5_vl", engine) for engine in ("ddp", "fsdp2", "deepspeed2")]
+            + [(family, engine) for family in FAMILIES for engine in ("fsdp3", "deepspeed3")],
         ),
     )
     def test_sharded_ranks_answer_mixed_rows(self, job, mixed_rows, family, engine):

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from harness import command, flags, log_of, matrix
+from factors import tiers
+from harness import command, flags, log_of
 from ranks import forked
 from toys import chat
 
@@ -77,7 +78,9 @@ WAYS = "command", "function", "ranks"
 QUICK = [(dead_pipe, "command"), (unread_pipe, "command"), (full_disk, "function"), (terminal_that_hangs_up, "command")]
 
 
-@pytest.mark.parametrize(("broken", "way"), matrix([(broken, way) for broken in FAILURES for way in WAYS], QUICK))
+@pytest.mark.parametrize(
+    ("broken", "way"), tiers(quick=QUICK, full=[(broken, way) for broken in FAILURES for way in WAYS])
+)
 def test_a_run_outlives_its_output(job, tmp_path, forked_ranks, broken, way):
     (tmp_path / "own.py").write_text("def loud(answer, label):\n    print(answer, flush=True)\n    return 1")
     settings = job(max_steps=4, val_size=1, do_eval=True, predict_with_generate=True, max_new_tokens=1)

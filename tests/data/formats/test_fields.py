@@ -8,7 +8,8 @@ import random
 import pandas as pd
 import pytest
 import toys
-from harness import command, learned, matrix, problems_of
+from factors import tiers
+from harness import command, learned, problems_of
 from reading import ONE_PICTURE, QA, asked, corpus_of, only_error, register
 from toys import chat, write_rows
 
@@ -467,7 +468,7 @@ def one_change(row, draw):
     return key, changed
 
 
-@pytest.mark.parametrize("seed", matrix([(seed,) for seed in range(5)], quick=[(0,)]))
+@pytest.mark.parametrize("seed", tiers(quick=[(0,)], full=[(seed,) for seed in range(5)]))
 def test_any_one_change_reaches_the_model_or_is_named(job, tmp_path, seed):
     toys.noise(tmp_path / "a.png", 112, 112)
     toys.noise(tmp_path / "b.png", 84, 56)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import toys
-from harness import ALL_FULL, assert_matches_reference, json_of, matrix, problems_of
+from factors import tiers
+from harness import ALL_FULL, assert_matches_reference, json_of, problems_of
 from PIL import ExifTags, Image, ImageOps
 from ranks import ENGINES, start, train_on
 from reading import picture_row
@@ -108,7 +109,7 @@ def test_a_file_that_breaks_mid_run_stops_all_ranks(job, with_half_a_jpeg):
     assert running.output.count("rows.jsonl row 6: ") == 1
 
 
-@pytest.mark.parametrize("engine", matrix([(engine,) for engine in ENGINES], quick=[("fsdp3",)]))
+@pytest.mark.parametrize("engine", tiers(quick=[("fsdp3",)], full=[(engine,) for engine in ENGINES]))
 def test_skipping_it_gives_the_update_without_that_row(job, with_half_a_jpeg, engine):
     settings = job(
         rows=with_half_a_jpeg, on_bad_row="skip", per_device_train_batch_size=2, **ALL_FULL, **ENGINES[engine]
