@@ -178,7 +178,9 @@ def _train_reference_once(model, base, steps, average, max_norm):
     pictures = [[Path(path).read_bytes() for path in row.get("images", [])] for row in rows]
     texts = [[row["messages"] for row in step] for step in steps]
     first_loss = loss_on(model, base, rows[:1])  # a test may have changed the stock code
-    key = hashlib.sha256(repr([str(base), list(trained), texts, pictures, average, max_norm, first_loss]).encode())
+    scales = [getattr(module, "scaling", None) for module in model.modules()]  # a new adapter's is not in the loss
+    inputs = [str(base), list(trained), scales, texts, pictures, average, max_norm, first_loss]
+    key = hashlib.sha256(repr(inputs).encode())
     for parameter in trained.values():
         key.update(parameter.detach().numpy().tobytes())
 
