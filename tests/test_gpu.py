@@ -118,6 +118,7 @@ def test_the_leanest_plan_with_a_copy_for_each_row(job, mixed_rows, frugal):
     rows = mixed_rows[:2] * 2
     settings = job(rows=rows, **ALL_FULL, **FLOAT32, pack_tokens=1, cutoff_len=9999)
     assert_matches_reference(settings, rows, step_rows=2, tolerance=1e-4)
+    assert json_of(settings["output_dir"], "run.json")["frugal"]
 
 
 @pytest.mark.full

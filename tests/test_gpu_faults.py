@@ -88,6 +88,7 @@ def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, pla
     ):
         result = seetune.train(settings, **{"recompute_layers": 99} if plan == "recomputed" else {})
     assert (result.metrics["skipped_steps"], gpu.memory < memory) == (1, True)
+    assert json_of(result.output_dir, "run.json")["frugal"] == (plan == "leanest")
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,16 @@ def test_drawn_mixes(job, tmp_path, seed):
     assert_matches_reference(settings, rows, train_on(count), count * accumulation)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
+def test_ranks_draw_the_adapter_that_one_process_draws(job, tmp_path, engine):
+    """The reference trainer starts from whichever adapter the run drew, so it cannot tell."""
+    settings = job(learning_rate=0, max_steps=1, **modes("lora", "lora", "lora"))
+    alone = seetune.train(settings, output_dir=tmp_path / "alone").output_dir
+    train_on(2)(settings | ENGINES[engine])
+    assert_identical(settings["output_dir"], alone)
+
+
 def nan_in_row_6(kind, rank):
     return faults.on_row(6, faults.nan_gradient if kind == "gradient" else faults.nan_loss(6))
 

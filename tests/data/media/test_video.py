@@ -141,11 +141,12 @@ def own_children():
 
 def test_a_decoder_that_never_returns_is_killed(tmp_path):
     os.mkfifo(tmp_path / "silent.mp4")  # opening it waits for a writer
-    before = own_children()
-    with pytest.raises(BadRow, match="takes over media_timeout"):
-        probe_video(str(tmp_path / "silent.mp4"), Sampling(2, 1, 8), timeout=0.3)
-    assert own_children() <= before
-    assert probe_video(str(clip(tmp_path / "a.mp4", 10)), Sampling(2, 1, 8), timeout=60)[:2] == (84, 56)
+    sound, before = str(clip(tmp_path / "a.mp4", 10)), own_children()
+    with ThreadPoolExecutor(1) as thread:  # its decoder is new, so it is not among those from before
+        with pytest.raises(BadRow, match="takes over media_timeout"):
+            thread.submit(probe_video, str(tmp_path / "silent.mp4"), Sampling(2, 1, 8), timeout=0.3).result()
+        assert own_children() <= before
+        assert thread.submit(probe_video, sound, Sampling(2, 1, 8), timeout=60).result()[:2] == (84, 56)
 
 
 def test_files_are_closed(tmp_path):
