@@ -13,6 +13,7 @@ import subprocess
 from collections import defaultdict
 from itertools import dropwhile
 from pathlib import Path
+from textwrap import dedent
 
 import jsonschema
 import pytest
@@ -171,7 +172,7 @@ def test_the_python_examples_run(job, checkpoint, tmp_path, monkeypatch):
     assert {"train", "eval", "export"} <= used <= set(seetune.__all__)
     assert stock
     for block in blocks("python"):
-        ast.parse(block)
+        ast.parse(dedent(block))
 
 
 def test_every_example_row_is_read(job, tmp_path):
