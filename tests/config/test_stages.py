@@ -11,11 +11,12 @@ import pytest
 
 import seetune
 
-# Its key is one that the table of refused keys lists.
+# LLaMA-Factory's table refuses its first key, and ms-swift's renames its second.
 STAGE = """
 class NoisySettings(StageSettings):
     name = "noisy"
     neftune_noise_alpha: PositiveFloat = 5
+    beta: float = 1
 """
 RESOLVE = """
 import json
@@ -28,6 +29,8 @@ for stage in ("noisy", "sft"):
     found[stage] = config.stage.model_dump(), config.flat()["neftune_noise_alpha"], [note.text for note in notes]
 evaluated = {"model_name_or_path": "m", "stage": "noisy", "neftune_noise_alpha": 2, "eval_dataset": "rows.jsonl"}
 found["eval"] = open_run(evaluated, {}, with_data=True).config.stage.model_dump()
+flags = {"model": ".", "stage": "noisy", "beta": "3", "neftune_noise_alpha": "2"}
+found["swift"] = resolve(flags, needs_data=False)[0].stage.model_dump()
 print(json.dumps(found))
 """
 
@@ -37,6 +40,7 @@ def resolved_with(stage, folder):
     with (folder / "seetune/config/stages.py").open("a") as file:
         file.write(stage)
     (folder / "rows.jsonl").write_text("{}")
+    (folder / "config.json").write_text('{"model_type": "qwen2_5_vl"}')
     environment = os.environ | {"PYTHONPATH": str(folder)}
     return subprocess.run(
         [sys.executable, "-c", RESOLVE], env=environment, cwd=folder, capture_output=True, text=True, check=False
@@ -47,9 +51,10 @@ def test_one_class_adds_a_stage(tmp_path):
     done = resolved_with(STAGE, tmp_path)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {
-        "noisy": [{"neftune_noise_alpha": 2}, 2, []],
+        "noisy": [{"neftune_noise_alpha": 2, "beta": 1}, 2, []],
         "sft": [{}, 2, ["neftune_noise_alpha: no effect, because stage is not noisy."]],
-        "eval": {"neftune_noise_alpha": 2},
+        "eval": {"neftune_noise_alpha": 2, "beta": 1},
+        "swift": {"neftune_noise_alpha": 2, "beta": 3},
     }
 
 

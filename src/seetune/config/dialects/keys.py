@@ -104,7 +104,7 @@ _REFUSED = {
         export_legacy_format export_quantization_bit""",
     Refusal("this optimizer is not supported; use optim: adamw_torch or sgd"): """
         use_galore use_apollo use_badam use_adam_mini use_muon optim_args adafactor""",
-    Refusal("the loss is plain cross-entropy; remove the key"): """
+    Refusal("no stage has this change to the loss; remove the key"): """
         use_dft_loss use_asft_loss use_eaft_loss label_smoothing_factor neftune_noise_alpha""",
     Refusal("models train with the architecture and weights of their checkpoint; remove the key"): """
         use_llama_pro shift_attn mixture_of_depths train_from_scratch rope_scaling pissa_init""",

@@ -17,7 +17,8 @@ from seetune.config.dialects.stage_names import swift_uses_dropout, take_swift_s
 from seetune.config.dialects.swift_data import take_data
 from seetune.config.dialects.swift_media import model_type_of, take_media
 from seetune.config.dialects.swift_variables import READ, in_file, take_variables
-from seetune.config.values import Names, as_switch, as_type
+from seetune.config.schema import STAGES
+from seetune.config.values import Names, as_switch, as_type, as_word
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.hubs import SWITCHED_ON
@@ -91,13 +92,16 @@ def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
 
 
 def _take_listed_flags(reading: Reading) -> None:
-    for flag in [flag for flag in reading.settings if flag in swift_flags.REFUSED]:
+    # A key of the chosen stage keeps its own meaning, whatever ms-swift means by a flag of that name.
+    own = STAGES.get(as_word(reading.settings.get("stage")), STAGES["sft"]).model_fields
+    for flag in [flag for flag in reading.settings if flag in swift_flags.REFUSED and flag not in own]:
         value, refusal = reading.settings.pop(flag), swift_flags.REFUSED[flag]
         if refusal.applies_to(value):
             reading.refuse(flag, value, refusal.reason)
-    reading.note_idle(swift_flags.NOTED)
+    reading.note_idle({flag: why for flag, why in swift_flags.NOTED.items() if flag not in own})
     for flag, key in swift_flags.RENAMED.items():
-        reading.rename(flag, key)
+        if flag not in own:
+            reading.rename(flag, key)
 
 
 def _take_model(reading: Reading, use_hf: bool) -> None:
