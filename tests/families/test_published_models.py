@@ -71,7 +71,7 @@ def test_the_original_outputs_and_a_round_trip(original, name, tmp_path):
         )
     input_ids = expected["input_ids"].reshape(1, -1)
     sample = TokenSequence(Origin("", "", 1), input_ids[0].numpy(), np.arange(input_ids.shape[1]) > 0, tuple(media))
-    model = base.load(torch.float32)
+    model = base.load().float()
 
     assert_close(
         model(input_ids, **family.vision.stock_inputs(sample.media, input_ids, pixels)).logits, expected["logits"]

@@ -266,7 +266,7 @@ def test_a_link_that_points_elsewhere_is_a_changed_base(settings, tmp_path):
 @pytest.mark.full
 def test_an_export_applies_that_adapter_too(settings, tmp_path):
     base, run = settings["model_name_or_path"], seetune.train(settings).output_dir
-    export = seetune.export(base, tmp_path / "export", adapter_name_or_path=run).folder
+    export = seetune.export(base, tmp_path / "export", adapter_name_or_path=run, infer_dtype="float32").folder
     assert loss_of(export) == pytest.approx(loss_of(base, run), rel=1e-5)
 
 

@@ -49,6 +49,13 @@ def with_types(source, folder, layout):
     return tensors
 
 
+def loaded_in_float32(source, tensors, folder):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.bin", "*.index.json"))
+    save_file({name: tensor.float() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    config, family = opened(folder)
+    return BaseWeights(config.model, family).load()
+
+
 def mapped_from_files(folder):
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
     spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
@@ -66,9 +73,8 @@ def test_mixed_types_are_loaded_exactly_and_written_back_bit_for_bit(checkpoint,
     config, own = opened(folder)
     base = BaseWeights(config.model, own)
     model = base.load()
-    torch.testing.assert_close(
-        model.state_dict(), base.load(torch.float32).state_dict(), atol=0, rtol=0, check_dtype=False
-    )
+    wanted = loaded_in_float32(folder, stored, tmp_path / "float32")
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), atol=0, rtol=0, check_dtype=False)
     if not published.holds(folder):
         wanted = reference.load(folder)
         torch.testing.assert_close(parameters(model), parameters(wanted), atol=0, rtol=0, check_dtype=False)
