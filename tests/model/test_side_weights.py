@@ -101,11 +101,11 @@ def test_a_trained_language_layer_is_not_quantized_when_the_adapter_goes_on(job,
     base, adapter = settings["model_name_or_path"], tmp_path / "adapter"
     other_tools_run(base, adapter, "non_lora_state_dict.bin", trains="layers.0.mlp.up_proj", frozen_too=True)
     output = seetune.train(settings, adapter_name_or_path=adapter).output_dir
-    model = tuned(base, output, quantization_bit=4).stock
+    model = tuned(base, output, quantization_bit=4).stock.to(torch.float32)
     assert log_of(output)[0]["loss"] == pytest.approx(loss_on(model, base, mixed_rows), rel=1e-5)
     name = "model.language_model.layers.0.mlp.up_proj.weight"
     assert torch.equal(
-        model.get_parameter(name), torch.load(adapter / "non_lora_state_dict.bin")[f"base_model.model.{name}"]
+        model.get_parameter(name), torch.load(adapter / "non_lora_state_dict.bin")[f"base_model.model.{name}"].float()
     )
 
 
