@@ -44,8 +44,10 @@ class TextFile:
         self.close()
         self._file = self._path.open("rb")
         size, stream = self._path.stat().st_size, _UNPACKED[self._compression](self._file)
+        start = 0
         while chunk := stream.read(CHUNK_BYTES):
-            self.share_read = self._file.tell() / max(size, 1)
+            self.share_read = (start + self._file.tell()) / 2 / max(size, 1)  # the rows lie around the chunk's middle
+            start = self._file.tell()
             yield chunk
 
     def lines(self) -> Iterator[str]:
