@@ -14,7 +14,7 @@ from harness import ROOT, flags
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_from_a_wheel_and_from_a_git_url(job, tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
     def run(*arguments):
         result = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)

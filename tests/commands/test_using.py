@@ -12,7 +12,7 @@ import reference
 import torch
 import toys
 import yaml
-from factors import tiers
+from factors import in_turn, tiers
 from harness import ALL_FULL, command, json_of, log_of, modes, stored_tensors
 from ranks import ENGINES, train_on
 from safetensors.torch import load_file, save_file
@@ -340,7 +340,7 @@ class TestDuringTraining:
         tiers(
             quick=[("qwen2_5_vl", "fsdp3"), ("smolvlm", "deepspeed3")],
             full=[("qwen2_5_vl", engine) for engine in ("ddp", "fsdp2", "deepspeed2")]
-            + [(family, engine) for family in FAMILIES for engine in ("fsdp3", "deepspeed3")],
+            + in_turn(FAMILIES, ("deepspeed3", "fsdp3")),
         ),
     )
     def test_sharded_ranks_answer_mixed_rows(self, job, mixed_rows, family, engine):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from factors import tiers
+from factors import in_turn, tiers
 from harness import command, flags, log_of
 from ranks import forked
 from toys import chat
@@ -98,8 +98,7 @@ def test_a_failed_run_keeps_its_exit_code(job, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.long
-@pytest.mark.parametrize("redirection", [">&- 2>&-", ">/dev/full 2>&1"])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("way", "redirection"), in_turn(WAYS, [">&- 2>&-", ">/dev/full 2>&1"]))
 def test_python_itself_starts_and_ends_well(job, tmp_path, redirection, way):
     settings = job(max_steps=1)
     arguments = ["-m", "seetune", "train", *flags(settings)]

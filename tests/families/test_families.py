@@ -8,7 +8,7 @@ import pytest
 import reference
 import torch
 import toys
-from factors import in_turn, pairwise, tiers
+from factors import in_turn, tiers
 from harness import (
     ALL_FULL,
     assert_identical,
@@ -80,7 +80,7 @@ def test_saving_keeps_every_name_and_value_and_loads_again(job, checkpoint, tmp_
     tiers(
         quick=[("qwen3_vl", "fsdp3"), ("llava", "ddp")],
         full=[
-            *pairwise(FAMILIES, ("fsdp3", "deepspeed3")),
+            *in_turn(FAMILIES, ("fsdp3", "deepspeed3")),  # test_using.py has each family on the other one
             *in_turn((*EXPERTS, "qwen_vl", "gemma3"), ("deepspeed2", "ddp")),
         ],
     ),

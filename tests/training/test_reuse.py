@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 import toys
-from factors import pairwise, tiers
+from factors import in_turn, pairwise, tiers
 from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, modes
 from ranks import ENGINES, train_on
 from toys import FAMILIES, KNOWN, alike_rows, chat
@@ -86,7 +86,7 @@ def test_cached_features(job, images, tmp_path, monkeypatch, family, trains):
 
 @pytest.mark.parametrize(
     ("engine", "trains"),
-    tiers(quick=[("fsdp3", "projector")], full=pairwise(("ddp", "fsdp3", "deepspeed2", "deepspeed3"), FROZEN_VISION)),
+    tiers(quick=[("fsdp3", "projector")], full=in_turn(("ddp", "deepspeed3", "fsdp3", "deepspeed2"), FROZEN_VISION)),
 )
 def test_one_rank_hits_the_cache_while_the_other_misses(job, images, tmp_path, engine, trains):
     a, b, c, d = images

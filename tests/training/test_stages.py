@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from factors import tiers
+from factors import in_turn, tiers
 from harness import ALL_FULL, assert_matches_reference, log_of, modes
 from ranks import ENGINES, train_on
 from reading import corpus_of
@@ -61,7 +61,9 @@ def loss_from_full_logits(model, processor, rows):
     ("engine", "head"),
     tiers(
         quick=[("alone", "trains"), ("deepspeed3", "trains")],
-        full=[(engine, "trains") for engine in ("alone", *ENGINES)] + [("fsdp3", "frozen"), ("deepspeed3", "frozen")],
+        full=in_turn(
+            ("ddp", "fsdp3", "deepspeed2", "deepspeed3", "fsdp2"), ("trains", "trains", "frozen", "frozen", "frozen")
+        ),
     ),
 )
 def test_a_new_stage_is_exact(job, mixed_rows, monkeypatch, engine, head):
