@@ -5,7 +5,8 @@ import unicodedata
 
 import pytest
 
-from seetune.metrics.table import Attempt, scores_of
+from seetune import Answer
+from seetune.metrics.table import METRICS, Attempt, scores_of, summary
 
 BY_WORDS = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
 PERFECT = {"exact_match": 1, "anls": 1, "cer": 0} | dict.fromkeys(BY_WORDS, 100)
@@ -62,6 +63,14 @@ def test_composed_and_decomposed_letters_are_the_same(text):
 @pytest.mark.parametrize(("answer", "label"), [("**Yes**, it is.", "yes it is"), ("a well-fed cat", "a well fed cat")])
 def test_case_and_sentence_marks_do_not_count_as_words(answer, label):
     assert [score(answer, label)[name] for name in BY_WORDS] == pytest.approx([100] * 4)
+
+
+def test_the_error_rate_of_a_set_counts_characters_and_the_other_metrics_count_rows():
+    rows = [("b", "a"), ("a" * 9, "a" * 9)]
+    answers = [Answer("set", "file", 1, "", label, said, score(said, label)) for said, label in rows]
+    values = summary(answers, METRICS)
+    assert (values["cer"], values["exact_match"]) == pytest.approx((0.1, 0.5))
+    assert "box_iou" not in values
 
 
 def test_any_accepted_answer_is_right():
