@@ -9,7 +9,7 @@ import seetune
 
 CUDA = torch.device("cuda")
 only_simulated = pytest.mark.skipif(not gpu.installed, reason="it asks what only the simulated device counts or varies")
-only_real = pytest.mark.skipif(gpu.installed, reason="the simulated device cannot run it")
+only_real = pytest.mark.skipif(gpu.installed, reason="the simulated device cannot run it, or would take minutes")
 
 
 def is_modern():

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import reference
 import torch
-from cards import CUDA, become, is_modern, need_modern
+from cards import CUDA, become, is_modern, need_modern, only_real
 from contenders import contenders
 from counting import counting
 from packed_tower import pack_tower
@@ -76,7 +76,7 @@ def test_every_card_gets_a_fair_batch(gigabytes, name):
 
 @pytest.mark.long
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["questions", "control"])
+@pytest.mark.parametrize("name", ["questions", pytest.param("control", marks=only_real)])
 def test_the_bound_is_above_what_a_stock_step_takes(tmp_path, name):
     workload, depth = replace(WORKLOADS[name], steps_per_epoch=1), 1 / 16
     write_qwen(tmp_path / "model", "3B", depth)

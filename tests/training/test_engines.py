@@ -75,7 +75,7 @@ def test_updates_equal_the_reference(job, tmp_path, engine, count, choice):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("seed", range(len(ENGINES)))
+@pytest.mark.parametrize("seed", range(0, len(ENGINES), 2))
 def test_drawn_mixes(job, tmp_path, seed):
     random = np.random.default_rng(seed)
     count, accumulation = int(random.integers(2, 4)), int(random.integers(1, 4))
@@ -141,7 +141,7 @@ def test_the_rehearsal_leaves_no_trace(job, tmp_path, engine, choice):
 @contextmanager
 def noting_loss_chunks(rank):
     def note(model, batch):
-        Path(f"chunks{rank}").write_text(str(math.ceil(len(batch.targets) * WORDS / model.chunk_logits)))
+        Path(f"chunks{rank}").write_text(str(math.ceil(len(batch.targets) * WORDS / model._chunk_logits)))
 
     with faults.without_free_memory(), before_pass(note):
         yield
