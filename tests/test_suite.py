@@ -36,7 +36,16 @@ def test_no_test_file_is_imported():
 @pytest.mark.full
 def test_each_test_is_in_one_shard():
     def collected(*options):
-        command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "-p", "no:cacheprovider", *options]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "--collect-only",
+            "--verbosity=-1",
+            "-p",
+            "no:cacheprovider",
+            *options,
+        ]
         lines = subprocess.check_output([*command, TESTS / "config/test_scripts.py"], text=True).splitlines()
         return [line for line in lines if "::" in line]
 
