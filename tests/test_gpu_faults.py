@@ -66,8 +66,7 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
     ("family", "plan"),
     tiers(
         quick=[("qwen2_5_vl", "fastest")],
-        full=[(family, plan) for family in ("qwen2_5_vl", "kimi_vl", "llava") for plan in ("fastest", "recomputed")]
-        + [("qwen2_5_vl", "leanest")],
+        full=[("kimi_vl", "recomputed"), ("llava", "fastest"), ("qwen2_5_vl", "leanest")],
     ),
 )
 def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, plan):

@@ -8,7 +8,7 @@ import pytest
 from harness import assert_identical, command, flags, json_of, learned, log_of, problems_of
 from ranks import train_on
 from reading import corpus_of
-from toys import KNOWN, chat, noise, write_rows
+from toys import chat, noise, write_rows
 
 import seetune
 from seetune.config.dialects.llamafactory import resolve
@@ -206,9 +206,12 @@ def test_ranks_that_start_again_on_the_leanest_plan_keep_every_row(job, tmp_path
     ("family", "changes"),
     [
         ("smolvlm", {}),
-        *(pytest.param(name, {}, marks=pytest.mark.full) for name in (*KNOWN, "gemma3") if name != "smolvlm"),
+        *(
+            pytest.param(name, {}, marks=pytest.mark.full)
+            for name in ("qwen_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe", "kimi_vl", "gemma3")
+        ),
         pytest.param("qwen2_vl", {"quantization_bit": 4, "additional_target": "lm_head"}, marks=pytest.mark.full),
-        pytest.param("qwen2_vl", {"finetuning_type": "full"}, marks=pytest.mark.full),
+        pytest.param("qwen2_5_vl", {"finetuning_type": "full"}, marks=pytest.mark.full),
     ],
 )
 def test_eval_finds_the_memory_of_a_row_for_any_model(job, tmp_path, family, changes):

@@ -234,7 +234,7 @@ def record_memory(rank):
 @pytest.mark.full
 @pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
 def test_at_stage_3_a_rank_holds_only_its_share(job, tmp_path, engine):
-    parts = toys.qwen_parts("qwen2_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=512, layers=48)
+    parts = toys.qwen_parts("qwen2_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=1024, layers=12)
     model = toys.save_checkpoint(tmp_path / "model", *parts, torch.float32)
     size = (model / "model.safetensors").stat().st_size
     settings = job(rows=[toys.chat("Q", "A")], model_name_or_path=str(model), max_steps=1, lora_rank=1)

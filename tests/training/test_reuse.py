@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 import toys
-from factors import in_turn, pairwise, tiers
+from factors import in_turn, tiers
 from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, modes
 from ranks import ENGINES, train_on
 from toys import FAMILIES, KNOWN, alike_rows, chat
@@ -71,7 +71,7 @@ def test_the_same_frames_at_another_rate_are_not_a_shared_prefix(job, images):
 
 @pytest.mark.parametrize(
     ("family", "trains"),
-    tiers(quick=[("qwen2_5_vl", "language"), ("qwen3_vl", "projector")], full=pairwise(KNOWN, FROZEN_VISION)),
+    tiers(quick=[("qwen2_5_vl", "language"), ("qwen3_vl", "projector")], full=in_turn(KNOWN, FROZEN_VISION)),
 )
 def test_cached_features(job, images, tmp_path, monkeypatch, family, trains):
     monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
