@@ -140,7 +140,7 @@ class StandingRanks:
     """
 
     MOST_RUNS = 40
-    """Each run leaves a store and some process groups behind."""
+    """Each run meets at a new port, and rank 0 keeps the store of each."""
 
     def __init__(self, count):
         self.count, self.processes, self.connections, self.runs = count, [], [], 0

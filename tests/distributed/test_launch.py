@@ -1,5 +1,6 @@
 """The real command, starting real ranks: on one node, under torchrun, and on two nodes in network namespaces."""
 
+import gc
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import ROOT, command, flags, json_of, log_of
-from ranks import eventually, free_port
+from ranks import eventually, free_port, train_on
 
 import seetune
 from seetune.core.manifest import damage
@@ -50,6 +51,19 @@ def test_the_function_starts_ranks_and_passes_on_their_error(job, monkeypatch, f
         seetune.train(settings := job(learning_rate=1e30, max_steps=9))
     pids = [rank["pid"] for rank in json_of(settings["output_dir"], "run.json")["ranks"]]
     eventually(lambda: gone(pids), patience=5)  # a fork ends just after the process that asked for it
+
+
+def train_in_a_loop(settings):
+    counts = []
+    for _ in range(3):
+        seetune.train(settings, overwrite_output_dir=True)
+        gc.collect()
+        counts.append(sum("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")))
+    assert counts[-1] == counts[0] > 0
+
+
+def test_a_rank_that_trains_in_a_loop_gains_no_threads(job):
+    train_on(2, work=train_in_a_loop)(job(max_steps=1))
 
 
 def lose_rank_0(settings, log, lose):

@@ -137,9 +137,11 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]
         choose_gloo_interface(store, host, rank, count)
         if not dist.is_initialized():
             dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=NEVER)
-        ranks = Ranks(device, rank, count, dist.new_group(backend="gloo", timeout=NEVER))
+        host_group = dist.new_group(backend="gloo", timeout=NEVER)
+        ranks = Ranks(device, rank, count, host_group)
         yield ranks, watchdog
         ranks.gather(None)
+        dist.destroy_process_group(host_group)  # its threads would poll for as long as the process lives
     except Exception as error:
         failure = watchdog.conclude(error)
         raise _hand_over(failure, shows_failure()) from error
