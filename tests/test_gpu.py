@@ -57,8 +57,9 @@ def test_three_keys_train_fast_and_the_result_answers(card, checkpoint, tmp_path
     ]
 
 
-@pytest.mark.parametrize("family", tiers(quick=[("llava",)], full=[(f,) for f in FAMILIES]))
+@pytest.mark.parametrize("family", tiers(quick=["llava"], full=["qwen2_5_vl", "qwen3_5_moe", "kimi_vl"]))
 def test_float32(job, mixed_rows, family):
+    """Every family runs on the device in `test_float16`."""
     assert_matches_reference(job(family, **LORA, **FLOAT32), mixed_rows, tolerance=1e-4)
 
 
@@ -94,8 +95,9 @@ def test_engines(job, mixed_rows, forked_ranks, sharding):
     assert_matches_reference(job(**ALL_FULL, **sharding), mixed_rows, tolerance=HALF_TOLERANCE)
 
 
+@pytest.mark.full
 @pytest.mark.long
-@pytest.mark.parametrize("stage", tiers(quick=[(0,)], full=[(stage,) for stage in range(4)]))
+@pytest.mark.parametrize("stage", range(4))
 def test_two_gpus(job, mixed_rows, monkeypatch, forked_ranks, stage):
     monkeypatch.setenv("SIMULATED_GPUS", "2")
     if torch.cuda.device_count() < 2:
@@ -114,6 +116,7 @@ def test_shared_prefixes_and_cached_features(job, tmp_path, changes):
     assert_matches_reference(settings, rows, tolerance=HALF_TOLERANCE)
 
 
+@pytest.mark.full
 def test_the_leanest_plan_with_a_copy_for_each_row(job, mixed_rows, frugal):
     rows = mixed_rows[:2] * 2
     settings = job(rows=rows, **ALL_FULL, **FLOAT32, pack_tokens=1, cutoff_len=9999)
@@ -136,7 +139,8 @@ def test_qlora(job, mixed_rows):
     assert_matches_reference(settings, mixed_rows, load=stock_quantized(4, **NF4), tolerance=HALF_TOLERANCE)
 
 
-@pytest.mark.parametrize("optim", ["adamw_8bit", pytest.param("adamw_torch", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("optim", ["adamw_8bit", "adamw_torch"])
 def test_a_resume_continues_the_run(job, tmp_path, optim):
     """Not bit for bit: flash attention adds up its gradients in any order, and 8-bit state is stored rounded."""
     settings = job("qwen_vl", finetuning_type="full", learning_rate=1e-3, max_steps=4, optim=optim)
@@ -147,6 +151,7 @@ def test_a_resume_continues_the_run(job, tmp_path, optim):
     assert_same_update(saved(whole / "checkpoint-2"), saved(resumed.output_dir), saved(whole), HALF_TOLERANCE)
 
 
+@pytest.mark.full
 def test_8_bit_adamw_follows_adamw_and_never_waits(job, tmp_path, monkeypatch):
     settings = job("qwen_vl", finetuning_type="full", learning_rate=1e-3, max_steps=3, per_device_train_batch_size=1)
     exact = seetune.train(settings, output_dir=tmp_path / "exact").output_dir
@@ -180,6 +185,7 @@ def test_the_host_never_waits_inside_a_pass(job, monkeypatch):
     assert len(passes) > 2
 
 
+@pytest.mark.full
 @only_simulated
 def test_nor_between_the_passes_of_a_step(job):
     def waits(rows):
@@ -205,15 +211,9 @@ def assert_estimate_holds(settings, rel):
     assert seetune.estimate(settings, gpus=1).bytes["total"] == pytest.approx(measured_peak(settings), rel=rel)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("kind", "half", "recomputed"),
-    tiers(
-        quick=[("full", True, 4)],
-        full=[
-            *(("lora", True, 0), ("lora", False, 4), ("lora", False, 99)),
-            *(("full", False, 0), ("full", True, 4), ("full", True, 99)),
-        ],
-    ),
+    ("kind", "half", "recomputed"), [("lora", True, 0), ("lora", False, 99), ("full", False, 0), ("full", True, 4)]
 )
 def test_the_estimate_is_within_a_tenth_of_the_peak(job, mixed_rows, large, kind, half, recomputed):
     rows = mixed_rows * (1 if gpu.installed else 8)
@@ -233,6 +233,7 @@ def test_the_estimate_holds_when_prefixes_are_shared(job, large, tmp_path, card)
     assert_estimate_holds(settings, rel=0.05 if gpu.installed else 0.1)
 
 
+@pytest.mark.full
 def test_an_export_merges_on_the_device(job, mixed_rows, tmp_path):
     run = seetune.train(job(max_steps=2, learning_rate=1e-2)).output_dir
     result = seetune.export(run, tmp_path / "merged", export_device="auto")

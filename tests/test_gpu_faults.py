@@ -10,7 +10,6 @@ import torch
 import toys
 import yaml
 from cards import assert_matches_reference, become, need_modern, only_simulated
-from factors import tiers
 from harness import ALL_FULL, ROOT, assert_same_update, json_of, log_of, modes, saved
 from simulated_cuda import gpu
 from transformers import AutoProcessor
@@ -22,7 +21,8 @@ pytestmark = pytest.mark.gpu
 LORA = modes("lora", "full", "lora")
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen2_5_vl", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen2_5_vl"])
 def test_no_command_asks_the_hub_for_a_kernel(job, monkeypatch, family):
     monkeypatch.setenv("USE_HUB_KERNELS", "1")
     settings = job(family, max_steps=1, val_size=1, save_strategy="epoch", max_new_tokens=2)
@@ -32,6 +32,7 @@ def test_no_command_asks_the_hub_for_a_kernel(job, monkeypatch, family):
     assert isinstance(seetune.chat(run, "Q"), str)
 
 
+@pytest.mark.full
 @only_simulated
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
 def test_cudnn_attention_is_never_used(job, tmp_path, family):
@@ -61,13 +62,11 @@ def test_a_run_needs_no_compiler(job, capsys, kernel):
     assert gpu.kernels["compiled by Triton"] == 0
 
 
+@pytest.mark.full
 @only_simulated
 @pytest.mark.parametrize(
     ("family", "plan"),
-    tiers(
-        quick=[("qwen2_5_vl", "fastest")],
-        full=[("kimi_vl", "recomputed"), ("llava", "fastest"), ("qwen2_5_vl", "leanest")],
-    ),
+    [("qwen2_5_vl", "fastest"), ("kimi_vl", "recomputed"), ("llava", "fastest"), ("qwen2_5_vl", "leanest")],
 )
 def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, plan):
     if plan == "leanest":
@@ -90,12 +89,9 @@ def test_the_retry_after_a_nan_fits_where_the_steps_do(job, request, family, pla
     assert json_of(result.output_dir, "run.json")["frugal"] == (plan == "leanest")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("family", "trains"),
-    [
-        ("qwen2_5_vl", modes("frozen", "frozen", "lora")),
-        *(pytest.param(family, LORA, marks=pytest.mark.full) for family in ("qwen2_5_vl", "smolvlm")),
-    ],
+    ("family", "trains"), [("qwen2_5_vl", modes("frozen", "frozen", "lora")), ("qwen2_5_vl", LORA), ("smolvlm", LORA)]
 )
 def test_float16_trains_although_the_vision_encoder_overflows(job, checkpoint, mixed_rows, tmp_path, family, trains):
     become("T4")
@@ -145,6 +141,7 @@ class TestPrecision:
         with pytest.raises(seetune.ConfigError, match="the T4 has no bfloat16. Replace that key with fp16: true"):
             seetune.train(job(bf16=True))
 
+    @pytest.mark.full
     @pytest.mark.parametrize(("before", "wanted"), [({"bf16": False}, "float32"), ({}, "float16")])
     def test_a_resume_keeps_the_precision_that_the_run_began_in(self, job, tmp_path, before, wanted):
         become("T4")
@@ -177,6 +174,7 @@ class TestPrecision:
         assert json_of(run, "run.json")["facts"]["Runs on"].endswith(f"{gpu.name}, in float32")
         assert_same_update(saved(run / "checkpoint-2"), saved(run), saved("result"), tolerance=1e-4)
 
+    @pytest.mark.full
     @pytest.mark.parametrize("keys", [{}, {"fp16": True}])
     def test_a_bfloat16_run_answers_on_a_card_without(self, job, capsys, keys):
         become("H100")

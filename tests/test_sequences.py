@@ -248,6 +248,7 @@ SCRIPT = [
 ]
 
 
+@pytest.mark.full
 def test_a_sequence_with_every_kind_of_step(checkpoint, tmp_path):
     seen = Counter()
     folder = machine_for(checkpoint("qwen2_5_vl", torch.bfloat16), tmp_path, seen)()

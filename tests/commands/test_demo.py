@@ -44,6 +44,7 @@ def toy_on_the_hub(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub))
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("toy_on_the_hub")
 def test_the_demos_steps_on_a_toy(tmp_path):
     assert seetune.demo(tmp_path).test_rows == 100

@@ -79,7 +79,8 @@ def test_the_launch_script_on_two_ranks_under_zero_3(request, checkpoint, tmp_pa
     assert "transformer.visual.attn_pool.pos_embed" not in changed
 
 
-@pytest.mark.parametrize("engine", [pytest.param("torch", marks=pytest.mark.full), "deepspeed"])
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
 def test_an_unfrozen_vision_encoder_at_a_larger_size_with_mixed_rows(checkpoint, tmp_path, engine):
     write_data(tmp_path)
     settings = from_flags(
@@ -117,6 +118,7 @@ class TestFinetunePy:
 
         return train
 
+    @pytest.mark.full
     def test_its_lora_defaults(self, trained):
         config, layers = trained("Qwen-VL", "--use_lora")
         assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (64, 16, 0.05)
@@ -159,6 +161,7 @@ class TestQwenVlFinetune:
         changed = changed_tensors(checkpoint("qwen3_vl"), seetune.train(settings).output_dir)
         assert {reference.part_of(name) for name in changed} == {"projector"}
 
+    @pytest.mark.full
     def test_its_lora_defaults(self, settings):
         config = json_of(seetune.train(settings, lora_enable=True).output_dir, "adapter_config.json")
         assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (64, 128, 0)

@@ -117,6 +117,7 @@ def test_only_the_programs_name_changes_and_the_run_keeps_its_variables(checkpoi
         seetune.eval("out")
 
 
+@pytest.mark.full
 def test_the_other_commands_take_the_same_flags(checkpoint):
     flags = "--model", checkpoint("qwen2_5_vl"), "--dataset", "a.jsonl", "b.json#2", "--max_length", "200", "--json"
     assert json.loads(command("check", *flags).stdout)["rows_kept"] == 2

@@ -215,9 +215,7 @@ class TestChat:
 
 
 class TestEval:
-    @pytest.mark.parametrize(
-        "family", [pytest.param(f, marks=() if f in ("qwen3_5", "smolvlm") else pytest.mark.full) for f in FAMILIES]
-    )
+    @pytest.mark.parametrize("family", tiers(quick=["smolvlm"], full=FAMILIES))
     def test_batches_give_the_answers_of_single_rows(self, job, mixed_rows, tmp_path, family):
         rows = mixed_rows[:3] + mixed_rows[7:]
         if family.startswith(("qwen2", "qwen3")):
@@ -338,14 +336,15 @@ class TestDuringTraining:
     @pytest.mark.parametrize(
         ("family", "engine"),
         tiers(
-            quick=[("qwen2_5_vl", "fsdp3"), ("smolvlm", "deepspeed3")],
+            quick=[("qwen2_5_vl", "fsdp3")],
             full=[("qwen2_5_vl", engine) for engine in ("ddp", "fsdp2", "deepspeed2")]
             + in_turn(FAMILIES, ("deepspeed3", "fsdp3")),
         ),
     )
     def test_sharded_ranks_answer_mixed_rows(self, job, mixed_rows, family, engine):
+        rows = mixed_rows[:5]  # four at once and then one, so a rank is left without a row
         settings = job(
-            family, **ALL_FULL, **ENGINES[engine], max_steps=2, max_new_tokens=4, per_device_eval_batch_size=2
+            family, rows, **ALL_FULL, **ENGINES[engine], max_steps=2, max_new_tokens=4, per_device_eval_batch_size=2
         )
         settings |= {"eval_dataset": settings["dataset"], "eval_on_start": True, "predict_with_generate": True}
         train_on(2)(settings | {"do_predict": True})
@@ -354,7 +353,7 @@ class TestDuringTraining:
         assert {(line["row"], line["predict"]) for line in map(json.loads, lines)} == {
             (a.row, a.predict) for a in alone
         }
-        assert len(lines) == len(mixed_rows)
+        assert len(lines) == len(rows)
 
     @pytest.mark.parametrize(
         ("code", "message"),

@@ -24,6 +24,7 @@ def theirs(tmp_path, fresh_processes):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.full
 def test_the_video_decoder(job, theirs, tmp_path):
     clip(tmp_path / "a.mp4", 4)
     settings = job(rows=[chat("<video>", "A", videos=[str(tmp_path / "a.mp4")])])

@@ -103,6 +103,7 @@ def _as_on_windows(environment, arguments):
     exec(AS_ON_WINDOWS, {})
 
 
+@pytest.mark.full
 def test_one_process_trains_without_what_windows_lacks(job, tmp_path):
     """Enough rows for several workers, a video and a checkpoint. macOS has all that is taken away here."""
     rows = [toys.chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 10))])]
@@ -149,6 +150,7 @@ main()
 """
 
 
+@pytest.mark.full
 @pytest.mark.long
 def test_bitsandbytes_fetches_no_kernel_on_a_cpu_with_avx512_bfloat16(job):
     result = in_new_python(WITH_AVX512_BFLOAT16, "train", *flags(job(max_steps=1)))

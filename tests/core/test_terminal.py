@@ -75,7 +75,7 @@ def exit_code(broken, folder, arguments, **variables):
 
 FAILURES = dead_pipe, unread_pipe, full_disk, terminal_that_hangs_up
 WAYS = "command", "function", "ranks"
-QUICK = [(dead_pipe, "command"), (unread_pipe, "command"), (full_disk, "function"), (terminal_that_hangs_up, "command")]
+QUICK = [(dead_pipe, "command"), (full_disk, "function"), (terminal_that_hangs_up, "command")]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,7 @@ def test_a_run_outlives_its_output(job, tmp_path, forked_ranks, broken, way):
     assert log_of(tmp_path / "run")[-1]["eval_loud"] == 1
 
 
+@pytest.mark.full
 def test_a_failed_run_keeps_its_exit_code(job, tmp_path):
     assert exit_code(dead_pipe, tmp_path, ["train", *flags(job(learning_rate=1e30, max_steps=9))]) == 3
 

@@ -57,6 +57,7 @@ def test_a_row_beyond_the_context_is_left_out_unless_a_key_says_otherwise(job, n
     assert "cannot be used" in seetune.check(settings, on_overlong="stop").refusal
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("longest", "packs"), [(940, 5), (2940, 4)])
 def test_packs_hold_2048_tokens_or_the_longest_row(job, longest, packs):
     settings = job(rows=[text(longest), *[text(940, mark) for mark in "BCDEFGHIJ"]], packing=True)
@@ -142,6 +143,7 @@ class TestBeyondTheMemory:
         assert accounts_of(run) == accounts_of(resumed) == [(5, 4, 0, {"beyond_memory": 1})]
         assert_identical(run, resumed)
 
+    @pytest.mark.full
     def test_a_resume_keeps_new_rows_that_are_shorter_than_those_left_out(self, tight, tmp_path):
         tests = write_rows(tmp_path / "test.jsonl", [text(2000, "B"), text(9, "B")])
         tight |= {"save_strategy": "steps", "save_steps": 2, "eval_dataset": tests}
@@ -202,16 +204,16 @@ def test_ranks_that_start_again_on_the_leanest_plan_keep_every_row(job, tmp_path
     assert accounts_of(settings["output_dir"]) == [(5, 5, 0, {})]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("smolvlm", {}),
         *(
-            pytest.param(name, {}, marks=pytest.mark.full)
-            for name in ("qwen_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe", "kimi_vl", "gemma3")
+            (name, {})
+            for name in ("smolvlm", "qwen_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe", "kimi_vl", "gemma3")
         ),
-        pytest.param("qwen2_vl", {"quantization_bit": 4, "additional_target": "lm_head"}, marks=pytest.mark.full),
-        pytest.param("qwen2_5_vl", {"finetuning_type": "full"}, marks=pytest.mark.full),
+        ("qwen2_vl", {"quantization_bit": 4, "additional_target": "lm_head"}),
+        ("qwen2_5_vl", {"finetuning_type": "full"}),
     ],
 )
 def test_eval_finds_the_memory_of_a_row_for_any_model(job, tmp_path, family, changes):

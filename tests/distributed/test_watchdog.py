@@ -74,12 +74,8 @@ def ended(running, ranks=None):
 @pytest.mark.parametrize(
     ("fault", "engine"),
     tiers(
-        quick=[("sleeps", "deepspeed3"), ("is killed", "fsdp3"), ("raises", "ddp")],
-        full=[
-            *in_turn(FAULTS, ("ddp", "fsdp3", "deepspeed2", "deepspeed3")),
-            ("sleeps", "fsdp3"),
-            ("is stopped", "deepspeed3"),
-        ],
+        quick=[("sleeps", "deepspeed3"), ("raises", "ddp")],
+        full=[("is killed", "fsdp3"), *in_turn(FAULTS, ("ddp", "fsdp3", "deepspeed2", "deepspeed3"))],
     ),
 )
 def test_one_rank_fails(watched, fault, engine):
@@ -131,7 +127,8 @@ def stuck_decoder(rank):
     return faults.before_decoding(stick)
 
 
-@pytest.mark.parametrize("count", tiers(quick=[0], full=[2]))
+@pytest.mark.full
+@pytest.mark.parametrize("count", [0, 2])
 def test_a_data_worker_is_stuck(watched, count):
     assert re.search(
         r"Phase: decoding media, at step \d+, with \S+ row 10\.$", ended(start(watched(), count, stuck_decoder))
@@ -166,7 +163,8 @@ def slow_everywhere(timeout, rank):
         yield
 
 
-@pytest.mark.parametrize(("count", "timeout"), tiers(quick=[(0, 2)], full=[(2, STALL)]))
+@pytest.mark.full
+@pytest.mark.parametrize(("count", "timeout"), [(0, 2), (2, STALL)])
 def test_slow_but_progressing_work_raises_no_alarm(watched, count, timeout):
     train = train_on(count, during=partial(slow_everywhere, timeout))
     assert "Saved to" in train(watched(max_steps=1, val_size=1, stall_timeout=timeout))

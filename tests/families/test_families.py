@@ -90,15 +90,10 @@ def test_on_two_ranks(job, mixed_rows, family, engine):
     assert_matches_reference(settings, mixed_rows, train_on(2))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "engine"),
-    tiers(
-        quick=[("qwen2_5_vl", None)],
-        full=[
-            *((family, None) for family in KNOWN),
-            *(("qwen2_5_vl", engine) for engine in ("ddp", "fsdp3", "deepspeed3")),
-        ],
-    ),
+    [*((family, None) for family in KNOWN), *(("qwen2_5_vl", engine) for engine in ("ddp", "fsdp3", "deepspeed3"))],
 )
 def test_the_frugal_plan(job, tmp_path, family, engine):
     """It is the leanest plan only if the inputs of the layers are large enough, hence the size of the picture."""

@@ -98,6 +98,7 @@ def test_the_comparison_finds_a_family_that_lets_rows_meet(checkpoint):
     assert compare_small_copy(family) == Comparison(is_stock=True, is_causal=True, packs=False)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["gemma3", "lfm2_vl"])
 def test_bfloat16_gives_the_update_of_float32(job, toy, bf16, mixed_rows, tmp_path, capsys, name):
     base = toy(name)

@@ -93,6 +93,7 @@ def test_a_hub_adapter_under_a_run_stays_at_its_commit(settings, publish, tmp_pa
     assert tuned_loss(result.output_dir) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("exported", "trained_on"), [(True, None), (False, 0)])
 def test_rows_are_not_held_out_from_an_export_on_the_hub(settings, publish, tmp_path, exported, trained_on):
     base = settings["model_name_or_path"]
@@ -209,6 +210,7 @@ def test_an_adapter_named_beside_a_model_folder_is_applied(settings, tmp_path):
     )
 
 
+@pytest.mark.full
 def test_an_adapter_named_beside_a_continued_run_is_applied(settings, tmp_path):
     first = seetune.train(settings, output_dir=tmp_path / "first").output_dir
     second = seetune.train(settings, adapter_name_or_path=first, output_dir=tmp_path / "second").output_dir
@@ -221,6 +223,7 @@ def test_an_adapter_named_beside_a_continued_run_is_applied(settings, tmp_path):
     )
 
 
+@pytest.mark.full
 def test_an_adapter_named_beside_a_stacked_run_never_goes_under_it(settings, tmp_path):
     stack = []
     for name in "abc":

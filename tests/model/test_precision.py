@@ -227,6 +227,7 @@ def test_the_reference_of_a_preference_run_is_not_rounded(job, tmp_path):
     assert (line["rewards/chosen"], line["rewards/rejected"]) == pytest.approx((0, 0), abs=1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "keys", [{"add_tokens": "[A],[B]"}, {"use_dora": True}], ids=["new rows", "the magnitudes of DoRA"]
 )

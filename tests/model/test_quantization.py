@@ -74,6 +74,7 @@ def test_what_cannot_work_is_refused(job, settings, fix):
         seetune.train(job(**settings))
 
 
+@pytest.mark.full
 def test_8_bit_adamw_follows_adamw_and_resumes(job, checkpoint, tmp_path):
     settings = job("qwen_vl", finetuning_type="full", learning_rate=1e-3, max_steps=4, per_device_train_batch_size=2)
     exact = seetune.train(settings, output_dir=tmp_path / "exact").output_dir

@@ -27,6 +27,7 @@ def run(job, tmp_path):
         return seetune.train(settings).output_dir
 
 
+@pytest.mark.full
 def test_in_a_browser(run, tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
@@ -47,6 +48,7 @@ def test_in_a_browser(run, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
+@pytest.mark.full
 def test_answers_of_earlier_weights_are_not_shown(run):
     assert "<article>" not in (run / "report.html").read_text()
     seetune.eval(run)

@@ -74,8 +74,9 @@ def test_kill_9_at_random_moments(resumable, tmp_path, engine, seed):
 @pytest.mark.parametrize(
     ("before", "after", "count"),
     tiers(
-        quick=[("fsdp3-offload", "deepspeed3", 3), ("deepspeed2", "ddp", 0)],
+        quick=[("deepspeed2", "ddp", 0)],
         full=[
+            ("fsdp3-offload", "deepspeed3", 3),
             *(("ddp", "deepspeed1", 3), ("zero1", "deepspeed2-offload", 3), ("fsdp2", "deepspeed0", 3)),
             *(("deepspeed3-offload", "fsdp3", 3), ("deepspeed1", "zero1", 3), ("fsdp3", "ddp", 0)),
         ],

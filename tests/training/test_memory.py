@@ -62,12 +62,12 @@ def test_the_estimate_is_within_a_tenth_of_the_measured_peak(job, model, mixed_r
     assert estimated.pack_tokens == json_of(settings["output_dir"], "run.json")["pack_tokens"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("engine", "meter"),
     [
-        ("zero1", write_peak),
-        *(pytest.param(name, write_peak, marks=pytest.mark.full) for name in ("fsdp2", "fsdp3", "deepspeed3")),
-        pytest.param("deepspeed2", write_peak_while_gloo_frees, marks=pytest.mark.full),
+        *((name, write_peak) for name in ("zero1", "fsdp2", "fsdp3", "deepspeed3")),
+        ("deepspeed2", write_peak_while_gloo_frees),
     ],
 )
 def test_the_estimate_on_two_ranks(job, model, tmp_path, engine, meter):
@@ -109,6 +109,7 @@ def largest_last(job, model, tmp_path):
     return settings | ALL_FULL | PLAIN_SGD
 
 
+@pytest.mark.full
 def test_a_tight_budget_holds_and_gives_the_same_weights(largest_last, tmp_path):
     estimated = seetune.estimate(largest_last)
     budget = 1.15 * estimated.least_bytes
@@ -128,6 +129,7 @@ def test_the_least_budget_is_met_by_the_frugal_plan(job, model, capsys):
     assert "their inputs on disk, MLPs in pieces" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_a_budget_that_nothing_fits_names_the_rows_before_any_weight_loads(largest_last):
     with (
         faults.no_loading(),
@@ -193,7 +195,8 @@ def test_the_disk_is_foreseen_and_too_little_is_reported_at_the_start(job, model
 
 
 class TestFromTheConfigAlone:
-    @pytest.mark.parametrize("family", tiers(quick=[("qwen3_vl_moe",)], full=[(f,) for f in toys.KNOWN]))
+    @pytest.mark.full
+    @pytest.mark.parametrize("family", toys.KNOWN)
     def test_every_family_counts_as_a_real_run_does(self, job, checkpoint, tmp_path, family, capsys):
         shutil.copy(checkpoint(family) / "config.json", tmp_path)
         changes = modes("lora", "full", "lora") | {"lora_target": "all,experts" if "moe" in family else "all"}
@@ -234,6 +237,7 @@ class TestFromTheConfigAlone:
         fastest = yaml.safe_load(result.stdout.split("fastest first:\n\n")[1].split("\n\n")[0])
         return fastest, seetune.estimate(settings | fastest, gpus=8, gpu_memory=gigabytes)
 
+    @pytest.mark.full
     def test_what_does_not_fit_gets_lines_that_do(self, model):
         assert self.fastest_that_fits(model("wordy"), 100, 0.035)[1].fits
 

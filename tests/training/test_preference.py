@@ -77,6 +77,7 @@ def test_every_family(job, pairs, family, choice):
         assert (len(last.input_ids) < 0.6 * last.tokens, last.fresh) == (True, 0)
 
 
+@pytest.mark.full
 def test_rewards_are_logged_plotted_and_reported(job, pairs, checkpoint):
     settings = job(rows=pairs, stage="dpo", learning_rate=3e-3, max_steps=6, plot_loss=True, pref_beta=0.5)
     result = seetune.train(settings, eval_dataset=settings["dataset"])

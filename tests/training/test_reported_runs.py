@@ -6,7 +6,7 @@ import pytest
 import reference
 import torch
 import toys
-from factors import in_turn, pairwise, tiers
+from factors import in_turn, pairwise
 from harness import ROOT, assert_matches_reference, json_of, log_of, modes, saved
 from ranks import train_on
 
@@ -48,10 +48,8 @@ def test_the_example(checkpoint, tmp_path, name, engine):
     run_file(ROOT / f"examples/{name}.yaml", checkpoint, tmp_path, engine)
 
 
-@pytest.mark.parametrize(
-    ("name", "engine"),
-    tiers(quick=[("lora_with_vision", "deepspeed")], full=pairwise(list(RUNS)[:3], ["torch", "deepspeed"])),
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "engine"), pairwise(list(RUNS)[:3], ["torch", "deepspeed"]))
 def test_the_file_as_it_was_reported(reference_folder, checkpoint, tmp_path, name, engine):
     run_file(reference_folder.parent / f"runs/{name}.yaml", checkpoint, tmp_path, engine)
 

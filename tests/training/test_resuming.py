@@ -258,6 +258,7 @@ class TestTheLastSoundStepIsSaved:
         train(settings | {"on_bad_row": "skip"})
         assert json_of(settings["output_dir"], "run.json")["first_step"] == 3
 
+    @pytest.mark.full
     def test_when_a_single_process_stalls(self, settings):
         with (
             faults.before_saving_weights(lambda: time.sleep(4)),  # a large model takes a while

@@ -149,6 +149,7 @@ def test_evaluations_reuse_their_features(job, images, checkpoint):
     assert json_of(output, "eval_results.json")["eval_loss"] == pytest.approx(wanted, rel=1e-5)
 
 
+@pytest.mark.full
 def test_a_resume_with_cached_features_is_bit_identical(job, tmp_path, monkeypatch):
     monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
     settings = job(per_device_train_batch_size=4, save_strategy="steps", save_steps=2, learning_rate=0.01)
@@ -160,6 +161,7 @@ def test_a_resume_with_cached_features_is_bit_identical(job, tmp_path, monkeypat
         assert_identical(again.output_dir, whole)
 
 
+@pytest.mark.full
 def test_check_says_what_grouping_would_gain(job, tmp_path):
     pictures = [str(toys.noise(tmp_path / f"{number}.png", 400, 400)) for number in range(16)]
     settings = job(

@@ -75,6 +75,7 @@ def on_disk(monkeypatch):
     all_on_disk(change=monkeypatch.setattr)
 
 
+@pytest.mark.full
 def test_ten_times_the_accumulation(job, tmp_path, monkeypatch):
     settings = job(rows=pictures(tmp_path, 80), pack_tokens=1, per_device_train_batch_size=1, max_steps=2)
     few = peak_of_live_tensors(settings | {"gradient_accumulation_steps": 4})

@@ -168,6 +168,7 @@ def modelscope(tmp_path, monkeypatch):
     return folders
 
 
+@pytest.mark.full
 def test_modelscope_serves_weights_only_when_they_are_needed_and_adapters_too(job, checkpoint, modelscope, tmp_path):
     modelscope["org/model", "model"] = checkpoint("qwen2_5_vl")
     settings = job(model_name_or_path="org/model", max_steps=1)
@@ -189,6 +190,7 @@ def test_a_run_on_an_adapter_in_a_subfolder_of_modelscope_opens_again(job, model
     assert answer == seetune.chat(run, "Hi", max_new_tokens=2, use_cpu=True, adapter_name_or_path=local)
 
 
+@pytest.mark.full
 def test_modelscope_serves_the_model_and_the_data(shown, repository, checkpoint, tmp_path, modelscope):
     wanted = fed(shown(*ROWS))
     modelscope |= {("org/model", "model"): checkpoint("qwen2_5_vl"), ("org/data", "dataset"): repository}

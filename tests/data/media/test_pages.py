@@ -159,6 +159,7 @@ def test_locked_cut_and_endless_files_are_named(job, tmp_path):
     assert "password" in problems[0].message
 
 
+@pytest.mark.full
 def test_many_threads_render_pdfs(job, tmp_path):
     rows = [chat("<image>", "A", images=[str(book(tmp_path / f"{n}.pdf", size=(30 + n, 30)))]) for n in range(12)]
     settings = job(rows=rows, dataloader_num_workers=4, max_steps=2, **ALL_FULL)
