@@ -134,6 +134,7 @@ def test_preference_pairs(job, pairs):
     assert_matches_reference(settings, pairs, loss_of=textbook(settings), tolerance=HALF_TOLERANCE)
 
 
+@pytest.mark.full
 def test_qlora(job, mixed_rows):
     settings = job("qwen2_vl", quantization_bit=4, **LORA)
     assert_matches_reference(settings, mixed_rows, load=stock_quantized(4, **NF4), tolerance=HALF_TOLERANCE)

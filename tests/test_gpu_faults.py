@@ -121,6 +121,7 @@ def test_the_advice_for_float16_suits_a_card_without_bfloat16(job):
 
 @only_simulated
 class TestPrecision:
+    @pytest.mark.full
     @pytest.mark.parametrize(
         ("card", "keys", "wanted"),
         [
@@ -155,6 +156,7 @@ class TestPrecision:
         assert f", in {wanted}" in json_of(run, "run.json")["facts"]["Runs on"]
         assert yaml.safe_load((run / "seetune_config.yaml").read_text())["fp16"] == (wanted == "float16")
 
+    @pytest.mark.full
     def test_a_bfloat16_run_says_how_it_goes_on_where_the_card_has_none(self, job):
         become("H100")
         settings = job(rows=[toys.chat("Q", "A")], max_steps=2, save_strategy="steps", save_steps=1)
@@ -224,6 +226,7 @@ def test_the_real_smolvlm_learns_digits_offline_with_no_precision_named(tmp_path
     assert [answer.isdecimal() for answer in answers] == [True] * 3
 
 
+@pytest.mark.full
 def test_tf32_reaches_torchs_matrix_products(job, tmp_path):
     settings = job(bf16=False, max_steps=1)
     seetune.train(settings)

@@ -156,6 +156,7 @@ class TestQwenVlFinetune:
         assert image.image_grid_thw == [[1, 42, 42]]
         assert video.video_grid_thw == [[2, 12, 18]]  # four frames at least, and 200,704 pixels in all
 
+    @pytest.mark.full
     def test_the_parts_that_are_named_train_at_their_own_rates(self, settings, checkpoint):
         settings |= {"tune_mm_llm": False, "tune_mm_mlp": True, "tune_mm_vision": True, "vision_tower_lr": 0}
         changed = changed_tensors(checkpoint("qwen3_vl"), seetune.train(settings).output_dir)

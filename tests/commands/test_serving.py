@@ -346,6 +346,7 @@ class TestSmallTiles:
         greedy = model.generate(ids, max_new_tokens=20, do_sample=False, repetition_penalty=1.0)
         assert torch.equal(model.generate(ids, max_new_tokens=20), greedy)
 
+    @pytest.mark.full
     def test_seetune_runs_and_trains_it_as_the_run(self, made, tmp_path):
         rows, image = (str(made[0].parent / name) for name in ("rows.jsonl", "a.png"))
         assert len({seetune.chat(one, prompt="What?", image=image, max_new_tokens=8) for one in made}) == 1

@@ -44,6 +44,7 @@ class TestAGpuThatTorchCannotUse:
         with pytest.raises(seetune.ConfigError, match=cure):
             seetune.chat(model_name_or_path=settings["model_name_or_path"], prompt="Q")
 
+    @pytest.mark.full
     def test_unless_the_cpu_is_asked_for(self, job, machine, monkeypatch):
         assert seetune.train(job(use_cpu=True, max_steps=1)).metrics["skipped_steps"] == 0
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -140,6 +140,7 @@ def test_evaluating_does_not_write_into_the_folder_of_another_model(settings, tm
     assert contents(other) == before
 
 
+@pytest.mark.full
 def test_exports_follow_the_umask_and_replace_neither_a_base_nor_an_edited_card(settings, tmp_path):
     previous = os.umask(0o027)
     try:

@@ -133,6 +133,7 @@ class TestBeyondTheMemory:
         assert not seetune.estimate(tight).fits
         assert "train would fit by leaving out 1 row of more than 61 tokens" in capsys.readouterr().err
 
+    @pytest.mark.full
     def test_the_row_is_left_out_and_a_resume_with_more_memory_leaves_it_out_too(self, tight, tmp_path, capsys):
         tight |= {"save_strategy": "steps", "save_steps": 2}
         run = seetune.train(tight).output_dir
@@ -153,6 +154,7 @@ class TestBeyondTheMemory:
         seetune.train(tight, memory_budget=None, force_resume=True, resume_from_checkpoint=run / "checkpoint-2")
         assert accounts_of(run) == [(6, 5, 0, {"beyond_memory": 1}), (2, 1, 1, {"beyond_memory": 1})]
 
+    @pytest.mark.full
     @pytest.mark.parametrize("changes", [{"cutoff_len": 10_000}, {"on_overlong": "stop"}, {"max_bad_share": 0.1}])
     def test_keys_that_forbid_it(self, tight, changes):
         with pytest.raises(seetune.ResourceError, match="rows.jsonl row 3"):
@@ -163,6 +165,7 @@ class TestBeyondTheMemory:
         train_on(2)(tight)
         assert accounts_of(tight["output_dir"]) == [(5, 4, 0, {"beyond_memory": 1})]
 
+    @pytest.mark.full
     def test_an_evaluation_row_is_left_out_whatever_cutoff_len_says(self, tight, tmp_path, capsys):
         tests = write_rows(tmp_path / "test.jsonl", [text(2000, "B"), text(9, "B")])
         run = seetune.train(tight, eval_dataset=tests, cutoff_len=61).output_dir

@@ -62,6 +62,7 @@ def train_in_a_loop(settings):
     assert counts[-1] == counts[0] > 0
 
 
+@pytest.mark.full
 def test_a_rank_that_trains_in_a_loop_gains_no_threads(job):
     train_on(2, work=train_in_a_loop)(job(max_steps=1))
 

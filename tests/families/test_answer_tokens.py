@@ -140,6 +140,7 @@ def test_a_later_run_cannot_move_the_rows_of_an_adapters_tokens(job, tmp_path):
         seetune.train(settings, add_tokens="<new>")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("inherited", [True, False])
 def test_a_run_on_such_an_adapter_resumes_with_the_tokens_that_it_began_with(job, tmp_path, inherited):
     settings = job("qwen2_vl", [chat("Q", "<obj>")], max_steps=2)

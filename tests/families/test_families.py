@@ -124,6 +124,7 @@ def test_video_with_timestamps(job, tmp_path, family):
     assert_matches_reference(job(family, rows, **ALL_FULL), rows)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "tokens"), [("qwen_vl", 3 * 256), ("kimi_vl", 3 * 6)])
 def test_a_family_without_video_takes_its_frames_as_images(job, tmp_path, family, tokens):
     settings = job(family, [chat("<video>", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 15))])], **ALL_FULL)
@@ -145,6 +146,7 @@ def test_a_missing_or_unexpected_tensor_is_an_error(job, checkpoint, tmp_path, f
         seetune.train(job(model_name_or_path=folder))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "renamed"),
     [

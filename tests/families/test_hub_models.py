@@ -89,6 +89,7 @@ def test_smolvlm2_has_a_video_as_its_processor_writes_it(job, checkpoint, tmp_pa
         assert "\nFrame from 00:00:<fake_token_around_image>" in ours.text
 
 
+@pytest.mark.full
 def test_an_export_of_smolvlm2_writes_and_samples_video_as_training_did(tmp_path):
     base = Path(hf_hub_download(SMOLVLM2, "config.json")).parent
     AutoProcessor.from_pretrained(SMOLVLM2)  # fetches its files into that folder

@@ -177,6 +177,7 @@ class TestQwenVL:
         assert 464 in rows[0].labels  # <ref>, as one token
         assert "Picture" not in rows[3].text
 
+    @pytest.mark.full
     def test_image_size_works_is_saved_and_warns(self, job, checkpoint, mixed_rows, tmp_path, capsys):
         settings = job("qwen_vl", image_size=84, max_steps=1, **modes("frozen", "full", "frozen"))
         output = seetune.train(settings, learning_rate=0).output_dir

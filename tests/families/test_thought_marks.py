@@ -125,6 +125,7 @@ def test_a_template_whose_thoughts_we_would_write_otherwise_is_refused(job, mode
     assert "in other tokens than its template's pieces give" in seetune.check(job(model_name_or_path=folder)).refusal
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["glm", "glm_with_a_short_prompt", "gemma_large", "ministral"])
 @pytest.mark.parametrize("settings", [{}, {"enable_thinking": False}, {"preserve_thinking": True}], ids=str)
 def test_an_exports_template_writes_the_prompts_of_training(shown, model_with, tmp_path, name, settings):

@@ -37,6 +37,7 @@ def test_the_rows_that_were_held_out_are_scored_after_the_file_has_changed(setti
     assert labels(seetune.eval(trained.output_dir, base=False)) == labels(first)[1:]
 
 
+@pytest.mark.full
 def test_trained_rows_are_named_in_console_report_and_card(settings, tmp_path):
     run = seetune.train(settings).output_dir
     mixed, fresh = (
@@ -81,6 +82,7 @@ def test_nothing_is_called_held_out_for_another_tools_model(settings):
     assert json.loads(result.stdout)["trained_on"] is None
 
 
+@pytest.mark.full
 def test_one_evaluation_is_kept_for_each_data_set(settings, tmp_path):
     run = seetune.train(settings, val_size=2).output_dir
     test = toys.write_rows(tmp_path / "test.jsonl", ROWS[25:])
@@ -102,6 +104,7 @@ def test_a_training_row_whose_picture_was_saved_anew_is_not_held_out(job, tmp_pa
     assert seetune.eval(run, eval_dataset=settings["dataset"], base=False).trained_on is None
 
 
+@pytest.mark.full
 def test_a_folder_of_its_own_keeps_only_the_evaluations_of_one_model(settings, tmp_path):
     test = toys.write_rows(tmp_path / "test.jsonl", ROWS[25:])
     run = seetune.train(settings, val_size=2).output_dir
@@ -111,6 +114,7 @@ def test_a_folder_of_its_own_keeps_only_the_evaluations_of_one_model(settings, t
     assert json_of(tmp_path, "scores/evaluation.json")["earlier"] == []
 
 
+@pytest.mark.full
 def test_answers_go_when_a_rollback_changes_the_weights(settings):
     settings |= {"val_size": 2, "save_strategy": "steps", "save_steps": 1}
     run = seetune.train(settings).output_dir

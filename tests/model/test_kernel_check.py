@@ -79,6 +79,7 @@ def a_little_larger(forward):
     return changed
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "change"),
     [

@@ -84,6 +84,7 @@ def test_a_hub_model_stays_at_the_commit_that_was_trained(settings, publish, tmp
         tuned_loss(run)
 
 
+@pytest.mark.full
 def test_a_hub_adapter_under_a_run_stays_at_its_commit(settings, publish, tmp_path):
     one, other = (seetune.train(settings, seed=seed, output_dir=tmp_path / str(seed)).output_dir for seed in (1, 2))
     publish("maker/adapter", FIRST, one)
@@ -178,6 +179,7 @@ def test_a_changed_reference_model_is_noticed(settings, job, tmp_path):
         seetune.train(settings)
 
 
+@pytest.mark.full
 def test_each_model_keeps_its_own_settings_when_the_folder_is_used_again(settings, tmp_path):
     run = seetune.train(settings, default_system="Be brief.").output_dir
     before = [tuned_loss(folder) for folder in (run, run / "checkpoint-2")]
@@ -199,6 +201,7 @@ def test_damaged_weights_do_not_answer(settings):
         seetune.chat(run, "Hi")
 
 
+@pytest.mark.full
 def test_an_adapter_named_beside_a_model_folder_is_applied(settings, tmp_path):
     base = settings["model_name_or_path"]
     result = seetune.train(settings, default_system="Be \\\\\\${brief}.")

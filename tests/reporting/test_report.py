@@ -84,6 +84,7 @@ class TestTrackers:
         assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(losses)
         assert len(events.Scalars("eval/loss")) == 1
 
+    @pytest.mark.full
     @pytest.mark.long
     def test_wandb_and_swanlab_offline(self, job, tmp_path, monkeypatch):
         for variable in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "SWANLAB_SAVE_DIR", "HOME"):

@@ -174,6 +174,7 @@ def test_bf16(job, mixed_rows, engine):
     assert_matches_reference(settings, mixed_rows, train_on(2, during=lowered), tolerance=5e-2)
 
 
+@pytest.mark.full
 def test_deepspeeds_masters_start_unrounded(job, checkpoint):
     settings = job(bf16=True, learning_rate=0, max_steps=1, **ALL_FULL, **ENGINES["deepspeed3"])
     settings["model_name_or_path"] = checkpoint("qwen2_5_vl", torch.float32)

@@ -115,6 +115,7 @@ class TestTheReferenceModel:
         settings = job(rows=pairs, stage="dpo", **ALL_FULL, **{kind: str(other)})
         assert_matches_reference(settings, pairs, loss_of=textbook(settings, frozen))
 
+    @pytest.mark.full
     def test_it_lacks_the_adapter_that_goes_on_training(self, job, pairs, tmp_path):
         adapter = seetune.train(job(learning_rate=0.01), output_dir=tmp_path / "sft").output_dir
         settings = job(rows=pairs, stage="dpo", max_steps=1)
@@ -133,6 +134,7 @@ class TestTheReferenceModel:
         with pytest.raises(seetune.ConfigError, match=r"^ref_model: cannot load the weights of .*empty"):
             seetune.train(job(rows=pairs, stage="dpo", ref_model=tmp_path / "empty"))
 
+    @pytest.mark.full
     def test_a_resume_uses_the_stored_values(self, job, pairs, tmp_path, checkpoint):
         copy = shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path / "reference")
         settings = job(rows=pairs, stage="dpo", ref_model=copy, save_strategy="steps", save_steps=3, **ALL_FULL)

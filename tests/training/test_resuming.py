@@ -187,6 +187,7 @@ class TestAFinishedRun:
         assert again.metrics["eval_loss"] == fresh.metrics["eval_loss"] != before
         assert_identical(again.output_dir, fresh.output_dir)
 
+    @pytest.mark.full
     def test_chooses_its_best_by_the_metric_that_is_named_now(self, watched, tmp_path):
         settings = watched[0] | {"load_best_model_at_end": True, "eval_dataset": watched[1]}
         output = seetune.train(settings).output_dir

@@ -86,12 +86,14 @@ def test_ten_times_the_accumulation(job, tmp_path, monkeypatch):
     assert peak_of_live_tensors(many) < few + 6 * PACK
 
 
+@pytest.mark.full
 def test_a_round_of_evaluation(job, tmp_path):
     settings = job(rows=pictures(tmp_path, 41), pack_tokens=1, max_steps=1, do_eval=True, per_device_train_batch_size=1)
     few, many = (peak_of_live_tensors(settings | {"val_size": rows}) for rows in (4, 40))
     assert many < few + 36 * BYTES + 6 * PACK
 
 
+@pytest.mark.full
 def test_features_do_not_pile_up(job, tmp_path, on_disk):
     """The first step writes them, and the second reads them."""
     settings = job(rows=pictures(tmp_path, 40), pack_tokens=1, per_device_train_batch_size=40, num_train_epochs=2)
@@ -117,6 +119,7 @@ def test_pictures_from_disk_give_the_reference_update(job, mixed_rows, on_disk, 
     )
 
 
+@pytest.mark.full
 def test_where_things_wait_changes_no_bit_even_in_a_step_that_is_tried_again(job, tmp_path, monkeypatch):
     settings = job(rows=pictures(tmp_path, 6), pack_tokens=1, per_device_train_batch_size=6, num_train_epochs=2)
     settings |= modes("frozen", "full", "lora")

@@ -180,6 +180,7 @@ def test_modelscope_serves_weights_only_when_they_are_needed_and_adapters_too(jo
     assert continued.metrics["skipped_steps"] == 0
 
 
+@pytest.mark.full
 def test_a_run_on_an_adapter_in_a_subfolder_of_modelscope_opens_again(job, modelscope, tmp_path):
     seetune.train(job(max_steps=1), output_dir=tmp_path / "repository/inside")
     modelscope["org/adapter", "model"] = tmp_path / "repository"

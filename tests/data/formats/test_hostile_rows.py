@@ -101,6 +101,7 @@ SOUND = [
 ]
 
 
+@pytest.mark.full
 @REUSING_FIXTURES
 @given(st.data())
 def test_rows_with_one_value_replaced(read, tmp_path, data):
@@ -112,6 +113,7 @@ def test_rows_with_one_value_replaced(read, tmp_path, data):
     assert read(tmp_path / "drawn.jsonl") >= len(rows)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["array.json", "数据 集.jsonl", "excel.csv", "images.parquet", "stream.arrow"])
 @REUSING_FIXTURES
 @given(st.floats(0, 1), st.integers(0, 30), st.binary(max_size=4))

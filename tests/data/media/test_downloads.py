@@ -109,6 +109,7 @@ def test_a_url_is_fetched_once(fetching, site):
     assert site.requests == ["/a.png", "/%E5%9B%BE%20%E7%89%87.png", "/moved", "/a.png", "/endless-move", "/a.png"]
 
 
+@pytest.mark.full
 def test_downloads_have_limits_and_a_failure_is_not_remembered(fetching):
     wanted = dict.fromkeys(("absent", "drip", "short", "escape"), "download_failed")
     wanted |= {"huge": "limit", "page": "damaged_media", "flaky": "download_failed"}

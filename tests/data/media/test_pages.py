@@ -110,6 +110,7 @@ def test_a_phones_photo_is_one_picture(job, fed, tmp_path):
     assert (colours_of(*fed(row)), problems_of(job(rows=[row]))) == (COLOURS[:1], [])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["a.gif", "a.webp", "a.png"])
 def test_an_animation_is_named_as_an_image_and_played_as_a_video(job, fed, tmp_path, name):
     book(tmp_path / name, duration=[500, 500, 3000])

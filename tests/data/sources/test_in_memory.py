@@ -117,6 +117,7 @@ def test_a_picture_under_an_unknown_name_is_never_passed_over(shown, job, hold):
     assert shown(dataset=rows, columns={"images": "scan.front"})[0].image_grid_thw == [[1, 4, 6]]
 
 
+@pytest.mark.full
 def test_check_and_estimate(job):
     result = seetune.check(job(dataset=[*pictured(2), {"question": "Q"}]))
     assert (result.rows_read, [p.row for p in result.problems if p.severity == "error"]) == (3, [3])
@@ -149,6 +150,7 @@ def test_an_opened_file_gives_the_pixels_of_that_file(tmp_path, name):
     assert got.size == ((56, 84) if name.startswith("turned") else (84, 56))
 
 
+@pytest.mark.full
 def test_a_run_resumes_evaluates_and_chats(job, tmp_path, monkeypatch):
     monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "cache"))
     settings = job(max_steps=2, per_device_train_batch_size=2, save_strategy="steps", save_steps=1)
