@@ -23,7 +23,7 @@ import seetune
 
 TEACHING = {"learning_rate": 1e-2, "max_steps": 60, "max_grad_norm": 1, "lora_rank": 16, "logging_steps": 20}
 TEACHING |= {"additional_target": "lm_head", "use_cpu": True, "save_strategy": "no", "plot_loss": False}
-BEAM_FAMILIES = ["qwen2_5_vl", *(pytest.param(f, marks=pytest.mark.full) for f in ("qwen_vl", "kimi_vl", "smolvlm"))]
+BEAM_FAMILIES = tiers(quick=["qwen2_5_vl"], full=["qwen_vl", "kimi_vl", "smolvlm"])
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +85,7 @@ def assert_stock_agrees(folder, run, lessons):
             assert inputs["image_grid_thw"].tolist() == shown.image_grid_thw
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=() if f == "qwen2_5_vl" else pytest.mark.full) for f in FAMILIES]
-)
+@pytest.mark.parametrize("family", tiers(quick=["qwen2_5_vl"], full=FAMILIES))
 def test_an_export_answers_as_chat_does(taught, lessons, checkpoint, tmp_path, capsys, family):
     run = taught(family)
     assert answers_of(run, lessons) == labels_of(lessons)
