@@ -12,6 +12,8 @@ import transformers
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from seetune.config.schema import RunConfig
@@ -24,7 +26,7 @@ from seetune.families.own_forward import StockDecoder
 from seetune.families.processor_check import processor_mismatch
 from seetune.families.vision import NoVision, Vision
 
-FUSED = ("LlamaAttention", "Qwen2Attention", "Qwen3Attention")
+FUSED = ("LlamaAttention", "Qwen2Attention", "Qwen3Attention", "Gemma3Attention")
 
 
 class GenericFamily(Family):
@@ -66,7 +68,7 @@ class GenericFamily(Family):
             paths[_layers_in(language_model)].removeprefix(f"{paths[language_model]}."),
             answer_types=declared.answer_types,
         )
-        fused = (*FUSED, *_plain_norms(language_model))
+        fused = (*FUSED, *_common_norms(language_model))
         extra_rows = skeleton.get_input_embeddings().num_embeddings - model_config.get_text_config().vocab_size
         spec = FamilySpec(
             name, (), make_vision, decoder, fused, generic=True, extra_rows=extra_rows, model_class=model_class
@@ -91,12 +93,16 @@ def _layers_in(module: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
 
 
-def _plain_norms(model: nn.Module) -> set[str]:
-    """Returns the classes whose `forward` is a copy of that of Llama's norm, as that of most models is."""
-    wanted = LlamaRMSNorm.forward.__code__
+def _common_norms(model: nn.Module) -> set[str]:
+    """Returns the classes whose code is a copy of that of Llama's norm or one of Gemma's, as that of most models is."""
+
+    def code_of(norm: type) -> list[tuple[Any, ...]]:
+        codes = [getattr(norm, method).__code__ for method in ("forward", "_norm") if hasattr(norm, method)]
+        return [(code.co_code, code.co_names, code.co_consts) for code in codes]
+
+    known = list(map(code_of, (LlamaRMSNorm, GemmaRMSNorm, Gemma4RMSNorm)))
     norms = {type(module) for module in model.modules() if type(module).__name__.endswith("RMSNorm")}
-    codes = {norm.__name__: norm.forward.__code__ for norm in norms}
-    return {name for name, code in codes.items() if (code.co_code, code.co_names) == (wanted.co_code, wanted.co_names)}
+    return {norm.__name__ for norm in norms if code_of(norm) in known}
 
 
 def _parts_of(model: Any, paths: dict[nn.Module, str]) -> tuple[dict[str, Part], tuple[str, ...]]:

@@ -22,18 +22,23 @@ Rotary = tuple[Tensor, Tensor]
 
 
 class _Normalize(torch.autograd.Function):
-    """RMS norm. It keeps its input alone, where autograd would also keep the normalized copy."""
+    """RMS norm. It keeps its input alone, where autograd would also keep the normalized copy.
+
+    Llama rounds to the input's type before it applies the weight, and Gemma after.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float, rounds_last: bool) -> Tensor:
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         scale = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
+        if rounds_last:
+            return (hidden * scale).mul_(weight).to(hidden.dtype)
         normal = (hidden * scale).to(hidden.dtype)
         return normal.mul_(weight) if weight.dtype == normal.dtype else normal * weight
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, scale = ctx.saved_tensors
         upstream = upstreams[0]
         normal = hidden * scale
@@ -41,7 +46,7 @@ class _Normalize(torch.autograd.Function):
         by_factors = upstream * normal
         by_weight = by_factors.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = by_factors.mul_(factors).mean(-1, keepdim=True)
-        return normal.mul_(-along).addcmul_(upstream, factors).mul_(scale), by_weight, None
+        return normal.mul_(-along).addcmul_(upstream, factors).mul_(scale), by_weight, None, None
 
 
 class _Rotate(torch.autograd.Function):
@@ -81,7 +86,10 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, rotary: Rota
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:
-    return _Normalize.apply(hidden_states, self.weight, self.variance_epsilon)
+    if hasattr(self, "eps"):  # the form of Gemma 1 to 3, whose weight starts at zero
+        return _Normalize.apply(hidden_states, 1 + self.weight.float(), self.eps, True)
+    is_like_gemma_4 = hasattr(self, "with_scale")
+    return _Normalize.apply(hidden_states, self.weight, self.variance_epsilon, is_like_gemma_4)
 
 
 def _text_attention(
@@ -168,7 +176,7 @@ def replacement_for(module: Any, names: Collection[str]) -> Replacement | None:
     if type(module) is PeftLinear:
         return LORA if not module.lora_variant and type(module.base_layer) is nn.Linear else None
     name = type(module).__name__
-    if name not in names:
+    if name not in names or not getattr(module, "with_scale", True):  # such a norm has no weight
         return None
     return next(replacement for ending, replacement in REPLACEMENTS.items() if name.endswith(ending))
 

@@ -12,6 +12,8 @@ from seetune.families.decoder import Reach
 
 FEWEST_QUERIES = 512
 """Of one piece of a windowed segment. Smaller pieces would cost more calls than they save scores."""
+LARGE_SHARE = 0.25
+"""Of its row. A smaller medium stays in the causal call too, since each cut costs a copy of the row's keys."""
 
 Attend = Callable[[Tensor, Tensor, Tensor, Segments, bool], Tensor]
 """Query, key and value as [tokens, heads, width], the segments, and causal."""
@@ -36,8 +38,13 @@ def attend_within(
         return rows.cuts[name]
 
     chunks = cut("chunks", _chunks(rows, reach.chunk)) if 0 < reach.chunk < max(rows.key_lengths) else None
-    output = run(query, chunks[1] if chunks else rows, True, window)
-    if reach.media_both_ways and (media := cut("media", _media(rows, window))):
+    media = cut("media", _media(rows, window)) if reach.media_both_ways else None
+    if media and not chunks and (rest := cut("rest", _around_large_media(rows, window))):
+        output = run(query.index_select(0, rest[0]), rest[1], True, window)
+        output = output.new_zeros(len(query), *output.shape[1:]).index_copy(0, rest[0], output)
+    else:
+        output = run(query, chunks[1] if chunks else rows, True, window)
+    if media:
         output = output.index_copy(0, media[0], run(query.index_select(0, media[0]), media[1], False, window))
     if reach.media_past_window and window and (ends := cut("ends", _ends_of_media(rows, window))):
         output = output.index_copy(0, ends[0], run(query.index_select(0, ends[0]), ends[1], False, None))
@@ -53,7 +60,25 @@ def _chunks(rows: Segments, chunk: int) -> Iterator[Piece]:
 
 def _media(rows: Segments, window: int | None) -> Iterator[Piece]:
     for row, start, end in rows.slot_runs:
-        yield row, max(start - window + 1, 0) if window else 0, start, end
+        yield row, _first_key(start, window), start, end
+
+
+def _around_large_media(rows: Segments, window: int | None) -> Iterator[Piece]:
+    """Yields the rows without the media that fill much of them, or nothing if there are no such media."""
+    borders = [[length - own] for own, length in zip(rows.lengths, rows.key_lengths, strict=True)]
+    for row, start, end in rows.slot_runs:
+        if end - start >= LARGE_SHARE * rows.key_lengths[row]:
+            borders[row] += start, end
+    if max(map(len, borders)) == 1:
+        return
+    for row, (own, length) in enumerate(zip(borders, rows.key_lengths, strict=True)):
+        for start, end in zip(own[::2], [*own[1::2], length], strict=True):
+            if start < end:
+                yield row, _first_key(start, window), start, end
+
+
+def _first_key(query: int, window: int | None) -> int:
+    return max(query - window + 1, 0) if window else 0
 
 
 def _ends_of_media(rows: Segments, window: int) -> Iterator[Piece]:
