@@ -298,14 +298,32 @@ def test_a_model_of_25_billion_parameters_has_a_small_copy(tmp_path, name, text,
     assert prove(family).fault == ""
 
 
-def test_an_idefics3_with_a_window_is_checked_like_any_unknown_model(job, checkpoint, tmp_path):
+@pytest.fixture
+def windowed_idefics3(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("smolvlm"), tmp_path / "model")
     config = transformers.AutoConfig.from_pretrained(folder)
     config.text_config = transformers.MistralConfig(**config.text_config.to_diff_dict() | {"sliding_window": 8})
     config.text_config.model_type = "mistral"
     config.save_pretrained(folder)
+    return folder
+
+
+def test_an_idefics3_with_a_window_is_checked_like_any_unknown_model(job, windowed_idefics3):
     rows = [chat("Q", "A long answer, which is longer than the window."), chat("Why?", "Because it is so.")]
-    assert_matches_reference(job(rows=rows, model_name_or_path=folder, **modes("frozen", "frozen", "full")), rows)
+    settings = job(rows=rows, model_name_or_path=windowed_idefics3, **modes("frozen", "frozen", "full"))
+    assert_matches_reference(settings, rows)
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [({}, "pack_tokens and recompute_layers to"), ({"recompute_layers": 0}, "set pack_tokens to")],
+)
+def test_a_run_says_that_its_memory_figure_lacks_activations(job, windowed_idefics3, mixed_rows, capsys, given, advice):
+    """The stock Idefics3 picks its tiles by their pixels, which a tensor without data does not have."""
+    seetune.train(job(rows=mixed_rows[:4], model_name_or_path=windowed_idefics3, memory_budget=1, max_steps=1, **given))
+    said = " ".join(capsys.readouterr().err.split())
+    assert "its activations are left out" in said
+    assert advice in said
 
 
 def test_the_markers_of_all_tiles_are_protected(job):

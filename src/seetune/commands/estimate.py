@@ -28,7 +28,7 @@ from seetune.model.precision import training_precision
 from seetune.reporting.console import own_console
 from seetune.training.engines.sharding import choose_sharding
 from seetune.training.memory.disk import disk_need
-from seetune.training.memory.fitter import RowLimits, workload_of
+from seetune.training.memory.fitter import UNTRACED, RowLimits, workload_of
 from seetune.training.memory.planner import GB, Planner, Workload
 from seetune.training.planning import find_best_metric, make_plan, sizes_of
 
@@ -68,7 +68,7 @@ def run_estimate(
         console(Note(f"The estimate is for {planner.precision} and {kernel}."))
         choice = planner.fastest_within(budget)
         if not planner.traceable:
-            console(Note("This model cannot run without weights, so its activations are left out.", warning=True))
+            console(Note(UNTRACED, warning=True))
         fits = choice.needs.total <= budget
         if plan and not fits:
             limit = RowLimits(corpus, config, budget, console).for_training(planner, sizes)

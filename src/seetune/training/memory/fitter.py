@@ -25,6 +25,7 @@ from seetune.training.memory.planner import GB, MemoryPlan, Planner, Workload
 BEYOND_MEMORY = "beyond_memory"
 ESTIMATE_ERROR = 1.1
 """An estimate that is above the budget by less than this still gets its rehearsal."""
+UNTRACED = "This model cannot run without weights, so its activations are left out of the memory figures."
 
 
 def workload_of(plan: Plan, corpus: Corpus) -> Workload:
@@ -41,6 +42,12 @@ def budget_of(hardware: HardwareSettings, ranks: Ranks) -> float:
     return given * GB if given else min(ranks.gather(usable_bytes(ranks.device)))
 
 
+def _advice_without_trace(planner: Planner) -> str:
+    keys = ("pack_tokens", "recompute_layers") if planner.family.decoder.packs else ("recompute_layers",)
+    unset = " and ".join(key for key in keys if getattr(planner.config.hardware, key) is None)
+    return f" The plan is therefore a lean one. With memory to spare, set {unset} to train faster." if unset else ""
+
+
 class MemoryFitter:
     """The choice of a run's memory plan. Every decision here rests on values that all ranks share."""
 
@@ -50,6 +57,8 @@ class MemoryFitter:
         self._is_given = planner.config.hardware.memory_budget is not None
         roomy = None if self._is_given else planner.plainly_within(budget)
         self.choice = roomy or planner.fastest_within(budget)
+        if not roomy and not planner.traceable:
+            report(Note(UNTRACED + _advice_without_trace(planner), warning=True))
         if self._is_given and self.choice.needs.total > ESTIMATE_ERROR * self.budget:
             raise self._nothing_fits(self.choice.needs.total)
 
