@@ -16,6 +16,7 @@ from seetune.families.decoder import Reach
 from seetune.families.qwen_vl import QWEN_VL
 from seetune.model import attention
 from seetune.model.fused import fuse
+from seetune.model.reach import attend_within
 from seetune.model.safe_attention import masked_attention
 
 INPUT_IDS = torch.arange(12)[None]
@@ -58,6 +59,8 @@ def drawn_pack(random):
         shared = int(random.choice([0, 0, len(places[0]) - 1])) if row else 0
         own = int(random.integers(2, 700 if random.random() < 0.2 else 60))
         borders = np.sort(random.choice(own, 2 * min(random.integers(3), own // 2), replace=False)) + shared
+        if random.random() < 0.4:  # one image fills most of the row
+            borders = shared + np.array([0, own]) + random.integers(own // 5 + 1, size=2) * [1, -1]
         own_runs += [(row, start, end) for start, end in borders.reshape(-1, 2).tolist()]
         runs.append([run[1:] for run in own_runs if run[0] == row])
         places.append(torch.cat([places[0][:shared] if shared else torch.arange(0), filled + torch.arange(own)]))
@@ -82,7 +85,7 @@ def test_pieces_give_what_a_whole_mask_gives(kernel, reach, window):
     module = torch.nn.Module()
     module.is_causal, module.reach = True, reach
     attend = transformers.AttentionInterface()[attention.implementation(kernel, compiled=False)]
-    for seed in range(12):
+    for seed in range(16):
         segments, places, runs = drawn_pack(np.random.default_rng(seed))
         torch.manual_seed(seed)
         inputs = [torch.randn(1, heads, sum(segments.lengths), 8, requires_grad=True) for heads in (4, 2, 2)]
@@ -103,6 +106,21 @@ def test_pieces_give_what_a_whole_mask_gives(kernel, reach, window):
             for one in (got.transpose(1, 2), torch.cat(wanted, 2))
         ]
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "causal_queries"),
+    [([300], [6, 38]), ([300, 100], [6, 38, 100]), ([600], [600]), ([300, 1800], [300, 1800])],
+)
+def test_an_image_that_sees_both_ways_leaves_the_causal_call_where_that_spares_work(lengths, causal_queries):
+    rows, calls = replace(Segments.of(lengths), slot_runs=((0, 6, 262),)), {}
+
+    def attend(query, _key, _value, segments, causal):
+        calls[causal] = list(segments.lengths)
+        return query
+
+    attend_within(Reach(media_both_ways=True), None, attend, *torch.ones(3, sum(lengths), 1, 2), rows)
+    assert calls == {True: causal_queries, False: [256]}
 
 
 def test_with_the_models_own_masks_a_window_is_computed_and_a_cap_is_refused():

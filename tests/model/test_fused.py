@@ -16,7 +16,7 @@ from seetune.families import load_family
 from seetune.model import fused
 
 F32, BF16 = torch.float32, torch.bfloat16
-FUSED_CLASSES = {"qwen_vl": 2, "qwen3_5": 2, "qwen3_5_moe": 2, "kimi_vl": 1, "smolvlm": 2}
+FUSED_CLASSES = {"qwen_vl": 2, "qwen3_5": 3, "qwen3_5_moe": 3, "kimi_vl": 1, "smolvlm": 2}
 FUSED_CLASSES |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), 4)
 
 

@@ -12,8 +12,8 @@ from seetune.families.decoder import Reach
 
 FEWEST_QUERIES = 512
 """Of one piece of a windowed segment. Smaller pieces would cost more calls than they save scores."""
-LARGE_SHARE = 0.25
-"""Of its row. A smaller medium stays in the causal call too, since each cut costs a copy of the row's keys."""
+WORTH_CUTTING = 0.25
+"""The share of a pack's queries that the causal call must be spared. The cut costs a copy of all the others."""
 
 Attend = Callable[[Tensor, Tensor, Tensor, Segments, bool], Tensor]
 """Query, key and value as [tokens, heads, width], the segments, and causal."""
@@ -64,15 +64,16 @@ def _media(rows: Segments, window: int | None) -> Iterator[Piece]:
 
 
 def _around_large_media(rows: Segments, window: int | None) -> Iterator[Piece]:
-    """Yields the rows without the media that fill much of them, or nothing if there are no such media."""
-    borders = [[length - own] for own, length in zip(rows.lengths, rows.key_lengths, strict=True)]
-    for row, start, end in rows.slot_runs:
-        if end - start >= LARGE_SHARE * rows.key_lengths[row]:
-            borders[row] += start, end
-    if max(map(len, borders)) == 1:
+    """Yields the rows without the media that fill most of them, or nothing if that spares too little.
+
+    For the longer text after a smaller medium, SDPA would compute the whole row anyway.
+    """
+    large = {row: (start, end) for row, start, end in rows.slot_runs if 2 * (end - start) > rows.key_lengths[row]}
+    if sum(end - start for start, end in large.values()) < WORTH_CUTTING * sum(rows.lengths):
         return
-    for row, (own, length) in enumerate(zip(borders, rows.key_lengths, strict=True)):
-        for start, end in zip(own[::2], [*own[1::2], length], strict=True):
+    for row, (own, length) in enumerate(zip(rows.lengths, rows.key_lengths, strict=True)):
+        before, after = large.get(row, (length, length))
+        for start, end in ((length - own, before), (after, length)):
             if start < end:
                 yield row, _first_key(start, window), start, end
 
