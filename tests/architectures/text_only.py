@@ -29,7 +29,7 @@ def smollm2_text():
     return transformers.LlamaConfig(**DECODER, **words_of(tokenizer), tie_word_embeddings=True), tokenizer
 
 
-def _in_chatml(config_class, **text):
+def in_chatml(config_class, **text):
     tokenizer = bytes_tokenizer(["<|im_start|>"], "<|im_end|>")
     tokenizer.chat_template = chatml("{{ '' + m.content }}")
     return config_class(**DECODER | words_of(tokenizer) | text), tokenizer
@@ -38,22 +38,22 @@ def _in_chatml(config_class, **text):
 def gemma2_text():
     """The caps on attention scores and on logits are low enough to matter."""
     caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
-    return _in_chatml(transformers.Gemma2Config, **MIXED_LAYERS, **caps, query_pre_attn_scalar=8)
+    return in_chatml(transformers.Gemma2Config, **MIXED_LAYERS, **caps, query_pre_attn_scalar=8)
 
 
 def gpt_oss_text():
     """Each head has a sink, which takes a share of its attention."""
-    return _in_chatml(transformers.GptOssConfig, **MIXED_LAYERS, num_local_experts=4, num_experts_per_tok=2)
+    return in_chatml(transformers.GptOssConfig, **MIXED_LAYERS, num_local_experts=4, num_experts_per_tok=2)
 
 
 def bamba_text():
     """A Mamba layer, whose state runs along the whole row."""
     mamba = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": WINDOW}
-    return _in_chatml(transformers.BambaConfig, **mamba, attn_layer_indices=[1])
+    return in_chatml(transformers.BambaConfig, **mamba, attn_layer_indices=[1])
 
 
 def phi3_text():
     """A row of more than 100 tokens has other rotary frequencies than a shorter one."""
     rotary = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     lengths = {"original_max_position_embeddings": 100, "max_position_embeddings": 4096}
-    return _in_chatml(transformers.Phi3Config, **lengths, rope_parameters=rotary)
+    return in_chatml(transformers.Phi3Config, **lengths, rope_parameters=rotary)

@@ -77,7 +77,7 @@ def test_a_model_without_a_row_for_its_role_tokens_is_refused(job, tmp_path):
     config, processor = zoo.llava_parts()
     config.text_config.vocab_size = processor.tokenizer.convert_tokens_to_ids("</s>")
     folder = toys.save_checkpoint(tmp_path / "model", config, processor)
-    with pytest.raises(seetune.ConfigError, match="has no embedding for it; set resize_vocab"):
+    with pytest.raises(seetune.ConfigError, match="has no embedding for the token '.+'; set resize_vocab"):
         seetune.train(job(model_name_or_path=folder))
 
 

@@ -8,13 +8,15 @@ import torch
 import toys
 import transformers
 import zoo
-from architectures import folder_of
+from architectures import folder_of, text_only
 from architectures import rows as architecture_rows
 from harness import ALL_FULL, learned, problems_of, saved
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from toys import chat
 
 import seetune
+
+LORA_STEP = {"finetuning_type": "lora", "max_steps": 1}
 
 
 def test_a_tokenizer_that_adds_the_first_token_and_a_template_without_an_end(shown, tmp_path, capsys):
@@ -40,6 +42,64 @@ def test_a_tokenizer_that_adds_the_first_token_and_a_template_without_an_end(sho
 def test_layers_that_the_model_never_uses_are_left_out_and_named(job, capsys):
     seetune.train(job("llava", max_steps=1, **ALL_FULL))
     assert "the model never uses them; model.vision_tower.encoder.layers.1." in capsys.readouterr().err
+
+
+def text_model(tmp_path, config_class, **sizes):
+    config, tokenizer = text_only.in_chatml(config_class, **sizes)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+MAMBA_SIZES = {"mamba_n_heads": 4, "mamba_d_ssm": 32, "mamba_d_state": 8, "mamba_chunk_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("config_class", "sizes"), [(transformers.MambaConfig, {}), (transformers.FalconH1Config, MAMBA_SIZES)]
+)
+def test_lora_leaves_out_the_layers_that_mambas_kernel_passes_over(job, tmp_path, capsys, config_class, sizes):
+    folder = text_model(tmp_path, config_class, **sizes)
+    trained = saved(seetune.train(job(rows=[chat("Q", "A")], model_name_or_path=folder, **LORA_STEP)).output_dir)
+    assert any(".in_proj.lora_B" in name and tensor.any() for name, tensor in trained.items())
+    assert not any("out_proj" in name for name in trained)
+    said = " ".join(capsys.readouterr().err.split())
+    assert "layers get no LoRA" in said
+    assert "never uses" not in said
+
+
+def test_a_model_without_linear_layers_is_told_to_train_in_full(job, tmp_path):
+    settings = job(rows=[chat("Q", "A")], model_name_or_path=text_model(tmp_path, transformers.GPT2Config), **LORA_STEP)
+    assert "Set finetuning_type: full" in seetune.check(settings).refusal
+
+
+def test_a_name_of_qwen_vls_script_is_not_translated_where_the_model_has_it(job, tmp_path):
+    settings = job(rows=[chat("Q", "A")], model_name_or_path=text_model(tmp_path, transformers.Starcoder2Config))
+    trained = saved(seetune.train(settings, **LORA_STEP, lora_target="c_proj").output_dir)
+    assert {name.split(".lora_")[0].rpartition(".")[2] for name in trained} == {"c_proj"}
+
+
+def test_a_text_model_that_names_no_base_model_trains(job, tmp_path):
+    sizes = {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2}
+    folder = text_model(tmp_path, transformers.Llama4TextConfig, **sizes)
+    trained = saved(seetune.train(job(rows=[chat("Q", "A")], model_name_or_path=folder, **LORA_STEP)).output_dir)
+    assert any("q_proj.lora_B" in name and tensor.any() for name, tensor in trained.items())
+
+
+def test_a_head_with_several_states_for_each_token_is_refused(job, tmp_path):
+    config, tokenizer = text_only.qwen3_text()
+    sizes = {"hidden_size": 32, "num_decoder_layers": 1, "num_decoder_attention_heads": 2, "decoder_ffn_dim": 32}
+    config = transformers.ProphetNetConfig(vocab_size=config.vocab_size, **sizes)
+    for part in (transformers.AutoModelForCausalLM.from_config(config), tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    with pytest.raises(seetune.ConfigError, match="several states for each token"):
+        seetune.train(job(rows=[chat("Q", "A")], model_name_or_path=tmp_path / "model", **LORA_STEP))
+
+
+def test_a_folder_without_a_tokenizer_is_named_as_such(job, tmp_path):
+    text_only.qwen3_text()[0].save_pretrained(tmp_path / "model")
+    with pytest.raises(seetune.ConfigError, match="has no tokenizer. Copy"):
+        seetune.train(job(rows=[chat("Q", "A")], model_name_or_path=tmp_path / "model"))
 
 
 def test_moved_images_are_counted_and_video_is_refused(job, tmp_path):

@@ -46,6 +46,10 @@ class GenericFamily(Family):
         model_class = model_class or MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
         if not hasattr(processor.tokenizer, "backend_tokenizer"):
             refuse(source, "it has no tokenizer.json")
+        if len(processor.tokenizer) == len(
+            processor.tokenizer.get_added_vocab()
+        ):  # as transformers makes it of no file
+            raise model_error(f"{source} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it.")
         has_slots = getattr(model_config, "image_token_id", None) is not None and hasattr(processor, "image_token")
         if takes_images and not has_slots:
             refuse(source, "it has no token that stands for an image")
@@ -63,6 +67,8 @@ class GenericFamily(Family):
             return vision
 
         language_model = skeleton.get_decoder()
+        if language_model is skeleton:  # Llama 4's text model names no base
+            language_model = skeleton.get_submodule(paths[_layers_in(skeleton)].rpartition(".")[0])
         decoder = StockDecoder(
             paths[language_model],
             paths[_layers_in(language_model)].removeprefix(f"{paths[language_model]}."),
@@ -79,6 +85,12 @@ class GenericFamily(Family):
         self.audio_paths = tuple(f"{paths[module]}." for name, module in parts if "audio" in name)
         if mismatch := processor_mismatch(self.renderer, processor, self.vision.slot_ids):
             refuse(source, mismatch)
+        self._module_paths = tuple(f".{path}" for path in paths.values())
+
+    def modules_meant(self, name: str) -> tuple[str, ...]:
+        """Leaves a name alone that this model has itself, as LFM2 has `w1`."""
+        is_own = any(path.endswith(f".{name}") for path in self._module_paths)
+        return (name,) if is_own else super().modules_meant(name)
 
 
 def refuse(source: str, reason: str) -> NoReturn:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from seetune.core.batch import Batch
+from seetune.core.errors import model_error
 from seetune.core.example import Media
 from seetune.families.base import Family
 from seetune.families.decoder import Decoder, Reach
@@ -98,5 +99,11 @@ def dummy_row(family: Family, kinds: Collection[str]) -> dict[str, Any]:
 
 def logits_at(model: Any, inputs: dict[str, Any], places: Tensor) -> Tensor:
     """Runs the stock model, whose head sees only those places of the flattened rows."""
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].flatten(0, 1)[None, places]):
+
+    def pick(_: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
+        if given[0].ndim != 3:
+            raise model_error("its output head takes several states for each token, which seetune cannot train.")
+        return given[0].flatten(0, 1)[None, places]
+
+    with model.get_output_embeddings().register_forward_pre_hook(pick):
         return model(**inputs, use_cache=False).logits[0]

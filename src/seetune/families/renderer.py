@@ -222,7 +222,7 @@ class Renderer:
             token = self.tokenizer.convert_ids_to_tokens(min(beyond))
             raise BadRow(
                 "token_without_embedding",
-                f"the tokenizer has {token}, but the model has no embedding for it; set resize_vocab: true to add one",
+                f"the model has no embedding for the token '{token}'; set resize_vocab: true to add all that it lacks",
             )
         return Passage(ids, tuple(media))
 

@@ -64,12 +64,22 @@ def select(
         lora = _continued_targets(continued, family, tuning, whole_modules)
     unused = family.usage.never
     lora, full = ([name for name in names if not name.startswith(family.audio_paths)] for names in (lora, full))
-    if idle := {name for name in (*lora, *full) if name in unused or f"{name}.weight" in unused}:
+    if idle := {name for name in lora if f"{name}.weight" in unused} | unused.intersection(full):
         report(Note(f"{len(idle)} tensors stay as they are, because the model never uses them; {min(idle)} is one."))
-        lora, full = ([name for name in names if name not in idle] for names in (lora, full))
+    if bypassed := {name for name in lora if name in unused or _ends_a_mamba_layer(skeleton, name)} - idle:
+        reason = "the model may read their weights without calling them"
+        report(Note(f"{len(bypassed)} layers get no LoRA, because {reason}; {min(bypassed)} is one."))
+    left_out = idle | bypassed
+    lora, full = ([name for name in names if name not in left_out] for names in (lora, full))
     if not (lora or full):
         raise ConfigError("The settings train nothing that this model has. Set train_language to lora or full.")
     return Selection(lora, full, frozenset(family.part_of(name) for name in (*lora, *full)))
+
+
+def _ends_a_mamba_layer(skeleton: nn.Module, path: str) -> bool:
+    """Mamba's CUDA kernel takes this layer's weight itself, and would pass over an adapter. PEFT refuses most."""
+    owner, _, name = path.rpartition(".")
+    return name == "out_proj" and all(hasattr(skeleton.get_submodule(owner), own) for own in ("A_log", "D"))
 
 
 def _for_present_parts(tuning: TuningSettings, skeleton: nn.Module, family: Family, report: Reporter) -> TuningSettings:
@@ -161,6 +171,8 @@ def _lora_targets(
     banks = family.decoder.expert_banks(skeleton)
     linears += banks
     open_to_lora = [path for path in linears if tuning.modes[family.part_of(path)] == "lora"]
+    if not linears:
+        raise ConfigError("This model has no linear layer that seetune can give LoRA. Set finetuning_type: full.")
     targets: list[str] = []
     for name in tuning.lora_target:
         matches = [p for p in open_to_lora if p not in banks] if name.lower() == "all" else _named(open_to_lora, name)

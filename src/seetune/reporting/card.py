@@ -16,7 +16,7 @@ USAGE = """\
 from transformers import {0}, {1}
 
 model = {0}.from_pretrained(folder)
-processor = {1}.from_pretrained(folder)
+{2} = {1}.from_pretrained(folder)
 ```"""
 
 
@@ -52,7 +52,7 @@ def model_card(
     lines += [f"# {_text(name)}", "", f"A {family} model{origin}, in {dtype}. It was exported by seetune {VERSION}."]
     lines += ["The base model's licence applies.", "", "## Use", ""]
     lines += [
-        USAGE.format(*classes)
+        USAGE.format(*classes, classes[1].removeprefix("Auto").lower())
         if classes
         else "It has the base model's layout and code. `seetune chat FOLDER` runs it without that code."
     ]
