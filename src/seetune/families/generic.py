@@ -12,8 +12,6 @@ import transformers
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
-from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from seetune.config.schema import RunConfig
@@ -46,9 +44,8 @@ class GenericFamily(Family):
         model_class = model_class or MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
         if not hasattr(processor.tokenizer, "backend_tokenizer"):
             refuse(source, "it has no tokenizer.json")
-        if len(processor.tokenizer) == len(
-            processor.tokenizer.get_added_vocab()
-        ):  # as transformers makes it of no file
+        # Without files, transformers makes a tokenizer of special tokens alone.
+        if len(processor.tokenizer) == len(processor.tokenizer.get_added_vocab()):
             raise model_error(f"{source} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it.")
         has_slots = getattr(model_config, "image_token_id", None) is not None and hasattr(processor, "image_token")
         if takes_images and not has_slots:
@@ -67,11 +64,12 @@ class GenericFamily(Family):
             return vision
 
         language_model = skeleton.get_decoder()
+        layers_path = paths[_layers_in(language_model)]
         if language_model is skeleton:  # Llama 4's text model names no base
-            language_model = skeleton.get_submodule(paths[_layers_in(skeleton)].rpartition(".")[0])
+            language_model = skeleton.get_submodule(layers_path.rpartition(".")[0])
         decoder = StockDecoder(
             paths[language_model],
-            paths[_layers_in(language_model)].removeprefix(f"{paths[language_model]}."),
+            layers_path.removeprefix(f"{paths[language_model]}."),
             answer_types=declared.answer_types,
         )
         fused = (*FUSED, *_common_norms(language_model))
@@ -107,6 +105,9 @@ def _layers_in(module: nn.Module) -> nn.ModuleList:
 
 def _common_norms(model: nn.Module) -> set[str]:
     """Returns the classes whose code is a copy of that of Llama's norm or one of Gemma's, as that of most models is."""
+    # These are slow to import, and of no use to a model with a family of its own.
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+    from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 
     def code_of(norm: type) -> list[tuple[Any, ...]]:
         codes = [getattr(norm, method).__code__ for method in ("forward", "_norm") if hasattr(norm, method)]
