@@ -116,6 +116,8 @@ def _patch_projection(self: Any, patches: Tensor) -> Tensor:
 
 def _lora(self: Any, x: Tensor) -> Tensor:
     """Adds the adapter in place. PEFT makes three more tensors of the output's size, which costs more than the rest."""
+    if self.disable_adapters or self.merged:
+        return PeftLinear.forward(self, x)
     rows = x.flatten(0, -2)
     output = self.base_layer(rows)
     narrow = linear(self.lora_dropout.default(rows), self.lora_A.default.weight)
