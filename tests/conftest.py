@@ -25,6 +25,8 @@ import seetune
 
 TESTS = Path(__file__).parent
 
+# transformers would import it with a toy's code, and the reference would then run its kernels on a GPU.
+sys.modules["fla"] = None
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -1,7 +1,9 @@
-"""Keeps our libraries from fetching code from the Hugging Face hub, which they do unasked."""
+"""Keeps our libraries from fetching or running other code than their own, which they do unasked."""
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,6 +19,28 @@ def forget_kernel_names(model_config: Any) -> None:
     model_config._experts_implementation = None
 
 
+@contextmanager
+def hidden(*names: str) -> Iterator[None]:
+    """Makes the import of these modules fail for a while, as if they were not installed."""
+    modules: dict[str, Any] = sys.modules
+    before = {name: modules[name] for name in names if name in modules}
+    modules.update(dict.fromkeys(names))
+    try:
+        yield
+    finally:
+        for name in names:
+            del modules[name]
+        modules.update(before)
+
+
+def plain_linear_attention() -> AbstractContextManager[None]:
+    """For the first import of a model's code, which then stays on torch's own operations.
+
+    transformers would import flash-linear-attention there, which takes seconds, and use it on any GPU unchecked.
+    """
+    return hidden("fla")
+
+
 @cache
 def preload_bitsandbytes() -> None:
     """Imports bitsandbytes safely. Call it before anything else can import it, as PEFT does for each adapter.
@@ -25,12 +49,6 @@ def preload_bitsandbytes() -> None:
     """
     if not find_spec("bitsandbytes"):
         return
-    modules: dict[str, Any] = sys.modules
-    kernels, modules["kernels"] = modules.get("kernels"), None
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would advise installing it
-    try:
+    with hidden("kernels"):
         import_module("bitsandbytes")
-    finally:
-        del modules["kernels"]
-        if kernels:
-            modules["kernels"] = kernels

@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import (
 from seetune.config.schema import TEXT_TEMPLATES, RunConfig
 from seetune.core.errors import BadRow, ConfigError, did_you_mean, model_error
 from seetune.core.events import Note, Reporter
-from seetune.core.outside_code import forget_kernel_names
+from seetune.core.outside_code import forget_kernel_names, plain_linear_attention
 from seetune.families.base import Family, FamilySpec
 from seetune.families.chat.processors import as_chat_processor
 from seetune.families.declared import DECLARED
@@ -44,7 +44,8 @@ def load_family(config: RunConfig, report: Reporter, geometry_only: bool = False
     settings = config.model
     source = settings.base_location(with_weights=False)
     try:
-        family = _load(source, config, report, geometry_only)
+        with plain_linear_attention():
+            family = _load(source, config, report, geometry_only)
         if family.tokenizer is not None:
             family.renderer.check_slots(source)
         return family
