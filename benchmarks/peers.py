@@ -1,5 +1,6 @@
 """Other tools, each installed from its package into an environment of its own that borrows this one's torch."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -9,6 +10,13 @@ from pathlib import Path
 HOME = Path(__file__).parents[1] / ".peers"
 BORROWED = ("torch*", "functorch", "nvidia*", "cuda*", "triton*")
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "GRADIO_ANALYTICS_ENABLED": "False", "WANDB_MODE": "disabled"}
+
+
+def environment_with(cache):
+    """For a trainer that is offline, and keeps all its caches in that folder."""
+    caches = dict.fromkeys(("SEETUNE_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE"), str(cache))
+    # Without USE_HUB_KERNELS, a peer on a GPU would look for kernels on the hub.
+    return os.environ | NO_TELEMETRY | caches | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
 
 
 def _folder_of(requirement):

@@ -46,6 +46,15 @@ def tables(results):
     return "\n".join(lines) + "\n"
 
 
+def write_results(results, renderers, folder):
+    """`results` are by workload. One that has no function in `renderers` times training steps."""
+    training = [result for key, result in results.items() if key not in renderers]
+    others = [renderers[key](result) for key, result in results.items() if key in renderers]
+    (folder / "results.md").write_text("\n".join([tables(training), *others] if training else others))
+    if training:
+        draw_chart(training, folder / "speed.png")
+
+
 def draw_chart(results, path):
     shown = [[one for one in result["trainers"] if one["flags"] in COLOURS] for result in results]
     figure = Figure(figsize=(8, 0.5 + sum(0.45 + 0.2 * len(some) for some in shown)), layout="constrained")

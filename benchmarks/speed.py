@@ -17,11 +17,12 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
+import startup
 import torch
 import workloads
 from contenders import PEERS, contenders
-from peers import NO_TELEMETRY, is_installed
-from results import draw_chart, tables
+from peers import environment_with, is_installed
+from results import tables, write_results
 from sizing import Fit, fit
 
 import seetune
@@ -31,6 +32,14 @@ CUDA = torch.cuda.is_available()
 DTYPE = ("bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16") if CUDA else "float32"
 TOLERANCE = 1e-1 if CUDA else 1e-3
 """Of the relative error between two tools' gradients. Other rows, labels or positions give far more."""
+OTHER_WORKLOADS = {
+    "startup": (startup.measure, startup.render),
+}
+"""Those that time no training steps. They run on a CPU only, and choose their own tools and sizes.
+
+The first function takes an empty folder, and returns a dict for JSON. The second gets that dict, with the machine's
+description under `device`, and returns Markdown.
+"""
 
 
 class Trainer:
@@ -41,10 +50,8 @@ class Trainer:
         folder.mkdir()
         task = {"tool": contender.tool, "settings": settings | {"output_dir": str(folder / "run")}}
         (folder / "task.json").write_text(json.dumps(task))
-        caches = dict.fromkeys(("SEETUNE_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE"), str(folder / "cache"))
         command = [contender.python, Path(__file__).with_name("probe.py"), folder]
-        # Without USE_HUB_KERNELS, a peer on a GPU would look for kernels on the hub, which is offline.
-        environment = os.environ | NO_TELEMETRY | caches | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+        environment = environment_with(folder / "cache")
         environment.setdefault("CUDA_VISIBLE_DEVICES", "0")
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
@@ -149,8 +156,21 @@ def summary(trainer, error, workload):
     }
 
 
+def measure_training(key, folder, options):
+    workload = workloads.WORKLOADS[key]
+    workload = replace(workload, steps_per_epoch=options.steps or workload.steps_per_epoch)
+    shapes = fit(workload, options.size, torch.cuda.mem_get_info()[0]) if CUDA else Fit()
+    model = folder / f"{workload.model}-model-{shapes.depth}"
+    if not model.exists():
+        workloads.WRITERS[workload.model](model, options.size, shapes.depth)
+    result = {"peak_flops": matrix_peak()}
+    torch.cuda.empty_cache()
+    return result | measure(workload, model, folder / key, {"seetune", *options.tools}, shapes)
+
+
 def main():
     offered = [name for name, workload in workloads.WORKLOADS.items() if workload.on_gpu or not CUDA]
+    offered += [] if CUDA else OTHER_WORKLOADS
     present = [tool for tool, (_, requirement, *_) in PEERS.items() if not CUDA or is_installed(requirement)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=offered, default=offered)
@@ -166,23 +186,20 @@ def main():
         folder = Path(name)
         os.environ["SEETUNE_CACHE"] = str(folder / "cache")
         for key in options.workloads:
-            workload = workloads.WORKLOADS[key]
-            workload = replace(workload, steps_per_epoch=options.steps or workload.steps_per_epoch)
-            shapes = fit(workload, options.size, torch.cuda.mem_get_info()[0]) if CUDA else Fit()
-            model = folder / f"{workload.model}-model-{shapes.depth}"
-            if not model.exists():
-                workloads.WRITERS[workload.model](model, options.size, shapes.depth)
             result = {"device": f"{torch.cuda.get_device_name()} in {DTYPE}" if CUDA else cpu}
-            result["peak_flops"] = matrix_peak()
-            torch.cuda.empty_cache()
-            result |= measure(workload, model, folder / key, {"seetune", *options.tools}, shapes)
+            if key in OTHER_WORKLOADS:
+                measure_other, render = OTHER_WORKLOADS[key]
+                (folder / key).mkdir()
+                result |= measure_other(folder / key)
+            else:
+                result |= measure_training(key, folder, options)
             (options.output / f"{key}.json").write_text(json.dumps(result, indent=1))
-            print(tables([result]), flush=True)
+            print(render(result) if key in OTHER_WORKLOADS else tables([result]), flush=True)
     # With those of earlier calls, so that the workloads can be measured one at a time.
-    files = [file for key in offered if (file := options.output / f"{key}.json").exists()]
-    results = [json.loads(file.read_text()) for file in files]
-    (options.output / "results.md").write_text(tables(results))
-    draw_chart(results, options.output / "speed.png")
+    results = {
+        key: json.loads(file.read_text()) for key in offered if (file := options.output / f"{key}.json").exists()
+    }
+    write_results(results, {key: render for key, (_, render) in OTHER_WORKLOADS.items()}, options.output)
 
 
 if __name__ == "__main__":
