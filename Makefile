@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
-PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets]'
+PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets,linear-attention]'
 
 .PHONY: install demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests memory-table models-table
 
@@ -49,7 +49,8 @@ test-newest: .ranges/newest
 .ranges/%: install
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
 	$(BIN)/uv pip compile --quiet --python $@ --resolution $(RESOLUTION) --no-deps --no-annotate --no-header \
-		--extra deepspeed --extra bitsandbytes --extra datasets pyproject.toml --output-file $@/versions.txt
+		--extra deepspeed --extra bitsandbytes --extra datasets --extra linear-attention \
+		pyproject.toml --output-file $@/versions.txt
 	$(BIN)/uv pip install --quiet --python $@ --constraint $@/versions.txt $(PACKAGE)
 	cat $@/versions.txt
 
