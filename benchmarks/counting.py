@@ -27,6 +27,7 @@ def _backward(query, key, value, *offsets):
 _SDPA = [f"_scaled_dot_product_{name}" for name in ("flash_attention", "flash_attention_for_cpu", "cudnn_attention")]
 FORMULAS = {
     "addmm_": lambda _, left, right, **__: 2 * left.numel() * right.shape[1],
+    "_linear_pointwise": lambda left, *_, out_val: 2 * left.numel() * out_val.shape[1],
     **dict.fromkeys(_SDPA, lambda *a, **_: _forward(*a[:3])),
     **dict.fromkeys((f"{name}_backward" for name in _SDPA), lambda *a, **_: _backward(*a[1:4])),
     "_varlen_attn": lambda *a, **_: _forward(*a[:5]),

@@ -13,10 +13,11 @@ from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as stock
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.events import ignore
 from seetune.families import load_family
-from seetune.model import fused
+from seetune.model import elementwise, fused
+from seetune.model.elementwise import Operations
 
 F32, BF16 = torch.float32, torch.bfloat16
-FUSED_CLASSES = {"qwen_vl": 2, "qwen3_5": 3, "qwen3_5_moe": 3, "kimi_vl": 1, "smolvlm": 2}
+FUSED_CLASSES = {"qwen_vl": 2, "qwen3_5": 4, "qwen3_5_moe": 4, "kimi_vl": 1, "smolvlm": 2}
 FUSED_CLASSES |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), 4)
 
 
@@ -37,7 +38,7 @@ def test_the_norm(kind, values, weights):
     norm, hidden = kind(64), (30 * torch.randn(2, 9, 64)).to(values).requires_grad_()
     norm.weight.data = torch.randn(64).to(weights)
     ours = copy.deepcopy(norm)
-    fused.fuse(ours, [], [kind.__name__], set())
+    fused.fuse(ours, [], [kind.__name__], set(), Operations())
     assert type(ours) is not type(norm)
     got, wanted = (with_gradients(module(hidden), hidden, module.weight) for module in (ours, norm))
     assert_close(got, wanted, 1e-6 if values == weights == F32 else 1e-2)
@@ -50,20 +51,20 @@ def test_the_norm_rounds_where_the_stock_one_does(kind):
     norm, hidden = kind(64).to(BF16), torch.randn(50, 64).to(BF16)
     norm.weight.data.normal_()
     wanted = norm(hidden)
-    fused.fuse(norm, [], [kind.__name__], set())
+    fused.fuse(norm, [], [kind.__name__], set(), Operations())
     assert (norm(hidden) != wanted).float().mean() < 0.01
 
 
 def test_the_norm_of_large_float16_values_is_finite():
     hidden = torch.full((1, 64), 6e4, dtype=torch.float16)
-    assert fused._Normalize.apply(hidden, torch.ones(64).half(), 1e-6, False).tolist() == [[1] * 64]
+    assert elementwise.normalize(hidden, torch.ones(64).half(), 1e-6, 0, False).tolist() == [[1] * 64]
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_the_rotation(dtype):
     torch.manual_seed(0)
     heads, angles = torch.randn(9, 3, 16).to(dtype).requires_grad_(), torch.randn(9, 8).repeat(1, 2)
-    got = fused._Rotate.apply(heads, angles.cos()[:, None], angles.sin()[:, None])
+    got, _ = elementwise.rotate(heads, heads, angles.cos(), angles.sin())
     wanted, _ = stock.apply_rotary_pos_emb_vision(heads, heads, angles.cos(), angles.sin())
     assert_close(with_gradients(got, heads), with_gradients(wanted, heads), 1e-6 if dtype == F32 else 1e-2)
 

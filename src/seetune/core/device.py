@@ -25,6 +25,8 @@ T = TypeVar("T")
 CPU = torch.device("cpu")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_IN_HEAP, _NEVER = 32 * 2**20, -1
+_IDLE_CYCLES = 10_000_000
+"""About five milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,14 @@ def spec_of(device: torch.device) -> DeviceSpec:
     features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
     return DeviceSpec("CPU", False, has_bf16, False, usable_share=0.6, largest_pack=2048, pass_overhead=32)
+
+
+def has_amd_avx512() -> bool:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    with suppress(OSError), Path("/proc/cpuinfo").open() as description:
+        return "AuthenticAMD" in description.read(200)
+    return "AuthenticAMD" in platform.processor()  # as Windows says it
 
 
 def gpu_count() -> int:
@@ -162,6 +172,17 @@ def collective_backend(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if is_gpu(device):
         torch.cuda.synchronize(device)
+
+
+def gpu_seconds(work: Callable[[], Any], device: torch.device) -> float:
+    """Returns the time that a GPU takes for a few launches. It idles first, so that it need not wait for the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_IDLE_CYCLES)
+    start.record()
+    work()
+    end.record()
+    synchronize(device)
+    return start.elapsed_time(end) / 1000
 
 
 @cache

@@ -144,6 +144,9 @@ QWEN3_5 = FamilySpec(
     templates=("qwen3_5", "qwen3_5_nothink", "qwen3_6"),
     vision=Qwen3VLVision,
     decoder=DeepstackDecoder(),
-    fused=("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3_5VisionAttention", "Qwen3_5MoeVisionAttention", "Conv3d"),
+    fused=(
+        *("Qwen3_5RMSNorm", "Qwen3_5Attention", "Qwen3_5VisionAttention", "Conv3d"),
+        *("Qwen3_5MoeRMSNorm", "Qwen3_5MoeAttention", "Qwen3_5MoeVisionAttention"),
+    ),
 )
 """It has one level of features, and three language layers in four have linear attention."""

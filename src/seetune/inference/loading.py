@@ -17,7 +17,7 @@ from seetune.families.base import Family
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family, checked_for_video
-from seetune.model import attention, kernel_check
+from seetune.model import attention, gpu_kernel_check, kernel_check
 from seetune.model.fused import adapter_layers
 from seetune.model.loading import ModelSpec, TrainableModel, inference_spec, training_spec
 from seetune.model.packed import Collect, Kernels, PackedModel, blocks_of
@@ -79,7 +79,8 @@ def _checked_kernels(
     modules = [*skeleton.modules(), *adapter_layers(blocks_of(stock, family))]
     unsound = kernel_check.unsound_replacements(modules, family.spec.fused, ranks.device, dtype, report)
     slowest = max(ranks.gather(kernel), key=list(attention.KERNELS).index)
-    return Kernels(slowest, frozenset().union(*ranks.gather(unsound)))
+    on_gpu = gpu_kernel_check.choose(stock, family.spec.fused, ranks.device, dtype, report)
+    return Kernels(slowest, frozenset().union(*ranks.gather(unsound)), on_gpu.intersection(*ranks.gather(on_gpu)))
 
 
 def load_model(

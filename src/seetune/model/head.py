@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seetune.core.batch import Prediction
+from seetune.model.products import product
 
 CHUNK_LOGITS = 2**26
 """Logits alive at once: 256 MB in float32, or 441 tokens of Qwen's vocabulary."""
@@ -57,7 +58,7 @@ def _without_gradients(
 
 def _log_softmax(hidden: Tensor, weight: Tensor, cap: float | None) -> tuple[Tensor, Tensor | None]:
     """Also returns the derivative of each capped logit by the plain one, if there is a cap."""
-    logits = hidden @ weight.T
+    logits = product(hidden, weight.T)
     if cap is None:
         return logits.log_softmax(-1, dtype=torch.float32), None
     logits = logits.float().div_(cap).tanh_().mul_(cap)
@@ -105,7 +106,9 @@ class _ChunkedHead(torch.autograd.Function):
             if ctx.again:
                 ctx.last = log_softmax, damping
             elif hidden_trains:
-                by_hidden[rows] = _through_cap(_slope(log_softmax, targets[rows]), damping).to(head.dtype) @ head
+                by_hidden[rows] = product(
+                    _through_cap(_slope(log_softmax, targets[rows]), damping).to(head.dtype), head
+                )
             del log_softmax, damping
         if ctx.again:
             ctx.save_for_backward(hidden, weight, targets)
@@ -135,7 +138,7 @@ class _ChunkedHead(torch.autograd.Function):
             if of_means is not None:
                 by_logits.add_(of_means[rows] / len(head)).scatter_add_(1, targets[rows, None], -of_means[rows])
             by_logits = _through_cap(by_logits, damping).to(head.dtype)
-            by_hidden[rows] = by_logits @ head
+            by_hidden[rows] = product(by_logits, head)
             if by_weight is not None and by_weight.dtype == head.dtype:
                 by_weight.addmm_(by_logits.T, hidden[rows])
             elif by_weight is not None:

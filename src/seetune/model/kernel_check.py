@@ -18,15 +18,16 @@ from seetune.core.device import CPU, is_gpu
 from seetune.core.events import Note, Reporter
 from seetune.model import attention, fused
 from seetune.model.attention import SAFE, Kernel
+from seetune.model.elementwise import Operations
 from seetune.model.safe_attention import textbook
 
 
-def _with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+def with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device, output.dtype)
     return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
 
 
-def _worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
+def worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
     errors = [
         (one.to(other.device).float() - other.float()).norm() / other.float().norm()
         for one, other in zip(got, wanted, strict=True)
@@ -34,7 +35,7 @@ def _worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
     return float(torch.stack(errors).max())
 
 
-def _fault(compare: Callable[..., float], device: torch.device, dtype: torch.dtype, other: str) -> str:
+def fault_of(compare: Callable[..., float], device: torch.device, dtype: torch.dtype, other: str) -> str:
     """Says what is wrong, in words that follow the kernel's name. It is empty if nothing is."""
     try:
         error = compare(device, dtype)
@@ -66,18 +67,18 @@ def kernel_error(
             own, shared = (sum(segments.lengths), 4, width), (sum(segments.key_lengths), key_heads, width)
             drawn = [torch.randn(shape, generator=random).to(dtype) for shape in (own, shared, shared)]
             query, key, value = inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in drawn]
-            got += _with_gradients(kernel(query, key, value, segments.to(device), causal, width**-0.5, 0.0), inputs)
+            got += with_gradients(kernel(query, key, value, segments.to(device), causal, width**-0.5, 0.0), inputs)
             inputs = [tensor.float().requires_grad_() for tensor in drawn]
             runs = attention.by_length(segments, *inputs)
             outputs = [textbook(q, k, v, _visible(q, k, causal, window), False, width**-0.5, 0.0) for q, k, v in runs]
-            wanted += _with_gradients(attention.joined(outputs), inputs)
-    return _worst_error(got, wanted)
+            wanted += with_gradients(attention.joined(outputs), inputs)
+    return worst_error(got, wanted)
 
 
 def kernel_fault(
     kernel: Kernel, widths: Iterable[int], device: torch.device, dtype: torch.dtype, windowed: bool = False
 ) -> str:
-    return _fault(partial(kernel_error, kernel, widths, windowed=windowed), device, dtype, "plain")
+    return fault_of(partial(kernel_error, kernel, widths, windowed=windowed), device, dtype, "plain")
 
 
 def first_sound_kernel(
@@ -103,7 +104,11 @@ def head_widths(model: nn.Module) -> set[int]:
 def _module_error(module: nn.Module, replacement: fused.Replacement, device: torch.device, dtype: torch.dtype) -> float:
     """Compares the output and all gradients, on a copy with random weights. A new adapter's zeros would hide faults."""
     random = torch.Generator().manual_seed(0)
-    clone: Any = copy.deepcopy(module).to_empty(device=CPU).eval()
+    clone: Any = copy.deepcopy(module)
+    if replacement is fused.MLP:  # at its real size, filling it would take a second
+        for name, sizes in {"gate_proj": (16, 36), "up_proj": (16, 36), "down_proj": (36, 16)}.items():
+            setattr(clone, name, nn.Linear(*sizes, bias=getattr(clone, name).bias is not None, device="meta"))
+    clone.to_empty(device=CPU).eval()
     for parameter in clone.parameters():
         spread = parameter[0].numel() ** -0.5
         parameter.data = torch.empty(parameter.shape).uniform_(-spread, spread, generator=random)
@@ -113,13 +118,13 @@ def _module_error(module: nn.Module, replacement: fused.Replacement, device: tor
     hidden, options = replacement.example(clone, random, device)
     hidden = hidden.to(device, dtype).requires_grad_()
     results = []
-    for forward in (replacement.forward, type(clone).forward):
+    for forward in (partial(replacement.forward, clone, Operations()), clone.forward):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            output = forward(clone, hidden, **options)
+            output = forward(hidden, **options)
         if isinstance(output, tuple):
             output = output[0]
-        results.append(_with_gradients(output, [hidden, *clone.parameters()]))
-    return _worst_error(*results)
+        results.append(with_gradients(output, [hidden, *clone.parameters()]))
+    return worst_error(*results)
 
 
 def unsound_replacements(
@@ -133,7 +138,7 @@ def unsound_replacements(
     for stock, (module, replacement) in smallest.items():
         # Half precision and TensorFloat-32 would hide a small change of the formula.
         places = dict.fromkeys([(CPU, torch.float32), (device, dtype)])
-        faults = (_fault(partial(_module_error, module, replacement), *place, "stock") for place in places)
+        faults = (fault_of(partial(_module_error, module, replacement), *place, "stock") for place in places)
         if fault := next(filter(None, faults), ""):
             name = f"{stock.__module__.partition('.')[0]}'s {stock.__name__}"
             report(Note(f"seetune's faster form of {name} {fault}, so the stock one is used.", warning=True))

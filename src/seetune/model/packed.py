@@ -19,6 +19,7 @@ from seetune.model import attention, experts
 from seetune.model.checkpointing import offload_inputs, split_mlps
 from seetune.model.float16 import widen_vision
 from seetune.model.fused import fuse
+from seetune.model.gpu_kernels import operations_with
 from seetune.model.head import CHUNK_LOGITS, from_logits, predict
 from seetune.model.precision import Precision
 
@@ -35,6 +36,8 @@ class Kernels:
     attention: str
     unsound: frozenset[type] = frozenset()
     """The stock classes that are not to be replaced."""
+    on_gpu: frozenset[str] = frozenset()
+    """The operations that run as a GPU's kernels."""
 
 
 Collect = Callable[[Batch, list[Tensor]], None]
@@ -88,7 +91,7 @@ class PackedModel(nn.Module):
         if precision.compute == torch.float16:
             widen_vision(stock, family.vision)
         if family.decoder.packs:
-            fuse(stock, self.own_blocks(), family.spec.fused, kernels.unsound)
+            fuse(stock, self.own_blocks(), family.spec.fused, kernels.unsound, operations_with(kernels.on_gpu))
         if on_layer:
             self._call_after_each_layer(on_layer)
         if compiled:

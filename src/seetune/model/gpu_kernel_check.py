@@ -1,0 +1,150 @@
+"""The choice of a GPU's kernels at the start of a run, by their values and their time at the model's own widths."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seetune.core.device import CPU, gpu_seconds, is_gpu, release_cached_memory
+from seetune.core.events import Note, Reporter, Working
+from seetune.model import fused
+from seetune.model.elementwise import Operations
+from seetune.model.gpu_kernels import KERNELS
+from seetune.model.kernel_check import fault_of, with_gradients, worst_error
+from seetune.model.products import THIN
+
+TITLES = {
+    "normalize": "the norm",
+    "rotate": "the rotary embedding",
+    "gated": "the MLP's gate",
+    "gated_with_adapters": "the MLP's gate with adapters",
+}
+_COMPARED_TOKENS = 37
+_TIMED_VALUES, _MOST_TIMED_TOKENS = 2**24, 2**14
+_MARGIN = 1.1
+"""A kernel must lose by this factor to be dropped, so that noise does not give two starts of one run other kernels."""
+_TOKENS = -1
+
+
+@dataclass(frozen=True)
+class Case:
+    """One way in which the model calls an operation."""
+
+    operation: str
+    shapes: tuple[tuple[int, ...], ...]
+    """Of the tensors that have a gradient. `_TOKENS` stands for their number."""
+    settings: tuple[Any, ...] = ()
+    rotary_width: int = 0
+
+    def inputs(self, tokens: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        random = torch.Generator().manual_seed(0)
+
+        def drawn(*shape: int) -> Tensor:
+            """Many tokens repeat a few, which spares the host the work."""
+            few = torch.randn([_COMPARED_TOKENS if size == _TOKENS else size for size in shape], generator=random)
+            few = few.to(device, dtype)
+            return few[torch.arange(tokens, device=device) % len(few)] if shape[0] == _TOKENS else few
+
+        tables = [drawn(_TOKENS, self.rotary_width // 2).tile(2) for _ in range(2 if self.rotary_width else 0)]
+        return [*(drawn(*shape).requires_grad_() for shape in self.shapes), *tables]
+
+    def outputs(self, forms: Operations, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        outputs = getattr(forms, self.operation)(*inputs, *self.settings)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def _attention_case(module: Any) -> Case:
+    width = module.head_dim
+    if hasattr(module, "qkv"):
+        return Case("rotate", ((_TOKENS, module.num_heads, width),) * 2, rotary_width=width)
+    heads = module.o_proj.in_features // width, module.k_proj.out_features // width
+    share = module.config.rope_parameters.get("partial_rotary_factor", 1)
+    return Case("rotate", tuple((_TOKENS, count, width) for count in heads), rotary_width=int(width * share))
+
+
+def _mlp_cases(module: Any) -> Iterator[Case]:
+    width, activation = module.gate_proj.out_features, (fused.ACTIVATIONS[type(module.act_fn).__name__],)
+    yield Case("gated", ((_TOKENS, width),) * 2, activation)
+    ranks = [getattr(layer, "r", {}).get("default") for layer in (module.gate_proj, module.up_proj)]
+    if (rank := ranks[0]) and rank == ranks[1] <= THIN:
+        shapes = *((_TOKENS, width),) * 2, (_TOKENS, 2 * rank), *((width, rank),) * 2
+        yield Case("gated_with_adapters", shapes, activation)
+
+
+def cases_of(model: nn.Module, names: Collection[str]) -> list[Case]:
+    cases: list[Case] = []
+    module: Any
+    for module in model.modules():
+        replacement = fused.replacement_for(module, names)
+        if replacement is fused.NORM:
+            width = len(module.weight)
+            cases.append(Case("normalize", ((_TOKENS, width), (width,)), fused.norm_settings(module)))
+        elif replacement is fused.MLP:
+            cases += _mlp_cases(module)
+        elif replacement and replacement.needs_segments:
+            cases.append(_attention_case(module))
+    return list(dict.fromkeys(cases))
+
+
+def error_of(case: Case, device: torch.device, dtype: torch.dtype) -> float:
+    """Compares the output and all gradients with torch's form. That runs in float32 on the CPU, to share no fault."""
+    results = []
+    for forms, place in ((KERNELS, (device, dtype)), (Operations(), (CPU, torch.float32))):
+        drawn = case.inputs(_COMPARED_TOKENS, CPU, dtype)
+        inputs = [tensor.detach().to(*place).requires_grad_(tensor.requires_grad) for tensor in drawn]
+        results.append(with_gradients(torch.cat(case.outputs(forms, inputs), dim=1), inputs[: len(case.shapes)]))
+    return worst_error(*results)
+
+
+def _seconds(case: Case, forms: Operations, device: torch.device, dtype: torch.dtype) -> float:
+    """Returns the best time of a few passes in both directions."""
+    tokens = min(_TIMED_VALUES // math.prod(case.shapes[0][1:]), _MOST_TIMED_TOKENS)
+    inputs = case.inputs(tokens, device, dtype)
+
+    def both_ways() -> None:
+        outputs = case.outputs(forms, inputs)
+        torch.autograd.grad(outputs, inputs[: len(case.shapes)], [output.detach() for output in outputs])
+
+    return min(gpu_seconds(both_ways, device) for _ in range(4))
+
+
+def _shortfall(cases: list[Case], device: torch.device, dtype: torch.dtype) -> tuple[str, bool]:
+    """Says why a kernel is not to be used, or nothing, and whether that reason is a fault."""
+    seconds = []
+
+    def timed_error(case: Case, *place: Any) -> float:
+        error = error_of(case, *place)
+        seconds.append([_seconds(case, forms, *place) for forms in (KERNELS, Operations())])
+        return error
+
+    for case in cases:
+        if fault := fault_of(partial(timed_error, case), device, dtype, "plain"):
+            return fault, True
+    own, plain = (1000 * sum(column) for column in zip(*seconds, strict=True))
+    return f"takes {own:.2f} ms here against {plain:.2f}" if own > _MARGIN * plain else "", False
+
+
+def choose(
+    model: nn.Module, names: Collection[str], device: torch.device, dtype: torch.dtype, report: Reporter
+) -> frozenset[str]:
+    """Returns the operations whose kernels are right on this device, and no slower than torch's forms."""
+    if not is_gpu(device):
+        return frozenset()
+    report(Working("checking the GPU's kernels, which a machine's first run compiles", slow=True))
+    cases, chosen = cases_of(model, names), set()
+    dropped: dict[tuple[str, bool], list[str]] = {}
+    for operation, title in TITLES.items():
+        if own := [case for case in cases if case.operation == operation]:
+            if (shortfall := _shortfall(own, device, dtype))[0]:
+                dropped.setdefault(shortfall, []).append(title)
+            else:
+                chosen.add(operation)
+    for (reason, is_fault), titles in dropped.items():
+        listed = " and ".join(filter(None, [", ".join(titles[:-1]), titles[-1]]))
+        report(Note(f"Triton's kernel for {listed} {reason}, so the plain one is used.", warning=is_fault))
+    release_cached_memory(device)
+    return frozenset(chosen)
