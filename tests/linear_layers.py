@@ -56,31 +56,20 @@ def errors(layer, segments, run):
     return [float((one - other).norm() / other.norm()) for one, other in zip(got, wanted, strict=True)]
 
 
-class _Launches(TorchDispatchMode):
+class Launches(TorchDispatchMode):
     """Counts torch's operations that compute."""
 
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.count += not (func.is_view or "empty" in func._opname or func._opname == "_unsafe_view")
-        return func(*args, **(kwargs or {}))
-
-
-def launches(layer, launched):
-    """Returns torch's operations and Triton's kernels in both directions, as in a run in bfloat16."""
-    hidden = torch.randn(1, sum(EIGHT_ROWS), layer.hidden_size, dtype=torch.bfloat16, requires_grad=True)
-    launched.clear()
-    with _Launches() as counted:
-        with torch.autocast("cpu", torch.bfloat16):
-            output = layer(hidden, segments=Segments.of(EIGHT_ROWS))
-        output.backward(output.detach())
-    return counted.count, len(launched)
+        with torch._C.DisableTorchFunction():  # else the simulated device would see it as a call from Python
+            return func(*args, **(kwargs or {}))
 
 
 def main():
     from triton import language
     from triton.runtime.autotuner import Autotuner
-    from triton.runtime.interpreter import GridExecutor
 
     # The interpreter can time nothing, and gives a loop's counter as a plain number.
     Autotuner._bench = lambda *_, **__: [1.0] * 3
@@ -89,11 +78,7 @@ def main():
     states.range = lambda *limits: (language.full((), number, language.int32) for number in range(*limits))
     layer, segments = layer_of(), sharing()
     linear_attention.apply(layer, EVERYTHING)
-    found = {"errors": errors(layer, segments, lambda hidden: layer(hidden, segments=segments))}
-    launched = []
-    GridExecutor.__call__ = lambda kernel, *_, **__: launched.append(kernel)  # 8 long rows would take it minutes
-    found["operations"], found["kernels"] = launches(layer, launched)
-    print(json.dumps(found))
+    print(json.dumps(errors(layer, segments, lambda hidden: layer(hidden, segments=segments))))
 
 
 if __name__ == "__main__":

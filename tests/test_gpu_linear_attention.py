@@ -1,15 +1,21 @@
 """`make gpu-check`: linear attention on a whole pack, with and without flash-linear-attention."""
 
 import sys
+import time
 from importlib.util import find_spec
 
 import pytest
 import torch
+import toys
 from cards import CUDA, assert_matches_reference, need_modern, only_real, only_simulated
-from harness import ALL_FULL
-from linear_layers import EIGHT_ROWS, EVERYTHING, MOST_LAUNCHES, each_row_alone, layer_of, sharing
+from harness import ALL_FULL, json_of
+from linear_layers import EIGHT_ROWS, EVERYTHING, MOST_LAUNCHES, Launches, each_row_alone, layer_of, sharing
+from measuring import measured_peak
+from peft import LoraConfig, inject_adapter_in_model
+from simulated_cuda import gpu
 from torch.profiler import ProfilerActivity, profile
 
+import seetune
 from seetune.core.batch import Segments
 from seetune.model import linear_attention
 
@@ -49,7 +55,7 @@ def layer():
 
 def test_a_run_without_the_extra_says_what_it_loses(settings, mixed_rows, capsys):
     need_modern()
-    assert_matches_reference(settings | {"gradient_checkpointing": True}, mixed_rows, tolerance=HALF_TOLERANCE)
+    assert_matches_reference(settings | {"recompute_layers": 99}, mixed_rows, tolerance=HALF_TOLERANCE)
     printed = " ".join(capsys.readouterr().err.split())
     assert "flash-linear-attention is not installed, so linear attention loops" in printed
     assert "seetune[linear-attention]" in printed
@@ -63,10 +69,139 @@ def test_kernels_that_cannot_compile_are_dropped(settings, extra, mixed_rows, ca
         assert f"The {name} of flash-linear-attention does not run here" in printed
 
 
+@only_simulated
+@pytest.mark.parametrize(
+    ("fault", "note"), [("slow", "ms here and the plain one"), ("wrong", "differs from the plain")]
+)
+def test_a_kernel_that_loses_or_is_wrong_is_dropped(settings, extra, mixed_rows, monkeypatch, capsys, fault, note):
+    """The clock moves only in the kernel."""
+    now, calls = [0.0], []
+
+    def norm(heads, weight, _, gate, epsilon):
+        now[0] += 1
+        calls.append(heads.shape[1])
+        normal = torch.nn.functional.rms_norm(heads.float(), weight.shape, weight, epsilon)
+        return (normal * gate.float().sigmoid() * (gate if fault == "slow" else 1)).to(heads.dtype)
+
+    monkeypatch.setattr(linear_attention.library("modules.norm.layernorm_gated"), "rmsnorm_fn", norm)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    assert_matches_reference(settings, mixed_rows, tolerance=HALF_TOLERANCE)
+    assert note in " ".join(capsys.readouterr().err.split()).partition("The gated norm of")[2]
+    assert len(set(calls)) == 1  # only the check's pack
+
+
+@pytest.mark.long
+@pytest.mark.full
+def test_two_sharded_gpus(settings, mixed_rows, monkeypatch, forked_ranks):
+    need_modern()
+    monkeypatch.setenv("SIMULATED_GPUS", "2")
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    monkeypatch.setenv("NPROC_PER_NODE", "2")
+    settings |= {"zero_stage": 3, "per_device_train_batch_size": 2}
+    assert_matches_reference(settings, mixed_rows, tolerance=HALF_TOLERANCE)
+    assert json_of(settings["output_dir"], "run.json")["facts"]["Runs on"].startswith("2 ranks")
+
+
+@pytest.fixture
+def launched(extra, monkeypatch):
+    """The names of Triton's kernels, which are noted and not run. All of the library's own Python code runs."""
+    from triton.runtime import Autotuner, JITFunction
+
+    names = []
+    monkeypatch.setattr(JITFunction, "run", lambda kernel, *_, **__: names.append(kernel.__name__))
+    monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [1.0] * 3)
+    monkeypatch.setattr(Autotuner, "check_disk_cache", lambda _, __, ___, tune: tune())
+    return names
+
+
+def with_lora(layer, chosen):
+    """As in a run in bfloat16, with PEFT's own layers on all five projections."""
+    linear = [name for name, module in layer.named_children() if isinstance(module, torch.nn.Linear)]
+    inject_adapter_in_model(LoraConfig(r=8, target_modules=linear), layer.to(torch.bfloat16))
+    for parameter in layer.parameters():
+        parameter.data = parameter.data.to(CUDA, torch.float32 if parameter.requires_grad else torch.bfloat16)
+    linear_attention.apply(layer, chosen)
+    return layer
+
+
+def forward(layer, rows=EIGHT_ROWS):
+    hidden = torch.zeros(1, sum(rows), layer.hidden_size, device=CUDA, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        return layer(hidden, segments=Segments.of(rows).to(CUDA))
+
+
+@only_simulated
+@pytest.mark.parametrize("chosen", [EVERYTHING, EVERYTHING - {"delta rule"}], ids=["kernels", "plain delta rule"])
+def test_the_launches_of_a_layer_are_counted(layer, launched, chosen):
+    """Both directions count, with what only the first layer of a pass works out."""
+    with_lora(layer, chosen)
+    with Launches() as operations:
+        output = forward(layer)
+        output.backward(output.detach())
+    print(f"{operations.count} of torch's operations and {len(launched)} of Triton's kernels")
+    assert len(launched) >= 2 * len(chosen - {linear_attention.PACKING})
+    assert (operations.count + len(launched) <= MOST_LAUNCHES) == (chosen == EVERYTHING)
+
+
+@only_simulated
+def test_a_layer_on_the_kernels_never_waits(layer, launched):
+    with_lora(layer, EVERYTHING)
+    gpu.waits.clear()
+    forward(layer).sum().backward()
+    assert launched
+    assert not gpu.waits
+
+
+@only_simulated
+@pytest.mark.parametrize("name", linear_attention.OPERATIONS)
+def test_the_planner_counts_what_a_kernel_allocates(launched, name):
+    """With Qwen3.5's width of a head. The peaks are those of the forward and the backward pass."""
+    layer, lengths = layer_of(key_heads=2, width=128).to(CUDA, torch.bfloat16), [872, 300, 1]
+    rows = linear_attention.Rows.of(Segments.of(lengths).to(CUDA), 3)
+
+    def new(*shape):
+        return torch.zeros(1, sum(lengths), *shape, device=CUDA, dtype=torch.bfloat16, requires_grad=True).clone()
+
+    def inputs():
+        if name == "delta rule":
+            return *new(8, 128).split([2, 2, 4], dim=2), new(4).float(), new(4)
+        return (
+            (new(1024), layer.conv1d.weight) if name == "convolution" else (new(4, 128), new(4, 128), layer.norm.weight)
+        )
+
+    def kept_and_peaks(form):
+        before, given = gpu.live, inputs()
+        gpu.peak = gpu.live
+        output = form(layer, rows, *given)
+        del given
+        sizes = [gpu.live, gpu.peak]
+        gpu.peak = gpu.live
+        output.backward(output.detach())
+        return [size - before for size in (*sizes, gpu.peak)]
+
+    forms = linear_attention.OPERATIONS[name]
+    assert kept_and_peaks(forms.traced) == pytest.approx(kept_and_peaks(forms.fast), rel=0.05)
+
+
+@pytest.fixture
+def long_rows(job):
+    rows = [toys.chat(f"{number}?", "A" * 400) for number in range(4)]
+    return job("qwen3_5", rows, bf16=True, max_steps=1, per_device_train_batch_size=4, recompute_layers=0)
+
+
+@only_simulated
+def test_the_estimate_follows_the_extra(long_rows, library, monkeypatch):
+    without = seetune.estimate(long_rows, gpus=1).bytes
+    assert without["total"] == pytest.approx(measured_peak(long_rows), rel=0.1)
+    monkeypatch.setitem(sys.modules, "fla", library)
+    assert seetune.estimate(long_rows, gpus=1).bytes["activations"] < 0.8 * without["activations"]
+
+
 @only_real
 def test_a_run_on_the_kernels_matches_the_reference(settings, extra, mixed_rows, capsys):
     """At the toy's size the two small kernels may lose in time, but none may fail."""
-    assert_matches_reference(settings | {"gradient_checkpointing": True}, mixed_rows, tolerance=HALF_TOLERANCE)
+    assert_matches_reference(settings | {"recompute_layers": 99}, mixed_rows, tolerance=HALF_TOLERANCE)
     printed = " ".join(capsys.readouterr().err.split())
     assert "fla.ops.gated_delta_rule" in sys.modules
     assert "The delta rule of" not in printed

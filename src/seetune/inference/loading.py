@@ -1,6 +1,7 @@
 """Loads a model, for training or as a `Runner`."""
 
 import gc
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -17,7 +18,7 @@ from seetune.families.base import Family
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family, checked_for_video
-from seetune.model import attention, gpu_kernel_check, kernel_check
+from seetune.model import attention, gpu_kernel_check, kernel_check, linear_attention_check
 from seetune.model.fused import adapter_layers
 from seetune.model.loading import ModelSpec, TrainableModel, inference_spec, training_spec
 from seetune.model.packed import Collect, Kernels, PackedModel, blocks_of
@@ -101,6 +102,9 @@ def load_model(
         weights.stock.requires_grad_(False)
     safe = safe_kernel or config.hardware.safe_attention
     kernels = _checked_kernels(weights.stock, family, model_spec.skeleton, dtype, safe, ranks, report)
+    if model_spec.trains and family.decoder.packs:  # generation would wait for kernels that it never calls
+        linear = linear_attention_check.choose(model_spec.skeleton, ranks.device, dtype, report)
+        kernels = replace(kernels, linear=linear.intersection(*ranks.gather(linear)))
     balance_weight = config.optimizer.moe_aux_loss_coef if model_spec.trains else 0
     model = PackedModel(
         weights.stock,

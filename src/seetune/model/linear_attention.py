@@ -16,15 +16,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.functional import conv1d, silu, softplus
 
 from seetune.core.batch import Segments
 from seetune.core.outside_code import hidden
+from seetune.model import linear_attention_memory as memory
+from seetune.model.linear_attention_memory import CHUNK
 
 LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet")
 PACKING = "packing"
 """In a choice, beside the names of operations: the layer takes a whole pack."""
-_CHUNK = 64
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -50,7 +52,7 @@ class Rows:
         """Only the first layer of a pass works them out."""
         if (name := f"linear attention {reach}") not in segments.cuts:
             lengths, device = segments.key_lengths, segments.key_offsets.device
-            chunks = [(row, number) for row, length in enumerate(lengths) for number in range(-(-length // _CHUNK))]
+            chunks = [(row, number) for row, length in enumerate(lengths) for number in range(-(-length // CHUNK))]
             spans = [range(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
             apart = [torch.arange(span.start, span.stop) + row * reach for row, span in enumerate(spans)]
             own = [torch.arange(span.stop - own, span.stop) for span, own in zip(spans, segments.lengths, strict=True)]
@@ -95,7 +97,7 @@ def _plain_delta_rule(layer: Any, rows: Rows, *inputs: Tensor) -> Tensor:
 
 def _fast_delta_rule(_: Any, rows: Rows, *inputs: Tensor) -> Tensor:
     return library("ops.gated_delta_rule").chunk_gated_delta_rule(
-        *inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=rows.offsets, chunk_indices=rows.chunks, chunk_size=_CHUNK
+        *inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=rows.offsets, chunk_indices=rows.chunks, chunk_size=CHUNK
     )[0]
 
 
@@ -113,16 +115,18 @@ def _fast_gated_norm(layer: Any, _: Rows, heads: Tensor, gate: Tensor, weight: T
 
 @dataclass(frozen=True)
 class Operation:
-    """The two forms of one operation. Both take the layer, the rows, and then tensors."""
+    """The forms of one operation. All take the layer, the rows, and then tensors."""
 
     plain: Callable[..., Tensor]
     fast: Callable[..., Tensor]
+    traced: Callable[..., Tensor]
+    """It only allocates what the fast one does."""
 
 
 OPERATIONS = {
-    "convolution": Operation(_plain_convolution, _fast_convolution),
-    "delta rule": Operation(_plain_delta_rule, _fast_delta_rule),
-    "gated norm": Operation(_plain_gated_norm, _fast_gated_norm),
+    "convolution": Operation(_plain_convolution, _fast_convolution, memory.convolution),
+    "delta rule": Operation(_plain_delta_rule, _fast_delta_rule, memory.delta_rule),
+    "gated norm": Operation(_plain_gated_norm, _fast_gated_norm, memory.gated_norm),
 }
 
 
@@ -141,7 +145,9 @@ def packed_forward(layer: Any, hidden_states: Tensor, segments: Segments, chosen
     rows = Rows.of(segments, layer.conv_kernel_size - 1)
 
     def run(name: str, *inputs: Tensor) -> Tensor:
-        return (OPERATIONS[name].fast if name in chosen else OPERATIONS[name].plain)(layer, rows, *inputs)
+        forms = OPERATIONS[name]
+        kernel = forms.traced if isinstance(hidden_states, FakeTensor) else forms.fast
+        return (kernel if name in chosen else forms.plain)(layer, rows, *inputs)
 
     mixed, gate, strength, decay = _projections(layer, hidden_states)
     strength, decay = strength.sigmoid(), -layer.A_log.float().exp() * softplus(decay.float() + layer.dt_bias)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from seetune.core.batch import Segments
-from seetune.core.device import CPU, is_gpu, release_cached_memory, synchronize
+from seetune.core.device import CPU, DeviceSpec, release_cached_memory, spec_of, synchronize
 from seetune.core.events import Note, Reporter, Working
 from seetune.model.linear_attention import OPERATIONS, PACKING, Rows, packed_forward, stock_class
 
@@ -20,22 +20,30 @@ _LENGTHS = 872, 1, 64, 37, 872, 203, 872
 _WITHOUT_KERNELS = "so linear attention loops over the rows of a pack and over every 64 tokens, which leaves a GPU idle"
 
 
+def candidates(model: Any, device: DeviceSpec, dtype: torch.dtype) -> frozenset[str]:
+    """Returns the choice if every check passes. The memory plan is made for it."""
+    if not device.is_gpu or not any(map(stock_class, model.modules())):
+        return frozenset()
+    # The kernels multiply float32 in TensorFloat-32.
+    return frozenset({PACKING, *OPERATIONS} if dtype != torch.float32 and find_spec("fla") else {PACKING})
+
+
 def choose(model: Any, device: torch.device, dtype: torch.dtype, report: Reporter) -> frozenset[str]:
     """Returns the choice for `linear_attention.apply`. What the choices of all ranks share is a choice too."""
-    found = next(filter(stock_class, model.modules()), None)
-    if found is None or not is_gpu(device):
-        return frozenset()
+    if not (possible := candidates(model, spec_of(device), dtype)):
+        return possible
+    found = next(filter(stock_class, model.modules()))
     layer = narrow_layer(stock_class(found), model.config.get_text_config(), found.layer_idx)
     if fault := _fault(partial(_packing_error, layer), 1e-4):
         report(Note(f"seetune's packed linear attention {fault}, so the stock one takes each row apart.", warning=True))
         return frozenset()
-    if dtype == torch.float32:  # the kernels multiply in TensorFloat-32
+    if dtype == torch.float32:
         report(Note(f"flash-linear-attention is less exact than float32, {_WITHOUT_KERNELS}. Half precision uses it."))
-        return frozenset({PACKING})
-    if not find_spec("fla"):
+        return possible
+    if possible == {PACKING}:
         fix = "Install it with: pip install 'seetune[linear-attention]'"
         report(Note(f"flash-linear-attention is not installed, {_WITHOUT_KERNELS}. {fix}", warning=True))
-        return frozenset({PACKING})
+        return possible
     report(Working("tuning linear attention's kernels, which takes minutes on a machine's first run", slow=True))
     chosen = {name for name in OPERATIONS if _is_better(name, layer, device, dtype, report)}
     release_cached_memory(device)

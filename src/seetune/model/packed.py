@@ -15,7 +15,7 @@ from seetune.core.device import CPU
 from seetune.families.base import Family
 from seetune.families.own_forward import StockDecoder, dummy_row
 from seetune.families.row_by_row import carries_state
-from seetune.model import attention, experts
+from seetune.model import attention, experts, linear_attention
 from seetune.model.checkpointing import offload_inputs, split_mlps
 from seetune.model.float16 import widen_vision
 from seetune.model.fused import fuse
@@ -38,6 +38,8 @@ class Kernels:
     """The stock classes that are not to be replaced."""
     on_gpu: frozenset[str] = frozenset()
     """The operations that run as a GPU's kernels."""
+    linear: frozenset[str] = frozenset()
+    """The choice for linear attention."""
 
 
 Collect = Callable[[Batch, list[Tensor]], None]
@@ -84,6 +86,7 @@ class PackedModel(nn.Module):
         self._dummy_row = cache(partial(dummy_row, family))
         self.use_kernel(kernels.attention)
         experts.group_tokens_by_expert(stock)
+        linear_attention.apply(stock, kernels.linear)
         for module in stock.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 # PEFT would cast each adapter's input up to float32, only for autocast to cast it down again.

@@ -12,6 +12,7 @@ from seetune.core.device import DeviceSpec
 from seetune.core.example import Example
 from seetune.data.batching.collation import blank_pixels, collate
 from seetune.families.base import Family
+from seetune.model import linear_attention_check
 from seetune.model.attention import SAFE, fast_kernels
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
@@ -79,6 +80,13 @@ class Planner:
         return next(iter(fast_kernels(self.device, self.precision.compute)))
 
     @cached_property
+    def _linear(self) -> frozenset[str]:
+        """The choice for linear attention. If a kernel is dropped later, the rehearsal finds a leaner plan."""
+        if not (self.model_spec.trains and self.family.decoder.packs):
+            return frozenset()
+        return linear_attention_check.candidates(self.model_spec.skeleton, self.device, self.precision.compute)
+
+    @cached_property
     def fixed(self) -> Footprint:
         """The memory of the weights, the gradients and the optimizer, which no plan changes."""
         skeleton, config = self.model_spec.skeleton, self.config
@@ -112,7 +120,7 @@ class Planner:
         # From these stages on, the engine keeps the master weights apart and computes with lowered copies.
         masters_apart = self.sharding.stage >= (1 if self.sharding.engine == "deepspeed" else 2)
         precision = replace(self.precision, master=self.precision.compute) if masters_apart else self.precision
-        return Tracer(self.config, self.family, self.model_spec, precision, self.kernel)
+        return Tracer(self.config, self.family, self.model_spec, precision, self.kernel, self._linear)
 
     def plainly_within(self, budget: float) -> MemoryPlan | None:
         """Returns the fastest plan if even a generous bound fits. That spares a small run the seconds of tracing."""

@@ -141,7 +141,13 @@ class Tracer:
     """A copy of the model on tensors without data, which measures the memory of a pass."""
 
     def __init__(
-        self, config: RunConfig, family: Family, model_spec: ModelSpec, precision: Precision, kernel: str
+        self,
+        config: RunConfig,
+        family: Family,
+        model_spec: ModelSpec,
+        precision: Precision,
+        kernel: str,
+        linear: frozenset[str],
     ) -> None:
         stock = copy.deepcopy(model_spec.skeleton)
         family.decoder.prepare(stock)
@@ -155,7 +161,7 @@ class Tracer:
         self._keeps_indices = not family.vision.encodes_apart  # a model's own code may look at ids, sizes and masks
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self._make_fake(stock, precision)
-        kernels = Kernels("sdpa" if kernel == SAFE else kernel)
+        kernels = Kernels("sdpa" if kernel == SAFE else kernel, linear=linear)
         self._model = PackedModel(stock, family, precision, kernels, config.optimizer.moe_aux_loss_coef)
         if kernel == SAFE:
             self._model.use_attention(like_safe_in_memory())
