@@ -120,3 +120,8 @@ def contenders(workload, folder, model, rows, tokens, dtype, fit):
     if workload.model != "smolvlm" and not workload.pairs:
         yield Contender("plain", "shipped", "padded, recompute", stock | at_once | {"gradient_checkpointing": True})
         yield Contender("plain", "best", best_label, stock | best | {"packed_tower": workload.model == "qwen"})
+    if workload.model == "qwen" and not workload.pairs and dtype == "bfloat16":  # it needs a GPU with flash attention
+        # Without padding, the rows of unlike lengths average half of the longest.
+        size = min((fit.rows_at_once or rows) * (1 if alike else 2), rows)
+        tuned = {"packed_tower": True, "tuned_stack": True, "dataloader_num_workers": 4}
+        yield Contender("plain", "best", "packed, Liger", stock | in_batches(size) | tuned)

@@ -192,6 +192,11 @@ def run_plain(settings, probe):
             batch["labels"][number, end - len(answer) : end] = torch.tensor(answer)
         return batch
 
+    if settings.pop("tuned_stack", False):
+        from tuned_stack import pack_rows, use_liger
+
+        use_liger(model)
+        collate = pack_rows(model, collate)
     watch_trainer(probe)
     arguments = TrainingArguments(**settings, remove_unused_columns=False)
     Trainer(get_peft_model(model, lora) if lora else model, arguments, collate, rows).train()

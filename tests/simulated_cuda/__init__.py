@@ -4,13 +4,14 @@
 
 Every tensor stays a CPU tensor with real values. "On the device" is a mark on its storage. A function mode shows Python
 `cuda` for marked tensors, and a dispatch mode hands the mark on and refuses mixed operands. The device counts its
-memory and the host's waits. It knows nothing of stream order, real kernels' rounding, fragmentation, NCCL or time.
+memory, the host's waits, and its launches with their bytes. Triton's kernels run in its interpreter. It knows nothing
+of stream order, real kernels' rounding, fragmentation, NCCL or real time.
 """
 
 import os
 from importlib import import_module
 
-from simulated_cuda import modes, runtime
+from simulated_cuda import interpreter, modes, runtime
 from simulated_cuda.card import CARDS, gpu
 
 __all__ = ["CARDS", "gpu", "install"]
@@ -20,6 +21,7 @@ def install():
     """It lasts for the process. tests/children/sitecustomize.py gives it to those that seetune starts, too."""
     from seetune.core.outside_code import preload_bitsandbytes
 
+    interpreter.install()
     # These ask the real driver while they are imported. bitsandbytes then keeps its kernels for the CPU.
     import_module("torch._dynamo")
     import_module("torch.distributed.fsdp")

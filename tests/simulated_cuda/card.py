@@ -26,6 +26,14 @@ class Gpu:
         self.name, (self.capability, gigabytes) = card, CARDS[card]
         self.memory = gigabytes * 2**30
         self.has_compiler = True
+        self.runs_triton = False
+        """The interpreter is slow, so Triton's kernels fail unless a test asks for them."""
+        self.is_hollow = False
+        """Whether large tensors get shapes but no values, so that a real model's step takes seconds."""
+        self.is_timed = False
+        """Between two events, only the cost of a Triton kernel matters."""
+        self.launches, self.bytes = Counter(), Counter()
+        """By operation. Bytes are those read and written, as if nothing stayed in a cache."""
         self.waiting_is_error = False
         self.waits, self.kernels = Counter(), Counter()
         """The host's waits by their place in the code, and the calls of the kernels that tests ask about."""
@@ -36,6 +44,15 @@ class Gpu:
     @property
     def device(self):
         return torch.device("cuda", self.index)
+
+    def charge(self, operation, size):
+        self.launches[operation] += 1
+        self.bytes[operation] += size
+
+    @property
+    def milliseconds(self):
+        """A model, for code that compares two forms: memory at an H100's speed, and a little for each launch."""
+        return self.bytes.total() / 2.6e9 + self.launches.total() * 2.5e-3
 
     def wait(self, why):
         if self.waiting_is_error:

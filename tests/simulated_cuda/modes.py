@@ -12,7 +12,7 @@ from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
-from simulated_cuda import kernels
+from simulated_cuda import costs, kernels
 from simulated_cuda.card import gpu, mark, marks_of, on_gpu, plainly, tensors_in
 
 CPU = torch.device("cpu")
@@ -177,8 +177,11 @@ def _run(func, inputs, host, args, kwargs):
         _refuse_mixed(func._opname, host, args)
         if _waits(func, args, kwargs):
             gpu.wait(func._opname)
-    result = kernels.run(func, args, kwargs)
+    is_hollow = gpu.is_hollow and not func.is_view and any(map(costs.is_hollow, inputs))
+    result = (costs.hollow_result if is_hollow else kernels.run)(func, args, kwargs)
     if not func.is_view:
+        if len(host) < len(inputs) or not inputs:  # else it is an upload
+            costs.charge(func._opname, inputs, tensors_in([result]))
         on_host = {id(marks_of(tensor)) for tensor in host}
         for tensor in tensors_in([result]):
             if not host or id(marks_of(tensor)) not in on_host:

@@ -32,7 +32,14 @@ class _Stream(contextlib.nullcontext):
     def query(self, *_, **__):
         return True
 
-    wait_stream = wait_event = record = wait = query
+    wait_stream = wait_event = wait = query
+
+    def record(self, *_):
+        self.time = gpu.milliseconds
+
+    def elapsed_time(self, end):
+        gpu.is_timed = False
+        return end.time - self.time
 
 
 def _nothing(*_, **__):
@@ -42,6 +49,7 @@ def _nothing(*_, **__):
 def _properties(*_, **__):
     major, minor = gpu.capability
     bus = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+    bus["multi_processor_count"] = 132
     return SimpleNamespace(name=gpu.name, total_memory=gpu.memory, major=major, minor=minor, **bus)
 
 
@@ -60,6 +68,7 @@ def _cuda_functions():
         **dict.fromkeys(("Stream", "Event", "stream", "device"), _Stream),
         **dict.fromkeys(("current_stream", "default_stream"), lambda *_, **__: stream),
         **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda *_, **__: gpu.live),
+        "_sleep": lambda _: setattr(gpu, "is_timed", True),
         "is_available": lambda: _count() > 0,
         "is_initialized": lambda: True,
         "device_count": _count,

@@ -27,7 +27,7 @@ _COMPARED_TOKENS = 37
 _TIMED_VALUES, _MOST_TIMED_TOKENS = 2**24, 2**14
 _MARGIN = 1.1
 """A kernel must lose by this factor to be dropped, so that noise does not give two starts of one run other kernels."""
-_TOKENS = -1
+TOKENS = -1
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Case:
 
     operation: str
     shapes: tuple[tuple[int, ...], ...]
-    """Of the tensors that have a gradient. `_TOKENS` stands for their number."""
+    """Of the tensors that have a gradient. `TOKENS` stands for their number."""
     settings: tuple[Any, ...] = ()
     rotary_width: int = 0
 
@@ -45,11 +45,11 @@ class Case:
 
         def drawn(*shape: int) -> Tensor:
             """Many tokens repeat a few, which spares the host the work."""
-            few = torch.randn([_COMPARED_TOKENS if size == _TOKENS else size for size in shape], generator=random)
+            few = torch.randn([_COMPARED_TOKENS if size == TOKENS else size for size in shape], generator=random)
             few = few.to(device, dtype)
-            return few[torch.arange(tokens, device=device) % len(few)] if shape[0] == _TOKENS else few
+            return few[torch.arange(tokens, device=device) % len(few)] if shape[0] == TOKENS else few
 
-        tables = [drawn(_TOKENS, self.rotary_width // 2).tile(2) for _ in range(2 if self.rotary_width else 0)]
+        tables = [drawn(TOKENS, self.rotary_width // 2).tile(2) for _ in range(2 if self.rotary_width else 0)]
         return [*(drawn(*shape).requires_grad_() for shape in self.shapes), *tables]
 
     def outputs(self, forms: Operations, inputs: list[Tensor]) -> tuple[Tensor, ...]:
@@ -60,18 +60,18 @@ class Case:
 def _attention_case(module: Any) -> Case:
     width = module.head_dim
     if hasattr(module, "qkv"):
-        return Case("rotate", ((_TOKENS, module.num_heads, width),) * 2, rotary_width=width)
+        return Case("rotate", ((TOKENS, module.num_heads, width),) * 2, rotary_width=width)
     heads = module.o_proj.in_features // width, module.k_proj.out_features // width
     share = module.config.rope_parameters.get("partial_rotary_factor", 1)
-    return Case("rotate", tuple((_TOKENS, count, width) for count in heads), rotary_width=int(width * share))
+    return Case("rotate", tuple((TOKENS, count, width) for count in heads), rotary_width=int(width * share))
 
 
 def _mlp_cases(module: Any) -> Iterator[Case]:
     width, activation = module.gate_proj.out_features, (fused.ACTIVATIONS[type(module.act_fn).__name__],)
-    yield Case("gated", ((_TOKENS, width),) * 2, activation)
+    yield Case("gated", ((TOKENS, width),) * 2, activation)
     ranks = [getattr(layer, "r", {}).get("default") for layer in (module.gate_proj, module.up_proj)]
     if (rank := ranks[0]) and rank == ranks[1] <= THIN:
-        shapes = *((_TOKENS, width),) * 2, (_TOKENS, 2 * rank), *((width, rank),) * 2
+        shapes = *((TOKENS, width),) * 2, (TOKENS, 2 * rank), *((width, rank),) * 2
         yield Case("gated_with_adapters", shapes, activation)
 
 
@@ -82,7 +82,7 @@ def cases_of(model: nn.Module, names: Collection[str]) -> list[Case]:
         replacement = fused.replacement_for(module, names)
         if replacement is fused.NORM:
             width = len(module.weight)
-            cases.append(Case("normalize", ((_TOKENS, width), (width,)), fused.norm_settings(module)))
+            cases.append(Case("normalize", ((TOKENS, width), (width,)), fused.norm_settings(module)))
         elif replacement is fused.MLP:
             cases += _mlp_cases(module)
         elif replacement and replacement.needs_segments:
@@ -112,8 +112,8 @@ def _seconds(case: Case, forms: Operations, device: torch.device, dtype: torch.d
     return min(gpu_seconds(both_ways, device) for _ in range(4))
 
 
-def _shortfall(cases: list[Case], device: torch.device, dtype: torch.dtype) -> tuple[str, bool]:
-    """Says why a kernel is not to be used, or nothing, and whether that reason is a fault."""
+def _shortfall(cases: list[Case], device: torch.device, dtype: torch.dtype) -> str:
+    """Says why a kernel is not to be used. It is empty if nothing speaks against it."""
     seconds = []
 
     def timed_error(case: Case, *place: Any) -> float:
@@ -123,9 +123,9 @@ def _shortfall(cases: list[Case], device: torch.device, dtype: torch.dtype) -> t
 
     for case in cases:
         if fault := fault_of(partial(timed_error, case), device, dtype, "plain"):
-            return fault, True
+            return fault
     own, plain = (1000 * sum(column) for column in zip(*seconds, strict=True))
-    return f"takes {own:.2f} ms here against {plain:.2f}" if own > _MARGIN * plain else "", False
+    return f"takes {own:.2f} ms here against {plain:.2f}" if own > _MARGIN * plain else ""
 
 
 def choose(
@@ -136,15 +136,15 @@ def choose(
         return frozenset()
     report(Working("checking the GPU's kernels, which a machine's first run compiles", slow=True))
     cases, chosen = cases_of(model, names), set()
-    dropped: dict[tuple[str, bool], list[str]] = {}
+    dropped: dict[str, list[str]] = {}
     for operation, title in TITLES.items():
         if own := [case for case in cases if case.operation == operation]:
-            if (shortfall := _shortfall(own, device, dtype))[0]:
+            if shortfall := _shortfall(own, device, dtype):
                 dropped.setdefault(shortfall, []).append(title)
             else:
                 chosen.add(operation)
-    for (reason, is_fault), titles in dropped.items():
+    for reason, titles in dropped.items():
         listed = " and ".join(filter(None, [", ".join(titles[:-1]), titles[-1]]))
-        report(Note(f"Triton's kernel for {listed} {reason}, so the plain one is used.", warning=is_fault))
+        report(Note(f"Triton's kernel for {listed} {reason}, so the plain one is used."))
     release_cached_memory(device)
     return frozenset(chosen)

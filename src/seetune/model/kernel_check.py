@@ -32,7 +32,7 @@ def worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
         (one.to(other.device).float() - other.float()).norm() / other.float().norm()
         for one, other in zip(got, wanted, strict=True)
     ]
-    return float(torch.stack(errors).max())
+    return float(torch.stack(errors).max().detach())
 
 
 def fault_of(compare: Callable[..., float], device: torch.device, dtype: torch.dtype, other: str) -> str:
