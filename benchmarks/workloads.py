@@ -131,7 +131,11 @@ def _save_with_random_weights(folder, config, processor):
 
 
 def write_qwen(folder, size, depth=1):
-    """Qwen2.5-VL with random weights."""
+    _save_with_random_weights(folder, *qwen_parts(size, depth))
+
+
+def qwen_parts(size, depth=1):
+    """Returns the config and the processor of a Qwen2.5-VL."""
     backend = _backend_with_words("You are a helpful assistant.", "system", "user", "assistant")
     backend.add_special_tokens(toys.QWEN_SPECIALS)
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -158,7 +162,7 @@ def write_qwen(folder, size, depth=1):
     config = transformers.Qwen2_5_VLConfig(
         text_config=text, vision_config=tower, tie_word_embeddings=shape["tied"], **toys.qwen_ids(tokenizer)
     )
-    _save_with_random_weights(folder, config, processor)
+    return config, processor
 
 
 TEMPLATE = toys.QWEN_TEMPLATE.replace(

@@ -3,7 +3,8 @@
 import pytest
 import reference
 import torch
-from cards import CUDA, assert_matches_reference, need_modern, only_real, only_simulated
+from cards import CUDA, assert_matches_reference, need_modern, only_simulated
+from compile_kernels import with_adapters
 from factors import tiers
 from harness import ALL_FULL, modes
 from peft import LoraConfig, inject_adapter_in_model
@@ -24,11 +25,6 @@ def triton(fresh_gpu):
     gpu.runs_triton = True
 
 
-def with_adapters(width, rank, activation):
-    shapes = (TOKENS, width), (TOKENS, width), (TOKENS, 2 * rank), (width, rank), (width, rank)
-    return Case("gated_with_adapters", shapes, (activation,))
-
-
 CASES = {
     "Llama's norm": Case("normalize", ((TOKENS, 1280), (1280,)), (1e-6, 0.0, False)),
     "Gemma 3's norm": Case("normalize", ((TOKENS, 3, 24), (24,)), (1e-1, 1.0, True)),
@@ -43,7 +39,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=only_real)])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_agrees_with_the_plain_form(name, dtype):
     if dtype == torch.bfloat16:

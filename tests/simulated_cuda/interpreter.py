@@ -1,12 +1,13 @@
 """Triton's kernels, run by its interpreter. Each is charged for every tensor that it reads or writes.
 
-The interpreter gives right values in float32 and float16. It does not round bfloat16, or multiply matrices in it.
+The interpreter cannot compute in bfloat16. Such a kernel runs on copies in float32, and its results are rounded once.
 """
 
 from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from simulated_cuda.card import gpu, on_gpu, plainly
@@ -27,6 +28,12 @@ def _recorded(access, writes):
     return recording
 
 
+def _widened(argument):
+    if isinstance(argument, Tensor) and argument.dtype == torch.bfloat16:
+        return torch.empty_strided(argument.shape, argument.stride()).copy_(argument.detach())
+    return type(argument)("fp32") if str(getattr(argument, "name", "")) == "bf16" else argument
+
+
 def _launcher(interpret):
     def launch(kernel, *arguments, grid, warmup, **options):
         if not (gpu.runs_triton and gpu.has_compiler):
@@ -39,9 +46,14 @@ def _launcher(interpret):
         needs_values = not (gpu.is_hollow or gpu.is_timed)
         with plainly(), np.errstate(all="ignore"):
             if needs_values or key not in _known:
+                used = [_widened(one) if needs_values else one for one in given]
+                named = dict(zip(options, used[len(arguments) :], strict=True))
                 _accesses.clear()
-                interpret(kernel, *arguments, grid=grid if needs_values else (1,), warmup=warmup, **options)
-                _known[key] = _known.get(key, set()) | _touched(tensors)
+                interpret(kernel, *used[: len(arguments)], grid=grid if needs_values else (1,), warmup=warmup, **named)
+                _known[key] = _touched({place: used[place] for place in tensors})
+                for writes, place in _known[key]:
+                    if writes and used[place] is not given[place]:
+                        given[place].data.copy_(used[place])
             gpu.charge(kernel.__name__, sum(size_of(tensors[place]) for _, place in _known[key]))
 
     return launch

@@ -22,7 +22,7 @@ from seetune.families.base import FamilySpec
 from seetune.families.chat.thought_marks import Marks
 from seetune.families.decoder import Decoder
 from seetune.families.published import CONTRACTION, NON_WORDS, PublishedFolder, PublishedProcessor, build_tokenizer
-from seetune.families.vision import DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, Vision, run_block
+from seetune.families.vision import AS_BYTES, DEFAULT_MAX_PIXELS, FRAMES_AS_IMAGES, Vision, levels_of, run_block
 
 MAX_PATCHES_PER_SIDE = 510
 """The published code refuses 512."""
@@ -132,6 +132,7 @@ class KimiVLVision(Vision):
         }
         shared = {key: images[key] for key in ("patch_size", "image_mean", "image_std")}
         self._images = Kimi_K25ImageProcessor(**shared, merge_size=self._merge, max_patches=MAX_PATCHES_PER_SIDE**2)
+        self.levels = levels_of(self._images)
         self.slot_ids = frozenset({model_config.image_token_id})
         self.media_ids = self.slot_ids | self._ids_of(self.media_tokens)
 
@@ -154,7 +155,7 @@ class KimiVLVision(Vision):
         return str([round(value, 3) for value in corners])
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
-        return self._images(images=list(resized), return_tensors="pt")["pixel_values"]
+        return self._images(images=list(resized), return_tensors="pt", **AS_BYTES)["pixel_values"]
 
     def dummy(self) -> tuple[Media, Tensor]:
         side = self._patch * self._merge
@@ -183,11 +184,12 @@ class KimiVLVision(Vision):
         }
 
     def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
-        return {"pixel_values": torch.cat(list(pixels)), "image_grid_thw": self._grids(media)}
+        return {"pixel_values": self.normalized(torch.cat(list(pixels))), "image_grid_thw": self._grids(media)}
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         encoder = model.model.vision_tower
-        hidden = encoder.patch_embed(inputs["pixels"].to(encoder.dtype), grid_thw=None, **inputs["table"])
+        pixels = self.normalized(inputs["pixels"]).to(encoder.dtype)
+        hidden = encoder.patch_embed(pixels, grid_thw=None, **inputs["table"])
         rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
         for block in encoder.layers:
             hidden = run_block(block, hidden, rotary, inputs["images"])

@@ -25,7 +25,7 @@ from seetune.core.events import Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.families.base import FamilySpec
 from seetune.families.side_files import change_processor
-from seetune.families.vision import DEFAULT_MAX_PIXELS, Vision, pixel_limits, run_block
+from seetune.families.vision import AS_BYTES, DEFAULT_MAX_PIXELS, Vision, levels_of, pixel_limits, run_block
 
 MAX_ASPECT_RATIO = 200
 """transformers' resize rule refuses thinner images, so those are padded."""
@@ -60,6 +60,9 @@ class Qwen2VLVision(Vision):
         if media.box_tokens is not None:
             self.box_tokens = media.box_tokens
         self._images, self._videos = images, videos
+        self.levels = levels_of(images)
+        # A pack's images and videos are normalized as one.
+        self._patch_options = {"do_resize": False} | (AS_BYTES if self.levels == levels_of(videos) else {})
         self._merge: int = images.merge_size
         self.slot_ids = frozenset({model_config.image_token_id, model_config.video_token_id})
         self.media_ids = self.slot_ids | {model_config.vision_start_token_id, model_config.vision_end_token_id}
@@ -130,9 +133,9 @@ class Qwen2VLVision(Vision):
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         if media.source.kind == "video":
-            patches = self._videos(videos=[resized], do_resize=False, do_sample_frames=False, return_tensors="pt")
+            patches = self._videos(videos=[resized], do_sample_frames=False, return_tensors="pt", **self._patch_options)
             return patches["pixel_values_videos"]
-        return self._images(images=[resized], do_resize=False, return_tensors="pt")["pixel_values"]
+        return self._images(images=[resized], return_tensors="pt", **self._patch_options)["pixel_values"]
 
     def dummy(self) -> tuple[Media, Tensor]:
         patch = self._images.patch_size
@@ -153,13 +156,13 @@ class Qwen2VLVision(Vision):
         inputs["mm_token_type_ids"] += 2 * (input_ids == self.config.video_token_id)
         for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
             if own := [number for number, item in enumerate(media) if item.source.kind == kind]:
-                inputs[name] = torch.cat([pixels[number] for number in own])
+                inputs[name] = self.normalized(torch.cat([pixels[number] for number in own]))
                 inputs[f"{kind}_grid_thw"] = torch.tensor([media[number].grid for number in own])
         return inputs
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         encoder = model.model.visual
-        hidden = encoder.patch_embed(inputs["pixels"])
+        hidden = encoder.patch_embed(self.normalized(inputs["pixels"]))
         rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
         for number, block in enumerate(encoder.blocks):
             in_windows = "windows" in inputs and number not in encoder.fullatt_block_indexes

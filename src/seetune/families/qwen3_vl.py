@@ -79,7 +79,7 @@ class Qwen3VLVision(Qwen2VLVision):
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """Returns the last layer's output, and beside it each deepstack layer's."""
         encoder = model.model.visual
-        hidden = encoder.patch_embed(inputs["pixels"])
+        hidden = encoder.patch_embed(self.normalized(inputs["pixels"]))
         hidden = hidden + (encoder.pos_embed(inputs["corners"]) * inputs["corner_weights"]).sum(1).to(hidden.dtype)
         rotary = encoder.rotary_emb(hidden, inputs["position_ids"])
         inner = []

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from tokenizers.normalizers import NFC
 from torch import Tensor
-from torchvision.transforms.v2.functional import normalize
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from seetune.config.schema import MediaSettings, RunConfig
@@ -79,6 +78,7 @@ class QwenVLVision(Vision):
     part_paths = {"resampler": "projector", "visual": "vision"}
     layers_path = "visual.resblocks"
     media_tokens = MEDIA_TOKENS
+    levels = [[255 * mean, 255 * deviation] for mean, deviation in zip(OPENAI_CLIP_MEAN, OPENAI_CLIP_STD, strict=True)]
     takes_image_size = True
     attn_pool_is_projector = False
     idle_keys = ("image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels")
@@ -122,7 +122,7 @@ class QwenVLVision(Vision):
         return f"<ref>{text}</ref>"
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
-        return normalize(resized / 255, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+        return resized
 
     def dummy(self) -> tuple[Media, Tensor]:
         side = 2 * self._patch
@@ -130,7 +130,7 @@ class QwenVLVision(Vision):
         return media, torch.ones(1, 3, side, side)
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        return model.visual(inputs["pixels"]).flatten(0, 1)
+        return model.visual(self.normalized(inputs["pixels"])).flatten(0, 1)
 
     def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
         return model.resampler(encoded.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)

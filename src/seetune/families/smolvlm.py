@@ -25,7 +25,7 @@ from seetune.core.files import read_json, write_json
 from seetune.families.base import FamilySpec
 from seetune.families.decoder import Decoder
 from seetune.families.side_files import change_processor, change_tensor
-from seetune.families.vision import FRAMES_AS_IMAGES, Vision
+from seetune.families.vision import AS_BYTES, FRAMES_AS_IMAGES, Vision, levels_of
 
 MAX_TILES_PER_SIDE = 6
 """The vocabulary has position markers for this many."""
@@ -57,6 +57,7 @@ class SmolVLMVision(Vision):
         self._tile: int = self._images.max_image_size["longest_edge"]
         processor.image_seq_len = (self._tile // self._token_side) ** 2
         self._sampling = {"fps": media.video_fps, "num_frames": media.video_maxlen}
+        self.levels = levels_of(self._images)
         self.slot_ids = frozenset({model_config.image_token_id})
         self.media_ids = self.slot_ids | self._ids_of(self.markers())
         self._tiling = lru_cache(maxsize=4096)(self._tile_counts)
@@ -108,14 +109,12 @@ class SmolVLMVision(Vision):
         side = self._images.size.longest_edge
         if self._images.do_image_splitting:
             side = min(side, max(media.size))
-        as_bytes = {"do_pad": False, "do_rescale": False, "do_normalize": False}
+        as_bytes = AS_BYTES | {"do_pad": False}
         tiles = self._images(images=list(frames), size={"longest_edge": side}, return_tensors="pt", **as_bytes)
         return tiles["pixel_values"][0]
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
-        own = self._images
-        mean, deviation = tuple(own.image_mean), tuple(own.image_std)
-        return own.rescale_and_normalize(resized, own.do_rescale, own.rescale_factor, own.do_normalize, mean, deviation)
+        return resized
 
     def dummy(self) -> tuple[Media, Tensor]:
         side, patches = self._token_side, self._token_side // self._patch
@@ -124,7 +123,8 @@ class SmolVLMVision(Vision):
 
     def encode(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         encoder = model.model.vision_model
-        return encoder(pixel_values=inputs["pixels"].to(encoder.dtype)).last_hidden_state.flatten(0, 1)
+        pixels = self.normalized(inputs["pixels"]).to(encoder.dtype)
+        return encoder(pixel_values=pixels).last_hidden_state.flatten(0, 1)
 
     def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
         return model.model.connector(encoded.unflatten(0, (-1, math.prod(media[0].grid[1:])))).flatten(0, 1)

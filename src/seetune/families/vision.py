@@ -25,6 +25,10 @@ from seetune.families.chat.protection import Tags
 
 DEFAULT_MAX_PIXELS = 768 * 768
 FRAMES_AS_IMAGES = "A video was trained as one image per frame, so send its frames as images."
+AS_BYTES = {"do_rescale": False, "do_normalize": False}
+"""For a processor."""
+Levels = list[list[float]]
+"""For each colour, the mean and the deviation of its bytes."""
 
 
 class Vision(ABC):
@@ -45,6 +49,8 @@ class Vision(ABC):
     """The tokens that features replace."""
     media_ids: frozenset[int]
     """The slots and the markers around them. They are never targets."""
+    levels: Levels
+    """What `normalized` applies, in a family whose pixels travel as bytes."""
 
     kinds: tuple[MediaKind, ...] = ("image", "video")
     """The media that `measure` accepts."""
@@ -158,7 +164,16 @@ class Vision(ABC):
 
     @abstractmethod
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
-        """Turns resized frames into the pixel values that the vision encoder takes, as by normalizing."""
+        """Lays resized frames out as the vision encoder takes them. Bytes are a quarter of the upload of floats."""
+
+    def normalized(self, pixels: Tensor) -> Tensor:
+        """Turns bytes into pixel values, on their device. Their second axis runs over the colours first."""
+        if pixels.is_floating_point():
+            return pixels
+        values = pixels.to(torch.float32, memory_format=torch.contiguous_format)
+        for colour, (mean, deviation) in zip(values.view(len(values), 3, -1).unbind(1), self.levels, strict=True):
+            colour.sub_(mean).div_(deviation)
+        return values
 
     @abstractmethod
     def dummy(self) -> tuple[Media, Tensor]:
@@ -170,7 +185,8 @@ class Vision(ABC):
 
     def stock_inputs(self, media: Sequence[Media], input_ids: Tensor, pixels: Sequence[Tensor]) -> dict[str, Any]:
         """Returns the media arguments of the stock model's own forward pass."""
-        return {"pixel_values": torch.cat(list(pixels))[None]}  # all as one row's, for a model that flattens them
+        # All as one row's, for a model that flattens them.
+        return {"pixel_values": self.normalized(torch.cat(list(pixels)))[None]}
 
     # The modules
 
@@ -226,6 +242,12 @@ class NoVision(Vision):
         raise AssertionError("`measure` lets no media through")
 
     expanded = dummy = encode = project = _without_media
+
+
+def levels_of(processor: Any) -> Levels:
+    mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    both = torch.stack([torch.tensor(one, dtype=torch.float32).expand(3) for one in (mean, deviation)], dim=1)
+    return (both * (1 / processor.rescale_factor if processor.do_rescale else 1)).tolist()
 
 
 def pixel_limits(own: Any, smallest: int, largest: int) -> Any:
