@@ -42,7 +42,7 @@ def _projections(*layers: Any) -> list[Projection] | None:
 
 def _together(rows: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
     projections = _projections(*layers)
-    return project(rows, projections)[1:] if projections else [layer(rows) for layer in layers]
+    return project(rows, projections) if projections else [layer(rows) for layer in layers]
 
 
 def _attend(
@@ -122,13 +122,10 @@ def _gated_mlp(self: Any, forms: Operations, hidden: Tensor) -> Tensor:
         gate, up, down = _aligned(gate, up, down)
     has_kernel = forms.gated_with_adapters is not gated_with_adapters
     if has_kernel and gate.up is not None and up.up is not None and gate.up.shape[1] == up.up.shape[1] <= THIN:
-        narrow, *outputs = project(rows, [gate, up], adds_adapters=False)
-        ups = gate.up.to(narrow.dtype), up.up.to(narrow.dtype)
-        inner = forms.gated_with_adapters(*outputs, narrow, *ups, activation)
-        del outputs
+        inner = forms.gated_with_adapters(*project(rows, [gate, up], adds_adapters=False), activation)
     else:
-        inner = forms.gated(*project(rows, [gate, up])[1:], activation)
-    return project(inner, [down])[1].unflatten(0, hidden.shape[:-1])
+        inner = forms.gated(*project(rows, [gate, up]), activation)
+    return project(inner, [down])[0].unflatten(0, hidden.shape[:-1])
 
 
 def _patch_projection(self: Any, _: Operations, patches: Tensor) -> Tensor:
@@ -146,7 +143,7 @@ def _lora(self: Any, _: Operations, x: Tensor) -> Tensor:
         return PeftLinear.forward(self, x)
     rows = x.flatten(0, -2)
     if projection := projection_of(self):
-        return project(rows, [projection])[1].unflatten(0, x.shape[:-1])
+        return project(rows, [projection])[0].unflatten(0, x.shape[:-1])
     output = plain_linear(self.base_layer, rows)
     narrow = linear(self.lora_dropout.default(rows), self.lora_A.default.weight)
     # Autocast passes over operations in place. In this layout, a CPU computes the gradients up to four times as fast.

@@ -24,7 +24,7 @@ def _dense(matrix: Tensor) -> Tensor:
 def onednn_product(left: Tensor, right: Tensor, added: Tensor | None = None) -> Tensor:
     linear = torch.ops.mkldnn._linear_pointwise
     if added is None or added.ndim == 1:
-        return linear(left.contiguous(), _dense(right.T), added, "none", [], "")
+        return linear(left.contiguous(), _dense(right.T), None if added is None else added.contiguous(), "none", [], "")
     return linear.binary(left.contiguous(), added.contiguous(), _dense(right.T), None, "add")
 
 

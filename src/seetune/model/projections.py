@@ -111,23 +111,60 @@ class _Project(torch.autograd.Function):
         return by_rows, by_down, None, *by_tensors
 
 
-def project(rows: Tensor, projections: Sequence[Projection], adds_adapters: bool = True) -> tuple[Any, ...]:
-    """Returns the adapters' scaled narrow rows, side by side, and then each layer's output. All must have one scale."""
+class _CastAdapters(torch.autograd.Function):
+    """Takes some adapters' `down` and then their `up`. Returns the former as one matrix, in one launch for all."""
+
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
+        downs, ups = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+        ctx.ranks, ctx.dtypes = list(map(len, downs)), [tensor.dtype for tensor in tensors]
+        down = downs[0].new_empty(sum(ctx.ranks), downs[0].shape[1], dtype=dtype)
+        copies = [torch.empty_like(up, dtype=dtype) for up in ups]
+        torch._foreach_copy_([*down.split(ctx.ranks), *copies], tensors)
+        return down, *copies
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        narrow = [*upstreams[0].split(ctx.ranks), *upstreams[1:]]
+        wide = [one.new_empty(one.shape, dtype=dtype) for one, dtype in zip(narrow, ctx.dtypes, strict=True)]
+        torch._foreach_copy_(wide, narrow)
+        return None, *wide
+
+
+def _adapters(projections: Sequence[Projection], dtype: torch.dtype) -> tuple[Tensor | None, float, list[Any]]:
+    """Returns all `down` as one matrix, their scale, and each layer's `up`."""
+    adapted: list[Any] = [one for one in projections if one.up is not None]
+    downs, ups = [one.down for one in adapted], [one.up for one in adapted]
+    if not adapted:
+        return None, 1.0, [None] * len(projections)
+    if any(tensor.dtype != dtype for tensor in (*downs, *ups)):
+        down, *ups = _CastAdapters.apply(dtype, *downs, *ups)
+    else:
+        down = torch.cat(downs) if len(downs) > 1 else downs[0]
+    return down, adapted[0].scale, [None if one.up is None else ups.pop(0) for one in projections]
+
+
+def project(rows: Tensor, projections: Sequence[Projection], adds_adapters: bool = True) -> Sequence[Tensor]:
+    """Returns each layer's output. All adapters must have one scale.
+
+    Without `adds_adapters`, what is needed to add them follows: their scaled narrow rows side by side, and each `up`.
+    """
     dtype = compute_dtype(rows)
 
     def cast(tensor: Any) -> Any:
         return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
-    downs = [one.down for one in projections if one.down is not None]
-    down = torch.cat(downs) if len(downs) > 1 else next(iter(downs), None)
-    scale = next((one.scale for one in projections if one.scale is not None), 1.0)
-    tensors = [tensor for one in projections for tensor in (one.weight, one.bias, one.up if adds_adapters else None)]
-    return _Project.apply(cast(rows), cast(down), scale, *map(cast, tensors))
+    down, scale, ups = _adapters(projections, dtype)
+    tensors = []
+    for one, up in zip(projections, ups, strict=True):
+        tensors += [cast(one.weight), cast(one.bias), up if adds_adapters else None]
+    narrow, *outputs = _Project.apply(cast(rows), down, scale, *tensors)
+    return outputs if adds_adapters else [*outputs, narrow, *ups]
 
 
 def plain_linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
     """Computes a layer without an adapter. Only for oneDNN is it worth leaving torch's own operation."""
     if not suits_onednn(hidden, layer.out_features) or torch.is_autocast_enabled("cpu"):
         return linear(hidden, layer.weight, layer.bias)
-    _, output = project(hidden.reshape(-1, layer.in_features), [Projection(layer.weight, layer.bias)])
+    (output,) = project(hidden.reshape(-1, layer.in_features), [Projection(layer.weight, layer.bias)])
     return output.reshape(*hidden.shape[:-1], -1)

@@ -14,12 +14,20 @@ from seetune.model.elementwise import Activation
 from seetune.model.products import product
 
 TILE = {"ROWS": 32, "COLUMNS": 128, "num_warps": 8}
-_LANES: tl.constexpr = tl.constexpr(16)
+_LANES = tl.constexpr(16)
 """The fewest that a product on tensor cores takes."""
 
 
 @triton.jit
-def _adapter(narrow: Any, up: Any, rows: Any, columns: Any, in_rows: Any, in_columns: Any, RANK: tl.constexpr) -> Any:
+def _adapter(
+    narrow: tl.tensor,
+    up: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    in_rows: tl.tensor,
+    in_columns: tl.tensor,
+    RANK: tl.constexpr,
+) -> tl.tensor:
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for start in range(0, RANK, _LANES):
         lanes = start + tl.arange(0, _LANES)
@@ -31,15 +39,15 @@ def _adapter(narrow: Any, up: Any, rows: Any, columns: Any, in_rows: Any, in_col
 
 @triton.jit(do_not_specialize=["height"])
 def gate_kernel(
-    gate: Any,
-    up: Any,
-    narrow: Any,
-    to_gate: Any,
-    to_up: Any,
-    output: Any,
-    by_gate: Any,
-    by_up: Any,
-    height: Any,
+    gate: tl.tensor,
+    up: tl.tensor,
+    narrow: tl.tensor,
+    to_gate: tl.tensor,
+    to_up: tl.tensor,
+    output: tl.tensor,
+    by_gate: tl.tensor,
+    by_up: tl.tensor,
+    height: tl.tensor,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
     GELU: tl.constexpr,
