@@ -154,7 +154,7 @@ main()
 @pytest.mark.full
 @pytest.mark.long
 def test_bitsandbytes_fetches_no_kernel_on_a_cpu_with_avx512_bfloat16(job):
-    result = in_new_python(WITH_AVX512_BFLOAT16, "train", *flags(job(max_steps=1)))
+    result = in_new_python(WITH_AVX512_BFLOAT16, "train", *flags(job(max_steps=1, quantization_bit=4)))
     said = result.stdout + result.stderr
     assert ("asked for bfloat16" in said, "kernels-community" in said) == (True, False)
 

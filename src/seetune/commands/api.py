@@ -16,6 +16,7 @@ from seetune.config.runs import OpenedRun, open_run
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, STATE_FILE, read_json
 from seetune.core.findings import Problem
+from seetune.core.imports import put_off_scipy, without_collections
 from seetune.core.results import (
     Answer,
     CheckResult,
@@ -26,6 +27,7 @@ from seetune.core.results import (
     ShownRow,
     TrainResult,
 )
+from seetune.model.read_ahead import reading_ahead
 
 
 @system_failures_explained()
@@ -42,17 +44,21 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
     if run_config.output.do_train and not run_config.train_sets:
         raise ConfigError("dataset is missing. Name the data to train on, or set do_train: false to only evaluate.")
 
-    from seetune.distributed.launcher import launch
-    from seetune.distributed.layout import node_layout
-    from seetune.distributed.process_group import join
+    with reading_ahead(run_config.model):
+        with without_collections():
+            from seetune.distributed.launcher import launch
+            from seetune.distributed.layout import node_layout
+            from seetune.distributed.process_group import join
 
-    if layout := node_layout(run_config.hardware):
-        launch(["train"], settings, layout)
-    else:
-        with join(run_config.hardware) as (ranks, watchdog):
-            from seetune.training.run import run_rank
+        if layout := node_layout(run_config.hardware):
+            launch(["train"], settings, layout)
+        else:
+            with join(run_config.hardware) as (ranks, watchdog):
+                with without_collections():
+                    put_off_scipy()
+                    from seetune.training.run import run_rank
 
-            run_rank(run_config, notes + starting_notes, output, ranks, watchdog)
+                run_rank(run_config, notes + starting_notes, output, ranks, watchdog)
     return TrainResult(output, read_json(output / "all_results.json"))
 
 

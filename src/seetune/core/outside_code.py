@@ -43,7 +43,7 @@ def plain_linear_attention() -> AbstractContextManager[None]:
 
 @cache
 def preload_bitsandbytes() -> None:
-    """Imports bitsandbytes safely. Call it before anything else can import it, as PEFT does for each adapter.
+    """Imports bitsandbytes safely. Call it before anything else can import it.
 
     On a CPU with AVX-512 bfloat16, that import fetches a kernel through the package `kernels`, so this hides it.
     """

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 Marks = tuple[np.ndarray, np.ndarray]
 """Rows, each with a value. Rows that have the same value belong together, and a row may come up several times."""
@@ -15,6 +13,10 @@ RECONSIDERED = 64
 
 def groups_of(count: int, marks: Sequence[Marks]) -> np.ndarray:
     """For each row, the first row of its group. If A belongs with B, and B with C, all three are one group."""
+    # These are slow to import, and a run without val_size needs none.
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     rows, firsts = [], []
     for marked, values in marks:
         _, first, inverse = np.unique(values, return_index=True, return_inverse=True)

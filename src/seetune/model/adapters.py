@@ -3,10 +3,14 @@
 import copy
 import pickle
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from huggingface_hub import snapshot_download
@@ -280,11 +284,24 @@ def attach(model: Any, config: Any, targets: list[str]) -> Any:
     if not hasattr(model, "config"):  # a single layer
         config.task_type = None
         config.target_parameters = config.target_parameters if banks else None
-    preload_bitsandbytes()
-    handle = get_peft_model(model, config)
+    with _bitsandbytes_only_if_used(config):
+        handle = get_peft_model(model, config)
     # PEFT shortens the paths, and would take a short `gate_proj` for the routed experts' when it loads them again.
     handle.peft_config["default"].target_modules = linears
     return handle
+
+
+@contextmanager
+def _bitsandbytes_only_if_used(config: Any) -> Iterator[None]:
+    """PEFT imports it to see whether a layer is one of its own, which takes seconds. Until it is imported, none is."""
+    with ExitStack() as hidden:
+        if config.init_lora_weights == "loftq":
+            preload_bitsandbytes()
+        elif "bitsandbytes" not in sys.modules:
+            for module in ("peft.tuners.lora.model", "peft.utils.quantization_utils"):
+                for check in ("is_bnb_available", "is_bnb_4bit_available"):
+                    hidden.enter_context(patch(f"{module}.{check}", lambda: False))
+        yield
 
 
 def attach_new(model: Any, config: Any, targets: list[str]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from transformers.utils.hub import cached_file
 
 from seetune.config.model_record import read_record
@@ -20,6 +20,7 @@ from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.processes import leads_node
 from seetune.core.source import AdapterSource, Difference, ModelSource
 from seetune.model.adapters import adapter_folder, adapter_weight_files
+from seetune.model.read_ahead import weights_at_hand
 from seetune.model.weights import weight_files
 
 SIDE_FILES = (
@@ -98,16 +99,11 @@ def digest_ahead(settings: ModelSettings) -> Callable[[], None]:
     """Starts to digest the weights that are on this machine. Returns a function that waits until that is done."""
     if not leads_node():
         return lambda: None
-    folder = Path(settings.model_name_or_path).expanduser()
-    if _on_the_hub(settings.model_name_or_path, settings):
-        with suppress(ValueError):
-            access = settings.cache_dir, settings.model_revision
-            if isinstance(found := try_to_load_from_cache(settings.model_name_or_path, "config.json", *access), str):
-                folder = Path(found).parent
+    files = weights_at_hand(settings)
 
     def read() -> None:
         with suppress(OSError, RuntimeError):  # `identify` meets it again, or the process is ending
-            remembered_digests(folder.glob("model*.safetensors"))
+            remembered_digests(files)
 
     thread = threading.Thread(target=read, name="seetune-digest", daemon=True)
     thread.start()

@@ -22,15 +22,16 @@ class TokenWriter:
     """A tokenizer for which only markup can hold the `protected` tokens. It finds all others in text as usual."""
 
     def __init__(self, tokenizer: Any, protected: Collection[str]) -> None:
-        stored = json.loads(tokenizer.backend_tokenizer.to_str())
-        added = stored["added_tokens"]
+        # Only the added tokens are parsed, since a large vocabulary would take seconds. No JSON string holds this text.
+        before, key, rest = tokenizer.backend_tokenizer.to_str().partition('"added_tokens":')
+        added, end = json.JSONDecoder().raw_decode(rest)
         self.written_specials = [one["content"] for one in added if one["special"] and one["content"] not in protected]
         self._protected = {one["content"]: one["id"] for one in added if one["content"] in protected}
         self._protected_ids = set(self._protected.values())
         self._pattern = any_of(self._protected)
         for token in added:
             token["special"] = token["content"] in protected
-        self._plain = Tokenizer.from_str(json.dumps(stored))
+        self._plain = Tokenizer.from_str(before + key + json.dumps(added) + rest[end:])
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True
