@@ -1,4 +1,4 @@
-"""Where indexes and fetched media are kept between runs. All of it can be deleted while no run is going."""
+"""Where indexes, fetched media and slow results are kept between runs. All can be deleted while no run is going."""
 
 import os
 from collections.abc import Iterator

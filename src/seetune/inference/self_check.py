@@ -2,23 +2,31 @@
 
 A small copy decides, in float32, so that neither the run's precision nor its weights play a part. A model that fails it
 goes through the stock forward pass one row at a time, which needs no proof. The families with a file of their own get
-the same comparison in the tests, so their runs do not wait for it.
+the same comparison in the tests, so their runs do not wait for it. The verdict is kept in the cache.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from seetune.core.errors import ConfigError
+import torch
+
+from seetune.core.errors import ConfigError, SeetuneError
 from seetune.core.events import Note, Reporter, Working, ignore
+from seetune.core.memory import is_shortage
+from seetune.core.remembering import remembered
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family, Usage
-from seetune.families.decoder import Decoder
+from seetune.families.decoder import Decoder, Reach
+from seetune.families.features import Level
 from seetune.families.generic import GenericFamily, refuse
+from seetune.families.own_forward import PackDecoder, StockDecoder
 from seetune.families.processor_vision import TILED
 from seetune.inference import exact_check
 from seetune.inference.exact_check import StockResults
 from seetune.inference.measuring import measured_decoder
 from seetune.inference.probes import Probe, made, probes_for
+from seetune.model.code import code_digest
 from seetune.model.small_copy import SmallCopy, small_copy
 
 
@@ -31,6 +39,8 @@ class Proof:
     fault: str = ""
     """Why rows are not packed."""
     has_copy: bool = True
+    lasts: bool = True
+    """Whether another try would give the same. It may not after an error of the machine's."""
 
 
 def checked_family(family: Family, ranks: Ranks, report: Reporter, quietly: bool = False) -> Family:
@@ -53,7 +63,7 @@ def _checked(family: Family, ranks: Ranks, report: Reporter, tell: Reporter) -> 
     if isinstance(family, GenericFamily):
         report(Working("comparing with the stock model", slow=True))
     # Every rank joins in, since nothing has yet made sure that all of them have the same model.
-    proof = ranks.leader_only(lambda: prove(family) if isinstance(family, GenericFamily) else None)
+    proof = ranks.leader_only(lambda: _remembered_proof(family) if isinstance(family, GenericFamily) else None)
     if proof is None or not isinstance(family, GenericFamily):
         return family
     if proof.fault:
@@ -62,6 +72,21 @@ def _checked(family: Family, ranks: Ranks, report: Reporter, tell: Reporter) -> 
     else:
         tell(Note("A small copy of this model gives the stock loss and gradients on packs, so rows are packed."))
     return family.replaced(decoder=proof.decoder, usage=proof.usage)
+
+
+def _remembered_proof(family: GenericFamily) -> Proof:
+    key = None
+    if code := code_digest(_skeleton(family)):
+        model = code, family.config.to_json_string(), family.fingerprint
+        # The processor's instructions decide the rounding, and the proof compares within a tolerance.
+        key = *model, family.vision.kinds_in_run, family.goes_beyond_context, torch.backends.cpu.get_cpu_capability()
+    classes = Proof, Usage, PackDecoder, StockDecoder, Reach, Level
+    return remembered("proofs", key, lambda: prove(family), classes, lambda proof: proof.lasts)
+
+
+def _skeleton(family: Family) -> Any:
+    with torch.device("meta"):
+        return family.model_class._from_config(deepcopy(family.config))
 
 
 def prove(family: GenericFamily) -> Proof:
@@ -73,7 +98,8 @@ def prove(family: GenericFamily) -> Proof:
         fault = _unfit_for_packs(copy.model, family)
         probes, stock = _on_the_stock_model(copy, family, to_compare=not fault)
     except Exception as error:
-        return Proof(family.decoder, fault=f"no small copy of it could be tried ({_first_line(error)})", has_copy=False)
+        fault = f"no small copy of it could be tried ({_first_line(error)})"
+        return Proof(family.decoder, fault=fault, has_copy=False, lasts=False)
     if not stock.is_causal:
         refuse(family.source, "its tokens see the text after them, and so their own labels")
 
@@ -81,6 +107,7 @@ def prove(family: GenericFamily) -> Proof:
     by_text = frozenset().union(*(one for probe, one in zip(probes, stock.reached, strict=True) if not probe.row.media))
     seldom = {name for name in stock.gradients if any(name not in reached for reached in with_media)}
     usage = Usage(copy.everywhere([*_unreached(copy, stock), *stock.uncalled]), copy.everywhere(seldom))
+    lasts = True
     try:
         if not fault:
             decoder = measured_decoder(copy.model, family)
@@ -89,11 +116,12 @@ def prove(family: GenericFamily) -> Proof:
         fault = error.reason.partition(". ")[0]
     except Exception as error:
         fault = f"it takes no packed rows ({_first_line(error)})"
+        lasts = not (is_shortage(error) or isinstance(error, OSError | SeetuneError))
     if not fault:
         reaches = {one: reach for path, reach in decoder.reaches.items() for one in copy.everywhere([path])}
         return Proof(replace(decoder, reaches=reaches), usage)
     skips = any(family.part_of(name) == "language" for name in stock.gradients.keys() - by_text)
-    return Proof(replace(family.decoder, text_skips_weights=skips), usage, fault)
+    return Proof(replace(family.decoder, text_skips_weights=skips), usage, fault, lasts=lasts)
 
 
 def _on_the_stock_model(copy: SmallCopy, family: Family, to_compare: bool) -> tuple[list[Probe], StockResults]:

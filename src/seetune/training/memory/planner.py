@@ -5,22 +5,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
+from typing import Any, TypeVar
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch
 from seetune.core.device import DeviceSpec
-from seetune.core.example import Example
+from seetune.core.digests import digest_of
+from seetune.core.example import Example, TokenSequence
+from seetune.core.remembering import as_json, remembered
 from seetune.data.batching.collation import blank_pixels, collate
 from seetune.families.base import Family
 from seetune.model import linear_attention_check
 from seetune.model.attention import SAFE, fast_kernels
+from seetune.model.code import code_digest
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.packed import blocks_of
 from seetune.model.precision import Precision
 from seetune.training.engines.sharding import Sharding
 from seetune.training.memory.footprint import Footprint, Group, footprint
-from seetune.training.memory.tracing import Trace, Tracer
+from seetune.training.memory.tracing import Stretch, Trace, Tracer
+
+T = TypeVar("T")
 
 GB = 2**30
 SMALLEST_CHUNK_TOKENS = 16
@@ -28,6 +34,8 @@ RECOMPUTE_COST = 0.4
 """Of a layer's forward and backward pass: a half with frozen weights, and a third with trained ones."""
 VALUES_PER_FEATURE, MOST_HEADS = 6, 128
 """For a bound: several times what a layer holds per input and output of its matrices, and more heads than any has."""
+_CHOOSING_KEYS = {"memory_budget", "pack_tokens", "recompute_layers"}
+"""These choose among traces, and change none."""
 _UNTRACEABLE = (RuntimeError, AssertionError, LookupError, TypeError, ValueError, AttributeError)
 
 
@@ -116,11 +124,16 @@ class Planner:
         return self.model_spec.selection.layers_in_backward(self.model_spec.skeleton, self.family)
 
     @cached_property
-    def _tracer(self) -> Tracer:
+    def _how_it_runs(self) -> tuple[Any, ...]:
+        """The tracer's last arguments, all of which go into the key of a cached trace."""
         # From these stages on, the engine keeps the master weights apart and computes with lowered copies.
         masters_apart = self.sharding.stage >= (1 if self.sharding.engine == "deepspeed" else 2)
         precision = replace(self.precision, master=self.precision.compute) if masters_apart else self.precision
-        return Tracer(self.config, self.family, self.model_spec, precision, self.kernel, self._linear)
+        return precision, self.kernel, self._linear
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self.config, self.family, self.model_spec, *self._how_it_runs)
 
     def plainly_within(self, budget: float) -> MemoryPlan | None:
         """Returns the fastest plan if even a generous bound fits. That spares a small run the seconds of tracing."""
@@ -171,7 +184,8 @@ class Planner:
             return self._tracer.forward_peak(batch, chunk_logits) + self._beside(batch) + keys_and_values * batch.tokens
 
         try:
-            return self.fixed.total + max(map(needs, map(self._blank_batch, self.workload.heaviest(1))))
+            way = f"without gradients, {chunk_logits} logits at a time"
+            return self.fixed.total + max(self._remembered(needs, pack, way) for pack in self.workload.heaviest(1))
         except _UNTRACEABLE:
             if self.family.vision.encodes_apart:
                 raise
@@ -226,9 +240,41 @@ class Planner:
         """Returns a trace of each of the heaviest packs, with the bytes that the trace does not see."""
         key = pack_tokens, offload
         if key not in self._traces:
-            batches = map(self._blank_batch, self.workload.heaviest(pack_tokens))
-            self._traces[key] = [(self._tracer.trace(one, offload), self._beside(one)) for one in batches]
+
+            def trace(batch: Batch) -> tuple[Trace, int]:
+                return self._tracer.trace(batch, offload), self._beside(batch)
+
+            way = "offloaded" if offload else "trained"
+            self._traces[key] = [self._remembered(trace, pack, way) for pack in self.workload.heaviest(pack_tokens)]
         return self._traces[key]
+
+    def _remembered(self, measure: Callable[[Batch], T], pack: list[Example], way: str) -> T:
+        """Measures the pack, unless the cache has the result. The plan follows from these for any budget."""
+        key = self._digest and (self._digest, way, [list(map(_described, row.sequences)) for row in pack])
+        return remembered("traces", key, lambda: measure(self._blank_batch(pack)), (Trace, Stretch))
+
+    @cached_property
+    def _digest(self) -> str | None:
+        """Of all that a trace depends on besides its pack. It is None if the model's code cannot be told."""
+        config, family, spec = self.config, self.family, self.model_spec
+        if not (code := code_digest(spec.skeleton)):
+            return None
+        lora = spec.lora_config.to_dict() if spec.lora_config else {}
+        try:
+            proved = as_json((family.decoder, family.usage)) if family.spec.generic else None
+        except TypeError:
+            return None
+        return digest_of(
+            {
+                "model": (code, spec.skeleton.config.to_json_string(), family.name, family.fingerprint, proved),
+                "vision": (family.vision.kinds_in_run, self._layer_paths, config.media.model_dump(mode="json")),
+                "trains": as_json((spec.selection, spec.quantized, config.optimizer.moe_aux_loss_coef)),
+                "lora": {name: _written(one) for name, one in lora.items()},
+                "runs": list(map(_written, (*self._how_it_runs, self.device))),
+                # The whole section, so that a new setting cannot be forgotten.
+                "hardware": config.hardware.model_dump(mode="json", exclude=_CHOOSING_KEYS),
+            }
+        )
 
     def _blank_batch(self, examples: list[Example]) -> Batch:
         media = [item for example in examples for item in example.media]
@@ -243,3 +289,13 @@ class Planner:
         skeleton = self.model_spec.skeleton
         unpacked = max((skeleton.get_parameter(name).numel() for name in self.model_spec.quantized), default=0)
         return sum(sizes) + 2 * unpacked * self.precision.compute.itemsize
+
+
+def _described(sequence: TokenSequence) -> tuple[object, ...]:
+    extras = {name: values.shape for name, values in sequence.extras.items()}
+    return sequence.input_ids.tolist(), sequence.learned.tolist(), sequence.answer_start, repr(sequence.media), extras
+
+
+def _written(value: object) -> str:
+    """Returns a text that is the same in every process, which the order of a set is not."""
+    return repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)

@@ -33,7 +33,7 @@ BYTES_PER_LOGIT = 8
 
 
 @dataclass
-class _Stretch:
+class Stretch:
     """A stretch of the pass between two layer boundaries."""
 
     level: int
@@ -52,7 +52,7 @@ class Trace:
     """The same if it is recomputed."""
     logits: int
     offload: bool
-    stretches: list[_Stretch] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
     second_forward: dict[int, int] = field(default_factory=dict)
     """By layer, the peak while it is recomputed, beside what the layers before it hold."""
 
@@ -217,7 +217,7 @@ class Tracer:
 
     def trace(self, batch: Batch, offload: bool) -> Trace:
         model, meter, count = self._model, _Meter(self._keeps_indices), len(self._stands_for)
-        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), offload, [_Stretch(0)])
+        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), offload, [Stretch(0)])
         split_mlps(model.blocks(), offload)
         model.follow_plan((), CHUNK_LOGITS)
         entered: dict[int, int] = {}
@@ -225,7 +225,7 @@ class Tracer:
         def begin(level: int) -> None:
             ending = trace.stretches[-1]
             ending.peak = meter.peak - sum(trace.kept[: ending.level])
-            trace.stretches.append(_Stretch(level))
+            trace.stretches.append(Stretch(level))
             meter.peak = meter.live
 
         def watch(number: int, block: nn.Module) -> None:
