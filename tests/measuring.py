@@ -19,6 +19,9 @@ from watching import after_pass, before_pass, once_loaded
 
 import seetune
 
+AMPLE_BUDGET = {"memory_budget": 100}
+"""With a budget, a CPU too rehearses the case that is estimated: the heaviest pack, beside another's gradients."""
+
 
 @dataclass
 class Block:
@@ -132,6 +135,8 @@ def recording_on_gpu(found):
 
 def measured_peak(settings):
     found = {}
+    if settings["use_cpu"]:
+        settings = AMPLE_BUDGET | settings
     with (recording_on_host if settings["use_cpu"] else recording_on_gpu)(found):
         seetune.train(settings)
     return found["peak"]

@@ -14,7 +14,7 @@ import toys
 import yaml
 from factors import tiers
 from harness import ALL_FULL, PLAIN_SGD, assert_same_update, command, flags, json_of, modes, saved
-from measuring import measured_peak, write_heap, write_peak, write_peak_while_gloo_frees
+from measuring import AMPLE_BUDGET, measured_peak, write_heap, write_peak, write_peak_while_gloo_frees
 from ranks import ENGINES, train_on
 from toys import chat
 from watching import before_pass
@@ -78,7 +78,7 @@ def test_the_estimate_on_two_ranks(job, model, tmp_path, engine, meter):
         **ALL_FULL,
         **ENGINES[engine],
     )
-    train_on(2, meter)(settings)
+    train_on(2, meter)(settings | AMPLE_BUDGET)
     peak = max(int((tmp_path / f"peak{rank}").read_text()) for rank in range(2))
     estimated = seetune.estimate(settings, gpus=2).bytes["total"]
     print(f"{engine}: {estimated / peak:.3f}")

@@ -8,7 +8,9 @@ import torch
 from seetune.config.stages import StageSettings
 from seetune.core.batch import Batch
 from seetune.core.cache import cache_folder
+from seetune.core.device import is_gpu
 from seetune.core.errors import ConfigError
+from seetune.core.memory import has_memory_limit
 from seetune.data.batching.load_balancing import Pack
 from seetune.data.batching.plan import Plan
 from seetune.data.batching.step_loader import StepLoader
@@ -47,29 +49,39 @@ def rehearse(run: Run, plan: Plan, passes: Passes, feed: StepLoader, memory: Mem
         batches = load([example_id])
         if any(feed.ranks.gather(batches[0].fresh)):
             break
-    batches += load(plan.heaviest_pack(run.sizes.cost, memory.pack_tokens))
-    targets = sum(len(batch.targets) for batch in batches)
     # In float16, small gradients would round to zero without the loss scale.
     loss_scale = Progress.loss_scale if run.precision.compute == torch.float16 else 1
-    with checkpointing_verified(engine.model.blocks(), memory.recomputed, memory.offload_activations):
-        passes.accumulate("rehearsing", None, batches, max(targets, 1), loss_scale)
-        sizes = engine.gradient_sizes()
-        engine.clear_gradients()
-        _check_gradients(sizes, engine.shapes.keys(), run.model_spec.selection, run.family)
+
+    def fault_with(pack_tokens: int) -> str:
+        both = batches + load(plan.heaviest_pack(run.sizes.cost, pack_tokens))
+        targets = sum(len(batch.targets) for batch in both)
+        with checkpointing_verified(engine.model.blocks(), memory.recomputed, memory.offload_activations):
+            passes.accumulate("rehearsing", None, both, max(targets, 1), loss_scale)
+            sizes = engine.gradient_sizes()
+            engine.clear_gradients()
+        return _gradient_fault(sizes, engine.shapes.keys(), run.model_spec.selection, run.family)
+
+    # On a CPU with ample memory the pack would take seconds and measure nothing, so one row is tried in its place.
+    memory_in_doubt = memory.traced or is_gpu(run.ranks.device) or has_memory_limit()
+    if not any(run.ranks.gather(memory_in_doubt)) and not any(run.ranks.gather(fault_with(pack_tokens=1))):
+        return
+    if fault := fault_with(memory.pack_tokens):
+        raise ConfigError(f"The rehearsal found {fault}")
 
 
-def _check_gradients(sizes: dict[str, float], trained: Set[str], selection: Selection, family: Family) -> None:
+def _gradient_fault(sizes: dict[str, float], trained: Set[str], selection: Selection, family: Family) -> str:
     lora, full = set(selection.lora), set(selection.full)
     for name in sorted(sizes):
         chosen = adapted_layer(name) in lora if is_adapter_weight(name) else name in full
         if not chosen:
-            raise ConfigError(f"The rehearsal found a gradient on {name}, which should be frozen.")
+            return f"a gradient on {name}, which should be frozen."
     if idle := sorted(trained - sizes.keys()):
-        raise ConfigError(f"The rehearsal found that the loss does not reach {idle[0]}. Do not ask to train it.")
+        return f"that the loss does not reach {idle[0]}. Do not ask to train it."
     for part in sorted(selection.parts):
         # A fresh adapter's A matrix has a zero gradient, so parts are judged whole. NaN is left to the step.
         if all(size == 0 for name, size in sizes.items() if family.part_of(name) == part):
-            raise ConfigError(
-                f"The rehearsal found a gradient of zero throughout the {part} part, so it would not train. "
+            return (
+                f"a gradient of zero throughout the {part} part, so it would not train. "
                 f"Set train_{part}: frozen, or check that the model's weights are sound."
             )
+    return ""
