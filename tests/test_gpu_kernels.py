@@ -20,8 +20,9 @@ LORA = modes("lora", "full", "lora")
 
 
 @pytest.fixture(autouse=True)
-def triton(fresh_gpu):
+def triton(fresh_gpu, monkeypatch):
     pytest.importorskip("triton")
+    monkeypatch.setenv("SIMULATED_TRITON", "1")  # for ranks
     gpu.runs_triton = True
 
 
@@ -47,6 +48,7 @@ def test_a_kernel_agrees_with_the_plain_form(name, dtype):
     assert gpu_kernel_check.error_of(CASES[name], CUDA, dtype) < TOLERANCES[dtype]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "trains"),
     tiers(
@@ -63,6 +65,22 @@ def test_a_run_on_the_kernels_matches_the_reference(job, tmp_path, capsys, famil
     assert "does not run here" not in said
     assert "differs from" not in said
     assert not gpu.installed or "Triton's kernel" not in said  # on a real card, one may lose at a toy's width
+
+
+@pytest.mark.full
+@pytest.mark.long
+@pytest.mark.parametrize("trains", [LORA, ALL_FULL], ids=["lora", "full"])
+def test_so_does_one_on_two_sharded_gpus(job, tmp_path, monkeypatch, forked_ranks, capfd, trains):
+    monkeypatch.setenv("SIMULATED_GPUS", "2")
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    monkeypatch.setenv("NPROC_PER_NODE", "2")
+    rows = [chat("<image>Q", "Yes", images=[str(noise(tmp_path / "a.png", 56, 56))]), chat("Q", "No")]
+    settings = job(rows=rows, **trains, bf16=False, zero_stage=3, per_device_train_batch_size=1)
+    assert_matches_reference(settings, rows, tolerance=1e-4)
+    said = capfd.readouterr().err
+    assert "2 ranks" in said
+    assert not gpu.installed or "Triton's kernel" not in said
 
 
 def chosen_for(checkpoint):

@@ -4,13 +4,18 @@ import copy
 
 import pytest
 import torch
+import toys
+from factors import tiers
+from harness import assert_matches_reference, modes
 from peft import LoraConfig, inject_adapter_in_model
+from ranks import ENGINES, train_on
 from test_fused import assert_close, with_gradients
 from torch import nn
 from transformers import Gemma3TextConfig, LlamaConfig
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MLP
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+import seetune
 from seetune.model import fused, products
 from seetune.model.elementwise import Operations, gated_with_adapters
 
@@ -107,3 +112,24 @@ def test_onednn_takes_every_layout(layout, added, sizes):
     added = {None: None, "bias": matrix[0], "matrix": matrix}[added]
     wanted = left @ right + (0 if added is None else added)
     torch.testing.assert_close(products.onednn_product(left, right, added), wanted, rtol=1e-5, atol=1e-6 * inner)
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    config, processor = toys.qwen_parts("qwen2_5_vl", toys.byte_tokenizer(toys.QWEN_SPECIALS), width=128)
+    return toys.save_checkpoint(tmp_path_factory.mktemp("wide"), config, processor)
+
+
+@pytest.mark.parametrize(
+    ("engine", "mode"),
+    tiers(
+        quick=[(None, "lora"), ("fsdp3", "full")],
+        full=[(None, "full"), ("fsdp3", "lora"), ("deepspeed3", "lora"), ("deepspeed3", "full")],
+    ),
+)
+def test_a_model_that_is_wide_enough_for_onednn_matches_the_reference(job, wide_model, mixed_rows, engine, mode):
+    settings = job(model_name_or_path=str(wide_model), **modes(mode, "full", mode), **ENGINES.get(engine, {}))
+    if engine:
+        pytest.importorskip(settings["engine"])
+        settings["per_device_train_batch_size"] = 2
+    assert_matches_reference(settings, mixed_rows, train_on(2) if engine else seetune.train)
