@@ -1,5 +1,7 @@
 """What the tests for GPUs ask of the device, real or simulated."""
 
+from contextlib import contextmanager, nullcontext
+
 import harness
 import pytest
 import torch
@@ -28,6 +30,13 @@ def become(card):
         gpu.become(card)
     elif is_modern() == (card == "T4"):
         pytest.skip(f"the {torch.cuda.get_device_name()} is not like the {card}")
+
+
+@contextmanager
+def on_the_host():
+    """The simulation is not to see the stock model's work."""
+    with modes.paused() if gpu.installed else nullcontext():
+        yield
 
 
 def assert_matches_reference(settings, rows, **options):

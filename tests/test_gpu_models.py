@@ -1,24 +1,14 @@
 """`make gpu-check`: architectures with unlike attention, in bfloat16 on CUDA, against the stock gradient in float32."""
 
-from contextlib import contextmanager, nullcontext
-
 import pytest
 from architectures import folder_of, rows, runs
-from cards import need_modern
+from cards import need_modern, on_the_host
 from factors import tiers
-from simulated_cuda import gpu, modes
 
 import seetune
 
 pytestmark = pytest.mark.gpu
 UNLIKE = ("gemma3", "gemma3_256", "gemma4_e2b", "lfm2_vl", "llama4", "qwen3_text", "llama32_vision")
-
-
-@contextmanager
-def on_the_host():
-    """The simulation is not to see the stock model's work."""
-    with modes.paused() if gpu.installed else nullcontext():
-        yield
 
 
 def train(job, name, settings):

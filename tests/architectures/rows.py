@@ -10,6 +10,8 @@ from architectures import ARCHITECTURES
 
 ONE_QUESTION = ("paligemma", "got_ocr2", "florence2")
 """They have no chat template. A row is one image, one question and one answer."""
+FRAME_SIDES = {"smolvlm2": 32} | dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), 64)
+"""These families scale frames while they decode them, with Pillow and not as the processor does. So none is scaled."""
 
 
 def picture(width, height):

@@ -161,12 +161,17 @@ def toy_gradient(name, rows):
     return torch.load(shared.made_once(key, compute) / "gradient")
 
 
+def first_tokens(inputs, labels, count):
+    """An encoded row's inputs up to that token."""
+    of_tokens = [key for key, value in inputs.items() if value.shape[:2] == labels.shape and "pixel" not in key]
+    return _in_float32(inputs) | {key: inputs[key][:, :count] for key in of_tokens}
+
+
 def greedy_answer(model, name, row, tokens):
     """The answer to a row's only question, as far as its first special token. A cut letter at its end is left out."""
     inputs, labels = encode(name, row)
     start = int((labels[0] != IGNORED).nonzero()[0])
-    of_tokens = [key for key, value in inputs.items() if value.shape[:2] == labels.shape and "pixel" not in key]
-    prompt = _in_float32(inputs) | {key: inputs[key][:, :start] for key in of_tokens}
+    prompt = first_tokens(inputs, labels, start)
     answer = model.generate(**prompt, do_sample=False, max_new_tokens=tokens)[0, start:].tolist()
     if tokenizer := getattr(_tokenizer_of(processor_of(name)), "backend_tokenizer", None):
         special = tokenizer.get_added_tokens_decoder()

@@ -11,8 +11,6 @@ from ranks import ENGINES, train_on
 import seetune
 
 QUICK = ("gemma3", "gemma4_e2b", "lfm2_vl", "glm41v", "llama32_vision", "qwen3_text")
-FRAME_SIDES = {"smolvlm2": 32} | dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), 64)
-"""These families scale frames while they decode them, with Pillow and not as the processor does. So none is scaled."""
 some_quick = pytest.mark.parametrize("name", tiers(quick=QUICK, full=TRAINED))
 all_full = pytest.mark.parametrize("name", tiers(quick=[], full=TRAINED))
 
@@ -99,7 +97,7 @@ def test_a_second_epoch_with_a_frozen_vision_encoder(job_on, name):
 def test_video(job_on, name, tmp_path):
     """Where the stock model takes no video, the row is refused, or its four frames are given as images."""
     takes_video = "video" in ARCHITECTURES[name].media
-    data = rows.with_video(FRAME_SIDES.get(name))[: None if takes_video else 1]
+    data = rows.with_video(rows.FRAME_SIDES.get(name))[: None if takes_video else 1]
     settings = job_on(data, **runs.in_full(name))
     if "unsupported_media" in [problem.kind for problem in seetune.check(settings, quick=True).problems]:
         outcome = False

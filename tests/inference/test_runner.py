@@ -18,8 +18,10 @@ from seetune.core.errors import model_error, model_named_by
 from seetune.core.events import ignore
 from seetune.distributed.ranks import Ranks
 from seetune.families.chat.tokens import TokenWriter
-from seetune.inference.generation import Sampling, next_prompt
+from seetune.inference.generation import Request, Sampling, next_prompt
 from seetune.inference.loading import load_runner, read_family
+from seetune.inference.media_supply import HeldMedia
+from seetune.inference.slots import Slots
 from seetune.model.precision import Precision
 
 
@@ -30,8 +32,10 @@ def test_log_probabilities_are_those_of_the_stock_model(checkpoint, options):
     runner = load_runner(config.model, family, config, Precision(torch.float32), Ranks(CPU), ignore)
     prompts = [next_prompt([Turn("user", (text,))], family) for text in ("Hi", "A longer question?")]
     settings = GenerationSettings(max_new_tokens=5, **options)
-    completions = runner.generate(prompts, [], Sampling(settings, seed=1, with_log_probs=True))
-    unasked = runner.generate(prompts, [], Sampling(settings, seed=1))
+    completions, unasked = (
+        runner.generate([Request(prompt, Sampling(settings, 1, asked)) for prompt in prompts], HeldMedia(), Slots(2))
+        for asked in (True, False)
+    )
     assert [(one.token_ids, one.log_probs) for one in unasked] == [(one.token_ids, None) for one in completions]
 
     stock = AutoModelForImageTextToText.from_pretrained(checkpoint("qwen2_vl"), dtype=torch.float32)

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from torch import Tensor
-
 from seetune.config.datasets import DatasetSpec
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import MediaSettings
@@ -12,16 +10,20 @@ from seetune.core.conversation import Turn
 from seetune.core.device import open_device
 from seetune.core.errors import BadRow, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter
-from seetune.core.example import Identity, Media, TokenSequence
+from seetune.core.example import Media, TokenSequence
 from seetune.core.memory import out_of_memory_explained
 from seetune.data.batching.collation import decode
 from seetune.data.box_frames import question_with_boxes
 from seetune.data.conversations import to_conversation
 from seetune.data.media.finder import PromptFinder
 from seetune.distributed.ranks import Ranks
-from seetune.inference.generation import PROMPT_ORIGIN, Completion, Sampling, ignore_warning, next_prompt
+from seetune.inference.answering_check import for_answers
+from seetune.inference.generation import PROMPT_ORIGIN, Completion, Request, Sampling, ignore_warning, next_prompt
 from seetune.inference.loading import load_runner, precision_of, read_family
+from seetune.inference.media_supply import HeldMedia
+from seetune.inference.slots import Slots
 from seetune.inference.traits import with_trained_thinking
+from seetune.model.adapter_use import merge_where_exact
 from seetune.model.pinning import checked_source, pinned_run
 
 
@@ -40,7 +42,7 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], media
 
 
 class Dialogue:
-    """A conversation with a model: its turns so far, and the pixels of their media."""
+    """A conversation with a model: its turns so far, and what the model has computed of them."""
 
     @system_failures_explained()
     def __init__(self, run: OpenedRun, report: Reporter) -> None:
@@ -54,15 +56,17 @@ class Dialogue:
         if config.model.adapter_name_or_path or run.record:
             checked_source(run, ranks, report)
         precision = precision_of(run, family, ranks.device, report)
+        family = for_answers(family, ranks, report, with_video=family.vision.takes_video)
         self._runner = load_runner(config.model, family, config, precision, ranks, report)
+        merge_where_exact(self._runner.module)
         self._family, self._config = family, config
         self._seeds = count(config.schedule.seed)
         """One for each answer, so that a question which is sampled twice can get two answers."""
         self._turns: list[Turn] = []
-        self._pixels: dict[Identity, Tensor] = {}
+        self._media, self._slots = HeldMedia(), Slots(1)
 
     def clear(self) -> None:
-        self._turns, self._pixels = [], {}
+        self._turns, self._media, self._slots = [], HeldMedia(), Slots(1)
 
     def ask(self, question: Turn, on_text: Callable[[str], object] | None) -> str:
         """Returns the answer. A question that fails leaves the conversation as it was."""
@@ -74,23 +78,22 @@ class Dialogue:
                 raise DataError(
                     f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."
                 )
-            pixels = [self._pixels_of(media) for media in prompt.media]
+            for media in prompt.media:
+                self._decode(media)
         except BadRow as bad:
             raise DataError(bad.about("the prompt")) from None
         with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
-            answer = self._generate(prompt, pixels, on_text)
+            answer = self._generate(prompt, on_text)
         if answer.finish_reason == "length":
             limit = self._config.generation.max_new_tokens
             self._runner.report(Note(f"The answer is cut off at max_new_tokens: {limit}.", warning=True))
         self._turns += [question, Turn("assistant", (answer.text,))]
         return answer.text
 
-    def _generate(
-        self, prompt: TokenSequence, pixels: list[Tensor], on_text: Callable[[str], object] | None
-    ) -> Completion:
+    def _generate(self, prompt: TokenSequence, on_text: Callable[[str], object] | None) -> Completion:
         sampling = Sampling(self._config.generation, next(self._seeds))
         if on_text is None:
-            return self._runner.generate([prompt], pixels, sampling)[0]
+            return self._runner.generate([Request(prompt, sampling)], self._media, self._slots)[0]
         decode_next = self._family.renderer.text_stream()
         decoded = shown = ""
 
@@ -105,12 +108,11 @@ class Dialogue:
             decoded += decode_next(token)
             show(decoded.strip())  # as the answer will be
 
-        (answer,) = self._runner.generate([prompt], pixels, sampling, on_token)
+        (answer,) = self._runner.generate([Request(prompt, sampling, on_token)], self._media, self._slots)
         show(answer.text)  # beams are not streamed, and nor is a last character that lacks some of its bytes
         return answer
 
-    def _pixels_of(self, media: Media) -> Tensor:
-        if media.identity not in self._pixels:
+    def _decode(self, media: Media) -> None:
+        if media.identity not in self._media.held:
             frames = decode(media, self._config.media.media_timeout)
-            self._pixels[media.identity] = self._family.vision.pixels(media, frames)
-        return self._pixels[media.identity]
+            self._media.held[media.identity] = self._family.vision.pixels(media, frames)

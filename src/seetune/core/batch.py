@@ -47,6 +47,8 @@ class Segments:
     """A query sees no key that lies this far before it, or further."""
     cuts: dict[str, Any] = field(default_factory=dict, compare=False)
     """The pieces that attention has cut these segments into, so that only the first layer has to."""
+    cache: Any = field(default=None, compare=False)
+    """In generation, a `CachedPass`. The keys that a segment has beyond its queries are then in its cache."""
 
     @classmethod
     def of(
@@ -71,6 +73,10 @@ class Prediction(NamedTuple):
     """Without gradients: whether each target is the likeliest token."""
     mean_log_probs: Tensor | None = None
     """If the stage asks for it: at each target's position, the mean log-probability over the whole vocabulary."""
+    logits: Tensor | None = None
+    """In generation: those at the batch's `answering` positions, in float32."""
+    features: tuple[Tensor, ...] = ()
+    """In generation: for each of the batch's fresh media, what a later batch can bring as `cached`."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,8 @@ class Batch:
     """For each of the fresh media, the name that its features are cached under, or nothing."""
     wants_mean_log_probs: bool = False
     """Whether its `Prediction` is to have `mean_log_probs`."""
+    answering: Tensor | None = None
+    """In generation: for each row, the position whose next token is to be chosen."""
 
     @property
     def tokens(self) -> int:

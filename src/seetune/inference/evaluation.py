@@ -1,10 +1,11 @@
 """The metrics of held-out rows, for `eval` and for a run. Each row counts once, however many ranks there are."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,24 +13,30 @@ from torch import Tensor
 
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch, Prediction
-from seetune.core.errors import BadRow, ConfigError
+from seetune.core.conversation import Origin
+from seetune.core.errors import ConfigError
 from seetune.core.events import Working
-from seetune.core.example import Example, TokenSequence
+from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.findings import Problem
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.results import Answer
-from seetune.data.batching.collation import blank_pixels, load_pixels
+from seetune.data.batching.collation import outline
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.batching.step_loader import StepBatches, StepLoader
 from seetune.families.base import Family
-from seetune.inference.generation import Completion, Sampling, completion_of, prompt_of
+from seetune.inference.generation import Completion, Request, Sampling, completion_of, prompt_of
+from seetune.inference.media_supply import StreamedMedia
 from seetune.inference.runner import Runner
+from seetune.inference.slots import Slots
 from seetune.metrics.table import Attempt, Metric, scores_of, summary
 
 ROWS_PER_RANK = 32
 """How many rows a rank decodes at a time."""
+ANSWERS_PER_SLOT = 32
+"""After so many, the ranks exchange their answers and their broken rows."""
+PURPOSE = "evaluation"
 TEACHER_FORCED = "teacher_forced_accuracy"
 Totals = dict[str, tuple[float, int]]
 """For each measure, the sum of its values and their number."""
@@ -55,17 +62,34 @@ def means(totals: Iterable[Totals]) -> dict[str, float]:
     return {name: total / count if count else math.nan for name, (total, count) in sums.items()}
 
 
+class _Loss(NamedTuple):
+    """The summed loss and measures of some rows."""
+
+    total: float
+    divisor: float
+    totals: list[Totals]
+
+
+def _mean_loss(parts: list[_Loss]) -> dict[str, float]:
+    loss, divisor = sum(part.total for part in parts), sum(part.divisor for part in parts)
+    return {"loss": loss / divisor if divisor else math.nan} | means(one for part in parts for one in part.totals)
+
+
+def _measured(batch_loss: BatchLoss, prediction: Prediction, batch: Batch) -> tuple[float, dict[str, Tensor]]:
+    assert prediction.hits is not None
+    loss, measures = batch_loss(prediction, batch)
+    return float(loss), measures | {TEACHER_FORCED: prediction.hits[batch.in_first_sequence]}
+
+
 def measure(
     runner: Runner, batch_loss: BatchLoss, batches: Sequence[Batch], phase: str, step: int | None
 ) -> tuple[float, list[Totals]]:
     """Returns the loss, summed over the batches of all ranks, and each rank's measures."""
     loss, measures = 0.0, []
     for prediction, batch in runner.score(batches, phase, step):
-        assert prediction.hits is not None
-        own_loss, own_measures = batch_loss(prediction, batch)
-        loss += float(own_loss)
-        hits = prediction.hits[batch.in_first_sequence]
-        measures.append(own_measures | {TEACHER_FORCED: hits})
+        own_loss, own_measures = _measured(batch_loss, prediction, batch)
+        loss += own_loss
+        measures.append(own_measures)
     by_rank = runner.ranks.gather((loss, totals_of(measures)))
     return sum(loss for loss, _ in by_rank), [totals for _, totals in by_rank]
 
@@ -96,97 +120,124 @@ class Evaluator:
     metrics: tuple[Metric, ...]
     sizes: Sizes
     pack_tokens: int
+    features_needed_later: bool = False
+    """Whether another model will be given the same pictures, and may have the same vision encoder."""
 
     def evaluate(
         self, ids: np.ndarray, step: int = 0, *, with_loss: bool, with_answers: bool
     ) -> tuple[dict[str, float], dict[int, Answer]]:
         """Returns the rows' metrics, and their generated answers by example id."""
-        metrics = self._loss_metrics(ids, step) if with_loss else {}
+        metrics = self._loss_metrics(ids, step, self.config.output.evaluates_again) if with_loss else {}
         if not with_answers:
             return metrics, {}
-        answers = self._answers(ids)
+        answers, _ = self._answers(ids, step, scored=False, needed_later=lambda _: False)
         return metrics | summary(list(answers.values()), self.metrics), answers
 
-    def _loss_metrics(self, ids: np.ndarray, step: int) -> dict[str, float]:
-        loss = divisor = 0.0
-        totals: list[Totals] = []
-        policy = CachePolicy(step, "evaluation", lambda _: self.config.output.evaluates_again)
+    def evaluate_once(self, ids: np.ndarray, with_loss: bool) -> tuple[dict[str, float], dict[int, Answer]]:
+        """As `evaluate` with answers, for a model that is not evaluated again. Nothing is computed twice.
+
+        The loss comes from the pass that reads the prompt, so its last bits differ from those of `evaluate`.
+        """
+        config, corpus = self.config, self.feed.corpus
+        scored = with_loss and config.stage.sequences_per_row == 1 and self.runner.runs_on_engine(config.generation)
+        metrics = self._loss_metrics(ids, 0, needed_later=True) if with_loss and not scored else {}
+        uses = Counter(hash(media.identity) for one in ids.tolist() for media in corpus.example(one).media)
+        answers, losses = self._answers(
+            ids, 0, scored, lambda media: self.features_needed_later or uses[hash(media.identity)] > 1
+        )
+        if scored:
+            metrics = _mean_loss([losses[one] for one in ids.tolist() if one in losses])
+        return metrics | summary(list(answers.values()), self.metrics), answers
+
+    def _loss_metrics(self, ids: np.ndarray, step: int, needed_later: bool) -> dict[str, float]:
+        parts = []
+        policy = CachePolicy(step, PURPOSE, lambda _: needed_later)
         for share in in_rounds(self.feed, ids, self.sizes, self.pack_tokens, policy):
-            own_loss, own_totals = measure(self.runner, self.batch_loss, share.batches, "evaluating", step)
-            loss += own_loss
-            divisor += share.divisor
-            totals += own_totals
-        return {"loss": loss / divisor if divisor else math.nan} | means(totals)
+            loss, totals = measure(self.runner, self.batch_loss, share.batches, "evaluating", step)
+            parts.append(_Loss(loss, share.divisor, totals))
+        return _mean_loss(parts)
 
-    def _answers(self, ids: np.ndarray) -> dict[int, Answer]:
-        """Returns the scored answers by example id, in file order, on every rank. A row with broken media has none."""
-        runner, ranks = self.runner, self.runner.ranks
+    def _answers(
+        self, ids: np.ndarray, step: int, scored: bool, needed_later: Callable[[Media], bool]
+    ) -> tuple[dict[int, Answer], dict[int, _Loss]]:
+        """Returns the answers by example id, in file order, and their rows' losses if they are `scored`, on every rank.
+
+        A row with broken media has neither.
+        """
+        runner, ranks, config = self.runner, self.runner.ranks, self.config
         answers: dict[int, Answer] = {}
-        for number, (own, counted) in enumerate(self._batches(np.unique(ids))):
-            prompts = [self._prompt(example_id) for example_id in own]
-            rows = tuple(prompt.origin for prompt in prompts)
-            runner.report(Working("answering", rows=rows, done=len(answers), total=len(ids), between_steps=True))
-            pixels, failures = self._decode_media(prompts, counted)
-            sampling = Sampling(self.config.generation, self.config.schedule.seed + number * ranks.count + ranks.rank)
-            fix = "Lower per_device_eval_batch_size or max_new_tokens."
-            with out_of_memory_explained("answering", ranks.rank, fix):
-                completions = runner.generate(prompts, pixels, sampling)
-            sound = {own[place]: completions[place] for place in range(counted) if not failures[place]}
-            for theirs in ranks.together(partial(self._scored, sound)):
-                answers |= theirs
-        return dict(sorted(answers.items()))
+        losses: dict[int, _Loss] = {}
+        policy = CachePolicy(step, PURPOSE, lambda _: False)
+        slots = Slots(0)
 
-    def _prompt(self, example_id: int) -> TokenSequence:
-        return prompt_of(self.feed.corpus.example(example_id).sequences[0], self.runner.family)
+        def show(rows: tuple[Origin, ...], done: int) -> None:
+            done = min(len(answers) + done * ranks.count, len(ids))
+            runner.report(Working("answering", rows=rows, done=done, total=len(ids), between_steps=True))
 
-    def _batches(self, ids: np.ndarray) -> Iterator[tuple[list[int], int]]:
-        """Yields this rank's rows of each round, and how many of them count. A rank that has none repeats another's.
+        with decoder_pool(config.data) as pool:
+            for own, at_once in self._rounds(np.unique(ids)):
+                requests = [self._request(example_id, scored) for example_id in own]
+                media = StreamedMedia(
+                    runner.family.vision, config.media.media_timeout, pool, runner.cache, policy, needed_later
+                )
+                slots = slots if slots.count == at_once else Slots(at_once)
+                fix = "Lower per_device_eval_batch_size or max_new_tokens."
+                with out_of_memory_explained("answering", ranks.rank, fix):
+                    completions = runner.generate(requests, media, slots, self.pack_tokens, show)
+                if ranks.count > 1:
+                    runner.report(Working("waiting for the other ranks' answers", between_steps=True))
+                runner.store_features(step)
+                failures = [_failure(request.sequence, media) for request in requests]
+                self.feed.handle_failures([one for theirs in ranks.gather(failures) for one in theirs if one])
+                sound = {i: one for i, one, failure in zip(own, completions, failures, strict=True) if not failure}
+                for their_answers, their_losses in ranks.together(partial(self._scored, sound)):
+                    answers |= their_answers
+                    losses |= their_losses
+        return dict(sorted(answers.items())), losses
 
-        Sharded ranks must call the vision encoder equally often, so the rows of a round have the same kinds of media.
-        They are also alike in length, which saves padding. Very long rows come fewer at a time.
+    def _request(self, example_id: int, scored: bool) -> Request:
+        sequence = self.feed.corpus.example(example_id).sequences[0]
+        # Unlike its id, a row's place in its file is the same in a run and in `eval`.
+        sampling = Sampling(self.config.generation, (self.config.schedule.seed << 32 | sequence.origin.row) % 2**64)
+        return Request(prompt_of(sequence, self.runner.family), sampling, scored=sequence if scored else None)
+
+    def _rounds(self, ids: np.ndarray) -> Iterator[tuple[list[int], int]]:
+        """Yields this rank's rows of each round, and how many of them are answered at once.
+
+        Rows about one picture follow each other, so that they can share it. The longest come first, and very long ones
+        come fewer at a time.
         """
         config, ranks = self.config, self.runner.ranks
-        prompt_lengths = self.feed.corpus.column("answer_start")
-        groups = defaultdict(list)
-        for example_id in ids[np.argsort(-prompt_lengths[ids], kind="stable")].tolist():
-            sources = [media.source for media in self._prompt(example_id).media]
-            lengths = {
-                one.frames for one in sources if one.kind == "video" and not self.runner.family.vision.mixes_clips
-            }
-            groups[frozenset({one.kind for one in sources} | lengths)].append(example_id)
-        batch_size = config.hardware.per_device_eval_batch_size if config.generation.num_beams == 1 else 1
-        for rows in groups.values():
-            start = 0
-            while start < len(rows):
-                fitting = config.evaluation_tokens // int(prompt_lengths[rows[start]])
-                at_once = min(batch_size, max(fitting, 1)) * ranks.count
-                own = rows[start : start + at_once][ranks.rank :: ranks.count]
-                yield own or [rows[-1]], len(own)
-                start += at_once
+        pictures, lengths = self.sizes.first_media[ids], self.feed.corpus.column("answer_start")[ids].astype(np.int64)
+        _, groups = np.unique(pictures, return_inverse=True)
+        longest = np.zeros_like(lengths)
+        np.maximum.at(longest, groups, lengths)
+        lengths = np.where(pictures == 0, lengths, longest[groups])
+        order = np.lexsort((pictures, -lengths))
+        start = 0
+        while start < len(ids):
+            fitting = max(config.evaluation_tokens // int(lengths[order[start]]), 1)
+            at_once = min(config.hardware.per_device_eval_batch_size, fitting, math.ceil(len(ids) / ranks.count))
+            rows = ids[order[start : start + ANSWERS_PER_SLOT * at_once * ranks.count]]
+            in_turn = min(at_once, math.ceil(len(rows) / ranks.count))
+            yield rows[np.arange(len(rows)) // in_turn % ranks.count == ranks.rank].tolist(), at_once
+            start += len(rows)
 
-    def _decode_media(self, prompts: list[TokenSequence], counted: int) -> tuple[list[Tensor], list[Problem | None]]:
-        """Returns all pixels, and each prompt's failure. Broken media are blank, so that the ranks stay in step."""
-        vision = self.runner.family.vision
-        decoded: list[tuple[list[Tensor], Problem | None]] = []
+    def _scored(self, completions: dict[int, Completion]) -> tuple[dict[int, Answer], dict[int, _Loss]]:
+        answers, losses = {}, {}
+        for example_id, completion in completions.items():
+            example = self.feed.corpus.example(example_id)
+            answers[example_id] = _answer(example, completion, self.runner.family, self.metrics)
+            if completion.scores:
+                batch, _ = outline([example], [None] * len(example.media), self.runner.family)
+                loss, measures = _measured(self.batch_loss, completion.scores, batch)
+                losses[example_id] = _Loss(loss, self.feed.weight(batch), [totals_of([measures])])
+        return answers, losses
 
-        def decode(prompt: TokenSequence) -> tuple[list[Tensor], Problem | None]:
-            try:
-                return load_pixels(prompt, vision, self.config.media.media_timeout), None
-            except BadRow as bad:
-                problem = Problem(prompt.origin.file, prompt.origin.row, "error", bad.kind, bad.message)
-                return [blank_pixels(media, vision) for media in prompt.media], problem
 
-        def own_failures() -> list[Problem]:
-            with decoder_pool(self.config.data) as pool:
-                decoded.extend(pool.map(decode, prompts))
-            return [failure for _, failure in decoded[:counted] if failure]
-
-        self.feed.handle_failures([failure for theirs in self.feed.ranks.together(own_failures) for failure in theirs])
-        return [tensor for pixels, _ in decoded for tensor in pixels], [failure for _, failure in decoded]
-
-    def _scored(self, completions: dict[int, Completion]) -> dict[int, Answer]:
-        example_of = self.feed.corpus.example
-        return {i: _answer(example_of(i), one, self.runner.family, self.metrics) for i, one in completions.items()}
+def _failure(sequence: TokenSequence, media: StreamedMedia) -> Problem | None:
+    bad = next((media.broken[item.identity] for item in sequence.media if item.identity in media.broken), None)
+    return Problem(sequence.origin.file, sequence.origin.row, "error", bad.kind, bad.message) if bad else None
 
 
 def _answer(example: Example, completion: Completion, family: Family, metrics: Sequence[Metric]) -> Answer:

@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from seetune.config.schema import GenerationSettings, RowSettings
+from seetune.core.batch import Prediction
 from seetune.core.conversation import Conversation, Origin, Turn
 from seetune.core.device import is_gpu
 from seetune.core.example import TokenSequence
 from seetune.data.encoding import encode
 from seetune.families.base import Family
+from seetune.families.own_forward import StockDecoder
 
 PROMPT_ORIGIN = Origin("", "the prompt", 1)
 SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
@@ -24,12 +26,42 @@ SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
 
 @dataclass(frozen=True)
 class Sampling:
-    """How one call of `Runner.generate` chooses its tokens. The same call always gives the same tokens."""
+    """How one row chooses its tokens. They are the same whichever rows are answered with it, up to rounding."""
 
     settings: GenerationSettings
     seed: int
     with_log_probs: bool = False
-    """Whether to return each token's log-probability. All logits are then held until the call ends."""
+    """Whether to return each token's log-probability."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt to answer."""
+
+    prompt: TokenSequence
+    sampling: Sampling
+    on_token: Callable[[int], None] | None = None
+    """Gets each token but the stop token as it comes, unless there are several beams."""
+    scored: TokenSequence | None = None
+    """A sequence that begins with the prompt. The pass that reads the prompt scores its targets too.
+
+    Only the engine does so. `Runner.runs_on_engine` tells whether it is used.
+    """
+
+    @property
+    def sequence(self) -> TokenSequence:
+        """All that is read before the first token is chosen."""
+        return self.scored or self.prompt
+
+    @property
+    def first_read(self) -> int:
+        """The first place whose hidden state is needed, so that a cache cannot stand in for it."""
+        targets = np.flatnonzero(self.scored.learned)[:1].tolist() if self.scored else []
+        return min([len(self.prompt), *targets]) - 1
+
+
+Progress = Callable[[tuple[Origin, ...], int], None]
+"""Takes the rows that are being answered, and the number of those that are done."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +74,8 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     log_probs: list[float] | None = None
     """The model's own, before temperature and penalties."""
+    scores: Prediction | None = None
+    """Of the targets of `Request.scored`, on the host."""
 
 
 def decoding_options(settings: GenerationSettings) -> dict[str, Any]:
@@ -82,14 +116,18 @@ def ignore_warning(kind: str, message: str) -> None:
 
 
 def completion_of(
-    ids: list[int], stops: Sequence[int], family: Family, log_probs: list[float] | None = None
+    ids: list[int],
+    stops: Sequence[int],
+    family: Family,
+    log_probs: list[float] | None = None,
+    scores: Prediction | None = None,
 ) -> Completion:
     """Cuts the tokens after the first stop token, since a batch pads its shorter answers."""
     stop = next((place for place, token in enumerate(ids) if token in stops), None)
     text = family.renderer.text_of(ids[:stop]).strip()
     if stop is None:
-        return Completion(ids, text, "length", log_probs)
-    return Completion(ids[: stop + 1], text, "stop", None if log_probs is None else log_probs[: stop + 1])
+        return Completion(ids, text, "length", log_probs, scores)
+    return Completion(ids[: stop + 1], text, "stop", None if log_probs is None else log_probs[: stop + 1], scores)
 
 
 def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], family: Family) -> dict[str, Tensor]:
@@ -99,20 +137,7 @@ def stock_inputs(prompts: Sequence[TokenSequence], pixels: Sequence[Tensor], fam
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
     inputs = {"input_ids": input_ids, "attention_mask": mask}
     media = [item for prompt in prompts for item in prompt.media]
-    return inputs | (family.vision.stock_inputs(media, input_ids, pixels) if pixels else {})
-
-
-class TokenStreamer:
-    """A streamer for transformers that hands on each token of the first answer, except the one that stops it."""
-
-    def __init__(self, on_token: Callable[[int], None], stops: Sequence[int]) -> None:
-        self._on_token, self._stops = on_token, stops
-        self._after_prompt = False
-
-    def put(self, tokens: Tensor) -> None:
-        if self._after_prompt and int(tokens[0]) not in self._stops:  # the first call has the prompt
-            self._on_token(int(tokens[0]))
-        self._after_prompt = True
-
-    def end(self) -> None:
-        pass
+    inputs |= family.vision.stock_inputs(media, input_ids, pixels) if pixels else {}
+    if isinstance(family.decoder, StockDecoder) and family.decoder.answer_types:  # as in training, it sees both ways
+        inputs["token_type_ids"] = torch.zeros_like(input_ids)
+    return inputs

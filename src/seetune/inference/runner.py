@@ -1,23 +1,29 @@
 """All work on a model that needs no gradients: scoring given tokens, and generating new ones."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from seetune.config.schema import GenerationSettings
 from seetune.core.batch import Batch, Prediction
 from seetune.core.device import synchronize
 from seetune.core.events import Reporter, Working, name_rows
-from seetune.core.example import TokenSequence
 from seetune.core.memory import out_of_memory_explained
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
-from seetune.inference import generation
-from seetune.inference.generation import Completion, Sampling, completion_of
+from seetune.inference.engine import Engine
+from seetune.inference.generation import Completion, Progress, Request
+from seetune.inference.media_supply import MediaSupply
+from seetune.inference.slots import Slots
+from seetune.inference.stock_generation import StockGeneration, has_own_rules
+from seetune.model.packed import PackedModel
 
 T = TypeVar("T")
 
@@ -50,46 +56,45 @@ class Runner:
         self.store_features(step)
         return scored
 
+    @cached_property
+    def model(self) -> PackedModel:
+        """The model inside `module`."""
+        return next(inner for inner in self.module.modules() if isinstance(inner, PackedModel))
+
+    def runs_on_engine(self, settings: GenerationSettings) -> bool:
+        """Whether rows with these settings run on the training path. If not, the stock `generate` answers them."""
+        model = self.model
+        return model.takes_cache and settings.num_beams == 1 and not has_own_rules(model.stock.generation_config)
+
+    @torch.no_grad()
     def generate(
         self,
-        prompts: Sequence[TokenSequence],
-        pixels: Sequence[Tensor],
-        sampling: Sampling,
-        on_token: Callable[[int], None] | None = None,
+        requests: Sequence[Request],
+        media: MediaSupply,
+        slots: Slots,
+        pack_tokens: int = sys.maxsize,
+        on_progress: Progress = lambda rows, done: None,
     ) -> list[Completion]:
-        """Answers the prompts. `pixels` are those of all their media, in order.
+        """Answers the requests, as many at a time as there are `slots`. The ranks may bring any number of them.
 
-        `on_token` gets each token of the first answer as it comes, unless there are several beams.
+        One pass reads at most `pack_tokens` of new prompts, or one prompt.
         """
-        family, settings = self.family, sampling.settings
-        inputs = {
-            name: value.to(self.ranks.device)
-            for name, value in generation.stock_inputs(prompts, pixels, family).items()
-        }
-        options = generation.decoding_options(settings) | {
-            "max_new_tokens": settings.max_new_tokens,
-            "use_cache": True,
-            "pad_token_id": family.stop_id,
-            "suppress_tokens": sorted(family.vision.slot_ids),  # a model would take one for the place of an image
-            "synced_gpus": self.in_lockstep,
-            "return_dict_in_generate": True,
-            "output_logits": sampling.with_log_probs,
-        }
-
-        def complete(model: Any) -> list[Completion]:
-            stops = model.generation_config.eos_token_id
-            stops = stops if isinstance(stops, list) else [stops]
-            streamer = generation.TokenStreamer(on_token, stops) if on_token and settings.num_beams == 1 else None
-            output = model.generate(**inputs, **options, eos_token_id=stops, streamer=streamer)
-            answers = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
-            log_probs = [None] * len(answers)
-            if sampling.with_log_probs:
-                generated = output.sequences, output.logits, output.get("beam_indices")
-                log_probs = model.compute_transition_scores(*generated, normalize_logits=True).tolist()
-            return [completion_of(ids, stops, family, own) for ids, own in zip(answers, log_probs, strict=True)]
-
-        with generation.seeded(sampling.seed, self.ranks.device):
-            return self.with_stock(complete)
+        stops = self.model.stock.generation_config.eos_token_id
+        shared = self.family, stops if isinstance(stops, list) else [stops], self.ranks, self.in_lockstep, media
+        on_engine = all(self.runs_on_engine(request.sampling.settings) for request in requests)
+        if not (all(self.ranks.gather(on_engine)) if self.in_lockstep else on_engine):
+            return StockGeneration(self.with_stock, *shared).generate(requests, slots.count, on_progress)
+        self.module.eval()
+        engine = Engine(self.module, *shared, slots, pack_tokens, on_progress)
+        for number, request in enumerate(requests):
+            engine.add(number, request)
+        try:
+            while engine.step():
+                pass
+        except BaseException:
+            slots.clear()  # only some layers may have written their keys
+            raise
+        return [engine.finished[number] for number in range(len(requests))]
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Prediction:

@@ -20,7 +20,7 @@ from seetune.core.device import DeviceSpec
 from seetune.families.decoder import Reach
 from seetune.model import safe_attention
 from seetune.model.reach import attend_within, in_window
-from seetune.model.safe_attention import attend_in_blocks, refuse_unless_unset, scores_at_once, visible_keys
+from seetune.model.safe_attention import attend_in_blocks, refuse_unless_unset, scores_at_once, textbook, visible_keys
 
 SAFE = "plain"
 
@@ -156,8 +156,14 @@ def _attend(
     def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
         return kernel(query, key, value, segments, causal, scale, dropout)
 
-    if causal:
-        output = attend_within(getattr(module, "reach", Reach()), sliding_window, attend, query, key, value, segments)
+    reach = getattr(module, "reach", Reach())
+    if causal and segments.cache:
+        masked = partial(scaled_dot_product_attention, scale=scale)
+        if kernel is plain:
+            masked = partial(textbook, causal=False, scale=scale, p=0.0)
+        output = segments.cache.attend(reach, sliding_window, attend, masked, query, key, value)
+    elif causal:
+        output = attend_within(reach, sliding_window, attend, query, key, value, segments)
     else:
         refuse_unless_unset(module, {"sliding_window": sliding_window, "a shared prefix": segments.key_places})
         output = attend(query, key, value, segments, False)

@@ -139,7 +139,7 @@ def _linear(self: Any, _: Operations, hidden: Tensor) -> Tensor:
 
 def _lora(self: Any, _: Operations, x: Tensor) -> Tensor:
     """Adds the adapter in place. PEFT makes three more tensors of the output's size, which costs more than the rest."""
-    if self.disable_adapters or self.merged:
+    if self.disable_adapters and self.merged:
         return PeftLinear.forward(self, x)
     rows = x.flatten(0, -2)
     if projection := projection_of(self):

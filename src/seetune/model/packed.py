@@ -1,6 +1,7 @@
 """The forward pass: a packed batch in, the log-probabilities of its targets out."""
 
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import combinations
@@ -15,7 +16,7 @@ from seetune.core.device import CPU
 from seetune.families.base import Family
 from seetune.families.own_forward import StockDecoder, dummy_row
 from seetune.families.row_by_row import carries_state
-from seetune.model import attention, experts, linear_attention
+from seetune.model import attention, experts, linear_attention, states
 from seetune.model.checkpointing import offload_inputs, split_mlps
 from seetune.model.float16 import widen_vision
 from seetune.model.fused import fuse
@@ -114,6 +115,10 @@ class PackedModel(nn.Module):
             chosen = attention.for_language_model(self.stock, name, self.kernel)
         self.stock.set_attn_implementation(chosen)
 
+    def share_features(self, collect: Collect) -> None:
+        """Hands over the vision encoder's own output, if there is one. Models with other projectors can use it too."""
+        self._collect, self._caches_patches = collect, self.family.vision.encodes_apart
+
     def follow_plan(self, recomputed: Collection[int], chunk_logits: int, offload_to: Path | None = None) -> None:
         """Applies a memory plan. It may be called again, since a rehearsal can lead to a leaner one.
 
@@ -183,6 +188,8 @@ class PackedModel(nn.Module):
         with torch.autocast(self.device.type, self.compute_dtype, enabled=lowered, cache_enabled=False):
             if not isinstance(batch, Batch):
                 return self._with_stock_attention(batch)
+            if batch.answering is not None:
+                return self._continue(batch, batch.answering)
             with experts.recording(self._routers) as routings:
                 prediction = self._predict(batch)
         balance = experts.balance_loss(routings, self.family.decoder.expert_shares) if routings else 0.0
@@ -199,11 +206,46 @@ class PackedModel(nn.Module):
             return from_logits(
                 decoder.logits(self.stock, batch, self._dummy_passes(batch, decoder)), batch.targets, with_means
             )
-        hidden = decoder.forward(self.stock, batch, self._features(batch)).index_select(0, batch.predictors)
-        if decoder.logit_scale != 1:
-            hidden = hidden * decoder.logit_scale
-        hidden = hidden.to(self.compute_dtype)
-        return predict(hidden, self.head_weight(), batch.targets, self._chunk_logits, with_means, decoder.logit_cap)
+        features, fresh = self._features(batch, bool(batch.fresh) or self._always_encode)
+        if self._collect and any(batch.keep_as):
+            self._collect(batch, list(fresh))
+        del fresh  # the vision encoder's output need not outlive the projector
+        return self._scores(decoder.forward(self.stock, batch, features), batch)
+
+    def _scores(self, hidden: Tensor, batch: Batch) -> Prediction:
+        hidden, cap = self._for_head(hidden, batch.predictors), self.family.decoder.logit_cap
+        if hasattr(self.stock.get_output_embeddings(), "base_layer"):  # another tool's adapter may lie on the head
+            return from_logits(self._logits(hidden), batch.targets, batch.wants_mean_log_probs)
+        return predict(hidden, self.head_weight(), batch.targets, self._chunk_logits, batch.wants_mean_log_probs, cap)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits, cap = self.stock.get_output_embeddings()(hidden).float(), self.family.decoder.logit_cap
+        return logits if cap is None else (logits / cap).tanh() * cap
+
+    def _for_head(self, hidden: Tensor, places: Tensor) -> Tensor:
+        hidden, scale = hidden.index_select(0, places), self.family.decoder.logit_scale
+        return (hidden if scale == 1 else hidden * scale).to(self.compute_dtype)
+
+    @cached_property
+    def _stateful(self) -> list[nn.Module]:
+        layers = self.family.decoder.layers(self.stock)
+        return [module for layer in layers for module in layer.children() if carries_state(module)]
+
+    @property
+    def takes_cache(self) -> bool:
+        """Whether it can run the batches of generation."""
+        return self.family.decoder.packs and all(map(states.kind_of, self._stateful))
+
+    def _continue(self, batch: Batch, answering: Tensor) -> Prediction:
+        """Makes one pass of generation. The vision encoder runs only if the batch has inputs for it."""
+        decoder = self.family.decoder
+        # Compiled layers would be compiled again for single tokens.
+        eager = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
+        with eager, states.with_states(self._stateful):
+            features, fresh = self._features(batch, bool(batch.encoder_inputs))
+            hidden = decoder.forward(self.stock, batch, features)
+        logits = self._logits(self._for_head(hidden, answering))
+        return self._scores(hidden, batch)._replace(logits=logits, features=fresh)
 
     def _dummy_passes(self, batch: Batch, decoder: StockDecoder) -> list[dict[str, Any] | None]:
         """Returns the passes of the stock model that a batch needs, with None for its own.
@@ -234,26 +276,25 @@ class PackedModel(nn.Module):
     def _dummy(self) -> Any:
         return self.family.vision.dummy()[0]
 
-    def _features(self, batch: Batch) -> Tensor | None:
-        """Returns one row per slot.
+    def _features(self, batch: Batch, encodes: bool) -> tuple[Tensor | None, tuple[Tensor, ...]]:
+        """Returns one row per slot, and what the cache would hold of each of the fresh media.
 
         The cache holds the vision encoder's output if the projector trains, and else the projector's. Without fresh
         media the encoder gets a dummy image. Taking none of its output still connects it to the loss, so each of its
         parameters gets a gradient of exactly zero instead of no gradient.
         """
-        if not (batch.fresh or self._always_encode):
-            return None if batch.cached is None else batch.cached.index_select(0, batch.slot_rows)
-        fresh = batch.media[: batch.fresh]
-        encoded = self.family.vision.encode(self.stock, batch.encoder_inputs)
+        vision, fresh = self.family.vision, batch.media[: batch.fresh]
+        held = batch.cached
+        pieces: tuple[Tensor, ...] = ()
+        if encodes:
+            computed = vision.encode(self.stock, batch.encoder_inputs)
+            if not self._caches_patches:
+                computed = vision.project(self.stock, computed, fresh or [self._dummy])
+            sizes = [media.patches if self._caches_patches else media.tokens for media in fresh]
+            pieces = computed.detach()[: sum(sizes)].split(sizes) if fresh else ()
+            held = computed if held is None else torch.cat([computed[: sum(sizes)], held])
+        if held is None:
+            return None, ()
         if self._caches_patches:
-            encoded = self._with_cached(batch, encoded, [media.patches for media in fresh])
-            features = self.family.vision.project(self.stock, encoded, batch.media or [self._dummy])
-        else:
-            features = self.family.vision.project(self.stock, encoded, fresh or [self._dummy])
-            features = self._with_cached(batch, features, [media.tokens for media in fresh])
-        return features.index_select(0, batch.slot_rows)
-
-    def _with_cached(self, batch: Batch, computed: Tensor, sizes: list[int]) -> Tensor:
-        if self._collect and any(batch.keep_as):
-            self._collect(batch, list(computed.split(sizes)))
-        return computed if batch.cached is None else torch.cat([computed[: sum(sizes)], batch.cached])
+            held = vision.project(self.stock, held, batch.media or [self._dummy])
+        return held.index_select(0, batch.slot_rows), pieces

@@ -92,16 +92,14 @@ def _as_segments(rows: Segments, pieces: list[Piece], device: torch.device) -> t
     if not pieces:
         return None
     row_starts = np.cumsum([0, *rows.key_lengths])
-
-    def places(spans: list[tuple[int, int, int]]) -> Tensor:
-        among_keys = np.concatenate([row_starts[row] + np.arange(start, end) for row, start, end in spans])
-        found = torch.from_numpy(among_keys).to(device, non_blocking=True)
-        return found if rows.key_places is None else rows.key_places[found]
-
-    queries = [(row, start, end) for row, _, start, end in pieces]
-    keys = [(row, start, end) for row, start, _, end in pieces]
-    segments = Segments.of((end - start for _, start, end in queries), (end - start for _, start, end in keys))
-    return places(queries), replace(segments.to(device), key_places=places(keys))
+    # A row's queries are the last of its keys.
+    shifts = np.cumsum(rows.lengths) - rows.key_lengths
+    queries = np.concatenate([shifts[row] + np.arange(start, end) for row, _, start, end in pieces])
+    keys = np.concatenate([row_starts[row] + np.arange(start, end) for row, start, _, end in pieces])
+    segments = Segments.of((end - start for _, _, start, end in pieces), (end - start for _, start, _, end in pieces))
+    key_places = torch.from_numpy(keys).to(device, non_blocking=True)
+    key_places = key_places if rows.key_places is None else rows.key_places[key_places]
+    return torch.from_numpy(queries).to(device, non_blocking=True), replace(segments.to(device), key_places=key_places)
 
 
 def in_window(

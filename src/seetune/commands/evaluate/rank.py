@@ -1,11 +1,13 @@
-"""One rank's part of `eval`: the tuned model, and then the base model, on the same rows."""
+"""One rank's part of `eval`: the tuned model and the base model on the same rows."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from seetune.commands.evaluate.models import Models
 from seetune.commands.evaluate.rows import chosen_rows, pictures_seen_in_training, rows_that_fit, trained_rows
 from seetune.config.runs import OpenedRun
+from seetune.core.device import heap_kept
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter, Working, broadcast
 from seetune.core.files import EVALUATION_FILE, WEIGHT_FILES, matching
@@ -16,9 +18,11 @@ from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
+from seetune.inference.answering_check import for_answers
 from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
-from seetune.inference.loading import load_runner, precision_of, read_family
+from seetune.inference.loading import precision_of, read_family
 from seetune.inference.records import Evaluated, answering_settings, write_evaluation
+from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family, checked_for_video
 from seetune.metrics.custom import with_custom
 from seetune.model.pinning import check_base, checked_source, pinned_run
@@ -46,9 +50,12 @@ def evaluate_run(
         if with_base and run.base:
             with _base_is_optional():
                 models["base"] = run.base, read_family(run.base, config, report)
-        if with_loss:
-            for name, (model, own) in models.items():
-                models[name] = model, checked_family(own, ranks, report, quietly=name != "tuned")
+        for name, (model, own) in models.items():
+            quietly = name != "tuned"
+            models[name] = (
+                model,
+                checked_family(own, ranks, report, quietly) if with_loss else for_answers(own, ranks, report),
+            )
         family = models["tuned"][1]
         report(Working("reading the data", slow=True))
         corpus = Corpus(config, family, report, language_trains=True)
@@ -68,20 +75,26 @@ def evaluate_run(
         shared.announce(report, EVALUATION_FILE)
         stage = make_stage(config.stage, config.optimizer).without_setup()
         sizes = sizes_of(corpus, family, trained=None)
-        metrics: dict[str, dict[str, float]] = {}
-        answers: dict[str, dict[int, Answer]] = {}
+        metrics: dict[str, dict[str, float]] = {name: {} for name in models}  # the results are stored in this order
+        answers: dict[str, dict[int, Answer]] = {name: {} for name in models}
         broken_rows: list[str] = []
-        for name, (model, own_family) in models.items():
+        for name, (model, own) in models.items():
+            if with_loss or own.decoder.packs:
+                models[name] = model, checked_for_video(own, corpus.has_video(), ranks, report)
+
+        def evaluate(name: str, runner: Runner, is_followed: bool) -> None:
             report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
-            if with_loss:
-                own_family = checked_for_video(own_family, corpus.has_video(), ranks, report)
-            with open_feed(stage, corpus, own_family, ranks, report, broken_rows) as feed:
-                runner = load_runner(model, own_family, config, precision, ranks, report)
-                packs = with_loss and own_family.decoder.packs
-                pack_tokens = evaluation_pack_tokens(config, corpus.lengths[ids], None if packs else 1)
-                evaluator = Evaluator(runner, feed, stage.batch_loss, config, answer_metrics, sizes, pack_tokens)
-                metrics[name], answers[name] = evaluator.evaluate(ids, with_loss=with_loss, with_answers=True)
-                del runner, evaluator
+            pack_tokens = evaluation_pack_tokens(
+                config, corpus.lengths[ids], None if runner.family.decoder.packs else 1
+            )
+            with open_feed(stage, corpus, runner.family, ranks, report, broken_rows, runner.cache) as feed:
+                evaluator = Evaluator(
+                    runner, feed, stage.batch_loss, config, answer_metrics, sizes, pack_tokens, is_followed
+                )
+                with heap_kept(ranks.device):
+                    metrics[name], answers[name] = evaluator.evaluate_once(ids, with_loss)
+
+        Models(models, config, precision, ranks, report).run_each(evaluate)
         report(Working("writing the results", slow=True))
         evaluated = Evaluated(config, source, trained_rows(run), _changed_keys(run, source))
         ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus, drawn, shared))

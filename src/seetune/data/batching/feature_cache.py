@@ -48,8 +48,9 @@ class CachePolicy:
 class FeatureCache:
     """One run's folder of image features, with one file for each image or video."""
 
-    def __init__(self, key: str, limit: float, ranks: Ranks, report: Reporter) -> None:
-        """`key` stands for the run, the weights and the settings."""
+    def __init__(self, key: str, limit: float, ranks: Ranks, report: Reporter, resumable: bool = True) -> None:
+        """`key` stands for the run, the weights and the settings. Unless it is `resumable`, steps play no part."""
+        self._resumable = resumable
         self._folder = cache_place("features") / f"seetune-{digest_of(key)}"
         self._ranks, self._report = ranks, report
         self._promised: dict[str, int] = {}
@@ -79,22 +80,33 @@ class FeatureCache:
         """Returns whether an earlier step wrote them. What this or a later step wrote before a resume is ignored."""
         try:
             with safe_open(self._folder / name, "pt") as file:
-                return int(file.metadata()["step"]) < step
+                return int(file.metadata()["step"]) < step or not self._resumable
         except (OSError, SafetensorError):
             return False
 
     def read(self, name: str) -> Tensor | None:
-        try:
-            with safe_open(self._folder / name, "pt") as file:
-                return file.get_tensor("features")
-        except (OSError, SafetensorError):
-            return None
+        return _read(self._folder / name)
+
+    def has_by_now(self, name: str, step: int) -> bool:
+        """As `holds`, but what this step has stored counts too, and so does what this rank has yet to store."""
+        return name in self._collected or name in self._new or self.holds(name, step + 1)
+
+    def read_by_now(self, name: str, step: int) -> Tensor | None:
+        if name in self._collected:
+            return self._collected[name]
+        if name in self._new:
+            return _read(self._partial(name))
+        return self.read(name) if self.holds(name, step + 1) else None
 
     def collect(self, batch: Batch, features: list[Tensor]) -> None:
         """Takes one tensor for each of the batch's fresh media, and keeps those that are needed later."""
         for name, tensor in zip(batch.keep_as, features, strict=False):
-            if name and self._room > 0:
-                self._collected[name] = tensor.detach().to("cpu", non_blocking=True, copy=True)
+            if name:
+                self.keep(name, tensor)
+
+    def keep(self, name: str, features: Tensor) -> None:
+        if self._room > 0:
+            self._collected[name] = features.detach().to("cpu", non_blocking=True, copy=True)
 
     def set_aside(self, step: int) -> None:
         """Moves the collected features to disk until the step's end, if they are many. Call it between two packs."""
@@ -152,6 +164,14 @@ class FeatureCache:
 
     def remove(self) -> None:
         _remove(self._folder)
+
+
+def _read(path: Path) -> Tensor | None:
+    try:
+        with safe_open(path, "pt") as file:
+            return file.get_tensor("features")
+    except (OSError, SafetensorError):
+        return None
 
 
 def _remove_abandoned(beside: Path) -> None:

@@ -1,0 +1,135 @@
+"""Continuous batching on the training path. Each pass gives every running row a token, and reads those that join."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from seetune.core.batch import Batch, Prediction
+from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
+from seetune.inference.generation import Completion, Progress, Request, completion_of
+from seetune.inference.media_supply import MediaSupply
+from seetune.inference.rows import Row, batch_of, with_media
+from seetune.inference.sampling import Sampler, choose, penalize
+from seetune.inference.slots import Slots, Tokens
+from seetune.model.kv_cache import Joining
+
+
+@dataclass
+class Engine:
+    """The rows that wait and those that run. Requests may be added between any two steps."""
+
+    forward: Callable[[Batch], Prediction]
+    family: Family
+    stops: Sequence[int]
+    ranks: Ranks
+    in_lockstep: bool
+    media: MediaSupply
+    slots: Slots
+    pack_tokens: int
+    """The most tokens that join in one pass, unless one row has more."""
+    on_progress: Progress
+    finished: dict[int, Completion] = field(default_factory=dict)
+    """By the numbers that their requests were added under."""
+    _waiting: deque[tuple[int, Request]] = field(default_factory=deque)
+    _running: list[Row] = field(default_factory=list)
+
+    def add(self, number: int, request: Request) -> None:
+        self._waiting.append((number, request))
+
+    def step(self) -> bool:
+        """Makes one pass, or returns False if there is no work. Sharded ranks go on until none of them has any."""
+        if self._waiting and not self._running:
+            self._expect_media()
+        running, joining = self._running, self._admit()
+        rows = [*running, *joining]
+        has_work, encodes = bool(rows), False
+        if self.in_lockstep:
+            needs = self.ranks.gather((has_work, any(row.slots_to_fill() for row in joining)))
+            has_work, encodes = map(any, zip(*needs, strict=True))
+        if not has_work:
+            return False
+        batch = batch_of(running, joining, self.slots.cache, self.family, self.ranks.device)
+        if joining or encodes:
+            self.on_progress(batch.rows, len(self.finished))
+            batch = with_media(batch, joining, self.media, self.family, encodes)
+            self._expect_media()
+        prediction = self.forward(batch.to(self.ranks.device))
+        for media, features in zip(batch.media, prediction.features, strict=False):
+            self.media.keep(media, features)
+        if rows:
+            self._hand_out_scores(joining, prediction)
+            assert prediction.logits is not None
+            self._advance(rows, prediction.logits)
+        return True
+
+    def _expect_media(self) -> None:
+        upcoming = islice(self._waiting, self.slots.count)
+        self.media.expect(media for _, request in upcoming for media in request.sequence.media)
+
+    def _admit(self) -> list[Row]:
+        """Gives the free slots to the rows that have waited longest."""
+        taken, room = {row.place.slot for row in self._running}, self.pack_tokens
+        joining: list[Row] = []
+        while self._waiting and len(taken) < self.slots.count and room > 0:
+            number, request = self._waiting[0]
+            tokens, prompt_end = Tokens.of(request.sequence, self.family.vision), len(request.prompt)
+            slot, source, start = self.slots.place_for(tokens, request.first_read, taken)
+            room -= len(tokens) - start
+            if joining and room < 0:
+                break
+            self._waiting.popleft()
+            taken.add(slot)
+            self.slots.tokens[slot] = tokens.first(prompt_end)
+            place = Joining(slot, source, start, prompt_end, len(tokens))
+            joining.append(Row(number, request, tokens, place, Sampler(request.sampling)))
+        return joining
+
+    def _hand_out_scores(self, joining: list[Row], prediction: Prediction) -> None:
+        if scored := [row for row in joining if row.request.scored]:
+            assert prediction.hits is not None
+            counts = [len(row.targets) for row in scored]
+            pieces = prediction.log_probs.cpu().split(counts), prediction.hits.cpu().split(counts)
+            for row, log_probs, hits in zip(scored, *pieces, strict=True):
+                row.scores = Prediction(log_probs, hits=hits)
+
+    def _advance(self, rows: list[Row], logits: Tensor) -> None:
+        """Gives each row its next token, and frees the slots of those that end with it."""
+        asked = any(row.request.sampling.with_log_probs for row in rows)
+        log_softmax = logits.log_softmax(1) if asked else None
+        tokens = choose(self._scores(rows, logits), [row.sampler for row in rows])
+        log_probs = [0.0] * len(rows) if log_softmax is None else log_softmax.gather(1, tokens[:, None])[:, 0].tolist()
+        self._running = []
+        for row, token, log_prob in zip(rows, tokens.tolist(), log_probs, strict=True):
+            row.answer.append(token)
+            row.log_probs.append(log_prob)
+            if token not in self.stops and row.request.on_token:
+                row.request.on_token(token)
+            if token in self.stops or len(row.answer) == row.request.sampling.settings.max_new_tokens:
+                self._finish(row)
+            else:
+                self._running.append(row)
+        self._running.sort(key=lambda row: row.place.slot)
+
+    def _scores(self, rows: list[Row], logits: Tensor) -> Tensor:
+        """Applies the penalties to the logits, in place."""
+        vocabulary = logits.shape[1]
+        for row, scores in zip(rows, logits, strict=True):
+            if (penalty := row.request.sampling.settings.repetition_penalty) != 1:
+                seen = torch.cat([torch.tensor(row.request.prompt.input_ids).long(), torch.tensor(row.answer).long()])
+                penalize(scores, seen[seen < vocabulary].to(logits.device, non_blocking=True), penalty)
+        for slot_id in self.family.vision.slot_ids:  # the model would take one for the place of an image
+            if slot_id < vocabulary:
+                logits[:, slot_id].fill_(-math.inf)
+        return logits
+
+    def _finish(self, row: Row) -> None:
+        slot = row.place.slot
+        self.slots.tokens[slot] = self.slots.tokens[slot].followed_by(row.answer[:-1])
+        log_probs = row.log_probs if row.request.sampling.with_log_probs else None
+        self.finished[row.number] = completion_of(row.answer, self.stops, self.family, log_probs, row.scores)

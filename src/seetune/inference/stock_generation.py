@@ -1,0 +1,158 @@
+"""Generation through the stock model's `generate`, in fixed batches, for what the engine does not run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from seetune.data.batching.collation import blank_pixels
+from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
+from seetune.inference.generation import (
+    Completion,
+    Progress,
+    Request,
+    completion_of,
+    decoding_options,
+    seeded,
+    stock_inputs,
+)
+from seetune.inference.media_supply import MediaSupply
+from seetune.inference.sampling import Sampler, choose
+
+CHECKPOINT_RULES = (
+    *("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"),
+    *("min_length", "min_new_tokens", "exponential_decay_length_penalty", "max_time", "stop_strings"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "remove_invalid_values", "watermarking_config"),
+)
+"""Keys of generation_config.json that change even a greedy answer, and that only the stock `generate` knows."""
+CHECKPOINT_FACTORS = ("encoder_repetition_penalty", "guidance_scale")
+"""More of them, which do nothing at 1."""
+
+
+def has_own_rules(generation_config: Any) -> bool:
+    value = partial(getattr, generation_config)
+    return any(value(key, None) for key in CHECKPOINT_RULES) or any(
+        value(key, None) not in (None, 1) for key in CHECKPOINT_FACTORS
+    )
+
+
+@dataclass(frozen=True)
+class StockGeneration:
+    """What one call of `Runner.generate` needs to answer through the stock model."""
+
+    with_stock: Callable[[Callable[[Any], Any]], Any]
+    family: Family
+    stops: list[int]
+    ranks: Ranks
+    in_lockstep: bool
+    media: MediaSupply
+
+    def generate(self, requests: Sequence[Request], at_once: int, on_progress: Progress) -> list[Completion]:
+        finished: dict[int, Completion] = {}
+        for numbers, stand_in in self._batches(requests, at_once):
+            own = [requests[number] for number in numbers]
+            on_progress(tuple(request.prompt.origin for request in own), len(finished))
+            if own:
+                media = [item for request in own for item in request.prompt.media]
+                self.media.expect(media)
+                finished |= zip(numbers, self._complete(own, list(map(self.media.pixels, media))), strict=True)
+            else:
+                self._complete([stand_in], [blank_pixels(item, self.family.vision) for item in stand_in.prompt.media])
+        return [finished[number] for number in range(len(requests))]
+
+    def _batches(self, requests: Sequence[Request], at_once: int) -> Iterator[tuple[list[int], Request]]:
+        """Yields the numbers of each batch's requests, and a request like them for a rank that has none.
+
+        Sharded ranks must call the vision encoder equally often, so all have the same kinds of media at one time. The
+        rows of a batch also have the same settings, and are alike in length, which saves padding. They have equally
+        many media, since Llama 3.2 Vision would attend to those that pad a row.
+        """
+        groups = defaultdict(list)
+        for number in sorted(range(len(requests)), key=lambda number: -len(requests[number].prompt)):
+            request = requests[number]
+            sources = [media.source for media in request.prompt.media]
+            clips = {one.frames for one in sources if one.kind == "video" and not self.family.vision.mixes_clips}
+            kinds = frozenset({one.kind for one in sources} | clips)
+            size = 1 if self._runs_alone(request) else at_once
+            groups[size, kinds, len(sources), request.sampling.settings.model_dump_json()].append(number)
+        own = {key: (len(group), replace(requests[group[-1]], on_token=None)) for key, group in groups.items()}
+        by_rank = self.ranks.gather(own) if self.in_lockstep else [own]
+        for key, (_, stand_in) in {key: found for theirs in by_rank for key, found in theirs.items()}.items():
+            size = key[0]
+            for start in range(0, max(theirs[key][0] for theirs in by_rank if key in theirs), size):
+                yield groups[key][start : start + size], stand_in
+
+    def _runs_alone(self, request: Request) -> bool:
+        """LongRoPE changes the frequencies of a whole batch once one of its rows passes a certain length."""
+        settings = request.sampling.settings
+        rope = getattr(self.family.config.get_text_config(), "rope_parameters", None) or {}
+        limit = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+        return settings.num_beams > 1 or len(request.prompt) + settings.max_new_tokens > limit
+
+    def _complete(self, requests: list[Request], pixels: list[Tensor]) -> list[Completion]:
+        family, sampling = self.family, requests[0].sampling
+        inputs = stock_inputs([request.prompt for request in requests], pixels, family)
+        inputs = {name: value.to(self.ranks.device) for name, value in inputs.items()}
+        asked = [request.sampling.with_log_probs for request in requests]
+        options = decoding_options(sampling.settings)
+        if sampling.settings.num_beams == 1:
+            options = {key: options[key] for key in ("num_beams", "repetition_penalty")} | {"do_sample": False}
+            if sampling.settings.samples:
+                samplers = [Sampler(request.sampling) for request in requests]
+                options["logits_processor"] = LogitsProcessorList([partial(_only_the_drawn, samplers)])
+            if any(request.on_token for request in requests):
+                options["streamer"] = _Streamer([request.on_token for request in requests], self.stops)
+        options |= {
+            "max_new_tokens": sampling.settings.max_new_tokens,
+            "use_cache": True,
+            "pad_token_id": family.stop_id,
+            "eos_token_id": self.stops,
+            "suppress_tokens": sorted(family.vision.slot_ids),  # a model would take one for the place of an image
+            "synced_gpus": self.in_lockstep,
+            "return_dict_in_generate": True,
+            "output_logits": any(asked),
+        }
+
+        def complete(model: Any) -> list[Completion]:
+            output = model.generate(**inputs, **options)
+            answers = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
+            log_probs = [None] * len(answers)
+            if any(asked):
+                generated = output.sequences, output.logits, output.get("beam_indices")
+                log_probs = model.compute_transition_scores(*generated, normalize_logits=True).tolist()
+            rows = zip(answers, log_probs, asked, strict=True)
+            return [completion_of(ids, self.stops, family, own if wanted else None) for ids, own, wanted in rows]
+
+        with seeded(sampling.seed, self.ranks.device):  # beams draw from torch's generator, and come one row at a time
+            return self.with_stock(complete)
+
+
+def _only_the_drawn(samplers: list[Sampler], input_ids: Tensor, scores: Tensor) -> Tensor:
+    """Leaves a greedy `generate` no choice but the token that each row has drawn for itself."""
+    return torch.full_like(scores, -math.inf).scatter_(1, choose(scores, samplers)[:, None], 0.0)
+
+
+class _Streamer:
+    """A streamer for transformers that hands on each row's tokens, up to and without the one that stops it."""
+
+    def __init__(self, listeners: list[Callable[[int], None] | None], stops: Sequence[int]) -> None:
+        self._listeners, self._stops = listeners, stops
+        self._after_prompt = False
+
+    def put(self, tokens: Tensor) -> None:
+        for row, token in enumerate(tokens.tolist() if self._after_prompt else ()):  # the first call has the prompts
+            if token in self._stops:
+                self._listeners[row] = None
+            elif listener := self._listeners[row]:
+                listener(token)
+        self._after_prompt = True
+
+    def end(self) -> None:
+        pass
