@@ -6,6 +6,8 @@ from typing import Any
 
 from peers import python_with
 
+from seetune.model.products import prefers_onednn
+
 PEERS = {
     "llamafactory": ("LLaMA-Factory", "llamafactory==0.9.5"),
     "swift": ("ms-swift", "ms-swift==4.6.0", "qwen_vl_utils", "av", "num2words"),
@@ -71,6 +73,8 @@ def contenders(workload, folder, model, rows, tokens, dtype, fit):
     if not workload.lora:
         keys |= {"finetuning_type": "full", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
     yield Contender("seetune", "ours", "", keys | {"stall_timeout": 3600})
+    if dtype == "float32" and prefers_onednn():  # what is left of the lead on other processors
+        yield Contender("seetune", "mkl", "without oneDNN", keys | {"stall_timeout": 3600, "without_onednn": True})
     if workload.has_video:
         yield Contender("seetune", "lean", "smallest memory_budget", keys | {"stall_timeout": 3600})
 

@@ -90,6 +90,8 @@ def run_seetune(settings, probe):
         return scores
 
     reference._score = timed
+    if settings.pop("without_onednn", False):
+        torch.backends.mkldnn.enabled = False
     probe.before(FiniteStep, "step")
     seetune.train(settings)
 

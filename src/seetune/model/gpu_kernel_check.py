@@ -69,8 +69,8 @@ def _attention_case(module: Any) -> Case:
 def _mlp_cases(module: Any) -> Iterator[Case]:
     width, activation = module.gate_proj.out_features, (fused.ACTIVATIONS[type(module.act_fn).__name__],)
     yield Case("gated", ((TOKENS, width),) * 2, activation)
-    ranks = [getattr(layer, "r", {}).get("default") for layer in (module.gate_proj, module.up_proj)]
-    if (rank := ranks[0]) and rank == ranks[1] <= THIN:
+    rank, other = (getattr(layer, "r", {}).get("default", 0) for layer in (module.gate_proj, module.up_proj))
+    if 0 < rank == other <= THIN:
         shapes = *((TOKENS, width),) * 2, (TOKENS, 2 * rank), *((width, rank),) * 2
         yield Case("gated_with_adapters", shapes, activation)
 

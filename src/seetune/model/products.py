@@ -31,7 +31,7 @@ def onednn_product(left: Tensor, right: Tensor, added: Tensor | None = None) -> 
 @cache
 def prefers_onednn() -> bool:
     """The operation is not a public one, so it is tried before it is trusted."""
-    if not (has_amd_avx512() and torch.backends.mkldnn.is_available()):
+    if not (has_amd_avx512() and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     matrix = torch.arange(9, dtype=torch.float32, device="cpu").view(3, 3)
     cases = (matrix, matrix.T, matrix), (matrix.T, matrix, matrix[1])
