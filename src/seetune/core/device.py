@@ -97,6 +97,9 @@ def open_device(use_cpu: bool, index: int = 0, tf32: bool = False) -> torch.devi
     if use_cpu or not gpu_count():
         if is_rank() or not gpu_count():  # else a later run from this process may want DeepSpeed on the GPU
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        # torch and oneDNN each keep a kernel for the last 1,024 shapes, which takes up to a gigabyte. A pack has few.
+        for cache_size in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(cache_size, "128")
         return CPU
     if index >= gpu_count():
         raise ConfigError(f"NPROC_PER_NODE is above this node's {gpu_count()} visible GPUs. Lower it.")
