@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
+import generation
 import startup
 import torch
 import workloads
@@ -34,6 +35,8 @@ TOLERANCE = 1e-1 if CUDA else 1e-3
 """Of the relative error between two tools' gradients. Other rows, labels or positions give far more."""
 OTHER_WORKLOADS = {
     "startup": (startup.measure, startup.render),
+    "answers": (generation.measure_answers, generation.render_answers),
+    "evaluation": (generation.measure_evaluation, generation.render_evaluation),
 }
 """Those that time no training steps. They run on a CPU only, and choose their own tools and sizes.
 
