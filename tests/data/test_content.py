@@ -146,10 +146,9 @@ def test_chat_sees_a_rewritten_file_anew_and_decodes_the_same_one_once(checkpoin
     decoded, prepare = [], ImageFile.ImageFile.load_prepare
     monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", lambda image: decoded.append(1) or prepare(image))
     talk, counts = seetune.Chat(model_name_or_path=checkpoint("qwen2_5_vl"), max_new_tokens=1, use_cpu=True), []
-    for colour in ("red", "blue", "blue"):
-        with pixels_fed() as calls:
+    with pixels_fed() as calls:
+        for colour in ("red", "blue", "blue"):
             talk.ask("What?", image=paint(tmp_path / "a.bmp", colour))
-        counts.append(len(decoded))
-    red_channel = calls[-1][:, 0]
-    assert (red_channel > 0).tolist() == [True] * 16 + [False] * 32
+            counts.append(len(decoded))
+    assert [(patches[:, 0] > 0).tolist() for patches in calls] == [[True] * 16, [False] * 16]  # the red channel
     assert 0 < counts[0] < counts[1] == counts[2]

@@ -95,6 +95,20 @@ def test_a_new_stage_is_evaluated_and_reported(job, mixed_rows, monkeypatch, cap
     assert seetune.eval(output, max_new_tokens=1).tuned["loss"] == pytest.approx(wanted, rel=1e-5)
 
 
+def test_eval_gives_a_new_stage_its_extras(job, mixed_rows, monkeypatch):
+    class WeighedByToken(SmoothedByToken):
+        needs_mean_log_probs = False
+
+        def target_losses(self, prediction, batch):
+            return -prediction.log_probs * batch.extras["share"]
+
+    settings = job(rows=mixed_rows[:3], max_steps=1)
+    monkeypatch.setitem(REGISTRY, "sft", WeighedByToken)
+    result = seetune.train(settings, eval_dataset=settings["dataset"])
+    tuned = seetune.eval(result.output_dir, max_new_tokens=1, base=False).tuned
+    assert (tuned["loss"], tuned["tokens"]) == pytest.approx([result.metrics[f"eval_{n}"] for n in ("loss", "tokens")])
+
+
 @pytest.mark.parametrize("head_trains", [False, True])
 @pytest.mark.parametrize("tokens", [0, 1, 23])
 def test_mean_log_probabilities_are_those_of_full_logits(head_trains, tokens):

@@ -139,7 +139,8 @@ class Evaluator:
         The loss comes from the pass that reads the prompt, so its last bits differ from those of `evaluate`.
         """
         config, corpus = self.config, self.feed.corpus
-        scored = with_loss and config.stage.sequences_per_row == 1 and self.runner.runs_on_engine(config.generation)
+        needs_only_targets = config.stage.sequences_per_row == 1 and not self.feed.loader.with_mean_log_probs
+        scored = with_loss and needs_only_targets and self.runner.runs_on_engine(config.generation)
         metrics = self._loss_metrics(ids, 0, needed_later=True) if with_loss and not scored else {}
         uses = Counter(hash(media.identity) for one in ids.tolist() for media in corpus.example(one).media)
         answers, losses = self._answers(
@@ -226,7 +227,7 @@ class Evaluator:
     def _scored(self, completions: dict[int, Completion]) -> tuple[dict[int, Answer], dict[int, _Loss]]:
         answers, losses = {}, {}
         for example_id, completion in completions.items():
-            example = self.feed.corpus.example(example_id)
+            example = self.feed.loader.example_of(example_id)  # with the stage's extras
             answers[example_id] = _answer(example, completion, self.runner.family, self.metrics)
             if completion.scores:
                 batch, _ = outline([example], [None] * len(example.media), self.runner.family)

@@ -100,9 +100,9 @@ class Loader:
         cache: FeatureCache | None = None,
         with_mean_log_probs: bool = False,
     ) -> None:
-        self._example_of, self._family, self._report, self.cache = example_of, family, report, cache
+        self.example_of, self._family, self._report, self.cache = example_of, family, report, cache
         self._timeout = media.media_timeout
-        self._with_mean_log_probs = with_mean_log_probs
+        self.with_mean_log_probs = with_mean_log_probs
         self._pin = is_gpu(device)  # so that it can fetch a batch while the host goes on
         # This step's next pack has threads of its own, or it would queue behind all media of the next step.
         self._decoders, self._expanders = decoder_pool(data), decoder_pool(data)
@@ -164,7 +164,7 @@ class Loader:
 
     def _plan_decoding(self, pack: Pack, policy: CachePolicy | None, shelf: Shelf) -> _PendingPack:
         cache = self.cache
-        examples = list(map(self._example_of, pack))
+        examples = list(map(self.example_of, pack))
         distinct = {media.identity: media for example in examples for media in example.media}
         pending = _PendingPack(examples, distinct, shelf)
         if cache is None or policy is None:
@@ -206,7 +206,7 @@ class Loader:
         with host_memory_explained("packing", (example.origin for example in examples)):
             batch, fresh = outline(examples, shelved, self._family)
         keep_as = [pending.names[m.identity] if m.identity in pending.keep else "" for m in batch.media[: batch.fresh]]
-        batch = replace(batch, keep_as=tuple(keep_as), wants_mean_log_probs=self._with_mean_log_probs)
+        batch = replace(batch, keep_as=tuple(keep_as), wants_mean_log_probs=self.with_mean_log_probs)
         return LoadedPack(pending, batch, fresh, failures)
 
     def _with_pixels(self, loaded: LoadedPack) -> Batch:
