@@ -57,6 +57,8 @@ QUESTIONS = (
 """Each is asked for each subject. The model itself ends its answers."""
 EARLIER = "bca0e64"
 """A commit whose `eval` loads the model twice, and answers with the stock `generate`."""
+EARLIER_NEEDS = ("ijson==3.6.0",)
+"""What it depends on, and today's code does not."""
 DEMO_STEPS = 8
 """Of the demo's 40. By then it answers with one digit, and further steps would not change the work of `eval`."""
 
@@ -134,6 +136,8 @@ def earlier_source(folder):
     command = ["git", "-C", Path(__file__).parents[1], "archive", EARLIER, "src"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)) as files:
         files.extractall(folder, filter="data")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder / "src", *EARLIER_NEEDS]
+    subprocess.run(install, check=True)
     return folder / "src"
 
 
