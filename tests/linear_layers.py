@@ -4,7 +4,6 @@ import json
 from importlib import import_module
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from seetune.core.batch import Segments
 from seetune.core.outside_code import plain_linear_attention
@@ -54,17 +53,6 @@ def errors(layer, segments, run):
         for output in (run(hidden), each_row_alone(layer, hidden, segments))
     )
     return [float((one - other).norm() / other.norm()) for one, other in zip(got, wanted, strict=True)]
-
-
-class Launches(TorchDispatchMode):
-    """Counts torch's operations that compute."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += not (func.is_view or "empty" in func._opname or func._opname == "_unsafe_view")
-        with torch._C.DisableTorchFunction():  # else the simulated device would see it as a call from Python
-            return func(*args, **(kwargs or {}))
 
 
 def main():

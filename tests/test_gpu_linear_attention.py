@@ -9,7 +9,7 @@ import torch
 import toys
 from cards import CUDA, assert_matches_reference, need_modern, only_real, only_simulated
 from harness import ALL_FULL, json_of
-from linear_layers import EIGHT_ROWS, EVERYTHING, MOST_LAUNCHES, Launches, each_row_alone, layer_of, sharing
+from linear_layers import EIGHT_ROWS, EVERYTHING, MOST_LAUNCHES, each_row_alone, layer_of, sharing
 from measuring import measured_peak
 from peft import LoraConfig, inject_adapter_in_model
 from simulated_cuda import gpu
@@ -136,12 +136,12 @@ def forward(layer, rows=EIGHT_ROWS):
 def test_the_launches_of_a_layer_are_counted(layer, launched, chosen):
     """Both directions count, with what only the first layer of a pass works out."""
     with_lora(layer, chosen)
-    with Launches() as operations:
-        output = forward(layer)
-        output.backward(output.detach())
-    print(f"{operations.count} of torch's operations and {len(launched)} of Triton's kernels")
+    gpu.launches.clear()
+    output = forward(layer)
+    output.backward(output.detach())
+    print(f"{gpu.launches.total()} of torch's operations and {len(launched)} of Triton's kernels")
     assert len(launched) >= 2 * len(chosen - {linear_attention.PACKING})
-    assert (operations.count + len(launched) <= MOST_LAUNCHES) == (chosen == EVERYTHING)
+    assert (gpu.launches.total() + len(launched) <= MOST_LAUNCHES) == (chosen == EVERYTHING)
 
 
 @only_simulated

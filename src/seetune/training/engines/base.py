@@ -138,9 +138,12 @@ class NativeEngine(Engine):
                 torch._foreach_mul_(gradients, factor)
             set_rate_factor(self.optimizer, rate_factor)
             self.optimizer.step()
+        self._reset_gradients()
+        return norm
+
+    def _reset_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
-        return norm
 
     def read(self, name: str, key: str) -> Tensor:
         parameter = self.trained[name]

@@ -15,6 +15,7 @@ from seetune.model.packed import PackedModel
 from seetune.training.engines.base import NativeEngine
 from seetune.training.engines.optimizer import OptimizerRecipe
 from seetune.training.engines.sharding import reduces_once
+from seetune.training.engines.vocabulary import Vocabulary
 
 
 class FsdpEngine(NativeEngine):
@@ -41,9 +42,11 @@ class FsdpEngine(NativeEngine):
         for block in model.blocks():
             model.place(block, device)
             fully_shard(block, reshard_after_forward=self._stage == 3, **options)
+        # A model that is not packed calls its own head, and may do so several times in a pass.
+        apart = Vocabulary(model, device, options).shards if self._stage == 3 and model.family.decoder.packs else None
         model.place(model, device)
-        # The root holds the embedding and the head. It stays gathered through all chunks of the loss.
-        self._root = fully_shard(model, reshard_after_forward=False, **options)
+        # The root holds what is left. It stays gathered through all chunks of the loss.
+        self._root = fully_shard(model, reshard_after_forward=False, ignored_params=apart, **options)
         return model
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:

@@ -7,6 +7,8 @@ from seetune.core.events import Note, Reporter
 
 DEEPSPEED_BUCKET = 200_000_000
 """The most values that DeepSpeed reduces or gathers at once."""
+VOCABULARY_PIECES = 32
+"""At stage 3, the gradient of the embedding or the head is reduced in about so many pieces."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """What each engine keeps on a device between steps, and beside the activations during one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from seetune.config.schema import OptimizerSettings
 from seetune.model.precision import Precision
-from seetune.training.engines.sharding import DEEPSPEED_BUCKET, Sharding, reduces_once
+from seetune.training.engines.sharding import DEEPSPEED_BUCKET, VOCABULARY_PIECES, Sharding, reduces_once
 
 DEEPSPEED_LIVE_VALUES = 10**9
 """At stage 3, DeepSpeed keeps up to this many gathered weights for their next use."""
@@ -12,7 +13,7 @@ DEEPSPEED_LIVE_VALUES = 10**9
 
 @dataclass(frozen=True)
 class Group:
-    """The parameters that are gathered together: those of one layer, or all the rest."""
+    """The parameters that are gathered together: those of one layer, the embedding, the head, or all the rest."""
 
     frozen_bytes: float
     trained: int
@@ -33,9 +34,18 @@ class Footprint:
 
 
 def footprint(
-    rest: Group, layers: list[Group], sharding: Sharding, ranks: int, optimizer: OptimizerSettings, precision: Precision
+    rest: Group,
+    layers: list[Group],
+    sharding: Sharding,
+    ranks: int,
+    optimizer: OptimizerSettings,
+    precision: Precision,
+    vocabulary: Sequence[Group] = (),
 ) -> Footprint:
-    """Returns the bytes of all but the activations."""
+    """Returns the bytes of all but the activations.
+
+    `vocabulary` has the embedding and the head if each is gathered only while it is used. They are part of `rest` too.
+    """
     compute, master = precision.compute.itemsize, precision.master.itemsize
     frozen = sum(group.frozen_bytes for group in (rest, *layers))
     trained = sum(group.trained for group in (rest, *layers))
@@ -55,17 +65,25 @@ def footprint(
         gradients = trained * compute * (1 if stage == 1 else share) + bucket * buckets
         state = (4 * trained + moments * 4 / master) * share
     elif stage > 1:
-        largest = max(layers, key=gathered, default=Group(0, 0))
-        in_use = gathered(rest) + (sum(map(gathered, layers)) if stage == 2 else 2 * gathered(largest))
-        # A layer's gradients are whole until they are reduced, in float32, and the rest's until the pass ends.
-        unreduced = rest.trained * compute + max((layer.trained for layer in layers), default=0) * (compute + 4)
+        root_trained = rest.trained - sum(group.trained for group in vocabulary)
+        largest = max(map(gathered, layers), default=0)
+        # Each moment has gathered weights and unreduced gradients. A layer's are reduced through a float32 copy.
+        in_layer = (
+            sum(map(gathered, layers)) if stage == 2 else 2 * largest,
+            max((layer.trained for layer in layers), default=0) * (compute + 4),
+        )
+        # The whole gradient of the embedding or the head is traced with the activations.
+        in_vocabulary = [(gathered(group) + largest, group.trained * 4 / VOCABULARY_PIECES) for group in vocabulary]
+        in_use, unreduced = max([in_layer, *in_vocabulary], key=sum)
+        in_use += gathered(rest) - sum(map(gathered, vocabulary))
+        unreduced += root_trained * compute
         if reduces_once(trained * compute, frozen):
             unreduced = trained * 4
         weights = (frozen + trained * master) * share + in_use
         gradients = trained * master * share + unreduced
         state = moments * share
     else:
-        copies = 2 if ranks > 1 else 1  # DDP's buckets are apart from the gradients that a step adds up
+        copies = 2 if sharding.engine == "deepspeed" and ranks > 1 else 1  # it reduces a flat copy
         weights = frozen + trained * master
         gradients = trained * master * copies
         state = moments / ranks if stage else moments

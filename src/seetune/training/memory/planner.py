@@ -94,6 +94,10 @@ class Planner:
             return frozenset()
         return linear_attention_check.candidates(self.model_spec.skeleton, self.device, self.precision.compute)
 
+    @property
+    def _vocabulary_apart(self) -> bool:
+        return self.sharding.engine == "torch" and self.sharding.stage == 3 and self.family.decoder.packs
+
     @cached_property
     def fixed(self) -> Footprint:
         """The memory of the weights, the gradients and the optimizer, which no plan changes."""
@@ -112,7 +116,10 @@ class Planner:
         names = [*sizes, *trained]
         layers = [group([name for name in names if name.startswith(path)]) for path in self._layer_paths]
         rest = group([name for name in names if not name.startswith(self._layer_paths)])
-        return footprint(rest, layers, self.sharding, self.ranks, config.optimizer, self.precision)
+        words = {skeleton.get_input_embeddings().weight, skeleton.get_output_embeddings().weight}
+        apart = [group([name]) for name, weight in skeleton.named_parameters() if weight in words]
+        vocabulary = apart if self._vocabulary_apart else []
+        return footprint(rest, layers, self.sharding, self.ranks, config.optimizer, self.precision, vocabulary)
 
     @cached_property
     def _layer_paths(self) -> tuple[str, ...]:
@@ -129,7 +136,7 @@ class Planner:
         # From these stages on, the engine keeps the master weights apart and computes with lowered copies.
         masters_apart = self.sharding.stage >= (1 if self.sharding.engine == "deepspeed" else 2)
         precision = replace(self.precision, master=self.precision.compute) if masters_apart else self.precision
-        return precision, self.kernel, self._linear
+        return precision, self.kernel, self._linear, self._vocabulary_apart
 
     @cached_property
     def _tracer(self) -> Tracer:

@@ -148,7 +148,9 @@ class Tracer:
         precision: Precision,
         kernel: str,
         linear: frozenset[str],
+        head_apart: bool,
     ) -> None:
+        """With `head_apart`, the gradient of a tied head does not wait for the embedding's."""
         stock = copy.deepcopy(model_spec.skeleton)
         family.decoder.prepare(stock)
         self._in_backward = model_spec.selection.layers_in_backward(stock, family)
@@ -158,6 +160,8 @@ class Tracer:
             adapters.attach(stock, model_spec.lora_config, targets)
         for name, parameter in stock.named_parameters(remove_duplicate=False):
             parameter.requires_grad_(adapters.is_adapter_weight(name) or name in model_spec.selection.full)
+        if head_apart:
+            stock.get_output_embeddings().weight = copy.deepcopy(stock.get_output_embeddings().weight)
         self._keeps_indices = not family.vision.encodes_apart  # a model's own code may look at ids, sizes and masks
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self._make_fake(stock, precision)
