@@ -15,6 +15,7 @@ from seetune.core.errors import ConfigError
 from seetune.families.decoder import Reach
 from seetune.families.qwen_vl import QWEN_VL
 from seetune.model import attention
+from seetune.model.elementwise import Operations
 from seetune.model.fused import fuse
 from seetune.model.reach import attend_within
 from seetune.model.safe_attention import masked_attention
@@ -48,7 +49,7 @@ def test_a_cap_and_sinks_are_refused(kernel, model_type, settings, argument):
 def test_the_fused_layer_does_not_lose_a_window():
     model = model_of("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=0)
     wanted = torch.cat([model(row).last_hidden_state for row in INPUT_IDS.split([5, 7], dim=1)], dim=1)
-    fuse(model, [], QWEN_VL.fused, ())
+    fuse(model, [model], QWEN_VL.fused, (), Operations())
     torch.testing.assert_close(on_our_kernel(model).last_hidden_state, wanted)
 
 

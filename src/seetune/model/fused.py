@@ -6,7 +6,7 @@ the stock code runs.
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import numpy as np
@@ -235,6 +235,7 @@ def adapter_layers(blocks: Iterable[nn.Module]) -> list[nn.Module]:
 
 @cache
 def _fused_class(stock: Any, replacement: Replacement, forms: Operations) -> type[nn.Module]:
+    @wraps(stock.forward)  # its signature tells whether an MLP can run in pieces
     def forward(self: nn.Module, *arguments: Any, **options: Any) -> Any:
         if ("segments" in options or not replacement.needs_segments) and not torch.compiler.is_compiling():
             return replacement.forward(self, forms, *arguments, **options)
