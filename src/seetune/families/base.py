@@ -44,7 +44,7 @@ class FamilySpec:
     """A subclass of `Vision`, or a function that takes the same arguments and makes one."""
     decoder: Decoder = field(default_factory=Decoder)
     fused: tuple[str, ...] = ()
-    """The stock classes that compute just what a faster form in `model/fused.py` does."""
+    """The stock classes that compute just what a faster form in `model/forwards.py` does."""
     accepts: Callable[[dict[str, Any]], bool] = lambda stored: True
     """Tells by its config.json whether a checkpoint of the family's model type fits. Others go to the generic one."""
     marks: Marks = field(default_factory=Marks)

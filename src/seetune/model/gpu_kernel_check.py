@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from seetune.core.device import CPU, gpu_seconds, is_gpu, release_cached_memory
 from seetune.core.events import Note, Reporter, Working
-from seetune.model import fused
+from seetune.model import forwards, fused
+from seetune.model.comparing import fault_of, tolerance_of, with_gradients, worst_error
 from seetune.model.elementwise import Operations
 from seetune.model.gpu_kernels import KERNELS
-from seetune.model.kernel_check import fault_of, with_gradients, worst_error
 from seetune.model.products import THIN
 
 TITLES = {
@@ -67,7 +67,7 @@ def _attention_case(module: Any) -> Case:
 
 
 def _mlp_cases(module: Any) -> Iterator[Case]:
-    width, activation = module.gate_proj.out_features, (fused.ACTIVATIONS[type(module.act_fn).__name__],)
+    width, activation = module.gate_proj.out_features, (forwards.ACTIVATIONS[type(module.act_fn).__name__],)
     yield Case("gated", ((TOKENS, width),) * 2, activation)
     rank, other = (getattr(layer, "r", {}).get("default", 0) for layer in (module.gate_proj, module.up_proj))
     if 0 < rank == other <= THIN:
@@ -82,7 +82,7 @@ def cases_of(model: nn.Module, names: Collection[str]) -> list[Case]:
         replacement = fused.replacement_for(module, names)
         if replacement is fused.NORM:
             width = len(module.weight)
-            cases.append(Case("normalize", ((TOKENS, width), (width,)), fused.norm_settings(module)))
+            cases.append(Case("normalize", ((TOKENS, width), (width,)), forwards.norm_settings(module)))
         elif replacement is fused.MLP:
             cases += _mlp_cases(module)
         elif replacement and replacement.needs_segments:
@@ -116,13 +116,13 @@ def _shortfall(cases: list[Case], device: torch.device, dtype: torch.dtype) -> s
     """Says why a kernel is not to be used. It is empty if nothing speaks against it."""
     seconds = []
 
-    def timed_error(case: Case, *place: Any) -> float:
-        error = error_of(case, *place)
-        seconds.append([_seconds(case, forms, *place) for forms in (KERNELS, Operations())])
+    def timed_error(case: Case) -> float:
+        error = error_of(case, device, dtype)
+        seconds.append([_seconds(case, forms, device, dtype) for forms in (KERNELS, Operations())])
         return error
 
     for case in cases:
-        if fault := fault_of(partial(timed_error, case), device, dtype, "plain"):
+        if fault := fault_of(partial(timed_error, case), tolerance_of(device, dtype)):
             return fault
     own, plain = (1000 * sum(column) for column in zip(*seconds, strict=True))
     return f"takes {own:.2f} ms here against {plain:.2f}" if own > _MARGIN * plain else ""

@@ -4,7 +4,7 @@ A new release of torch, transformers or PEFT can change what one of them compute
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -14,38 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from seetune.core.batch import Segments
-from seetune.core.device import CPU, is_gpu
+from seetune.core.device import CPU
 from seetune.core.events import Note, Reporter
 from seetune.model import attention, fused
 from seetune.model.attention import SAFE, Kernel
+from seetune.model.comparing import fault_of, tolerance_of, with_gradients, worst_error
 from seetune.model.elementwise import Operations
 from seetune.model.safe_attention import textbook
-
-
-def with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device, output.dtype)
-    return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
-
-
-def worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
-    errors = [
-        (one.to(other.device).float() - other.float()).norm() / other.float().norm()
-        for one, other in zip(got, wanted, strict=True)
-    ]
-    return float(torch.stack(errors).max().detach())
-
-
-def fault_of(compare: Callable[..., float], device: torch.device, dtype: torch.dtype, other: str) -> str:
-    """Says what is wrong, in words that follow the kernel's name. It is empty if nothing is."""
-    try:
-        error = compare(device, dtype)
-    except Exception as failure:  # a kernel's compiler, for one, raises errors of its own
-        first_line = str(failure).strip().partition("\n")[0]
-        return f"does not run here ({type(failure).__name__}: {first_line})"
-    # Far above rounding, TensorFloat-32 included, and far below any leak across a border.
-    in_float32 = 5e-3 if is_gpu(device) else 1e-4
-    tolerance = in_float32 if dtype == torch.float32 else 3e-2
-    return "" if error <= tolerance else f"differs from the {other} one (relative error {error:.1e})"
 
 
 def _visible(query: Tensor, key: Tensor, causal: bool, window: int | None) -> Tensor:
@@ -78,7 +53,7 @@ def kernel_error(
 def kernel_fault(
     kernel: Kernel, widths: Iterable[int], device: torch.device, dtype: torch.dtype, windowed: bool = False
 ) -> str:
-    return fault_of(partial(kernel_error, kernel, widths, windowed=windowed), device, dtype, "plain")
+    return fault_of(partial(kernel_error, kernel, widths, device, dtype, windowed), tolerance_of(device, dtype))
 
 
 def first_sound_kernel(
@@ -138,7 +113,8 @@ def unsound_replacements(
     for stock, (module, replacement) in smallest.items():
         # Half precision and TensorFloat-32 would hide a small change of the formula.
         places = dict.fromkeys([(CPU, torch.float32), (device, dtype)])
-        faults = (fault_of(partial(_module_error, module, replacement), *place, "stock") for place in places)
+        error_at = partial(_module_error, module, replacement)
+        faults = (fault_of(partial(error_at, *place), tolerance_of(*place), "stock") for place in places)
         if fault := next(filter(None, faults), ""):
             name = f"{stock.__module__.partition('.')[0]}'s {stock.__name__}"
             report(Note(f"seetune's faster form of {name} {fault}, so the stock one is used.", warning=True))

@@ -13,6 +13,7 @@ from torch import Tensor
 from seetune.core.batch import Segments
 from seetune.core.device import CPU, DeviceSpec, release_cached_memory, spec_of, synchronize
 from seetune.core.events import Note, Reporter, Working
+from seetune.model.comparing import fault_of, with_gradients, worst_error
 from seetune.model.linear_attention import OPERATIONS, PACKING, Rows, packed_forward, stock_class
 
 _LENGTHS = 872, 1, 64, 37, 872, 203, 872
@@ -34,7 +35,7 @@ def choose(model: Any, device: torch.device, dtype: torch.dtype, report: Reporte
         return possible
     found = next(filter(stock_class, model.modules()))
     layer = narrow_layer(stock_class(found), model.config.get_text_config(), found.layer_idx)
-    if fault := _fault(partial(_packing_error, layer), 1e-4):
+    if fault := fault_of(partial(_packing_error, layer), 1e-4):
         report(Note(f"seetune's packed linear attention {fault}, so the stock one takes each row apart.", warning=True))
         return frozenset()
     if dtype == torch.float32:
@@ -62,25 +63,6 @@ def narrow_layer(stock: Any, config: Any, number: int) -> Any:
     return layer
 
 
-def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device, output.dtype)
-    return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
-
-
-def _worst_error(got: list[Tensor], wanted: list[Tensor]) -> float:
-    errors = [(one.float() - other).norm() / other.norm() for one, other in zip(got, wanted, strict=True)]
-    return float(torch.stack(errors).max())
-
-
-def _fault(error_of: Callable[[], float], tolerance: float) -> str:
-    try:
-        error = error_of()
-    except Exception as failure:  # Triton's compiler, for one, raises errors of its own
-        first_line = str(failure).strip().partition("\n")[0]
-        return f"does not run here ({type(failure).__name__}: {first_line})"
-    return "" if error <= tolerance else f"differs from the plain form (relative error {error:.1e})"
-
-
 def _packing_error(layer: Any) -> float:
     """Compares the packed layer with transformers' on each row, in float32 on the CPU, where no rounding hides much."""
     segments = Segments.of([9, 1, 7]).to(CPU)
@@ -89,7 +71,7 @@ def _packing_error(layer: Any) -> float:
         packed_forward(layer, hidden, segments, ()),
         torch.cat([layer(row) for row in hidden.split(list(segments.lengths), 1)], dim=1),
     )
-    return _worst_error(*(_with_gradients(output, [hidden, *layer.parameters()]) for output in outputs))
+    return worst_error(*(with_gradients(output, [hidden, *layer.parameters()]) for output in outputs))
 
 
 def _inputs(name: str, layer: Any, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -128,12 +110,12 @@ def _is_better(name: str, layer: Any, device: torch.device, dtype: torch.dtype, 
     inputs = _inputs(name, layer, device, dtype)
 
     def error() -> float:
-        got = _with_gradients(fast(*inputs), inputs)
+        got = with_gradients(fast(*inputs), inputs)
         wide = [tensor.detach().float().requires_grad_() for tensor in inputs]
-        return _worst_error(got, _with_gradients(plain(*wide), wide))
+        return worst_error(got, with_gradients(plain(*wide), wide))
 
     kernel = f"The {name} of flash-linear-attention"
-    if fault := _fault(error, 3e-2):
+    if fault := fault_of(error, 3e-2):
         report(Note(f"{kernel} {fault}, so the plain one is used.", warning=True))
         return False
     with torch.autocast(device.type, dtype, cache_enabled=False):
