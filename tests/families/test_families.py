@@ -21,8 +21,8 @@ from harness import (
 )
 from ranks import ENGINES, train_on
 from safetensors.torch import save_file
-from torch.nn.modules.module import register_module_forward_hook
 from toys import FAMILIES, KNOWN, chat
+from watching import after_pass
 
 import seetune
 
@@ -111,9 +111,14 @@ def test_an_answer_starts_from_the_stock_logits(checkpoint, tmp_path, family):
     inputs, labels = reference.encode(reference.processor_of(base), chat("<image>What?", "It.", images=[image]))
     wanted = reference.load(base)(**inputs).logits[0, int((labels[0] == -100).nonzero()[-1])]
     talk = seetune.Chat(base, max_new_tokens=1, use_cpu=True)
-    with register_module_forward_hook(lambda _, __, out: logits.append(out.logits) if "logits" in dir(out) else None):
+
+    def note(_model, _batch, prediction):
+        if prediction.logits is not None:  # the generic family's proof makes passes too
+            logits.append(prediction.logits.clone())
+
+    with after_pass(note):
         talk.ask("What?", image=image)
-    torch.testing.assert_close(logits[-1][0, -1], wanted)
+    torch.testing.assert_close(logits, [wanted[None]])
 
 
 @pytest.mark.parametrize("family", tiers(quick=["qwen3_vl"], full=["qwen3_5"]))

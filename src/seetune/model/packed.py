@@ -219,7 +219,7 @@ class PackedModel(nn.Module):
         return predict(hidden, self.head_weight(), batch.targets, self._chunk_logits, batch.wants_mean_log_probs, cap)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self.stock.get_output_embeddings()(hidden[None])[0].float(), self.family.decoder.logit_cap
+        logits, cap = self.stock.get_output_embeddings()(hidden).float(), self.family.decoder.logit_cap
         return logits if cap is None else (logits / cap).tanh() * cap
 
     def _for_head(self, hidden: Tensor, places: Tensor) -> Tensor:
