@@ -87,7 +87,8 @@ def _is_gated_mlp(module: Any) -> bool:
 
 def replacement_for(module: Any, names: Collection[str]) -> Replacement | None:
     if type(module) is PeftLinear:
-        return LORA if not module.lora_variant and type(module.base_layer) is nn.Linear else None
+        is_plain = not (module.lora_variant or any(module.lora_bias.values()))
+        return LORA if is_plain and type(module.base_layer) is nn.Linear else None
     if type(module) is nn.Linear:
         return LINEAR if prefers_onednn() else None
     if type(module) is nn.LayerNorm:
@@ -112,6 +113,8 @@ def _fused_class(stock: Any, replacement: Replacement, forms: Operations) -> typ
             return replacement.forward(self, forms, *arguments, **options)
         return stock.forward(self, *arguments, **options)
 
+    # The compiler allows each piece of code only a few variants, so the classes must not share one.
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_{stock.__name__}")
     return type(f"Fused{stock.__name__}", (stock,), {"forward": forward, "our_forward": replacement.forward})
 
 
