@@ -27,6 +27,7 @@ def with_adapters(width, rank, activation):
 CASES = [
     Case("normalize", ((TOKENS, 3584), (3584,)), (1e-6, 0.0, False)),
     Case("normalize", ((TOKENS, 8192), (8192,)), (1e-6, 1.0, True)),
+    Case("normalize", ((TOKENS, 1024, 128), (128,)), (1e-6, 0.0, False)),
     Case("rotate", ((TOKENS, 64, 128), (TOKENS, 8, 128)), rotary_width=128),
     Case("rotate", ((TOKENS, 16, 80),) * 2, rotary_width=80),
     Case("gated", ((TOKENS, 18944),) * 2, ("silu",)),

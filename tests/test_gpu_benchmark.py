@@ -12,9 +12,12 @@ from contenders import contenders
 from counting import counting
 from packed_tower import pack_tower
 from peft import LoraConfig, get_peft_model
+from PIL import Image
+from simulated_cuda import gpu
 from sizing import Fit, fit, needed_bytes
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 from transformers.utils import generic
+from tuned_stack import pack_rows, use_liger
 from workloads import GPU_SCALE, WORKLOADS, write_qwen, write_rows
 
 from seetune.core.batch import Segments
@@ -45,6 +48,33 @@ def test_the_tuned_peers_vision_encoder_gives_the_stock_result(checkpoint, mixed
     pack_tower(model)
     assert (features() - wanted).norm() < 2e-2 * wanted.norm()
     assert calls == []
+
+
+@pytest.mark.full
+def test_the_tuned_peers_packed_rows_give_the_padded_loss(checkpoint, monkeypatch):
+    """With Liger's kernels, which the simulated device interprets."""
+    need_modern()
+    pytest.importorskip("liger_kernel")
+    gpu.runs_triton = True
+    for name in ("apply_rotary_pos_emb", "Qwen2_5_VLRMSNorm", "Qwen2MLP"):  # so that they are put back afterwards
+        monkeypatch.setattr(modeling_qwen2_5_vl, name, getattr(modeling_qwen2_5_vl, name))
+    folder = checkpoint("qwen2_5_vl")
+    model, processor = reference.load(folder, dtype=torch.bfloat16).to(CUDA), reference.processor_of(folder)
+
+    def padded(texts):
+        batch = processor(text=texts, images=[Image.new("RGB", (56, 56), "red")], padding=True, return_tensors="pt")
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"].cumprod(1) == 0, -100)
+        batch["labels"][:, 0] = -100
+        return batch
+
+    def loss_of(batch):
+        inputs = {name: one.to(CUDA) if isinstance(one, torch.Tensor) else one for name, one in batch.items()}
+        return model.train()(**inputs).loss.item()
+
+    texts = ["A<|vision_start|><|image_pad|><|vision_end|>Red.", "Why?"]
+    wanted = loss_of(padded(texts))
+    use_liger(model)
+    assert loss_of(pack_rows(model, padded)(texts)) == pytest.approx(wanted, rel=5e-3)
 
 
 def counted(calls, eager=modeling_qwen2_5_vl.eager_attention_forward):

@@ -10,8 +10,10 @@ from harness import ALL_FULL, modes
 from peft import LoraConfig, inject_adapter_in_model
 from simulated_cuda import gpu
 from toys import chat, noise
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 from seetune.model import gpu_kernel_check
+from seetune.model.fused import fuse
 from seetune.model.gpu_kernel_check import TITLES, TOKENS, Case
 
 pytestmark = pytest.mark.gpu
@@ -48,19 +50,45 @@ def test_a_kernel_agrees_with_the_plain_form(name, dtype):
     assert gpu_kernel_check.error_of(CASES[name], CUDA, dtype) < TOLERANCES[dtype]
 
 
+@pytest.mark.full
+@pytest.mark.long
+def test_so_does_the_norm_over_many_heads():
+    case = Case("normalize", ((TOKENS, 1024, 64), (64,)), (1e-6, 0.0, False))
+    assert gpu_kernel_check.error_of(case, CUDA, torch.float32) < TOLERANCES[torch.float32]
+    assert not gpu.installed or gpu.launches["_block_rms_norm_backward_kernel"]
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_frozen_mlp_of_an_odd_width_is_padded_to_the_same_result(bias):
+    torch.manual_seed(0)
+    mlp = LlamaMLP(LlamaConfig(hidden_size=32, intermediate_size=21, mlp_bias=bias)).requires_grad_(False)
+    hidden = torch.randn(5, 32)
+    wanted = mlp(hidden)
+    fuse(mlp.to(CUDA), [mlp], [], (), gpu_kernel_check.KERNELS)
+    torch.testing.assert_close(mlp(hidden.to(CUDA)).cpu(), wanted)
+    assert not gpu.installed or gpu.launches["constant_pad_nd"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("family", "trains"),
+    ("family", "trains", "dtype"),
     tiers(
-        quick=[("qwen2_5_vl", "lora")],
-        full=[("qwen2_5_vl", "full"), ("qwen3_vl", "lora"), ("qwen3_5_moe", "lora"), ("smolvlm", "full")],
+        quick=[("qwen2_5_vl", "lora", "bfloat16")],
+        full=[
+            *(("qwen2_5_vl", "lora", dtype) for dtype in ("float32", "float16")),
+            *((family, "full", "float32") for family in ("qwen2_5_vl", "smolvlm")),
+            *((family, "lora", "float32") for family in ("qwen3_vl", "qwen3_5_moe")),
+        ],
     ),
 )
-def test_a_run_on_the_kernels_matches_the_reference(job, tmp_path, capsys, family, trains):
+def test_a_run_on_the_kernels_matches_the_reference(job, tmp_path, capsys, family, trains, dtype):
     """The interpreter takes each token by itself, so there is one small step."""
     rows = [chat("<image>Q", "Yes", images=[str(noise(tmp_path / "a.png", 56, 56))])]
-    settings = job(family, rows=rows, **LORA if trains == "lora" else ALL_FULL, bf16=False)
-    assert_matches_reference(settings, rows, tolerance=1e-4)
+    if dtype == "bfloat16":
+        need_modern()
+    precision = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
+    settings = job(family, rows=rows, **LORA if trains == "lora" else ALL_FULL, **precision)
+    assert_matches_reference(settings, rows, tolerance=1e-4 if dtype == "float32" else 5e-2)
     said = " ".join(capsys.readouterr().err.split())
     assert "does not run here" not in said
     assert "differs from" not in said

@@ -37,6 +37,8 @@ def library():
 @pytest.fixture
 def extra(library, monkeypatch):
     need_modern()
+    if not gpu.installed and library.utils.IS_NVIDIA_HOPPER and not library.utils.TRITON_ABOVE_3_7_1:
+        pytest.skip("on this card, flash-linear-attention needs Triton 3.7.1")
     layer_of()  # the reference's code must be imported without it
     monkeypatch.setitem(sys.modules, "fla", library)
 
@@ -70,9 +72,7 @@ def test_kernels_that_cannot_compile_are_dropped(settings, extra, mixed_rows, ca
 
 
 @only_simulated
-@pytest.mark.parametrize(
-    ("fault", "note"), [("slow", "ms here and the plain one"), ("wrong", "differs from the plain")]
-)
+@pytest.mark.parametrize(("fault", "note"), [("slow", "ms here against"), ("wrong", "differs from the plain")])
 def test_a_kernel_that_loses_or_is_wrong_is_dropped(settings, extra, mixed_rows, monkeypatch, capsys, fault, note):
     """The clock moves only in the kernel."""
     now, calls = [0.0], []
@@ -205,7 +205,8 @@ def test_a_run_on_the_kernels_matches_the_reference(settings, extra, mixed_rows,
     printed = " ".join(capsys.readouterr().err.split())
     assert "fla.ops.gated_delta_rule" in sys.modules
     assert "The delta rule of" not in printed
-    assert "so the plain one is used" not in printed
+    assert "does not run here" not in printed
+    assert "differs from" not in printed
 
 
 @only_real

@@ -178,7 +178,9 @@ def test_check_says_what_grouping_would_gain(job, tmp_path):
 
 
 @pytest.mark.full
-def test_compiled_layers_give_the_same_update_and_compile_once(job, mixed_rows):
+def test_compiled_layers_give_the_same_update_and_compile_once(job, mixed_rows, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "fail_on_recompile_limit_hit", True)  # else it would just stop compiling
+    torch._dynamo.reset()
     assert_matches_reference(
         job(torch_compile=True, recompute_layers=1, **modes("frozen", "frozen", "lora")), mixed_rows
     )

@@ -155,7 +155,7 @@ class KimiVLVision(Vision):
         return str([round(value, 3) for value in corners])
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
-        return self._images(images=list(resized), return_tensors="pt", **AS_BYTES)["pixel_values"]
+        return self._images(images=list(resized), return_tensors="pt", **AS_BYTES)["pixel_values"].byte()
 
     def dummy(self) -> tuple[Media, Tensor]:
         side = self._patch * self._merge

@@ -111,7 +111,7 @@ class SmolVLMVision(Vision):
             side = min(side, max(media.size))
         as_bytes = AS_BYTES | {"do_pad": False}
         tiles = self._images(images=list(frames), size={"longest_edge": side}, return_tensors="pt", **as_bytes)
-        return tiles["pixel_values"][0]
+        return tiles["pixel_values"][0].byte()
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return resized

@@ -35,3 +35,11 @@ def fault_of(error_of: Callable[[], float], tolerance: float, other: str = "plai
         first_line = str(failure).strip().partition("\n")[0]
         return f"does not run here ({type(failure).__name__}: {first_line})"
     return "" if error <= tolerance else f"differs from the {other} one (relative error {error:.1e})"
+
+
+def slowness_of(own: float, plain: float) -> str:
+    """Says that a kernel takes more seconds than the plain form, in words that follow its name, or nothing.
+
+    It must lose clearly, so that noise does not give two starts of one run other kernels.
+    """
+    return f"takes {own * 1e3:.2f} ms here against {plain * 1e3:.2f}" if own > 1.1 * plain else ""

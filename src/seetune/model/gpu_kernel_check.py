@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from seetune.core.device import CPU, gpu_seconds, is_gpu, release_cached_memory
 from seetune.core.events import Note, Reporter, Working
 from seetune.model import forwards, fused
-from seetune.model.comparing import fault_of, tolerance_of, with_gradients, worst_error
+from seetune.model.comparing import fault_of, slowness_of, tolerance_of, with_gradients, worst_error
 from seetune.model.elementwise import Operations
-from seetune.model.gpu_kernels import KERNELS
+from seetune.model.gpu_kernels import KERNELS, operations_with
 from seetune.model.products import THIN
 
 TITLES = {
@@ -25,8 +25,8 @@ TITLES = {
 }
 _COMPARED_TOKENS = 37
 _TIMED_VALUES, _MOST_TIMED_TOKENS = 2**24, 2**14
-_MARGIN = 1.1
-"""A kernel must lose by this factor to be dropped, so that noise does not give two starts of one run other kernels."""
+_NARROW_NORMS, _MANY_HEADS = range(64, 257), 1024
+"""For a norm over heads, Liger has another kernel from 32,768 rows on."""
 TOKENS = -1
 
 
@@ -82,7 +82,8 @@ def cases_of(model: nn.Module, names: Collection[str]) -> list[Case]:
         replacement = fused.replacement_for(module, names)
         if replacement is fused.NORM:
             width = len(module.weight)
-            cases.append(Case("normalize", ((TOKENS, width), (width,)), forwards.norm_settings(module)))
+            shapes = [(TOKENS, width), *[(TOKENS, _MANY_HEADS, width)] * (width in _NARROW_NORMS)]
+            cases += [Case("normalize", (shape, (width,)), forwards.norm_settings(module)) for shape in shapes]
         elif replacement is fused.MLP:
             cases += _mlp_cases(module)
         elif replacement and replacement.needs_segments:
@@ -107,25 +108,35 @@ def _seconds(case: Case, forms: Operations, device: torch.device, dtype: torch.d
 
     def both_ways() -> None:
         outputs = case.outputs(forms, inputs)
-        torch.autograd.grad(outputs, inputs[: len(case.shapes)], [output.detach() for output in outputs])
+        torch.autograd.grad(outputs, inputs[: len(case.shapes)], [one.detach() for one in outputs], allow_unused=True)
 
     return min(gpu_seconds(both_ways, device) for _ in range(4))
 
 
-def _shortfall(cases: list[Case], device: torch.device, dtype: torch.dtype) -> str:
+def _in_place_of_kernel(chosen: Collection[str]) -> Operations:
+    """Returns what a run spends without a kernel. Adapters that the gate does not add cost one write of each output."""
+    gated = operations_with(chosen).gated
+
+    def with_adapters(_: Tensor, __: Tensor, narrow: Tensor, to_gate: Tensor, to_up: Tensor, activation: str) -> Tensor:
+        of_gate, of_up = narrow.chunk(2, dim=1)
+        return gated(of_gate @ to_gate.T, of_up @ to_up.T, activation)
+
+    return Operations(gated_with_adapters=with_adapters)
+
+
+def _shortfall(cases: list[Case], plain: Operations, device: torch.device, dtype: torch.dtype) -> str:
     """Says why a kernel is not to be used. It is empty if nothing speaks against it."""
     seconds = []
 
     def timed_error(case: Case) -> float:
         error = error_of(case, device, dtype)
-        seconds.append([_seconds(case, forms, device, dtype) for forms in (KERNELS, Operations())])
+        seconds.append([_seconds(case, forms, device, dtype) for forms in (KERNELS, plain)])
         return error
 
     for case in cases:
         if fault := fault_of(partial(timed_error, case), tolerance_of(device, dtype)):
             return fault
-    own, plain = (1000 * sum(column) for column in zip(*seconds, strict=True))
-    return f"takes {own:.2f} ms here against {plain:.2f}" if own > _MARGIN * plain else ""
+    return slowness_of(*map(sum, zip(*seconds, strict=True)))
 
 
 def choose(
@@ -135,11 +146,12 @@ def choose(
     if not is_gpu(device):
         return frozenset()
     report(Working("checking the GPU's kernels, which a machine's first run compiles", slow=True))
-    cases, chosen = cases_of(model, names), set()
+    cases = cases_of(model, names)
+    chosen: set[str] = set()
     dropped: dict[str, list[str]] = {}
     for operation, title in TITLES.items():
         if own := [case for case in cases if case.operation == operation]:
-            if shortfall := _shortfall(own, device, dtype):
+            if shortfall := _shortfall(own, _in_place_of_kernel(chosen), device, dtype):
                 dropped.setdefault(shortfall, []).append(title)
             else:
                 chosen.add(operation)

@@ -88,6 +88,9 @@ def _module_error(module: nn.Module, replacement: fused.Replacement, device: tor
         spread = parameter[0].numel() ** -0.5
         parameter.data = torch.empty(parameter.shape).uniform_(-spread, spread, generator=random)
     clone.to(device, dtype).requires_grad_()
+    if replacement is fused.LORA:  # as in a run
+        clone.lora_A.float()
+        clone.lora_B.float()
     if hasattr(clone, "config"):
         clone.config._attn_implementation = attention.implementation(SAFE, compiled=False)
     hidden, options = replacement.example(clone, random, device)

@@ -13,7 +13,7 @@ from torch import Tensor
 from seetune.core.batch import Segments
 from seetune.core.device import CPU, DeviceSpec, release_cached_memory, spec_of, synchronize
 from seetune.core.events import Note, Reporter, Working
-from seetune.model.comparing import fault_of, with_gradients, worst_error
+from seetune.model.comparing import fault_of, slowness_of, tolerance_of, with_gradients, worst_error
 from seetune.model.linear_attention import OPERATIONS, PACKING, Rows, packed_forward, stock_class
 
 _LENGTHS = 872, 1, 64, 37, 872, 203, 872
@@ -92,7 +92,7 @@ def _inputs(name: str, layer: Any, device: torch.device, dtype: torch.dtype) -> 
 
 
 def _seconds(form: Callable[..., Tensor], inputs: list[Tensor]) -> float:
-    """Returns the best time of a few passes in both directions."""
+    """Returns the best time of a few passes in both directions. The host's counts: it limits the plain form."""
     times = []
     for _ in range(4):
         synchronize(inputs[0].device)
@@ -108,18 +108,17 @@ def _is_better(name: str, layer: Any, device: torch.device, dtype: torch.dtype, 
     rows = Rows.of(Segments.of(_LENGTHS).to(device), layer.conv_kernel_size - 1)
     plain, fast = partial(OPERATIONS[name].plain, layer, rows), partial(OPERATIONS[name].fast, layer, rows)
     inputs = _inputs(name, layer, device, dtype)
+    seconds: list[float] = []
 
-    def error() -> float:
+    def timed_error() -> float:
         got = with_gradients(fast(*inputs), inputs)
         wide = [tensor.detach().float().requires_grad_() for tensor in inputs]
-        return worst_error(got, with_gradients(plain(*wide), wide))
+        error = worst_error(got, with_gradients(plain(*wide), wide))
+        with torch.autocast(device.type, dtype, cache_enabled=False):
+            seconds.extend(_seconds(form, inputs) for form in (fast, plain))
+        return error
 
-    kernel = f"The {name} of flash-linear-attention"
-    if fault := fault_of(error, 3e-2):
-        report(Note(f"{kernel} {fault}, so the plain one is used.", warning=True))
-        return False
-    with torch.autocast(device.type, dtype, cache_enabled=False):
-        own, other = _seconds(fast, inputs), _seconds(plain, inputs)
-    if own > other:
-        report(Note(f"{kernel} takes {own * 1e3:.2f} ms here and the plain one {other * 1e3:.2f}, so that is used."))
-    return own <= other
+    fault = fault_of(timed_error, tolerance_of(device, dtype))
+    if reason := fault or slowness_of(*seconds):
+        report(Note(f"The {name} of flash-linear-attention {reason}, so the plain one is used.", warning=bool(fault)))
+    return not reason

@@ -32,7 +32,7 @@ def projection_of(layer: Any) -> Projection | None:
     if layer.disable_adapters or layer.merged:  # with both, PEFT takes the adapter out of the weight again
         return None if layer.disable_adapters and layer.merged else Projection(base.weight, base.bias)
     dropout, up = layer.lora_dropout["default"], layer.lora_B["default"]
-    if up.bias is not None or (dropout.training and getattr(dropout, "p", 0)):
+    if dropout.training and getattr(dropout, "p", 0):
         return None
     return Projection(base.weight, base.bias, layer.lora_A["default"].weight, up.weight, layer.scaling["default"])
 
