@@ -6,6 +6,7 @@ import pytest
 import reference
 import torch
 from architectures import folder_of
+from closeness import assert_close, with_gradients
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as stock
@@ -19,16 +20,6 @@ from seetune.model.elementwise import Operations
 F32, BF16 = torch.float32, torch.bfloat16
 FUSED_CLASSES = {"qwen_vl": 2, "qwen3_5": 4, "qwen3_5_moe": 4, "kimi_vl": 1, "smolvlm": 2}
 FUSED_CLASSES |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), 4)
-
-
-def with_gradients(output, *inputs):
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
-    return output, *torch.autograd.grad(output, inputs, upstream)
-
-
-def assert_close(got, wanted, tolerance):
-    assert [tensor.dtype for tensor in got] == [tensor.dtype for tensor in wanted]
-    assert max((a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, wanted, strict=True)) < tolerance
 
 
 @pytest.mark.parametrize("kind", [stock.Qwen2_5_VLRMSNorm, Gemma3RMSNorm, Gemma4RMSNorm])

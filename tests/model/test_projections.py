@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 import toys
+from closeness import assert_close, with_gradients
 from factors import tiers
 from harness import assert_matches_reference, modes
 from peft import LoraConfig, inject_adapter_in_model
 from ranks import ENGINES, train_on
-from test_fused import assert_close, with_gradients
 from torch import nn
 from transformers import Gemma3TextConfig, LlamaConfig
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MLP

@@ -71,6 +71,8 @@ def _product(operation, *arguments, **options):
     if first.dtype not in HALF or any(one.dtype != first.dtype for one in floats):
         return operation(*arguments, **options)
     wide = [one.float() if isinstance(one, Tensor) and one.is_floating_point() else one for one in arguments]
+    if "out" in options:
+        return options.pop("out").copy_(operation.overloadpacket(*wide, **options))
     result = operation(*wide, **options)
     if operation._opname.endswith("_"):
         return first.copy_(result)
