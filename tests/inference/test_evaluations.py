@@ -155,3 +155,45 @@ def test_accepted_answers_reach_every_metric_and_the_stored_predictions(job, tmp
     assert [several["scores"][name] for name in ("exact_match", "cer", "length")] == [1, 0, 18]
     smallest = predict(right, metric_for_best_model="length", greater_is_better=False)
     assert smallest["scores"]["length"] == len(alone["predict"])
+
+
+def results_in_card(run, folder):
+    return (seetune.export(run, folder).folder / "README.md").read_text().split("## Results on ")[1:]
+
+
+def test_shorter_answers_are_a_trial_and_longer_ones_the_evaluation(settings, tmp_path):
+    run = seetune.train(settings, val_size=2, max_new_tokens=8).output_dir
+
+    def limits_after(limit, **options):
+        seetune.eval(run, max_new_tokens=limit, **options)
+        stored = json_of(run, "evaluation.json")
+        return [(one["max_new_tokens"], one["changed"]) for one in (stored, *stored["earlier"])]
+
+    assert limits_after(2) == [(2, [])]
+    assert limits_after(3, base=False) == [(3, [])]
+    assert limits_after(1, base=False, loss=False) == [(1, ["max_new_tokens"]), (3, [])]
+    (results,) = results_in_card(run, tmp_path / "out")
+    assert "with answers cut off at 3 tokens\n" in results
+    assert "| | Tuned |\n|---|--:|\n" in results  # the base's answers were cut off at another limit
+
+
+def test_scores_that_an_evaluation_skips_are_kept_while_they_hold(settings, tmp_path):
+    (tmp_path / "own.py").write_text("def length(answer, label):\n    return len(label)\n")
+    run = seetune.train(settings, val_size=3).output_dir
+    seetune.eval(run, custom_metric=f"{tmp_path}/own.py:length")
+    whole = json_of(run, "evaluation.json")
+    for scores in (*whole["metrics"].values(), *(row["base"]["scores"] for row in whole["rows"])):
+        del scores["length"]
+    for _ in range(2):
+        quick = seetune.eval(run, base=False, loss=False)
+        assert (quick.base, quick.base_answers, "loss" in quick.tuned) == ({}, [], False)
+    stored = json_of(run, "evaluation.json")
+    assert (stored["metrics"], stored["earlier"]) == (whole["metrics"], [])
+    now, then = ({row["tuned"]["row"]: row["base"] for row in one["rows"]} for one in (stored, whole))
+    assert now == then
+    (results,) = results_in_card(run, tmp_path / "out")
+    assert "| | Base | Tuned |" in results
+    assert "|  |" not in results
+
+    seetune.eval(run, base=False, train_on_prompt=True)
+    assert list(json_of(run, "evaluation.json")["metrics"]) == ["tuned"]

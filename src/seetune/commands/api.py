@@ -141,6 +141,7 @@ def eval(
     from seetune.distributed.launcher import launch
     from seetune.distributed.layout import node_layout
     from seetune.distributed.process_group import join
+    from seetune.reporting.evaluations import measured_metrics
 
     with ExitStack() as scratch:
         given = merge(None, overrides)
@@ -161,12 +162,12 @@ def eval(
 
                 evaluate_run(opened, rows, base, loss, folder, ranks, watchdog)
         stored = read_json(folder / EVALUATION_FILE)
-    metrics, answered = stored.get("metrics", {}), stored.get("rows", [])
+    answered = stored.get("rows", [])
     return EvalResult(
-        tuned=metrics.get("tuned", {}),
-        base=metrics.get("base", {}),
+        tuned=measured_metrics(stored, "tuned"),
+        base=measured_metrics(stored, "base"),
         answers=[Answer(**row["tuned"]) for row in answered if "tuned" in row],
-        base_answers=[Answer(**row["base"]) for row in answered if "base" in row],
+        base_answers=[Answer(**row["base"]) for row in answered if base and "base" in row],
         trained_on=stored.get("trained_on"),
         shared_pictures=stored.get("shared_pictures", []),
     )

@@ -55,6 +55,8 @@ class Evaluated:
     rows: KnownRows
     changed: Sequence[str] = ()
     """The keys in which it is not the model that its run saved."""
+    conditions: str = ""
+    """A digest of what else decides the scores of the model and its base, less the rows and `max_new_tokens`."""
 
 
 def write_evaluation(
@@ -82,9 +84,16 @@ def write_evaluation(
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
     sets = config.eval_sets or config.train_sets
     split = "" if config.eval_sets else "val_size of "
+    source, tuned = model.source.fingerprint(), answers["tuned"]
+    places = sorted(
+        (tuned[i].dataset, tuned[i].file, tuned[i].row, own) for i, own in zip(ids, content.tolist(), strict=True)
+    )
     evaluation = {
-        "weights": model.source.fingerprint(),
+        "weights": source,
         "settings": answering_settings(config),
+        "max_new_tokens": config.generation.max_new_tokens,
+        "custom_metric": (config.output.custom_metric or "").rpartition(":")[2],
+        "conditions": model.conditions and digest_of([model.conditions, source, places]),
         "changed": list(model.changed),
         "drawn": drawn,
         "data": split + ", ".join(name_only(spec.name) for spec in sets),

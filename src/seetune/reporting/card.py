@@ -63,10 +63,10 @@ def model_card(
         lines += ["", "## Training", "", "| Part | Trained | Trainable parameters |", "|---|---|--:|"]
         lines += [f"| {_text(part['part'])} | {_text(part['how'])} | {part['trainable']:,} |" for part in parts]
     for evaluation in evaluations:
-        base_metrics, tuned = evaluation["metrics"].get("base", {}), evaluation["metrics"]["tuned"]
-        lines += ["", f"## Results on {_text(heading(evaluation))}", "", "| | Base | Tuned |", "|---|--:|--:|"]
-        lines += [
-            f"| {_text(metric_label(key))} | {metric_value(key, base_metrics.get(key))} | {metric_value(key, value)} |"
-            for key, value in tuned.items()
-        ]
+        models = {name: evaluation["metrics"][name] for name in ("base", "tuned") if evaluation["metrics"].get(name)}
+        lines += ["", f"## Results on {_text(heading(evaluation))}", ""]
+        lines += [f"| | {' | '.join(map(str.title, models))} |", "|---|" + "--:|" * len(models)]
+        for key in evaluation["metrics"]["tuned"]:
+            values = " | ".join(metric_value(key, own.get(key)) for own in models.values())
+            lines.append(f"| {_text(metric_label(key))} | {values} |")
     return "\n".join(lines) + "\n"

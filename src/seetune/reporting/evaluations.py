@@ -28,10 +28,18 @@ def current_evaluations(folder: Path) -> list[Evaluation]:
 
 
 def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
-    """Stores the evaluation, in place of an earlier one on the same data set."""
-    earlier = [one for one in current_evaluations(output.path) if not _is_replaced(one, evaluation)]
+    """Stores the evaluation, in place of an earlier one on the same data set, whose scores it keeps if they hold."""
+    stored = current_evaluations(output.path)
     if not files.matching(output.path, files.WEIGHT_FILES):  # a folder of its own has seen any model
-        earlier = [one for one in earlier if one.get("weights") == evaluation["weights"]]
+        stored = [one for one in stored if one.get("weights") == evaluation["weights"]]
+    if not evaluation["changed"] and any(
+        _is_replaced(one, evaluation) and _shortens(one, evaluation) for one in stored
+    ):
+        evaluation = evaluation | {"changed": ["max_new_tokens"]}
+    for one in stored:
+        if evaluation["conditions"] and one.get("conditions") == evaluation["conditions"]:
+            evaluation = _with_scores_of(one, evaluation)
+    earlier = [one for one in stored if not _is_replaced(one, evaluation)]
     own = {"format_version": files.FORMAT_VERSION, "folder_weights": weights_in(output.path)}
     output.write_json(files.EVALUATION_FILE, own | evaluation | {"earlier": earlier})
 
@@ -41,6 +49,50 @@ def _is_replaced(old: Evaluation, new: Evaluation) -> bool:
     same_rows = old.get("data_files") == new["data_files"] or old.get("rows_digest") == new["rows_digest"]
     fewer = new["drawn"] and not old.get("drawn")
     return same_rows and not fewer and bool(old.get("changed")) == bool(new["changed"])
+
+
+def _shortens(old: Evaluation, new: Evaluation) -> bool:
+    """Returns whether `new` has a lower limit on its answers, and so knows less than `old`."""
+    if "max_new_tokens" not in old:  # an older file
+        return _stop_rate(new, "tuned") < _stop_rate(old, "tuned")
+    lacks_base = "base" in old["metrics"] and "base" not in new["metrics"]
+    return new["max_new_tokens"] < old["max_new_tokens"] and (_cuts_answers(new) or lacks_base)
+
+
+def _stop_rate(evaluation: Evaluation, model: str) -> float:
+    return evaluation["metrics"].get(model, {}).get("stop_rate", 1)
+
+
+def _cuts_answers(evaluation: Evaluation) -> bool:
+    return any(_stop_rate(evaluation, model) < 1 for model in evaluation["metrics"])
+
+
+def _with_scores_of(old: Evaluation, new: Evaluation) -> Evaluation:
+    """Adds what only `old` has measured, under the same conditions. `kept` names those metrics, by model."""
+
+    def lasting(scores: dict[str, float]) -> dict[str, float]:
+        """The user's own metric may have been edited since."""
+        return {name: value for name, value in scores.items() if name != old["custom_metric"]}
+
+    def place(row: dict[str, Any]) -> tuple[str, str, int]:
+        return row["tuned"]["dataset"], row["tuned"]["file"], row["tuned"]["row"]
+
+    metrics, kept, rows = dict(new["metrics"]), dict(new.get("kept", {})), new["rows"]
+    then, now = old["max_new_tokens"], new["max_new_tokens"]
+    same_answers = then == now or (then < now and _stop_rate(old, "base") == 1)
+    if "base" in old["metrics"] and "base" not in metrics and same_answers:
+        said = {place(row): row["base"] | {"scores": lasting(row["base"]["scores"])} for row in old["rows"]}
+        metrics["base"], rows = {}, [row | {"base": said[place(row)]} for row in rows]
+    for model, own in metrics.items():
+        missing = {name: value for name, value in lasting(old["metrics"].get(model, {})).items() if name not in own}
+        metrics[model], kept[model] = missing | own, [*kept.get(model, ()), *missing]
+    return new | {"metrics": metrics, "kept": kept, "rows": rows}
+
+
+def measured_metrics(evaluation: Evaluation, model: str) -> dict[str, float]:
+    """Returns the model's metrics, less those that are kept from an earlier evaluation."""
+    kept = evaluation.get("kept", {}).get(model, ())
+    return {name: value for name, value in evaluation.get("metrics", {}).get(model, {}).items() if name not in kept}
 
 
 def rows_described(rows: int, trained_on: int | None) -> str:
@@ -57,10 +109,12 @@ def heading(evaluation: Evaluation) -> str:
     shared = len(evaluation.get("shared_pictures", ()))
     if shared and not evaluation.get("trained_on"):
         described += f", with {counted(shared, 'picture')} that the model was trained on"
-    if not evaluation.get("data"):
-        return described
-    drawn = "drawn from " if evaluation.get("drawn") else ""
-    return f"{described} ({drawn}{evaluation['data']})"
+    if evaluation.get("data"):
+        drawn = "drawn from " if evaluation.get("drawn") else ""
+        described += f" ({drawn}{evaluation['data']})"
+    if "max_new_tokens" in evaluation and _cuts_answers(evaluation):
+        described += f", with answers cut off at {counted(evaluation['max_new_tokens'], 'token')}"
+    return described
 
 
 def _stamp_of_format_1(folder: Path) -> list[Any] | None:

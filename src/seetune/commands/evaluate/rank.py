@@ -8,6 +8,7 @@ from seetune.commands.evaluate.models import Models
 from seetune.commands.evaluate.rows import chosen_rows, pictures_seen_in_training, rows_that_fit, trained_rows
 from seetune.config.runs import OpenedRun
 from seetune.core.device import heap_kept
+from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter, Working, broadcast
 from seetune.core.files import EVALUATION_FILE, WEIGHT_FILES, matching
@@ -96,7 +97,8 @@ def evaluate_run(
 
         Models(models, config, precision, ranks, report).run_each(evaluate)
         report(Working("writing the results", slow=True))
-        evaluated = Evaluated(config, source, trained_rows(run), _changed_keys(run, source))
+        conditions = digest_of([_scoring_settings(run), str(precision), corpus.digest(ids)])
+        evaluated = Evaluated(config, source, trained_rows(run), _changed_keys(run, source), conditions)
         ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus, drawn, shared))
         page = ranks.leader_only(lambda: write_report(folder))
         if run.folder:
@@ -122,6 +124,14 @@ def _claim(output: OutputFolder, run: OpenedRun) -> None:
         )
     output.lock()
     output.require_free([EVALUATION_FILE])
+
+
+def _scoring_settings(run: OpenedRun) -> list[object]:
+    """Returns the settings that a score of either model depends on, less `max_new_tokens`."""
+    config, flat = run.config, run.config.flat()
+    own = {key: flat[key] for key in ("seed", "loss_average", "stage", *config.stage.evaluation_keys())}
+    sections = [one.model_dump(mode="json") for one in (config.prompt, config.rows, run.base) if one]
+    return [answering_settings(config), own, sections]
 
 
 def _changed_keys(run: OpenedRun, source: ModelSource) -> list[str]:

@@ -89,6 +89,8 @@ def _evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
     def is_of_them(evaluation: Evaluation) -> bool:
         if "settings" not in evaluation:  # format 1 knows only that it is of the folder's weights
             return not run.named_on_purpose
+        if "max_new_tokens" in evaluation.get("changed", ()):  # a trial beside an evaluation with longer answers
+            return False
         then = MediaSettings().model_dump(mode="json") | BEFORE_THE_KEY | evaluation["settings"]  # newer keys too
         return evaluation.get("weights") == weights and all(then.get(key) == settings[key] for key in settings)
 
