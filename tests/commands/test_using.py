@@ -1,8 +1,13 @@
 """`eval`, `chat` and `export`: a trained model gives the same answers everywhere."""
 
+import io
 import json
+import os
+import pty
 import shutil
 import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
 
@@ -180,6 +185,30 @@ class TestChat:
         assert command("chat", run, input=typed).stdout == "Yo\nNo\n蓝色\n"
         missing = command("chat", run, "--image", "absent.png", "--prompt", "What?")
         assert (missing.returncode, "'absent.png' was not found" in missing.stderr) == (2, True)
+
+    def test_a_terminal_refuses_a_bad_path_at_once_and_keeps_the_picture(self, taught, lessons):
+        red, blue = (row["images"][0] for row in lessons[:2])
+        typed = [f"/image {red}", "/detach", f"/image {blue}", "/image nope.png", "/image"]
+        typed += ["<image> or <image>?", "What?", "exit"]
+        master, slave = pty.openpty()
+        with os.fdopen(master, "wb", buffering=0) as keyboard, os.fdopen(slave) as terminal:
+            keyboard.write("".join(f"{line}\n" for line in typed).encode())
+            program = [sys.executable, "-m", "seetune", "chat", taught("qwen2_5_vl")]
+            done = subprocess.run(program, stdin=terminal, capture_output=True, text=True, timeout=120, check=True)
+        assert done.stdout.replace("> ", "") == "蓝色\n"
+        assert "'nope.png' was not found" in done.stderr
+        assert done.stderr.count(f"Still attached: {blue}.") == 3
+
+    def test_a_script_stops_at_a_bad_path(self, taught):
+        done = command("chat", taught("qwen2_5_vl"), input="/image nope.png\n")
+        assert (done.returncode, "'nope.png' was not found" in done.stderr) == (2, True)
+
+    def test_the_warning_of_a_cut_answer_has_its_own_line(self, taught, lessons):
+        screen = io.StringIO()
+        with redirect_stdout(screen), redirect_stderr(screen):
+            talk = seetune.Chat(taught("qwen2_5_vl"), max_new_tokens=1)
+            talk.ask("What?", image=lessons[0]["images"][0], on_text=screen.write)
+        assert screen.getvalue().splitlines()[-2:] == ["R", "warning: The answer is cut off at max_new_tokens: 1."]
 
     def test_greedy_unless_asked_otherwise(self, checkpoint, lessons):
         def answer(**settings):

@@ -1,19 +1,33 @@
 """A conversation with a model in the terminal."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from seetune.commands.api import Chat
 from seetune.core.errors import DataError
 from seetune.core.terminal import say
 
-HELP = "/image PATH and /video PATH attach to the next question. `clear` forgets the conversation, and `exit` ends it."
+HELP = (
+    "/image PATH and /video PATH attach to the next question, and /detach undoes that. `clear` forgets the "
+    "conversation, and `exit` ends it."
+)
 
 
-def converse(chat: Chat, attached: dict[str, list[str]]) -> None:
-    """Answers each line of standard input. The media in `attached` go with the first question."""
+def converse(chat: Chat, given: dict[str, list[str]]) -> None:
+    """Answers each line of standard input. The media in `given` go with the first question."""
     say(HELP, stderr=True)
+    attached: dict[str, list[str]] = {"image": [], "video": []}
+
+    def attach(kind: str, path: str) -> None:
+        with _survived_at_a_terminal(attached):
+            chat.check(**{kind: path})
+            attached[kind].append(path)
+
+    for kind, paths in given.items():
+        for path in paths:
+            attach(kind, path)
     with suppress(EOFError):
         while True:
             line = _next_line()
@@ -22,12 +36,15 @@ def converse(chat: Chat, attached: dict[str, list[str]]) -> None:
                 return
             word, _, path = line.partition(" ")
             if word in ("/image", "/video"):
-                attached[word[1:]].append(path.strip().strip("'\""))  # terminals quote a file that is dropped on them
+                attach(word[1:], path.strip().strip("'\""))  # terminals quote a file that is dropped on them
             elif order == "clear":
                 chat.clear()
-            elif line:
-                _answer_or_explain(chat, line, attached)
+            elif line.lower() == "/detach":
                 attached = {"image": [], "video": []}
+            elif line:
+                with _survived_at_a_terminal(attached):
+                    answer(chat, line, attached)
+                    attached = {"image": [], "video": []}
 
 
 def _next_line() -> str:
@@ -43,11 +60,14 @@ def answer(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
     say()
 
 
-def _answer_or_explain(chat: Chat, prompt: str, attached: dict[str, list[str]]) -> None:
-    """Answers one question. At a terminal, a wrong path or Ctrl-C ends only this question."""
+@contextmanager
+def _survived_at_a_terminal(attached: dict[str, list[str]]) -> Iterator[None]:
+    """At a terminal, bad input or Ctrl-C ends only this line, and what is attached waits for the next question."""
     try:
-        answer(chat, prompt, attached)
+        yield
     except (DataError, KeyboardInterrupt) as error:
         if not sys.stdin.isatty():
             raise
         say(f"error: {error}" if str(error) else "", stderr=True)
+        if waiting := [*attached["image"], *attached["video"]]:
+            say(f"Still attached: {', '.join(waiting)}. Type /detach to drop them.", stderr=True)

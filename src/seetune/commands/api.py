@@ -229,6 +229,12 @@ class Chat:
             console.close()
             return self._dialogue.ask(question, on_text)
 
+    def check(self, *, image: Files = (), video: Files = ()) -> None:
+        """Raises `DataError` if a file is missing or is no picture or video. It does not load the model."""
+        from seetune.commands.chat import read_question
+
+        read_question("?", media_sources(image), media_sources(video), self._run.config.media)
+
     def clear(self) -> None:
         """Forgets the conversation, and keeps the model."""
         if self._dialogue:

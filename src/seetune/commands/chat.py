@@ -12,6 +12,7 @@ from seetune.core.errors import BadRow, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.core.memory import out_of_memory_explained
+from seetune.core.terminal import say
 from seetune.data.batching.collation import decode
 from seetune.data.box_frames import question_with_boxes
 from seetune.data.conversations import to_conversation
@@ -85,6 +86,8 @@ class Dialogue:
         with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
             answer = self._generate(prompt, on_text)
         if answer.finish_reason == "length":
+            if on_text and answer.text:
+                say(stderr=True)  # the streamed answer has left its line open
             limit = self._config.generation.max_new_tokens
             self._runner.report(Note(f"The answer is cut off at max_new_tokens: {limit}.", warning=True))
         self._turns += [question, Turn("assistant", (answer.text,))]
