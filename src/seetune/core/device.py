@@ -228,6 +228,8 @@ def peak_during(work: Callable[[], Any], device: torch.device) -> int:
         torch.accelerator.reset_peak_memory_stats(device)
         work()
         return torch.accelerator.max_memory_allocated(device) - before
+    # The profiler's library would log each start and stop, and an error if it finds no GPU. Its levels end at 5.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         torch._C._autograd._enable_record_function(False)  # allocations are wanted, and operations only take time
         try:
