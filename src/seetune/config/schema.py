@@ -370,7 +370,8 @@ class ScheduleSettings(Section):
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     """The share of the run that is warm-up. It wins over `warmup_steps`."""
     seed: Seed = 42
-    """The seed for new weights, dropout, the held-out rows and the order of the rows."""
+    """The seed for new weights, dropout, the held-out rows, the order of the rows and sampled answers. With the same
+    seed, `chat` and `eval` sample the same answers again."""
     max_nonfinite_steps: PositiveInt = 3
     """A step with a NaN or infinite value is skipped. This many skipped steps in a row end the run."""
 
@@ -540,7 +541,8 @@ class GenerationSettings(Section):
     do_sample: bool | None = None
     """Samples the answers. If it is unset, decoding is greedy unless `temperature`, `top_p` or `top_k` is set."""
     temperature: NonNegativeFloat | None = None
-    """The sampling temperature. The value 0 means greedy decoding. If it is unset, sampling uses 0.95."""
+    """The sampling temperature. The value 0 means greedy decoding. If it is unset, sampling uses 0.95. `top_p` and
+    `top_k` apply too, even if they are unset."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     """Samples from the most likely tokens whose probabilities add up to this value. If it is unset, sampling uses
     0.7."""
