@@ -72,7 +72,9 @@ def _noise(media: Media, family: Family) -> Tensor:
 def batch_of(family: Family, *probes: Probe) -> Batch:
     """Returns the rows as a batch for a small copy, whose head has fewer rows."""
     batch = collate([Example.of(probe.row) for probe in probes], [one for p in probes for one in p.pixels], family)
-    return replace(batch, encoder_inputs=_rounded(batch.encoder_inputs), targets=batch.targets % WORDS)
+    # Our own encoders round nothing, and their pixels are still bytes here.
+    inputs = batch.encoder_inputs if family.vision.encodes_apart else _rounded(batch.encoder_inputs)
+    return replace(batch, encoder_inputs=inputs, targets=batch.targets % WORDS)
 
 
 def _rounded(value: Any, name: str = "") -> Any:
