@@ -6,7 +6,7 @@ the stock code runs.
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -107,7 +107,6 @@ def adapter_layers(blocks: Iterable[nn.Module]) -> list[nn.Module]:
 
 @cache
 def _fused_class(stock: Any, replacement: Replacement, forms: Operations) -> type[nn.Module]:
-    @wraps(stock.forward)  # its signature tells whether an MLP can run in pieces
     def forward(self: nn.Module, *arguments: Any, **options: Any) -> Any:
         if ("segments" in options or not replacement.needs_segments) and not torch.compiler.is_compiling():
             return replacement.forward(self, forms, *arguments, **options)
@@ -115,6 +114,7 @@ def _fused_class(stock: Any, replacement: Replacement, forms: Operations) -> typ
 
     # The compiler allows each piece of code only a few variants, so the classes must not share one.
     forward.__code__ = forward.__code__.replace(co_name=f"forward_{stock.__name__}")
+    update_wrapper(forward, stock.forward)  # its signature tells whether an MLP can run in pieces
     return type(f"Fused{stock.__name__}", (stock,), {"forward": forward, "our_forward": replacement.forward})
 
 
