@@ -11,7 +11,7 @@ import toys
 from answering import Toy, Work, greedy, rows_of
 from architectures import ARCHITECTURES, TRAINED, folder_of, rows, runs, stock, table
 from factors import tiers
-from harness import modes
+from harness import ALL_FULL, json_of, modes
 from peft import LoraConfig, get_peft_model
 from ranks import ENGINES, train_on
 from toys import chat
@@ -19,6 +19,7 @@ from watching import before_pass, once_loaded
 
 import seetune
 from seetune.config.schema import GenerationSettings
+from seetune.inference.evaluation import ANSWERS_PER_SLOT
 from seetune.inference.generation import Request, Sampling
 from seetune.inference.media_supply import HeldMedia
 from seetune.inference.sampling import Sampler, choose
@@ -40,6 +41,17 @@ def tokens_of(answers):
 
 def by_row(answers):
     return {answer.row: answer.predict for answer in answers}
+
+
+def predicted(output):
+    lines = Path(output, "generated_predictions.jsonl").read_text().split("\n")[:-1]
+    return {line["row"]: line["predict"] for line in map(json.loads, lines)}
+
+
+def untuned(name, data, folder):
+    """The settings for `eval` of a toy on those rows."""
+    held_out = toys.write_rows(folder / "r.jsonl", data)
+    return {"model_name_or_path": folder_of(name), "eval_dataset": held_out, "max_new_tokens": 1, "use_cpu": True}
 
 
 def for_tokens(prompts, lengths):
@@ -274,6 +286,25 @@ class TestEval:
         assert result.tuned["loss"] == pytest.approx(stock.toy_gradient(name, data)[0], rel=1e-5)
         assert result.answers == seetune.eval(given, loss=False).answers
 
+    def test_a_broken_picture_is_skipped_in_every_round(self, tmp_path):
+        """With one slot, the first row about it ends a round, and the others find its blank pixels in that slot."""
+        picture = toys.noise(tmp_path / "broken.png", 112, 112)
+        picture.write_bytes(picture.read_bytes()[: picture.stat().st_size // 2])
+        sound = [chat(f"{'long text ' * 20}{number}", "A") for number in range(ANSWERS_PER_SLOT - 1)]
+        data = sound + [chat(f"<image>Q{number}", "A", images=[str(picture)]) for number in range(4)]
+        given = untuned("qwen2_vl", data, tmp_path) | {"on_bad_row": "skip", "max_bad_share": 0.9}
+        result = seetune.eval(given, per_device_eval_batch_size=1)
+        assert list(by_row(result.answers)) == list(range(1, len(sound) + 1))
+        assert result.tuned["loss"] == pytest.approx(stock.toy_gradient("qwen2_vl", sound)[0], rel=1e-5)
+
+    @pytest.mark.parametrize(("loss", "largest"), [(True, (1, 1152)), (False, (8, 128))])
+    def test_a_long_label_is_not_given_room_in_every_slot(self, loss, largest, tmp_path):
+        data = [*(chat(f"Q{number}", "A") for number in range(7)), chat("Q", "a" * 1024)]
+        caches = []
+        with before_pass(lambda _, batch: caches.append(batch.segments.cache.cache)):
+            seetune.eval(untuned("qwen2_vl", data, tmp_path), loss=loss, cutoff_len=256, per_device_eval_batch_size=8)
+        assert {(cache.slots, cache.capacity) for cache in caches} == {largest}
+
 
 @pytest.mark.parametrize(
     ("name", "engine"),
@@ -294,7 +325,22 @@ def test_sharded_ranks_with_uneven_work(job, name, engine, tmp_path):
     own = {"model_name_or_path": str(model), "max_new_tokens": 12, "per_device_eval_batch_size": 2, "temperature": 1}
     settings = job(rows=rows_of(name)[-7:], **own, **runs.with_lora(), **ENGINES[engine], memory_budget=4096)
     train_on(2)(settings | {"eval_dataset": settings["dataset"], "do_predict": True})
-    lines = Path(settings["output_dir"], "generated_predictions.jsonl").read_text().split("\n")[:-1]
     alone = by_row(seetune.eval(settings["output_dir"], base=False).answers)
-    assert {line["row"]: line["predict"] for line in map(json.loads, lines)} == alone
+    assert predicted(settings["output_dir"]) == alone
     assert len(set(map(len, alone.values()))) > 2
+
+
+@pytest.mark.parametrize(
+    ("engine", "beams"), tiers(quick=[("fsdp2", 1)], full=[("fsdp3", 1), ("fsdp3", 2), ("deepspeed3", 1)])
+)
+def test_sharded_ranks_predict_with_the_best_weights(job, engine, beams):
+    """The highest loss counts as the best, so those are not the weights that the last evaluation has gathered."""
+    own = {"max_steps": 3, "learning_rate": 2e-2, "lr_scheduler_type": "constant", "max_new_tokens": 5}
+    own |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "num_beams": beams}
+    settings = job("qwen2_vl", rows.mixed("qwen2_vl")[:4], **ALL_FULL, **ENGINES[engine], **own)
+    settings |= {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    settings |= {"load_best_model_at_end": True, "metric_for_best_model": "eval_loss", "greater_is_better": True}
+    train_on(2)(settings | {"eval_dataset": settings["dataset"], "do_predict": True})
+    output = settings["output_dir"]
+    assert not json_of(output, "trainer_state.json")["best_model_checkpoint"].endswith("checkpoint-3")
+    assert predicted(output) == by_row(seetune.eval(output, base=False).answers)

@@ -176,11 +176,12 @@ class Evaluator:
             runner.report(Working("answering", rows=rows, done=done, total=len(ids), between_steps=True))
 
         with decoder_pool(config.data) as pool:
-            for own, at_once in self._rounds(np.unique(ids)):
+            # One for all rounds, since a slot may still hold a broken picture's blank pixels from an earlier one.
+            media = StreamedMedia(
+                runner.family.vision, config.media.media_timeout, pool, runner.cache, policy, needed_later
+            )
+            for own, at_once in self._rounds(np.unique(ids), scored):
                 requests = [self._request(example_id, scored) for example_id in own]
-                media = StreamedMedia(
-                    runner.family.vision, config.media.media_timeout, pool, runner.cache, policy, needed_later
-                )
                 slots = slots if slots.count == at_once else Slots(at_once)
                 fix = "Lower per_device_eval_batch_size or max_new_tokens."
                 with out_of_memory_explained("answering", ranks.rank, fix):
@@ -202,14 +203,15 @@ class Evaluator:
         sampling = Sampling(self.config.generation, (self.config.schedule.seed << 32 | sequence.origin.row) % 2**64)
         return Request(prompt_of(sequence, self.runner.family), sampling, scored=sequence if scored else None)
 
-    def _rounds(self, ids: np.ndarray) -> Iterator[tuple[list[int], int]]:
+    def _rounds(self, ids: np.ndarray, scored: bool) -> Iterator[tuple[list[int], int]]:
         """Yields this rank's rows of each round, and how many of them are answered at once.
 
         Rows about one picture follow each other, so that they can share it. The longest come first, and very long ones
-        come fewer at a time.
+        come fewer at a time, since every slot is as long as the longest. A `scored` row's label is in its slot too.
         """
-        config, ranks = self.config, self.runner.ranks
-        pictures, lengths = self.sizes.first_media[ids], self.feed.corpus.column("answer_start")[ids].astype(np.int64)
+        config, ranks, corpus = self.config, self.runner.ranks, self.feed.corpus
+        pictures = self.sizes.first_media[ids]
+        lengths = (corpus.lengths if scored else corpus.column("answer_start"))[ids].astype(np.int64)
         _, groups = np.unique(pictures, return_inverse=True)
         longest = np.zeros_like(lengths)
         np.maximum.at(longest, groups, lengths)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from seetune.core.device import is_gpu
@@ -47,6 +47,7 @@ class FsdpEngine(NativeEngine):
         model.place(model, device)
         # The root holds what is left. It stays gathered through all chunks of the loss.
         self._root = fully_shard(model, reshard_after_forward=False, ignored_params=apart, **options)
+        self._groups = [module for module in model.modules() if isinstance(module, FSDPModule)]
         return model
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -59,6 +60,8 @@ class FsdpEngine(NativeEngine):
         return shard.full_tensor()
 
     def write(self, name: str, key: str, value: Tensor) -> None:
+        for group in self._groups:  # a pass without gradients leaves weights gathered, and the next would use those
+            group.reshard()
         shard = super().read(name, key)
         assert isinstance(shard, DTensor)
         own = distribute_tensor(value, shard.device_mesh, shard.placements, src_data_rank=None)
