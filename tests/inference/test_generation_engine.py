@@ -15,7 +15,7 @@ from harness import ALL_FULL, json_of, modes
 from peft import LoraConfig, get_peft_model
 from ranks import ENGINES, train_on
 from toys import chat
-from watching import before_pass, once_loaded
+from watching import after_pass, before_pass, once_loaded
 
 import seetune
 from seetune.config.schema import GenerationSettings
@@ -166,6 +166,17 @@ class TestSampling:
         counts = choose(scores, [Sampler(Sampling(settings, seed)) for seed in range(draws)]).bincount(minlength=4)
         assert (counts / draws).tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
         assert (counts == 0).tolist() == [not weight for weight in weights]
+
+    @pytest.mark.parametrize("name", ["smollm2_text", "gemma2_text"], ids=["engine", "stock"])
+    def test_nan_scores_are_an_error_that_names_the_row(self, name, tmp_path):
+        toy = Toy(name, [chat("Fine?", "Yes."), chat("Not ~ fine?", "No."), chat("Well?", "Yes.")], tmp_path)
+        (spoilt,) = toy.runner.family.renderer.tokenizer.encode("~", add_special_tokens=False)
+        requests = [Request(prompt, Sampling(SAMPLED, 1, with_log_probs=True)) for prompt in toy.prompts]
+        embedding = toy.runner.model.stock.get_input_embeddings()
+        embedding.register_forward_hook(lambda _, ids, out: out.masked_fill((ids[0] == spoilt)[..., None], torch.nan))
+        assert toy.runner.runs_on_engine(SAMPLED) == (name == "smollm2_text")
+        with pytest.raises(seetune.NonFiniteError, match=f"NaN or infinite for {toy.prompts[1].origin}.*bfloat16"):
+            toy.answers(requests, at_once=3)
 
 
 class TestWork:
@@ -344,3 +355,17 @@ def test_sharded_ranks_predict_with_the_best_weights(job, engine, beams):
     output = settings["output_dir"]
     assert not json_of(output, "trainer_state.json")["best_model_checkpoint"].endswith("checkpoint-3")
     assert predicted(output) == by_row(seetune.eval(output, base=False).answers)
+
+
+def nan_answers_on_rank_1(rank):
+    def spoil(_, batch, prediction):
+        if rank == 1 and batch.answering is not None:
+            prediction.logits.fill_(torch.nan)
+
+    return after_pass(spoil)
+
+
+@pytest.mark.parametrize("engine", tiers(quick=["fsdp3"], full=["ddp"]))
+def test_nan_scores_on_one_rank_stop_all_of_them(job, engine):
+    settings = job(rows=rows.text_rows(), **ENGINES[engine], max_steps=1, max_new_tokens=4, temperature=1)
+    ended = run_ranks(2, settings | {"eval_dataset": settings["dataset"], "do_predict": True}, nan_answers_on_rank_1)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from seetune.core.batch import Batch, Prediction
+from seetune.core.conversation import Origin
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.inference.generation import Completion, Progress, Request, completion_of
 from seetune.inference.media_supply import MediaSupply
 from seetune.inference.rows import Row, batch_of, with_media
-from seetune.inference.sampling import Sampler, choose, penalize
+from seetune.inference.sampling import NO_TOKEN, Sampler, choose, penalize
 from seetune.inference.slots import Slots, Tokens
 from seetune.model.kv_cache import Joining
 
@@ -36,6 +37,8 @@ class Engine:
     on_progress: Progress
     finished: dict[int, Completion] = field(default_factory=dict)
     """By the numbers that their requests were added under."""
+    undrawn: list[Origin] = field(default_factory=list)
+    """The rows that had no token to sample. All rows are then given up, and steps only keep sharded ranks together."""
     _waiting: deque[tuple[int, Request]] = field(default_factory=deque)
     _running: list[Row] = field(default_factory=list)
 
@@ -103,9 +106,13 @@ class Engine:
         asked = any(row.request.sampling.with_log_probs for row in rows)
         log_softmax = logits.log_softmax(1) if asked else None
         tokens = choose(self._scores(rows, logits), [row.sampler for row in rows])
+        chosen, self._running = tokens.tolist(), []
+        if NO_TOKEN in chosen:
+            self.undrawn.append(rows[chosen.index(NO_TOKEN)].sequence.origin)
+            self._waiting.clear()
+            return
         log_probs = [0.0] * len(rows) if log_softmax is None else log_softmax.gather(1, tokens[:, None])[:, 0].tolist()
-        self._running = []
-        for row, token, log_prob in zip(rows, tokens.tolist(), log_probs, strict=True):
+        for row, token, log_prob in zip(rows, chosen, log_probs, strict=True):
             row.answer.append(token)
             row.log_probs.append(log_prob)
             if token not in self.stops and row.request.on_token:

@@ -186,8 +186,6 @@ class Evaluator:
                 fix = "Lower per_device_eval_batch_size or max_new_tokens."
                 with out_of_memory_explained("answering", ranks.rank, fix):
                     completions = runner.generate(requests, media, slots, self.pack_tokens, show)
-                if ranks.count > 1:
-                    runner.report(Working("waiting for the other ranks' answers", between_steps=True))
                 runner.store_features(step)
                 failures = [_failure(request.sequence, media) for request in requests]
                 self.feed.handle_failures([one for theirs in ranks.gather(failures) for one in theirs if one])

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from seetune.config.schema import GenerationSettings
 from seetune.core.batch import Batch, Prediction
+from seetune.core.conversation import Origin
 from seetune.core.device import synchronize
 from seetune.core.events import Reporter, Working, name_rows
 from seetune.core.memory import out_of_memory_explained
@@ -21,6 +22,7 @@ from seetune.families.base import Family
 from seetune.inference.engine import Engine
 from seetune.inference.generation import Completion, Progress, Request
 from seetune.inference.media_supply import MediaSupply
+from seetune.inference.sampling import require_drawn
 from seetune.inference.slots import Slots
 from seetune.inference.stock_generation import StockGeneration, has_own_rules
 from seetune.model.packed import PackedModel
@@ -77,13 +79,17 @@ class Runner:
     ) -> list[Completion]:
         """Answers the requests, as many at a time as there are `slots`. The ranks may bring any number of them.
 
-        One pass reads at most `pack_tokens` of new prompts, or one prompt.
+        One pass reads at most `pack_tokens` of new prompts, or one prompt. If a row has no token to sample, all ranks
+        raise `NonFiniteError`.
         """
         stops = self.model.stock.generation_config.eos_token_id
         shared = self.family, stops if isinstance(stops, list) else [stops], self.ranks, self.in_lockstep, media
         on_engine = all(self.runs_on_engine(request.sampling.settings) for request in requests)
         if not (all(self.ranks.gather(on_engine)) if self.in_lockstep else on_engine):
-            return StockGeneration(self.with_stock, *shared).generate(requests, slots.count, on_progress)
+            stock = StockGeneration(self.with_stock, *shared)
+            completions = stock.generate(requests, slots.count, on_progress)
+            self._end_together(stock.undrawn)
+            return completions
         self.module.eval()
         engine = Engine(self.module, *shared, slots, pack_tokens, on_progress)
         for number, request in enumerate(requests):
@@ -91,10 +97,16 @@ class Runner:
         try:
             while engine.step():
                 pass
+            self._end_together(engine.undrawn)
         except BaseException:
             slots.clear()  # only some layers may have written their keys
             raise
         return [engine.finished[number] for number in range(len(requests))]
+
+    def _end_together(self, undrawn: list[Origin]) -> None:
+        if self.ranks.count > 1:
+            self.report(Working("waiting for the other ranks' answers", between_steps=True))
+        self.ranks.together(partial(require_drawn, undrawn))
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Prediction:

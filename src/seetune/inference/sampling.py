@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from seetune.core.conversation import Origin
+from seetune.core.errors import NonFiniteError
 from seetune.inference.generation import Sampling, decoding_options
+
+NO_TOKEN = -1
+"""What a row draws from NaN or infinite scores. The host learns of it with the tokens, so it need not wait twice."""
 
 
 class Sampler:
@@ -28,7 +33,7 @@ def penalize(scores: Tensor, seen: Tensor, penalty: float) -> None:
 
 
 def choose(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
-    """Returns one token for each row of [rows, vocabulary]."""
+    """Returns one token for each row of [rows, vocabulary], or `NO_TOKEN`."""
     tokens = scores.argmax(1)
     alike = defaultdict(list)
     for row, sampler in enumerate(samplers):
@@ -39,8 +44,18 @@ def choose(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
         shares = _warpers(*limits)(None, scores[chosen]).softmax(1).cumsum(1, dtype=torch.float64)
         draws = torch.tensor([[samplers[row].random.random()] for row in rows], dtype=torch.float64)
         below = shares[:, :-1] <= draws.to(scores.device, non_blocking=True) * shares[:, -1:]
-        tokens[chosen] = below.sum(1)
+        tokens[chosen] = below.sum(1).masked_fill_(shares[:, -1].isnan(), NO_TOKEN)
     return tokens
+
+
+def require_drawn(undrawn: Sequence[Origin]) -> None:
+    """Takes the rows that have drawn `NO_TOKEN`, and raises if there is one."""
+    if undrawn:
+        raise NonFiniteError(
+            f"The model's scores are NaN or infinite for {undrawn[0]}, so no token can be sampled. If it runs in "
+            "float16, set bf16 to true for bfloat16, or to false for float32. Otherwise use an earlier checkpoint, "
+            "or raise a tiny temperature."
+        )
 
 
 def _warpers(temperature: float, top_k: int, top_p: float) -> LogitsProcessorList:

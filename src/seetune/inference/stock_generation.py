@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from seetune.core.conversation import Origin
 from seetune.data.batching.collation import blank_pixels
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
@@ -24,7 +25,7 @@ from seetune.inference.generation import (
     stock_inputs,
 )
 from seetune.inference.media_supply import MediaSupply
-from seetune.inference.sampling import Sampler, choose
+from seetune.inference.sampling import NO_TOKEN, Sampler, choose
 
 CHECKPOINT_RULES = (
     *("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"),
@@ -53,6 +54,8 @@ class StockGeneration:
     ranks: Ranks
     in_lockstep: bool
     media: MediaSupply
+    undrawn: list[Origin] = field(default_factory=list)
+    """The rows that had no token to sample."""
 
     def generate(self, requests: Sequence[Request], at_once: int, on_progress: Progress) -> list[Completion]:
         finished: dict[int, Completion] = {}
@@ -62,7 +65,9 @@ class StockGeneration:
             if own:
                 media = [item for request in own for item in request.prompt.media]
                 self.media.expect(media)
-                finished |= zip(numbers, self._complete(own, list(map(self.media.pixels, media))), strict=True)
+                completions, undrawn = self._complete(own, list(map(self.media.pixels, media)))
+                finished |= zip(numbers, completions, strict=True)
+                self.undrawn.extend(undrawn)
             else:
                 self._complete([stand_in], [blank_pixels(item, self.family.vision) for item in stand_in.prompt.media])
         return [finished[number] for number in range(len(requests))]
@@ -96,17 +101,21 @@ class StockGeneration:
         limit = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
         return settings.num_beams > 1 or len(request.prompt) + settings.max_new_tokens > limit
 
-    def _complete(self, requests: list[Request], pixels: list[Tensor]) -> list[Completion]:
+    def _complete(self, requests: list[Request], pixels: list[Tensor]) -> tuple[list[Completion], list[Origin]]:
+        """Also returns the rows that had no token to sample."""
         family, sampling = self.family, requests[0].sampling
         inputs = stock_inputs([request.prompt for request in requests], pixels, family)
         inputs = {name: value.to(self.ranks.device) for name, value in inputs.items()}
         asked = [request.sampling.with_log_probs for request in requests]
         options = decoding_options(sampling.settings)
+        drawn: list[Tensor] = []
         if sampling.settings.num_beams == 1:
             options = {key: options[key] for key in ("num_beams", "repetition_penalty")} | {"do_sample": False}
             if sampling.settings.samples:
                 samplers = [Sampler(request.sampling) for request in requests]
-                options["logits_processor"] = LogitsProcessorList([partial(_only_the_drawn, samplers)])
+                options["logits_processor"] = LogitsProcessorList(
+                    [partial(_only_the_drawn, samplers, drawn, family.stop_id)]
+                )
             if any(request.on_token for request in requests):
                 options["streamer"] = _Streamer([request.on_token for request in requests], self.stops)
         options |= {
@@ -131,12 +140,19 @@ class StockGeneration:
             return [completion_of(ids, self.stops, family, own if wanted else None) for ids, own, wanted in rows]
 
         with seeded(sampling.seed, self.ranks.device):  # beams draw from torch's generator, and come one row at a time
-            return self.with_stock(complete)
+            completions = self.with_stock(complete)
+        by_row = torch.stack(drawn, dim=1).tolist() if drawn else [[] for _ in requests]
+        rows = zip(requests, completions, by_row, strict=True)
+        return completions, [one.prompt.origin for one, done, own in rows if NO_TOKEN in own[: len(done.token_ids)]]
 
 
-def _only_the_drawn(samplers: list[Sampler], input_ids: Tensor, scores: Tensor) -> Tensor:
-    """Leaves a greedy `generate` no choice but the token that each row has drawn for itself."""
-    return torch.full_like(scores, -math.inf).scatter_(1, choose(scores, samplers)[:, None], 0.0)
+def _only_the_drawn(
+    samplers: list[Sampler], drawn: list[Tensor], stop: int, input_ids: Tensor, scores: Tensor
+) -> Tensor:
+    """Leaves a greedy `generate` no choice but the token that each row has drawn. A row without one stops."""
+    drawn.append(choose(scores, samplers))
+    tokens = drawn[-1].masked_fill(drawn[-1] == NO_TOKEN, stop)
+    return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)
 
 
 class _Streamer:
