@@ -187,6 +187,13 @@ class TestWork:
         assert list(map(len, tokens_of(answers))) == lengths
         assert work.rows == [2] * 6
 
+    def test_a_token_takes_one_product_with_the_head(self, qwen):
+        head = qwen.runner.model.head_weight()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+            qwen.answers(for_tokens(qwen.prompts[:1], [3]), at_once=1)
+        shapes = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]
+        assert [left[0] for left, right, *_ in shapes if right == list(head.T.shape)] == [1, 1, 1]
+
     def test_a_pass_reads_no_more_prompts_than_a_pack_holds(self, qwen):
         requests = greedy(qwen.prompts)
         with Work() as work:

@@ -214,9 +214,14 @@ class PackedModel(nn.Module):
 
     def _scores(self, hidden: Tensor, batch: Batch) -> Prediction:
         hidden, cap = self._for_head(hidden, batch.predictors), self.family.decoder.logit_cap
-        if hasattr(self.stock.get_output_embeddings(), "base_layer"):  # another tool's adapter may lie on the head
+        if self._head_has_adapter:
             return from_logits(self._logits(hidden), batch.targets, batch.wants_mean_log_probs)
         return predict(hidden, self.head_weight(), batch.targets, self._chunk_logits, batch.wants_mean_log_probs, cap)
+
+    @property
+    def _head_has_adapter(self) -> bool:
+        """Another tool's adapter may lie on the head. Only then does scoring call the head as a module."""
+        return hasattr(self.stock.get_output_embeddings(), "base_layer")
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self.stock.get_output_embeddings()(hidden).float(), self.family.decoder.logit_cap
@@ -245,7 +250,12 @@ class PackedModel(nn.Module):
             features, fresh = self._features(batch, bool(batch.encoder_inputs))
             hidden = decoder.forward(self.stock, batch, features)
         logits = self._logits(self._for_head(hidden, answering))
-        return self._scores(hidden, batch)._replace(logits=logits, features=fresh)
+        # Sharded ranks must call the head equally often, whichever of them has targets.
+        if len(batch.targets) or (self._in_lockstep and self._head_has_adapter):
+            return self._scores(hidden, batch)._replace(logits=logits, features=fresh)
+        return Prediction(
+            logits.new_empty(0), hits=logits.new_empty(0, dtype=torch.bool), logits=logits, features=fresh
+        )
 
     def _dummy_passes(self, batch: Batch, decoder: StockDecoder) -> list[dict[str, Any] | None]:
         """Returns the passes of the stock model that a batch needs, with None for its own.
