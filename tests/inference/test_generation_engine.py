@@ -14,11 +14,13 @@ from factors import tiers
 from harness import ALL_FULL, json_of, modes
 from peft import LoraConfig, get_peft_model
 from ranks import ENGINES, train_on
+from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import chat
 from watching import after_pass, before_pass, once_loaded
 
 import seetune
 from seetune.config.schema import GenerationSettings
+from seetune.data.batching.feature_cache import cache_place
 from seetune.inference.evaluation import ANSWERS_PER_SLOT
 from seetune.inference.generation import Request, Sampling
 from seetune.inference.media_supply import HeldMedia
@@ -294,6 +296,27 @@ class TestEval:
         assert by_row(result.base_answers) == by_row(base.answers) != by_row(tuned.answers)
         assert result.base == pytest.approx(base.tuned, rel=1e-5)
         assert result.tuned["loss"] == pytest.approx(trained.metrics["eval_loss"], rel=1e-5)
+
+    @pytest.mark.parametrize(
+        ("parts", "options", "written"),
+        tiers(
+            quick=[
+                (("lora", "frozen", "lora"), {}, 0),
+                (("frozen", "frozen", "lora"), {}, 3),
+                (("frozen", "frozen", "lora"), {"num_beams": 2, "base": False}, 0),
+            ],
+            full=[(("full",) * 3, {}, 0), (("frozen", "full", "full"), {}, 3)],
+        ),
+    )
+    def test_only_features_that_will_be_read_are_written(self, job, parts, options, written, tmp_path):
+        pictures = [str(toys.noise(tmp_path / f"{side}.png", side, side)) for side in (56, 84, 112)]
+        data = [chat("<image>What?", "This.", images=[picture]) for picture in pictures]
+        settings = job(rows=data, **runs.with_lora(), **modes(*parts), max_new_tokens=1)
+        output, files = seetune.train(settings).output_dir, set()
+        before = set(cache_place("features").glob("*/*"))
+        with register_module_forward_pre_hook(lambda *_: files.update(cache_place("features").glob("*/*"))):
+            seetune.eval(output, eval_dataset=settings["dataset"], **options)
+        assert len(files - before) == written
 
     @pytest.mark.parametrize("name", tiers(quick=["qwen3_5"], full=["gemma3", "llama4", "lfm2_vl", "bamba_text"]))
     def test_the_pass_that_reads_a_prompt_also_gives_its_loss(self, name, tmp_path):

@@ -127,7 +127,7 @@ class Evaluator:
         self, ids: np.ndarray, step: int = 0, *, with_loss: bool, with_answers: bool
     ) -> tuple[dict[str, float], dict[int, Answer]]:
         """Returns the rows' metrics, and their generated answers by example id."""
-        metrics = self._loss_metrics(ids, step, self.config.output.evaluates_again) if with_loss else {}
+        metrics = self._loss_metrics(ids, step, lambda _: self.config.output.evaluates_again) if with_loss else {}
         if not with_answers:
             return metrics, {}
         answers, _ = self._answers(ids, step, scored=False, needed_later=lambda _: False)
@@ -140,19 +140,25 @@ class Evaluator:
         """
         config, corpus = self.config, self.feed.corpus
         needs_only_targets = config.stage.sequences_per_row == 1 and not self.feed.loader.with_mean_log_probs
-        scored = with_loss and needs_only_targets and self.runner.runs_on_engine(config.generation)
-        metrics = self._loss_metrics(ids, 0, needed_later=True) if with_loss and not scored else {}
+        on_engine = self.runner.runs_on_engine(config.generation)
+        scored = with_loss and needs_only_targets and on_engine
         uses = Counter(hash(media.identity) for one in ids.tolist() for media in corpus.example(one).media)
-        answers, losses = self._answers(
-            ids, 0, scored, lambda media: self.features_needed_later or uses[hash(media.identity)] > 1
-        )
+
+        def used_again(media: Media) -> bool:
+            return self.features_needed_later or uses[hash(media.identity)] > 1
+
+        def needed_after_loss(example_id: int) -> bool:  # the stock `generate` takes no features
+            return on_engine or any(map(used_again, corpus.example(example_id).media))
+
+        metrics = self._loss_metrics(ids, 0, needed_after_loss) if with_loss and not scored else {}
+        answers, losses = self._answers(ids, 0, scored, used_again)
         if scored:
             metrics = _mean_loss([losses[one] for one in ids.tolist() if one in losses])
         return metrics | summary(list(answers.values()), self.metrics), answers
 
-    def _loss_metrics(self, ids: np.ndarray, step: int, needed_later: bool) -> dict[str, float]:
+    def _loss_metrics(self, ids: np.ndarray, step: int, needed_later: Callable[[int], bool]) -> dict[str, float]:
         parts = []
-        policy = CachePolicy(step, PURPOSE, lambda _: needed_later)
+        policy = CachePolicy(step, PURPOSE, needed_later)
         for share in in_rounds(self.feed, ids, self.sizes, self.pack_tokens, policy):
             loss, totals = measure(self.runner, self.batch_loss, share.batches, "evaluating", step)
             parts.append(_Loss(loss, share.divisor, totals))

@@ -1,14 +1,16 @@
 """The models of one `eval`, with what they share: the loaded weights, and the features of the pictures."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import xxhash
 
 from seetune.config.schema import ModelSettings, RunConfig
 from seetune.core.events import Reporter
+from seetune.core.parts import Part
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
@@ -21,7 +23,7 @@ from seetune.model.precision import Precision
 from seetune.training.memory.planner import GB
 
 Work = Callable[[str, Runner, bool], None]
-"""Takes a model's name, its runner, and whether another model follows."""
+"""Takes a model's name, its runner, and whether a model follows that may have the same vision encoder."""
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Models:
     precision: Precision
     ranks: Ranks
     report: Reporter
+    trained_with: Mapping[str, Any]
+    """The settings in the tuned model's record, if it has one."""
     _features: dict[str, FeatureCache] = field(default_factory=dict)
     """By the digest of the vision encoder that fills it."""
 
@@ -40,8 +44,9 @@ class Models:
         try:
             if self._share_weights():
                 runner = self._load("tuned")
+                is_followed = not _has_adapter_on_encoder(runner)
                 with adapter_off(runner.module):  # first, since merging cannot be undone exactly
-                    work("base", self._with_features(runner, with_adapter=False), True)
+                    work("base", self._with_features(runner, with_adapter=False), is_followed)
                 self._run_merged(work, "tuned", runner, is_followed=False)
             else:
                 for number, name in enumerate(self.named, start=1):
@@ -61,7 +66,12 @@ class Models:
     def _run_merged(self, work: Work, name: str, runner: Runner, is_followed: bool) -> None:
         runner = self._with_features(runner, with_adapter=True)
         merge_where_exact(runner.module)
-        work(name, runner, is_followed)
+        work(name, runner, is_followed and self._may_have_base_encoder(runner))
+
+    def _may_have_base_encoder(self, tuned: Runner) -> bool:
+        """A guess, since the base model is not loaded yet. A wrong one costs only time, as the digests decide."""
+        modes = {self.trained_with.get(f"train_{part}", "frozen") for part in _cached_parts(tuned.family)}
+        return modes == {"frozen"} and not _has_adapter_on_encoder(tuned)
 
     def _with_features(self, runner: Runner, with_adapter: bool) -> Runner:
         """Gives the runner the cache of the model before it if that had the same vision encoder, or else a new one."""
@@ -81,10 +91,19 @@ class Models:
             self._features.popitem()[1].remove()
 
 
+def _cached_parts(family: Family) -> tuple[Part, ...]:
+    return ("vision",) if family.vision.encodes_apart else ("vision", "projector")
+
+
+def _has_adapter_on_encoder(runner: Runner) -> bool:
+    family, names = runner.family, (name for name, _ in runner.model.stock.named_parameters())
+    return any(is_adapter_weight(name) and family.part_of(name) in _cached_parts(family) for name in names)
+
+
 def _encoder_digest(runner: Runner, with_adapter: bool) -> str:
     """Returns a digest of the weights that the cached features depend on."""
     family, digest = runner.family, xxhash.xxh3_128()
-    parts = ("vision",) if family.vision.encodes_apart else ("vision", "projector")
+    parts = _cached_parts(family)
     for name, tensor in (*runner.model.stock.named_parameters(), *runner.model.stock.named_buffers()):
         if family.part_of(name) in parts and (with_adapter or not is_adapter_weight(name)):
             digest.update(plain_name(name).encode())

@@ -95,7 +95,7 @@ def evaluate_run(
                 with heap_kept(ranks.device):
                     metrics[name], answers[name] = evaluator.evaluate_once(ids, with_loss)
 
-        Models(models, config, precision, ranks, report).run_each(evaluate)
+        Models(models, config, precision, ranks, report, run.record.settings if run.record else {}).run_each(evaluate)
         report(Working("writing the results", slow=True))
         conditions = digest_of([_scoring_settings(run), str(precision), corpus.digest(ids)])
         evaluated = Evaluated(config, source, trained_rows(run), _changed_keys(run, source), conditions)
