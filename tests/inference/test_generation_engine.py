@@ -27,6 +27,7 @@ from seetune.inference.media_supply import HeldMedia
 from seetune.inference.sampling import Sampler, choose
 from seetune.inference.slots import Slots
 from seetune.model.adapter_use import adapter_off, merge_where_exact
+from seetune.model.states import bytes_per_token
 
 WITH_OWN_FILE = [name for name in TRAINED if not ARCHITECTURES[name].parts]
 SAMPLED = GenerationSettings(max_new_tokens=8, temperature=2, top_p=0.9)
@@ -229,6 +230,14 @@ class TestWork:
         with before_pass(note):
             qwen.runner.generate(greedy(longest_first), HeldMedia(qwen.pixels), slots)
         assert len(seen - {()}) == 1
+
+    @pytest.mark.parametrize("name", tiers(quick=["qwen3_5", "gemma3"], full=["qwen2_vl", "lfm2_vl", "bamba_text"]))
+    def test_the_planner_knows_what_a_token_takes_in_the_cache(self, name, tmp_path):
+        toy, slots = Toy(name, rows.text_rows(), tmp_path), Slots(2)
+        toy.runner.generate(greedy(toy.prompts), HeldMedia(), slots)
+        model, cache = toy.runner.model.stock, slots.cache
+        counted = bytes_per_token(model.config.get_text_config(), toy.runner.family.decoder.layers(model), model.dtype)
+        assert sum(tensor.nbytes for tensor in cache.tensors.values()) == counted * cache.slots * cache.capacity
 
     def test_an_answer_that_outgrows_the_cache(self, qwen):
         sampling = Sampling(GenerationSettings(max_new_tokens=140), 0, with_log_probs=True)

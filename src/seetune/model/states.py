@@ -5,7 +5,7 @@ through a shared prefix again, as it does in training.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
 from seetune.core.batch import Segments
+from seetune.families.row_by_row import carries_state
 from seetune.model.kv_cache import CachedPass
 
 Forward = Callable[[Tensor, Cache | None], Tensor]
@@ -74,6 +75,18 @@ def kind_of(module: nn.Module) -> Any:
     """Returns the class that holds this module's states, or None if they are not known."""
     names = [stock.__name__ for stock in type(module).__mro__]
     return next((kind for ending, kind in _KINDS.items() if any(name.endswith(ending) for name in names)), None)
+
+
+def bytes_per_token(config: Any, layers: Iterable[nn.Module], dtype: torch.dtype) -> int:
+    """Returns what one place of one slot takes: keys and values, and the inputs of the modules that carry a state.
+
+    A layer with a sliding window has as many places as any other.
+    """
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    stateful = [layer for layer in layers if any(map(carries_state, layer.children()))]
+    attending = config.num_hidden_layers - sum(not hasattr(layer, "self_attn") for layer in stateful)
+    return (attending * 2 * heads * width + len(stateful) * config.hidden_size) * dtype.itemsize
 
 
 @contextmanager

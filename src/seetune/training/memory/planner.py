@@ -22,6 +22,7 @@ from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.packed import blocks_of
 from seetune.model.precision import Precision
+from seetune.model.states import bytes_per_token
 from seetune.training.engines.sharding import Sharding
 from seetune.training.memory.footprint import Footprint, Group, footprint
 from seetune.training.memory.tracing import Stretch, Trace, Tracer
@@ -182,16 +183,15 @@ class Planner:
 
     def without_gradients(self, chunk_logits: int) -> int:
         """Returns the bytes for the loss of the workload's heaviest pack, or for an answer to it."""
-        text = self.model_spec.skeleton.config.get_text_config()
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        keys_and_values = 2 * text.num_hidden_layers * heads * width * self.precision.compute.itemsize
+        skeleton = self.model_spec.skeleton
+        layers = self.family.decoder.layers(skeleton)
+        per_token = bytes_per_token(skeleton.config.get_text_config(), layers, self.precision.compute)
 
         def needs(batch: Batch) -> int:
-            return self._tracer.forward_peak(batch, chunk_logits) + self._beside(batch) + keys_and_values * batch.tokens
+            return self._tracer.forward_peak(batch, chunk_logits) + self._beside(batch) + per_token * batch.tokens
 
         try:
-            way = f"without gradients, {chunk_logits} logits at a time"
+            way = f"without gradients, {chunk_logits} logits at a time, {per_token} bytes kept of a token"
             return self.fixed.total + max(self._remembered(needs, pack, way) for pack in self.workload.heaviest(1))
         except _UNTRACEABLE:
             if self.family.vision.encodes_apart:
