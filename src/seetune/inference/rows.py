@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from seetune.core.batch import Batch, Prediction, Segments
-from seetune.core.example import Identity, Media, TokenSequence
-from seetune.data.batching.collation import with_pixels
+from seetune.core.example import Media, TokenSequence
+from seetune.data.batching.collation import feature_starts, filler_row, indices, runs_of, with_pixels
 from seetune.families.base import Family
-from seetune.inference.generation import PROMPT_ORIGIN, Request
+from seetune.inference.generation import Request
 from seetune.inference.media_supply import MediaSupply
 from seetune.inference.sampling import Sampler
 from seetune.inference.slots import TEXT, Tokens
@@ -63,7 +62,7 @@ def batch_of(
     ids = [np.array([row.answer[-1] for row in running], dtype=np.int64)]
     positions = [row.tokens.positions[..., row.place.prompt_end - 1, None] + len(row.answer) for row in running]
     answering, slot_runs = list(range(len(running))), []
-    media_slots, predictors, targets = ([np.zeros(0, dtype=np.int64)] for _ in range(3))
+    media_slots, predictors, targets = [], [], []
     filled = len(running)
     for number, row in enumerate(joining):
         start, in_slots = row.place.start, row.tokens.media[row.place.start :] != TEXT
@@ -73,32 +72,31 @@ def batch_of(
         media_slots.append(filled + np.flatnonzero(in_slots))
         predictors.append(filled + row.targets - 1 - start)
         targets.append(row.tokens.ids[row.targets])
-        edges = np.flatnonzero(np.diff(in_slots, prepend=False, append=False)) + start
-        slot_runs += [(number, first, end) for first, end in edges.reshape(-1, 2).tolist()]
+        slot_runs += [(number, first, end) for first, end in runs_of(in_slots, start)]
         filled += len(in_slots)
 
     places = [row.place for row in joining]
     prompts = Segments.of((one.end - one.start for one in places), (one.end for one in places))
     segments = Segments.of([1] * len(running) + [*prompts.lengths], [*(n + 1 for n in lengths), *prompts.key_lengths])
     if not filled:
-        filler = TokenSequence(PROMPT_ORIGIN, np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
+        filler = filler_row(family)
         ids, positions, segments = [filler.input_ids], [family.vision.positions(filler)], Segments.of([len(filler)])
     prompts = replace(prompts, slot_runs=tuple(slot_runs)).to(device)
     own = CachedPass(cache, [row.place.slot for row in running], lengths, places, prompts, device)
     joined = torch.from_numpy(np.concatenate(positions, axis=-1))
     return Batch(
         rows=tuple(row.sequence.origin for row in (*running, *joining)),
-        input_ids=_indices(ids),
+        input_ids=indices(*ids),
         positions=joined.float() if joined.is_floating_point() else joined.long(),
         segments=replace(segments, cache=own),
-        media_slots=_indices(media_slots),
-        slot_rows=_indices([]),
+        media_slots=indices(*media_slots),
+        slot_rows=indices(),
         media=(),
         fresh=0,
         encoder_inputs={},
-        predictors=_indices(predictors),
-        targets=_indices(targets),
-        target_sequences=_indices([np.full(len(row.targets), n) for n, row in enumerate(joining, len(running))]),
+        predictors=indices(*predictors),
+        targets=indices(*targets),
+        target_sequences=indices(*[np.full(len(row.targets), n) for n, row in enumerate(joining, len(running))]),
         sequence_rows=torch.arange(len(answering)),
         extras={},
         answering=torch.tensor(answering, dtype=torch.long),
@@ -112,20 +110,12 @@ def with_media(batch: Batch, joining: Sequence[Row], supply: MediaSupply, family
     known = {identity: found for identity, media in distinct.items() if (found := supply.features(media)) is not None}
     fresh = [media for identity, media in distinct.items() if identity not in known]
     ordered = (*fresh, *(distinct[identity] for identity in known))
-    starts: dict[Identity, int] = {}
-    filled = 0
-    for media in ordered:
-        starts[media.identity] = filled
-        filled += media.tokens
+    starts = dict(zip((media.identity for media in ordered), feature_starts(ordered), strict=False))
     batch = replace(
         batch,
-        slot_rows=_indices([starts[media.identity] + rows for media, rows in wanted]),
+        slot_rows=indices(*[starts[media.identity] + rows for media, rows in wanted]),
         media=ordered,
         fresh=len(fresh),
         cached=torch.cat(list(known.values())) if known else None,
     )
     return with_pixels(batch, list(map(supply.pixels, fresh)), family) if fresh or encodes else batch
-
-
-def _indices(pieces: list[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate([np.zeros(0, dtype=np.int64), *pieces]))

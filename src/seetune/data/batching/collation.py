@@ -1,6 +1,6 @@
 """Examples and their pixels to one packed `Batch`, which holds a prefix that rows share only once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
@@ -52,11 +52,6 @@ def _picture(source: Visual, number: int, timeout: float) -> Image:
     return picture.resize((source.width, source.height), Resampling.BICUBIC) if source.resized_from else picture
 
 
-def load_pixels(sequence: TokenSequence, vision: Vision, timeout: float) -> list[Tensor]:
-    with host_memory_explained("resizing its media", [sequence.origin]):
-        return [vision.pixels(media, decode(media, timeout)) for media in sequence.media]
-
-
 def blank_pixels(media: Media, vision: Vision) -> Tensor:
     return vision.pixels(media, [new_image("RGB", media.size)] * media.source.frames)
 
@@ -85,8 +80,7 @@ def with_pixels(batch: Batch, pixels: Sequence[Tensor], family: Family) -> Batch
 
 def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Family) -> tuple[Batch, list[T]]:
     """Returns the batch without the vision encoder's inputs, and those of `pixels` that they are to be made from."""
-    filler = TokenSequence(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
-    sequences = [sequence for example in examples for sequence in example.sequences] or [filler]
+    sequences = [sequence for example in examples for sequence in example.sequences] or [filler_row(family)]
     media = [item for sequence in sequences for item in sequence.media]
     distinct, feature_rows = _distinct(media, pixels, family.decoder.packs)
     token_inputs = [_token_inputs(sequence, feature_rows, family) for sequence in sequences]
@@ -98,32 +92,46 @@ def outline(examples: Sequence[Example], pixels: Sequence[T | None], family: Fam
     positions = held[:, 2:].T if held.shape[1] > 3 else held[:, 2]
     learned = [np.flatnonzero(sequence.learned) for sequence in packed]
     key_places = np.concatenate(places)
-    segments = Segments.of(new, map(len, packed), _indices(key_places) if len(key_places) > len(held) else None)
+    segments = Segments.of(new, map(len, packed), indices(key_places) if len(key_places) > len(held) else None)
     fresh = [own for _, own in distinct if own is not None]
     batch = Batch(
         rows=tuple(example.origin for example in examples),
-        input_ids=_indices(held[:, 0]),
-        positions=_indices(positions) if held.dtype.kind == "i" else torch.tensor(positions, dtype=torch.float32),
+        input_ids=indices(held[:, 0]),
+        positions=indices(positions) if held.dtype.kind == "i" else torch.tensor(positions, dtype=torch.float32),
         segments=replace(segments, slot_runs=tuple(_slot_runs([token_inputs[number] for number in order], new))),
-        media_slots=_indices(slots),
-        slot_rows=_indices(held[slots, 1]),
+        media_slots=indices(slots),
+        slot_rows=indices(held[slots, 1]),
         media=tuple(item for item, _ in distinct),
         fresh=len(fresh),
         encoder_inputs={},
-        predictors=_indices(np.concatenate([own[at - 1] for own, at in zip(places, learned, strict=True)])),
-        targets=_indices(np.concatenate([sequence.input_ids[sequence.learned] for sequence in packed])),
-        target_sequences=_indices(np.repeat(order, [len(at) for at in learned])),
-        sequence_rows=_indices(np.array([row for row, example in enumerate(examples) for _ in example.sequences])),
+        predictors=indices(np.concatenate([own[at - 1] for own, at in zip(places, learned, strict=True)])),
+        targets=indices(np.concatenate([sequence.input_ids[sequence.learned] for sequence in packed])),
+        target_sequences=indices(np.repeat(order, [len(at) for at in learned])),
+        sequence_rows=indices(np.array([row for row, example in enumerate(examples) for _ in example.sequences])),
         extras={name: _joined([one.extras[name] for one in sequences], order) for name in sequences[0].extras},
     )
     return batch, fresh
 
 
+def filler_row(family: Family) -> TokenSequence:
+    """Returns the row of a rank that has no work, but must keep in step with the others."""
+    return TokenSequence(Origin("", "", 0), np.full(2, family.stop_id), np.zeros(2, dtype=bool), ())
+
+
+def runs_of(in_slots: np.ndarray, offset: int) -> list[list[int]]:
+    """Returns the start and the end of each run of true values, counted from `offset`."""
+    return (np.flatnonzero(np.diff(in_slots, prepend=False, append=False)) + offset).reshape(-1, 2).tolist()
+
+
+def feature_starts(media: Iterable[Media]) -> Iterator[int]:
+    """Yields the first row of each one's features when they are joined, and at last the number of all rows."""
+    return accumulate((item.tokens for item in media), initial=0)
+
+
 def _slot_runs(token_inputs: list[np.ndarray], new: list[int]) -> Iterator[tuple[int, int, int]]:
     """Yields the runs that each row holds itself. Rows that share the first slot of a medium share all of them."""
     for number, (row, own) in enumerate(zip(token_inputs, new, strict=True)):
-        edges = np.flatnonzero(np.diff(row[-own:, 1] >= 0, prepend=False, append=False)) + len(row) - own
-        yield from ((number, start, end) for start, end in edges.reshape(-1, 2).tolist())
+        yield from ((number, start, end) for start, end in runs_of(row[-own:, 1] >= 0, len(row) - own))
 
 
 def _joined(extras: list[np.ndarray], order: list[int]) -> Tensor:
@@ -133,8 +141,10 @@ def _joined(extras: list[np.ndarray], order: list[int]) -> Tensor:
     return torch.from_numpy(np.concatenate([extras[number] for number in order]))
 
 
-def _indices(values: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(values, dtype=np.int64))
+def indices(*pieces: np.ndarray) -> Tensor:
+    """Joins any number of arrays along their last axis."""
+    joined = np.concatenate(pieces, axis=-1) if pieces else np.zeros(0)
+    return torch.from_numpy(np.ascontiguousarray(joined, dtype=np.int64))
 
 
 def _distinct(
@@ -145,7 +155,7 @@ def _distinct(
     keys = [item.identity if share else number for number, item in enumerate(media)]
     once = dict(zip(keys, zip(media, pixels, strict=True), strict=True))
     once = dict(sorted(once.items(), key=lambda entry: entry[1][1] is None))
-    starts = dict(zip(once, accumulate((item.tokens for item, _ in once.values()), initial=0), strict=False))
+    starts = dict(zip(once, feature_starts(item for item, _ in once.values()), strict=False))
     return list(once.values()), (starts[key] + np.arange(once[key][0].tokens) for key in keys)
 
 
