@@ -13,14 +13,14 @@ from architectures import ARCHITECTURES, TRAINED, folder_of, rows, runs, stock, 
 from factors import tiers
 from harness import ALL_FULL, json_of, modes
 from peft import LoraConfig, get_peft_model
-from ranks import ENGINES, train_on
+from ranks import ENGINES, start, train_on
 from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import chat
 from watching import after_pass, before_pass, once_loaded
 
 import seetune
 from seetune.config.schema import GenerationSettings
-from seetune.data.batching.feature_cache import cache_place
+from seetune.core.cache import cache_place
 from seetune.inference.evaluation import ANSWERS_PER_SLOT
 from seetune.inference.generation import Request, Sampling
 from seetune.inference.media_supply import HeldMedia
@@ -173,7 +173,7 @@ class TestSampling:
     @pytest.mark.parametrize("name", ["smollm2_text", "gemma2_text"], ids=["engine", "stock"])
     def test_nan_scores_are_an_error_that_names_the_row(self, name, tmp_path):
         toy = Toy(name, [chat("Fine?", "Yes."), chat("Not ~ fine?", "No."), chat("Well?", "Yes.")], tmp_path)
-        (spoilt,) = toy.runner.family.renderer.tokenizer.encode("~", add_special_tokens=False)
+        (spoilt,) = toy.runner.family.tokenizer.encode("~", add_special_tokens=False)
         requests = [Request(prompt, Sampling(SAMPLED, 1, with_log_probs=True)) for prompt in toy.prompts]
         embedding = toy.runner.model.stock.get_input_embeddings()
         embedding.register_forward_hook(lambda _, ids, out: out.masked_fill((ids[0] == spoilt)[..., None], torch.nan))
@@ -407,4 +407,6 @@ def nan_answers_on_rank_1(rank):
 @pytest.mark.parametrize("engine", tiers(quick=["fsdp3"], full=["ddp"]))
 def test_nan_scores_on_one_rank_stop_all_of_them(job, engine):
     settings = job(rows=rows.text_rows(), **ENGINES[engine], max_steps=1, max_new_tokens=4, temperature=1)
-    ended = run_ranks(2, settings | {"eval_dataset": settings["dataset"], "do_predict": True}, nan_answers_on_rank_1)
+    running = start(settings | {"eval_dataset": settings["dataset"], "do_predict": True}, 2, nan_answers_on_rank_1)
+    assert running.finish() == [seetune.NonFiniteError.exit_code] * 2
+    assert "On rank 1: The model's scores are NaN or infinite for " in running.output
