@@ -1,7 +1,8 @@
 """Runs one trainer under observation, in its own environment: `python probe.py FOLDER`, which holds its task.json.
 
 After each optimizer step the whole process group stops itself, so that its data workers gain nothing from the wait,
-until the benchmark gives it its next turn. Step 1 is counted and its gradients are saved; it is not timed.
+until the benchmark gives it its next turn. Step 1 is counted and its gradients are saved; it is not timed. Nor is
+the last step, which measures memory: the heap is given back before it, and taking it again costs seconds on some hosts.
 """
 
 import ctypes
@@ -39,6 +40,9 @@ class Probe:
             peak = torch.cuda.max_memory_allocated()
         (self.folder / "peak").write_text(str(peak))
         os.killpg(0, signal.SIGSTOP)
+        if (self.folder / "measure memory").exists():  # what counting took is not the tool's memory
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
 
     def before(self, owner, method):
         """That method starts a step."""
@@ -65,10 +69,6 @@ class Probe:
             whole = max(graded, key=lambda gradients: (len(gradients), sum(map(len, gradients))))
             samples = {n: g.flatten()[:: max(g.numel() // COMPARED_VALUES, 1)].float().cpu() for n, g in whole.items()}
             torch.save({name: sample.clone() for name, sample in samples.items()}, self.folder / "gradients.pt")
-            del models, graded, whole, samples
-            # What counting took is not the tool's memory.
-            ctypes.CDLL(None).malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")
 
 
 def same_adapters(layer, name, _):

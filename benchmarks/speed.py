@@ -129,8 +129,10 @@ def measure(workload, model, folder, tools, shapes):
                 errors.append(gradient_error(trainers[0].gradients(), trainers[-1].gradients()))
                 print(f"{contender.name}: gradients differ by {errors[-1]:.1e}", flush=True)
                 assert errors[-1] < TOLERANCE or contender.flags == "other loss", "that is not the same work"
-            for _ in range(steps - 1):
+            for step in range(2, steps + 1):
                 for trainer in trainers[-len(group) :]:
+                    if step == steps:
+                        (trainer.folder / "measure memory").touch()
                     trainer.turn()
     title = workload.title + f", {shapes.depth:.0%} of the layers" * (shapes.depth < 1)
     summaries = [summary(trainer, error, workload) for trainer, error in zip(trainers, errors, strict=True)]
@@ -138,9 +140,9 @@ def measure(workload, model, folder, tools, shapes):
 
 
 def summary(trainer, error, workload):
-    """Each epoch weighs the same, though the first has one timed step fewer. Work before step 1 that a peer does in its
-    steps, the reference model's pass, is spread over the steps."""
-    start, _, *timed = trainer.seconds
+    """Each epoch weighs the same, though the first and the last step are not timed. Work before step 1 that a peer does
+    in its steps, the reference model's pass, is spread over the steps."""
+    start, _, *timed, _ = trainer.seconds
     counts = json.loads((trainer.folder / "counts.json").read_text())
     steps = workload.steps_per_epoch * workload.epochs
     timed = [seconds + counts["seconds_ahead"] / steps for seconds in timed]

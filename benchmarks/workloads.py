@@ -56,7 +56,7 @@ class Workload:
     step: tuple[Row, ...]
     answer: int
     on_gpu: bool = True
-    steps_per_epoch: int = 4
+    steps_per_epoch: int = 6
     epochs: int = 1
     lora: bool = True
     model: str = "qwen"
