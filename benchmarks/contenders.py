@@ -73,7 +73,8 @@ def contenders(workload, folder, model, rows, tokens, dtype, fit):
     if not workload.lora:
         keys |= {"finetuning_type": "full", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
     yield Contender("seetune", "ours", "", keys | {"stall_timeout": 3600})
-    if dtype == "float32" and prefers_onednn():  # what is left of the lead on other processors
+    # What is left of the lead on other processors. One more trainer of all weights would not fit into 24 GB.
+    if dtype == "float32" and workload.lora and prefers_onednn():
         yield Contender("seetune", "mkl", "without oneDNN", keys | {"stall_timeout": 3600, "without_onednn": True})
     if workload.has_video:
         yield Contender("seetune", "lean", "smallest memory_budget", keys | {"stall_timeout": 3600})

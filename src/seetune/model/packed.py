@@ -137,6 +137,8 @@ class PackedModel(nn.Module):
 
     def _compile_layers(self) -> None:
         """Compiles each module directly inside a layer, so that the engines' hooks and recomputing stay outside."""
+        # A norm has a variant for each width and each mode of gradients. Past its limit, the compiler leaves them out.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
         for block in self.blocks():
             for module in block.children():
                 if not carries_state(module):  # its loop over the rows would be traced again for each batch
