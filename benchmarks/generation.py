@@ -32,6 +32,7 @@ from seetune.config.dialects.llamafactory import resolve
 from seetune.config.schema import GenerationSettings
 from seetune.core.device import CPU
 from seetune.core.events import ignore
+from seetune.core.outside_code import preload_bitsandbytes
 from seetune.data.batching.collation import decode
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
@@ -83,6 +84,7 @@ def write_questions(folder):
 
 def write_adapter(folder):
     """Random, and so small that the model still answers in words."""
+    preload_bitsandbytes()  # PEFT imports it, and it would ask the hub for a kernel
     torch.manual_seed(0)
     config = LoraConfig(r=8, target_modules=r".*text_model.*_proj")
     model = get_peft_model(AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32"), config)

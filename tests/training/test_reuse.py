@@ -184,6 +184,8 @@ def test_compiled_layers_give_the_same_update_and_compile_once(job, mixed_rows, 
     assert_matches_reference(
         job(torch_compile=True, recompute_layers=1, **modes("frozen", "frozen", "lora")), mixed_rows
     )
+    # Attention lays out a pack of one row differently, which is one more variant whatever the length.
+    seetune.train(job(rows=[chat("Q", "A")], torch_compile=True, recompute_layers=1), overwrite_output_dir=True)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert graphs
     rows = [chat("Q" * length, "A") for length in range(40, 52)]
