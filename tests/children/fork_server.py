@@ -80,6 +80,8 @@ def _run(streams, module, arguments, environment, cwd, path, umask):
     os.umask(umask)
     sys.path[:], sys.argv[1:] = path, arguments
     huggingface_hub.constants.HF_HUB_OFFLINE = environment.get("HF_HUB_OFFLINE") == "1"
+    if environment.get("RANK") == "0" and (new_adapter := environment.get("KEEP_NEW_ADAPTER_IN")):  # as in ranks.py
+        import_module("watching").keeping_new_adapter(new_adapter)
     code = 0
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -1,7 +1,6 @@
 """The device's state, and the marks that say where a tensor lies."""
 
 import contextlib
-import os
 import traceback
 from collections import Counter
 
@@ -27,7 +26,7 @@ class Gpu:
         self.name, (self.capability, gigabytes) = card, CARDS[card]
         self.memory = gigabytes * 2**30
         self.has_compiler = True
-        self.runs_triton = "SIMULATED_TRITON" in os.environ
+        self.runs_triton = False
         """The interpreter is slow, so Triton's kernels fail unless a test asks for them."""
         self.is_hollow = False
         """Whether large tensors get shapes but no values, so that a real model's step takes seconds."""

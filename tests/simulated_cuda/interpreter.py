@@ -3,6 +3,7 @@
 The interpreter cannot compute in bfloat16. Such a kernel runs on copies in float32, and its results are rounded once.
 """
 
+import os
 from functools import cache
 from importlib.util import find_spec
 
@@ -36,7 +37,7 @@ def _widened(argument):
 
 def _launcher(interpret):
     def launch(kernel, *arguments, grid, warmup, **options):
-        if not (gpu.runs_triton and gpu.has_compiler):
+        if not (gpu.has_compiler and (gpu.runs_triton or "SIMULATED_TRITON" in os.environ)):
             raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
         given = [*arguments, *options.values()]
         tensors = {place: one for place, one in enumerate(given) if isinstance(one, Tensor)}

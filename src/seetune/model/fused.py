@@ -82,7 +82,10 @@ LORA = Replacement(forwards.lora_layer, _linear_example, only_in_blocks=True)
 
 def _is_gated_mlp(module: Any) -> bool:
     code = getattr(type(module).forward, "__code__", None)
-    return code is not None and code.co_names == _GATED_MLP and type(module.act_fn).__name__ in forwards.ACTIVATIONS
+    if code is None or code.co_names != _GATED_MLP:
+        return False
+    is_linear = hasattr(module.gate_proj, "out_features")  # Gemma 4's vision encoder wraps its layers
+    return is_linear and type(module.act_fn).__name__ in forwards.ACTIVATIONS
 
 
 def replacement_for(module: Any, names: Collection[str]) -> Replacement | None:
