@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 from seetune.core.findings import Account, Finding, Problem
 
@@ -116,6 +116,19 @@ class DoctorResult:
     findings: list[Finding]
 
 
+class Detection(TypedDict):
+    """A box with its class."""
+
+    label: str
+    """It is empty if the text names no class."""
+    bbox: list[float]
+    """x1, y1, x2 and y2, in the pixels of the upright file."""
+    confidence: NotRequired[float]
+    """For a generated box, the geometric mean of its tokens' probabilities."""
+    ignored: NotRequired[Literal["difficult", "crowd"]]
+    """For a true box, why finding it counts neither for a model nor against it."""
+
+
 @dataclass(frozen=True)
 class Answer:
     """A generated answer to one evaluation row, with the row's label and the scores."""
@@ -131,6 +144,19 @@ class Answer:
     """Thoughts are left out of them. `stop_rate` is 0 if the answer was cut off."""
     accepted: list[str] = field(default_factory=list)
     """The row's further right answers. Each score is the best against the label or one of these."""
+    media: list[str] = field(default_factory=list)
+    """The files of the row's pictures and videos."""
+    loss: float | None = None
+    """The mean loss of the row's learned tokens, if it was measured."""
+    confidence: float | None = None
+    """The geometric mean of the generated tokens' probabilities."""
+    boxes: list[Detection] | None = None
+    """The boxes in `predict`, if the task is `boxes`."""
+    label_boxes: list[Detection] | None = None
+    picture_size: list[int] | None = None
+    """The width and the height of the file that the boxes are on."""
+    without_thoughts: list[str] = field(default_factory=list)
+    """`predict`, `label` and the `accepted` answers as they were scored, if any of them has a thought."""
 
 
 @dataclass(frozen=True)
