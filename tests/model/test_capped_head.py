@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from seetune.model.head import predict
+from seetune.model.head import from_logits, predict
 
 
 @pytest.mark.parametrize("with_means", [False, True])
@@ -21,3 +21,14 @@ def test_a_capped_head_has_the_plain_gradient(head_trains, with_means):
     ours = predict(hidden, weight, targets, chunk_logits=60, with_means=with_means, cap=2.0)
     wanted = with_gradients(plain[range(11), targets], plain.mean(1))
     torch.testing.assert_close(with_gradients(ours.log_probs, ours.mean_log_probs), wanted)
+
+
+@torch.no_grad()
+def test_a_margin_is_how_much_likelier_the_likeliest_token_is():
+    torch.manual_seed(0)
+    hidden, weight, targets = torch.randn(11, 8), torch.randn(4, 8), torch.randint(4, (11,))
+    logits = 2 * (hidden @ weight.T / 2).tanh()
+    wanted = logits.softmax(1).amax(1) - logits.softmax(1)[range(11), targets]
+    for ours in (predict(hidden, weight, targets, chunk_logits=12, cap=2.0), from_logits(logits, targets, False)):
+        torch.testing.assert_close(ours.margins, wanted)
+        assert ours.hits.tolist() == (wanted == 0).tolist()

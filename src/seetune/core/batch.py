@@ -77,6 +77,8 @@ class Prediction(NamedTuple):
     """In generation: those at the batch's `answering` positions, in float32."""
     features: tuple[Tensor, ...] = ()
     """In generation: for each of the batch's fresh media, what a later batch can bring as `cached`."""
+    margins: Tensor | None = None
+    """Without gradients: for each target, the probability of the likeliest token less its own."""
 
 
 @dataclass(frozen=True)

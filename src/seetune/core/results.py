@@ -157,6 +157,11 @@ class Answer:
     """The width and the height of the file that the boxes are on."""
     without_thoughts: list[str] = field(default_factory=list)
     """`predict`, `label` and the `accepted` answers as they were scored, if any of them has a thought."""
+    margin: float | None = None
+    """How sure the model is that a learned token should be another, from 0 to 1. It is measured with `loss`.
+
+    This is the probability of the likeliest token less that of the row's own, at the place where that is largest.
+    """
 
 
 @dataclass(frozen=True)

@@ -96,10 +96,11 @@ class Engine:
     def _hand_out_scores(self, joining: list[Row], prediction: Prediction) -> None:
         if scored := [row for row in joining if row.request.scored]:
             assert prediction.hits is not None
+            assert prediction.margins is not None
             counts = [len(row.targets) for row in scored]
-            pieces = prediction.log_probs.cpu().split(counts), prediction.hits.cpu().split(counts)
-            for row, log_probs, hits in zip(scored, *pieces, strict=True):
-                row.scores = Prediction(log_probs, hits=hits)
+            pieces = [one.cpu().split(counts) for one in (prediction.log_probs, prediction.hits, prediction.margins)]
+            for row, log_probs, hits, margins in zip(scored, *pieces, strict=True):
+                row.scores = Prediction(log_probs, hits=hits, margins=margins)
 
     def _advance(self, rows: list[Row], logits: Tensor) -> None:
         """Gives each row its next token, and frees the slots of those that end with it."""

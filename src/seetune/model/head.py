@@ -35,24 +35,32 @@ def predict(
 def from_logits(logits: Tensor, targets: Tensor, with_means: bool) -> Prediction:
     """As `predict`, for a model that has applied its head itself."""
     log_softmax = logits.log_softmax(-1, dtype=torch.float32)
-    hits = None if torch.is_grad_enabled() else log_softmax.argmax(1) == targets
+    log_probs = log_softmax.gather(1, targets[:, None])[:, 0]
     means = log_softmax.mean(1) if with_means else None
-    return Prediction(log_softmax.gather(1, targets[:, None])[:, 0], hits=hits, mean_log_probs=means)
+    if torch.is_grad_enabled():
+        return Prediction(log_probs, mean_log_probs=means)
+    best, likeliest = log_softmax.max(1)
+    return Prediction(log_probs, hits=likeliest == targets, mean_log_probs=means, margins=best.exp() - log_probs.exp())
 
 
 def _without_gradients(
     hidden: Tensor, head: Tensor, targets: Tensor, chunk: int, with_means: bool, cap: float | None
 ) -> Prediction:
-    log_probs, hits, means = [], [], []
+    log_probs, hits, margins, means = [], [], [], []
     for some, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True):
         log_softmax = _log_softmax(some, head, cap)[0]
         log_probs.append(log_softmax.gather(1, wanted[:, None])[:, 0])
-        hits.append(log_softmax.argmax(1) == wanted)
+        best, likeliest = log_softmax.max(1)
+        hits.append(likeliest == wanted)
+        margins.append(best.exp() - log_probs[-1].exp())
         if with_means:
             means.append(log_softmax.mean(1))
         del log_softmax
     return Prediction(
-        torch.cat(log_probs), hits=torch.cat(hits), mean_log_probs=torch.cat(means) if with_means else None
+        torch.cat(log_probs),
+        hits=torch.cat(hits),
+        mean_log_probs=torch.cat(means) if with_means else None,
+        margins=torch.cat(margins),
     )
 
 

@@ -255,8 +255,9 @@ class PackedModel(nn.Module):
         # Sharded ranks must call the head equally often, whichever of them has targets.
         if len(batch.targets) or (self._in_lockstep and self._head_has_adapter):
             return self._scores(hidden, batch)._replace(logits=logits, features=fresh)
+        nothing = logits.new_empty(0)
         return Prediction(
-            logits.new_empty(0), hits=logits.new_empty(0, dtype=torch.bool), logits=logits, features=fresh
+            nothing, hits=logits.new_empty(0, dtype=torch.bool), logits=logits, features=fresh, margins=nothing
         )
 
     def _dummy_passes(self, batch: Batch, decoder: StockDecoder) -> list[dict[str, Any] | None]:
