@@ -133,8 +133,8 @@ class MediaSettings(Section):
     video_maxlen: PositiveInt = 128
     """The largest number of frames taken from a video file."""
     box_tokens: bool | None = None
-    """Writes `objects` with box and reference tokens, not as `cat[1, 2, 3, 4]`. It is for Qwen2-VL and later models. If
-    it is unset, only Qwen2-VL uses the tokens."""
+    """Writes `objects` with box and reference tokens, not as `cat[1, 2, 3, 4]` or, for `<object-list>`, as JSON. It is
+    for Qwen2-VL and later models. If it is unset, only Qwen2-VL uses the tokens."""
     box_format: Literal["own", "list"] = "own"
     """How Gemma 4, PaliGemma, GLM-V and InternVL write a box: in their `own` format, or as a `list` of x1, y1, x2, y2
     in thousandths."""

@@ -1,7 +1,7 @@
 """One row of data, free of its file format and of any model."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -66,6 +66,10 @@ class Visual:
     def file_size(self) -> tuple[int, int]:
         return self.resized_from or (self.width, self.height)
 
+    def in_pixels(self, corners: Sequence[float]) -> list[float]:
+        """Turns fractions, as x and y in turn, into pixels of the file."""
+        return [round(float(value) * self.file_size[number % 2], 2) for number, value in enumerate(corners)]
+
     @property
     def seconds(self) -> tuple[float, ...]:
         """Of each frame, from the start of the whole video."""
@@ -98,6 +102,37 @@ class Label:
 
 
 @dataclass(frozen=True)
+class Object:
+    """One thing in a picture: its class, and its box in fractions of the upright image."""
+
+    label: str
+    corners: tuple[float, ...]
+    ignored: Literal["difficult", "crowd"] | None = None
+    """Neither kind is scored. A difficult object is learned, and a crowd is not."""
+
+
+@dataclass(frozen=True)
+class ObjectList:
+    """All objects of an image, in any order. The family writes them in its own format."""
+
+    image: Visual
+    objects: tuple[Object, ...]
+
+    def in_reading_order(self) -> list[Object]:
+        """Sorts by the upper left corner, from top to bottom and then from left to right."""
+
+        def place(one: Object) -> tuple[float | str, ...]:
+            left, top, right, bottom = self.image.in_pixels(one.corners)
+            return top, left, bottom, right, one.label
+
+        return sorted(self.objects, key=place)
+
+    def learned(self) -> list[tuple[str, Box]]:
+        """Returns the class and the box of each object that the answer holds, in reading order."""
+        return [(one.label, Box(self.image, one.corners)) for one in self.in_reading_order() if one.ignored != "crowd"]
+
+
+@dataclass(frozen=True)
 class Thought:
     """Reasoning that the row keeps apart from its answer."""
 
@@ -113,7 +148,7 @@ class Call:
     """As JSON."""
 
 
-Content = str | Visual | Box | Label | Thought | Call
+Content = str | Visual | Box | Label | ObjectList | Thought | Call
 
 Warn = Callable[[str, str], None]
 """Takes the kind of a change to a row, and a message."""

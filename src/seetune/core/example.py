@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from seetune.core.conversation import Box, Origin, Visual
+from seetune.core.results import Detection
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,6 +16,8 @@ IGNORE = -100
 """The label of a token that has no loss."""
 
 Identity = tuple[Any, ...]
+TokenSpan = tuple[int, int, float]
+"""Where a generated token starts and ends in its text, and its log-probability."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,15 @@ class Media:
 
     def place(self, box: Box) -> tuple[float, ...]:
         """Returns the box in fractions of what the model sees, which may have been padded."""
-        shares = self.source.width / self.canvas[0], self.source.height / self.canvas[1]
-        return tuple(value * shares[number % 2] for number, value in enumerate(box.corners))
+        return tuple(value * self._shares[number % 2] for number, value in enumerate(box.corners))
+
+    def on_source(self, corners: Sequence[float]) -> tuple[float, ...]:
+        """Undoes `place`."""
+        return tuple(value / self._shares[number % 2] for number, value in enumerate(corners))
+
+    @property
+    def _shares(self) -> tuple[float, float]:
+        return self.source.width / self.canvas[0], self.source.height / self.canvas[1]
 
 
 @dataclass(frozen=True)
@@ -109,6 +119,8 @@ class Example:
     """The tokens of the first sequence's last answer, with its end token. They are whole even if that was cut."""
     accepted: tuple[str, ...] = ()
     """Answers that are as right as the label."""
+    objects: tuple[Detection, ...] | None = None
+    """If the label has an object list, its exact boxes. The row then has one image."""
 
     @classmethod
     def of(cls, sequence: TokenSequence) -> Example:

@@ -133,7 +133,7 @@ class _Converter:
         """The numbers are taken as the model's own, where that cannot be another thing than the row's pixels."""
         name, views = self._family.name, self._views
         if not next(iter(views)).reads_pixels:
-            if self._family.vision.knows_box_scale and max(found.values) > 1000 * OVERSHOOT:
+            if self._family.vision.boxes.documented and max(found.values) > 1000 * OVERSHOOT:
                 most = next(iter(views)).scale[0]
                 raise BadRow(
                     "box_frame", f"{name} has coordinates up to {most}, unlike {written}; set box_frame to {FRAMES}"

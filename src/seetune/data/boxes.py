@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from seetune.core.conversation import Box, Conversation, Visual, Warn
+from seetune.core.conversation import Box, Conversation, ObjectList, Visual, Warn
 from seetune.core.errors import BadRow
 from seetune.core.example import Media
 from seetune.core.written_boxes import boxes_in
@@ -45,6 +45,7 @@ def with_boxes(conversation: Conversation, media: list[Media], vision: "Vision",
     if not images:
         return tuple(media)
     content = [item for turn in conversation.turns for item in turn.content]
+    content += [box for item in content if isinstance(item, ObjectList) for _, box in item.learned()]
     texts = [item for item in content if isinstance(item, str)]
     written = [(text[box.start : box.end], box.corners) for text in texts for box in boxes_in(text)]
     if not written and not any(isinstance(item, Box) for item in content):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import xxhash
 
-from seetune.core.conversation import Box, Content, Conversation, Turn, Visual
+from seetune.core.conversation import Box, Content, Conversation, ObjectList, Turn, Visual
 
 
 def content_of(conversation: Conversation, media_by: Literal["digests", "files"] = "digests") -> int:
@@ -36,5 +36,7 @@ def _described(item: Content, media_by: str) -> Any:
         return item.kind, getattr(item, media_by), *filter(None, (item.pages, item.clip))
     if isinstance(item, Box):
         return "box", getattr(item.image, media_by), item.corners, *item.image.pages
+    if isinstance(item, ObjectList):  # its row has one image
+        return "objects", [(one.label, one.corners, one.ignored) for one in item.in_reading_order()]
     # Stored runs hold these hashes, so the names of the classes and the order of their fields must stay.
     return type(item).__name__, *vars(item).values()

@@ -13,6 +13,7 @@ from seetune.core.errors import BadRow
 from seetune.core.example import Example, Exchange, Passage, TokenSequence
 from seetune.core.findings import counted
 from seetune.data.boxes import with_boxes
+from seetune.data.detections import true_objects
 from seetune.data.sizes import name_unmet_sizes
 from seetune.families.base import Family
 
@@ -44,7 +45,7 @@ def encode(
     opening, exchanges = rendering
     name_unmet_sizes(opening, exchanges, family.name, warn)
     full_length, limit = length_of(opening, exchanges) + spare, limit_of(family, settings)
-    last_answer, accepted = exchanges[-1].answer, conversation.accepted
+    last_answer, accepted, objects = exchanges[-1].answer, conversation.accepted, true_objects(conversation.turns[-1])
     if full_length > limit:
         name = "cutoff_len" if settings.cutoff_len else "the model's context"
         excess = f"the row has {full_length:,} tokens and {name} is {limit:,}"
@@ -59,7 +60,7 @@ def encode(
         else:
             kept = _trim(rendering, family, settings, spare, excess, warn)
             if len(kept) < len(exchanges) and not settings.mask_history:  # an earlier answer is the last one now
-                last_answer, accepted = exchanges[len(kept) - 1].answer, ()
+                last_answer, accepted, objects = exchanges[len(kept) - 1].answer, (), None
             exchanges = kept
 
     passages = [(opening, settings.train_on_prompt)]
@@ -85,7 +86,7 @@ def encode(
     answer_start = len(input_ids) - len(exchanges[-1].answer.ids)
     sequence = TokenSequence(conversation.origin, input_ids, learned, media, answer_start)
     label = input_ids[answer_start:] if last_answer is exchanges[-1].answer else np.array(last_answer.ids, np.int32)
-    return Example((sequence,), label, accepted)
+    return Example((sequence,), label, accepted, objects)
 
 
 def encode_versions(

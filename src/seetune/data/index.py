@@ -44,6 +44,7 @@ SCHEMA = pa.schema(
         ("learned", pa.large_binary()),
         ("label", pa.large_binary()),
         ("accepted", pa.list_(pa.large_string())),
+        ("objects", pa.large_string()),
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
         ("fields", pa.large_string()),  # the paths in the row, each with the use that was made of it
         ("findings", pa.large_string()),
@@ -127,6 +128,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "learned": learned,
                 "label": example.label.tobytes() if example else b"",
                 "accepted": example.accepted if example else (),
+                "objects": json.dumps(example.objects) if example and example.objects is not None else None,
                 "whole": whole.serialize().to_pybytes() if whole else None,
                 "fields": _dumps_once(entry.fields),
                 "findings": json.dumps(entry.findings) if entry.findings else None,
@@ -208,7 +210,9 @@ class Index:
             sequences.append(TokenSequence(origin, ids[own], learned[own], tuple(map(_media, media)), answer_start))
             start += length
         label = np.frombuffer(self._value("label", position), dtype=np.int32)
-        return Example(tuple(sequences), label, tuple(self._value("accepted", position)))
+        stored = self._value("objects", position)
+        objects = None if stored is None else tuple(json.loads(stored))
+        return Example(tuple(sequences), label, tuple(self._value("accepted", position)), objects)
 
     def problems(self) -> Iterator[tuple[int, list[Problem]]]:
         """Yields the positions that have findings, each with its findings."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seetune.families.box_formats import GEMMA_4, GLM, INTERNVL, PALIGEMMA, BoxFormat
+from seetune.families.box_formats import GEMMA_4, GLM, INTERNVL, LIKE_QWEN, PALIGEMMA, BoxFormat
 from seetune.families.processor_vision import ProcessorVision
 from seetune.families.vision import DEFAULT_MAX_PIXELS
 
@@ -49,7 +49,7 @@ DECLARED = {
     "internvl": Declared(INTERNVL),
     "mllama": Declared(vision=CrossAttentionVision),
     "paligemma": Declared(PALIGEMMA, answer_types=True),
-    "qwen2_5_omni": Declared(max_pixels=DEFAULT_MAX_PIXELS, thinker="Qwen2_5OmniThinkerForConditionalGeneration"),
-    "qwen3_omni_moe": Declared(max_pixels=DEFAULT_MAX_PIXELS, thinker="Qwen3OmniMoeThinkerForConditionalGeneration"),
-    "qwen4": Declared(max_pixels=DEFAULT_MAX_PIXELS),
+    "qwen2_5_omni": Declared(LIKE_QWEN, DEFAULT_MAX_PIXELS, thinker="Qwen2_5OmniThinkerForConditionalGeneration"),
+    "qwen3_omni_moe": Declared(LIKE_QWEN, DEFAULT_MAX_PIXELS, thinker="Qwen3OmniMoeThinkerForConditionalGeneration"),
+    "qwen4": Declared(LIKE_QWEN, DEFAULT_MAX_PIXELS),
 }

@@ -18,6 +18,7 @@ from seetune.core.batch import Segments
 from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
 from seetune.core.example import Media
+from seetune.families import box_formats
 from seetune.families.base import FamilySpec
 from seetune.families.chat.thought_marks import Marks
 from seetune.families.decoder import Decoder
@@ -115,6 +116,7 @@ def read_published(source: str, config: RunConfig, report: Reporter, geometry_on
 class KimiVLVision(Vision):
     """Patches at the image's own size, and boxes as fractions of it."""
 
+    boxes = box_formats.KIMI_VL
     part_paths = {"model.mm_projector": "projector", "model.vision_tower": "vision"}
     layers_path = "model.vision_tower.layers"
     media_tokens = tuple(f"<|media_{name}|>" for name in ("start", "content", "pad", "end"))
@@ -147,12 +149,6 @@ class KimiVLVision(Vision):
         media = Media(source, (source.width, source.height), size[::-1], grid, math.prod(grid) // self._merge**2)
         slots = "<|media_pad|>" * (media.tokens // source.frames)
         return media, f"<|media_start|>image<|media_content|>{slots}<|media_end|>" * source.frames
-
-    def box_scale(self, media: Media) -> tuple[float, float]:
-        return 1, 1
-
-    def write_box(self, corners: list[float]) -> str:
-        return str([round(value, 3) for value in corners])
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return self._images(images=list(resized), return_tensors="pt", **AS_BYTES)["pixel_values"].byte()

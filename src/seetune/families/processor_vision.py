@@ -15,7 +15,7 @@ from torchvision.transforms.v2.functional import to_pil_image
 from transformers.video_utils import VideoMetadata
 
 from seetune.config.schema import MediaSettings
-from seetune.core.conversation import Box, Conversation, MediaKind, Visual
+from seetune.core.conversation import Conversation, MediaKind, Visual
 from seetune.core.errors import BadRow, model_error
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
@@ -65,8 +65,8 @@ class ProcessorVision(Vision):
         """`boxes` and `max_pixels` are as in `Declared`."""
         self.processor, self.config, self.name = processor, model_config, name
         self._skeleton = skeleton
-        self.knows_box_scale = boxes is not None
-        self._boxes = boxes if boxes and media.box_format == "own" else BoxFormat()
+        plain = BoxFormat(documented=bool(boxes and boxes.documented))
+        self.boxes = boxes if boxes and media.box_format == "own" else plain
         self._limits = {
             "image": (media.image_min_pixels if media.changed("image_min_pixels") else 0, media.image_max_pixels),
             "video": (media.video_min_pixels, media.video_max_pixels),
@@ -246,21 +246,6 @@ class ProcessorVision(Vision):
             if kind == "video":
                 inputs["second_per_grids"] = self._step_seconds([media.source for media in own])
         return rope_index(**taken_by(rope_index, inputs))[0][:, 0].numpy()
-
-    # Boxes
-
-    def box_scale(self, media: Media) -> tuple[float, float]:
-        return self._boxes.scale, self._boxes.scale
-
-    def box_text(self, box: Box, detail: float = 1.0) -> str:
-        written = self._boxes
-        if box.around:  # the row's own words stay, and so does the order of numbers that they name, as in "x1": 5
-            y_first = written.y_first and box.around[0].startswith(("[", "(", "<"))
-            written = BoxFormat(written.scale, written.largest, y_first)
-        return box.worded(written.write([value * written.scale for value in box.corners]))
-
-    def write_label(self, text: str) -> str:
-        return self._boxes.label.format(text)
 
     # Pixels
 

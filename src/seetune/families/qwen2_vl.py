@@ -24,6 +24,7 @@ from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.families.base import FamilySpec
+from seetune.families.box_formats import QWEN_JSON, QWEN_TOKENS
 from seetune.families.side_files import change_processor
 from seetune.families.vision import AS_BYTES, DEFAULT_MAX_PIXELS, Vision, levels_of, pixel_limits, run_block
 
@@ -40,7 +41,7 @@ class Qwen2VLVision(Vision):
     shows_grid = True
     takes_video = True
     takes_box_tokens = True
-    box_tokens = True
+    boxes = QWEN_TOKENS
     """Whether boxes and their labels stand between special tokens."""
     video_processor_class: ClassVar[Any] = Qwen2VLVideoProcessor
 
@@ -58,7 +59,7 @@ class Qwen2VLVision(Vision):
         videos.fps, videos.min_frames, videos.max_frames = media.video_fps, media.video_minlen, media.video_maxlen
         self._limit_videos(videos, media)
         if media.box_tokens is not None:
-            self.box_tokens = media.box_tokens
+            self.boxes = QWEN_TOKENS if media.box_tokens else QWEN_JSON
         self._images, self._videos = images, videos
         self.levels = levels_of(images)
         # A pack's images and videos are normalized as one.
@@ -91,15 +92,6 @@ class Qwen2VLVision(Vision):
 
     def _markup(self, media: Media) -> str:
         return f"<|vision_start|>{f'<|{media.source.kind}_pad|>' * media.tokens}<|vision_end|>"
-
-    def write_box(self, corners: list[float]) -> str:
-        if not self.box_tokens:
-            return super().write_box(corners)
-        points = ",".join(f"({round(x)},{round(y)})" for x, y in zip(corners[::2], corners[1::2], strict=True))
-        return f"<|box_start|>{points}<|box_end|>"
-
-    def write_label(self, text: str) -> str:
-        return f"<|object_ref_start|>{text}<|object_ref_end|>" if self.box_tokens else text
 
     def _slot_runs(self, media: Media) -> list[np.ndarray]:
         """Returns, for each unbroken run of its slots, the times of the steps in it."""
@@ -193,7 +185,7 @@ class Qwen2VLVision(Vision):
 class Qwen25VLVision(Qwen2VLVision):
     """Qwen2-VL's vision encoder, but most of its layers attend within windows, not whole frames."""
 
-    box_tokens = False  # it answers in JSON
+    boxes = QWEN_JSON
 
     def box_scale(self, media: Media) -> tuple[float, float]:
         return media.size

@@ -18,6 +18,7 @@ from seetune.core.conversation import Visual
 from seetune.core.events import Reporter
 from seetune.core.example import Media
 from seetune.families.base import FamilySpec
+from seetune.families.box_formats import QWEN_JSON
 from seetune.families.decoder import Decoder
 from seetune.families.qwen2_vl import Qwen2VLVision, engine_flags
 from seetune.families.side_files import change_processor
@@ -31,7 +32,7 @@ class Qwen3VLVision(Qwen2VLVision):
     """
 
     video_processor_class = Qwen3VLVideoProcessor
-    box_tokens = False
+    boxes = QWEN_JSON
 
     def __init__(self, name: str, model_config: Any, processor: Any, media: MediaSettings, report: Reporter) -> None:
         super().__init__(name, model_config, processor, media, report)

@@ -16,6 +16,7 @@ from seetune.core.conversation import Content, Conversation, Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media
+from seetune.families import box_formats
 from seetune.families.base import FamilySpec
 from seetune.families.decoder import Decoder
 from seetune.families.published import CONTRACTION, NON_WORDS, PublishedFolder, PublishedProcessor, build_tokenizer
@@ -75,6 +76,7 @@ def _choose_side(visual: dict[str, Any], asked: int | None, train_vision: str | 
 class QwenVLVision(Vision):
     """One square per image, which a resampler turns into 256 tokens."""
 
+    boxes = box_formats.QWEN_VL
     part_paths = {"resampler": "projector", "visual": "vision"}
     layers_path = "visual.resblocks"
     media_tokens = MEDIA_TOKENS
@@ -113,13 +115,6 @@ class QwenVLVision(Vision):
         grid = source.frames, self._side // self._patch, self._side // self._patch
         media = Media(source, (source.width, source.height), (self._side,) * 2, grid, IMAGE_TOKENS * source.frames)
         return media, f"<img>{'<imgpad>' * IMAGE_TOKENS}</img>" * source.frames
-
-    def write_box(self, corners: list[float]) -> str:
-        values = [min(round(value), 999) for value in corners]
-        return f"<box>{','.join(f'({x},{y})' for x, y in zip(values[::2], values[1::2], strict=True))}</box>"
-
-    def write_label(self, text: str) -> str:
-        return f"<ref>{text}</ref>"
 
     def expanded(self, media: Media, resized: Tensor) -> Tensor:
         return resized

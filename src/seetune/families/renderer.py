@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from seetune.config.schema import TEXT_TEMPLATES, PromptSettings, RowSettings
-from seetune.core.conversation import Box, Conversation, Label, Turn, Visual, Warn
+from seetune.core.conversation import Box, Conversation, Label, ObjectList, Turn, Visual, Warn
 from seetune.core.errors import BadRow, ConfigError, model_error
 from seetune.core.events import Note, Reporter
-from seetune.core.example import Exchange, Media, Passage
+from seetune.core.example import Exchange, Media, Passage, TokenSpan
 from seetune.families.chat.arrangement import Arranger
 from seetune.families.chat.calling import own_source_of, own_template_of, plain_roles
 from seetune.families.chat.layout import Item, Layout, Pieces, Placed, ThroughTemplate
@@ -159,6 +159,8 @@ class Renderer:
         arranged = self.arranger(conversation, warn)
         for item in (item for turn in arranged.turns for item in turn.content):
             text = item.text if isinstance(item, Label) else item
+            if isinstance(item, ObjectList):
+                text = " ".join(one.label for one in item.objects)
             if isinstance(text, str) and (token := self._writer.first_protected(text)):
                 warn("spelled_token", f"{token} is a role or media token of this model, so here it stays plain text")
                 break
@@ -214,7 +216,9 @@ class Renderer:
                 case Box():
                     pieces.append(self._vision.box_text(item, detail))
                 case Label():
-                    pieces.append(self._vision.write_label(item.text))
+                    pieces.append(self._vision.boxes.label.format(item.text))
+                case ObjectList():
+                    pieces.append(self._vision.list_text(item, detail))
                 case str():
                     pieces.append(item)
         ids = self._writer.write(pieces)
@@ -233,6 +237,15 @@ class Renderer:
     def text_stream(self) -> Callable[[int], str]:
         """Returns `text_of` for one token at a time. A character comes once all of its bytes have."""
         return self._writer.stream()
+
+    def token_spans(self, ids: Sequence[int], log_probs: Sequence[float], text: str) -> list[TokenSpan]:
+        """Returns each token's place in `text`, which is the tokens' `text_of`, whole or without its thought."""
+        start = -max(self.text_of(ids).rfind(text), 0)
+        spans = []
+        for piece, log_prob in zip(map(self.text_stream(), ids), log_probs, strict=False):
+            spans.append((start, start + len(piece), log_prob))
+            start += len(piece)
+        return spans
 
     def without_thought(self, answer: str) -> str:
         return answer.rpartition(self.marks.end.strip())[2].strip()

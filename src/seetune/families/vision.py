@@ -16,11 +16,12 @@ from transformers.image_utils import SizeDict
 
 from seetune.config.schema import MediaSettings
 from seetune.core.batch import Segments
-from seetune.core.conversation import Box, Conversation, MediaKind, Visual
+from seetune.core.conversation import Box, Conversation, MediaKind, ObjectList, Visual
 from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.core.parts import Part
+from seetune.families.box_formats import BoxFormat
 from seetune.families.chat.protection import Tags
 
 DEFAULT_MAX_PIXELS = 768 * 768
@@ -66,8 +67,8 @@ class Vision(ABC):
     """Whether the stock model takes videos of different lengths in one call."""
     shows_grid = False
     """Whether the stock model takes `image_grid_thw`."""
-    knows_box_scale = True
-    """Whether `box_scale` is known to be the model's own, and is not just a convention."""
+    boxes = BoxFormat()
+    """How the model writes boxes, under the run's settings."""
     attn_pool_is_projector = True
     """Whether `attn_pool`, Qwen-VL's name for a part of its projector, is taken to mean this model's projector."""
     takes_image_size = False
@@ -138,20 +139,27 @@ class Vision(ABC):
 
     def box_scale(self, media: Media) -> tuple[float, float]:
         """Returns the coordinates that the model writes for the lower right corner of the image."""
-        return 1000, 1000
+        return self.boxes.scale, self.boxes.scale
 
     def box_text(self, box: Box, detail: float = 1.0) -> str:
         """Writes a box or a point in those coordinates, in the row's own words or else as the model writes it."""
         media, _ = self.measure(box.image, detail)
-        scales = cycle(self.box_scale(media))
-        return box.worded(self.write_box([value * next(scales) for value in media.place(box)]))
+        written = self.boxes
+        if box.around:  # the row's own words stay, and so does the order of numbers that they name, as in "x1": 5
+            y_first = written.y_first and box.around[0].startswith(("[", "(", "<"))
+            written = BoxFormat(largest=written.largest, decimals=written.decimals, y_first=y_first)
+        return box.worded(written.write(self._coordinates(box, media)))
 
-    def write_box(self, corners: list[float]) -> str:
-        """Writes a box or a point as the model does. `corners` are in the coordinates of `box_scale`."""
-        return str([round(value) for value in corners])
+    def list_text(self, listed: ObjectList, detail: float = 1.0) -> str:
+        """Writes all objects with their classes, as the model does."""
+        media, _ = self.measure(listed.image, detail)
+        scale = self.box_scale(media)
+        return self.boxes.write_list(
+            [(label, self.boxes.with_area(self._coordinates(box, media), scale)) for label, box in listed.learned()]
+        )
 
-    def write_label(self, text: str) -> str:
-        return text
+    def _coordinates(self, box: Box, media: Media) -> list[float]:
+        return [value * scale for value, scale in zip(media.place(box), cycle(self.box_scale(media)))]
 
     # Pixels
 
