@@ -110,6 +110,7 @@ CASES = {
     "interleave_probs": Case(sees.accounts, "0.1,0.9", **TWO_SETS, mix_strategy="interleave_over"),
     "packing": Case(sees.weights, True),
     "group_by_media": Case(sees.weights, True),
+    "augment": Case(sees.weights, "hflip=1"),
     "disable_shuffling": Case(sees.weights, True),
     "data_seed": Case(sees.weights, 1),
     "dataloader_drop_last": Case(sees.weights, True, per_device_train_batch_size=4),

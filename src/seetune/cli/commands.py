@@ -139,12 +139,14 @@ def show(
     every: Annotated[bool, typer.Option("--all", help="Every kept row, not the first of each data set.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON line per row, with ids and labels.")] = False,
     pictures: Annotated[Path | None, typer.Option(help="Save each image here as the model sees it.")] = None,
+    epoch: Annotated[int, typer.Option(help="With augment, show training rows as this epoch has them.")] = 1,
 ) -> None:
     """Show what the model is fed, with the learned tokens marked."""
     if every and row is not None:
         raise ConfigError("--row and --all exclude each other.")
-    file, overrides = split_arguments(settings or [], options=("row", "first_only", "pictures"))
-    for shown in api.show(file, row=row, first_only=not every and row is None, pictures=pictures, **overrides):
+    file, overrides = split_arguments(settings or [], options=("row", "first_only", "pictures", "epoch"))
+    first_only = not every and row is None
+    for shown in api.show(file, row=row, first_only=first_only, pictures=pictures, epoch=epoch, **overrides):
         if as_json:
             say(json.dumps(asdict(shown, dict_factory=lambda fields: {k: v for k, v in fields if k != "spans"})))
         else:

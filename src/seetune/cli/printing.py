@@ -26,6 +26,8 @@ def print_check(result: CheckResult) -> None:
         if bins:
             console.print(Text(title, "bold"), _bars(bins), "")
     console.print(f"The longest row has {result.cutoff_that_fits:,} tokens.\n")
+    if result.augment:
+        console.print(f"Augmented: {result.augment}.\n")
     if result.group_by_media_gain > 1.05:
         console.print(f"group_by_media: true would compute {result.group_by_media_gain:g} times fewer tokens.\n")
     for severity in ("warning", "error"):
@@ -60,6 +62,8 @@ def _marked(shown: ShownRow, role: str) -> Text:
         place += f", {role}"
     text = Text()
     text.append(f"{place}: {len(shown.labels)} tokens, {learned} learned, in ⟦ ⟧\n", "bold")
+    if shown.augmented:
+        text.append(f"augmented: {shown.augmented}\n", "dim")
     for span, is_learned in shown.spans:
         span = _SLOT_RUN.sub(lambda run: f"{run[1]} x{len(run[0]) // len(run[1])} ", span)
         text.append(f"⟦{span}⟧" if is_learned else span, "bold green" if is_learned else None)

@@ -85,17 +85,21 @@ def show(
     row: int | None = None,
     first_only: bool = False,
     pictures: str | os.PathLike[str] | None = None,
+    epoch: int = 1,
     **overrides: Any,
 ) -> Iterator[ShownRow]:
     """Yields what the model is fed: all kept rows in order, those with the number `row`, or each data set's first.
 
-    With `pictures`, each row's images are saved in that folder as the model sees them, as the row is yielded.
+    With `pictures`, each row's images are saved in that folder as the model sees them, as the row is yielded. With
+    `augment`, training rows are shown as that `epoch` has them.
     """
+    if epoch < 1:
+        raise ConfigError("--epoch: epochs count from 1.")
     run_config, notes = resolve(merged_settings(config, overrides))
 
     from seetune.commands.show import shown_rows
 
-    return shown_rows(run_config, notes, row, first_only, pictures)
+    return shown_rows(run_config, notes, row, first_only, pictures, epoch)
 
 
 @system_failures_explained()

@@ -10,6 +10,7 @@ from seetune.core.errors import ConfigError, DataError, system_failures_explaine
 from seetune.core.events import Note, Working
 from seetune.core.findings import Problem
 from seetune.core.results import CheckResult
+from seetune.data.augmenter import summary
 from seetune.data.bad_rows import refusal_of_rows, require_rows
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
@@ -54,6 +55,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         media_tokens=_histogram(media_tokens[media_tokens > 0]),
         cutoff_that_fits=int(np.max(full_lengths, initial=0)),
         group_by_media_gain=round(gain, 2),
+        augment=summary(corpus),
     )
 
 

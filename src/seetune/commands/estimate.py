@@ -57,7 +57,7 @@ def run_estimate(
             sizes = sizes_of(corpus, family, model_spec)
             plan = make_plan(config, model_spec, corpus, sizes, gpus)
             find_best_metric(config.output, config.stage, corpus)  # for its refusals
-            workload = workload_of(plan, corpus)
+            workload = workload_of(plan, corpus, family)
         else:
             family = checked_family(family, Ranks(CPU), console)
             workload = _assumed_workload(config, family, console)

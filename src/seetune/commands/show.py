@@ -15,6 +15,7 @@ from seetune.core.errors import BadRow, ConfigError, DataError, system_failures_
 from seetune.core.events import Note
 from seetune.core.example import IGNORE, Example, Media, TokenSequence
 from seetune.core.results import ShownRow, row_of
+from seetune.data.augmenter import Augmenter
 from seetune.data.bad_rows import admit
 from seetune.data.batching.collation import decode
 from seetune.families.base import Family
@@ -22,7 +23,12 @@ from seetune.reporting.console import own_console
 
 
 def shown_rows(
-    config: RunConfig, notes: Iterable[Note], row: int | None, first_only: bool, pictures: str | os.PathLike[str] | None
+    config: RunConfig,
+    notes: Iterable[Note],
+    row: int | None,
+    first_only: bool,
+    pictures: str | os.PathLike[str] | None,
+    epoch: int,
 ) -> Iterator[ShownRow]:
     with system_failures_explained(), own_console() as console:
         family, _, corpus = read_inputs(config, notes, console)
@@ -35,8 +41,15 @@ def shown_rows(
             raise ConfigError(f"--row: no kept row has the number {row}. Rows count from 1 within their file.{reason}")
     if first_only:
         ids = ids[np.unique(corpus.set_numbers(ids), return_index=True)[1]]
-    timeout = config.media.media_timeout
-    return (_shown_row(corpus.example(int(example_id)), family, pictures, timeout) for example_id in ids)
+    augmenter = Augmenter(corpus, family)
+
+    def shown(example_id: int, trains: bool) -> ShownRow:
+        example = corpus.example(example_id)
+        if trains:
+            example = augmenter.augmented(example_id, example, epoch - 1)
+        return _shown_row(example, family, pictures, config.media.media_timeout)
+
+    return map(shown, ids.tolist(), np.isin(ids, corpus.train).tolist())
 
 
 def _shown_row(example: Example, family: Family, folder: str | os.PathLike[str] | None, timeout: float) -> ShownRow:
@@ -72,6 +85,7 @@ def _shown(sequence: TokenSequence, family: Family, pictures: list[str]) -> Show
         video_grid_thw=grids("video"),
         spans=[(text_of([token for token, _ in run]), learned) for learned, run in runs],
         pictures=pictures,
+        augmented=next((str(media.source.change) for media in sequence.media if media.source.change), None),
     )
 
 

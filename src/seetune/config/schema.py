@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
 
+from seetune.config.augment import Strengths
 from seetune.config.datasets import Columns, DatasetSpec
 from seetune.config.section import Section
 from seetune.config.stages import ReferenceSettings, StageSettings, stage_classes
@@ -214,10 +215,13 @@ class DataSettings(Section):
     group_by_media: bool = False
     """Puts rows that start with the same image or video into the same step, so that their common prefix is computed
     once."""
+    augment: Strengths = {}
+    """The random changes to the pictures of training rows: `hflip`, `vflip`, `crop`, `scale`, `rotate`, `color`, `blur`
+    and `jpeg`. Each may have a strength, as in `hflip,rotate=5`. Boxes and points follow their picture."""
     disable_shuffling: bool = False
     """Trains on the rows in the order of their files."""
     data_seed: Seed | None = None
-    """The seed for the order of the rows. If it is unset, it is `seed`."""
+    """The seed for the order of the rows and for `augment`. If it is unset, it is `seed`."""
     dataloader_drop_last: bool = False
     """Leaves out the last step of an epoch if it is incomplete."""
     dataloader_num_workers: Annotated[int, Field(ge=0)] = 0

@@ -103,6 +103,11 @@ class PreferenceSettings(StageSettings):
             refused["dpo_label_smoothing"] = (
                 f"dpo_label_smoothing is for pref_loss: sigmoid, not {self.pref_loss}. Remove one of them."
             )
+        if self.needs_reference:
+            refused["augment"] = (
+                f"augment does not go with pref_loss: {self.pref_loss}, whose reference model scores each pair once, "
+                "on its unchanged pictures. Remove augment, or set pref_loss to orpo or simpo, which need no reference."
+            )
         return refused
 
     def idle_keys(self) -> dict[str, str]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from seetune.core.change import Change
+
 Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
 Levels = tuple[float, float]
@@ -57,6 +59,8 @@ class Visual:
     """The seconds of a video file at which the row starts and ends it. An end of 0 is the file's."""
     stamps: tuple[float, ...] = ()
     """Where frames were left out at the row's wish, the `seconds` of the others."""
+    change: Change | None = None
+    """What augmentation does to its pixels in one epoch. The index never has one."""
 
     @property
     def frames(self) -> int:

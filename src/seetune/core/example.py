@@ -50,8 +50,9 @@ class Media:
         source = self.source
         plain = source.digests or source.files, source.kind, source.times, self.canvas, self.size, self.grid
         # Stored runs hold digests of the plain form.
-        identity = (*plain, source.pages, source.levels) if source.pages or source.levels else plain
-        return (*identity, "in company") if self.among > 1 else identity
+        identity: Identity = (*plain, source.pages, source.levels) if source.pages or source.levels else plain
+        identity = (*identity, "in company") if self.among > 1 else identity
+        return (*identity, source.change) if source.change else identity
 
     def place(self, box: Box) -> tuple[float, ...]:
         """Returns the box in fractions of what the model sees, which may have been padded."""

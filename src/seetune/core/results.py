@@ -34,6 +34,8 @@ class CheckResult:
     cutoff_that_fits: int = 0
     group_by_media_gain: float = 1.0
     """How many times fewer tokens would be computed with that key."""
+    augment: str = ""
+    """What `augment` changes, and in how many rows."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class ShownRow:
     """The files that were written for this row."""
     rejected: "ShownRow | None" = None
     """In a preference pair, the same row with the rejected answer."""
+    augmented: str | None = None
+    """What `augment` has done to the row's pictures in the epoch that is shown, if anything."""
 
 
 def row_of(sequences: list[ShownRow]) -> ShownRow:

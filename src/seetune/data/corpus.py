@@ -5,7 +5,7 @@ import math
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,7 +15,7 @@ import numpy as np
 
 from seetune.config.datasets import DatasetSpec
 from seetune.config.schema import RunConfig
-from seetune.core.conversation import Origin
+from seetune.core.conversation import Conversation, Origin
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Example
@@ -71,7 +71,7 @@ class Corpus:
         not_before = time.time() if config.data.overwrite_cache else 0
         self.config = config
         specs = (*config.train_sets, *config.eval_sets)
-        uncut = config.model_copy(update={"rows": for_evaluation(family, config.rows)})
+        uncut = config.model_copy(update={"rows": for_evaluation(family, config.rows)}).with_changes(augment={})
         indexes = [open_index(spec, family, config, report, not_before) for spec in config.train_sets]
         indexes += [open_index(spec, family, uncut, report, not_before) for spec in config.eval_sets]
         starts = accumulate(map(len, indexes), initial=0)
@@ -113,6 +113,11 @@ class Corpus:
         one = self._sets[self.set_numbers(example_id)]
         return one.index.example(example_id - one.start)
 
+    def versions_with_boxes(self, example_id: int) -> Sequence[Conversation]:
+        """Returns the row's conversations if augmentation moves boxes in them, and else nothing."""
+        one = self._sets[self.set_numbers(example_id)]
+        return one.index.versions(example_id - one.start)
+
     def origin(self, example_id: int) -> Origin:
         one = self._sets[self.set_numbers(example_id)]
         return one.index.origin(example_id - one.start)
@@ -143,6 +148,8 @@ class Corpus:
         for number, one in enumerate(self._sets):
             one.index.keep_whole(ids[numbers == number] - one.start)
         self.lengths, self.patches = self.column("length"), self.column("patches")
+        # A training row is planned at the most tokens that augmentation can give it.
+        self.lengths[self.train] += self.column("growth")[self.train]
         if unusable := set(ids[self.lengths[ids] == 0].tolist()):
             for one in self._sets:
                 lost |= {one.start + n: found[-1] for n, found in one.index.problems() if one.start + n in unusable}

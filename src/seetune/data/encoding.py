@@ -125,6 +125,12 @@ def shared_tokens(one: TokenSequence, other: TokenSequence) -> int:
     return int(np.append(one.input_ids[:shorter] != other.input_ids[:shorter], True).argmax())
 
 
+def tokens_in_common(example: Example, family: Family) -> int:
+    """Counts the tokens that an example's variants take over from its first sequence."""
+    first, *others = example.sequences
+    return sum(shared_tokens(first, other) for other in others) if family.decoder.packs else 0
+
+
 def length_of(opening: Passage, exchanges: list[Exchange]) -> int:
     return len(opening.ids) + sum(map(len, exchanges))
 

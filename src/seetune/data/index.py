@@ -1,6 +1,9 @@
 """One data set's examples on disk, with one entry per row read. It is memory-mapped, so its size costs no RAM."""
 
+import io
 import json
+import pickle
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from seetune.core.conversation import Origin, Visual
+from seetune.core.conversation import Conversation, Origin, Visual
 from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.findings import Problem, Severity
 from seetune.data.media.finder import Sighting, is_as_seen
@@ -46,6 +49,9 @@ SCHEMA = pa.schema(
         ("accepted", pa.list_(pa.large_string())),
         ("objects", pa.large_string()),
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
+        ("versions", pa.large_binary()),  # the conversations, if augmentation moves boxes in them
+        ("growth", pa.int32()),  # the most tokens that this can add to the length
+        ("fixed", pa.bool_()),  # whether the row has coordinates that cannot follow a change
         ("fields", pa.large_string()),  # the paths in the row, each with the use that was made of it
         ("findings", pa.large_string()),
         ("looked_at", pa.large_string()),
@@ -69,6 +75,10 @@ class Entry:
     """The tokens up to the end of its first image or video."""
     shared_tokens: int = 0
     """The tokens that its variants take over from its first sequence."""
+    versions: Sequence[Conversation] = ()
+    """The row and its variants, ready to be rendered. They are kept only if augmentation moves boxes in them."""
+    growth: int = 0
+    fixed: bool = False
     fields: tuple[tuple[str, str], ...] = ()
     findings: list[tuple[Severity, str, str]] = field(default_factory=list)
     """Severity, kind and message. If the row was left out, the last one says why."""
@@ -130,6 +140,9 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "accepted": example.accepted if example else (),
                 "objects": json.dumps(example.objects) if example and example.objects is not None else None,
                 "whole": whole.serialize().to_pybytes() if whole else None,
+                "versions": pickle.dumps(entry.versions) if entry.versions else None,
+                "growth": entry.growth,
+                "fixed": entry.fixed,
                 "fields": _dumps_once(entry.fields),
                 "findings": json.dumps(entry.findings) if entry.findings else None,
                 "looked_at": json.dumps(entry.looked_at) if entry.looked_at else None,
@@ -144,6 +157,16 @@ def _media(stored: dict[str, Any]) -> Media:
 
     source = Visual(**{name: frozen(value) for name, value in stored.pop("source").items()})
     return Media(source, **{name: frozen(value) for name, value in stored.items()})
+
+
+class _ConversationReader(pickle.Unpickler):
+    """Pickle keeps which picture a box is on. A cache may be someone's copy, so only plain data is made from it."""
+
+    def find_class(self, module: str, name: str) -> type:
+        found = getattr(sys.modules.get(module), name, None) if module.startswith("seetune.") else None
+        if isinstance(found, type) and (issubclass(found, str) or found.__module__ == Conversation.__module__):
+            return found
+        raise pickle.UnpicklingError(f"{module}.{name} is no part of a conversation")
 
 
 class Index:
@@ -213,6 +236,10 @@ class Index:
         stored = self._value("objects", position)
         objects = None if stored is None else tuple(json.loads(stored))
         return Example(tuple(sequences), label, tuple(self._value("accepted", position)), objects)
+
+    def versions(self, position: int) -> Sequence[Conversation]:
+        stored = self._value("versions", position)
+        return _ConversationReader(io.BytesIO(stored)).load() if stored else ()
 
     def problems(self) -> Iterator[tuple[int, list[Problem]]]:
         """Yields the positions that have findings, each with its findings."""

@@ -19,6 +19,7 @@ from typing import Any
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from seetune.config.augment import MOVING
 from seetune.config.datasets import DatasetSpec
 from seetune.config.schema import FETCHING_KEYS, RowSettings, RunConfig
 from seetune.core.cache import cache_folder, cache_writing, unwritable, written_since
@@ -39,6 +40,7 @@ from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
 from seetune.data.media.addresses import without_secrets_in
 from seetune.data.media.finder import NEVER_CURRENT, MediaFinder, look_at
+from seetune.data.moved_boxes import at_widest, has_boxes, why_fixed
 from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.records import Source, open_sources
 from seetune.families.base import Family
@@ -96,6 +98,7 @@ def _key(encoder: "_Encoder", limit: int | None) -> str:
             "model": (family.fingerprint, family.config.to_json_string(), family.decoder.packs),
             "settings": [section.model_dump(mode="json", exclude=FETCHING_KEYS) for section in sections],
             "group": config.data.split_field,
+            "moves pictures": encoder.moves_pictures,
             "row_kind": config.stage.row_kind,
             "tags": placeholder_tags(),
             "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
@@ -145,6 +148,10 @@ class _Encoder:
     config: RunConfig
     not_before: float
 
+    @property
+    def moves_pictures(self) -> bool:
+        return not MOVING.isdisjoint(self.config.data.augment)
+
     def __call__(self, chunk: Chunk, after_each_row: Callable[[], None]) -> pa.RecordBatch:
         entries = []
         for row in chunk:
@@ -170,16 +177,21 @@ class _Encoder:
             read = to_conversation(record, origin, spec, finder, warn, row_kind, settings, split_field, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             entry.group = read.group
-            arranged = (family.renderer.arrange(one, warn) for one in read.versions)
+            arranged = [family.renderer.arrange(one, warn) for one in read.versions]
             versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
             renderings = list(map(family.renderer.render, versions))
             entry.full_length = max(encoding.length_of(*rendering) for rendering in renderings)
+            if self.moves_pictures and (reason := why_fixed(arranged, versions, settings.box_frame)):
+                entry.fixed = True
+                warn("not_moved", f"augment does not flip, crop, scale or rotate this row, since {reason}")
             entry.findings = list(warnings)
             uncut = replace(entry) if entry.full_length > encoding.limit_of(family, settings) else None
             self._encode(entry, versions, renderings, settings)
             if uncut and entry.example:  # val_size may hold it out
                 self._encode(uncut, versions, renderings, encoding.for_evaluation(family, settings))
                 entry.whole = uncut
+            if self.moves_pictures and not entry.fixed and has_boxes(versions):
+                self._keep_versions(entry, versions, renderings)
         except BadRow as bad:
             entry.findings = [_finding(bad)]
             if bad.kind == UNREADABLE:  # the disk may have been at fault
@@ -203,11 +215,22 @@ class _Encoder:
         except BadRow as bad:
             entry.findings = [_finding(bad)]
         else:
-            first, *others = entry.example.sequences
-            entry.prefix_tokens = encoding.prefix_length(first, family)
-            if family.decoder.packs:
-                entry.shared_tokens = sum(encoding.shared_tokens(first, other) for other in others)
+            entry.prefix_tokens = encoding.prefix_length(entry.example.sequences[0], family)
+            entry.shared_tokens = encoding.tokens_in_common(entry.example, family)
             entry.findings = list(dict.fromkeys(findings))
+
+    def _keep_versions(self, entry: Entry, versions: list[Conversation], renderings: list[encoding.Rendering]) -> None:
+        """Keeps a row with boxes for the loader to render again, with room for longer numbers."""
+        if entry.example is None:
+            return
+        entry.versions, limit = versions, encoding.limit_of(self.family, self.config.rows)
+        for number, sequence in enumerate(entry.example.sequences):
+            widest = self.family.renderer.render(at_widest(versions[number], number))
+            more = encoding.length_of(*widest) - encoding.length_of(*renderings[number])
+            entry.growth += min(max(more, 0), limit - len(sequence))
+        # With other numbers, the answers of a pair may part as early as their first box.
+        before_boxes = entry.prefix_tokens * (len(versions) - 1)
+        entry.growth += max(entry.shared_tokens - before_boxes, 0)
 
 
 def _finding(bad: BadRow) -> tuple[Severity, str, str]:

@@ -4,11 +4,13 @@ import copy
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 from seetune.config.schema import RunConfig
 from seetune.core.errors import NonFiniteError
 from seetune.core.events import Note, StepDone, name_rows
+from seetune.data.augmenter import Augmenter
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.plan import Plan
 from seetune.data.batching.step_loader import StepBatches, StepLoader
@@ -32,6 +34,7 @@ class Loop:
     plan: Plan
     pack_tokens: int
     feed: StepLoader
+    augmenter: Augmenter
     finite_step: FiniteStep
     history: History
     saver: Saver
@@ -41,7 +44,7 @@ class Loop:
         self.progress = self.finite_step.progress
         self._report = self.feed.report
         self._rate_factor = rate_schedule(config.schedule, config.optimizer.learning_rate, self.plan.total_steps)
-        self._last_uses = self.plan.last_uses()
+        self._comes_again = self.plan.comes_again(self.augmenter.recurring if config.data.augment else None)
         self._alarming_loss = passes.stage.alarming_loss(passes.engine.model.stock.config.get_text_config().vocab_size)
         self._advice = ADVICE + half_precision_advice(passes.engine.model.compute_dtype)
         self._loss_was_high = False
@@ -77,7 +80,8 @@ class Loop:
         started = time.monotonic() - progress.seconds
         steps = range(progress.step + 1, plan.total_steps + 1)
         layouts = ((plan.layout(step, self.pack_tokens), self._cache_policy(step)) for step in steps)
-        for step, batches in zip(steps, self.feed.load_steps(layouts), strict=True):
+        augmentations = (partial(self.augmenter.augmented, epoch=plan.epoch(step)) for step in steps)
+        for step, batches in zip(steps, self.feed.load_steps(layouts, augmentations), strict=True):
             outcome = None
             if batches.divisor:  # it is 0 if every row of the step has failed to decode
                 outcome = self.finite_step.step(step, batches, self._rate_factor(step))
@@ -95,7 +99,7 @@ class Loop:
 
     def _cache_policy(self, step: int) -> CachePolicy:
         """Returns the policy that keeps an image's features if a later step has that image."""
-        return CachePolicy(step, "training", lambda example_id: self._last_uses[example_id] > step)
+        return CachePolicy(step, "training", partial(self._comes_again, step))
 
     def _record(self, batches: StepBatches, outcome: Outcome) -> None:
         progress, step = self.progress, self.progress.step

@@ -12,6 +12,7 @@ from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Reporter, Working
 from seetune.core.output import OutputFolder
+from seetune.data.augmenter import Augmenter
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
@@ -52,6 +53,7 @@ class Run:
     family: Family
     model_spec: ModelSpec
     corpus: Corpus
+    augmenter: Augmenter
     sizes: Sizes
     stage: Stage
     metrics: tuple[Metric, ...]
@@ -89,11 +91,11 @@ def plan_training(run: Run) -> tuple[Plan, MemoryFitter, Progress]:
 
     report(Working("planning the memory", slow=True))
     limits = RowLimits(corpus, config, budget_of(config.hardware, ranks), report)
-    planner = run.planner(workload_of(plan, corpus))
+    planner = run.planner(workload_of(plan, corpus, run.family))
     training_limit = _limit_training_rows(run, limits, planner)
     if training_limit:
         plan = make_plan(config, run.model_spec, corpus, run.sizes, ranks.count)
-        planner = run.planner(workload_of(plan, corpus))
+        planner = run.planner(workload_of(plan, corpus, run.family))
     resume = run.resume(plan)
     need = disk_need(config, run.model_spec, plan, resume.checkpoint.progress.step if resume else 0)
     ranks.leader_only(lambda: check_disk(need, run.output.path, report))
@@ -141,7 +143,10 @@ def sizes_of(corpus: Corpus, family: Family, trained: ModelSpec | None) -> Sizes
     first_media = corpus.column("first_media")
     if not family.decoder.packs:  # only the rows of one pack can share an image
         first_media = np.zeros_like(first_media)
-    return Sizes(corpus.lengths, costs, first_media, corpus.column("prefix"), corpus.column("prefix_tokens"))
+    prefix_tokens = corpus.column("prefix_tokens")
+    if corpus.config.data.augment:  # each row changes its picture in its own way, so a pack cannot count on sharing
+        prefix_tokens[corpus.train] = 0
+    return Sizes(corpus.lengths, costs, first_media, corpus.column("prefix"), prefix_tokens)
 
 
 def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpus) -> str:

@@ -19,6 +19,7 @@ from seetune.core.events import Note, PartSummary, Planned, Working
 from seetune.core.findings import counted, gigabytes
 from seetune.core.output import OutputFolder
 from seetune.core.parts import PARTS
+from seetune.data.augmenter import summary
 from seetune.data.batching.plan import Plan
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.inference.evaluation import Evaluator
@@ -113,6 +114,7 @@ def _facts(run: Run, plan: Plan, fitter: MemoryFitter, kernel: str) -> dict[str,
         "Runs on": f"{counted(run.ranks.count, 'rank')}, {planner.device.name}, in {run.precision}",
         "Engine": run.sharding.describe(run.ranks.count),
         "Steps": f"{plan.total_steps:,} of {step} each, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}",
+        **({"Augment": summary(run.corpus)} if config.data.augment else {}),
         "Packs": packs if run.family.decoder.packs else "one row at a time, with the model's own attention and head",
         "Memory": f"{needs} {gigabytes(fitter.budget)} per device, {recomputed}",
     }

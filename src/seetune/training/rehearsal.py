@@ -40,7 +40,7 @@ def rehearse(run: Run, plan: Plan, passes: Passes, feed: StepLoader, memory: Mem
     with_media = corpus.train[corpus.patches[corpus.train] > 0]
 
     def load(pack: Pack) -> list[Batch]:
-        return list(next(feed.load_steps([([[pack]] * feed.ranks.count, None)])).batches)
+        return list(next(feed.load_steps([([[pack]] * feed.ranks.count, None)], [run.augmenter.longest])).batches)
 
     # The costliest comes last, when the gradients already take their memory.
     batches = []

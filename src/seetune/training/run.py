@@ -15,6 +15,7 @@ from seetune.core.events import Finished, Note, Reporter, Working, broadcast
 from seetune.core.files import RUN_FILE, SCORE_RECORDS, read_json
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
+from seetune.data.augmenter import Augmenter
 from seetune.data.bad_rows import admit
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.plan import Plan
@@ -107,6 +108,7 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
         family=family,
         model_spec=model_spec,
         corpus=corpus,
+        augmenter=Augmenter(corpus, family),
         sizes=sizes_of(corpus, family, model_spec),
         stage=make_stage(config.stage, config.optimizer),
         metrics=metrics,
@@ -154,7 +156,9 @@ def train(run: Run) -> None:
         history = History(progress, config.output, intervals, run.best_metric, evaluator, report)
         history.choose_again(saver)
         step = FiniteStep(passes, config.schedule.seed, progress)
-        results = _train_and_save(run, Loop(config, plan, memory.pack_tokens, feed, step, history, saver))
+        results = _train_and_save(
+            run, Loop(config, plan, memory.pack_tokens, feed, run.augmenter, step, history, saver)
+        )
 
         # Score the saved model.
         _score_result(run, saver, history, results)

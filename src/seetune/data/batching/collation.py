@@ -15,6 +15,7 @@ from seetune.core.batch import Batch, Segments
 from seetune.core.conversation import Origin, Visual
 from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.memory import host_memory_explained
+from seetune.data.media.augment import changed_frame, changed_image
 from seetune.data.media.decoder import decode_video, render_pdf_page
 from seetune.data.media.finder import named_by_url, require_unchanged
 from seetune.data.media.images import decode_image, fitted, on_canvas
@@ -37,9 +38,9 @@ def decode(media: Media, timeout: float) -> list[Image]:
         elif source.kind == "video":
             frames = [fitted(_picture(source, n, timeout), media.canvas, media.size) for n in range(source.frames)]
         else:
-            frames = [on_canvas(_picture(source, 0, timeout), media.canvas, media.size)]
+            frames = [on_canvas(changed_image(_picture(source, 0, timeout), media), media.canvas, media.size)]
         require_unchanged(source)
-    return frames
+    return [changed_frame(frame, media) for frame in frames] if source.kind == "video" else frames
 
 
 def _picture(source: Visual, number: int, timeout: float) -> Image:

@@ -26,6 +26,8 @@ from seetune.data.batching.shelf import Shelf, Shelved
 from seetune.families.base import Family
 
 MOST_DECODERS = 8
+Alteration = Callable[[int, Example], Example]
+"""Takes an example with its id, and returns what one step has in its place."""
 PACKS_AHEAD = 2
 """Of the next step, the packs that are expanded before it begins."""
 
@@ -110,9 +112,11 @@ class Loader:
         self._spill_error: Exception | None = None
         self._warned = False
 
-    def load_soon(self, packs: Sequence[Pack], policy: CachePolicy | None) -> Future[list[LoadedPack]]:
+    def load_soon(
+        self, packs: Sequence[Pack], policy: CachePolicy | None, alter: Alteration | None = None
+    ) -> Future[list[LoadedPack]]:
         """Queues one step's packs. Steps are loaded in the order of these calls."""
-        return self._collator.submit(self._load, packs, policy)
+        return self._collator.submit(self._load, packs, policy, alter)
 
     def complete(self, loaded: LoadedPack, policy: CachePolicy | None) -> LoadedPack:
         """Settles which features come from the cache, now that the step before has written its own."""
@@ -153,18 +157,22 @@ class Loader:
         for pool in (self._collator, self._packer, self._decoders, self._expanders):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, packs: Sequence[Pack], policy: CachePolicy | None) -> list[LoadedPack]:
+    def _load(self, packs: Sequence[Pack], policy: CachePolicy | None, alter: Alteration | None) -> list[LoadedPack]:
         shelf = Shelf(partial(setattr, self, "_spill_error"))
-        started = [self._plan_decoding(pack, policy, shelf) for pack in packs]
+        started = [self._plan_decoding(pack, policy, alter, shelf) for pack in packs]
         step = []
         for number, pending in enumerate(started):
             loaded = self._collate(pending)
             step.append(replace(loaded, ready=self._with_pixels(loaded)) if number < PACKS_AHEAD else loaded)
         return step
 
-    def _plan_decoding(self, pack: Pack, policy: CachePolicy | None, shelf: Shelf) -> _PendingPack:
+    def _plan_decoding(
+        self, pack: Pack, policy: CachePolicy | None, alter: Alteration | None, shelf: Shelf
+    ) -> _PendingPack:
         cache = self.cache
         examples = list(map(self.example_of, pack))
+        if alter:
+            examples = list(map(alter, pack, examples))
         distinct = {media.identity: media for example in examples for media in example.media}
         pending = _PendingPack(examples, distinct, shelf)
         if cache is None or policy is None:

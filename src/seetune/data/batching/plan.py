@@ -1,7 +1,8 @@
 """The whole run, computed before it starts: which rows each step holds, and how ranks and packs share them."""
 
 import math
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Hashable
+from functools import cache, cached_property, lru_cache
 from itertools import chain
 
 import numpy as np
@@ -47,6 +48,10 @@ class Plan:
         # A group goes where the shuffle put its first row of the file, so a large group is no likelier to come early.
         leader = np.where(media == 0, np.arange(self._units), firsts[group])
         return order[np.argsort(np.argsort(order)[leader[order]], kind="stable")]
+
+    def epoch(self, step: int) -> int:
+        """Epochs count from 0."""
+        return (step - 1) // self.steps_per_epoch
 
     def rows(self, step: int) -> np.ndarray:
         epoch, number = divmod(step - 1, self.steps_per_epoch)
@@ -95,6 +100,26 @@ class Plan:
         for step, rows in enumerate(self._all_rows, start=1):
             last[group[rows]] = step
         return np.where(self._sizes.first_media == 0, 0, last[group])
+
+    def comes_again(self, look_of: Callable[[int, int], Hashable | None] | None) -> Callable[[int, int], bool]:
+        """Returns whether a later step has an example's first image or video, as a function of a step and an id.
+
+        If pictures change, `look_of` takes an id and an epoch. It returns None for a look that no other epoch has.
+        """
+        last_uses = self.last_uses()
+        if look_of is None:
+            return lambda step, example_id: last_uses[example_id] > step
+
+        def picture(step: int, example_id: int) -> Hashable | None:
+            look = look_of(example_id, self.epoch(step)) if last_uses[example_id] else None
+            return look and (int(self._sizes.first_media[example_id]), look)
+
+        @cache
+        def last_steps() -> dict[Hashable, int]:  # only a run with a feature cache asks
+            steps = enumerate(self._all_rows, start=1)
+            return {key: step for step, rows in steps for one in rows.tolist() if (key := picture(step, one))}
+
+        return lambda step, example_id: last_steps().get(picture(step, example_id), 0) > step
 
     def used_rows(self) -> np.ndarray:
         """Returns each row of the run once, in the order in which they first come up."""

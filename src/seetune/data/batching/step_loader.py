@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from seetune.core.batch import Batch
@@ -15,7 +15,7 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.core.findings import Problem, describe
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Layout, Pack
-from seetune.data.batching.loader import LoadedPack, Loader
+from seetune.data.batching.loader import Alteration, LoadedPack, Loader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 
@@ -46,10 +46,18 @@ class StepLoader:
     waited: float = field(default=0.0, init=False)
     """The seconds that this rank has waited for its data so far."""
 
-    def load_steps(self, layouts: Iterable[tuple[Layout, CachePolicy | None]]) -> Iterator[StepBatches]:
-        """Yields the batches of each layout, and loads the next meanwhile. Without a policy, no features are cached."""
+    def load_steps(
+        self,
+        layouts: Iterable[tuple[Layout, CachePolicy | None]],
+        alterations: Iterable[Alteration | None] | None = None,
+    ) -> Iterator[StepBatches]:
+        """Yields the batches of each layout, and loads the next meanwhile. Without a policy, no features are cached.
+
+        `alterations` has one for each layout. Without them, the examples are loaded as they are.
+        """
         own = ((layout[self.ranks.rank], policy) for layout, policy in layouts)
-        queued = ((packs, policy, self.loader.load_soon(packs, policy)) for packs, policy in own)
+        altered = zip(own, alterations or repeat(None), strict=False)
+        queued = ((packs, policy, self.loader.load_soon(packs, policy, alter)) for (packs, policy), alter in altered)
         current = next(queued, None)
         while current:
             following = next(queued, None)

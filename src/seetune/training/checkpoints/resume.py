@@ -40,6 +40,7 @@ NAME_WEIGHTS = {
 }
 """The weights themselves are compared, so these may change. Only format 1 has nothing but the names."""
 THE_DATA = "the data"
+FIXED_ROWS = "the rows that augment does not move"
 MEASURE_KEYS = (
     *SECTIONS["generation"].model_fields,
     *("loss_average", "custom_metric", "predict_with_generate", "compute_accuracy"),
@@ -55,6 +56,10 @@ def identity(config: RunConfig, plan: Plan, corpus: Corpus) -> dict[str, Any]:
     for name in ("model", "prompt", "media", "rows", "data", "tuning", *STAGES, "reference", "optimizer", "schedule"):
         found |= config.sections[name].model_dump(mode="json", exclude=FREE_TO_CHANGE)
     found |= config.hardware.model_dump(include={"bf16", "fp16", "pure_bf16"})
+    if config.data.augment:
+        found[FIXED_ROWS] = int(corpus.column("fixed")[corpus.train].sum())  # box_frame may change it, and no token
+    else:
+        del found["augment"]  # stored runs hold digests of an identity without it
     found["the step size (batch size x accumulation x ranks)"] = plan.step_size
     found[THE_DATA] = corpus.digest(corpus.train)
     return found
@@ -137,7 +142,7 @@ class Resume:
             now |= asked.model_dump(mode="json", include={"model_revision", "adapter_name_or_path"})
             now[THE_DATA] = format1.data_digest(corpus, corpus.train)
         data_digest = now.pop(THE_DATA)
-        changes = differences(then, now, "then", "now")
+        changes = differences({"augment": {}} | then, {"augment": {}} | now, "then", "now")
         if data_digest != then[THE_DATA]:
             changes.append(f"  {THE_DATA}: the training rows now have other tokens or media{self._new_rows()}")
         if is_format_1 and self.config.data.group_by_media and (self.was_ungrouped or format1.regroups(corpus)):

@@ -14,11 +14,13 @@ from seetune.core.errors import ResourceError
 from seetune.core.events import DataCounted, Note, Reporter, Working, name_rows
 from seetune.core.example import Example
 from seetune.core.findings import Problem, describe, gigabytes
+from seetune.data.augmenter import Augmenter
 from seetune.data.bad_rows import require_rows
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
+from seetune.families.base import Family
 from seetune.training.memory.footprint import Footprint
 from seetune.training.memory.planner import GB, MemoryPlan, Planner, Workload
 
@@ -28,11 +30,13 @@ ESTIMATE_ERROR = 1.1
 UNTRACED = "This model cannot run without weights, so its activations are left out of the memory figures."
 
 
-def workload_of(plan: Plan, corpus: Corpus) -> Workload:
+def workload_of(plan: Plan, corpus: Corpus, family: Family) -> Workload:
+    augmenter = Augmenter(corpus, family)
+
     def heaviest(pack_tokens: int) -> list[list[Example]]:
         measures = corpus.lengths, corpus.patches, corpus.column("targets")
         packs = {tuple(plan.heaviest_pack(one, pack_tokens)) for one in measures if one[plan.epoch_ids].any()}
-        return [list(map(corpus.example, pack)) for pack in packs]
+        return [[augmenter.longest(one, corpus.example(one)) for one in pack] for pack in packs]
 
     return Workload(int(corpus.lengths[plan.epoch_ids].max()), plan.most_tokens_per_rank(), heaviest)
 
@@ -152,7 +156,11 @@ class RowLimits:
         def needs(limit: int) -> int:
             self.report(Working("looking for the longest row that fits the memory", slow=True))
             plan = Plan(ids[lengths <= limit], sizes, free, planner.ranks)
-            return replace(planner, config=free, workload=workload_of(plan, self.corpus)).leanest().needs.total
+            return (
+                replace(planner, config=free, workload=workload_of(plan, self.corpus, planner.family))
+                .leanest()
+                .needs.total
+            )
 
         shortest_limit = np.quantile(lengths, 1 - self.config.data.max_bad_share, method="inverted_cdf")
         limits = np.unique(lengths[lengths >= shortest_limit]).tolist()
