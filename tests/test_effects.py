@@ -194,6 +194,7 @@ CASES = {
     "do_predict": Case(sees.files, True, **EVAL),
     "predict_with_generate": Case(sees.log, True, **EACH_STEP),
     "compute_accuracy": Case(sees.log, True, **EACH_STEP),
+    "task": Case(sees.log, "classes", predict_with_generate=True, **EACH_STEP),
     "custom_metric": Case(sees.log, "metric.py:length", **EACH_STEP),
     "logging_strategy": Case(sees.log, "no", logging_steps=1),
     "logging_steps": Case(sees.log, 2, logging_steps=1),

@@ -5,8 +5,9 @@ import unicodedata
 
 import pytest
 
-from seetune import Answer
-from seetune.metrics.table import METRICS, Attempt, scores_of, summary
+from seetune.core.task import Task
+from seetune.metrics.attempts import Attempt
+from seetune.metrics.table import measured, row_scores, summary
 
 BY_WORDS = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
 PERFECT = {"exact_match": 1, "anls": 1, "cer": 0} | dict.fromkeys(BY_WORDS, 100)
@@ -14,7 +15,7 @@ A, B = "[10, 10, 60, 60]", "[70, 70, 90, 90]"
 
 
 def score(answer, label, accepted=()):
-    scores = scores_of(Attempt(answer, [label, *accepted]))
+    scores = row_scores(measured([Attempt(answer, [label, *accepted])], Task()), 0)
     assert scores.pop("stop_rate") == 1
     return scores
 
@@ -67,8 +68,7 @@ def test_case_and_sentence_marks_do_not_count_as_words(answer, label):
 
 def test_the_error_rate_of_a_set_counts_characters_and_the_other_metrics_count_rows():
     rows = [("b", "a"), ("a" * 9, "a" * 9)]
-    answers = [Answer("set", "file", 1, "", label, said, score(said, label)) for said, label in rows]
-    values = summary(answers, METRICS)
+    values = summary(measured([Attempt(said, [label]) for said, label in rows], Task()))
     assert (values["cer"], values["exact_match"]) == pytest.approx((0.1, 0.5))
     assert "box_iou" not in values
 

@@ -195,10 +195,10 @@ def eval(
     rows: Annotated[int | None, typer.Option(help="Draw only this many of the held-out rows.")] = None,
     base: Annotated[bool, typer.Option(help="Evaluate the base model too.")] = True,
     loss: Annotated[bool, typer.Option(help="Measure the loss too, which takes a pass of its own.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object, with the metrics of both models.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object, with all scores and the controls.")] = False,
     overrides: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Score the tuned model beside its base on held-out rows.
+    """Score the tuned model on held-out rows, beside its base and two controls.
 
     The rows are the run's own, or those of eval_dataset=FILE. The answers go into the run's report.
     """
@@ -207,7 +207,7 @@ def eval(
         settings = escaped(merge(overrides, {}))
     result = api.eval(source, rows=rows, base=base, loss=loss, **settings)
     if prints_results() and as_json:
-        fields = {name: getattr(result, name) for name in ("base", "tuned", "trained_on", "shared_pictures")}
+        fields = {name: value for name, value in vars(result).items() if name not in ("answers", "base_answers")}
         say(json.dumps({"rows": len(result.answers)} | fields))
     elif prints_results():
         printing.print_eval(result)

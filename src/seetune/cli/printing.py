@@ -11,7 +11,7 @@ from seetune.core.findings import counted, describe, gigabytes
 from seetune.core.results import CheckResult, DoctorResult, EstimateResult, EvalResult, ShownRow, sequences_of
 from seetune.reporting.console import accounts_table, plain_console, plain_table
 from seetune.reporting.evaluations import rows_described
-from seetune.reporting.labels import metric_label, metric_value
+from seetune.reporting.scores import detail_tables, distinct_answers, score_table
 
 BAR_WIDTH = 30
 EXAMPLES = 10
@@ -108,8 +108,16 @@ def print_doctor(result: DoctorResult) -> None:
 
 
 def print_eval(result: EvalResult) -> None:
-    models = {name: metrics for name, metrics in (("Base", result.base), ("Tuned", result.tuned)) if metrics}
-    table = plain_table(f"On {rows_described(len(result.answers), result.trained_on)}", *models, numeric=slice(1, None))
-    for metric in result.tuned:
-        table.add_row(metric_label(metric), *(metric_value(metric, own.get(metric)) for own in models.values()))
-    plain_console(stderr=False).print(table)
+    console = plain_console(stderr=False)
+    title = f"On {rows_described(len(result.answers), result.trained_on)}"
+    for table in (score_table(result, title), *detail_tables(result.details)):
+        shown = plain_table(*table.header, numeric=slice(1, None))
+        for row in table.rows:
+            shown.add_row(*row)
+        console.print(shown)
+        if table.note:
+            console.print(Text(table.note, "dim"), soft_wrap=True)
+    console.print(f"\nThe task is {result.task}. {distinct_answers(result)}")
+    console.print(Text(result.verdict, "bold green" if result.learned else "bold"), soft_wrap=True)
+    for warning in result.warnings:
+        console.print(Text.assemble(("warning: ", STYLES["warning"]), warning), soft_wrap=True)

@@ -18,7 +18,6 @@ from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, STATE_FIL
 from seetune.core.findings import Problem
 from seetune.core.imports import put_off_scipy, without_collections
 from seetune.core.results import (
-    Answer,
     CheckResult,
     DoctorResult,
     EstimateResult,
@@ -27,6 +26,7 @@ from seetune.core.results import (
     ShownRow,
     TrainResult,
 )
+from seetune.metrics.custom import for_other_processes
 from seetune.model.read_ahead import reading_ahead
 
 
@@ -51,7 +51,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
             from seetune.distributed.process_group import join
 
         if layout := node_layout(run_config.hardware):
-            launch(["train"], settings, layout)
+            launch(["train"], for_other_processes(settings), layout)
         else:
             with join(run_config.hardware) as (ranks, watchdog):
                 with without_collections():
@@ -145,7 +145,7 @@ def eval(
     from seetune.distributed.launcher import launch
     from seetune.distributed.layout import node_layout
     from seetune.distributed.process_group import join
-    from seetune.reporting.evaluations import measured_metrics
+    from seetune.reporting.evaluations import result_of
 
     with ExitStack() as scratch:
         given = merge(None, overrides)
@@ -159,22 +159,14 @@ def eval(
                 arguments.insert(1, os.fspath(run))
             else:
                 given = merge(run, overrides)
-            launch([*arguments, "--overrides"], given | {"output_dir": str(folder)}, layout)
+            launch([*arguments, "--overrides"], for_other_processes(given) | {"output_dir": str(folder)}, layout)
         else:
             with join(opened.config.hardware) as (ranks, watchdog):
                 from seetune.commands.evaluate.rank import evaluate_run
 
                 evaluate_run(opened, rows, base, loss, folder, ranks, watchdog)
         stored = read_json(folder / EVALUATION_FILE)
-    answered = stored.get("rows", [])
-    return EvalResult(
-        tuned=measured_metrics(stored, "tuned"),
-        base=measured_metrics(stored, "base"),
-        answers=[Answer(**row["tuned"]) for row in answered if "tuned" in row],
-        base_answers=[Answer(**row["base"]) for row in answered if base and "base" in row],
-        trained_on=stored.get("trained_on"),
-        shared_pictures=stored.get("shared_pictures", []),
-    )
+    return result_of(stored, with_base=base)
 
 
 def _own_folder(run: OpenedRun) -> Path | None:

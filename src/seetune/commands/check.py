@@ -37,7 +37,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         if config.output.do_train and config.train_sets:
             sizes = sizes_of(corpus, family, model_spec)
             make_plan(config, model_spec, corpus, sizes, ranks=1)
-            find_best_metric(config.output, config.stage, corpus)
+            find_best_metric(config.output, config.stage, corpus, family)
             gain = _gain_of_grouping(config, corpus.train, sizes)
     except (ConfigError, DataError) as error:
         if refusal is None:  # else it only follows from the bad rows

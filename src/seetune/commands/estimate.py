@@ -56,7 +56,7 @@ def run_estimate(
             admit(corpus, console)
             sizes = sizes_of(corpus, family, model_spec)
             plan = make_plan(config, model_spec, corpus, sizes, gpus)
-            find_best_metric(config.output, config.stage, corpus)  # for its refusals
+            find_best_metric(config.output, config.stage, corpus, family)  # for its refusals
             workload = workload_of(plan, corpus, family)
         else:
             family = checked_family(family, Ranks(CPU), console)

@@ -33,7 +33,7 @@ class ModelRecord(BaseModel):
     reference: ModelSource | None = None
     """The reference model of the stage, if it was another."""
     run: dict[str, Any] = {}
-    """As in run.json. An export has only the `traits` of its rows."""
+    """As in run.json. An export has only the `traits` and the `task` of its rows."""
 
     @property
     def rests_on(self) -> ModelSource | None:

@@ -5,6 +5,8 @@ from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
+from seetune.metrics.custom import listed
+
 INPUT_KEYS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "dataset_dir", "media_dir")
 """The keys that name what a finished run needs again."""
 _MODEL_KEYS = {"model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters"}
@@ -64,6 +66,8 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
         hide = model_name_only if key in _MODEL_KEYS else name_only
         if isinstance(settings[key], list):
             shown[key] = [hide(str(item)) for item in settings[key]]
+        elif key == "custom_metric" and settings[key]:
+            shown[key] = ",".join(f"{name_only(place)}:{name}" for place, name in listed(settings[key]))
         elif settings[key]:
             shown[key] = hide(str(settings[key]))
     if best := settings.get("metric_for_best_model"):

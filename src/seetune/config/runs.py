@@ -36,7 +36,7 @@ _ANSWERING_KEYS = {
 _EVALUATING_KEYS = {
     *_ANSWERING_KEYS,
     *(_keys_of("rows", "data") - {"packing"}),
-    *("stage", "loss_average", "custom_metric", "memory_budget", "feature_cache_size"),
+    *("stage", "loss_average", "task", "custom_metric", "memory_budget", "feature_cache_size"),
     *(key for stage in STAGES.values() for key in stage.evaluation_keys()),
 }
 """The keys that `eval` reads. The others only concern training."""

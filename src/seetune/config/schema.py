@@ -13,7 +13,7 @@ from seetune.config.augment import Strengths
 from seetune.config.datasets import Columns, DatasetSpec
 from seetune.config.section import Section
 from seetune.config.stages import ReferenceSettings, StageSettings, stage_classes
-from seetune.config.values import Bits, Encoding, Fraction, Names, Options, PixelRange, Seed, Shares, Text, Word
+from seetune.config.values import Bits, Encoding, Fraction, Joined, Names, Options, PixelRange, Seed, Shares, Text, Word
 from seetune.core.hubs import model_source
 from seetune.core.parts import PARTS, Mode, Part
 from seetune.metrics.table import METRICS
@@ -457,9 +457,11 @@ class OutputSettings(Section):
     """Makes each evaluation also generate answers and score them."""
     compute_accuracy: bool = False
     """Makes each evaluation also report `teacher_forced_accuracy`."""
-    custom_metric: Text | None = None
-    """Your own metric, as `file.py:function` or `module:function`. The function takes an answer and its label, and
-    returns a number."""
+    task: Annotated[Literal["auto", "text", "classes", "boxes", "json"], Word] = "auto"
+    """The kind of the answers, which decides the metrics and what the report shows. `auto` tells it from the rows."""
+    custom_metric: Joined | None = None
+    """Your own metrics, each as `file.py:function` or `module:function`, or in Python as the function itself. Each
+    takes an answer and its label, or all `answers` and their labels. It returns a number or a mapping of numbers."""
     logging_strategy: Interval = "steps"
     """Decides when the loss is logged. Skipped steps and the last step are always logged."""
     logging_steps: PositiveFloat | None = None

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, WithJsonSchema
 
 from seetune.core.errors import ConfigError
 from seetune.core.text import encoding_named
@@ -34,6 +34,11 @@ def _items(value: Any) -> Any:
         return parsed(value)
     # A Chinese keyboard types the full-width comma.
     return [item.strip() for item in str(value).replace("\uff0c", ",").split(",") if item.strip()]
+
+
+def _joined(value: Any) -> Any:
+    value = parsed(value)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
 def as_word(value: Any) -> Any:
@@ -93,6 +98,8 @@ Shares = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_i
 Options = Annotated[dict[str, Any], BeforeValidator(parsed)]
 PixelRange = Annotated[tuple[float, float] | Literal["image"] | None, BeforeValidator(_pixel_range)]
 Text = Annotated[str, Field(min_length=1)]
+Joined = Annotated[Text, BeforeValidator(_joined), WithJsonSchema({"type": ["string", "array"]})]
+"""One name or several, kept as one text with commas between them."""
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -156,6 +156,7 @@ class Answer:
     """The geometric mean of the generated tokens' probabilities."""
     boxes: list[Detection] | None = None
     """The boxes in `predict`, if the task is `boxes`."""
+    malformed_boxes: int = 0
     label_boxes: list[Detection] | None = None
     picture_size: list[int] | None = None
     """The width and the height of the file that the boxes are on."""
@@ -183,6 +184,22 @@ class EvalResult:
     """How many of the rows the model was trained on. None if nothing says what it was trained on."""
     shared_pictures: list[str] = field(default_factory=list)
     """The names of the rows' pictures and videos that the model is known to have been trained on."""
+    task: str = "text"
+    """`text`, `classes`, `boxes` or `json`. It has decided the metrics."""
+    controls: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The metrics of `constant`, the best single answer, and of `shuffled`, the tuned model on other rows' pictures."""
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The 95% interval of each of the tuned model's metrics."""
+    other_intervals: dict[str, dict[str, tuple[float, float]]] = field(default_factory=dict)
+    """The same for `base`, `constant` and `shuffled`."""
+    distinct_answers: int = 0
+    learned: bool | None = None
+    """Whether the model beats its controls beyond chance. None if the rows are too few to tell."""
+    verdict: str = ""
+    warnings: list[str] = field(default_factory=list)
+    """In plain words, where the model does no better than a control."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """The scores of each of the `classes` or `fields`, and for classes their `confusion`."""
 
 
 @dataclass(frozen=True)

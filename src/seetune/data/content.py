@@ -40,3 +40,16 @@ def _described(item: Content, media_by: str) -> Any:
         return "objects", [(one.label, one.corners, one.ignored) for one in item.in_reading_order()]
     # Stored runs hold these hashes, so the names of the classes and the order of their fields must stay.
     return type(item).__name__, *vars(item).values()
+
+
+def only_question(conversation: Conversation) -> tuple[str | None, str] | None:
+    """Returns the system prompt and the question of a row that has one, with a tag in the place of each medium."""
+    *before, _ = conversation.turns
+    content = [item for turn in before for item in turn.content]
+    is_plain = all(isinstance(item, str | Visual) for item in content) and not conversation.tools
+    if [turn.role for turn in before] not in (["user"], ["system", "user"]) or not is_plain:
+        return None
+    *system, question = (
+        "".join(f"<{item.kind}>" if isinstance(item, Visual) else str(item) for item in turn.content) for turn in before
+    )
+    return next(iter(system), None), question

@@ -118,6 +118,13 @@ class Corpus:
         one = self._sets[self.set_numbers(example_id)]
         return one.index.versions(example_id - one.start)
 
+    def counts(self, name: str, ids: np.ndarray) -> Counter[Any]:
+        """Counts the values that those rows have in a column of the index."""
+        numbers = self.set_numbers(ids)
+        return sum(
+            (one.index.counts(name, ids[numbers == n] - one.start) for n, one in enumerate(self._sets)), Counter()
+        )
+
     def origin(self, example_id: int) -> Origin:
         one = self._sets[self.set_numbers(example_id)]
         return one.index.origin(example_id - one.start)

@@ -48,6 +48,7 @@ SCHEMA = pa.schema(
         ("label", pa.large_binary()),
         ("accepted", pa.list_(pa.large_string())),
         ("objects", pa.large_string()),
+        ("question", pa.large_string()),  # the system prompt and the question, in a row with only one
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
         ("versions", pa.large_binary()),  # the conversations, if augmentation moves boxes in them
         ("growth", pa.int32()),  # the most tokens that this can add to the length
@@ -69,6 +70,7 @@ class Entry:
     content: int = 0
     place: int = 0
     group: str | None = None
+    question: tuple[str | None, str] | None = None
     whole: "Entry | None" = None
     full_length: int = 0
     prefix_tokens: int = 0
@@ -139,6 +141,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "label": example.label.tobytes() if example else b"",
                 "accepted": example.accepted if example else (),
                 "objects": json.dumps(example.objects) if example and example.objects is not None else None,
+                "question": json.dumps(entry.question) if entry.question else None,
                 "whole": whole.serialize().to_pybytes() if whole else None,
                 "versions": pickle.dumps(entry.versions) if entry.versions else None,
                 "growth": entry.growth,
@@ -213,6 +216,11 @@ class Index:
         for alike in pc.value_counts(self._table["fields"]).to_pylist():
             uses.update(dict.fromkeys(map(tuple, json.loads(alike["values"])), alike["counts"]))
         return uses
+
+    def counts(self, name: str, positions: np.ndarray) -> Counter[Any]:
+        """Counts the values that those entries have in a column."""
+        counted = pc.value_counts(self._table[name].take(positions)).to_pylist()
+        return Counter({alike["values"]: alike["counts"] for alike in counted})
 
     def _value(self, name: str, position: int) -> Any:
         if position in self._whole:

@@ -3,9 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,23 +14,24 @@ from torch import Tensor
 from seetune.config.schema import RunConfig
 from seetune.core.batch import Batch, Prediction
 from seetune.core.conversation import Origin
-from seetune.core.errors import ConfigError
 from seetune.core.events import Working
-from seetune.core.example import Example, Media, TokenSequence
+from seetune.core.example import Media, TokenSequence
 from seetune.core.findings import Problem
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.results import Answer
+from seetune.core.task import Task
 from seetune.data.batching.collation import outline
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.batching.step_loader import StepBatches, StepLoader
-from seetune.families.base import Family
-from seetune.inference.generation import Completion, Request, Sampling, completion_of, prompt_of
+from seetune.inference.generation import Completion, Request, Sampling, prompt_of
 from seetune.inference.media_supply import StreamedMedia
 from seetune.inference.runner import Runner
+from seetune.inference.scoring import Scored, Scoring, answer_of, said_to
+from seetune.inference.shuffling import Shuffle, prompt_key
 from seetune.inference.slots import Slots
-from seetune.metrics.table import Attempt, Metric, scores_of, summary
+from seetune.inference.tasks import task_of
 
 ROWS_PER_RANK = 32
 """How many rows a rank decodes at a time."""
@@ -62,12 +63,17 @@ def means(totals: Iterable[Totals]) -> dict[str, float]:
     return {name: total / count if count else math.nan for name, (total, count) in sums.items()}
 
 
+RowLosses = dict[Origin, dict[str, float]]
+"""The `loss` and the `margin` of each row's own conversation, as an `Answer` has them."""
+
+
 class _Loss(NamedTuple):
     """The summed loss and measures of some rows."""
 
     total: float
     divisor: float
     totals: list[Totals]
+    rows: RowLosses
 
 
 def _mean_loss(parts: list[_Loss]) -> dict[str, float]:
@@ -81,17 +87,31 @@ def _measured(batch_loss: BatchLoss, prediction: Prediction, batch: Batch) -> tu
     return float(loss), measures | {TEACHER_FORCED: prediction.hits[batch.in_first_sequence]}
 
 
+def _row_losses(prediction: Prediction, batch: Batch) -> RowLosses:
+    if not batch.rows:
+        return {}
+    assert prediction.margins is not None
+    own = batch.in_first_sequence
+    rows, empty = batch.target_rows[own].cpu(), torch.zeros(len(batch.rows))
+    losses = empty.scatter_reduce(0, rows, -prediction.log_probs[own].cpu(), "mean", include_self=False)
+    margins = empty.scatter_reduce(0, rows, prediction.margins[own].cpu(), "amax")
+    values = zip(batch.rows, losses.tolist(), margins.tolist(), strict=True)
+    return {origin: {"loss": loss, "margin": margin} for origin, loss, margin in values}
+
+
 def measure(
     runner: Runner, batch_loss: BatchLoss, batches: Sequence[Batch], phase: str, step: int | None
-) -> tuple[float, list[Totals]]:
-    """Returns the loss, summed over the batches of all ranks, and each rank's measures."""
+) -> tuple[float, list[Totals], RowLosses]:
+    """Returns the loss, summed over the batches of all ranks, each rank's measures, and each row's own loss."""
     loss, measures = 0.0, []
+    rows: RowLosses = {}
     for prediction, batch in runner.score(batches, phase, step):
         own_loss, own_measures = _measured(batch_loss, prediction, batch)
         loss += own_loss
         measures.append(own_measures)
-    by_rank = runner.ranks.gather((loss, totals_of(measures)))
-    return sum(loss for loss, _ in by_rank), [totals for _, totals in by_rank]
+        rows |= _row_losses(prediction, batch)
+    losses, totals, by_row = zip(*runner.ranks.gather((loss, totals_of(measures), rows)), strict=True)
+    return sum(losses), list(totals), {origin: value for theirs in by_row for origin, value in theirs.items()}
 
 
 def in_rounds(
@@ -117,55 +137,84 @@ class Evaluator:
     feed: StepLoader
     batch_loss: BatchLoss
     config: RunConfig
-    metrics: tuple[Metric, ...]
+    scoring: Scoring
     sizes: Sizes
     pack_tokens: int
     features_needed_later: bool = False
     """Whether another model will be given the same pictures, and may have the same vision encoder."""
+    has_control: bool = False
+    """Whether `shuffled` will be called."""
 
-    def evaluate(
-        self, ids: np.ndarray, step: int = 0, *, with_loss: bool, with_answers: bool
-    ) -> tuple[dict[str, float], dict[int, Answer]]:
-        """Returns the rows' metrics, and their generated answers by example id."""
-        metrics = self._loss_metrics(ids, step, lambda _: self.config.output.evaluates_again) if with_loss else {}
+    def evaluate(self, ids: np.ndarray, step: int = 0, *, with_loss: bool, with_answers: bool) -> Scored:
+        losses = self._losses(ids, step, lambda _: self.config.output.evaluates_again) if with_loss else None
         if not with_answers:
-            return metrics, {}
-        answers, _ = self._answers(ids, step, scored=False, needed_later=lambda _: False)
-        return metrics | summary(list(answers.values()), self.metrics), answers
+            return Scored(_mean_loss(losses or []))
+        task = self._task(ids)
+        answers, _ = self._answers(ids, step, task, scored=False, needed_later=lambda _: False)
+        return self._with_scores(task, answers, losses)
 
-    def evaluate_once(self, ids: np.ndarray, with_loss: bool) -> tuple[dict[str, float], dict[int, Answer]]:
+    def evaluate_once(self, ids: np.ndarray, with_loss: bool) -> Scored:
         """As `evaluate` with answers, for a model that is not evaluated again. Nothing is computed twice.
 
         The loss comes from the pass that reads the prompt, so its last bits differ from those of `evaluate`.
         """
-        config, corpus = self.config, self.feed.corpus
+        config, corpus, task = self.config, self.feed.corpus, self._task(ids)
         needs_only_targets = config.stage.sequences_per_row == 1 and not self.feed.loader.with_mean_log_probs
         on_engine = self.runner.runs_on_engine(config.generation)
         scored = with_loss and needs_only_targets and on_engine
         uses = Counter(hash(media.identity) for one in ids.tolist() for media in corpus.example(one).media)
+        is_shuffled_later = self.has_control and task.question is None and len(uses) > 1
 
         def used_again(media: Media) -> bool:
-            return self.features_needed_later or uses[hash(media.identity)] > 1
+            return self.features_needed_later or is_shuffled_later or uses[hash(media.identity)] > 1
 
         def needed_after_loss(example_id: int) -> bool:  # the stock `generate` takes no features
             return on_engine or any(map(used_again, corpus.example(example_id).media))
 
-        metrics = self._loss_metrics(ids, 0, needed_after_loss) if with_loss and not scored else {}
-        answers, losses = self._answers(ids, 0, scored, used_again)
+        losses = self._losses(ids, 0, needed_after_loss) if with_loss and not scored else None
+        answers, by_row = self._answers(ids, 0, task, scored, used_again)
         if scored:
-            metrics = _mean_loss([losses[one] for one in ids.tolist() if one in losses])
-        return metrics | summary(list(answers.values()), self.metrics), answers
+            losses = [by_row[one] for one in ids.tolist() if one in by_row]
+        return self._with_scores(task, answers, losses)
 
-    def _loss_metrics(self, ids: np.ndarray, step: int, needed_later: Callable[[int], bool]) -> dict[str, float]:
+    def shuffled(self, tuned: Scored) -> dict[int, Answer]:
+        """Returns the model's answers to the same rows with other rows' pictures, if there are any others."""
+        family, answers = self.runner.family, tuned.answers
+        shuffle = Shuffle(map(self._prompt, answers), self.config.schedule.seed)
+        if not shuffle:
+            return {}
+        known = {prompt_key(self._prompt(one), family): answer for one, answer in answers.items()}
+        wanted = {one: known.get(prompt_key(shuffle(self._prompt(one)), family)) for one in answers}
+        missing = np.array([one for one, answer in wanted.items() if answer is None], dtype=np.int64)
+        fresh, _ = self._answers(missing, 0, tuned.task, scored=False, needed_later=lambda _: False, shuffle=shuffle)
+        return fresh | {one: said_to(answers[one], answer) for one, answer in wanted.items() if answer}
+
+    def _task(self, ids: np.ndarray) -> Task:
+        return task_of(self.feed.corpus, ids, self.runner.family, self.scoring.trained)
+
+    def _with_scores(self, task: Task, answers: dict[int, Answer], losses: list[_Loss] | None) -> Scored:
+        of_rows: dict[Origin, Any] = {origin: own for part in losses or () for origin, own in part.rows.items()}
+        answers = {one: replace(own, **of_rows.get(self.feed.corpus.origin(one), {})) for one, own in answers.items()}
+        self.runner.report(Working("scoring the answers", slow=True, between_steps=True))
+        scored = self.scoring.scored(task, answers, self.runner.ranks)
+        return scored if losses is None else replace(scored, metrics=_mean_loss(losses) | scored.metrics)
+
+    def _losses(self, ids: np.ndarray, step: int, needed_later: Callable[[int], bool]) -> list[_Loss]:
         parts = []
         policy = CachePolicy(step, PURPOSE, needed_later)
         for share in in_rounds(self.feed, ids, self.sizes, self.pack_tokens, policy):
-            loss, totals = measure(self.runner, self.batch_loss, share.batches, "evaluating", step)
-            parts.append(_Loss(loss, share.divisor, totals))
-        return _mean_loss(parts)
+            loss, totals, rows = measure(self.runner, self.batch_loss, share.batches, "evaluating", step)
+            parts.append(_Loss(loss, share.divisor, totals, rows))
+        return parts
 
     def _answers(
-        self, ids: np.ndarray, step: int, scored: bool, needed_later: Callable[[Media], bool]
+        self,
+        ids: np.ndarray,
+        step: int,
+        task: Task,
+        scored: bool,
+        needed_later: Callable[[Media], bool],
+        shuffle: Shuffle | None = None,
     ) -> tuple[dict[int, Answer], dict[int, _Loss]]:
         """Returns the answers by example id, in file order, and their rows' losses if they are `scored`, on every rank.
 
@@ -175,11 +224,11 @@ class Evaluator:
         answers: dict[int, Answer] = {}
         losses: dict[int, _Loss] = {}
         policy = CachePolicy(step, PURPOSE, lambda _: False)
-        slots = Slots(0)
+        slots, phase = Slots(0), "answering with shuffled pictures" if shuffle else "answering"
 
         def show(rows: tuple[Origin, ...], done: int) -> None:
             done = min(len(answers) + done * ranks.count, len(ids))
-            runner.report(Working("answering", rows=rows, done=done, total=len(ids), between_steps=True))
+            runner.report(Working(phase, rows=rows, done=done, total=len(ids), between_steps=True))
 
         with decoder_pool(config.data) as pool:
             # One for all rounds, since a slot may still hold a broken picture's blank pixels from an earlier one.
@@ -187,7 +236,7 @@ class Evaluator:
                 runner.family.vision, config.media.media_timeout, pool, runner.cache, policy, needed_later
             )
             for own, at_once in self._rounds(np.unique(ids), scored):
-                requests = [self._request(example_id, scored) for example_id in own]
+                requests = [self._request(example_id, scored, shuffle) for example_id in own]
                 slots = slots if slots.count == at_once else Slots(at_once)
                 fix = "Lower per_device_eval_batch_size or max_new_tokens."
                 with out_of_memory_explained("answering", ranks.rank, fix):
@@ -196,16 +245,21 @@ class Evaluator:
                 failures = [_failure(request.sequence, media) for request in requests]
                 self.feed.handle_failures([one for theirs in ranks.gather(failures) for one in theirs if one])
                 sound = {i: one for i, one, failure in zip(own, completions, failures, strict=True) if not failure}
-                for their_answers, their_losses in ranks.together(partial(self._scored, sound)):
+                for their_answers, their_losses in ranks.together(partial(self._read, sound, task)):
                     answers |= their_answers
                     losses |= their_losses
         return dict(sorted(answers.items())), losses
 
-    def _request(self, example_id: int, scored: bool) -> Request:
+    def _prompt(self, example_id: int) -> TokenSequence:
+        return prompt_of(self.feed.corpus.example(example_id).sequences[0], self.runner.family)
+
+    def _request(self, example_id: int, scored: bool, shuffle: Shuffle | None) -> Request:
         sequence = self.feed.corpus.example(example_id).sequences[0]
+        prompt = prompt_of(sequence, self.runner.family)
         # Unlike its id, a row's place in its file is the same in a run and in `eval`.
-        sampling = Sampling(self.config.generation, (self.config.schedule.seed << 32 | sequence.origin.row) % 2**64)
-        return Request(prompt_of(sequence, self.runner.family), sampling, scored=sequence if scored else None)
+        seed = (self.config.schedule.seed << 32 | sequence.origin.row) % 2**64
+        sampling = Sampling(self.config.generation, seed, with_log_probs=True)
+        return Request(shuffle(prompt) if shuffle else prompt, sampling, scored=sequence if scored else None)
 
     def _rounds(self, ids: np.ndarray, scored: bool) -> Iterator[tuple[list[int], int]]:
         """Yields this rank's rows of each round, and how many of them are answered at once.
@@ -230,31 +284,19 @@ class Evaluator:
             yield rows[np.arange(len(rows)) // in_turn % ranks.count == ranks.rank].tolist(), at_once
             start += len(rows)
 
-    def _scored(self, completions: dict[int, Completion]) -> tuple[dict[int, Answer], dict[int, _Loss]]:
-        answers, losses = {}, {}
+    def _read(self, completions: dict[int, Completion], task: Task) -> tuple[dict[int, Answer], dict[int, _Loss]]:
+        family, answers, losses = self.runner.family, {}, {}
         for example_id, completion in completions.items():
             example = self.feed.loader.example_of(example_id)  # with the stage's extras
-            answers[example_id] = _answer(example, completion, self.runner.family, self.metrics)
+            answers[example_id] = answer_of(example, completion, family, self.scoring.reads_boxes(task))
             if completion.scores:
-                batch, _ = outline([example], [None] * len(example.media), self.runner.family)
+                batch, _ = outline([example], [None] * len(example.media), family)
                 loss, measures = _measured(self.batch_loss, completion.scores, batch)
-                losses[example_id] = _Loss(loss, self.feed.weight(batch), [totals_of([measures])])
+                own = _row_losses(completion.scores, batch)
+                losses[example_id] = _Loss(loss, self.feed.weight(batch), [totals_of([measures])], own)
         return answers, losses
 
 
 def _failure(sequence: TokenSequence, media: StreamedMedia) -> Problem | None:
     bad = next((media.broken[item.identity] for item in sequence.media if item.identity in media.broken), None)
     return Problem(sequence.origin.file, sequence.origin.row, "error", bad.kind, bad.message) if bad else None
-
-
-def _answer(example: Example, completion: Completion, family: Family, metrics: Sequence[Metric]) -> Answer:
-    sequence, accepted = example.sequences[0], example.accepted
-    origin = sequence.origin
-    label = completion_of(example.label.tolist(), [family.stop_id], family).text
-    said, *right = map(family.renderer.without_thought, (completion.text, label, *accepted))
-    try:
-        scores = scores_of(Attempt(said, right, stopped=completion.finish_reason == "stop"), metrics)
-    except ConfigError as error:
-        raise ConfigError(f"{error}, on {origin}.") from None
-    prompt = family.renderer.text_of(sequence.input_ids[: sequence.answer_start].tolist())
-    return Answer(origin.dataset, origin.file, origin.row, prompt, label, completion.text, scores, list(accepted))

@@ -24,6 +24,8 @@ from seetune.data.batching.collation import decode
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows
+from seetune.inference.scoring import Scored
+from seetune.metrics.custom import own_names
 from seetune.metrics.table import goodness
 from seetune.reporting.evaluations import add_evaluation
 
@@ -62,17 +64,17 @@ class Evaluated:
 def write_evaluation(
     output: OutputFolder,
     model: Evaluated,
-    metrics: dict[str, dict[str, float]],
-    answers: dict[str, dict[int, Answer]],
+    models: Mapping[str, Scored],
+    judgement: Mapping[str, Any],
     corpus: Corpus,
     drawn: bool = False,
     shared: SharedPictures | None = None,
 ) -> None:
     """Adds an evaluation to the folder. Its rows are worst first, and the first ones have their pictures.
 
-    `metrics` and `answers` are by model, `base` and `tuned`. Rows that were `drawn` are only some of the data set's.
+    `models` are `tuned` and perhaps `base`. Rows that were `drawn` are only some of the data set's.
     """
-    config = model.config
+    config, answers = model.config, {name: scored.answers for name, scored in models.items()}
     ids = sorted(answers["tuned"], key=lambda example_id: goodness(answers["tuned"][example_id].scores))
     content = corpus.column("content")[ids]
     trained = np.isin(content, model.rows.trained).tolist()
@@ -80,7 +82,7 @@ def write_evaluation(
     for number, example_id in enumerate(ids):
         pictures = _thumbnails(corpus.example(example_id), config.media.media_timeout) if number < PICTURED_ROWS else []
         said = {name: asdict(own[example_id]) for name, own in answers.items() if example_id in own}
-        rows.append(said | {"pictures": pictures, "trained_on": trained[number]})
+        rows.append(said | {"pictures": pictures, "trained_on": trained[number], "content": f"{content[number]:x}"})
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
     sets = config.eval_sets or config.train_sets
     split = "" if config.eval_sets else "val_size of "
@@ -92,7 +94,7 @@ def write_evaluation(
         "weights": source,
         "settings": answering_settings(config),
         "max_new_tokens": config.generation.max_new_tokens,
-        "custom_metric": (config.output.custom_metric or "").rpartition(":")[2],
+        "custom_metric": ",".join(own_names(config.output.custom_metric)),
         "conditions": model.conditions and digest_of([model.conditions, source, places]),
         "changed": list(model.changed),
         "drawn": drawn,
@@ -101,7 +103,8 @@ def write_evaluation(
         "rows_digest": digest_of(np.sort(content).tolist()),
         "trained_on": model.rows.count_trained(corpus, np.array(ids, dtype=np.int64)),
         "shared_pictures": list(map(name_only, shared.names)),
-        "metrics": metrics,
+        "metrics": {name: scored.metrics for name, scored in models.items()},
+        **judgement,
         "rows": rows,
     }
     add_evaluation(output, evaluation)

@@ -43,13 +43,13 @@ def bleu(answer: str, labels: Sequence[str]) -> float:
     from sacrebleu import BLEU  # only here, since training has no use for it
 
     scorer = BLEU(tokenize="none", effective_order=True)
-    references = [" ".join(_words(label)) for label in labels]
-    return min(scorer.sentence_score(" ".join(_words(answer)), references).score, 100.0)
+    references = [" ".join(words(label)) for label in labels]
+    return min(scorer.sentence_score(" ".join(words(answer)), references).score, 100.0)
 
 
 def rouge_n(answer: str, label: str, size: int) -> float:
     """Returns the F1 of the runs of `size` words, from 0 to 100."""
-    said, meant = _words(answer), _words(label)
+    said, meant = words(answer), words(label)
     one, other = _ngrams(said, size), _ngrams(meant, size)
     if total := one.total() + other.total():
         return 200 * (one & other).total() / total
@@ -58,7 +58,7 @@ def rouge_n(answer: str, label: str, size: int) -> float:
 
 def rouge_l(answer: str, label: str) -> float:
     """Returns the F1 of the longest common subsequence of words, from 0 to 100."""
-    said, meant = _words(answer), _words(label)
+    said, meant = words(answer), words(label)
     return 200 * LCSseq.similarity(said, meant) / max(len(said) + len(meant), 1)
 
 
@@ -66,6 +66,6 @@ def _ngrams(words: list[str], size: int) -> Counter[tuple[str, ...]]:
     return Counter(tuple(words[start : start + size]) for start in range(len(words) - size + 1))
 
 
-def _words(text: str) -> list[str]:
+def words(text: str) -> list[str]:
     """Returns the words in lower case. A text without any, such as "?", is compared whole."""
     return _WORD.findall(text.casefold().replace("\u2212", "-")) or text.split()

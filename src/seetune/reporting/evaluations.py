@@ -8,6 +8,8 @@ from seetune.core import files
 from seetune.core.digests import digest_of, remembered_digests
 from seetune.core.findings import counted
 from seetune.core.output import OutputFolder
+from seetune.core.results import Answer, EvalResult
+from seetune.metrics.custom import is_own
 
 Evaluation = dict[str, Any]
 
@@ -70,9 +72,9 @@ def _cuts_answers(evaluation: Evaluation) -> bool:
 def _with_scores_of(old: Evaluation, new: Evaluation) -> Evaluation:
     """Adds what only `old` has measured, under the same conditions. `kept` names those metrics, by model."""
 
-    def lasting(scores: dict[str, float]) -> dict[str, float]:
+    def lasting(scores: dict[str, Any]) -> dict[str, Any]:
         """The user's own metric may have been edited since."""
-        return {name: value for name, value in scores.items() if name != old["custom_metric"]}
+        return {name: value for name, value in scores.items() if not is_own(name, old["custom_metric"].split(","))}
 
     def place(row: dict[str, Any]) -> tuple[str, str, int]:
         return row["tuned"]["dataset"], row["tuned"]["file"], row["tuned"]["row"]
@@ -83,6 +85,8 @@ def _with_scores_of(old: Evaluation, new: Evaluation) -> Evaluation:
     if "base" in old["metrics"] and "base" not in metrics and same_answers:
         said = {place(row): row["base"] | {"scores": lasting(row["base"]["scores"])} for row in old["rows"]}
         metrics["base"], rows = {}, [row | {"base": said[place(row)]} for row in rows]
+        if "base" in old.get("intervals", ()):
+            new = new | {"intervals": new["intervals"] | {"base": lasting(old["intervals"]["base"])}}
     for model, own in metrics.items():
         missing = {name: value for name, value in lasting(old["metrics"].get(model, {})).items() if name not in own}
         metrics[model], kept[model] = missing | own, [*kept.get(model, ()), *missing]
@@ -93,6 +97,27 @@ def measured_metrics(evaluation: Evaluation, model: str) -> dict[str, float]:
     """Returns the model's metrics, less those that are kept from an earlier evaluation."""
     kept = evaluation.get("kept", {}).get(model, ())
     return {name: value for name, value in evaluation.get("metrics", {}).get(model, {}).items() if name not in kept}
+
+
+def result_of(evaluation: Evaluation, with_base: bool) -> EvalResult:
+    """Returns what `eval` has just measured. The evaluation is empty on a node that does not see rank 0's folder."""
+    rows, base = evaluation.get("rows", []), measured_metrics(evaluation, "base")
+    intervals = {
+        model: {name: (low, high) for name, (low, high) in own.items()}
+        for model, own in evaluation.get("intervals", {}).items()
+        if model != "base" or base
+    }
+    as_stored = ("trained_on", "shared_pictures", "controls", "distinct_answers", "learned", "verdict", "warnings")
+    return EvalResult(
+        tuned=measured_metrics(evaluation, "tuned"),
+        base=base,
+        answers=[Answer(**row["tuned"]) for row in rows if "tuned" in row],
+        base_answers=[Answer(**row["base"]) for row in rows if with_base and "base" in row],
+        task=evaluation.get("task", {}).get("kind", "text"),
+        intervals=intervals.pop("tuned", {}),
+        other_intervals=intervals,
+        **{name: evaluation[name] for name in (*as_stored, "details") if name in evaluation},
+    )
 
 
 def rows_described(rows: int, trained_on: int | None) -> str:

@@ -1,32 +1,44 @@
 """The run's log and its evaluations on the held-out rows, and which of them was the best."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from seetune.config.schema import OutputSettings
+from seetune.core.errors import ConfigError
 from seetune.core.events import Logged, Note, Reporter
 from seetune.core.manifest import damage
 from seetune.inference.evaluation import TEACHER_FORCED, Evaluator, metric_name
-from seetune.metrics.custom import metric_names
+from seetune.inference.scoring import Scored, Scoring
+from seetune.metrics.custom import is_own, own_names
+from seetune.metrics.table import BY_NAME
 from seetune.training.checkpoints.folder import Checkpoint
 from seetune.training.checkpoints.save import Saver
 from seetune.training.progress import Progress
 from seetune.training.schedule import Intervals
 
 
-def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> dict[str, float]:
-    """Returns the metrics of every evaluation set: those that the settings ask for, and `best_metric`."""
-    settings = evaluator.config.output
-    asks_for_answers = settings.predict_with_generate or bool(settings.custom_metric)
-    with_answers = asks_for_answers or best_metric.endswith(metric_names(settings.custom_metric))
+def generates_answers(settings: OutputSettings, scoring: Scoring) -> bool:
+    return settings.predict_with_generate or bool(scoring.own) or scoring.best_metric in BY_NAME
+
+
+def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> tuple[dict[str, float], Scored | None]:
+    """Returns the metrics of every evaluation set: those that the settings ask for, and `best_metric`.
+
+    If there is one set and it was answered, its answers come too.
+    """
+    settings, groups = evaluator.config.output, evaluator.feed.corpus.evaluation
+    with_answers = generates_answers(settings, evaluator.scoring)
+    shows_accuracy = settings.compute_accuracy or best_metric.endswith(TEACHER_FORCED)
     found: dict[str, float] = {}
-    for group, ids in evaluator.feed.corpus.evaluation.items():
-        metrics, _ = evaluator.evaluate(ids, step, with_loss=True, with_answers=with_answers)
-        if not (settings.compute_accuracy or best_metric.endswith(TEACHER_FORCED)):
-            del metrics[TEACHER_FORCED]
-        found |= {metric_name(group, name): value for name, value in metrics.items()}
-    return found
+    scored = None
+    for group, ids in groups.items():
+        scored = evaluator.evaluate(ids, step, with_loss=True, with_answers=with_answers)
+        shown = (name for name in scored.metrics if name != TEACHER_FORCED or shows_accuracy)
+        found |= {metric_name(group, name): scored.metrics[name] for name in shown}
+    if best_metric not in found and is_own(evaluator.scoring.best_metric, own_names(settings.custom_metric)):
+        raise ConfigError(f"metric_for_best_model: this run has no '{best_metric}'. It reports: {', '.join(found)}.")
+    return found, scored if with_answers and len(groups) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class History:
     best_metric: str
     evaluator: Evaluator
     report: Reporter
+    answers: dict[int, Scored] = field(default_factory=dict)
+    """Those of the latest evaluation and of the best, by step, so that the result need not give them again."""
 
     @property
     def out_of_patience(self) -> bool:
@@ -61,7 +75,11 @@ class History:
         return None
 
     def evaluate(self, step: int) -> dict[str, float]:
-        metrics = evaluate_held_out(self.evaluator, self.best_metric, step)
+        metrics, scored = evaluate_held_out(self.evaluator, self.best_metric, step)
+        for earlier in self.answers.keys() - {self.progress.best_step}:
+            del self.answers[earlier]
+        if scored:
+            self.answers[step] = scored
         self.log({"step": step, **metrics})
         return metrics
 
@@ -98,9 +116,12 @@ class History:
             self.compete(step, metrics)
         saver.store.load(saver.resumed)
 
+    @property
+    def final_step(self) -> int:
+        """The step whose weights are saved as the result."""
+        best = self.progress.best_step if self.settings.load_best_model_at_end else None
+        return self.progress.step if best is None else best
+
     def final_evaluation(self) -> dict[str, float]:
         """Returns the metrics of the saved weights. They are measured only if the history does not hold them."""
-        progress = self.progress
-        best = progress.best_step if self.settings.load_best_model_at_end else None
-        step = progress.step if best is None else best
-        return self.evaluation_at(step) or self.evaluate(step)
+        return self.evaluation_at(self.final_step) or self.evaluate(self.final_step)

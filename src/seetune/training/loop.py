@@ -180,7 +180,7 @@ class Loop:
             return True
         batches = self._last_applied.batches[:1]
         passes = self.finite_step.passes
-        loss, _ = measure(passes.runner, passes.stage.batch_loss, batches, "checking the model", self.progress.step)
+        loss, *_ = measure(passes.runner, passes.stage.batch_loss, batches, "checking the model", self.progress.step)
         return math.isfinite(loss)
 
     def _require_sound(self) -> None:

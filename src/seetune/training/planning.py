@@ -19,8 +19,11 @@ from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.inference.evaluation import TEACHER_FORCED, metric_name
-from seetune.metrics.custom import metric_names
-from seetune.metrics.table import Metric
+from seetune.inference.scoring import Scoring
+from seetune.inference.tasks import label_of, true_boxes
+from seetune.metrics.custom import is_own, own_names
+from seetune.metrics.fields import fields_of
+from seetune.metrics.table import BOX_IOU, BY_NAME, OF_BOXES, OF_JSON
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.precision import Precision
@@ -56,7 +59,7 @@ class Run:
     augmenter: Augmenter
     sizes: Sizes
     stage: Stage
-    metrics: tuple[Metric, ...]
+    scoring: Scoring
     best_metric: str
     precision: Precision
     sharding: Sharding
@@ -149,26 +152,40 @@ def sizes_of(corpus: Corpus, family: Family, trained: ModelSpec | None) -> Sizes
     return Sizes(corpus.lengths, costs, first_media, corpus.column("prefix"), prefix_tokens)
 
 
-def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpus) -> str:
-    """Returns the logged name of `metric_for_best_model`. It refuses one that is needed and that the run lacks."""
-    metrics = ("loss", TEACHER_FORCED, *REGISTRY[stage.name].measure_names, *metric_names(output.custom_metric))
-    names = {metric_name(group, metric): metric for group in corpus.evaluation for metric in metrics}
+def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpus, family: Family) -> tuple[str, str]:
+    """Returns the logged name of `metric_for_best_model`, and that name without its data set.
+
+    It refuses one that is needed and that the run lacks.
+    """
+    own = own_names(output.custom_metric)
+    metrics = ("loss", TEACHER_FORCED, *REGISTRY[stage.name].measure_names, *BY_NAME, *own)
+    names = {metric_name(group, metric): (group, metric) for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")
     wanted = f"eval_{written}"
     if written == "accuracy" and "accuracy" not in metrics:  # LLaMA-Factory's name, unless it is the user's metric
         wanted = f"eval_{TEACHER_FORCED}"
-    if names.get(wanted) == "box_iou" and not any(
-        m.boxes for i in corpus.held_out().tolist() for m in corpus.example(i).sequences[0].media
-    ):
-        raise ConfigError("metric_for_best_model: box_iou needs evaluation rows with a box in their answer.")
+    for group in corpus.evaluation:  # the keys of a function's mapping are known only once it has run
+        if is_own(metric := wanted.removeprefix(metric_name(group, "") + "_"), own):
+            names.setdefault(wanted, (group, metric))
     if wanted in names:
-        return wanted
+        group, metric = names[wanted]
+        if metric not in own:
+            _require_labels_for(metric, corpus, corpus.evaluation[group], family)
+        return wanted, metric
     if output.load_best_model_at_end or output.early_stopping_steps or output.changed("metric_for_best_model"):
         raise ConfigError(
             f"metric_for_best_model: this run has no '{wanted}'.{did_you_mean(wanted, names)} "
             f"It can report: {', '.join(names) or 'nothing, without rows to evaluate on'}."
         )
-    return next(iter(names), wanted)
+    return next(iter(names), wanted), "loss"
+
+
+def _require_labels_for(metric: str, corpus: Corpus, ids: np.ndarray, family: Family) -> None:
+    labelled = ((example, label_of(example, family)) for example in map(corpus.example, ids.tolist()))
+    if BY_NAME.get(metric) in (*OF_BOXES, BOX_IOU) and not any(true_boxes(*row, family) for row in labelled):
+        raise ConfigError(f"metric_for_best_model: {metric} needs evaluation rows with a box in their answer.")
+    if BY_NAME.get(metric) in OF_JSON and not any(fields_of(family.renderer.without_thought(x)) for _, x in labelled):
+        raise ConfigError(f"metric_for_best_model: {metric} needs evaluation rows whose answer is JSON.")
 
 
 def _require_agreement(run: Run, planned: dict[str, Any]) -> None:

@@ -24,9 +24,12 @@ from seetune.data.batching.plan import Plan
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.inference.evaluation import Evaluator
 from seetune.inference.records import Evaluated, write_evaluation, write_predictions
+from seetune.inference.scoring import Scored
 from seetune.inference.traits import traits_of
+from seetune.metrics import table
 from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.model.source import identify
+from seetune.reporting.scores import task_described
 from seetune.training.checkpoints.resume import stored_identity
 from seetune.training.checkpoints.save import Saver
 from seetune.training.engines.base import Engine
@@ -66,6 +69,7 @@ def announce(
         "facts": facts,
         "parts": [asdict(part) for part in parts],
         "traits": ranks.leader_only(lambda: traits_of(run.corpus, run.family, run.start.earlier_folders())),
+        "task": run.scoring.trained.model_dump(mode="json") if run.scoring.trained else None,
         "identity": digest_of(identity),
         "first_step": progress.step,
         "versions": {"seetune": VERSION} | {package: version(package) for package in ("torch", "transformers", "peft")},
@@ -111,6 +115,7 @@ def _facts(run: Run, plan: Plan, fitter: MemoryFitter, kernel: str) -> dict[str,
     needs = f"about {gigabytes(memory.needs.total)} of" if memory.traced else "well within"
     return {
         "Model": f"{config.model.model_name_or_path} ({run.family.name})",
+        **({"Task": task_described(run.scoring.trained)} if run.scoring.trained else {}),
         "Runs on": f"{counted(run.ranks.count, 'rank')}, {planner.device.name}, in {run.precision}",
         "Engine": run.sharding.describe(run.ranks.count),
         "Steps": f"{plan.total_steps:,} of {step} each, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}",
@@ -200,26 +205,34 @@ def known_rows(run: Run, used: np.ndarray) -> KnownRows:
     return KnownRows(np.union1d(own, before.trained), places, pictures, held_out, before.complete)
 
 
-def predict(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None) -> dict[str, float]:
-    """Writes the answers that `do_predict` asks for, and returns their metrics.
+def judge(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None, known: Scored | None) -> dict[str, float]:
+    """Sets the model's answers against the controls. Returns their metrics if `do_predict` asks for them.
 
-    With `rows`, the model is the result in that folder, and the answers are stored as its evaluation too.
+    With `rows`, the model is the result in that folder, and this is stored as its evaluation. `known` are its answers,
+    if an evaluation has given them already.
     """
     config, feed = evaluator.config, evaluator.feed
-    if not config.output.do_predict:
+    if not (config.output.do_predict or known or rows):
         return {}
-    metrics, answers = evaluator.evaluate(feed.corpus.held_out(), with_loss=False, with_answers=True)
+    scored = known or evaluator.evaluate(feed.corpus.held_out(), with_loss=False, with_answers=True)
+    shuffled = evaluator.shuffled(scored)
 
     def write() -> None:
-        write_predictions(output, answers)
+        judgement = evaluator.scoring.judged({"tuned": scored}, shuffled)
+        if config.output.do_predict:
+            write_predictions(output, scored.answers)
         if rows:
-            result = model_in(output.path, config.model)
-            model = Evaluated(config, identify(result), rows)
-            write_evaluation(output, model, {"tuned": metrics}, {"tuned": answers}, feed.corpus)
+            model = Evaluated(config, identify(model_in(output.path, config.model)), rows)
+            write_evaluation(output, model, {"tuned": scored}, judgement, feed.corpus)
+        for warning in judgement.get("warnings", ()):
+            feed.report(Note(warning, warning=True))
+        if judgement:
+            feed.report(Note(judgement["verdict"]))
 
     feed.report(Working("writing the results", slow=True))
     feed.ranks.leader_only(write)
-    return {f"predict_{name}": value for name, value in metrics.items()}
+    of_answers = feed.ranks.leader_only(lambda: table.summary(scored.measures)) if config.output.do_predict else {}
+    return {f"predict_{name}": value for name, value in of_answers.items()}
 
 
 def _write_accounts(run: Run, broken_rows: list[str]) -> None:

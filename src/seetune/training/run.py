@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from seetune.config.model_record import read_record
 from seetune.config.schema import RunConfig
 from seetune.core.device import heap_kept, spec_of
 from seetune.core.digests import digest_of
@@ -15,6 +16,7 @@ from seetune.core.events import Finished, Note, Reporter, Working, broadcast
 from seetune.core.files import RUN_FILE, SCORE_RECORDS, read_json
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import OutputFolder
+from seetune.core.task import Task
 from seetune.data.augmenter import Augmenter
 from seetune.data.bad_rows import admit
 from seetune.data.batching.feature_cache import FeatureCache
@@ -28,8 +30,9 @@ from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
 from seetune.inference.loading import load_model, read_model, with_video
 from seetune.inference.lockstep import for_lockstep
 from seetune.inference.runner import Runner
-from seetune.metrics.custom import with_custom
-from seetune.metrics.table import Metric
+from seetune.inference.scoring import Scoring
+from seetune.inference.tasks import task_of, trained_task
+from seetune.metrics.custom import OwnMetric, own_metrics
 from seetune.model.loading import ModelSpec, TrainableModel
 from seetune.model.pinning import TrainingSources
 from seetune.model.precision import training_precision
@@ -45,7 +48,7 @@ from seetune.training.checkpoints.state import StateStore
 from seetune.training.engines import start_engine
 from seetune.training.engines.optimizer import OptimizerRecipe
 from seetune.training.engines.sharding import choose_sharding
-from seetune.training.history import History, evaluate_held_out
+from seetune.training.history import History, evaluate_held_out, generates_answers
 from seetune.training.loop import Loop
 from seetune.training.machine import check_machine
 from seetune.training.memory.planner import GB
@@ -56,7 +59,7 @@ from seetune.training.schedule import Intervals
 from seetune.training.signals import StopRequest, stopped
 from seetune.training.stages import make_stage
 from seetune.training.stages.base import Setup, open_feed
-from seetune.training.start import find_start, protect_files
+from seetune.training.start import Start, find_start, protect_files
 from seetune.training.step import FiniteStep, Passes
 
 
@@ -100,6 +103,7 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
     check_machine(sharding.engine, ranks.count, ranks.device, report)
     if sharding.gathers_layers and ranks.count > 1:
         family = for_lockstep(family, sharding.engine != "deepspeed", ranks, report)
+    best_metric, metric = find_best_metric(config.output, config.stage, corpus, family)
     return Run(
         start=start,
         output=output,
@@ -111,11 +115,17 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
         augmenter=Augmenter(corpus, family),
         sizes=sizes_of(corpus, family, model_spec),
         stage=make_stage(config.stage, config.optimizer),
-        metrics=metrics,
-        best_metric=find_best_metric(config.output, config.stage, corpus),
+        scoring=Scoring(_task_of_training(start, corpus, family), metrics, metric),
+        best_metric=best_metric,
         precision=precision,
         sharding=sharding,
     )
+
+
+def _task_of_training(start: Start, corpus: Corpus, family: Family) -> Task | None:
+    if start.config.output.do_train:
+        return task_of(corpus, corpus.train, family) if len(corpus.train) else None
+    return trained_task(next(map(read_record, reversed(start.earlier_folders())), None))
 
 
 def train(run: Run) -> None:
@@ -151,7 +161,7 @@ def train(run: Run) -> None:
 
         # Train.
         pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], memory.pack_tokens)
-        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.metrics, run.sizes, pack_tokens)
+        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.scoring, run.sizes, pack_tokens)
         intervals = Intervals(config.output, plan.steps_per_epoch, plan.total_steps)
         history = History(progress, config.output, intervals, run.best_metric, evaluator, report)
         history.choose_again(saver)
@@ -174,21 +184,21 @@ def evaluate_only(run: Run) -> None:
     pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], largest_pack)
     with open_feed(run.stage, run.corpus, run.family, run.ranks, run.report, broken_rows=[]) as feed:
         _, passes = _set_up_and_load(run, sources, feed, pack_tokens, run.corpus.train[:0], progress=None)
-        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.metrics, run.sizes, pack_tokens)
+        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.scoring, run.sizes, pack_tokens)
         run.ranks.leader_only(lambda: output.remove(SCORE_RECORDS))
-        evaluated = evaluate_held_out(evaluator, run.best_metric, 0) if config.output.do_eval else {}
-        predicted = records.predict(evaluator, output, None)
+        evaluated, scored = evaluate_held_out(evaluator, run.best_metric, 0) if config.output.do_eval else ({}, None)
+        predicted = records.judge(evaluator, output, None, scored)
     run.ranks.leader_only(lambda: records.write_results(output, eval=evaluated, predict=predicted))
     run.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
 
 
 def _read_model(
     config: RunConfig, notes: list[Note], ranks: Ranks, report: Reporter
-) -> tuple[Family, ModelSpec, tuple[Metric, ...]]:
+) -> tuple[Family, ModelSpec, tuple[OwnMetric, ...]]:
     """Shows the notes on the settings, and loads all that they name except the data and the weights."""
     for note in notes:
         report(note)
-    metrics = with_custom(config.output.custom_metric, config.output.is_best_largest)
+    metrics = own_metrics(config.output.custom_metric, config.output.is_best_largest)
     family, model_spec = read_model(config, ranks, report)
     return family, model_spec, metrics
 
@@ -256,10 +266,13 @@ def _train_and_save(run: Run, loop: Loop) -> dict[str, Any]:
 
 def _score_result(run: Run, saver: Saver, history: History, trained: dict[str, Any]) -> None:
     settings = run.config.output
-    evaluated = history.final_evaluation() if settings.do_eval and run.corpus.evaluation else {}
-    if settings.do_predict and settings.load_best_model_at_end and saver.progress.best_step is not None:
-        saver.store.load(run.ranks.leader_only(saver.best_checkpoint))
-    predicted = records.predict(history.evaluator, run.output, saver.rows)
+    evaluates = settings.do_eval and bool(run.corpus.evaluation)
+    evaluated = history.final_evaluation() if evaluates else {}
+    predicted = {}
+    if settings.do_predict or (evaluates and generates_answers(settings, run.scoring)):
+        if settings.load_best_model_at_end and saver.progress.best_step is not None:
+            saver.store.load(run.ranks.leader_only(saver.best_checkpoint))
+        predicted = records.judge(history.evaluator, run.output, saver.rows, history.answers.get(history.final_step))
     records.write_training_results(run, saver, train=trained, eval=evaluated, predict=predicted)
 
 

@@ -24,8 +24,10 @@ from seetune.inference.evaluation import Evaluator, evaluation_pack_tokens
 from seetune.inference.loading import precision_of, read_family
 from seetune.inference.records import Evaluated, answering_settings, write_evaluation
 from seetune.inference.runner import Runner
+from seetune.inference.scoring import Scored, Scoring
 from seetune.inference.self_check import checked_family, checked_for_video
-from seetune.metrics.custom import with_custom
+from seetune.inference.tasks import trained_task
+from seetune.metrics.custom import own_metrics
 from seetune.model.pinning import check_base, checked_source, pinned_run
 from seetune.model.source import digest_ahead
 from seetune.reporting.console import own_console
@@ -46,7 +48,9 @@ def evaluate_run(
         run = pinned_run(run, ranks)
         config = run.config
         await_digests = digest_ahead(config.model)
-        answer_metrics = with_custom(config.output.custom_metric, config.output.is_best_largest)
+        scoring = Scoring(
+            trained_task(run.record), own_metrics(config.output.custom_metric, config.output.is_best_largest)
+        )
         models = {"tuned": (config.model, read_family(config.model, config, report))}
         if with_base and run.base:
             with _base_is_optional():
@@ -76,8 +80,8 @@ def evaluate_run(
         shared.announce(report, EVALUATION_FILE)
         stage = make_stage(config.stage, config.optimizer).without_setup()
         sizes = sizes_of(corpus, family, trained=None)
-        metrics: dict[str, dict[str, float]] = {name: {} for name in models}  # the results are stored in this order
-        answers: dict[str, dict[int, Answer]] = {name: {} for name in models}
+        scored = {name: Scored({}) for name in models}  # the results are stored in this order
+        shuffled: dict[int, Answer] = {}
         broken_rows: list[str] = []
         for name, (model, own) in models.items():
             if with_loss or own.decoder.packs:
@@ -90,16 +94,19 @@ def evaluate_run(
             )
             with open_feed(stage, corpus, runner.family, ranks, report, broken_rows, runner.cache) as feed:
                 evaluator = Evaluator(
-                    runner, feed, stage.batch_loss, config, answer_metrics, sizes, pack_tokens, is_followed
+                    runner, feed, stage.batch_loss, config, scoring, sizes, pack_tokens, is_followed, name == "tuned"
                 )
                 with heap_kept(ranks.device):
-                    metrics[name], answers[name] = evaluator.evaluate_once(ids, with_loss)
+                    scored[name] = evaluator.evaluate_once(ids, with_loss)
+                    if evaluator.has_control:
+                        shuffled.update(evaluator.shuffled(scored[name]))
 
         Models(models, config, precision, ranks, report, run.record.settings if run.record else {}).run_each(evaluate)
         report(Working("writing the results", slow=True))
         conditions = digest_of([_scoring_settings(run), str(precision), corpus.digest(ids)])
         evaluated = Evaluated(config, source, trained_rows(run), _changed_keys(run, source), conditions)
-        ranks.leader_only(lambda: write_evaluation(output, evaluated, metrics, answers, corpus, drawn, shared))
+        judgement = ranks.leader_only(lambda: scoring.judged(scored, shuffled))
+        ranks.leader_only(lambda: write_evaluation(output, evaluated, scored, judgement, corpus, drawn, shared))
         page = ranks.leader_only(lambda: write_report(folder))
         if run.folder:
             report(Note(f"The answers, worst first, are in {page}."))
@@ -129,7 +136,7 @@ def _claim(output: OutputFolder, run: OpenedRun) -> None:
 def _scoring_settings(run: OpenedRun) -> list[object]:
     """Returns the settings that a score of either model depends on, less `max_new_tokens`."""
     config, flat = run.config, run.config.flat()
-    own = {key: flat[key] for key in ("seed", "loss_average", "stage", *config.stage.evaluation_keys())}
+    own = {key: flat[key] for key in ("seed", "loss_average", "task", "stage", *config.stage.evaluation_keys())}
     sections = [one.model_dump(mode="json") for one in (config.prompt, config.rows, run.base) if one]
     return [answering_settings(config), own, sections]
 

@@ -20,6 +20,7 @@ from seetune.core.source import ModelSource, remember_place
 from seetune.families.base import Family
 from seetune.inference.generation import SAMPLING_DEFAULTS, decoding_options
 from seetune.inference.records import PROMPT_KEYS, answering_settings
+from seetune.inference.tasks import trained_task
 from seetune.inference.traits import saw_video
 from seetune.reporting.card import model_card
 from seetune.reporting.evaluations import Evaluation, current_evaluations
@@ -45,6 +46,8 @@ def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtyp
             base = Path(run.base.model_name_or_path).expanduser()
             remember_place(made_from, str(base.resolve() if base.is_dir() else base))
     traits = {key: value for key, value in run.record.run.items() if key == "traits"} if run.record else {}
+    if task := trained_task(run.record):
+        traits["task"] = task.model_dump(mode="json", exclude={"constant"})
     record = ModelRecord(settings=settings, source=_without_folders(made_from) if made_from else None, run=traits)
     write_json(
         staging / EXPORT_FILE, record.model_dump(mode="json", include={"format_version", "settings", "source", "run"})

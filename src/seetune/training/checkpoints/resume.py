@@ -10,7 +10,7 @@ import numpy as np
 from seetune.config.model_record import ModelRecord
 from seetune.config.schema import SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
 from seetune.config.stages import ALWAYS_MEASURED
-from seetune.core.digests import digest_of, file_digest
+from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.files import RUN_FILE, read_json
@@ -20,7 +20,7 @@ from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import read_known_rows
 from seetune.distributed.ranks import Ranks
-from seetune.metrics.custom import metric_file
+from seetune.metrics.custom import code_digest
 from seetune.model.pinning import TrainingSources
 from seetune.training.checkpoints import format1
 from seetune.training.checkpoints.folder import START_AGAIN, Checkpoint
@@ -84,8 +84,10 @@ def evaluation_digest(config: RunConfig, corpus: Corpus) -> str:
     accepted = [corpus.example(example_id).accepted for example_id in corpus.held_out().tolist()]
     if any(accepted):
         measure["accepted"] = accepted
-    if code := metric_file(settings["custom_metric"]):
-        measure["custom_metric"] += file_digest(code)
+    if code := code_digest(settings["custom_metric"]):
+        measure["custom_metric"] += code
+    if settings["task"] != "auto":
+        measure["task"] = settings["task"]
     return digest_of([rows, measure])
 
 

@@ -1,0 +1,82 @@
+"""An evaluation's scores as tables of plain text, which the console, the report and the model card each lay out."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from seetune.core.findings import counted
+from seetune.core.results import EvalResult
+from seetune.core.task import Task
+from seetune.reporting.labels import metric_label, metric_value
+
+MODEL_NAMES = {"base": "Base", "tuned": "Tuned", "constant": "Constant answer", "shuffled": "Shuffled pictures"}
+MOST_LINES = 30
+MOST_IN_A_MATRIX = 12
+NO_CLASS = "(no class)"
+_COLUMNS = {"precision": "Precision", "recall": "Recall", "f1": "F1", "ap50": "AP at IoU 0.5"}
+
+
+class TextTable(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def task_described(task: Task) -> str:
+    return f"classes ({len(task.classes):,})" if task.kind == "classes" else task.kind
+
+
+def distinct_answers(result: EvalResult) -> str:
+    answers = counted(result.distinct_answers, "distinct answer")
+    return f"The model gives {answers} to {counted(len(result.answers), 'row')}."
+
+
+def score_table(result: EvalResult, title: str = "") -> TextTable:
+    """Returns a line for each metric, with a column for the model, its base and each control."""
+    scores = {"base": result.base, "tuned": result.tuned} | result.controls
+    intervals = result.other_intervals | {"tuned": result.intervals}
+
+    def cell(model: str, name: str) -> str:
+        value, interval = metric_value(name, scores[model].get(name)), intervals.get(model, {}).get(name)
+        return f"{value} ({' to '.join(metric_value(name, end) for end in interval)})" if interval and value else value
+
+    models = [model for model in MODEL_NAMES if scores.get(model)]
+    rows = [[metric_label(name), *(cell(model, name) for model in models)] for name in result.tuned]
+    note = "The 95% intervals are in brackets." if result.intervals else ""
+    return TextTable([title, *(MODEL_NAMES[model] for model in models)], rows, note)
+
+
+def detail_tables(details: Mapping[str, Any]) -> list[TextTable]:
+    """Returns the scores of each class or field, and the confusion matrix. Long tables keep their worst lines."""
+    tables = [
+        _by_name(title, details[key]) for key, title in (("classes", "Class"), ("fields", "Field")) if details.get(key)
+    ]
+    return [*tables, _confusion(details)] if details.get("confusion") else tables
+
+
+def _by_name(title: str, lines: list[dict[str, Any]]) -> TextTable:
+    note = ""
+    if len(lines) > MOST_LINES:
+        note = f"These are the {MOST_LINES} lowest of {len(lines):,}. evaluation.json has all."
+        lines = sorted(lines, key=lambda line: (not line["count"], line["f1"]))[:MOST_LINES]
+    columns = [key for key in _COLUMNS if key in lines[0]]
+    rows = [
+        [line["name"] or "(unnamed)", f"{line['count']:,}", *(f"{line[key]:.3f}" for key in columns)] for line in lines
+    ]
+    return TextTable([title, "In the labels", *(_COLUMNS[key] for key in columns)], rows, note)
+
+
+def _confusion(details: Mapping[str, Any]) -> TextTable:
+    counts = {(cell["label"], cell["answer"]): cell["count"] for cell in details["confusion"]}
+    classes = [line["name"] for line in details["classes"]]
+    if len(classes) > MOST_IN_A_MATRIX:
+        wrong = sorted((pair for pair in counts if pair[0] != pair[1]), key=lambda pair: -counts[pair])[
+            :MOST_IN_A_MATRIX
+        ]
+        rows = [[label, answer or NO_CLASS, f"{counts[label, answer]:,}"] for label, answer in wrong]
+        return TextTable(["Label", "Answer", "Rows"], rows, "These are the most frequent confusions.")
+    answers = [*classes, None] if any(answer is None for _, answer in counts) else classes
+    labels = [line["name"] for line in details["classes"] if line["count"]]
+    rows = [[label, *(f"{counts.get((label, answer), 0):,}" for answer in answers)] for label in labels]
+    return TextTable(
+        ["Label", *(answer or NO_CLASS for answer in answers)], rows, "Each column is an answer of the model."
+    )
