@@ -22,6 +22,7 @@ import torch
 import toys
 import transformers
 from harness import json_of, log_of, saved
+from labelled_sets import picture
 from PIL import Image
 from torch.nn.modules.module import register_module_forward_hook
 from toys import chat, write_rows
@@ -91,6 +92,8 @@ def furnish(checkpoint):
     Path("split").mkdir()
     for name in ("train", "test"):
         shutil.copy("few.jsonl", f"split/{name}.jsonl")
+    for name in ("cat", "dog"):
+        picture(f"pets/{name}/{name}.jpg")
     Path("legacy.csv").write_bytes("question,answer\nQ,caf\xe9\n".encode("cp1252"))
     for folder, file in (("one", "rows"), ("two", "few")):
         Path(folder, "dataset_info.json").write_text(json.dumps({"named": {"file_name": f"../{file}.jsonl"}}))

@@ -95,6 +95,7 @@ CASES = {
     "columns": Case(sees.fed, {"response": "better"}, dataset="fields.jsonl"),
     "ignore_columns": Case(sees.is_refused, "mask", dataset="masked.jsonl"),
     "prompt": Case(sees.fed, "What is it?", dataset="captions.jsonl", prompt="Describe it."),
+    "classes": Case(sees.fed, "cat", dataset="pets"),
     "box_frame": Case(sees.fed, "thousandths", dataset="written_box.jsonl", box_frame="pixels"),
     "cutoff_len": Case(sees.fed, 85),
     "on_overlong": Case(sees.fed, "shrink", cutoff_len=85),

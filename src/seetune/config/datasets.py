@@ -66,6 +66,34 @@ class HubSource(BaseModel):
     folder: str | None = None
 
 
+LabelFormat: TypeAlias = Literal[
+    "Pascal VOC",
+    "COCO",
+    "YOLO",
+    "LabelMe",
+    "Label Studio",
+    "class folders",
+    "imagefolder",
+    "caption pairs",
+    "WebDataset",
+]
+
+
+class LabelSet(BaseModel):
+    """Labelled pictures with all their splits, in the format of a labelling tool."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: LabelFormat
+    folder: str
+    parts: tuple[str, ...]
+    """The files and folders of every split. The set's classes are taken from all of them."""
+    names: dict[int, str] = {}
+    """The name of each class, in formats that give classes as numbers."""
+    has_poses: bool = False
+    """Whether the numbers after a YOLO box are key points."""
+
+
 class DatasetSpec(BaseModel):
     """A data set that has been found: its files, how they are read and how many of its rows are used."""
 
@@ -73,7 +101,8 @@ class DatasetSpec(BaseModel):
 
     name: str
     files: tuple[str, ...]
-    """For a hub set, one name that stands for it in messages."""
+    """For a hub set, one name that stands for it in messages. With `labels`, some may be folders."""
+    labels: LabelSet | None = None
     hub: HubSource | None = None
     encoding: str = "utf-8"
     sheet: str | None = None
@@ -90,3 +119,8 @@ class DatasetSpec(BaseModel):
     num_samples: int | None = None
     share: float = 1
     """The share of the rows that is drawn at random."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The files and folders that are read for it, but for its media."""
+        return (*self.files, self.labels.folder, *self.labels.parts) if self.labels else self.files

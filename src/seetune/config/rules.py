@@ -185,8 +185,8 @@ def local_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
         "adapter_name_or_path": [f"{name}/{model.adapter_folder or ''}" for name in model.adapter_name_or_path],
         "ref_model": [reference.ref_model] if reference.ref_model else [],
         "ref_model_adapters": list(reference.ref_model_adapters),
-        "dataset": [file for spec in config.train_sets for file in spec.files],
-        "eval_dataset": [file for spec in config.eval_sets for file in spec.files],
+        "dataset": [file for spec in config.train_sets for file in spec.inputs],
+        "eval_dataset": [file for spec in config.eval_sets for file in spec.inputs],
     }
     for key, names in named.items():
         paths = (Path(name).expanduser() for name in names)

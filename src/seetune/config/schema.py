@@ -155,7 +155,10 @@ class RowSettings(Section):
     ignore_columns: Names = ()
     """The fields that are left out on purpose, such as `mask` or `meta.source_image`."""
     prompt: Text | None = None
-    """The question for rows that have none, such as captions."""
+    """The question for rows that have none, such as captions. It replaces the default question of labelled pictures."""
+    classes: Names = ()
+    """The classes to keep from labelled pictures. Boxes of other classes are dropped, and so are pictures of other
+    classes. If it is unset, all classes are kept."""
     box_frame: Annotated[Literal["pixels", "fractions", "thousandths", "model"], Word] | None = None
     """The unit of the box coordinates that rows have in plain text. They are converted to the model's own unit, unless
     the value is `model`."""

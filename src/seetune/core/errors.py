@@ -117,6 +117,10 @@ class BadRow(Exception):
         return self.message
 
 
+class LeftOut(BadRow):
+    """A sound row that the settings exclude. It is counted, but it is no error."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence with a leading space that names the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, sorted(choices), n=1)

@@ -24,6 +24,7 @@ from seetune.data.encoding import for_evaluation
 from seetune.data.field_accounts import account_for_fields, report_media_free
 from seetune.data.index import Index
 from seetune.data.indexing import open_index
+from seetune.data.labels.sets import check_classes
 from seetune.data.mixing import mix
 from seetune.data.splitting import groups_of, hold_out
 from seetune.families.base import Family
@@ -71,6 +72,7 @@ class Corpus:
         not_before = time.time() if config.data.overwrite_cache else 0
         self.config = config
         specs = (*config.train_sets, *config.eval_sets)
+        check_classes(specs, config.rows, report)
         uncut = config.model_copy(update={"rows": for_evaluation(family, config.rows)}).with_changes(augment={})
         indexes = [open_index(spec, family, config, report, not_before) for spec in config.train_sets]
         indexes += [open_index(spec, family, uncut, report, not_before) for spec in config.eval_sets]

@@ -9,7 +9,7 @@ import numpy as np
 
 from seetune.config.schema import RowSettings
 from seetune.core.conversation import Conversation, Warn
-from seetune.core.errors import BadRow
+from seetune.core.errors import BadRow, LeftOut
 from seetune.core.example import Example, Exchange, Passage, TokenSequence
 from seetune.core.findings import counted
 from seetune.data.boxes import with_boxes
@@ -19,10 +19,6 @@ from seetune.families.base import Family
 
 SHRINK_FACTOR = 0.85
 SHRINK_ATTEMPTS = 60
-
-
-class LeftOut(BadRow):
-    """A sound row that the settings exclude. It is counted, but it is no error."""
 
 
 Rendering = tuple[Passage, list[Exchange]]

@@ -25,7 +25,7 @@ from seetune.config.schema import FETCHING_KEYS, RowSettings, RunConfig
 from seetune.core.cache import cache_folder, cache_writing, unwritable, written_since
 from seetune.core.conversation import Conversation, Origin
 from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
-from seetune.core.errors import BadRow, DataError, ResourceError
+from seetune.core.errors import BadRow, DataError, LeftOut, ResourceError
 from seetune.core.events import Alive, Reporter, Working
 from seetune.core.files import replacing
 from seetune.core.findings import Severity
@@ -38,6 +38,8 @@ from seetune.data.formats.columns import known_fields
 from seetune.data.formats.fields import Ledger
 from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
+from seetune.data.labels.rows import LabelledRow
+from seetune.data.labels.sets import open_labels
 from seetune.data.media.addresses import without_secrets_in
 from seetune.data.media.finder import NEVER_CURRENT, MediaFinder, look_at
 from seetune.data.moved_boxes import at_widest, has_boxes, why_fixed
@@ -58,12 +60,16 @@ _worker_encode: Callable[[Chunk], pa.RecordBatch]
 
 def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Reporter, not_before: float) -> Index:
     """Opens the index. The first rank to come builds it, if it is missing, outdated or older than `not_before`."""
-    sources = open_sources(spec, known_fields(spec), config.model, report)
+    if spec.labels:
+        sources = open_labels(spec, spec.labels, config.rows, report)
+    else:
+        sources = open_sources(spec, known_fields(spec), config.model, report)
     # num_samples draws from all rows, and max_samples then applies to the draw.
     limit = None if spec.num_samples or spec.share < 1 else config.data.max_samples
     report(Working(f"reading {spec.name}", slow=True))
     encoder = _Encoder(spec, sources, _digests(sources), family, config, not_before)
     path = cache_folder("index") / f"{_key(encoder, limit)}.arrow"
+    names = [source.name for source in sources]
     lock = FileLock(path.with_suffix(".lock"))
     while not lock.is_locked:
         try:
@@ -73,12 +79,12 @@ def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Rep
         except OSError as error:
             # A read-only cache is often a copy, and the media beside it then have new stamps.
             if _is_current(path, spec, not_before, report, read_touched=True):
-                return Index(path, spec.name, spec.files)
+                return Index(path, spec.name, names)
             raise unwritable(path, error) from None
     try:
         if not _is_current(path, spec, not_before, report):
             _build(encoder, limit, path, report)
-        return Index(path, spec.name, spec.files)
+        return Index(path, spec.name, names)
     finally:
         lock.release()
 
@@ -102,7 +108,7 @@ def _key(encoder: "_Encoder", limit: int | None) -> str:
             "row_kind": config.stage.row_kind,
             "tags": placeholder_tags(),
             "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
-            "sources": [(source.files, source.media_roots) for source in encoder.sources],
+            "sources": [(source.files, source.media_roots, source.basis) for source in encoder.sources],
             "content": encoder.digests,
             "rows": limit,
         }
@@ -161,7 +167,7 @@ class _Encoder:
 
     def _entry(self, file_number: int, row: int, record: Any) -> Entry:
         spec, family, settings = self.spec, self.family, self.config.rows
-        file = spec.files[file_number]
+        file = self.sources[file_number].name
         warnings: dict[tuple[Severity, str, str], None] = {}  # each once, though every variant of the row has it
 
         def warn(kind: str, message: str) -> None:
@@ -172,6 +178,8 @@ class _Encoder:
         try:
             if isinstance(record, BadRow):
                 raise record
+            if isinstance(record, LabelledRow):
+                record = record.as_row(finder)
             origin = Origin(spec.name, file, row)
             row_kind, split_field = self.config.stage.row_kind, self.config.data.split_field
             read = to_conversation(record, origin, spec, finder, warn, row_kind, settings, split_field, ledger)
@@ -234,7 +242,7 @@ class _Encoder:
 
 
 def _finding(bad: BadRow) -> tuple[Severity, str, str]:
-    return "warning" if isinstance(bad, encoding.LeftOut) else "error", bad.kind, without_secrets_in(bad.message)
+    return "warning" if isinstance(bad, LeftOut) else "error", bad.kind, without_secrets_in(bad.message)
 
 
 class _Rows:
@@ -285,7 +293,7 @@ def _write(encoder: _Encoder, limit: int | None, writer: pa.ipc.RecordBatchFileW
                 report(Working(f"counting the rows of {name}", done=tally.read, total=tally.expected))
     except (BrokenProcessPool, MemoryError) as error:
         cause = "Host memory ran out" if isinstance(error, MemoryError) else "A worker crashed or was killed for memory"
-        first, last = (Origin(name, encoder.spec.files[file], row) for file, row in (reached, tally.last))
+        first, last = (Origin(name, encoder.sources[file].name, row) for file, row in (reached, tally.last))
         raise ResourceError(f"{cause} while indexing from {first} to {last}. {LESS_MEMORY}") from None
     writer.write_batch(closing_batch, custom_metadata={"rows_in_files": str(tally.read)})
 

@@ -4,10 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seetune.config.datasets import COMPRESSIONS, DATA_SUFFIXES, file_type
+from seetune.config.datasets import COMPRESSIONS, DATA_SUFFIXES, LabelSet, file_type
+from seetune.config.dialects.label_layouts import Layout, layout_of_files, layout_of_folder, layout_of_yaml
+from seetune.config.label_files import holds_rows
+from seetune.config.split_names import SPLIT_WORDS, is_named, split_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.files import read_json
@@ -15,21 +18,15 @@ from seetune.core.files import read_json
 REGISTRY = "dataset_info.json"
 NOT_DATA = (REGISTRY, "dataset_infos.json", "state.json", "dataset_dict.json")
 """The `datasets` package writes these files beside the data."""
-SPLIT_WORDS = {
-    "train": "train|training|训练",
-    "validation": "validation|valid|val|dev|验证",
-    "test": "test|testing|eval|evaluation|测试",
-}
 NAMED_IN_A_NOTE = 4
 _UNPACK = "Unpack it, and name the data file or the folder."
-_CONVERT = "Convert them to rows of an image, a question and an answer, such as a JSONL file."
 _ADVICE = {
     **dict.fromkeys((".xls", ".xlsb", ".xlsm", ".ods", ".numbers", ".et"), "Save it as .xlsx or as CSV."),
     **dict.fromkeys((".zip", ".7z", ".rar", *COMPRESSIONS), _UNPACK),
-    **dict.fromkeys((".tar", ".tgz"), f"{_UNPACK} WebDataset shards need converting to rows."),
+    **dict.fromkeys((".tar", ".tgz"), f"{_UNPACK} Only a WebDataset shard is read as it is, under the suffix .tar."),
     **dict.fromkeys((".pkl", ".pickle"), "A pickle can run code. Load it in Python, and give its rows as dataset."),
-    ".xml": f"Pascal VOC and other XML annotations are not read. {_CONVERT}",
-    **dict.fromkeys((".yaml", ".yml"), f"YOLO annotations are not read. {_CONVERT}"),
+    ".xml": "Of XML annotations, only Pascal VOC is read. Export them as VOC, COCO or YOLO.",
+    **dict.fromkeys((".yaml", ".yml"), "A YAML file is read as data only if it is YOLO's, with names and train."),
 }
 _TYPES = f"Use one of {', '.join(DATA_SUFFIXES)}."
 
@@ -43,6 +40,7 @@ class Found:
     has_validation: bool = False
     """Whether these are a folder's training files, and it has a validation split too."""
     notes: tuple[Note, ...] = ()
+    labels: LabelSet | None = None
 
 
 def is_there(path: Path) -> bool:
@@ -50,66 +48,106 @@ def is_there(path: Path) -> bool:
     return os.path.exists(path) or bool(_matches(path))  # noqa: PTH110 (Path raises on long text)
 
 
-def find_files(path: Path, split: str | None, to_evaluate: bool, folder_splits: bool) -> Found:
+def find_files(
+    path: Path,
+    split: str | None,
+    to_evaluate: bool,
+    folder_splits: bool,
+    encoding: str = "utf-8",
+    mapped: bool = False,
+) -> Found:
     """Finds the data files of a path.
 
     `split` names a folder's split or a workbook's sheet. Without it, a folder gives its training or evaluation split.
+    With `mapped` columns, a file that may hold rows is never taken for labels.
     """
-    if os.path.isdir(path):  # noqa: PTH112
-        if not (folder_splits or split):
-            return _whole_folder(path)
-        return _from_folder(path, split, to_evaluate)
-    if not os.path.exists(path):  # noqa: PTH110
-        return _from_pattern(path, split)
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if layout := _layout_with_splits(path, split, encoding, mapped):
+        return _from_layout(path, layout, split, to_evaluate, folder_splits)
+    if is_folder:
+        found = _from_folder(path, split, to_evaluate) if folder_splits or split else _whole_folder(path)
+    elif os.path.exists(path):  # noqa: PTH110
+        found = _from_file(path, split, encoding)
+    else:
+        found = _from_pattern(path, split, encoding)
+    if found.labels or mapped or not (layout := layout_of_files(list(map(Path, found.files)), encoding)):
+        return found
+    whole = [file for files in _parts(path, split)[0].values() for file in files] if is_folder else []
+    return replace(found, labels=layout.label_set([file for file in whole if file.stem == "metadata"]))
+
+
+def has_training_split(path: Path, encoding: str = "utf-8") -> bool:
+    if layout := _layout_with_splits(path, None, encoding, mapped=False):
+        return "train" in map(split_of, layout.parts)
+    return path.is_dir() and "train" in map(split_of, _parts(path, None)[0])
+
+
+def _layout_with_splits(path: Path, split: str | None, encoding: str, mapped: bool) -> Layout | None:
+    """Rows win over labels beside them, since the rows may have been made from those."""
+    if not os.path.isdir(path):  # noqa: PTH112
+        return layout_of_yaml(path, encoding)
+    files = [file for files in _parts(path, split)[0].values() for file in files] or _metadata_below(path)
+    if files and (mapped or holds_rows(files, encoding)):
+        return None
+    return layout_of_folder(path, split, encoding)
+
+
+def _from_layout(path: Path, layout: Layout, split: str | None, to_evaluate: bool, folder_splits: bool) -> Found:
+    if folder_splits or split:
+        taken, has_validation, unplaced = _choose(path, layout.parts, split, to_evaluate)
+    else:
+        taken, has_validation, unplaced = layout.everything, False, False
+    left = [part for part in layout.everything if part not in taken]
+    text = f"{f'{path}@{split}' if split else path} holds {layout.format}: {_told(taken, left, layout.folder)}"
+    notes = (Note(text, warning=unplaced and not layout.overlaps), *layout.notes)
+    return Found(tuple(map(str, taken)), has_validation=has_validation, notes=notes, labels=layout.label_set())
+
+
+def _from_file(path: Path, split: str | None, encoding: str) -> Found:
     suffix = file_type(path.name)[0]
-    if not suffix:
+    layout = None if suffix else layout_of_files([path], encoding)
+    if not (suffix or layout):
         last = ".tar" if ".tar." in path.name.lower() else path.suffix.lower()
         raise ConfigError(f"{path} is not a data file. {_ADVICE.get(last, _TYPES)}")
     if suffix == ".xlsx":
         return Found((str(path),), sheet=split)
-    if split and not _is_named(path.name, split):
+    if split and not is_named(path.name, split):
         raise ConfigError(f"{path} is one file, so it has no split '{split}'. Name the file of that split.")
-    return Found((str(path),))
-
-
-def has_training_split(path: Path) -> bool:
-    return path.is_dir() and "train" in map(split_of, _parts(path, None)[0])
-
-
-def split_of(name: str) -> str:
-    """Returns the split that a name tells. It is empty if the name tells none, or several, as train_val does."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    named = [s for s, known in SPLIT_WORDS.items() if re.search(rf"(?<![a-z])({known})(set|data)?(?![a-z])", words)]
-    if named == ["validation", "test"]:
-        return "test"
-    return named[0] if len(named) == 1 else ""
-
-
-def _is_named(name: str, split: str) -> bool:
-    for usual, words in SPLIT_WORDS.items():
-        if re.fullmatch(words, split.lower()):
-            return split_of(name) == usual
-    return bool(re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z0-9])", name.lower()))
+    return Found((str(path),), labels=layout.label_set() if layout else None)
 
 
 def _matches(pattern: Path) -> list[Path]:
     """Returns the pattern's matches. Existing folders are no part of the pattern, so their names may hold brackets."""
     root = next((parent for parent in pattern.parents if os.path.isdir(parent)), None)  # noqa: PTH112
     rest = str(pattern.relative_to(root)) if root else ""
+    if root and (numbers := re.search(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}", rest)):  # as WebDataset names its shards
+        before, after = rest[: numbers.start()], rest[numbers.end() :]
+        names = (f"{before}{n:0{len(numbers[1])}}{after}" for n in range(int(numbers[1]), int(numbers[2]) + 1))
+        return [_existing(root / name, pattern) for name in names]
     if root is None or not re.search(r"[*?\[]", rest):
         return []
     return [root / name for name in sorted(glob.glob(rest, root_dir=root, recursive=True))]  # noqa: PTH207
 
 
-def _from_pattern(pattern: Path, split: str | None) -> Found:
+def _existing(file: Path, pattern: Path) -> Path:
+    if not os.path.exists(file):  # noqa: PTH110
+        raise ConfigError(f"{pattern} includes {file.name}, which does not exist. Correct the range.")
+    return file
+
+
+def _from_pattern(pattern: Path, split: str | None, encoding: str) -> Found:
     matches = _matches(pattern)
-    with_txt = ".txt" in pattern.name.lower()
-    files = [file for file in matches if _is_data(file, with_txt) and (not split or _is_named(file.name, split))]
+    wanted = [file for file in matches if not split or is_named(file.name, split)]
+    files = [file for file in wanted if _is_data(file, with_txt=".txt" in pattern.name.lower())]
+    others = [file for file in wanted if file.suffix.lower() in (".tar", ".xml")]
+    if layout := layout_of_files(others, encoding) if others and not files else None:
+        files = others
     if not files:
         of_split = f" of the split '{split}'" if split else ""
         raise ConfigError(f"{pattern} matches no data file{of_split}, only {_listed(matches)}. {_TYPES}")
     left = sorted({*matches} - {*files})
-    return Found(tuple(map(str, files)), notes=(Note(f"{pattern}: {_told(files, left)}"),))
+    note = Note(f"{pattern}: {_told(files, left)}")
+    return Found(tuple(map(str, files)), notes=(note,), labels=layout.label_set() if layout else None)
 
 
 def _is_data(file: Path, with_txt: bool = False) -> bool:
@@ -188,7 +226,7 @@ def _split_folders(folder: Path, split: str | None) -> list[Path]:
     if isinstance(saved, list):
         named = [one for one in entries if one.name in saved]
     else:
-        named = [one for one in entries if split_of(one.name) or (split and _is_named(one.name, split))]
+        named = [one for one in entries if split_of(one.name) or (split and is_named(one.name, split))]
     return [one for one in named if one.is_dir()]
 
 
@@ -203,10 +241,22 @@ def _from_folder(folder: Path, split: str | None, to_evaluate: bool) -> Found:
         parts = {"metadata": metadata}
     if not parts:
         raise ConfigError(f"{folder} is not a data file or a folder of them. {_advice_on(folder, strays)}")
+    taken, has_validation, unplaced = _choose(folder, parts, split, to_evaluate)
+    left = sorted({*(file for files in parts.values() for file in files), *strays} - {*taken})
+    place = f"{folder}@{split}" if split else folder
+    note = Note(f"{place}: {_told(taken, left, folder)}", warning=unplaced)
+    notes = (note,) if len(taken) + len(left) > 1 else ()
+    return Found(tuple(map(str, taken)), has_validation=has_validation, notes=notes)
+
+
+def _choose(
+    folder: Path, parts: dict[str, list[Path]], split: str | None, to_evaluate: bool
+) -> tuple[list[Path], bool, bool]:
+    """Returns a split's files, whether a validation split goes with them, and whether files of no split are left."""
     everything = [file for files in parts.values() for file in files]
     by_split = {s: [file for name in parts if split_of(name) == s for file in parts[name]] for s in (*SPLIT_WORDS, "")}
     if split:
-        taken = [file for name in parts if _is_named(name, split) for file in parts[name]]
+        taken = [file for name in parts if is_named(name, split) for file in parts[name]]
     elif by_split[""] == everything:
         taken = everything
     elif to_evaluate:
@@ -217,17 +267,19 @@ def _from_folder(folder: Path, split: str | None, to_evaluate: bool) -> Found:
         wanted = "test or validation split" if to_evaluate else "training split"
         if split:
             wanted = f"split '{split}'"
-        raise ConfigError(
-            f"{folder} has no {wanted}, only {_listed(everything, folder)}. To use files whatever their names, give "
-            f"their path or a pattern, such as {everything[0].with_name('*' + everything[0].suffix)}."
-        )
-    left = sorted({*everything, *strays} - {*taken})
+        raise ConfigError(f"{folder} has no {wanted}, only {_listed(everything, folder)}. {_other_way(folder, parts)}")
     has_validation = bool(by_split["validation"]) and not split and not to_evaluate
-    unplaced = not split and bool({*by_split[""]} - {*taken})
-    place = f"{folder}@{split}" if split else folder
-    note = Note(f"{place}: {_told(taken, left, folder)}", warning=unplaced)
-    notes = (note,) if len(taken) + len(left) > 1 else ()
-    return Found(tuple(map(str, taken)), has_validation=has_validation, notes=notes)
+    return taken, has_validation, not split and bool({*by_split[""]} - {*taken})
+
+
+def _other_way(folder: Path, parts: dict[str, list[Path]]) -> str:
+    first = next(iter(parts.values()))[0]
+    if not (first.is_dir() or first.suffix == ".txt"):
+        pattern = first.with_name(f"*{first.suffix}")
+        return f"To use files whatever their names, give their path or a pattern, such as {pattern}."
+    if split := next(filter(None, map(split_of, parts)), None):
+        return f"To use another split, name it, as in {folder}@{split}."
+    return "Name the folder without a split, and hold out rows with val_size."
 
 
 def _whole_folder(folder: Path) -> Found:
@@ -241,18 +293,14 @@ def _whole_folder(folder: Path) -> Found:
 def _advice_on(folder: Path, strays: list[Path]) -> str:
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     inner = [entry for entry in entries if entry.is_dir()]
-    if (folder / "Annotations").is_dir() and any((folder / "Annotations").glob("*.xml")):
-        return _ADVICE[".xml"]
-    if (folder / "data.yaml").exists() or any((folder / "labels").glob("*.txt")):
-        return _ADVICE[".yaml"]
     if holding := [one for one in inner[:100] if _own_files(one)[0]]:
         return f"Name one of its sub-folders: {_listed(holding)}."
     for entry in entries:
         if entry.suffix.lower() in _ADVICE:
             return _ADVICE[entry.suffix.lower()]
     if any(file_type(file.name)[0] == ".txt" for file in strays):
-        return "A table in a .txt file is read only by its own path. Captions and YOLO labels need converting to rows."
-    return f"{_TYPES} Pictures in a folder per class need a metadata.csv with file_name and label."
+        return "A table in a .txt file is read only by its own path. A caption needs a picture of the same name."
+    return f"{_TYPES} Pictures need label files, or a folder per class with at least two classes."
 
 
 def _told(taken: Sequence[Path], left: Sequence[Path], folder: Path | None = None) -> str:
@@ -260,6 +308,12 @@ def _told(taken: Sequence[Path], left: Sequence[Path], folder: Path | None = Non
 
 
 def _listed(files: Sequence[Path], folder: Path | None = None) -> str:
-    names = [str(file.relative_to(folder)) if folder else file.name for file in files[:NAMED_IN_A_NOTE]]
+    names = [_name_within(file, folder) for file in files[:NAMED_IN_A_NOTE]]
     more = f" and {len(files) - len(names):,} more" if len(files) > len(names) else ""
     return ", ".join(names) + more
+
+
+def _name_within(file: Path, folder: Path | None) -> str:
+    if file == folder:
+        return "the folder itself"
+    return os.path.relpath(file, folder) if folder else file.name

@@ -144,10 +144,15 @@ def _not_found(key: Key, name: str, registry: dict[str, Any], registry_file: Pat
 
 
 def _with_files(spec: DatasetSpec, name: str, path: Path, split: str | None, key: Key) -> _Named:
-    found = find_files(path, split, to_evaluate=key == "eval_dataset", folder_splits=spec.folder_splits)
+    found = find_files(path, split, key == "eval_dataset", spec.folder_splits, spec.encoding, mapped=bool(spec.columns))
     # The rows of a split's sub-folder may name their media from the top.
     top = (str(path),) if any(path in Path(file).parent.parents for file in found.files) else ()
-    update = {"files": found.files, "sheet": found.sheet, "media_roots": (*spec.media_roots, *top)}
+    update = {
+        "files": found.files,
+        "sheet": found.sheet,
+        "labels": found.labels,
+        "media_roots": (*spec.media_roots, *top),
+    }
     return _Named(spec.model_copy(update=update), found.notes, f"{name}@validation" if found.has_validation else None)
 
 
@@ -236,7 +241,7 @@ def _registered(
         files = ("/".join(filter(None, (hub.repository, hub.subset, hub.folder, hub.split))),)
         return _Named(spec.model_copy(update=update | {"hub": hub, "files": files}), notes)
     path = _local_path(entry, registry_file, place)
-    split, first_rows = _local_split(entry, path, place)
+    split, first_rows = _local_split(entry, path, place, entry.encoding or spec.encoding)
     named = _with_files(spec.model_copy(update=update | {"first_rows": first_rows}), name, path, split, key)
     return replace(named, notes=(*notes, *named.notes), validation=None if entry.split else named.validation)
 
@@ -255,7 +260,7 @@ def _local_path(entry: Entry, registry_file: Path, place: str) -> Path:
     return path
 
 
-def _local_split(entry: Entry, path: Path, place: str) -> tuple[str | None, int | None]:
+def _local_split(entry: Entry, path: Path, place: str, encoding: str) -> tuple[str | None, int | None]:
     """Returns the name of the split, and how many of its first rows are asked for."""
     if not entry.split:
         return None, None
@@ -266,7 +271,7 @@ def _local_split(entry: Entry, path: Path, place: str) -> tuple[str | None, int 
             "Hold out rows with val_size, or draw some with num_samples."
         )
     # To LLaMA-Factory, files without splits are the split train.
-    is_all = match[1] == "train" and not has_training_split(path)
+    is_all = match[1] == "train" and not has_training_split(path, encoding)
     return None if is_all else match[1], int(match[2]) if match[2] else None
 
 

@@ -28,6 +28,7 @@ COLUMN_OF = {name: column for column, names in _NAMES.items() for name in names.
 DROPPED = ("_", "-")
 """Users of ms-swift rename a field to one of these to leave it out."""
 MIX_STRATEGIES = {"first_exhausted": "interleave_under", "all_exhausted": "interleave_over"}
+_OF_FILES = (*DATA_SUFFIXES, *COMPRESSIONS, ".tar", ".xml", ".yaml", ".yml")
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 
 
@@ -46,7 +47,7 @@ def take_data(reading: Reading, use_hf: bool) -> None:
 def _own_names(reading: Reading, written: str, use_hf: bool) -> list[str]:
     """Returns our names for a data set, one for each subset. They name the hub, so that a stored run finds it."""
     place = re.sub(r"(:[^:#]*)?(#[0-9]+)?$", "", written, count=1)
-    on_a_hub = _HUB_NAME.fullmatch(place) and PurePath(place).suffix.lower() not in (*DATA_SUFFIXES, *COMPRESSIONS)
+    on_a_hub = _HUB_NAME.fullmatch(place) and PurePath(place).suffix.lower() not in _OF_FILES
     if on_a_hub and not (os.path.exists(place) or os.path.exists(written)):  # noqa: PTH110 (Path raises on long text)
         written = f"{'hf' if use_hf else 'ms'}::{written}"
     name = parse_name(written)

@@ -36,15 +36,15 @@ SECOND_NAMES = {
 """Rows use these for other things too, so they count only in a row without any of the column's usual names."""
 MEDIA_NAME = re.compile(r"((image|img|picture|photo|video)s?|file)[_ -]?((path|url|name|file|filename)s?)?")
 NUMBERED_IMAGE = re.compile(r"(?:image|img)[_ ]?(\d{1,4})")
-_NAMES = {name for table in (FIELDS, SECOND_NAMES) for names in table.values() for name in names}
+USUAL_NAMES = {name for table in (FIELDS, SECOND_NAMES) for names in table.values() for name in names}
 _COLUMN_OF = {name: column for column, names in FIELDS.items() for name in names}
-_OTHER_HEADERS = {"text", "image_path", "image_url", "image_name", "img", "file_name", "filename", "video_path"}
+OTHER_HEADERS = {"text", "image_path", "image_url", "image_name", "img", "file_name", "filename", "video_path"}
 
 
 def known_fields(spec: DatasetSpec) -> set[str]:
     """Those that mark a line of a table as its header."""
     paths = {plain_path(path) for names in spec.columns.values() for path in (names, *names_in(names))}
-    return _NAMES | _OTHER_HEADERS | paths | {path.partition(".")[0] for path in paths}
+    return USUAL_NAMES | OTHER_HEADERS | paths | {path.partition(".")[0] for path in paths}
 
 
 @lru_cache(maxsize=256)

@@ -76,6 +76,12 @@ def _orientation(image: Image.Image) -> int:
     return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
+def read_orientation(path: str) -> int:
+    """Returns the EXIF tag by which the picture is turned or mirrored. It is 1 for an upright one."""
+    with opened(path) as image:
+        return _orientation(image)
+
+
 def too_many_pages(path: str) -> BadRow:
     return BadRow("limit", f"{path} is above the limit of {MAX_PAGES:,} pages; split it")
 

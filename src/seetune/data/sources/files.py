@@ -24,7 +24,7 @@ _OF_TEXT = {
     **dict.fromkeys(CSV_SUFFIXES, csv_rows),
     KEPT_ROWS: kept_rows,
 }
-_DAMAGE = (OSError, ValueError, ArithmeticError, EOFError, csv.Error, zlib.error, lzma.LZMAError, pa.ArrowException)
+DAMAGE = (OSError, ValueError, ArithmeticError, EOFError, csv.Error, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
 def read_records(
@@ -35,7 +35,7 @@ def read_records(
         for record, share in _records(Path(file), known_fields, encoding, sheet):
             for row in record if _is_pack(record) else [record]:
                 yield row, share
-    except (BadRow, *_DAMAGE) as error:
+    except (BadRow, *DAMAGE) as error:
         yield BadRow(UNREADABLE, f"the file cannot be read from this row on: {' '.join(str(error).split())}"), 1
 
 

@@ -20,31 +20,38 @@ from seetune.data.sources.files import read_records
 class Source:
     """The records of one data set, with the files and folders that they come from."""
 
+    name: str
+    """The file that messages name for its rows."""
     files: tuple[str, ...]
     """On this machine."""
     records: Callable[[], Iterator[tuple[Any, float]]]
     """Each with the share of the source that has been read."""
     media_roots: tuple[str, ...]
     """Absolute."""
+    basis: Any = None
+    """What the records depend on besides the files and the settings."""
 
 
 def open_sources(spec: DatasetSpec, known: Collection[str], access: ModelSettings, report: Reporter) -> list[Source]:
     """Returns a source for each file. A line of a table with one of the `known` fields is its header."""
-    roots = tuple(str(Path(root).absolute()) for root in spec.media_roots)
     if spec.hub:
         report(Working(f"fetching {spec.hub.repository}", slow=True))
-        return [_from_hub(spec.name, spec.hub, roots, access)]
+        return [_from_hub(spec, spec.hub, access)]
     sources = []
     for file in spec.files:
-        # LLaMA-Factory never looks beside the file, so for its sets that comes last.
-        beside = str(Path(file).absolute().parent)
-        own_roots = (*roots, beside) if spec.registered else (beside, *roots)
-        own_roots += (str(Path(beside, "images")),)  # published sets often give a picture's name without its folder
         if file_type(file)[0] == ".xlsx" and spec.sheet is None:
             _name_other_sheets(file, known, report)
         records = partial(read_records, file, known, spec.encoding, spec.sheet)
-        sources.append(Source((str(Path(file).resolve()),), records, own_roots))
-    return sources if spec.first_rows is None else _cut(sources, spec.first_rows)
+        sources.append(Source(file, (str(Path(file).resolve()),), records, roots_for(Path(file).parent, spec)))
+    return first_rows(sources, spec.first_rows)
+
+
+def roots_for(folder: Path, spec: DatasetSpec) -> tuple[str, ...]:
+    """Returns where the relative media paths of a file in that folder may start."""
+    # LLaMA-Factory never looks beside the file, so for its sets that comes last.
+    roots = (*spec.media_roots, folder) if spec.registered else (folder, *spec.media_roots)
+    # Published sets often give a picture's name without its folder.
+    return tuple(str(Path(root).absolute()) for root in (*roots, folder / "images"))
 
 
 def _name_other_sheets(file: str, known: Collection[str], report: Reporter) -> None:
@@ -56,22 +63,24 @@ def _name_other_sheets(file: str, known: Collection[str], report: Reporter) -> N
         report(Note(f"{text} To read one, name it, as in {Path(file).name}@{left[0]}.", warning=True))
 
 
-def _cut(sources: list[Source], rows: int) -> list[Source]:
+def first_rows(sources: list[Source], rows: int | None) -> list[Source]:
     """Their first rows, counted across them. They are read in order."""
-    given = [0] * len(sources)
+    if rows is None:
+        return sources
+    before = [0] * (len(sources) + 1)
 
     def records(number: int) -> Iterator[tuple[Any, float]]:
-        given[number] = 0
-        for record in islice(sources[number].records(), rows - sum(given[:number])):
-            given[number] += 1
+        before[number + 1] = before[number]
+        for record in islice(sources[number].records(), rows - before[number]):
+            before[number + 1] += 1
             yield record
 
     return [replace(source, records=partial(records, number)) for number, source in enumerate(sources)]
 
 
-def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSettings) -> Source:
-    datasets = import_extra("datasets", f"The hub data set {name}")
-    place = hub.repository
+def _from_hub(spec: DatasetSpec, hub: HubSource, access: ModelSettings) -> Source:
+    datasets = import_extra("datasets", f"The hub data set {spec.name}")
+    place, roots = hub.repository, tuple(str(Path(root).absolute()) for root in spec.media_roots)
     if hub.on_modelscope:
         place = from_modelscope(place, "dataset", access.cache_dir, access.ms_hub_token)
         roots = (*roots, place)
@@ -81,7 +90,7 @@ def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSe
         )
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise DataError(
-            f"Cannot load {name} from {hub.repository}: {error}\nCheck its name, subset and split."
+            f"Cannot load {spec.name} from {hub.repository}: {error}\nCheck its name, subset and split."
         ) from None
 
     def records() -> Iterator[tuple[Any, float]]:
@@ -90,4 +99,4 @@ def _from_hub(name: str, hub: HubSource, roots: tuple[str, ...], access: ModelSe
         rows = rows_of(batches, table.features.to_dict())
         return ((row, number / len(table)) for number, row in enumerate(rows, start=1))
 
-    return Source(tuple(file["filename"] for file in table.cache_files), records, roots)
+    return Source(spec.files[0], tuple(file["filename"] for file in table.cache_files), records, roots)

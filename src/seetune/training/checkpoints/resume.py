@@ -31,7 +31,7 @@ FREE_TO_CHANGE = {
     # Their effect is in the step size and the data's digest, which are compared instead.
     *("per_device_train_batch_size", "gradient_accumulation_steps", "dataset", "dataset_dir", "media_dir"),
     *("encoding", "columns", "ignore_columns", "prompt", "box_frame", "pixel_range", "split_by", "folder_splits"),
-    *("eval_dataset", "eval_on_each_dataset", "on_bad_row", "max_bad_share", "allow_media_hosts"),
+    *("classes", "eval_dataset", "eval_on_each_dataset", "on_bad_row", "max_bad_share", "allow_media_hosts"),
     *("dataloader_num_workers", "preprocessing_num_workers", "overwrite_cache"),
 }
 NAME_WEIGHTS = {

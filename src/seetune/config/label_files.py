@@ -1,0 +1,131 @@
+"""The files of labelled pictures: how they are listed, and the format that a glance at one tells."""
+
+import os
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, pairwise
+from pathlib import Path
+
+from seetune.config.datasets import LabelFormat
+from seetune.config.split_names import split_of
+from seetune.core.digests import file_stamp
+from seetune.core.errors import ConfigError
+from seetune.core.text import decoded
+
+PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm"),
+    *(".pbm", ".tga", ".mpo", ".heic", ".heif"),
+)
+MAX_DEPTH = 6
+"""Of the sub-folders that are searched. It also ends a circle of links."""
+GLANCE_BYTES = 2**16
+FILES_TO_GLANCE_AT = 20
+_OF_A_CONVERSATION = "messages|conversations?|instruction|question"
+_OF_A_ROW = re.compile(
+    rf"(?<![a-z_])({_OF_A_CONVERSATION}|query|prompt|prefix|answers?|output|response|captions?|label|chosen)(?![a-z_])"
+)
+_YOLO_LINE = re.compile(r"\s*[0-9]+(\.0*)?([ \t,]+[-+]?[0-9.][-+0-9.eE]*){4}")
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(PICTURE_SUFFIXES)
+
+
+def entries_of(folder: Path) -> tuple[list[str], list[str]]:
+    """Returns the names of the sub-folders and of the files, less what macOS, Jupyter and git leave there."""
+    try:
+        with os.scandir(folder) as found:
+            shown = sorted((one.name, one.is_dir()) for one in found if not one.name.startswith((".", "__MACOSX")))
+    except OSError as error:
+        raise ConfigError(f"Cannot list {folder}: {error.strerror}.") from None
+    return [name for name, is_dir in shown if is_dir], [name for name, is_dir in shown if not is_dir]
+
+
+def folders_below(folder: Path, with_splits: bool, depth: int = MAX_DEPTH) -> Iterator[tuple[Path, list[str]]]:
+    """Yields the folder and those in it, each with the names of its files."""
+    inner, files = entries_of(folder)
+    yield folder, files
+    for name in inner if depth else ():
+        one = folder / name
+        leads_back = one.is_symlink() and folder.resolve().is_relative_to(one.resolve())
+        if not leads_back and (with_splits or not split_of(name)):
+            yield from folders_below(one, with_splits, depth - 1)
+
+
+def files_in(part: Path, suffixes: tuple[str, ...], with_splits: bool = False) -> list[Path]:
+    """Returns the files of one part of a set. A sub-folder that is named like a split is a part of its own."""
+    if not part.is_dir():
+        return [part]
+    below = folders_below(part, with_splits)
+    return [folder / name for folder, names in below for name in names if name.lower().endswith(suffixes)]
+
+
+def glance(file: Path, encoding: str) -> str:
+    """Returns the text at the start of the file and at its end. It is empty if the file cannot be read."""
+    if not file_stamp(file):
+        return ""
+    with suppress(OSError), file.open("rb") as stream:
+        start = stream.read(GLANCE_BYTES)
+        stream.seek(max(stream.tell(), file.stat().st_size - GLANCE_BYTES))
+        return "".join(decoded([start, stream.read()], encoding))
+    return ""
+
+
+def format_of(file: Path, encoding: str) -> LabelFormat | None:
+    """Returns the format of a label file. A caption has none that its text could tell."""
+    suffix = file.suffix.lower()
+    if suffix == ".tar":
+        return "WebDataset" if _is_shard(file) else None
+    text = glance(file, encoding) if suffix in (".xml", ".txt", ".json") else ""
+    if suffix == ".xml":
+        return "Pascal VOC" if re.search(r"<annotation[\s>]", text) else None
+    if suffix == ".txt":
+        return "YOLO" if _YOLO_LINE.match(text) else None
+    return _format_of_json(text.lstrip())
+
+
+def _format_of_json(text: str) -> LabelFormat | None:
+    def has(pattern: str) -> bool:
+        return re.search(pattern.replace(":", r"\s*:\s*"), text) is not None
+
+    if text.startswith("{") and has(r'"shapes":\[') and has('"(imagePath|shape_type)":'):
+        return "LabelMe"
+    if has(r'"(annotations|completions)":\[') and has(r'"result":\[|"inner_id":') and has(r'"data":\{'):
+        return "Label Studio"
+    if not text.startswith("{") or has(f'"({_OF_A_CONVERSATION})":'):
+        return None
+    has_labels = has(r'"category_id":|"categories":\[') or (has('"image_id":') and has('"caption":'))
+    has_pictures = has('"file_name":') and has(r'"(images|annotations)":\[')
+    return "COCO" if has_labels and (has_pictures or (has(r'"annotations":\[') and has('"bbox":'))) else None
+
+
+def split_member(name: str) -> tuple[str, str]:
+    """Returns the key of a WebDataset sample and the suffix. The key ends at the first dot of the file's name."""
+    folder, slash, own = name.rpartition("/")
+    stem, _, suffix = own.partition(".")
+    return (folder + slash + stem if stem else ""), suffix.lower()
+
+
+def _is_shard(file: Path) -> bool:
+    """Returns whether one of the first pictures lies beside another member of its key."""
+    names: list[str] = []
+    with suppress(OSError, ValueError, EOFError, tarfile.TarError), tarfile.open(file, "r:") as archive:
+        names += (member.name for member in islice(archive, 100) if member.isfile())
+    names = [name for name in names if split_member(name)[0]]
+    pairs = pairwise(names)
+    return any(split_member(a)[0] == split_member(b)[0] and is_picture(a) != is_picture(b) for a, b in pairs)
+
+
+def holds_rows(files: Sequence[Path], encoding: str) -> bool:
+    """Returns whether some of the data files hold rows, and neither labels nor notes about them."""
+    tables = [file for file in files if file.suffix.lower() != ".json" or file.stem == "metadata"]
+    if any(file.suffix.lower() not in (".csv", ".tsv") or file.stem == "metadata" for file in tables):
+        return True
+    # LabelMe writes a file for each picture, so a file of rows among them stands out by its size.
+    largest = sorted(files, key=lambda file: -int(file_stamp(file).partition(":")[0] or 0))[:FILES_TO_GLANCE_AT]
+    formats = {file: format_of(file, encoding) for file in largest}
+    if "LabelMe" in formats.values():  # a damaged one of its files has the key label too
+        return any(re.search(f'"({_OF_A_CONVERSATION})"\\s*:', glance(f, encoding)) for f in largest if not formats[f])
+    return any(_OF_A_ROW.search(glance(file, encoding).lower()) for file in largest if not formats[file])

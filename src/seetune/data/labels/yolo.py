@@ -1,0 +1,71 @@
+"""YOLO: a text file for each picture, with a class's number and a box in fractions on each line."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from seetune.config.datasets import LabelSet
+from seetune.config.dialects.class_names import found_from
+from seetune.config.label_files import PICTURE_SUFFIXES, files_in
+from seetune.core.digests import file_stamp
+from seetune.core.errors import BadRow
+from seetune.data.labels.labelled import (
+    INVALID_LABEL,
+    Checked,
+    Coordinate,
+    LabelFile,
+    Labelled,
+    Shape,
+    around,
+    by_picture,
+    class_numbered,
+    listed_in,
+    small_text,
+)
+
+
+class _Line(Checked):
+    number: int
+    values: list[Coordinate]
+
+
+def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
+    if part.is_dir():
+        pictures = files_in(part, PICTURE_SUFFIXES, with_splits=str(part.absolute()) != labels.folder)
+    else:
+        pictures = [found_from([part.parent], line) or part.parent / line for line in listed_in(part, encoding)]
+    for picture in sorted(pictures, key=by_picture):
+        file, place = _label_file(picture), str(picture.absolute())
+        yield LabelFile(str(file), partial(_read, file, place, labels, encoding), (place,))
+
+
+def _label_file(picture: Path) -> Path:
+    """The last folder named images becomes labels. Darknet and labelImg keep the file beside its picture instead."""
+    beside = picture.parent / f"{picture.stem}.txt"
+    for path in (beside, beside.absolute()):
+        if images := next((one for one in path.parents if one.name.lower() in ("images", "jpegimages")), None):
+            twins = [images.with_name(name) / path.relative_to(images) for name in ("labels", "Labels")]
+            return next(filter(file_stamp, (*twins, beside)), twins[0])
+    return beside
+
+
+def _read(file: Path, place: str, labels: LabelSet, encoding: str) -> Iterator[Labelled]:
+    """Without a file, the picture has no objects."""
+    lines = small_text(file, encoding).split("\n") if os.path.lexists(file) else []
+    shapes = [_shape(line.split(), f"line {n}", labels) for n, line in enumerate(lines, start=1) if line.strip()]
+    yield Labelled([place], shapes, in_fractions=True)
+
+
+def _shape(words: list[str], where: str, labels: LabelSet) -> Shape:
+    line = _Line.read({"number": words[0], "values": words[1:]}, where)
+    name, values = class_numbered(line.number, labels.names, where), line.values
+    # Each key point has a third number, 0, 1 or 2, for whether it can be seen.
+    is_pose = len(values) % 3 == 1 and 2 in values[6::3] and {*values[6::3]} <= {0, 1, 2}
+    if len(values) == 4 or (len(values) > 4 and (labels.has_poses or is_pose)):
+        x, y, width, height = values[:4]
+        return Shape(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+    if len(values) < 6 or len(values) % 2:
+        fix = "write the class and then cx cy w h, or a polygon's points, with no confidence"
+        raise BadRow(INVALID_LABEL, f"{where} has {len(values)} numbers after its class; {fix}")
+    return Shape(name, around(list(zip(values[::2], values[1::2], strict=True))))

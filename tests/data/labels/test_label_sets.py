@@ -1,0 +1,202 @@
+"""Labelled pictures as whole sets: equal rows from every format, splits, the keys, the index and real exports."""
+
+from collections import Counter
+
+import pytest
+from labelled_sets import BOXES, WRITERS, picture, put, read, rows, voc_text, write_voc, write_yolo, yolo_text
+from reading import answers, asked, only_error
+
+import seetune
+from seetune.config.dialects.llamafactory import resolve
+
+QUESTION = "<image>Locate every object of these classes: big bird, cat, dog."
+
+
+def expected(split):
+    return [
+        {
+            "image": f"{name}.jpg",
+            "question": QUESTION,
+            "answer": "<object-list>",
+            "objects": {
+                "ref": [box[0] for box in boxes],
+                "bbox": [list(box[1:]) for box in boxes],
+                "bbox_type": "real",
+            },
+        }
+        for name, boxes in sorted(BOXES[split].items())
+    ]
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_every_format_gives_the_same_rows_in_each_split(tmp_path, write):
+    write(tmp_path)
+    assert rows(tmp_path) == expected("train")
+    assert rows(f"{tmp_path}@val") == expected("val")
+    assert rows(tmp_path, "eval_dataset") == expected("test")
+
+
+def test_every_format_gives_the_same_tokens_and_evaluates_its_validation_split(job, tmp_path):
+    shown = []
+    for name, write in WRITERS.items():
+        write(tmp_path / name)
+        settings = job(dataset=str(tmp_path / name))
+        result = seetune.check(settings)
+        assert (result.problems, [(one.kept, one.held_out) for one in result.datasets]) == ([], [(3, 0), (1, 1)])
+        shown.append([(row.input_ids, row.labels) for row in seetune.show(settings)])
+    assert all(one == shown[0] for one in shown)
+
+
+@pytest.mark.parametrize(
+    ("format_", "named"),
+    [
+        ("VOC", "ImageSets/Main/val.txt"),
+        ("COCO", "annotations/instances_val2017.json"),
+        ("COCO", "annotations/*val*.json"),
+        ("YOLO", "data.yaml@val"),
+        ("YOLO", "val"),
+        ("LabelMe", "val"),
+        ("Label Studio", "val.json"),
+        ("imagefolder", "val/metadata.jsonl"),
+    ],
+)
+def test_a_split_named_by_its_path_asks_the_question_of_the_whole_set(tmp_path, format_, named):
+    WRITERS[format_](tmp_path)
+    assert rows(tmp_path / named) == expected("val")
+
+
+def test_without_folder_splits_each_picture_is_read_once(tmp_path):
+    write_voc(tmp_path)
+    assert sorted(row["image"][0] for row in rows(tmp_path, folder_splits=False)) == [*"abcde"]
+    assert [row["image"][0] for row in rows(f"{tmp_path}@trainval")] == [*"abcd"]
+
+
+def test_rows_win_over_the_labels_beside_them_but_notes_do_not(tmp_path):
+    write_yolo(tmp_path)
+    put(tmp_path / "notes.json", {"categories": [{"id": 0, "name": "cat"}], "info": {"year": 2024}})
+    assert rows(tmp_path) == expected("train")
+    put(tmp_path / "rows.json", [{"question": "Q", "answer": "A"}])
+    (spec,) = resolve({"model_name_or_path": "m", "dataset": str(tmp_path)})[0].train_sets
+    assert (spec.labels, spec.files[-1]) == (None, str(tmp_path / "rows.json"))
+
+
+@pytest.fixture
+def pets(tmp_path):
+    for name in (
+        "train/cat/a",
+        "train/cat/more/b",
+        "train/dog/c",
+        "val/dog/d",
+        "val/owl/e",
+        "test/f",
+        "train/.cache/g",
+    ):
+        picture(tmp_path / "pets" / f"{name}.jpg")
+    return tmp_path / "pets"
+
+
+class TestKeys:
+    def test_classes_keeps_a_picture_without_boxes(self, tmp_path):
+        write_voc(tmp_path)
+        found = rows(tmp_path, classes="dog")
+        assert [row["objects"]["ref"] for row in found] == [[], ["dog", "dog"], []]
+        assert found[0]["question"] == "<image>Locate every object of these classes: dog."
+
+    def test_classes_leaves_out_and_counts_the_pictures_of_others(self, job, pets):
+        settings = job(dataset=str(pets), classes="dog,owl")
+        result = seetune.check(settings)
+        assert (result.refusal, result.datasets[0].dropped) == (None, {"other_class": 2})
+        assert answers(seetune.show(settings)) == ["dog", "dog", "owl"]
+
+    def test_an_unknown_class_is_refused_with_the_real_ones(self, job, pets):
+        refusal = seetune.check(job(dataset=str(pets), classes="cats")).refusal
+        assert "Did you mean 'cat'? The classes are cat, dog, owl." in refusal
+
+    @pytest.mark.parametrize("prompt", ["Which pet?", "<image>Which pet?"])
+    def test_prompt_replaces_the_question(self, job, pets, prompt, capsys):
+        settings = job(dataset=str(pets), prompt=prompt)
+        assert asked(next(seetune.show(settings))) == "<|vision_start|><|vision_end|>Which pet?"
+        assert seetune.check(settings).problems == []
+        assert "no effect" not in capsys.readouterr().err
+
+    def test_very_many_classes_are_not_listed(self, tmp_path):
+        for number in range(40):
+            picture(tmp_path / f"species {number}/a.jpg")
+        assert rows(tmp_path)[0]["question"] == "<image>Which class is this? Answer with its name."
+
+    def test_a_class_that_spells_a_tag_stays_text(self, job, tmp_path):
+        for name in ("<image>", "<object-list>", "<video>"):
+            picture(tmp_path / "set" / name / "a.jpg")
+        shown = list(seetune.show(job(dataset=str(tmp_path / "set"))))
+        assert answers(shown) == ["<image>", "<object-list>", "<video>"]
+        assert asked(shown[0]).endswith("one of: <image>, <object-list>, <video>.")
+
+
+class TestClassFolders:
+    def test_the_classes_take_turns_and_come_from_all_splits(self, pets):
+        question = "<image>Which class is this? Answer with one of: cat, dog, owl."
+        assert rows(pets) == [
+            {"image": f"{name}.jpg", "answer": answer, "question": question}
+            for name, answer in (("a", "cat"), ("c", "dog"), ("b", "cat"))
+        ]
+        assert [row["answer"] for row in rows(pets, "eval_dataset")] == ["dog", "owl"]
+
+    @pytest.mark.parametrize("names", [["invalid", "valid"], ["bus", "car", "train"]])
+    def test_a_class_may_be_named_like_a_split(self, tmp_path, names):
+        for name in names:
+            picture(tmp_path / name / "a.jpg")
+        assert [row["answer"] for row in rows(tmp_path)] == names
+
+
+class TestIndex:
+    def test_it_notices_changed_added_and_removed_files(self, job, tmp_path):
+        folder = tmp_path / "set"
+        write_yolo(folder)
+        changes = [
+            lambda: put(folder / "train/labels/c.txt", yolo_text([("cat", 1, 1, 50, 50)])),
+            lambda: put(folder / "train/labels/c.txt", yolo_text([("cat", 1, 1, 90, 50)])),
+            (folder / "train/labels/b.txt").unlink,
+            lambda: picture(folder / "train/images/z.jpg"),
+            lambda: picture(folder / "train/images/z.jpg", size=(200, 300)),
+            (folder / "train/images/b.jpg").unlink,
+            (folder / "test/labels/e.txt").unlink,  # it has the only big bird, which the question names
+            lambda: put(folder / "data.yaml", (folder / "data.yaml").read_text().replace("cat", "lynx")),
+        ]
+        seen = []
+        for change in (lambda: None, *changes):
+            change()
+            seen.append(tuple(row.text for row in seetune.show(job(dataset=str(folder)))))
+        assert len(set(seen)) == len(seen)
+
+    def test_a_problem_names_the_label_file(self, job, tmp_path):
+        write_voc(tmp_path / "set")
+        file = put(tmp_path / "set/Annotations/b.xml", voc_text("b", [("dog", 1, 1, "far", 9)]))
+        problem = only_error(job(dataset=str(tmp_path / "set")))
+        assert (problem.file, problem.kind) == (str(file), "invalid_label")
+        assert "object 1, xmax is 'far'" in problem.message
+        assert seetune.check(job(dataset=str(tmp_path / "set"), on_bad_row="skip")).refusal is None
+
+    def test_the_set_is_no_output_folder(self, job, tmp_path):
+        write_voc(tmp_path / "set")
+        with pytest.raises(seetune.ConfigError, match="output_dir"):
+            seetune.train(job(dataset=str(tmp_path / "set"), output_dir=str(tmp_path / "set")))
+
+
+class TestPublishedSets:
+    def test_bccd(self, data_folder):
+        found = [read(f"{data_folder / 'bccd'}@{split}") for split in ("train", "val", "test")]
+        assert list(map(len, found)) == [205, 87, 72]
+        names = Counter(name for split in found for row, _, _ in split for name in row["objects"]["ref"])
+        assert names == {"RBC": 4153, "WBC": 372, "Platelets": 361}
+        warned = {file[-9:]: kinds for split in found for _, file, kinds in split if kinds}
+        assert warned == {"00338.xml": ["empty_box"], "00343.xml": ["empty_box"]}
+
+    @pytest.mark.parametrize(("name", "kept"), [("bccd", [205, 87]), ("chess-coco", [2, 1]), ("vqa-rad", [64])])
+    def test_they_load_from_their_folders(self, job, data_folder, name, kept):
+        result = seetune.check(job(dataset=str(data_folder / name)))
+        assert (result.refusal, [account.kept for account in result.datasets]) == (None, kept)
+
+    def test_chess_lacks_roboflows_parent_class(self, data_folder):
+        found = rows(data_folder / "chess-coco", folder_splits=False)
+        assert sum(len(row["objects"]["bbox"]) for row in found) == 79
+        assert "pieces" not in found[0]["question"]
