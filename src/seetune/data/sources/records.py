@@ -49,9 +49,9 @@ def open_sources(spec: DatasetSpec, known: Collection[str], access: ModelSetting
 def roots_for(folder: Path, spec: DatasetSpec) -> tuple[str, ...]:
     """Returns where the relative media paths of a file in that folder may start."""
     # LLaMA-Factory never looks beside the file, so for its sets that comes last.
-    roots = (*spec.media_roots, folder) if spec.registered else (folder, *spec.media_roots)
+    roots = (*spec.media_roots, str(folder)) if spec.registered else (str(folder), *spec.media_roots)
     # Published sets often give a picture's name without its folder.
-    return tuple(str(Path(root).absolute()) for root in (*roots, folder / "images"))
+    return tuple(str(Path(root).absolute()) for root in (*roots, str(folder / "images")))
 
 
 def _name_other_sheets(file: str, known: Collection[str], report: Reporter) -> None:
