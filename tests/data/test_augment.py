@@ -138,6 +138,7 @@ def test_evaluation_rows_are_never_changed(job, shapes, tmp_path, monkeypatch, h
     ("question", "answer", "box_frame"),
     [
         ("Where?", "[100, 120, 400, 420]", "model"),
+        ("Where?", "At 70 across and 45 down.", "model"),
         ("Where?", "[100, 120, 400, 420]", None),
         ("What is in [100, 120, 400, 420]?", "A square.", None),
         ("Where?", "Click (70, 45).", "pixels"),
@@ -193,6 +194,28 @@ def test_all_frames_of_a_video_get_the_same_change(job, shapes, tmp_path, as_fil
     for row, *frames in () if as_file else pictured(settings, tmp_path, augment="hflip,rotate,scale,color"):
         assert len({frame.tobytes() for frame in frames}) == 1
         assert numbers(row)[0] == pytest.approx(extent(frames[0], GREEN), abs=30)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 300), (900, 3)])
+def test_tiny_and_padded_pictures(job, tmp_path, size):
+    Image.new("RGB", size, GREEN).save(tmp_path / "thin.png")
+    whole = {"bbox": [[0, 0, 1, 1]], "bbox_type": "norm1"}
+    rows = [chat(f"<image>{n}", "<bbox>", images=["thin.png"], objects=whole) for n in range(8)]
+    settings = job("qwen3_vl", rows)
+    plain = [numbers(row) for row in seetune.show(settings)]
+    assert [numbers(row) for row, _ in pictured(settings, tmp_path, augment="hflip,vflip,color,blur=9,jpeg")] == plain
+
+
+@pytest.mark.parametrize("on_overlong", ["shrink", "trim"])
+def test_a_row_that_is_too_long_anyway_is_flipped_too(job, shapes, tmp_path, on_overlong):
+    row = chat("<image>Where?", "<bbox>" + " and so on" * 9, images=[shapes], objects={"bbox": [SHAPES[GREEN]]})
+    settings = job(rows=[row], augment="hflip=1", on_overlong=on_overlong)
+    cutoff_len = len(next(seetune.show(settings)).input_ids) - 20
+    ((shown, picture),) = pictured(settings, tmp_path, cutoff_len=cutoff_len)
+    assert (shown.augmented, len(shown.input_ids) <= cutoff_len) == ("hflip", True)
+    box = [1000 * value / picture.size[n % 2] for n, value in enumerate(numbers(shown)[0])]
+    assert box == pytest.approx(extent(picture, GREEN), abs=40)
+    assert box[0] > 500
 
 
 def test_longer_numbers_never_get_a_row_cut(job, shapes):
@@ -254,6 +277,7 @@ def test_refusals(job, written, message):
         seetune.show(job(augment=written))
 
 
+@pytest.mark.full
 def test_the_commands_say_what_is_augmented(job, shapes):
     rows = [*with_objects(shapes, 2), chat("<image>Where?", "[10, 12, 40, 42]", images=[shapes]), chat("Q", "A")]
     settings = flags(job("qwen3_vl", rows, augment="hflip=1"))

@@ -9,7 +9,7 @@ import toys
 from harness import ALL_FULL, assert_identical, assert_matches_reference, json_of, learned, modes
 from PIL import Image, ImageOps
 from ranks import train_on
-from toys import chat
+from toys import FAMILIES, chat
 from watching import watching
 
 import seetune
@@ -45,6 +45,30 @@ def test_the_update_is_that_of_the_reference_on_the_changed_rows(job, rows, tmp_
     assert len({row["messages"][1]["content"] for row in changed}) >= 6
     settings |= {"pack_tokens": pack_tokens, "per_device_train_batch_size": 4 // ranks}
     assert_matches_reference(settings, changed, train_on(ranks) if ranks > 1 else seetune.train)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_on_changed_pictures(job, rows, family):
+    settings = job(family, rows, augment=ALL, max_steps=1)
+    with watching() as batches:
+        seetune.train(settings)
+    fed = {str(media.source.change) for batch in batches for media in batch.media}
+    assert fed == {shown.augmented for shown in seetune.show(settings)} - {None}
+    assert sum(len(batch.targets) for batch in batches) == sum(
+        label >= 0 for shown in seetune.show(settings) for label in shown.labels
+    )
+
+
+def test_evaluation_sees_the_held_out_rows_as_they_are(job, rows):
+    settings = job(rows=rows[:6], val_size=2, split_by="row", learning_rate=0, max_steps=1, max_new_tokens=1)
+    losses = []
+    for augment in ("", "hflip=1,vflip=1,color"):
+        output = seetune.train(settings, augment=augment, overwrite_output_dir=True).output_dir
+        losses.append(json_of(output, "all_results.json"))
+    assert losses[0]["train_loss"] != losses[1]["train_loss"]
+    assert losses[0]["eval_loss"] == losses[1]["eval_loss"]
+    assert seetune.eval(output).tuned["loss"] == pytest.approx(losses[0]["eval_loss"])
 
 
 def test_no_pack_outgrows_its_plan(job, rows):
@@ -103,6 +127,7 @@ def test_a_resume_is_exact_and_notices_another_value(job, rows, tmp_path):
     assert json_of(output, "run.json")["facts"]["Augment"].startswith("hflip=0.5, vflip=0.5, crop=0.2 in 7 training")
 
 
+@pytest.mark.full
 def test_a_run_without_the_key_does_not_go_on_with_it(job, rows):
     settings = job(rows=rows, max_steps=1, save_strategy="steps")
     output = seetune.train(settings).output_dir

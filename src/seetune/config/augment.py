@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, WithJsonSchema
 
 from seetune.config.values import as_word, parsed
 from seetune.core.errors import did_you_mean
@@ -87,4 +87,6 @@ def described(strengths: Mapping[str, float]) -> str:
     return ", ".join(f"{name}={strength:g}" for name, strength in strengths.items())
 
 
-Strengths = Annotated[dict[str, float], BeforeValidator(_strengths)]
+Strengths = Annotated[
+    dict[str, float], BeforeValidator(_strengths), WithJsonSchema({"type": ["string", "array", "object", "boolean"]})
+]

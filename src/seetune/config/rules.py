@@ -121,6 +121,7 @@ def idle_settings(config: RunConfig) -> Iterator[Note]:
         (not generation.samples, sampling_keys, "answers are greedy"),
         (generation.num_beams == 1, "length_penalty", "num_beams is 1"),
         (not data.val_size, "split_by", "val_size is not set"),
+        (not output.do_train, "augment", "do_train is false"),
         (not tuning.uses_lora, _LORA_KEYS, "no part trains with LoRA"),
         (tuning.finetuning_type != "freeze", _FREEZE_KEYS, "finetuning_type is not freeze"),
         (config.optimizer.optim == "sgd", "adam_beta1 adam_beta2 adam_epsilon", "optim is sgd"),

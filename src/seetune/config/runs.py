@@ -35,7 +35,7 @@ _ANSWERING_KEYS = {
 """The keys that `chat` and `export` read."""
 _EVALUATING_KEYS = {
     *_ANSWERING_KEYS,
-    *(_keys_of("rows", "data") - {"packing"}),
+    *(_keys_of("rows", "data") - {"packing", "augment"}),
     *("stage", "loss_average", "task", "custom_metric", "memory_budget", "feature_cache_size"),
     *(key for stage in STAGES.values() for key in stage.evaluation_keys()),
 }

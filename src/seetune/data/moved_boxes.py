@@ -18,6 +18,7 @@ _OTHER_NOTATIONS = re.compile(
     r"|(?<![\d.])(?:[\d.]+(?:,\s*|\s+)){3}[\d.]",  # four bare numbers
     re.IGNORECASE,
 )
+_TWO_NUMBERS = re.compile(r"(?<!\d)\d++\D++\d")
 
 
 class LostBox(Exception):
@@ -40,6 +41,8 @@ def why_fixed(arranged: Sequence[Conversation], versions: Sequence[Conversation]
     turns = (turn for version in versions for turn in version.turns if turn.role != "system")
     for text in (item for turn in turns for item in turn.content if isinstance(item, str)):
         found = next((text[one.start : one.end] for one in coordinates_in(text)), None)
+        if box_frame == "model" and not found:  # it says that the rows have coordinates, in whatever notation
+            found = next((text[one.start() :] for one in _TWO_NUMBERS.finditer(text)), None)
         if found and box_frame in (None, "model"):
             return f"{found!r:.60} may be a box or a point, and only a box_frame that names its unit lets it follow"
         if found := found or next((text[one.start() :] for one in _OTHER_NOTATIONS.finditer(text)), None):

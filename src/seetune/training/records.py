@@ -155,6 +155,8 @@ def _remarks(run: Run) -> Iterator[str]:
             "finetuning_type: full leaves the vision encoder and projector frozen; train_vision and train_projector "
             "open them."
         )
+    if run.config.data.augment and not corpus.patches[corpus.train].any():
+        yield "augment: no effect, because no training row has media."
     if tuning.uses_lora and parts - {"language"}:
         yield (
             "Serving engines may ignore an adapter's vision encoder and projector layers. Serve a `seetune export` "

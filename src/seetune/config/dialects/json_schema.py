@@ -29,7 +29,7 @@ def _as_written(about: dict[str, Any]) -> dict[str, Any]:
     notes = {name: about.pop(name) for name in ("description", "default") if name in about}
     about.pop("title", None)
     forms = about.get("anyOf", [about])
-    kinds = {form.get("type") for form in forms}
+    kinds = [form.get("type") for form in forms]
     forms.append({"type": "null"})
     if "array" in kinds:  # a list may be text with commas
         forms.append({"type": "string"})

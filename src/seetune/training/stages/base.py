@@ -125,7 +125,8 @@ class Stage(ABC):
     def example(self, corpus: Corpus, example_id: int) -> Example:
         """Returns an example as it is to be batched. Override it to add `extras`, but leave the tokens as they are.
 
-        It runs in a background thread, up to a step ahead of the weights.
+        It runs in a background thread, up to a step ahead of the weights. `augment` changes the example afterwards, so
+        a stage that adds `extras` lists that key in its settings' `refused_keys`.
         """
         return corpus.example(example_id)
 
