@@ -31,11 +31,13 @@ from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.conversation import Turn
 from seetune.core.events import ignore
+from seetune.core.task import Task
 from seetune.families import load_family
 from seetune.inference.generation import next_prompt
 from seetune.inference.traits import traits_of
 from seetune.model.loading import inference_spec
 from seetune.reporting.card import model_card
+from seetune.reporting.usage import Interface
 
 ONE_STEP = {"max_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "save_strategy": "no", "plot_loss": False}
 THOUGHT = "<think>\nHm.\n</think>\n\n"
@@ -304,7 +306,8 @@ def test_only_a_float32_run_is_called_one(checkpoint, settings, noted):
 
 
 def test_the_card_names_no_base_folder_that_is_gone():
-    assert "/home" not in model_card("mine", "/home/me/gone", "SmolVLM", None, "float32", [], [], [], {})
+    interface = Interface(classes=None, end="</s>", max_new_tokens=8)
+    assert "/home" not in model_card("mine", "/home/me/gone", "SmolVLM", Task(), interface, "float32", [], [], [], {})
 
 
 def exported(base, folder, **settings):

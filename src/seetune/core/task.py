@@ -33,6 +33,8 @@ class Task(BaseModel):
     kind: TaskKind = "text"
     classes: tuple[str, ...] = ()
     """The answers, if the kind is `classes`."""
+    lists_objects: bool = False
+    """Whether the answers are object lists, and so have the family's own format."""
     short_answers: bool = False
     """Whether most answers are a few words, as in visual question answering."""
     question: str | None = None

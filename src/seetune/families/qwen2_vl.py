@@ -190,6 +190,12 @@ class Qwen25VLVision(Qwen2VLVision):
     def box_scale(self, media: Media) -> tuple[float, float]:
         return media.size
 
+    def box_units(self) -> str:
+        return (
+            "x1, y1, x2, y2 in pixels of the picture as the processor has resized it. That height and width are the "
+            f"last two numbers of the processor's `image_grid_thw`, each times {self.config.vision_config.patch_size}"
+        )
+
     def _slot_runs(self, media: Media) -> list[np.ndarray]:
         """Times follow the clock. The product is in float32, as in the stock model, so that it rounds down alike."""
         steps = np.arange(media.grid[0], dtype=np.float32)

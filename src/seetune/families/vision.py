@@ -141,6 +141,11 @@ class Vision(ABC):
         """Returns the coordinates that the model writes for the lower right corner of the image."""
         return self.boxes.scale, self.boxes.scale
 
+    def box_units(self) -> str:
+        """Says in words what the four numbers of a box are."""
+        order = "y1, x1, y2, x2" if self.boxes.y_first else "x1, y1, x2, y2"
+        return f"{order}, from 0 at the picture's upper left corner to {self.boxes.scale} at its lower right one"
+
     def box_text(self, box: Box, detail: float = 1.0) -> str:
         """Writes a box or a point in those coordinates, in the row's own words or else as the model writes it."""
         media, _ = self.measure(box.image, detail)

@@ -1,10 +1,7 @@
 """The files that keep an evaluation: evaluation.json, and LLaMA-Factory's file of predictions."""
 
-import base64
-import io
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,25 +11,21 @@ import numpy as np
 from seetune.config.paths import name_only
 from seetune.config.schema import FETCHING_KEYS, RunConfig
 from seetune.core.digests import digest_of
-from seetune.core.errors import BadRow
-from seetune.core.example import Example
 from seetune.core.files import PREDICTIONS_FILE, encoded
 from seetune.core.output import OutputFolder
 from seetune.core.results import Answer
 from seetune.core.source import ModelSource
-from seetune.data.batching.collation import decode
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows
 from seetune.inference.scoring import Scored
+from seetune.inference.thumbnails import thumbnails
 from seetune.metrics.custom import own_names
 from seetune.metrics.table import goodness
 from seetune.reporting.evaluations import add_evaluation
+from seetune.reporting.gallery import shown_places
 
 PROMPT_KEYS = ("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_special_tokens")
-PICTURED_ROWS = 50
-PICTURES_PER_ROW = 4
-PICTURE_SIDE = 320
 
 
 def write_predictions(output: OutputFolder, answers: Mapping[int, Answer]) -> None:
@@ -70,7 +63,7 @@ def write_evaluation(
     drawn: bool = False,
     shared: SharedPictures | None = None,
 ) -> None:
-    """Adds an evaluation to the folder. Its rows are worst first, and the first ones have their pictures.
+    """Adds an evaluation to the folder. Its rows are worst first, and those of the report have their pictures.
 
     `models` are `tuned` and perhaps `base`. Rows that were `drawn` are only some of the data set's.
     """
@@ -78,9 +71,10 @@ def write_evaluation(
     ids = sorted(answers["tuned"], key=lambda example_id: goodness(answers["tuned"][example_id].scores))
     content = corpus.column("content")[ids]
     trained = np.isin(content, model.rows.trained).tolist()
+    shown = set().union(*shown_places(len(ids)))
     rows: list[dict[str, Any]] = []
     for number, example_id in enumerate(ids):
-        pictures = _thumbnails(corpus.example(example_id), config.media.media_timeout) if number < PICTURED_ROWS else []
+        pictures = thumbnails(corpus.example(example_id), config.media.media_timeout) if number in shown else []
         said = {name: asdict(own[example_id]) for name, own in answers.items() if example_id in own}
         rows.append(said | {"pictures": pictures, "trained_on": trained[number], "content": f"{content[number]:x}"})
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
@@ -108,17 +102,3 @@ def write_evaluation(
         "rows": rows,
     }
     add_evaluation(output, evaluation)
-
-
-def _thumbnails(example: Example, timeout: float) -> list[str]:
-    """Returns JPEG files in base64. A video has its first, middle and last frame."""
-    pictures = []
-    for media in example.sequences[0].media[:PICTURES_PER_ROW]:
-        with suppress(BadRow):
-            frames = decode(media, timeout)
-            for number in sorted({0, len(frames) // 2, len(frames) - 1}):
-                frames[number].thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-                file = io.BytesIO()
-                frames[number].save(file, "JPEG", quality=85)
-                pictures.append(base64.b64encode(file.getvalue()).decode())
-    return pictures[:PICTURES_PER_ROW]

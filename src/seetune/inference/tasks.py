@@ -81,6 +81,7 @@ def task_of(corpus: Corpus, ids: np.ndarray, family: Family, trained: Task | Non
     task = Task(
         kind=kind,
         classes=classes if kind == "classes" else (),
+        lists_objects=_nearly_all([example.objects is not None for example in examples]),
         short_answers=is_short and kind == "text",
         question=question,
         system=system,

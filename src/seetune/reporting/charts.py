@@ -55,7 +55,7 @@ def series(entries: Iterable[dict[str, Any]], name: str) -> Points:
     return [(step, value) for step, value in points if math.isfinite(value)]
 
 
-def _ticks(low: float, high: float, integer: bool = False) -> list[float]:
+def ticks(low: float, high: float, integer: bool = False) -> list[float]:
     from matplotlib.ticker import MaxNLocator  # only here, since its import takes a while
 
     locator = MaxNLocator(4, steps=[1, 2, 5, 10], integer=integer)
@@ -74,8 +74,8 @@ def chart(title: str, curves: Mapping[str, Points], alarms: Sequence[int] = ()) 
     if not thinned:
         return None
     steps, values = zip(*(point for points in thinned.values() for point in points), strict=True)
-    x_ticks = _ticks(0, max([*steps, *alarms]), integer=True)
-    y_ticks = _ticks(min(0, *values), max(values))
+    x_ticks = ticks(0, max([*steps, *alarms]), integer=True)
+    y_ticks = ticks(min(0, *values), max(values))
 
     def x(step: float) -> float:
         return round(WIDTH * step / x_ticks[-1], 1)

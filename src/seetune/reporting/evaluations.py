@@ -120,6 +120,11 @@ def result_of(evaluation: Evaluation, with_base: bool) -> EvalResult:
     )
 
 
+def whole_result(evaluation: Evaluation) -> EvalResult:
+    """Returns all that is stored, also the scores that are kept from an earlier evaluation."""
+    return result_of(evaluation | {"kept": {}}, with_base=True)
+
+
 def rows_described(rows: int, trained_on: int | None) -> str:
     """Describes the rows. They are "held out" only if it is known that the model was trained on none of them."""
     if trained_on is None:

@@ -17,9 +17,12 @@ from seetune.core import VERSION, files
 from seetune.core.lineage import is_on, line_of
 from seetune.core.parts import PARTS
 from seetune.reporting.charts import HEIGHT, WIDTH, Chart, Points, chart, current_entries, series
-from seetune.reporting.evaluations import current_evaluations, heading
+from seetune.reporting.evaluations import current_evaluations, heading, whole_result
+from seetune.reporting.gallery import gallery_of
 from seetune.reporting.labels import metric_label, metric_value
 from seetune.reporting.log_file import THEIR_NAMES, stage_measures
+from seetune.reporting.scores import detail_tables, distinct_answers, score_table
+from seetune.reporting.verdict import verdict_of
 
 REPORT_FILE = "report.html"
 SIGNATURE = b'<meta name="generator" content="seetune'
@@ -34,8 +37,10 @@ _PAGES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_PAGES.filters |= {"label": metric_label, "shortened": lambda text: _shortened(str(text))}
+_PAGES.filters |= {"label": metric_label, "shortened": lambda text, *most: _shortened(str(text), *most)}
 _PAGES.filters |= {"heading": heading, "name_only": name_only, "without_folders": without_folders}
+_PAGES.filters |= {"result": whole_result, "verdict": verdict_of, "gallery": gallery_of}
+_PAGES.globals |= {"score_table": score_table, "detail_tables": detail_tables, "distinct_answers": distinct_answers}
 _PAGES.globals |= {"value_of": metric_value, "width": WIDTH, "height": HEIGHT, "most": MOST_LISTED}
 _OUR_NAMES = {theirs: ours for ours, theirs in THEIR_NAMES.items()}
 
@@ -131,11 +136,11 @@ def _beside(path: Path) -> Path:
     return next(other for other in map(path.with_name, names) if not _is_foreign(other))
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, longest: int = LONGEST_TEXT) -> str:
     """Cuts the middle out of a long text. The end stays, since that is a prompt's question."""
-    if len(text) <= LONGEST_TEXT:
+    if len(text) <= longest:
         return text
-    half = LONGEST_TEXT // 2
+    half = longest // 2
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters]\n{text[-half:]}"
 
 

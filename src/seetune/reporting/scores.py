@@ -19,6 +19,7 @@ class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    is_matrix: bool = False
 
 
 def task_described(task: Task) -> str:
@@ -78,5 +79,8 @@ def _confusion(details: Mapping[str, Any]) -> TextTable:
     labels = [line["name"] for line in details["classes"] if line["count"]]
     rows = [[label, *(f"{counts.get((label, answer), 0):,}" for answer in answers)] for label in labels]
     return TextTable(
-        ["Label", *(answer or NO_CLASS for answer in answers)], rows, "Each column is an answer of the model."
+        ["Label", *(answer or NO_CLASS for answer in answers)],
+        rows,
+        "Each column is an answer of the model.",
+        is_matrix=True,
     )

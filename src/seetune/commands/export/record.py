@@ -1,6 +1,7 @@
 """What an export says of its origin and of serving it. Exports get published, so it names no local folder."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,27 @@ from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
 from seetune.config.paths import model_name_only
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import GenerationSettings, MediaSettings
+from seetune.core.conversation import Object, ObjectList, Visual
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.files import EXPORT_FILE, read_json, write_json, write_text
 from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource, remember_place
+from seetune.core.task import Task
 from seetune.families.base import Family
+from seetune.families.chat.calling import plain_roles
 from seetune.inference.generation import SAMPLING_DEFAULTS, decoding_options
 from seetune.inference.records import PROMPT_KEYS, answering_settings
 from seetune.inference.tasks import trained_task
 from seetune.inference.traits import saw_video
 from seetune.reporting.card import model_card
 from seetune.reporting.evaluations import Evaluation, current_evaluations
+from seetune.reporting.usage import Interface
 
 _ONLY_ENGINES_APPLY = ("presence_penalty", "frequency_penalty")
+_TWO_OBJECTS = ObjectList(
+    Visual("image", (), 448, 448), (Object("CLASS", (0.1, 0.2, 0.4, 0.5)), Object("OTHER CLASS", (0.5, 0.6, 0.9, 0.8)))
+)
 
 
 def write_export_record(staging: Path, run: OpenedRun, source: ModelSource, dtype: str) -> None:
@@ -70,9 +78,25 @@ def write_card(
     base = run.base.model_name_or_path if run.base else None
     parts = run.record.run.get("parts", []) if run.record else []
     evaluations = _evaluations_of(run, source)
-    classes = _stock_classes(family, read_json(staging / "config.json")) if family.stock else None
-    card = model_card(name, base, family.name, classes, result.dtype, parts, evaluations, notes, licence_of(run))
+    task, interface = trained_task(run.record) or Task(), _interface(staging, family, run.config.generation)
+    card = model_card(
+        name, base, family.name, task, interface, result.dtype, parts, evaluations, notes, licence_of(run)
+    )
     write_text(staging / "README.md", card)
+
+
+def _interface(staging: Path, family: Family, generation: GenerationSettings) -> Interface:
+    fixed, vision = family.renderer.fixed_prompt, family.vision
+    interface = Interface(
+        classes=_stock_classes(family, read_json(staging / "config.json")) if family.stock else None,
+        end=family.tokenizer.decode([family.stop_id]),
+        max_new_tokens=generation.max_new_tokens,
+        plain_roles=() if fixed else tuple(plain_roles(family.processor)),
+        request=tuple(fixed.request(family.processor.image_token, "") or ()) if fixed else None,
+    )
+    if "image" not in vision.kinds:
+        return interface
+    return replace(interface, box_example=vision.list_text(_TWO_OBJECTS), box_units=vision.box_units())
 
 
 def _stock_classes(family: Family, stored: dict[str, Any]) -> tuple[str, str]:

@@ -1,0 +1,141 @@
+"""The rows that a report shows, each with what its task needs: boxes to draw, or fields to compare."""
+
+import base64
+import io
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from seetune.core.results import Answer, Detection
+from seetune.metrics.attempts import attempt_of
+from seetune.metrics.fields import Field, compared, parsed
+from seetune.reporting.evaluations import Evaluation
+
+MOST_ROWS = 50
+MOST_OF_THE_BEST = 6
+MOST_BOXES = 300
+CROWDED = 8
+"""With more boxes on the average picture, the pictures are larger and their most frequent class is not written."""
+SMALL_SIDE = 200
+
+
+class Outline(NamedTuple):
+    """A box in percent of its picture."""
+
+    kind: str
+    """`true`, `ignored` or `found`."""
+    label: str
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+@dataclass(frozen=True)
+class ShownAnswers:
+    """One row, with the answers of the tuned model and perhaps of its base."""
+
+    tuned: Answer
+    base: Answer | None
+    pictures: list[str]
+    trained_on: bool
+    outlines: list[Outline]
+    fields: list[Field]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """The best and the worst rows of one evaluation."""
+
+    kind: str
+    metric: str
+    """The one that is shown as a row's score."""
+    best: list[ShownAnswers]
+    worst: list[ShownAnswers]
+    left_out: int
+
+    @cached_property
+    def prompt(self) -> str | None:
+        """The prompt of all rows, if they are several and have the same."""
+        prompts = [row.tuned.prompt for row in (*self.best, *self.worst)]
+        return prompts[0] if len(prompts) > 1 and len(set(prompts)) == 1 else None
+
+    @cached_property
+    def outlines(self) -> list[Outline]:
+        return [outline for row in (*self.best, *self.worst) for outline in row.outlines]
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.outlines) > CROWDED * (len(self.best) + len(self.worst))
+
+    @cached_property
+    def usual_class(self) -> str | None:
+        """The class that the legend names once, in place of each of its boxes."""
+        boxes = Counter(outline.label for outline in self.outlines)
+        return boxes.most_common(1)[0][0] if len(boxes) == 1 or self.is_crowded else None
+
+    @cached_property
+    def has_small_pictures(self) -> bool:
+        files = (io.BytesIO(base64.b64decode(one)) for row in (*self.best, *self.worst) for one in row.pictures)
+        return all(max(Image.open(file).size) < SMALL_SIDE for file in files)
+
+    def is_right(self, answer: Answer) -> bool:
+        full_marks = 100 if self.metric == "rouge-l" else 1
+        return bool(answer.scores.get("exact_match")) or answer.scores.get(self.metric) == full_marks
+
+
+def shown_places(rows: int) -> tuple[range, range]:
+    """Returns the places of the best and of the worst rows that are shown, among rows that are sorted worst first."""
+    best = min(MOST_OF_THE_BEST, rows // 4)
+    return range(rows - 1, rows - 1 - best, -1), range(min(rows, MOST_ROWS) - best)
+
+
+def gallery_of(evaluation: Evaluation) -> Gallery:
+    rows = evaluation["rows"]
+    if "task" in evaluation:
+        kind, metric = evaluation["task"]["kind"], evaluation["main_metric"]
+        best, worst = shown_places(len(rows))
+    else:  # an earlier release kept the pictures of the worst rows alone
+        kind, metric = "text", "box_iou" if "box_iou" in evaluation["metrics"]["tuned"] else "rouge-l"
+        best, worst = range(0), range(min(len(rows), MOST_ROWS))
+    return Gallery(
+        kind,
+        metric,
+        best=[_shown(rows[place], kind) for place in best],
+        worst=[_shown(rows[place], kind) for place in worst],
+        left_out=len(rows) - len(best) - len(worst),
+    )
+
+
+def _shown(row: dict[str, Any], kind: str) -> ShownAnswers:
+    tuned = Answer(**row["tuned"])
+    attempt = attempt_of(tuned)
+    fields = []
+    if kind == "json" and parsed(attempt.text) is not None:
+        by_label = (compared(attempt.text, label) for label in attempt.right)
+        fields = min(by_label, key=lambda some: sum(not field.right for field in some))
+    # The boxes are on the row's last picture, which is kept only if there are few.
+    has_its_picture = len(row["pictures"]) == len(tuned.media) > 0
+    return ShownAnswers(
+        tuned,
+        base=Answer(**row["base"]) if "base" in row else None,
+        pictures=row["pictures"],
+        trained_on=bool(row.get("trained_on")),
+        outlines=_outlines(tuned) if has_its_picture else [],
+        fields=fields,
+    )
+
+
+def _outlines(answer: Answer) -> list[Outline]:
+    if not (size := answer.picture_size):
+        return []
+
+    def outline(kind: str, box: Detection) -> Outline:
+        corners = (round(100 * value / size[number % 2], 2) for number, value in enumerate(box["bbox"]))
+        return Outline(kind, box["label"], *corners)
+
+    true = [outline("ignored" if "ignored" in box else "true", box) for box in (answer.label_boxes or [])[:MOST_BOXES]]
+    return true + [outline("found", box) for box in (answer.boxes or [])[:MOST_BOXES]]
