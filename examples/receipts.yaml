@@ -2,7 +2,7 @@
 model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
 dataset: saves/receipts-data
 eval_dataset: saves/receipts-data  # its test split
-prompt: Read the shop, the date and the total.
+prompt: <image>Read the shop, the date and the total.
 output_dir: saves/receipts
 
 image_size: 384

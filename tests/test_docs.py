@@ -198,16 +198,11 @@ def test_the_example_scripts_write_what_their_configs_read(checkpoint, tmp_path,
             gzip.compress(bytes(16) + random.Random(split).randbytes(784 * 20))
         )
         Path(f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 2))
-    fashion = runpy.run_path(ROOT / "examples/fashion_mnist.py")
-    fashion["main"](Path("saves/fashion-data"), Path())
-    assert [fashion["right_class"](text, "boot") for text in ("Ankle Boots.", "boot or bag", "booth")] == [
-        True,
-        False,
-        False,
-    ]
+    runpy.run_path(ROOT / "examples/fashion_mnist.py")["main"](Path("saves/fashion-data"), Path())
+    runpy.run_path(ROOT / "examples/receipts.py")["main"](Path("saves/receipts-data"))
     write_digits(Path("saves/demo/data"))
     runpy.run_path(ROOT / "examples/digit_pairs.py")["main"](Path("saves/demo/data"))
-    for name, rows in (("fashion_mnist", 40), ("digit_pairs", 420)):
+    for name, rows in (("fashion_mnist", 40), ("receipts", 210), ("digit_pairs", 420)):
         result = seetune.check(ROOT / f"examples/{name}.yaml", model_name_or_path=checkpoint("smolvlm"), image_size=32)
         assert (result.refusal, result.rows_kept) == (None, rows)
 

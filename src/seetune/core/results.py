@@ -135,7 +135,10 @@ class Detection(TypedDict):
 
 @dataclass(frozen=True)
 class Answer:
-    """A generated answer to one evaluation row, with the row's label and the scores."""
+    """A generated answer to one evaluation row, with the row's label and the scores.
+
+    `loss`, `margin` and `confidence` depend on the batch in their last bits, so they do not make two answers unequal.
+    """
 
     dataset: str
     file: str
@@ -150,9 +153,9 @@ class Answer:
     """The row's further right answers. Each score is the best against the label or one of these."""
     media: list[str] = field(default_factory=list)
     """The files of the row's pictures and videos."""
-    loss: float | None = None
+    loss: float | None = field(default=None, compare=False)
     """The mean loss of the row's learned tokens, if it was measured."""
-    confidence: float | None = None
+    confidence: float | None = field(default=None, compare=False)
     """The geometric mean of the generated tokens' probabilities."""
     boxes: list[Detection] | None = None
     """The boxes in `predict`, if the task is `boxes`."""
@@ -162,7 +165,7 @@ class Answer:
     """The width and the height of the file that the boxes are on."""
     without_thoughts: list[str] = field(default_factory=list)
     """`predict`, `label` and the `accepted` answers as they were scored, if any of them has a thought."""
-    margin: float | None = None
+    margin: float | None = field(default=None, compare=False)
     """How sure the model is that a learned token should be another, from 0 to 1. It is measured with `loss`.
 
     This is the probability of the likeliest token less that of the row's own, at the place where that is largest.
