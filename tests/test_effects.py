@@ -224,6 +224,7 @@ CASES = {
     "swanlab_api_key": Case(sees.sent_to_swanlab, "secret", **SWANLAB),
     # Generated answers
     "max_new_tokens": Case(sees.answers, 2),
+    "json_schema": Case(sees.answers, '{"type": "boolean"}'),
     "do_sample": Case(sees.answers, True),
     "temperature": Case(sees.answers, 0.1, **SAMPLES),
     "top_p": Case(sees.answers, 0.05, **SAMPLES),

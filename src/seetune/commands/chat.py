@@ -19,6 +19,7 @@ from seetune.data.conversations import to_conversation
 from seetune.data.media.finder import PromptFinder
 from seetune.distributed.ranks import Ranks
 from seetune.inference.answering_check import for_answers
+from seetune.inference.constraints import DEAD_END
 from seetune.inference.generation import PROMPT_ORIGIN, Completion, Request, Sampling, ignore_warning, next_prompt
 from seetune.inference.loading import load_runner, precision_of, read_family
 from seetune.inference.media_supply import HeldMedia
@@ -85,11 +86,12 @@ class Dialogue:
             raise DataError(bad.about("the prompt")) from None
         with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
             answer = self._generate(prompt, on_text)
-        if answer.finish_reason == "length":
+        if answer.finish_reason != "stop":
             if on_text and answer.text:
                 say(stderr=True)  # the streamed answer has left its line open
             limit = self._config.generation.max_new_tokens
-            self._runner.report(Note(f"The answer is cut off at max_new_tokens: {limit}.", warning=True))
+            why = f"is cut off at max_new_tokens: {limit}" if answer.finish_reason == "length" else DEAD_END
+            self._runner.report(Note(f"The answer {why}.", warning=True))
         self._turns += [question, Turn("assistant", (answer.text,))]
         return answer.text
 

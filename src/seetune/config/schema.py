@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
 
+from seetune.config.answer_schema import SchemaText
 from seetune.config.augment import Strengths
 from seetune.config.datasets import Columns, DatasetSpec
 from seetune.config.section import Section
@@ -564,6 +565,9 @@ class GenerationSettings(Section):
     """A value above 1 makes tokens that have already appeared less likely."""
     length_penalty: float = 1
     """The length penalty of beam search. A larger value favours longer answers."""
+    json_schema: SchemaText | None = None
+    """A file with a JSON Schema. Generated answers conform to it. A run stores the schema itself, not the file's
+    name."""
     infer_dtype: Annotated[Literal["auto", "float16", "bfloat16", "float32"], Word] = "auto"
     """The number format for `eval`, `chat` and `export`. `auto` is the run's precision, or the nearest one that the
     device has. A float16 run is exported in the model's own format."""

@@ -13,6 +13,7 @@ from seetune.core.batch import Batch, Prediction
 from seetune.core.conversation import Origin
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
+from seetune.inference.constraints import Constraints, restrict
 from seetune.inference.generation import Completion, Progress, Request, completion_of
 from seetune.inference.media_supply import MediaSupply
 from seetune.inference.rows import Row, batch_of, with_media
@@ -31,6 +32,7 @@ class Engine:
     ranks: Ranks
     in_lockstep: bool
     media: MediaSupply
+    constraints: Constraints
     slots: Slots
     pack_tokens: int
     """The most tokens that join in one pass, unless one row has more."""
@@ -90,7 +92,9 @@ class Engine:
             taken.add(slot)
             self.slots.tokens[slot] = tokens.first(prompt_end)
             place = Joining(slot, source, start, prompt_end, len(tokens))
-            joining.append(Row(number, request, tokens, place, Sampler(request.sampling)))
+            joining.append(
+                Row(number, request, tokens, place, Sampler(request.sampling), self.constraints.start(request))
+            )
         return joining
 
     def _hand_out_scores(self, joining: list[Row], prediction: Prediction) -> None:
@@ -116,6 +120,8 @@ class Engine:
         for row, token, log_prob in zip(rows, chosen, log_probs, strict=True):
             row.answer.append(token)
             row.log_probs.append(log_prob)
+            if row.constraint:
+                row.constraint.advance(token)
             if token not in self.stops and row.request.on_token:
                 row.request.on_token(token)
             if token in self.stops or len(row.answer) == row.request.sampling.settings.max_new_tokens:
@@ -125,7 +131,7 @@ class Engine:
         self._running.sort(key=lambda row: row.place.slot)
 
     def _scores(self, rows: list[Row], logits: Tensor) -> Tensor:
-        """Applies the penalties to the logits, in place."""
+        """Applies the penalties and the schemas to the logits, in place."""
         vocabulary = logits.shape[1]
         for row, scores in zip(rows, logits, strict=True):
             if (penalty := row.request.sampling.settings.repetition_penalty) != 1:
@@ -134,10 +140,11 @@ class Engine:
         for slot_id in self.family.vision.slot_ids:  # the model would take one for the place of an image
             if slot_id < vocabulary:
                 logits[:, slot_id].fill_(-math.inf)
-        return logits
+        return restrict(logits, [row.constraint for row in rows])
 
     def _finish(self, row: Row) -> None:
         slot = row.place.slot
         self.slots.tokens[slot] = self.slots.tokens[slot].followed_by(row.answer[:-1])
         log_probs = row.log_probs if row.request.sampling.with_log_probs else None
-        self.finished[row.number] = completion_of(row.answer, self.stops, self.family, log_probs, row.scores)
+        completion = completion_of(row.answer, self.stops, self.family, log_probs, row.scores)
+        self.finished[row.number] = row.constraint.judged(completion) if row.constraint else completion

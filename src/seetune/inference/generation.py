@@ -71,7 +71,8 @@ class Completion:
     token_ids: list[int]
     """The stop token is the last of them, if there was one."""
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "schema"]
+    """With `schema`, the answer was ended where no token could continue it under `json_schema`."""
     log_probs: list[float] | None = None
     """The model's own, before temperature and penalties."""
     scores: Prediction | None = None

@@ -15,6 +15,7 @@ from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.families import load_family
 from seetune.families.base import Family
+from seetune.inference.constraints import vocabulary_of
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family, checked_for_video
@@ -96,6 +97,8 @@ def load_model(
     collect: Collect | None = None,
 ) -> tuple[TrainableModel, PackedModel]:
     """Loads the weights, and chooses their kernels. The caller puts them on the device, or shards them."""
+    if config.generation.json_schema:
+        vocabulary_of(family.renderer)  # it refuses a tokenizer that llguidance cannot read
     dtype = precision.compute
     weights = TrainableModel(model_spec, family, ranks.device, dtype, config.schedule.seed, report=report)
     if not model_spec.trains:

@@ -10,6 +10,7 @@ from seetune.core.batch import Batch, Prediction, Segments
 from seetune.core.example import Media, TokenSequence
 from seetune.data.batching.collation import feature_starts, filler_row, indices, runs_of, with_pixels
 from seetune.families.base import Family
+from seetune.inference.constraints import Constraint
 from seetune.inference.generation import Request
 from seetune.inference.media_supply import MediaSupply
 from seetune.inference.sampling import Sampler
@@ -27,6 +28,7 @@ class Row:
     """Of `sequence`."""
     place: Joining
     sampler: Sampler
+    constraint: Constraint | None
     answer: list[int] = field(default_factory=list)
     """Its last token is not in the cache yet."""
     log_probs: list[float] = field(default_factory=list)

@@ -19,6 +19,7 @@ from seetune.core.memory import out_of_memory_explained
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
+from seetune.inference.constraints import Constraints
 from seetune.inference.engine import Engine
 from seetune.inference.generation import Completion, Progress, Request
 from seetune.inference.media_supply import MediaSupply
@@ -63,6 +64,15 @@ class Runner:
         """The model inside `module`."""
         return next(inner for inner in self.module.modules() if isinstance(inner, PackedModel))
 
+    @cached_property
+    def _constraints(self) -> Constraints:
+        return Constraints(self.family, self._stops)
+
+    @property
+    def _stops(self) -> list[int]:
+        stops = self.model.stock.generation_config.eos_token_id
+        return stops if isinstance(stops, list) else [stops]
+
     def runs_on_engine(self, settings: GenerationSettings) -> bool:
         """Whether rows with these settings run on the training path. If not, the stock `generate` answers them."""
         model = self.model
@@ -82,8 +92,7 @@ class Runner:
         One pass reads at most `pack_tokens` of new prompts, or one prompt. If a row has no token to sample, all ranks
         raise `NonFiniteError`.
         """
-        stops = self.model.stock.generation_config.eos_token_id
-        shared = self.family, stops if isinstance(stops, list) else [stops], self.ranks, self.in_lockstep, media
+        shared = self.family, self._stops, self.ranks, self.in_lockstep, media, self._constraints
         on_engine = all(self.runs_on_engine(request.sampling.settings) for request in requests)
         if not (all(self.ranks.gather(on_engine)) if self.in_lockstep else on_engine):
             stock = StockGeneration(self.with_stock, *shared)

@@ -3,18 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from seetune.core.conversation import Origin
 from seetune.data.batching.collation import blank_pixels
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
+from seetune.inference.constraints import Constraint, Constraints, restrict
 from seetune.inference.generation import (
     Completion,
     Progress,
@@ -54,6 +56,7 @@ class StockGeneration:
     ranks: Ranks
     in_lockstep: bool
     media: MediaSupply
+    constraints: Constraints
     undrawn: list[Origin] = field(default_factory=list)
     """The rows that had no token to sample."""
 
@@ -109,13 +112,14 @@ class StockGeneration:
         asked = [request.sampling.with_log_probs for request in requests]
         options = decoding_options(sampling.settings)
         drawn: list[Tensor] = []
-        if sampling.settings.num_beams == 1:
+        prompt_length, beams = inputs["input_ids"].shape[1], sampling.settings.num_beams
+        starts = [start for request in requests if (start := self.constraints.start(request))]
+        processors = LogitsProcessorList([_UnderSchema(starts, prompt_length)] if starts else [])
+        if beams == 1:
             options = {key: options[key] for key in ("num_beams", "repetition_penalty")} | {"do_sample": False}
             if sampling.settings.samples:
                 samplers = [Sampler(request.sampling) for request in requests]
-                options["logits_processor"] = LogitsProcessorList(
-                    [partial(_only_the_drawn, samplers, drawn, family.stop_id)]
-                )
+                processors.append(partial(_only_the_drawn, samplers, drawn, family.stop_id))
             if any(request.on_token for request in requests):
                 options["streamer"] = _Streamer([request.on_token for request in requests], self.stops)
         options |= {
@@ -126,21 +130,32 @@ class StockGeneration:
             "suppress_tokens": sorted(family.vision.slot_ids),  # a model would take one for the place of an image
             "synced_gpus": self.in_lockstep,
             "return_dict_in_generate": True,
-            "output_logits": any(asked),
+            "logits_processor": processors,
+            "output_logits": any(asked) and beams > 1,
         }
 
         def complete(model: Any) -> list[Completion]:
-            output = model.generate(**inputs, **options)
-            answers = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
-            log_probs = [None] * len(answers)
-            if any(asked):
-                generated = output.sequences, output.logits, output.get("beam_indices")
-                log_probs = model.compute_transition_scores(*generated, normalize_logits=True).tolist()
+            chosen, follows = _ChosenLogProbs(), any(asked) and beams == 1
+            generating = getattr(model, "get_base_model", lambda: model)()  # an adapter's wrapper is not called
+            with generating.register_forward_hook(chosen.note_logits) if follows else nullcontext():
+                criteria = StoppingCriteriaList([chosen] if follows else [])
+                output = model.generate(**inputs, **options, stopping_criteria=criteria)
+            answers = output.sequences[:, prompt_length:].tolist()
+            log_probs: list[Any] = [None] * len(answers)
+            if follows:
+                log_probs = torch.cat(chosen.log_probs, dim=1)[:, : len(answers[0])].tolist()
+            elif any(asked):
+                steps = zip(output.logits, output.beam_indices[0].tolist(), answers[0], strict=False)
+                log_probs = [[float(logits[beam].log_softmax(0)[token]) for logits, beam, token in steps]]
             rows = zip(answers, log_probs, asked, strict=True)
             return [completion_of(ids, self.stops, family, own if wanted else None) for ids, own, wanted in rows]
 
         with seeded(sampling.seed, self.ranks.device):  # beams draw from torch's generator, and come one row at a time
             completions = self.with_stock(complete)
+        if starts:
+            completions = [
+                start.after(one.token_ids).judged(one) for start, one in zip(starts, completions, strict=True)
+            ]
         by_row = torch.stack(drawn, dim=1).tolist() if drawn else [[] for _ in requests]
         rows = zip(requests, completions, by_row, strict=True)
         return completions, [one.prompt.origin for one, done, own in rows if NO_TOKEN in own[: len(done.token_ids)]]
@@ -153,6 +168,43 @@ def _only_the_drawn(
     drawn.append(choose(scores, samplers))
     tokens = drawn[-1].masked_fill(drawn[-1] == NO_TOKEN, stop)
     return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)
+
+
+class _UnderSchema:
+    """A logits processor that holds each row to its schema. Beams change places, so they are known by their tokens."""
+
+    def __init__(self, starts: list[Constraint], prompt_length: int) -> None:
+        self._count, self._prompt_length = len(starts), prompt_length
+        self._known: dict[tuple[int, ...], Constraint] = {(number,): start for number, start in enumerate(starts)}
+        """By the number of the request and the tokens of its answer so far."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        answers, beams = input_ids[:, self._prompt_length :].tolist(), len(input_ids) // self._count
+        keys = [(row // beams, *answer) for row, answer in enumerate(answers)]
+        if answers[0]:
+            self._known = {key: self._known[key[:-1]].after(key[-1:]) for key in keys}
+        return restrict(scores.clone(), [self._known[key] for key in keys])
+
+
+class _ChosenLogProbs:
+    """A stopping criterion that stops nothing, and notes the log-probability of each new token.
+
+    `output_logits` would keep the logits of every step, which are gigabytes for a batch of long answers.
+    """
+
+    def __init__(self) -> None:
+        self.log_probs: list[Tensor] = []
+        self._logits: Tensor | None = None
+
+    def note_logits(self, module: Any, arguments: Any, output: Any) -> None:
+        if self._logits is None:  # guidance makes a second pass in each step
+            self._logits = output.logits[:, -1].to(torch.float32, copy=True)
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        assert self._logits is not None
+        self.log_probs.append(self._logits.log_softmax(1).gather(1, input_ids[:, -1:]))
+        self._logits = None
+        return torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
 
 
 class _Streamer:

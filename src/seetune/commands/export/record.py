@@ -146,6 +146,11 @@ def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Report
     _save_decoding(folder / "generation_config.json", settings, family)
     how = "samples as the run did" if settings.samples else "is greedy"
     notes = [f"Unless a request says otherwise, decoding {how}."]
+    if settings.json_schema:
+        notes.append(
+            f"seetune holds answers to the JSON Schema under `json_schema` in {EXPORT_FILE}. Other programs do so only "
+            "if a request gives them that schema."
+        )
     if family.renderer.written_specials:
         notes.append(
             "Answers may hold special tokens. vLLM keeps them, and SGLang needs "

@@ -1,0 +1,71 @@
+"""The value of `json_schema`. It is the schema's own text, so a stored run needs no file and names no folder."""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, WithJsonSchema
+
+from seetune.core.text import Undecodable, read_text
+
+MAX_BYTES = 1_000_000
+_SAY_SOMETHING = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+
+
+def texts_under(key: str, value: Any) -> Iterator[str]:
+    """Yields each text that has this key, at any depth."""
+    if isinstance(value, dict) and isinstance(value.get(key), str):
+        yield value[key]
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from texts_under(key, inner)
+
+
+def _schema_text(given: Any) -> str:
+    """Takes a file, a mapping or JSON text."""
+    try:
+        if not isinstance(given, str):
+            return _checked(json.dumps(given))
+        return _checked(given if given.lstrip().startswith("{") else _read(Path(given).expanduser()))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error}). Check its quotes, commas and brackets") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply. Name its inner parts under $defs") from None
+
+
+def _read(path: Path) -> str:
+    try:
+        if not path.is_file():
+            raise ValueError("there is no such file. Name a file that holds a JSON Schema")
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError("it is above the limit of 1 MB for a schema")
+        return read_text(path)
+    except OSError as error:
+        raise ValueError(f"it cannot be read: {error.strerror}") from None
+    except Undecodable:
+        raise ValueError("it is not UTF-8 text. Save it as UTF-8") from None
+
+
+@lru_cache(maxsize=8)
+def _checked(text: str) -> str:
+    from llguidance import LLMatcher  # only here, since few runs need it
+
+    schema = json.loads(text)
+    # Unknown keywords mean nothing, so an example of an answer would be a schema that allows everything.
+    if not isinstance(schema, dict) or (schema and _SAY_SOMETHING.isdisjoint(schema)):
+        raise ValueError('it is no JSON Schema. Begin it as in {"type": "object", "properties": {...}}')
+    if "x-guidance" in schema:
+        raise ValueError("x-guidance is not read, since seetune sets llguidance's options. Remove it")
+    if outside := [place for place in texts_under("$ref", schema) if not place.startswith("#")]:
+        raise ValueError(f"the $ref {outside[0]!r:.200} leaves the file, and nothing is fetched. Copy it under $defs")
+    compact = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_json_schema(compact))
+    if failed or messages:
+        reason = " ".join(messages[0].split()).partition(". Enable ")[0].rstrip(".")
+        raise ValueError(f"answers cannot be held to it: {reason:.300}. Correct or remove that part")
+    return compact
+
+
+SchemaText = Annotated[str, BeforeValidator(_schema_text), WithJsonSchema({"type": ["string", "object"]})]
