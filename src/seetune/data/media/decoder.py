@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
@@ -78,7 +79,8 @@ def _ask(task: str, path: str, *arguments: Any, timeout: float) -> Any:
     if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
         worker = _threads.worker = _Worker()
     try:
-        answer = worker.ask((task, path, *arguments), timeout)
+        # The helper stays in the folder in which it was started, and a notebook may have left that.
+        answer = worker.ask((task, str(Path(path).absolute()), *arguments), timeout)
     except TimeoutError:
         message = f"{path} takes over media_timeout, {timeout:g} s, to decode; re-encode or shorten it"
         raise BadRow("timeout", message) from None
