@@ -22,6 +22,7 @@ OBJECTS = {"ref": ["cat", "dog", "cat"], "bbox": [[0, 56, 56, 84], [28, 28, 84, 
 CLASSES = (
     *("WBC", "0", "white-king", '3" nail', "can of beer", "St. Bernard", "box", "the end", "a", "type A+", "猫"),
     *("it's {new}", "A, B; C", "back\\slash", "Platelets (small)", "-", "none", "in"),
+    *("1. Healthy", "- x", "A*", "this is fine", "Total:", "[x]", '"quoted"', "{", "**b**", "look at"),
 )
 SQUARE = Visual("image", (), 1000, 1000)
 

@@ -153,6 +153,20 @@ def test_the_kept_picture_is_neither_padded_nor_stretched(job, tmp_path):
     assert {Image.open(io.BytesIO(file)).size for file in kept} == {(800, 200), (600, 2)}
 
 
+@pytest.mark.full
+def test_the_best_rows_have_their_pictures_beside_the_worst(evaluated, tmp_path):
+    run = shutil.copytree(evaluated("classes")[0], tmp_path / "run")
+    rows = drawn_rows(tmp_path / "many", "classes", 60)
+    inside = base64.b64encode((tmp_path / "many/shot-59.png").read_bytes()).decode()
+    rows.write_text(rows.read_text().replace("shot-59.png", f"data:image/png;base64,{inside}"))
+    (run / "evaluation.json").unlink()
+    seetune.eval(run, eval_dataset=rows, base=False)
+    best, worst = (run / "report.html").read_text().split("worst first")
+    assert (best.count("<img"), worst.count("<img"), "has the other 10." in worst) == (6, 44, True)
+    assert re.findall("<header><b>(.*?)</b>", best)[:2] == ["", "shot-58.png"]
+    assert re.findall("<header><b>(.*?)</b>", worst)[0] == "shot-15.png"
+
+
 def printed_by_the_card(folder, picture, monkeypatch, capsys):
     (code,) = re.findall(r"^`+python\n(.*?)\n`+$", (folder / "README.md").read_text(), re.DOTALL | re.MULTILINE)
     monkeypatch.chdir(folder.parent)
@@ -188,3 +202,13 @@ def test_each_kind_of_call_answers_as_eval_does(job, name, tmp_path, monkeypatch
     folder = seetune.export(run, tmp_path / "out").folder
     assert printed_by_the_card(folder, picture, monkeypatch, capsys).strip() == wanted.strip() != ""
     assert ("Be brief." in (folder / "README.md").read_text()) == bool(system)
+
+
+@pytest.mark.full
+def test_the_call_for_a_video(job, tmp_path, monkeypatch, capsys):
+    clip = toys.clip(tmp_path / "clip.mp4", 25)
+    rows = [chat(f"<video>{QUESTION}", answer, videos=[str(clip)]) for answer in "AB"]
+    run = seetune.train(job(rows=rows, max_steps=1, max_new_tokens=6)).output_dir
+    wanted = seetune.eval(run, eval_dataset=tmp_path / "rows.jsonl", base=False).answers[0].predict
+    folder = seetune.export(run, tmp_path / "out").folder
+    assert printed_by_the_card(folder, clip, monkeypatch, capsys) == wanted != ""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 import regex
@@ -14,7 +15,8 @@ _ATTEMPT = re.compile(rf"\({_NUMBER},{_NUMBER}\),\s*\({_NUMBER},{_NUMBER}\)?|\[{
 _LOCATIONS = re.compile(r"(?:<loc\d{4}>){1,4}")
 _AFTER_LOCATIONS = re.compile(r"(?:\s|<seg\d+>)*+(.*?)[ ;]*$", re.MULTILINE)
 _REFERENCE = re.compile(r"(?:<ref>|<\|object_ref_start\|>)(.*?)(?:</ref>|<\|object_ref_end\|>)", re.DOTALL)
-_FIELD = re.compile(r"""["'](\w+)["']\s*:\s*("(?:[^"\\]|\\.)*+"|'[^']*+'|[\w.]+)""")
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_FIELD = re.compile(rf"""["'](\w+)["']\s*:\s*({_STRING}|'[^']*+'|[\w.]+)""")
 _CLASS_KEY = re.compile(r"(label|class|category|name|type)(_name|_id)?", re.IGNORECASE)
 _MARKUP = re.compile(r"</?\|?\w+\|?>|```\w*")
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|[\n。]")
@@ -51,6 +53,14 @@ def objects_in(text: str) -> list[WrittenObject]:
     labels = _classes(text, spans)
     found = [WrittenObject(sound.get(span), *span, label) for span, label in zip(spans, labels, strict=True)]
     return sorted(found + _located(text), key=lambda one: one.start)
+
+
+@lru_cache(maxsize=4096)
+def for_a_line(label: str) -> str:
+    """Quotes a class that would be taken for prose or a list's item, such as `1. Healthy`, so that it is read back."""
+    if [one.label for one in objects_in(f"{label} [1, 2, 3, 4]")] == [label]:
+        return label
+    return json.dumps(label, ensure_ascii=False)
 
 
 def class_words(label: str) -> tuple[str, ...]:
@@ -110,7 +120,10 @@ def _on_own_line(text: str, span: tuple[int, int], earliest: int) -> str:
     _, line_break, before = text[earliest : span[0]].rpartition("\n")
     if (earliest and not line_break) or not before.endswith(" ") or not _LINE_END.match(text, span[1]):
         return ""
-    return "" if _PROSE.search(before.strip()) or _REFERENCE.search(before) else before.strip()
+    before = before.strip()
+    if re.fullmatch(_STRING, before):
+        return _unquoted(before)
+    return "" if _PROSE.search(before) or _REFERENCE.search(before) else before
 
 
 def _in_object(text: str, without_fields: str, span: tuple[int, int]) -> str | None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import Literal
 
+from seetune.core.written_objects import for_a_line
+
 
 @dataclass(frozen=True)
 class BoxFormat:
@@ -24,7 +26,7 @@ class BoxFormat:
     documented: bool = True
     """Whether the scale is known to be the model's own, and is not just a convention."""
 
-    listing: Literal["by object", "by class", "json"] = "by object"
+    listing: Literal["lines", "by object", "by class", "json"] = "lines"
     entry: str = "{label} {box}"
     """One object of a list, or one class with all of its boxes."""
     between_entries: str = "\n"
@@ -43,7 +45,9 @@ class BoxFormat:
             )
             return f"[{', '.join(entries)}]"
         boxes = [(label, self._numbers(corners)) for label, corners in objects]
-        if self.listing == "by class":
+        if self.listing == "lines":
+            boxes = [(for_a_line(label), numbers) for label, numbers in boxes]
+        elif self.listing == "by class":
             of_class = defaultdict(list)
             for label, numbers in boxes:
                 of_class[label].append(numbers)
@@ -96,6 +100,7 @@ PALIGEMMA = BoxFormat(
     number="<loc{:04}>",
     separator="",
     box="{}",
+    listing="by object",
     entry="{box} {label}",
     between_entries=" ; ",
 )

@@ -5,10 +5,13 @@ import io
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
 
+from seetune.config.paths import name_only
+from seetune.core.cache import cache_place
 from seetune.core.results import Answer, Detection
 from seetune.metrics.attempts import attempt_of
 from seetune.metrics.fields import Field, compared, parsed
@@ -44,6 +47,11 @@ class ShownAnswers:
     trained_on: bool
     outlines: list[Outline]
     fields: list[Field]
+
+    @property
+    def names(self) -> list[str]:
+        """Of its files. A picture that was inside the data has only a copy in the cache, whose name says nothing."""
+        return [name_only(file) for file in self.tuned.media if not Path(file).is_relative_to(cache_place(""))]
 
 
 @dataclass(frozen=True)
