@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets,linear-attention]'
 
-.PHONY: install demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests memory-table models-table
+.PHONY: install demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests bench-audit memory-table models-table
 
 install: .venv/installed
 
@@ -81,6 +81,9 @@ bench-index: install
 
 bench-digests: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/digests.py $(ARGS)
+
+bench-audit: install
+	$(BIN)/python benchmarks/wrong_labels.py $(ARGS)
 
 memory-table: install
 	$(BIN)/python benchmarks/memory_table.py

@@ -1,7 +1,7 @@
 """Fine-tune vision-language models. The names in `__all__` are the public API; the subpackages are not."""
 
 from seetune import _safe_path  # noqa: F401
-from seetune.commands.api import Chat, chat, check, doctor, estimate, eval, export, report, show, train
+from seetune.commands.api import Chat, audit, chat, check, compare, doctor, estimate, eval, export, report, show, train
 from seetune.commands.demo import demo
 from seetune.core.errors import (
     ConfigError,
@@ -16,13 +16,17 @@ from seetune.core.findings import Account, Finding, Problem
 from seetune.core.results import (
     Alternative,
     Answer,
+    AuditResult,
     CheckResult,
+    ComparedScore,
+    CompareResult,
     DemoResult,
     DoctorResult,
     EstimateResult,
     EvalResult,
     ExportResult,
     ShownRow,
+    Suspect,
     TrainResult,
 )
 
@@ -30,8 +34,11 @@ __all__ = [
     "Account",
     "Alternative",
     "Answer",
+    "AuditResult",
     "Chat",
     "CheckResult",
+    "CompareResult",
+    "ComparedScore",
     "ConfigError",
     "DataError",
     "DemoResult",
@@ -47,9 +54,12 @@ __all__ = [
     "ResourceError",
     "SeetuneError",
     "ShownRow",
+    "Suspect",
     "TrainResult",
+    "audit",
     "chat",
     "check",
+    "compare",
     "demo",
     "doctor",
     "estimate",

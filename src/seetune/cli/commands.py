@@ -11,6 +11,8 @@ import typer
 
 from seetune.cli import printing
 from seetune.cli.chat import answer, converse
+from seetune.cli.comparison import print_compare
+from seetune.cli.suspects import print_audit
 from seetune.commands import api
 from seetune.commands.demo import demo as run_demo
 from seetune.config.dialects.arguments import ConfigSource, merge, split_arguments
@@ -211,6 +213,48 @@ def eval(
         say(json.dumps({"rows": len(result.answers)} | fields))
     elif prints_results():
         printing.print_eval(result)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def audit(
+    run: Run = None,
+    top: Annotated[int, typer.Option(min=0, help="Print this many rows.")] = 20,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object, with all rows.")] = False,
+    overrides: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Rank labelled rows by how likely the label is wrong.
+
+    The rows are the run's training and held-out rows, or those of dataset=FILE or eval_dataset=FILE.
+    """
+    source, settings = split_arguments(run or [], options=("top",))
+    if overrides:
+        settings = escaped(merge(overrides, {}))
+    result = api.audit(source, **settings)
+    if prints_results() and as_json:
+        say(json.dumps(asdict(result), default=str))
+    elif prints_results():
+        print_audit(result, top)
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN RUN...", help="Output folders, checkpoints or exports.", show_default=False),
+    ],
+    data: Annotated[str | None, typer.Option(metavar="NAME", help="One of several common data sets.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+) -> None:
+    """Set runs side by side: the settings that differ, and their scores on common rows.
+
+    It reads what eval has stored, and loads no model. Each run is compared with the first.
+    """
+    result = api.compare(*runs, data=data)
+    if as_json:
+        say(json.dumps(asdict(result)))
+    else:
+        print_compare(result)
 
 
 @app.command(context_settings=TAKES_SETTINGS)

@@ -14,9 +14,16 @@ from seetune.reporting.evaluations import rows_described
 from seetune.reporting.scores import detail_tables, distinct_answers, score_table
 
 BAR_WIDTH = 30
+LINE_CHARACTERS = 200
 EXAMPLES = 10
 STYLES = {"ok": "green", "warning": "bold yellow", "error": "bold red"}
 _SLOT_RUN = re.compile(r"(<[^<>\s]+>)\1{2,}")
+
+
+def one_line(text: str) -> str:
+    """Returns the start of a label or an answer."""
+    line = " ".join(text.split())
+    return line if len(line) <= LINE_CHARACTERS else f"{line[:LINE_CHARACTERS]}…"
 
 
 def print_check(result: CheckResult) -> None:

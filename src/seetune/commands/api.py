@@ -3,22 +3,26 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seetune.commands.python_values import Files, media_sources, merged_settings, with_rows_stored
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift import start_swift
 from seetune.config.rules import output_folder
-from seetune.config.runs import OpenedRun, open_run
+from seetune.config.runs import OpenedRun, open_run, results_folder
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
-from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, STATE_FILE, read_json
+from seetune.core.events import Reporter
+from seetune.core.files import EVALUATION_FILE, RUN_FILE, STATE_FILE, read_json
 from seetune.core.findings import Problem
 from seetune.core.imports import put_off_scipy, without_collections
 from seetune.core.results import (
+    AuditResult,
     CheckResult,
+    CompareResult,
     DoctorResult,
     EstimateResult,
     EvalResult,
@@ -28,6 +32,9 @@ from seetune.core.results import (
 )
 from seetune.metrics.custom import for_other_processes
 from seetune.model.read_ahead import reading_ahead
+
+if TYPE_CHECKING:
+    from seetune.distributed.ranks import Ranks
 
 
 @system_failures_explained()
@@ -142,38 +149,87 @@ def eval(
     run, overrides = with_rows_stored(run), with_rows_stored(overrides)
     opened = open_run(run, overrides, with_data=True)
 
+    from seetune.reporting.evaluations import result_of
+
+    def work(folder: Path, ranks: "Ranks", watchdog: Reporter) -> None:
+        from seetune.commands.evaluate.rank import evaluate_run
+
+        evaluate_run(opened, rows, base, loss, folder, ranks, watchdog)
+
+    options = [
+        "--base" if base else "--no-base",
+        "--loss" if loss else "--no-loss",
+        *([f"--rows={rows}"] if rows else []),
+    ]
+    with _done_on_all_ranks(["eval", *options], run, overrides, opened, work) as folder:
+        return result_of(read_json(folder / EVALUATION_FILE), with_base=base)
+
+
+@system_failures_explained()
+def audit(run: ConfigSource = None, /, **overrides: Any) -> AuditResult:
+    """Ranks labelled rows by how likely the label is wrong, on all visible GPUs, and writes audit.json.
+
+    The rows are the run's training and held-out rows, unless `dataset` or `eval_dataset` names others.
+    """
+    run, overrides = with_rows_stored(run), with_rows_stored(overrides)
+    opened = open_run(run, overrides, with_data="all")
+
+    from seetune.commands.audit.record import read_audit
+
+    def work(folder: Path, ranks: "Ranks", watchdog: Reporter) -> None:
+        from seetune.commands.audit.rank import audit_run
+
+        audit_run(opened, folder, ranks, watchdog)
+
+    with _done_on_all_ranks(["audit"], run, overrides, opened, work) as folder:
+        result = read_audit(folder)
+    return result if folder.exists() else replace(result, file=None)
+
+
+@contextmanager
+def _done_on_all_ranks(
+    command: list[str],
+    run: ConfigSource,
+    overrides: dict[str, Any],
+    opened: OpenedRun,
+    work: Callable[[Path, "Ranks", Reporter], None],
+) -> Iterator[Path]:
+    """Does the work in this process, or launches ranks with the command. Yields the folder of the results.
+
+    That is a temporary one if the model has no folder and no output_dir is given.
+    """
     from seetune.distributed.launcher import launch
     from seetune.distributed.layout import node_layout
     from seetune.distributed.process_group import join
-    from seetune.reporting.evaluations import result_of
 
     with ExitStack() as scratch:
         given = merge(None, overrides)
-        named = given.get("output_dir") or _own_folder(opened) or scratch.enter_context(tempfile.TemporaryDirectory())
-        folder = Path(named).expanduser()
+        named = given.get("output_dir") or (opened.folder and results_folder(opened.folder))
+        folder = Path(named or scratch.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if layout := node_layout(opened.config.hardware):  # each rank opens the run again
-            arguments = ["eval", "--base" if base else "--no-base", "--loss" if loss else "--no-loss"]
-            if rows:
-                arguments.append(f"--rows={rows}")
             if isinstance(run, str | os.PathLike):
-                arguments.insert(1, os.fspath(run))
+                command = [command[0], os.fspath(run), *command[1:]]
             else:
                 given = merge(run, overrides)
-            launch([*arguments, "--overrides"], for_other_processes(given) | {"output_dir": str(folder)}, layout)
+            launch([*command, "--overrides"], for_other_processes(given) | {"output_dir": str(folder)}, layout)
         else:
             with join(opened.config.hardware) as (ranks, watchdog):
-                from seetune.commands.evaluate.rank import evaluate_run
-
-                evaluate_run(opened, rows, base, loss, folder, ranks, watchdog)
-        stored = read_json(folder / EVALUATION_FILE)
-    return result_of(stored, with_base=base)
+                work(folder, ranks, watchdog)
+        yield folder
 
 
-def _own_folder(run: OpenedRun) -> Path | None:
-    """Returns the run's folder, or one beside an export: exports get published, and an evaluation holds rows."""
-    if run.folder and (run.folder / EXPORT_FILE).exists():
-        return Path(f"{run.folder.resolve()}-evaluation")
-    return run.folder
+@system_failures_explained()
+def compare(*runs: str | os.PathLike[str], data: str | None = None) -> CompareResult:
+    """Sets runs, checkpoints or exports beside the first of them, from what they have stored. It loads no model.
+
+    `data` chooses among the data sets that they were all evaluated on.
+    """
+    if len(runs) < 2 or not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise ConfigError("compare needs the folders of two runs or more, each as an argument of its own.")
+
+    from seetune.commands.compare.run import run_compare
+
+    return run_compare(runs, data)
 
 
 @system_failures_explained()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from seetune.config.dialects import swift_flags
 from seetune.config.dialects.arguments import ConfigSource, merge
@@ -50,6 +50,14 @@ _NOT_FROM_A_FOLDER = {
 }
 """A folder may be somebody else's, and from another machine."""
 _PRECISIONS = {"float32": {}, "bfloat16": {"bf16": True}, "float16": {"fp16": True}}
+_READING_KEYS = {
+    *("dataset_dir", "media_dir", "folder_splits", "encoding", "max_samples", "data_seed", "on_bad_row"),
+    *("columns", "ignore_columns", "prompt", "classes", "box_frame"),
+}
+"""Beside the names of the data sets, these decide which rows they give."""
+DATA_NAMES = {"dataset", "eval_dataset"}
+WithData = bool | Literal["all"]
+"""Whether to find the rows to evaluate on. With `all`, the training rows are found too, for `audit`."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +81,8 @@ class OpenedRun:
     """Whether the rows to evaluate on are those that `val_size` held out in training."""
 
 
-def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool = False) -> OpenedRun:
-    """Reads a model's folder, a YAML file or a mapping. `with_data` also finds the rows to evaluate on."""
+def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: WithData = False) -> OpenedRun:
+    """Reads a model's folder, a YAML file or a mapping."""
     given = merge(None, overrides)
     _refuse_swift(given)
     if not isinstance(source, Mapping | None):
@@ -92,7 +100,7 @@ def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: bool
     return _from_settings(written, given, with_data)
 
 
-def _from_settings(written: dict[str, Any], given: dict[str, Any], with_data: bool) -> OpenedRun:
+def _from_settings(written: dict[str, Any], given: dict[str, Any], with_data: WithData) -> OpenedRun:
     """Opens the model that model_name_or_path and adapter_name_or_path name."""
     settings, notes = _flat(written | given)
     folder = Path(settings["output_dir"]).expanduser() if settings.get("output_dir") else None
@@ -146,11 +154,11 @@ def _changed(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_folder(
-    folder: Path, given: dict[str, Any], with_data: bool, fallback: Mapping[str, Any] | None = None
+    folder: Path, given: dict[str, Any], with_data: WithData, fallback: Mapping[str, Any] | None = None
 ) -> OpenedRun:
     """Opens the model in a folder. `fallback` are its settings if it has no record of ours."""
     adapter = files.read_json(folder / files.ADAPTER_CONFIG)
-    _require_weights(folder)
+    require_weights(folder)
     record = read_record(folder)
     if given.get("adapter_name_or_path") and not (adapter and record and _lie_under(record, folder, given)):
         return _with_adapters_on(folder, given, with_data)
@@ -188,7 +196,7 @@ def _from_folder(
     )
 
 
-def _require_weights(folder: Path) -> None:
+def require_weights(folder: Path) -> None:
     def newest(pattern: str) -> Path | None:
         return max(folder.glob(pattern), key=lambda path: path.stat().st_mtime, default=None)
 
@@ -211,7 +219,7 @@ def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool
     return record.merged_adapters > 0 and not trained_on_top
 
 
-def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> OpenedRun:
+def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: WithData) -> OpenedRun:
     """Opens the folder's model with the adapters of `adapter_name_or_path` on top."""
     on_top = _flat({"model_name_or_path": str(folder)} | given)[0]
     below = _from_folder(
@@ -226,7 +234,7 @@ def _with_adapters_on(folder: Path, given: dict[str, Any], with_data: bool) -> O
 
 
 def _stored_settings(
-    folder: Path, record: ModelRecord | None, fallback: Mapping[str, Any], given: dict[str, Any], with_data: bool
+    folder: Path, record: ModelRecord | None, fallback: Mapping[str, Any], given: dict[str, Any], with_data: WithData
 ) -> tuple[dict[str, Any], list[Note]]:
     """Returns the settings that a folder states, less those that it is not trusted with."""
     stored = record.settings if record else fallback
@@ -238,7 +246,7 @@ def _stored_settings(
     notes = []
     for key, reason in _NOT_FROM_A_FOLDER.items():
         stated = settings.pop(key, None)
-        if stated and reason and with_data and key not in given:
+        if stated and reason and with_data and key in _keys_read(with_data) and key not in given:
             notes.append(Note(f"{reason} For the run's {key}, give that key again."))
     return settings, notes
 
@@ -250,21 +258,57 @@ def _found_from(started_in: Path, value: Any) -> Any:
     return str(started_in / value) if moved and names_files(str(started_in / value)) else value
 
 
+def absolute(value: Any, started_in: str) -> Any:
+    """Returns a setting with its relative paths made absolute. Names that are no paths stay as they are."""
+    if isinstance(value, list):
+        return [absolute(item, started_in) for item in value]
+    place = os.path.normpath(Path(started_in).absolute() / value) if isinstance(value, str) else None
+    return place if place and names_files(place) else value
+
+
+def row_settings(flat: Mapping[str, Any], started_in: str = ".") -> dict[str, Any]:
+    """Returns the keys with which `eval` finds the same evaluation rows again, for any model and from any folder."""
+    keys = _changed({key: value for key, value in flat.items() if key in _READING_KEYS})
+    if flat.get("eval_dataset"):
+        keys = {"eval_dataset": flat["eval_dataset"]} | keys
+    elif flat.get("val_size"):
+        keys = {key: flat[key] for key in ("dataset", "val_size", "split_by", "seed")} | keys
+    return {key: absolute(value, started_in) if key in INPUT_KEYS else value for key, value in keys.items()}
+
+
+def results_folder(folder: Path) -> Path:
+    """Returns the model's folder, or one beside an export: exports get published, and results hold rows."""
+    return Path(f"{folder.resolve()}-evaluation") if (folder / files.EXPORT_FILE).exists() else folder
+
+
+def _keys_read(with_data: WithData) -> set[str]:
+    if with_data == "all":
+        return _EVALUATING_KEYS - {"custom_metric", "loss_average"}
+    return _EVALUATING_KEYS if with_data else _ANSWERING_KEYS
+
+
 def _with_overrides(
-    stored: dict[str, Any], given: dict[str, Any], with_data: bool
+    stored: dict[str, Any], given: dict[str, Any], with_data: WithData
 ) -> tuple[dict[str, Any], list[Note]]:
     """Returns the stored settings with the user's on top, less the keys that this command does not read."""
     if any(as_switch(key, given[key]) or key == "bf16" for key in _PRECISION_KEYS if given.get(key) is not None):
         replaced = {*_PRECISION_KEYS, "infer_dtype"} - given.keys()
         stored = {key: value for key, value in stored.items() if key not in replaced}
-    useful = _EVALUATING_KEYS if with_data else _ANSWERING_KEYS
+    useful = _keys_read(with_data)
     unused = [key for key in given if key in SECTION_OF and key not in useful and key != "output_dir"]
     settings = {key: value for key, value in (stored | given).items() if key in useful or key not in SECTION_OF}
     if given.keys() & {"dataset", "eval_dataset"} and "folder_splits" not in given:
         settings.pop("folder_splits", None)  # it is for the run's own folders
-    if "dataset" in given and not {"eval_dataset", "val_size"} & given.keys():
+    if with_data == "all":
+        replaced = {"mix_strategy", "interleave_probs"}  # a mix may leave rows out
+        if given.keys() & {"dataset", "eval_dataset"}:
+            replaced |= {"dataset", "eval_dataset", "val_size"}
+        settings = {key: value for key, value in settings.items() if key in given or key not in replaced}
+        if not settings.get("val_size") and settings.get("split_by") == "row":
+            del settings["split_by"]
+    elif "dataset" in given and not {"eval_dataset", "val_size"} & given.keys():
         settings["eval_dataset"] = settings.get("dataset")
-    if settings.get("eval_dataset"):
+    if settings.get("eval_dataset") and with_data != "all":
         settings |= dict.fromkeys(("dataset", "val_size", "interleave_probs"))
         if settings.get("split_by") == "row":  # a field's name stays, or that field would count as ignored
             del settings["split_by"]
@@ -275,10 +319,12 @@ def _with_overrides(
     return settings, notes
 
 
-def _resolved(settings: dict[str, Any], with_data: bool, started_in: Path = Path()) -> tuple[RunConfig, list[Note]]:
-    if with_data and not (settings.get("eval_dataset") or settings.get("val_size")):
+def _resolved(settings: dict[str, Any], with_data: WithData, started_in: Path = Path()) -> tuple[RunConfig, list[Note]]:
+    if with_data is True and not (settings.get("eval_dataset") or settings.get("val_size")):
         raise ConfigError("The run has no held-out rows. Name some, such as eval_dataset=test.jsonl.")
-    config, notes = resolve(settings | {"do_train": False}, needs_data=with_data)
+    # Training rows alone are refused unless do_train is on.
+    config, notes = resolve(settings | {"do_train": with_data == "all"}, needs_data=bool(with_data))
+    config = config.with_changes(do_train=False)
     if (dtype := config.generation.infer_dtype) != "auto":
         config = config.with_changes(**dict.fromkeys(_PRECISION_KEYS, False) | _PRECISIONS[dtype])
     sets = {

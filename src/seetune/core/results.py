@@ -206,6 +206,86 @@ class EvalResult:
 
 
 @dataclass(frozen=True)
+class Suspect:
+    """A labelled row, with how likely its label is wrong."""
+
+    dataset: str
+    file: str
+    row: int
+    trained_on: bool | None
+    """False for a held-out row, and None if nothing says what the model was trained on."""
+    media: list[str]
+    """The files of the row's pictures and videos."""
+    prompt: str
+    label: str
+    predict: str
+    """The model's own answer."""
+    score: float
+    """From 0 to 1. It orders the rows of one audit, and is no probability."""
+    reason: str
+    loss: float
+    margin: float
+    """As in `Answer`."""
+    disagreement: float
+    """From 0 if the model's answer is right by the label, to 1 if they have nothing in common."""
+    confidence: float | None = None
+    boxes: list[Detection] | None = None
+    label_boxes: list[Detection] | None = None
+    picture_size: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    """What `audit` found in the labels."""
+
+    suspects: list[Suspect]
+    """All rows. The one whose label is most likely wrong comes first."""
+    conflicts: list[list[Suspect]]
+    """The groups of rows that ask the same about the same pictures, and have no right answer in common."""
+    warnings: list[str]
+    file: Path | None
+    """Where this is stored. None if the model has no folder and no output_dir was given."""
+
+
+@dataclass(frozen=True)
+class ComparedScore:
+    """One run's value of a metric, on the rows that all runs have."""
+
+    value: float
+    interval: tuple[float, float] | None
+    """The 95% interval, from a bootstrap over the rows."""
+    difference: float | None = None
+    """This value less the first run's. None for the first run, like the next two."""
+    difference_interval: tuple[float, float] | None = None
+    verdict: Literal["better", "worse", "not told apart"] | None = None
+
+
+@dataclass(frozen=True)
+class CompareResult:
+    """Runs side by side. Each list that has an entry for every run is in the order of `runs`."""
+
+    runs: list[str]
+    settings: dict[str, list[Any]]
+    """Each run's value of the keys that differ, and of `step`, at which its weights were saved."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """Why the scores may mislead, or why there are none."""
+    commands: list[str] = field(default_factory=list)
+    """If the runs have no common rows, the `eval` commands that give them some."""
+    data: str | None = None
+    """The first run's name for the data set that the common rows are from."""
+    rows: int = 0
+    trained_on: list[int | None] = field(default_factory=list)
+    """How many of the common rows each model was trained on. None if that is not known."""
+    scores: dict[str, list[ComparedScore]] = field(default_factory=dict)
+    """By metric."""
+    verdicts: list[str] = field(default_factory=list)
+    """For each run after the first, a sentence on how it compares with the first."""
+    disagreements: list[list[Answer]] = field(default_factory=list)
+    """Each run's answer, for the few rows on which their scores lie furthest apart."""
+
+
+@dataclass(frozen=True)
 class ExportResult:
     """The folder of an export, and how exactly it matches the trained model."""
 

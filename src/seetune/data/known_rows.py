@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zipfile import BadZipFile
 
 import numpy as np
 
 from seetune.config.model_record import read_record
 from seetune.core.files import FORMAT_VERSION, ROWS_FILE
-from seetune.data.corpus import Corpus
+
+if TYPE_CHECKING:  # `compare` reads these rows without torch
+    from seetune.data.corpus import Corpus
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,18 @@ class KnownRows:
     def write(self, folder: Path) -> None:
         np.savez(folder / ROWS_FILE, format_version=FORMAT_VERSION, **vars(self))
 
-    def count_trained(self, corpus: Corpus, ids: np.ndarray) -> int | None:
+    def count_trained(self, corpus: "Corpus", ids: np.ndarray) -> int | None:
         """Counts the trained rows among `ids`. Returns None if it finds none, but may have missed some."""
-        count = int(np.isin(corpus.column("content")[ids], self.trained).sum())
-        saved_anew = np.isin(corpus.column("place")[ids], self.places).any()
-        return count if count or (self.complete and not saved_anew) else None
+        known = self.each_trained(corpus, ids)
+        return known.count(True) or (0 if self.complete and None not in known else None)
+
+    def each_trained(self, corpus: "Corpus", ids: np.ndarray) -> list[bool | None]:
+        """Returns for each of `ids` whether it is a trained row, or None if that is not known."""
+        found = np.isin(corpus.column("content")[ids], self.trained).tolist()
+        saved_anew = np.isin(corpus.column("place")[ids], self.places).tolist()
+        return [
+            one or (False if self.complete and not anew else None) for one, anew in zip(found, saved_anew, strict=True)
+        ]
 
 
 def read_known_rows(folder: Path) -> KnownRows | None:

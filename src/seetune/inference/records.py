@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from seetune.config.paths import name_only
+from seetune.config.runs import row_settings
 from seetune.config.schema import FETCHING_KEYS, RunConfig
 from seetune.core.digests import digest_of
 from seetune.core.files import PREDICTIONS_FILE, encoded
@@ -93,6 +94,7 @@ def write_evaluation(
         "changed": list(model.changed),
         "drawn": drawn,
         "data": split + ", ".join(name_only(spec.name) for spec in sets),
+        "row_settings": row_settings(config.flat()),
         "data_files": digest_of([split, sorted(str(Path(file).resolve()) for spec in sets for file in spec.files)]),
         "rows_digest": digest_of(np.sort(content).tolist()),
         "trained_on": model.rows.count_trained(corpus, np.array(ids, dtype=np.int64)),

@@ -44,7 +44,7 @@ def rows_that_fit(
     ids: np.ndarray, corpus: Corpus, family: Family, precision: Precision, ranks: Ranks, report: Reporter
 ) -> np.ndarray:
     """Returns the rows that the model's context and the memory hold whole."""
-    if lost := corpus.keep_whole(ids):  # only rows that the split of a changed file no longer holds out
+    if lost := corpus.keep_whole(ids):  # only rows that the corpus takes for training rows
         report(Note(describe(lost.values()), warning=True))
         ids = np.setdiff1d(ids, list(lost))
     if len(ids):
@@ -56,7 +56,7 @@ def rows_that_fit(
         limits.apply(limits.for_evaluation(planner, ids, CHUNK_LOGITS), ids, ranks)
         ids = ids[np.isin(ids, corpus.kept())]
     if not len(ids):
-        raise DataError("Every held-out row is too long to evaluate on. Name others, such as eval_dataset=test.jsonl.")
+        raise DataError("Every row is too long to evaluate on. Name others, such as eval_dataset=test.jsonl.")
     return ids
 
 

@@ -1,0 +1,1 @@
+"""`seetune audit`: labelled rows, ranked by how likely the label is wrong."""

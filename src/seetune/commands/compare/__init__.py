@@ -1,0 +1,1 @@
+"""`seetune compare`: the settings and the stored scores of runs, side by side. It imports no torch."""
