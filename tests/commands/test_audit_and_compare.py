@@ -157,6 +157,27 @@ def test_an_export_holds_no_rows_and_is_compared_by_the_folder_beside_it(good, r
     assert seetune.compare(good, export).scores == {}
 
 
+def test_the_chosen_answer_of_a_pair_is_audited(good, tmp_path):
+    rows = coloured(tmp_path, (1, 2, 3), {2: "blue"})
+    pairs = [
+        {"images": [row["image"]], "question": "Colour?", "chosen": row["answer"], "rejected": "grey"} for row in rows
+    ]
+    first, second, _ = seetune.audit(good, dataset=pairs, stage="dpo").suspects
+    assert (first.row, first.label, first.predict, second.disagreement) == (2, "blue", "green", 0)
+    assert second.margin == 0
+
+
+@pytest.mark.full
+def test_a_wrong_field_is_named(recipe, tmp_path):
+    rows = coloured(tmp_path, range(1, 37), WRONG)
+    rows = [row | {"answer": {"kind": "plain", "colour": row["answer"]}} for row in rows]
+    changes = {"max_steps": 70, "max_new_tokens": 50, "save_strategy": "no", "eval_dataset": None}
+    run = seetune.train(recipe | changes, dataset=rows, output_dir=tmp_path / "run").output_dir
+    reasons = {one.row: one.reason for one in seetune.audit(run).suspects[:2]}
+    assert reasons.keys() == WRONG.keys()
+    assert reasons[5].startswith('The model reads colour as "green", not "red".')
+
+
 def test_audit_leaves_a_file_that_it_did_not_write(good):
     (good / "audit.json").write_text("mine")
     with pytest.raises(seetune.ConfigError, match=r"holds audit\.json, which seetune did not write"):
@@ -202,6 +223,11 @@ def test_rows_are_matched_by_content_and_trained_ones_are_named(good, early, rec
     )
     result = seetune.compare(good, early, data="some.jsonl")
     assert (result.rows, result.trained_on) == (4, [4, 4])
+    assert f"Only 4 of the 6 rows of {good} are in every run's evaluation." in result.notes
+    assert (usual.commands, result.commands) == (
+        [],
+        [f"seetune eval {early} eval_dataset={tmp_path}/some.jsonl --no-base"],
+    )
     assert f"{good} was trained on 4 of these rows, so its scores are too good." in result.warnings
     assert result.scores["class_accuracy"][1].verdict == "not told apart"  # four rows are too few
     with pytest.raises(seetune.ConfigError, match=r"It has them on 'some\.jsonl', 'val\.jsonl'"):
@@ -227,6 +253,24 @@ def test_the_commands_that_compare_gives_lead_to_scores(good, recipe, tmp_path, 
     assert seetune.compare(other, good).warnings == [
         f"No scores can be compared, since there is no current evaluation of {good}."
     ]
+
+
+def test_all_runs_are_evaluated_again_once_the_file_has_changed(good, early, tmp_path):
+    for run, numbers in ((good, (1, 2)), (early, (2, 3))):
+        seetune.eval(run, eval_dataset=toys.write_rows(tmp_path / "a.jsonl", coloured(tmp_path, numbers)), base=False)
+    assert [shlex.split(line)[2] for line in seetune.compare(good, early, data="a.jsonl").commands] == [
+        str(good),
+        str(early),
+    ]
+
+
+def test_runs_of_earlier_formats_are_compared_by_their_settings():
+    stored = Path(__file__).parents[1]
+    result = seetune.compare(
+        stored / "format2/finished", stored / "format1/finished", stored / "format1/run/checkpoint-2"
+    )
+    assert result.settings["stage"] == ["dpo", "dpo", "sft"]
+    assert (result.scores, len(result.commands)) == ({}, 3)
 
 
 def test_compare_prints_its_verdict_without_torch(good, early):

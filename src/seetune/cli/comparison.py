@@ -44,7 +44,10 @@ def print_compare(result: CompareResult) -> None:
     say(*result.verdicts, style="bold")
     say(*result.warnings, style=STYLES["warning"])
     if result.commands:
-        say("Run this, and compare again:", *(f"   {command}" for command in result.commands))
+        say(
+            "To give the runs the same rows, run this, and compare again:",
+            *(f"   {command}" for command in result.commands),
+        )
 
 
 def _setting(value: Any) -> str:

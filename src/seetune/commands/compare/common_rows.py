@@ -69,18 +69,24 @@ def _merit(common: CommonRows) -> tuple[bool, bool, int]:
     return not is_trained_on, not any(one["changed"] for one in common.evaluations), len(common.rows[0])
 
 
-def eval_commands(runs: Sequence[StoredRun], data: str | None) -> list[str]:
-    """Returns the commands after which the runs have common rows, for runs that have none.
-
-    The rows are those of the first evaluation that there is, or else the first held-out rows that a run names.
-    """
+def first_evaluation(runs: Sequence[StoredRun], data: str | None) -> Evaluation | None:
+    """Returns the evaluation whose rows all runs should get. Held-out rows are preferred."""
     stored = [*_named(runs[0], data), *(one for run in runs[1:] for one in run.evaluations)]
-    if reference := min(stored, key=lambda one: bool(one["trained_on"]), default=None):
-        wanted, rows = reference.get("row_settings", {}), _by_content(reference).keys()
-    else:
-        wanted, rows = next((own for own in map(_own_rows, runs) if own.keys() & DATA_NAMES), {}), {}.keys()
-    lacking = [run for run in runs if not any(rows and rows <= _by_content(one).keys() for one in run.evaluations)]
-    return [_eval_command(run, wanted) for run in lacking]
+    return min(stored, key=lambda one: bool(one["trained_on"]), default=None)
+
+
+def eval_commands(runs: Sequence[StoredRun], reference: Evaluation | None) -> list[str]:
+    """Returns the commands that give all runs the rows of `reference`, or else the first held-out rows of a run."""
+    if reference is None:
+        wanted = next((own for own in map(_own_rows, runs) if own.keys() & DATA_NAMES), {})
+        return [_eval_command(run, wanted) for run in runs]
+    wanted, rows = reference.get("row_settings", {}), _by_content(reference).keys()
+    lacking = [run for run in runs if not any(rows <= _by_content(one).keys() for one in run.evaluations)]
+    # If the same keys have given other rows, the data has changed, and the reference may be the outdated one.
+    has_changed = any(
+        one.get("row_settings") == wanted and not one["drawn"] for run in lacking for one in run.evaluations
+    )
+    return [_eval_command(run, wanted) for run in (runs if has_changed else lacking)]
 
 
 def _own_rows(run: StoredRun) -> dict[str, Any]:
