@@ -1,7 +1,21 @@
 """Fine-tune vision-language models. The names in `__all__` are the public API; the subpackages are not."""
 
 from seetune import _safe_path  # noqa: F401
-from seetune.commands.api import Chat, audit, chat, check, compare, doctor, estimate, eval, export, report, show, train
+from seetune.commands.api import (
+    Chat,
+    audit,
+    chat,
+    check,
+    compare,
+    doctor,
+    estimate,
+    eval,
+    export,
+    predict,
+    report,
+    show,
+    train,
+)
 from seetune.commands.demo import demo
 from seetune.core.errors import (
     ConfigError,
@@ -25,6 +39,7 @@ from seetune.core.results import (
     EstimateResult,
     EvalResult,
     ExportResult,
+    PredictResult,
     ShownRow,
     Suspect,
     TrainResult,
@@ -49,6 +64,7 @@ __all__ = [
     "Finding",
     "Interrupted",
     "NonFiniteError",
+    "PredictResult",
     "Problem",
     "RankError",
     "ResourceError",
@@ -65,6 +81,7 @@ __all__ = [
     "estimate",
     "eval",
     "export",
+    "predict",
     "report",
     "show",
     "train",

@@ -32,7 +32,7 @@ INSTEAD_OF = {
     "env": "Use `seetune doctor`.",
     "version": "Use `seetune --version`.",
     "help": "Use `seetune --help`.",
-    "infer": "Use `seetune chat RUN`, or `seetune eval RUN eval_dataset=FILE` for rows with answers.",
+    "infer": "Use `seetune predict RUN --input PATH --to FILE`, or `seetune chat RUN`.",
     "deploy": "Run `seetune export RUN --to DIR`, and serve that folder with vLLM or SGLang.",
     "merge-lora": "Run `seetune export RUN --to DIR`.",
     "web-ui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
@@ -255,6 +255,34 @@ def compare(
         say(json.dumps(asdict(result)))
     else:
         print_compare(result)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def predict(
+    run: Run = None,
+    input: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="A folder, a picture, a quoted pattern or a data file. Repeat it for more."),
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="The question, instead of the one from training.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file, or one to finish.")] = None,
+    overrides: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Answer a folder of pictures, or rows without answers, with one JSON line each.
+
+    If it is stopped, the same command goes on where it was.
+    """
+    source, settings = split_arguments(run or [], options=("input", "prompt", "to"))
+    if overrides:
+        settings = merge(overrides, {})
+        input, prompt, to = (settings.pop(name) for name in ("input", "prompt", "to"))
+        settings = escaped(settings)
+    if not (input and to):
+        raise ConfigError("predict needs --input and --to, as in `seetune predict RUN --input photos --to out.jsonl`.")
+    result = api.predict(source, input=input, prompt=prompt, to=to, **settings)
+    if prints_results():
+        say(str(result.file))
 
 
 @app.command(context_settings=TAKES_SETTINGS)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seetune.commands.python_values import Files, media_sources, merged_settings, with_rows_stored
+from seetune.commands.python_values import Files, input_paths, media_sources, merged_settings, with_rows_stored
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift import start_swift
@@ -27,6 +27,7 @@ from seetune.core.results import (
     EstimateResult,
     EvalResult,
     ExportResult,
+    PredictResult,
     ShownRow,
     TrainResult,
 )
@@ -230,6 +231,39 @@ def compare(*runs: str | os.PathLike[str], data: str | None = None) -> CompareRe
     from seetune.commands.compare.run import run_compare
 
     return run_compare(runs, data)
+
+
+@system_failures_explained()
+def predict(
+    run: ConfigSource = None, /, *, input: Any, to: str | os.PathLike[str], prompt: str | None = None, **overrides: Any
+) -> PredictResult:
+    """Answers pictures or rows, on all visible GPUs, and appends one JSON line for each to the file `to`.
+
+    `input` is a folder, a picture, a pattern, a data file, a list of those, or rows as `dataset` takes them. Those
+    that have no question are asked `prompt`, or else the one from training. A second call finishes the file.
+    """
+    from seetune.commands.predict.job import open_job
+
+    run, inputs = with_rows_stored(run), input_paths(input)
+    job = open_job(run, inputs, prompt, Path(to).expanduser(), overrides)
+
+    from seetune.distributed.launcher import launch
+    from seetune.distributed.layout import node_layout
+    from seetune.distributed.process_group import join
+
+    if layout := node_layout(job.run.config.hardware):  # each rank opens the job again
+        folder = [os.fspath(run)] if isinstance(run, str | os.PathLike) else []
+        given = merge(None if folder else run, overrides) | {"input": inputs, "prompt": prompt, "to": str(job.to)}
+        launch(["predict", *folder, "--overrides"], given, layout)
+    else:
+        with join(job.run.config.hardware) as (ranks, watchdog):
+            from seetune.commands.predict.rank import predict_run
+
+            predict_run(job, ranks, watchdog)
+
+    from seetune.commands.predict.counting import summarised
+
+    return summarised(job.to)
 
 
 @system_failures_explained()

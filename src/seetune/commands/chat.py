@@ -18,14 +18,20 @@ from seetune.data.box_frames import question_with_boxes
 from seetune.data.conversations import to_conversation
 from seetune.data.media.finder import PromptFinder
 from seetune.distributed.ranks import Ranks
-from seetune.inference.answering_check import for_answers
 from seetune.inference.constraints import DEAD_END
-from seetune.inference.generation import PROMPT_ORIGIN, Completion, Request, Sampling, ignore_warning, next_prompt
-from seetune.inference.loading import load_runner, precision_of, read_family
+from seetune.inference.generation import (
+    PROMPT_ORIGIN,
+    Completion,
+    Request,
+    Sampling,
+    ignore_warning,
+    longest_prompt,
+    next_prompt,
+)
+from seetune.inference.loading import load_to_answer, read_family
 from seetune.inference.media_supply import HeldMedia
 from seetune.inference.slots import Slots
 from seetune.inference.traits import with_trained_thinking
-from seetune.model.adapter_use import merge_where_exact
 from seetune.model.pinning import checked_source, pinned_run
 
 
@@ -57,11 +63,8 @@ class Dialogue:
         family = read_family(config.model, config, report)
         if config.model.adapter_name_or_path or run.record:
             checked_source(run, ranks, report)
-        precision = precision_of(run, family, ranks.device, report)
-        family = for_answers(family, ranks, report, with_video=family.vision.takes_video)
-        self._runner = load_runner(config.model, family, config, precision, ranks, report)
-        merge_where_exact(self._runner.module)
-        self._family, self._config = family, config
+        self._runner = load_to_answer(run, config, family, ranks, report)
+        self._family, self._config = self._runner.family, config
         self._seeds = count(config.schedule.seed)
         """One for each answer, so that a question which is sampled twice can get two answers."""
         self._turns: list[Turn] = []
@@ -75,7 +78,7 @@ class Dialogue:
         try:
             question = question_with_boxes(self._turns, question, self._family, self._config.rows)
             prompt = next_prompt([*self._turns, question], self._family)
-            limit = max(self._family.context, self._config.rows.cutoff_len or 0)
+            limit = longest_prompt(self._family, self._config.rows)
             if len(prompt) > limit:
                 raise DataError(
                     f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."

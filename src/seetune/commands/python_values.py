@@ -37,6 +37,19 @@ def with_rows_stored(settings: Given) -> Given | dict[str, Any]:
     return stored
 
 
+def input_paths(given: Any) -> list[str]:
+    """Returns the input of `predict` as paths. Rows and pictures in memory are copied to the cache."""
+    items = given if isinstance(given, list | tuple) else [given]
+    if not items or (isinstance(given, str) and not given.strip()):
+        raise DataError("--input is empty. Name a folder of pictures or a data file.")
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return list(map(os.fspath, items))
+    from seetune.data.in_memory import as_paths  # only here, since its imports take a while
+
+    are_pictures = all(isinstance(item, Image | bytes) for item in items)
+    return as_paths("input", [{"image": item} for item in items] if are_pictures else given)
+
+
 def merged_settings(config: ConfigSource, overrides: dict[str, Any]) -> dict[str, Any]:
     return merge(with_rows_stored(config), with_rows_stored(overrides))
 

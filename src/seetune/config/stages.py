@@ -11,8 +11,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from seetune.config.section import Section
 from seetune.config.values import Bits, Names, Text, Word
 
-RowKind = Literal["answer", "pair"]
-"""What a row holds: one answer to learn, or a chosen and a rejected answer."""
+RowKind = Literal["answer", "pair", "question"]
+"""What a row holds: one answer to learn, a chosen and a rejected answer, or only what is asked."""
 STAGE_COLUMNS = ("chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag")
 """The columns that say how good an answer is."""
 ALWAYS_MEASURED = ("pref_loss", "pref_beta")

@@ -286,6 +286,18 @@ class CompareResult:
 
 
 @dataclass(frozen=True)
+class PredictResult:
+    """The file that `predict` has written, and the counts of its lines, with those from before a resume."""
+
+    file: Path
+    rows: int
+    errors: int
+    """The lines that have an `error`."""
+    cut_off: int
+    """The answers that `max_new_tokens` has ended."""
+
+
+@dataclass(frozen=True)
 class ExportResult:
     """The folder of an export, and how exactly it matches the trained model."""
 

@@ -12,7 +12,7 @@ from seetune.core.errors import BadRow
 from seetune.data.formats import tools
 from seetune.data.formats.columns import Row
 from seetune.data.formats.fields import Fields, Ledger
-from seetune.data.formats.layouts import Layout
+from seetune.data.formats.layouts import Layout, is_question
 from seetune.data.formats.listed_media import place_all_media
 from seetune.data.formats.media_options import media_options
 from seetune.data.formats.message import Message, Piece, Slot
@@ -59,6 +59,11 @@ def to_conversation(
         warn("no_question", "the row shows its media and asks nothing; fill in its question, or set the key prompt")
     own, *variants = conversations
     return replace(own, variants=tuple(variants)) if variants else own
+
+
+def asks(record: Any, origin: Origin, spec: DatasetSpec) -> bool:
+    """Whether the record has a question of its own. Its media are not looked at."""
+    return any(map(is_question, Layout(Row(record, spec, Ledger()), _PLAIN, _is_table(origin.file)).questions()))
 
 
 @lru_cache(maxsize=16)

@@ -110,7 +110,9 @@ class Constraints:
         renderer = self.family.renderer
         thinking = renderer.arranger.thinking
         ending = renderer.text_of(request.prompt.input_ids[-_END_OF_PROMPT:].tolist()).rstrip()
-        return bool(thinking.active or thinking.enabled) and not ending.endswith(renderer.marks.end.strip())
+        return bool(thinking.active or thinking.enabled or request.thinks) and not ending.endswith(
+            renderer.marks.end.strip()
+        )
 
 
 def restrict(scores: Tensor, constraints: Sequence[Constraint | None]) -> Tensor:

@@ -25,7 +25,7 @@ from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
 from seetune.data.batching.loader import decoder_pool
 from seetune.data.batching.step_loader import StepBatches, StepLoader
-from seetune.inference.generation import Completion, Request, Sampling, prompt_of
+from seetune.inference.generation import Completion, Request, Sampling, prompt_of, seed_of
 from seetune.inference.media_supply import StreamedMedia
 from seetune.inference.runner import Runner
 from seetune.inference.scoring import Scored, Scoring, answer_of, said_to
@@ -256,10 +256,10 @@ class Evaluator:
     def _request(self, example_id: int, scored: bool, shuffle: Shuffle | None) -> Request:
         sequence = self.feed.corpus.example(example_id).sequences[0]
         prompt = prompt_of(sequence, self.runner.family)
-        # Unlike its id, a row's place in its file is the same in a run and in `eval`.
-        seed = (self.config.schedule.seed << 32 | sequence.origin.row) % 2**64
-        sampling = Sampling(self.config.generation, seed, with_log_probs=True)
-        return Request(shuffle(prompt) if shuffle else prompt, sampling, scored=sequence if scored else None)
+        sampling = Sampling(self.config.generation, seed_of(prompt, self.config), with_log_probs=True)
+        renderer = self.runner.family.renderer
+        thinks = renderer.marks.end.strip() in renderer.text_of(sequence.input_ids[len(prompt) :].tolist())
+        return Request(shuffle(prompt) if shuffle else prompt, sampling, None, sequence if scored else None, thinks)
 
     def _rounds(self, ids: np.ndarray, scored: bool) -> Iterator[tuple[list[int], int]]:
         """Yields this rank's rows of each round, and how many of them are answered at once.

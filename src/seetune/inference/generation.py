@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from seetune.config.schema import GenerationSettings, RowSettings
+from seetune.config.schema import GenerationSettings, RowSettings, RunConfig
 from seetune.core.batch import Prediction
-from seetune.core.conversation import Conversation, Origin, Turn
+from seetune.core.conversation import Conversation, Origin, Turn, Warn
 from seetune.core.device import is_gpu
 from seetune.core.example import TokenSequence
 from seetune.data.encoding import encode
@@ -20,6 +20,8 @@ from seetune.families.base import Family
 from seetune.families.own_forward import StockDecoder
 
 PROMPT_ORIGIN = Origin("", "the prompt", 1)
+OPEN_ANSWER = Turn("assistant", ("...",))
+"""It stands for the answer that is to come, so that the turns before it are written as in training."""
 SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
 """LLaMA-Factory's defaults."""
 
@@ -47,6 +49,8 @@ class Request:
 
     Only the engine does so. `Runner.runs_on_engine` tells whether it is used.
     """
+    thinks: bool = False
+    """Whether `json_schema` leaves room for a thought even if the chat template has none."""
 
     @property
     def sequence(self) -> TokenSequence:
@@ -107,9 +111,24 @@ def prompt_of(sequence: TokenSequence, family: Family) -> TokenSequence:
 
 def next_prompt(turns: Sequence[Turn], family: Family) -> TokenSequence:
     """Returns the tokens up to the answer to the last turn, as training would write them."""
-    row = family.renderer.arrange(Conversation(PROMPT_ORIGIN, (*turns, Turn("assistant", ("...",)))), ignore_warning)
-    example = encode(row, family.renderer.render(row), family, RowSettings(cutoff_len=2**31), ignore_warning)
+    row = family.renderer.arrange(Conversation(PROMPT_ORIGIN, (*turns, OPEN_ANSWER)), ignore_warning)
+    return prompt_before_answer(row, family, ignore_warning)
+
+
+def prompt_before_answer(arranged: Conversation, family: Family, warn: Warn) -> TokenSequence:
+    """Returns the tokens up to the row's last answer. Nothing is cut."""
+    example = encode(arranged, family.renderer.render(arranged), family, RowSettings(cutoff_len=2**31), warn)
     return prompt_of(example.sequences[0], family)
+
+
+def longest_prompt(family: Family, settings: RowSettings) -> int:
+    """Returns the model's context, unless it was trained beyond that."""
+    return max(family.context, settings.cutoff_len or 0)
+
+
+def seed_of(prompt: TokenSequence, config: RunConfig) -> int:
+    """Unlike its id, a row's place in its file is the same in a run, in `eval` and in `predict`."""
+    return (config.schedule.seed << 32 | prompt.origin.row) % 2**64
 
 
 def ignore_warning(kind: str, message: str) -> None:

@@ -15,11 +15,13 @@ from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.families import load_family
 from seetune.families.base import Family
+from seetune.inference.answering_check import for_answers
 from seetune.inference.constraints import vocabulary_of
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family, checked_for_video
 from seetune.model import attention, gpu_kernel_check, kernel_check, linear_attention_check
+from seetune.model.adapter_use import merge_where_exact
 from seetune.model.fused import adapter_layers
 from seetune.model.loading import ModelSpec, TrainableModel, inference_spec, training_spec
 from seetune.model.packed import Collect, Kernels, PackedModel, blocks_of
@@ -135,3 +137,12 @@ def load_runner(
         packed = load_model(model_spec, family, config, precision, ranks, report)[1]
         packed.place(packed, ranks.device)
     return Runner(packed, family, ranks, report)
+
+
+def load_to_answer(run: OpenedRun, config: RunConfig, family: Family, ranks: Ranks, report: Reporter) -> Runner:
+    """Loads the run's model for a command that only generates, with its adapters merged."""
+    precision = precision_of(run, family, ranks.device, report)
+    family = for_answers(family, ranks, report, with_video=family.vision.takes_video)
+    runner = load_runner(config.model, family, config, precision, ranks, report)
+    merge_where_exact(runner.module)
+    return runner

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from seetune.config.model_record import ModelRecord
-from seetune.core.example import Example, Media
+from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.results import Detection
 from seetune.core.task import Task, TaskKind
 from seetune.data.corpus import Corpus
@@ -41,8 +41,11 @@ def label_of(example: Example, family: Family) -> str:
 
 def picture_of(example: Example, family: Family) -> Media | None:
     """Returns the picture that the row's boxes are on: the last one that it shows before its answer."""
-    shown = prompt_of(example.sequences[0], family).media
-    return next((media for media in reversed(shown) if media.source.kind == "image"), None)
+    return last_picture(prompt_of(example.sequences[0], family))
+
+
+def last_picture(prompt: TokenSequence) -> Media | None:
+    return next((media for media in reversed(prompt.media) if media.source.kind == "image"), None)
 
 
 def true_boxes(example: Example, label: str, family: Family) -> list[Detection]:

@@ -45,7 +45,7 @@ class Found:
 
 def is_there(path: Path) -> bool:
     """Returns whether the path exists, or is a pattern that matches something."""
-    return os.path.exists(path) or bool(_matches(path))  # noqa: PTH110 (Path raises on long text)
+    return os.path.exists(path) or bool(matches_of(path))  # noqa: PTH110 (Path raises on long text)
 
 
 def find_files(
@@ -116,7 +116,7 @@ def _from_file(path: Path, split: str | None, encoding: str) -> Found:
     return Found((str(path),), labels=layout.label_set() if layout else None)
 
 
-def _matches(pattern: Path) -> list[Path]:
+def matches_of(pattern: Path) -> list[Path]:
     """Returns the pattern's matches. Existing folders are no part of the pattern, so their names may hold brackets."""
     root = next((parent for parent in pattern.parents if os.path.isdir(parent)), None)  # noqa: PTH112
     rest = str(pattern.relative_to(root)) if root else ""
@@ -136,7 +136,7 @@ def _existing(file: Path, pattern: Path) -> Path:
 
 
 def _from_pattern(pattern: Path, split: str | None, encoding: str) -> Found:
-    matches = _matches(pattern)
+    matches = matches_of(pattern)
     wanted = [file for file in matches if not split or is_named(file.name, split)]
     files = [file for file in wanted if _is_data(file, with_txt=".txt" in pattern.name.lower())]
     others = [file for file in wanted if file.suffix.lower() in (".tar", ".xml")]

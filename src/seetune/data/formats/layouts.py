@@ -27,6 +27,7 @@ class Layout:
         """The cells of a table are text, whatever they held."""
         self.row, self._settings, self.in_table = row, settings, in_table
         self.lacks_question = False
+        self._reads_answer = True
 
     def finished(self, messages: list[Message]) -> list[Message]:
         """With what the row keeps beside its turns: the system prompt and the options."""
@@ -39,7 +40,7 @@ class Layout:
         # LLaMA-Factory's entries map `system` for the rows that have no system message.
         if row.has("system") and (not own_system or ("system" in row.mapped and not row.spec.registered)):
             messages[:own_system] = [Message("system", read_parts(row["system"], row.place("system")))]
-        if self._settings.prompt and not any(map(_asks, messages)):
+        if self._settings.prompt and not any(map(is_question, messages)):
             self.lacks_question = False
             _ask(messages, self._settings.prompt)
             row.ledger.note(PROMPT_KEY, "prompt")
@@ -67,6 +68,12 @@ class Layout:
             return messages + self._answer()
         return messages
 
+    def questions(self) -> list[Message]:
+        """The turns before the last answer, which the row need not have."""
+        self._reads_answer = False
+        messages = self.turns(answered=False)
+        return messages[:-1] if messages and messages[-1].role == "assistant" else messages
+
     def read(self, items: list[Any], place: Place) -> list[Message]:
         return read_messages(items, self.row.spec.tags, place, self._settings.train_on_prompt)
 
@@ -88,6 +95,8 @@ class Layout:
 
     def _answer(self, answered: bool = True) -> list[Message]:
         row = self.row
+        if not self._reads_answer:
+            return []
         if column := next(filter(row.has, INDEX_COLUMNS), None):
             return [Message("assistant", [as_text(row[column])])]
         if len(paths := row.mapped.get("response", ())) > 1:
@@ -122,7 +131,7 @@ class Layout:
 
     def _question(self) -> Message:
         row = self.row
-        if not any(map(row.has, ("prompt", "query", "response", *INDEX_COLUMNS))):
+        if self._reads_answer and not any(map(row.has, ("prompt", "query", "response", *INDEX_COLUMNS))):
             raise BadRow(
                 "unknown_format",
                 f"no conversation is among the filled fields {row.listing()}; use messages, conversations, or "
@@ -175,11 +184,14 @@ def _exchange(item: Any, place: Place) -> list[Message]:
     return [*opening, Message("user", read_parts(item[0], place)), read_answer(item[1], place)]
 
 
-def _asks(message: Message) -> bool:
-    text = text_of([message])
+def is_question(message: Message) -> bool:
+    return message.role == "user" and bool(_without_tags(text_of([message])).strip())
+
+
+def _without_tags(text: str) -> str:
     for tag in placeholder_tags().values():
         text = text.replace(tag, "")
-    return message.role == "user" and bool(text.strip())
+    return text
 
 
 def _ask(messages: list[Message], prompt: str) -> None:
@@ -187,4 +199,5 @@ def _ask(messages: list[Message], prompt: str) -> None:
     if question is None:
         messages.insert(sum(message.role == "system" for message in messages), Message("user", [prompt]))
     else:
-        question.parts.append(prompt)
+        places_media = any(not isinstance(part, str) or part.strip() for part in question.parts)
+        question.parts.append(_without_tags(prompt) if places_media else prompt)

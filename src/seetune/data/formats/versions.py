@@ -12,6 +12,8 @@ _REJECTED = ("rejected", "rejected_images", "rejected_videos")
 
 def read_versions(layout: Layout, kind: RowKind, warn: Warn) -> dict[str, list[Message]]:
     """Returns the messages of each version, by the prefix of the columns that may hold its own media."""
+    if kind == "question":
+        return {"": layout.finished([*layout.questions(), Message("assistant", ["..."])])}
     if kind == "pair":
         chosen, rejected = _both_sides(layout, warn)
         return {"": chosen, "rejected_": rejected}

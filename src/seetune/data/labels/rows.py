@@ -44,14 +44,21 @@ class LabelledRow:
     asking: Asking
 
     def as_row(self, finder: MediaFinder) -> dict[str, Any]:
-        labelled, asking = self.labelled, self.asking
-        row = self._answer()
-        source, file = self._picture(finder)
-        for kind, message in labelled.warnings:
+        answer = self._answer()
+        row, file = self.without_answer(finder)
+        for kind, message in self.labelled.warnings:
             finder.warn(kind, message)
-        if asking.for_boxes:
+        if self.asking.for_boxes:
+            source = row["image"]
             name = PurePath(file.name).name if isinstance(source, str) and len(source) < 4096 else "the picture"
-            row["objects"] = self._objects(file, name, finder)
+            answer["objects"] = self._objects(file, name, finder)
+        return row | answer
+
+    def without_answer(self, finder: MediaFinder) -> tuple[dict[str, Any], File]:
+        """Returns the row's picture and question, which it has even if it is not labelled, and the picture's file."""
+        labelled, asking = self.labelled, self.asking
+        source, file = self._picture(finder)
+        row = {"image": source}
         fields, tag = dict(labelled.fields), placeholder_tags()["image"]
         own = fields.pop("question", None)
         default = asking.question(bool(labelled.classes), isinstance(labelled.answer, dict))
@@ -59,7 +66,7 @@ class LabelledRow:
         question = _escaped(own) if isinstance(own, str) and own.strip() else "" if asking.prompt else default
         if question or tag not in (asking.prompt or ""):
             row["question"] = tag + question
-        return fields | {"image": source} | row
+        return fields | row, file
 
     def _answer(self) -> dict[str, Any]:
         labelled, asking = self.labelled, self.asking
