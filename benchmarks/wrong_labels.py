@@ -1,6 +1,6 @@
 """How many wrong labels `audit` finds: the demo's digits and recipe, with 5% of the training labels changed.
 
-A second start in the same folder finds the run finished, and only audits it.
+A second start in the same folder finds the trained model, and only audits it.
 """
 
 import argparse

@@ -54,6 +54,8 @@ def _reason(answer: Answer, disagreement: float, is_sure: bool) -> str:
 
 def _difference(answer: Answer, disagreement: float) -> str:
     attempt = attempt_of(answer)
+    if attempt.malformed_boxes:
+        return "The model's answer has a malformed box."
     if attempt.boxes is not None:
         said, meant = _boxes_counted(attempt.boxes), _boxes_counted(attempt.true_boxes)
         if said != meant:
