@@ -92,6 +92,8 @@ class LabelSet(BaseModel):
     """The name of each class, in formats that give classes as numbers."""
     has_poses: bool = False
     """Whether the numbers after a YOLO box are key points."""
+    left_out: tuple[str, ...] = ()
+    """The fields that `ignore_columns` names, which are no labels."""
 
 
 class DatasetSpec(BaseModel):

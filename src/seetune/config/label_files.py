@@ -12,6 +12,7 @@ from seetune.config.datasets import LabelFormat
 from seetune.config.split_names import split_of
 from seetune.core.digests import file_stamp
 from seetune.core.errors import ConfigError
+from seetune.core.files import CONFIG_FILE, EXPORT_FILE, MODEL_FILE
 from seetune.core.text import decoded
 
 PICTURE_SUFFIXES = (
@@ -22,11 +23,12 @@ MAX_DEPTH = 6
 """Of the sub-folders that are searched. It also ends a circle of links."""
 GLANCE_BYTES = 2**16
 FILES_TO_GLANCE_AT = 20
+_OURS = (CONFIG_FILE, MODEL_FILE, EXPORT_FILE)
 _OF_A_CONVERSATION = "messages|conversations?|instruction|question"
 _OF_A_ROW = re.compile(
     rf"(?<![a-z_])({_OF_A_CONVERSATION}|query|prompt|prefix|answers?|output|response|captions?|label|chosen)(?![a-z_])"
 )
-_YOLO_LINE = re.compile(r"\s*[0-9]+(\.0*)?([ \t,]+[-+]?[0-9.][-+0-9.eE]*){4}")
+_YOLO_LINE = re.compile(r"\s*[^\s,;]+([ \t,;]+[-+]?\.?[0-9][-+0-9.eE]*+){4,}+[ \t]*([\r\n]|$)")
 
 
 def is_picture(name: str) -> bool:
@@ -40,7 +42,9 @@ def entries_of(folder: Path) -> tuple[list[str], list[str]]:
             shown = sorted((one.name, one.is_dir()) for one in found if not one.name.startswith((".", "__MACOSX")))
     except OSError as error:
         raise ConfigError(f"Cannot list {folder}: {error.strerror}.") from None
-    return [name for name, is_dir in shown if is_dir], [name for name, is_dir in shown if not is_dir]
+    # A run or an export may lie within its own data set.
+    folders = [name for name, is_dir in shown if is_dir and not any(file_stamp(folder / name / own) for own in _OURS)]
+    return folders, [name for name, is_dir in shown if not is_dir]
 
 
 def folders_below(folder: Path, with_splits: bool, depth: int = MAX_DEPTH) -> Iterator[tuple[Path, list[str]]]:
@@ -93,6 +97,8 @@ def _format_of_json(text: str) -> LabelFormat | None:
     if text.startswith("{") and has(r'"shapes":\[') and has('"(imagePath|shape_type)":'):
         return "LabelMe"
     if has(r'"(annotations|completions)":\[') and has(r'"result":\[|"inner_id":') and has(r'"data":\{'):
+        return "Label Studio"
+    if has('"annotation_id":') and has(r'"(rectangle|polygon|ellipse)labels":\['):  # its export JSON-MIN
         return "Label Studio"
     if not text.startswith("{") or has(f'"({_OF_A_CONVERSATION})":'):
         return None

@@ -28,12 +28,20 @@ def is_named(name: str, split: str) -> bool:
 
 
 def in_other_splits(path: Path) -> list[Path]:
-    """Returns the paths that differ from it only in the word for a split, as valid/a.json does from train/a.json."""
+    """Returns the paths that differ from it only in the word for a split, as valid/a.json does from train/a.json.
+
+    Shards may differ in their numbers too.
+    """
+
+    def pattern(one: Path) -> str:
+        name = _ANY_WORD.sub("*", one.name.lower())
+        return re.sub("[0-9]+", "#", name) if one.suffix == ".tar" else name
+
     path = path.absolute()
-    named = next((one for one in (path, *path.parents[:2]) if split_of(one.name)), None)
-    if named is None:
+    named = next((one for one in (path, *path.parents[:2]) if split_of(one.name)), path)
+    try:
+        wanted = pattern(named)
+        twins = [one for one in sorted(named.parent.iterdir()) if one != named and pattern(one) == wanted]
+        return [other for one in twins if (other := one / path.relative_to(named)).exists()]
+    except OSError:  # a folder above the data need not be readable
         return []
-    pattern = _ANY_WORD.sub("*", named.name.lower())
-    twins = [one for one in sorted(named.parent.iterdir()) if _ANY_WORD.sub("*", one.name.lower()) == pattern]
-    others = [one / path.relative_to(named) for one in twins if one != named]
-    return [one for one in others if one.exists()]

@@ -90,8 +90,12 @@ def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Rep
 
 
 def _digests(sources: list[Source]) -> list[list[str]]:
+    def digests(some: list[Source]) -> list[list[str]]:
+        return [[look_at(file).digest for file in source.files] for source in some]
+
+    size = len(sources) // 1000 + 1  # a labelled set has a file for each picture, and each task takes memory
     with ThreadPoolExecutor(READERS, "seetune-digest") as pool:
-        return list(pool.map(lambda source: [look_at(file).digest for file in source.files], sources))
+        return list(chain(*pool.map(digests, (sources[n : n + size] for n in range(0, len(sources), size)))))
 
 
 def _key(encoder: "_Encoder", limit: int | None) -> str:

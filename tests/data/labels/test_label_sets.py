@@ -176,6 +176,17 @@ class TestIndex:
         assert "object 1, xmax is 'far'" in problem.message
         assert seetune.check(job(dataset=str(tmp_path / "set"), on_bad_row="skip")).refusal is None
 
+    def test_a_run_within_its_set_is_no_class_and_is_evaluated_with_its_classes(self, job, tmp_path):
+        for name in ("cat/a", "cat/b", "dog/c", "dog/d", "owl/e"):
+            picture(tmp_path / f"set/{name}.jpg")
+        run = tmp_path / "set/run"
+        settings = {"output_dir": str(run), "classes": "cat,dog", "val_size": 2, "max_steps": 1, "max_new_tokens": 2}
+        seetune.train(job(dataset=str(tmp_path / "set"), **settings))
+        picture(run / "training_loss.png")
+        assert len(rows(tmp_path / "set")) == 5
+        result = seetune.eval(run, eval_dataset=str(tmp_path / "set"))
+        assert sorted(answer.label for answer in result.answers) == ["cat", "cat", "dog", "dog"]
+
     def test_the_set_is_no_output_folder(self, job, tmp_path):
         write_voc(tmp_path / "set")
         with pytest.raises(seetune.ConfigError, match="output_dir"):

@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from seetune.config.label_files import entries_of, glance
+from seetune.config.split_names import split_of
 from seetune.core.errors import ConfigError
 from seetune.core.text import read_text
 
@@ -88,5 +89,7 @@ def found_from(bases: Iterable[Path], written: str) -> Path | None:
     path, bases = PurePosixPath(written.strip().replace("\\", "/")), list(bases)
     steps = [step for step in path.parts if step not in ("/", "..")]
     whole = [Path(path)] if path.is_absolute() else [base / one for one in (Path(*steps), path) for base in bases]
-    ends = [base.joinpath(*steps[start:]) for start in range(len(steps)) for base in bases]
+    # Without its split's own folder, train/images would be found as the images of all splits.
+    last = next((n for n in range(len(steps))[-3:][::-1] if split_of(steps[n])), len(steps) - 1)
+    ends = [base.joinpath(*steps[start:]) for start in range(last + 1) for base in bases]
     return next((one for one in (*whole, *ends) if os.path.exists(one)), None)  # noqa: PTH110 (Path raises on long text)

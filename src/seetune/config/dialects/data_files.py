@@ -9,7 +9,7 @@ from pathlib import Path
 
 from seetune.config.datasets import COMPRESSIONS, DATA_SUFFIXES, LabelSet, file_type
 from seetune.config.dialects.label_layouts import Layout, layout_of_files, layout_of_folder, layout_of_yaml
-from seetune.config.label_files import holds_rows
+from seetune.config.label_files import format_of, holds_rows
 from seetune.config.split_names import SPLIT_WORDS, is_named, split_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
@@ -70,7 +70,8 @@ def find_files(
         found = _from_file(path, split, encoding)
     else:
         found = _from_pattern(path, split, encoding)
-    if found.labels or mapped or not (layout := layout_of_files(list(map(Path, found.files)), encoding)):
+    files = list(map(Path, found.files))
+    if found.labels or _is_mapped(files, encoding, mapped) or not (layout := layout_of_files(files, encoding)):
         return found
     whole = [file for files in _parts(path, split)[0].values() for file in files] if is_folder else []
     return replace(found, labels=layout.label_set([file for file in whole if file.stem == "metadata"]))
@@ -87,9 +88,19 @@ def _layout_with_splits(path: Path, split: str | None, encoding: str, mapped: bo
     if not os.path.isdir(path):  # noqa: PTH112
         return layout_of_yaml(path, encoding)
     files = [file for files in _parts(path, split)[0].values() for file in files] or _metadata_below(path)
-    if files and (mapped or holds_rows(files, encoding)):
+    files = [file for file in files if not file.with_suffix(".tar").exists()]  # img2dataset's table of each shard
+    if files and (_is_mapped(files, encoding, mapped) or holds_rows(files, encoding)):
         return None
-    return layout_of_folder(path, split, encoding)
+    layout = layout_of_folder(path, split, encoding)
+    if layout and files and layout.format in ("class folders", "caption pairs"):
+        text = f"{path}: {_listed(files, path)} is not read. If it holds rows, name their fields with columns."
+        return replace(layout, notes=(Note(text, warning=True),))
+    return layout
+
+
+def _is_mapped(files: Sequence[Path], encoding: str, mapped: bool) -> bool:
+    """COCO and LabelMe cannot be read as rows, so the columns are meant for another set."""
+    return mapped and format_of(files[0], encoding) not in ("COCO", "LabelMe")
 
 
 def _from_layout(path: Path, layout: Layout, split: str | None, to_evaluate: bool, folder_splits: bool) -> Found:

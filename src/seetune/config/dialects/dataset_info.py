@@ -76,9 +76,17 @@ def with_validation_splits(config: RunConfig) -> RunConfig:
 def with_datasets(config: RunConfig) -> tuple[RunConfig, list[Note]]:
     """Fills in `train_sets` and `eval_sets`. A registered name wins over a path of the same spelling."""
     found = {"train_sets": _find("dataset", config), "eval_sets": _find("eval_dataset", config)}
-    specs = {name: tuple(one.spec for one in named) for name, named in found.items()}
+    specs = {name: tuple(_with_row_settings(one.spec, config) for one in named) for name, named in found.items()}
     notes = dict.fromkeys(note for named in found.values() for one in named for note in one.notes)
     return config.model_copy(update=specs), list(notes)
+
+
+def _with_row_settings(spec: DatasetSpec, config: RunConfig) -> DatasetSpec:
+    """The rows that labels give have the usual names, so the key columns is for the run's other sets."""
+    if spec.labels is None:
+        return spec
+    labels = spec.labels.model_copy(update={"left_out": config.rows.ignore_columns})
+    return spec.model_copy(update={"labels": labels, "columns": spec.columns if spec.registered else {}})
 
 
 def names_files(written: str) -> bool:

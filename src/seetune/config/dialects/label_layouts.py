@@ -81,20 +81,19 @@ def layout_of_folder(folder: Path, split: str | None, encoding: str) -> Layout |
         return layout
     survey = _Folder(folder, split, encoding, yaml_file)
     found = survey.voc() or survey.whole_files() or survey.beside_pictures("LabelMe", ".json") or survey.yolo()
-    return found or survey.captions() or survey.class_folders()
+    return found or survey.captions(0.5) or survey.class_folders() or survey.captions(0)
 
 
 def _from_yaml(file: Path, encoding: str) -> Layout | None:
     """Returns None if the file names only the classes."""
     read = read_yolo_file(file, encoding)
-    bases = [file.parent / read.path, file.parent]
+    bases = [found_from([file.parent], read.path) or file.parent, file.parent]
     parts: dict[str, list[Path]] = defaultdict(list)
     notes = []
     for split in ("train", "val", "valid", "validation", "test"):
         for written in read.places(split):
             place = found_from(bases, written)
-            # Without its split's own folder, train/images would be found as the images of all splits.
-            if place and (split_of(place.as_posix()[-len(written) :]) or not split_of(written)):
+            if place:
                 parts[split].append(place)
             elif split == "train" or len(read.places(split)) > 1:
                 raise ConfigError(f"{file} has {split}: {written:.200}, which does not exist. Correct that path.")
@@ -119,11 +118,15 @@ class _Folder:
 
     def voc(self) -> Layout | None:
         layout = self.beside_pictures("Pascal VOC", ".xml")
-        main = self._folder / "ImageSets" / "Main"
-        lists = {name: [main / name] for name in self._files.get(main, ()) if name.endswith(".txt")}
+        lists: dict[str, list[Path]] = {}
+        for folder in (self._folder / "ImageSets" / "Main", self._folder / "ImageSets", self._folder):
+            names = self._named(folder, ".txt") if layout and folder in self._files else []
+            names = [name for name in names if folder != self._folder or split_of(name) or name == "trainval.txt"]
+            lists = lists or {name: [folder / name] for name in names}
         # Beside train.txt, cat_train.txt says which of its pictures show a cat.
         lists = {name: files for name, files in lists.items() if "_" not in name or name.split("_")[-1] not in lists}
-        if not (layout and lists):
+        lists = {name: files for name, files in lists.items() if glance(files[0], self._encoding).strip()}
+        if not lists:
             return layout
         overlaps = all(split_of(name) or name == "trainval.txt" for name in lists)
         if "trainval.txt" in lists and "train" not in map(split_of, lists) and not self._split:
@@ -158,7 +161,10 @@ class _Folder:
         return Layout(format_, self._folder, {self._name_of(file): [file] for file in files}, names)
 
     def yolo(self) -> Layout | None:
-        if not (self._yaml_file or any(self._has(one, ".txt", "YOLO") for one in self._files)):
+        holders = [one for one, names in self._files.items() if not {*LISTS}.isdisjoint(names)]
+        # Beside a list of classes, text files are no captions, however damaged they are.
+        is_sure = self._yaml_file or (holders and self._pairs())
+        if not (is_sure or any(self._has(one, ".txt", "YOLO") for one in self._files)):
             return None
         lists = {name: [self._folder / name] for name in self._named(self._folder, ".txt") if self._lists(name)}
         parts = lists or self._by_split(one for one, names in self._files.items() if any(map(is_picture, names)))
@@ -168,18 +174,26 @@ class _Folder:
         if yaml_file := self._yaml_file or next(filter(None, (yolo_file_in(a, self._encoding) for a in above)), None):
             read = read_yolo_file(yaml_file, self._encoding)
             return Layout("YOLO", self._folder, parts, read.numbered, bool(read.kpt_shape))
-        holders = [one for one, names in self._files.items() if not {*LISTS}.isdisjoint(names)]
         names = listed_names([*holders, *above], self._encoding)
         note = Note(f"{self._folder} has no data.yaml or classes.txt, so its classes are named by number.", True)
         return Layout("YOLO", self._folder, parts, names, notes=() if names else (note,))
 
-    def captions(self) -> Layout | None:
-        def has_pairs(names: list[str]) -> bool:
-            texts = {name[:-4] for name in names if name.endswith(".txt")}
-            return any(is_picture(name) and name.rpartition(".")[0] in texts for name in names)
+    def captions(self, least_share: float) -> Layout | None:
+        """Takes the folder if at least that share of its pictures has a caption."""
+        pairs = self._pairs()
+        pictures = sum(is_picture(name) for names in self._files.values() for name in names)
+        if not pairs or sum(pairs.values()) < least_share * pictures:
+            return None
+        return Layout("caption pairs", self._folder, self._by_split(pairs))
 
-        folders = [one for one, names in self._files.items() if has_pairs(names)]
-        return Layout("caption pairs", self._folder, self._by_split(folders)) if folders else None
+    def _pairs(self) -> dict[Path, int]:
+        """Counts, for each folder that has any, the pictures with a text file of their name."""
+        pairs = {}
+        for folder, names in self._files.items():
+            texts = {name.removesuffix(".txt") for name in names if name.endswith(".txt")}
+            if count := sum(is_picture(name) and name.rpartition(".")[0] in texts for name in names):
+                pairs[folder] = count
+        return pairs
 
     def class_folders(self) -> Layout | None:
         classes: dict[Path, list[str]] = defaultdict(list)

@@ -1,6 +1,6 @@
 """COCO: one JSON file for many pictures, with lists of the pictures, their annotations and the classes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -79,8 +79,8 @@ def _picture_folders(file: Path) -> list[Path]:
 
 def _read(file: Path, folders: list[Path], encoding: str) -> Iterator[Labelled | BadRow]:
     images, names, annotations = _lists(file, encoding)
-    if stray := annotations.keys() - images.keys():
-        raise ValueError(f"an annotation has the image_id {min(stray):.40}, which no entry of images has")
+    # Only a name that is unique may be looked for without its folder.
+    plain = Counter(PureWindowsPath(image.file_name).name for image in images.values())
     for image in sorted(images.values(), key=lambda image: by_picture(image.file_name)):
         own, written = annotations.get(image.id, []), image.file_name
         boxes = [one for one in own if isinstance(one, _Kept)]
@@ -90,13 +90,17 @@ def _read(file: Path, folders: list[Path], encoding: str) -> Iterator[Labelled |
             fault = f"a box of {written:.200} has the category_id {unknown[0]:.40}, which categories lacks"
             yield BadRow(INVALID_LABEL, f"{fault}; add it there")
         else:
-            spellings = dict.fromkeys((written.replace("\\", "/"), PureWindowsPath(written).name))
+            name = PureWindowsPath(written).name
+            spellings = dict.fromkeys([written.replace("\\", "/"), *([name] if plain[name] == 1 else [])])
+            shapes = [Shape(names[box.category], box.corners, "crowd" if box.is_crowd else None) for box in boxes]
             yield Labelled(
-                [*(str(folder / name) for name in spellings for folder in folders), written],
-                [Shape(names[box.category], box.corners, "crowd" if box.is_crowd else None) for box in boxes],
+                [*(str(folder / one) for one in spellings for folder in folders), written],
+                shapes if annotations else None,  # a test split often comes without labels
                 size=stated_size(image.width, image.height),
                 answer=[one for one in own if isinstance(one, str)],
             )
+    for stray in sorted(annotations.keys() - images.keys()):
+        yield BadRow(INVALID_LABEL, f"annotations have the image_id {stray:.40}, which images lacks; add it there")
 
 
 def _lists(file: Path, encoding: str) -> tuple[dict[str, _Image], dict[str, str], dict[str, list[object]]]:

@@ -13,7 +13,7 @@ from seetune.config.datasets import LabelSet
 from seetune.core.errors import BadRow
 from seetune.data.formats.columns import FIELDS, OTHER_HEADERS, USUAL_NAMES
 from seetune.data.formats.media_names import medium_of
-from seetune.data.formats.message import is_blank, unquoted
+from seetune.data.formats.message import as_text, is_blank, unquoted
 from seetune.data.labels.labelled import (
     INVALID_LABEL,
     Checked,
@@ -27,8 +27,8 @@ from seetune.data.labels.labelled import (
 from seetune.data.sources.files import read_records
 from seetune.data.sources.json_values import parse_json
 
-_LABELS = ("objects", "ground_truth", "label", "labels", "caption", "captions", "text")
-_OF_A_CONVERSATION = {name for column in FIELDS.keys() - {"objects", "images"} for name in FIELDS[column]}
+_LABELS = ("objects", "ground_truth", "caption", "captions", "label", "labels", "text")
+_OF_A_CONVERSATION = {name for column in FIELDS.keys() - {"objects"} for name in FIELDS[column]}
 _OF_A_CONVERSATION |= {"problem", "prefix", "answers", "solution", "suffix"}
 
 
@@ -49,21 +49,23 @@ class _Row(Checked):
 
 
 def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
-    yield LabelFile(str(part), partial(_read, part, encoding))
+    yield LabelFile(str(part), partial(_read, part, labels, encoding))
 
 
-def _read(file: Path, encoding: str) -> Iterator[Labelled | BadRow | dict[str, Any]]:
+def _read(file: Path, labels: LabelSet, encoding: str) -> Iterator[Labelled | BadRow | dict[str, Any]]:
+    left_out = {name.casefold() for name in labels.left_out}
     for record, _ in read_records(str(file), {*USUAL_NAMES, *OTHER_HEADERS, *_LABELS}, encoding):
         try:
-            yield _row(record) if isinstance(record, dict) else record
+            yield _row(record, left_out) if isinstance(record, dict) else record
         except BadRow as bad:
             yield bad
 
 
-def _row(record: dict[str, Any]) -> Labelled | dict[str, Any]:
+def _row(record: dict[str, Any], left_out: set[str]) -> Labelled | dict[str, Any]:
     """A row that has a question, an answer or several pictures is an ordinary one."""
-    files = [key for key in record if re.fullmatch("(.+_)?file_names?", key) and not is_blank(record[key])]
-    names = {key.strip().casefold(): key for key in record}
+    files = [key for key in record if re.fullmatch("(.+_)?file_names?", key) and key not in left_out]
+    files = [key for key in files if not is_blank(record[key])]
+    names = {name: key for key in record if (name := key.strip().casefold()) not in left_out}
     column = next((name for name in _LABELS if name in names), None)
     if column is None or len(files) != 1 or files[0].endswith("s") or names.keys() & _OF_A_CONVERSATION:
         if files in ([], ["file_name"]) or names.keys() & {"image", "images"}:
@@ -90,7 +92,7 @@ def _row(record: dict[str, Any]) -> Labelled | dict[str, Any]:
 
 
 def _plain(label: Any) -> Any:
-    return str(label) if isinstance(label, int | float) else label
+    return as_text(label) if isinstance(label, int | float) else label
 
 
 def _shapes(objects: Any) -> list[Shape]:

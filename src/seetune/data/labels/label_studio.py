@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -31,6 +32,7 @@ from seetune.data.labels.labelled import (
 from seetune.data.sources.json_values import JsonStream
 from seetune.data.sources.text_file import TextFile
 
+_REGIONS = {"rectanglelabels", "polygonlabels", "ellipselabels"}
 _UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")
 """The server puts this before the name of an uploaded file."""
 
@@ -105,34 +107,52 @@ def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFi
 
 
 def _read(file: Path, encoding: str) -> Iterator[Labelled | BadRow]:
-    found: list[tuple[str, Labelled | BadRow]] = []
+    tasks: list[tuple[str, Labelled]] = []
+    faults = []
     with closing(TextFile(file, "", encoding)) as text:
         stream = JsonStream(text)
         for number, item in enumerate(stream.items() if stream.peek() == "[" else [stream.value()], start=1):
             try:
-                found.append(_labelled(item, f"task {number}", file))
+                tasks.append(_labelled(_in_full(item), f"task {number}"))
             except BadRow as bad:
-                found.append(("", bad))
+                faults.append(bad)
         if stream.peek():
             raise ValueError("more follows after its tasks; give each export a file of its own")
-    asked = {name for _, one in found if isinstance(one, Labelled) for name in one.answer or ()}
-    for _, one in sorted(found, key=lambda pair: by_picture(pair[0])):
-        if isinstance(one, Labelled) and one.answer and len(asked) == 1:
-            one.answer = None if one.classes else next(iter(one.answer.values()))
-        elif isinstance(one, Labelled):  # the answer has a field for each of the project's controls
+    controls = {name for _, one in tasks for name in one.answer or ()}
+    # Two uploads may have had the same name, which then tells neither.
+    uses = Counter(end for written in {written for written, _ in tasks} for end in _ends(written))
+    for written, one in sorted(tasks, key=lambda task: by_picture(_ends(task[0])[-1])):
+        one.places = _places(written, [end for end in _ends(written) if uses[end] == 1], file.absolute())
+        if len(controls) > 1:  # the answer has a field for each
             one.classes = ()
+        elif one.answer:
+            one.answer = None if one.classes else next(iter(one.answer.values()))
         yield one
+    yield from faults
 
 
-def _labelled(item: Any, where: str, file: Path) -> tuple[str, Labelled]:
+def _in_full(item: Any) -> Any:
+    """The export JSON-MIN has a task's data and its regions side by side."""
+    if not isinstance(item, dict) or "data" in item:
+        return item
+    listed = {key: value for key, value in item.items() if isinstance(value, list)}
+    regions = [one for value in listed.values() for one in value if isinstance(one, dict) and one.keys() & _REGIONS]
+    results = [one | {"type": min(one.keys() & _REGIONS), "value": one} for one in regions]
+    done = [{"result": results}] if item.get("annotation_id") else []
+    return {"data": {key: value for key, value in item.items() if key not in listed}, "annotations": done}
+
+
+def _labelled(item: Any, where: str) -> tuple[str, Labelled]:
+    """Returns the picture's path on the server too."""
     task = _Task.read(item, where)
     pictures = {key: value for key, value in task.data.items() if isinstance(value, str) and _is_picture(key, value)}
     if len(pictures) != 1:
         raise BadRow(INVALID_LABEL, f"{where} has {len(pictures)} pictures in its data; give each task one")
-    name, places = _places(next(iter(pictures.values())), file.absolute())
-    labelled = Labelled(places, in_fractions=True, fields={k: v for k, v in task.data.items() if k not in pictures})
+    (written,) = pictures.values()
+    name = _ends(written)[-1]
+    labelled = Labelled([], in_fractions=True, fields={k: v for k, v in task.data.items() if k not in pictures})
     if not (done := [one for one in task.annotations if not one.was_cancelled]):
-        return name, labelled
+        return written, labelled
     if len(done) > 1 and not any(one.ground_truth for one in done):
         labelled.warnings.append(
             ("several_annotations", f"{name:.200} has {len(done)} annotations; the latest is used")
@@ -156,22 +176,30 @@ def _labelled(item: Any, where: str, file: Path) -> tuple[str, Labelled]:
             labelled.answer[one.from_name] = (", " if one.type == "choices" else "\n").join(lines)
         elif not one.is_region and one.type != "labels":
             labelled.warnings.append(("unused_label", f"a label of the type {one.type:.40} of {name:.200} is not used"))
-    return name, labelled
+    return written, labelled
 
 
 def _is_picture(key: str, value: str) -> bool:
-    return medium_of(value) == "image" or (is_url(value) and key.lower() in ("image", "img"))
+    return medium_of(value) == "image" or (key.lower() in ("image", "img", "ocr") and bool(value.strip()))
 
 
-def _places(written: str, file: Path) -> tuple[str, list[str]]:
-    """Returns the picture's own name, and where it may be. The export has the path on the server."""
+def _ends(written: str) -> list[str]:
+    """Returns the path on the server with fewer and fewer of its folders, and last the name that it was uploaded by."""
     if written.startswith("data:"):
-        return "a picture", [written]
+        return ["a picture"]
     path = written.partition("/local-files/?d=")[2] or (written.partition("?")[0] if "://" in written else written)
-    steps = [step for step in PureWindowsPath(unquote(path)).parts[-4:] if not step.endswith("\\")] or [""]
-    name = _UPLOAD_PREFIX.sub("", steps[-1])
-    ends = [*("/".join(steps[start:]) for start in range(len(steps))), name, PureWindowsPath(path).name]
+    ends = []
+    for spelling in (path, unquote(path)):
+        steps = re.split(r"[/\\]+", spelling.strip("/"))[-4:]
+        ends += ["/".join(steps[start:]) for start in range(len(steps))]
+    return list(dict.fromkeys([*ends, _UPLOAD_PREFIX.sub("", ends[-1])]))
+
+
+def _places(written: str, ends: list[str], file: Path) -> list[str]:
+    """A copy on this machine comes before the address."""
+    if written.startswith("data:"):
+        return [written]
     folders = [file.parent / one for one in (file.stem, f"images/{file.stem}") if split_of(file.stem)]
     folders += [file.parent, file.parent / "images", file.parent.parent / "images"]
-    near = [str(folder / end) for end in dict.fromkeys(ends) for folder in folders]
-    return name, list(dict.fromkeys([*near, *ends, written]))
+    near = [str(folder / end) for end in ends for folder in folders]
+    return [*near, *ends, written] if is_url(written) else [written, *near, *ends]

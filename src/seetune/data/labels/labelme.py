@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import Field
 
 from seetune.config.datasets import LabelSet
-from seetune.config.label_files import files_in, glance
+from seetune.config.label_files import PICTURE_SUFFIXES, files_in, glance, is_picture
 from seetune.data.labels.labelled import (
     Checked,
     Coordinate,
@@ -19,11 +19,10 @@ from seetune.data.labels.labelled import (
     Name,
     Shape,
     around,
-    by_picture,
     small_text,
     stated_size,
 )
-from seetune.data.labels.pictures import Pictures, likeliest
+from seetune.data.labels.pictures import likeliest, one_for_each_picture
 from seetune.data.sources.json_values import parse_json
 
 
@@ -54,20 +53,23 @@ class _File(Checked):
 
 
 def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
-    pictures = Pictures()
-    for file in sorted(files_in(part, (".json",)), key=by_picture):
-        named = pictures.named_like(file)
-        # Other JSON files, such as a list of the classes, have no picture of their name.
-        if named or file == part or re.search('"(shapes|imagePath|version)"', glance(file, encoding)):
-            yield LabelFile(str(file), partial(_read, file, named, encoding), named)
+    files = [file for file in files_in(part, (".json",)) if file == part or _is_meant(file, encoding)]
+    return one_for_each_picture(files, part, partial(_read, encoding=encoding))
+
+
+def _is_meant(file: Path, encoding: str) -> bool:
+    """A list of the classes is no label file, but a damaged file beside its picture is one."""
+    if re.search('"(shapes|imagePath|version)"', glance(file, encoding)):
+        return True
+    return any(file.with_suffix(suffix).exists() for one in PICTURE_SUFFIXES for suffix in (one, one.upper()))
 
 
 def _read(file: Path, named: tuple[str, ...], encoding: str) -> Iterator[Labelled]:
     read = _File.read(parse_json(small_text(file, encoding)), "the file")
-    # LabelMe itself shows the copy within the file, or else the picture that the file names.
-    written = [str(file.absolute().parent / read.path.replace("\\", "/"))] if read.path else []
-    own = [place for place in written if Path(place).stem == file.stem]
-    places = [*own, *likeliest(named, read.path, file), *([f"data:image/png;base64,{read.data}"] if read.data else [])]
+    written = file.absolute().parent / (read.path or "").replace("\\", "/")
+    own = [str(written)] if written.stem == file.stem and is_picture(written.name) else []
+    copy = [f"data:image/png;base64,{read.data}"] if read.data else []
+    places = [*own, *likeliest(named, read.path, file), *copy]
     classes = [name for name, is_set in (read.flags or {}).items() if is_set and name != "__ignore__"]
     labelled = Labelled(places, size=stated_size(read.width, read.height), classes=classes)
     objects: dict[object, Shape] = {}

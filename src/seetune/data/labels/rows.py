@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from seetune.core.errors import BadRow, LeftOut
+from seetune.data.formats.columns import FIELDS
 from seetune.data.formats.objects import TAGS
 from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.labels.boxes import as_objects, frame_of
@@ -14,6 +15,7 @@ from seetune.data.media.images import read_header, read_orientation
 
 LONGEST_LIST = 300
 """A longer list of classes, in characters, would make up most of each row's text."""
+_TAKEN = {name for column in ("messages", "exchanges", "response", "images") for name in FIELDS[column]}
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,9 @@ class LabelledRow:
         labelled, asking = self.labelled, self.asking
         source, file = self._picture(finder)
         row = {"image": source}
-        fields, tag = dict(labelled.fields), placeholder_tags()["image"]
+        # A field such as `output` in a task's data would otherwise be taken for the answer.
+        fields = {f"own_{key}" if key.strip().casefold() in _TAKEN else key: v for key, v in labelled.fields.items()}
+        tag = placeholder_tags()["image"]
         own = fields.pop("question", None)
         default = asking.question(bool(labelled.classes), isinstance(labelled.answer, dict))
         # The key prompt is added later, as it is to any row that asks nothing.
@@ -96,7 +100,7 @@ class LabelledRow:
             except BadRow as bad:
                 if bad.kind != "missing_media":
                     raise
-                missing = missing or bad
+                missing = bad  # the last place is the plain name, whose message lists the usual folders
         raise missing or BadRow("missing_media", "the labels name no picture; add its name")
 
     def _objects(self, file: File, name: str, finder: MediaFinder) -> dict[str, Any]:
@@ -116,8 +120,6 @@ def _escaped(value: Any) -> Any:
     """A label that spells a tag stays text."""
     if isinstance(value, list):
         return list(map(_escaped, value))
-    if isinstance(value, dict):
-        return {key: _escaped(inner) for key, inner in value.items()}
     for tag in (*TAGS, *placeholder_tags().values()) if isinstance(value, str) else ():
         value = value.replace(tag, f"\\{tag}")
     return value

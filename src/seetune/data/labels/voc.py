@@ -1,9 +1,11 @@
 """Pascal VOC: an XML file for each picture, and lists of the splits in ImageSets/Main."""
 
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -11,8 +13,7 @@ from defusedxml import ElementTree, EntitiesForbidden
 
 from seetune.config.datasets import LabelSet
 from seetune.config.label_files import files_in, is_picture
-from seetune.core.digests import file_stamp
-from seetune.core.errors import BadRow
+from seetune.core.errors import BadRow, DataError
 from seetune.data.labels.labelled import (
     INVALID_LABEL,
     Checked,
@@ -21,13 +22,12 @@ from seetune.data.labels.labelled import (
     Labelled,
     Name,
     Shape,
-    by_picture,
     listed_in,
     require_small,
     small_text,
     stated_size,
 )
-from seetune.data.labels.pictures import Pictures, likeliest
+from seetune.data.labels.pictures import likeliest, one_for_each_picture
 
 
 class _Size(Checked):
@@ -53,23 +53,28 @@ class _Object(Checked):
 
 
 def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
-    files = _of_split(part, encoding) if part.suffix == ".txt" else files_in(part, (".xml",))
-    pictures = Pictures()
-    for file in sorted(files, key=by_picture):
-        named = pictures.named_like(file)
-        yield LabelFile(str(file), partial(_read, file, named, encoding), named)
+    files = _of_split(part, Path(labels.folder), encoding) if part.suffix == ".txt" else files_in(part, (".xml",))
+    return one_for_each_picture(files, part, partial(_read, encoding=encoding))
 
 
-def _of_split(listing: Path, encoding: str) -> list[Path]:
-    root = listing.parent.parent.parent
-    folder = next((root / name for name in ("Annotations", "annotations") if (root / name).is_dir()), root)
-    files = []
+def _of_split(listing: Path, root: Path, encoding: str) -> list[Path]:
+    """A line names a picture by its stem or its path. Some lists add the label file, or 1, 0 or -1 for one class."""
+    root = root if listing.is_absolute() else Path(os.path.relpath(root))
+    by_stem = defaultdict(list)
+    for file in files_in(root, (".xml",), with_splits=True):
+        by_stem[file.stem].append(file)
+    found = []
     for line in listed_in(listing, encoding):
-        file = folder / f"{line.rpartition('.')[0] if is_picture(line) else line}.xml"
-        # The list of one class has 1, 0 or -1 after each name.
-        marked = re.fullmatch(r"(.*\S)\s+(-1|0|1)", line)
-        files.append(folder / f"{marked[1]}.xml" if marked and not file_stamp(file) else file)
-    return files
+        spellings = [PureWindowsPath(one) for one in (line, line.split()[-1], line.rsplit(maxsplit=1)[0])]
+        paths = [one.with_suffix("") if is_picture(one.name) or one.suffix == ".xml" else one for one in spellings]
+        path = next((one for one in paths if one.name in by_stem), paths[0])
+        own = by_stem.get(path.name) or [root / "Annotations" / f"{path.name}.xml"]
+        # Sub-folders may use the same names.
+        own = [one for one in own if len(own) == 1 or one.parent.name == (path.parent.name or "Annotations")]
+        if len(own) != 1:
+            raise DataError(f"{listing} lists {line:.200}, and several label files have that name. Rename them.")
+        found += own
+    return found
 
 
 def _read(file: Path, named: tuple[str, ...], encoding: str) -> Iterator[Labelled]:

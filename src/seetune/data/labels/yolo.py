@@ -7,9 +7,9 @@ from pathlib import Path
 
 from seetune.config.datasets import LabelSet
 from seetune.config.dialects.class_names import found_from
-from seetune.config.label_files import PICTURE_SUFFIXES, files_in
+from seetune.config.label_files import PICTURE_SUFFIXES, entries_of, files_in, format_of
 from seetune.core.digests import file_stamp
-from seetune.core.errors import BadRow
+from seetune.core.errors import BadRow, LeftOut
 from seetune.data.labels.labelled import (
     INVALID_LABEL,
     Checked,
@@ -24,6 +24,8 @@ from seetune.data.labels.labelled import (
     small_text,
 )
 
+_LABEL_FOLDERS = ("labels", "Labels", "annotations", "Annotations")
+
 
 class _Line(Checked):
     number: int
@@ -32,12 +34,28 @@ class _Line(Checked):
 
 def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
     if part.is_dir():
-        pictures = files_in(part, PICTURE_SUFFIXES, with_splits=str(part.absolute()) != labels.folder)
+        pictures = files_in(part, PICTURE_SUFFIXES, with_splits=os.path.abspath(part) != labels.folder)  # noqa: PTH100
     else:
         pictures = [found_from([part.parent], line) or part.parent / line for line in listed_in(part, encoding)]
-    for picture in sorted(pictures, key=by_picture):
-        file, place = _label_file(picture), str(picture.absolute())
-        yield LabelFile(str(file), partial(_read, file, place, labels, encoding), (place,))
+    files = {picture: _label_file(picture) for picture in sorted(pictures, key=by_picture)}
+    folders = sorted({file.parent for file in files.values() if file_stamp(file)})
+    # A test split often comes without labels, and its pictures are not all empty.
+    is_labelled = bool(folders) or any(
+        file.parent != one.parent and file.parent.is_dir() for one, file in files.items()
+    )
+    for picture, file in files.items():
+        place = str(picture.absolute())
+        read = partial(_read, file, place, labels, encoding, is_labelled)
+        yield LabelFile(str(file), read, (place,), basis=(str(is_labelled),))
+    used = {file.absolute() for file in files.values()}
+    for folder in folders if part.is_dir() else ():
+        for file in (folder / name for name in entries_of(folder)[1]):
+            if file.absolute() not in used and file.suffix == ".txt" and format_of(file, encoding):
+                yield LabelFile(str(file), _without_picture, ())
+
+
+def _without_picture() -> Iterator[BadRow]:
+    yield LeftOut("no_picture", "no picture has this file's name, so its boxes are left out")
 
 
 def _label_file(picture: Path) -> Path:
@@ -45,16 +63,16 @@ def _label_file(picture: Path) -> Path:
     beside = picture.parent / f"{picture.stem}.txt"
     for path in (beside, beside.absolute()):
         if images := next((one for one in path.parents if one.name.lower() in ("images", "jpegimages")), None):
-            twins = [images.with_name(name) / path.relative_to(images) for name in ("labels", "Labels")]
+            twins = [images.with_name(name) / path.relative_to(images) for name in _LABEL_FOLDERS]
             return next(filter(file_stamp, (*twins, beside)), twins[0])
     return beside
 
 
-def _read(file: Path, place: str, labels: LabelSet, encoding: str) -> Iterator[Labelled]:
+def _read(file: Path, place: str, labels: LabelSet, encoding: str, is_labelled: bool) -> Iterator[Labelled]:
     """Without a file, the picture has no objects."""
     lines = small_text(file, encoding).split("\n") if os.path.lexists(file) else []
     shapes = [_shape(line.split(), f"line {n}", labels) for n, line in enumerate(lines, start=1) if line.strip()]
-    yield Labelled([place], shapes, in_fractions=True)
+    yield Labelled([place], shapes if is_labelled else None, in_fractions=True)
 
 
 def _shape(words: list[str], where: str, labels: LabelSet) -> Shape:

@@ -92,7 +92,7 @@ def _survey(stream: JsonStream, known_fields: Collection[str]) -> _Outer | None:
             outer.others[key] = "..." if is_list or isinstance(first, dict) else first
     for name, keys in _ANNOTATIONS.items():
         if keys <= outer.lists.keys() | outer.others.keys():
-            raise ValueError(f"it holds {name} annotations; name it by itself, uncompressed and without columns")
+            raise ValueError(f"it holds {name} annotations; unpack it as a .json file, and name it by itself")
     if known:
         holds_rows = known != ["images"] and any(outer.lists.values())
     else:
