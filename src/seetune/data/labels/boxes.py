@@ -33,7 +33,7 @@ def frame_of(
     size_tells = stated and orientation in _QUARTER_TURNS and not _same_shape((height, width), size)
     if orientation in range(2, 9) and not size_tells:
         text = f"an EXIF tag turns {name}, and the boxes are taken as drawn on the turned picture"
-        warn("turned_picture", f"{text}; check them with `seetune show --pictures`")
+        warn("turned_picture", f"{text}; check them with `seetune show --pictures FOLDER`")
     return width, height
 
 
