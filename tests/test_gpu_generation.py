@@ -74,3 +74,11 @@ def test_eval_and_chat_encode_each_picture_once(job):
         for _ in range(2):
             talk.ask("What is this?", image=data[0]["images"])
     assert work.encoded == 1
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_answers_follow_a_json_schema(beams, tmp_path):
+    toy = on_the_gpu("qwen2_5_vl", tmp_path, torch.float32)
+    settings = GenerationSettings(json_schema={"type": "boolean"}, num_beams=beams)
+    answers = toy.answers([Request(prompt, Sampling(settings, 0, True)) for prompt in toy.prompts[:2]], at_once=2)
+    assert {answer.text for answer in answers} <= {"true", "false"}

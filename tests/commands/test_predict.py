@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 import toys
 from filelock import FileLock
-from harness import command, modes
+from harness import command, json_of, modes
 from PIL import Image
 from ranks import forked
 from toys import chat
@@ -261,3 +261,25 @@ def test_a_split_of_a_label_folder_is_answered(base, data_folder, tmp_path):
     lines = predicted(base, f"{data_folder}/bccd@test", tmp_path / "out.jsonl", image_max_pixels=4000, max_new_tokens=1)
     (listing,) = data_folder.glob("bccd/**/Main/test.txt")
     assert [Path(line["image"]).stem for line in lines if "error" not in line] == listing.read_text().split()
+
+
+@pytest.mark.full
+def test_an_export_keeps_the_question_and_the_schema(run, photos):
+    Path("schema.json").write_text('{"enum": [1, 2]}')
+    exported = seetune.export(run, "exported", json_schema="schema.json").folder
+    Path("schema.json").unlink()
+    assert predicted(exported, photos[0], max_new_tokens=200)[0]["json"] in (1, 2)
+    assert [line["predict"] for line in predicted(exported, photos[:2], "free.jsonl", json_schema=None)] == [*COLOURS]
+
+
+@pytest.mark.full
+def test_an_adapter_has_the_same_confidence_on_the_stock_path(run, checkpoint, photos):
+    """Only the stock `generate` knows `max_time`."""
+    model = shutil.copytree(checkpoint("qwen2_5_vl"), Path("model"))
+    stored = json_of(model, "generation_config.json") | {"max_time": 1e6}
+    (model / "generation_config.json").write_text(json.dumps(stored))
+    passes = []
+    with before_pass(lambda *_: passes.append(1)):
+        by_stock = predicted(run, "photos", "stock.jsonl", model_name_or_path=model)
+    assert not passes
+    assert_same_lines(by_stock, predicted(run, "photos"))

@@ -21,7 +21,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 import seetune
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.schema import GenerationSettings
-from seetune.core.conversation import Conversation, Turn
+from seetune.core.conversation import Conversation, Turn, Visual
 from seetune.core.events import ignore
 from seetune.families import load_family
 from seetune.families.chat.thought_marks import Marks
@@ -216,8 +216,9 @@ def assert_reachable(model, before="", **keys):
     """The tokens that training would teach are all allowed, and each stop token only after the last of them."""
     config = resolve({"model_name_or_path": str(model), "json_schema": RECEIPT, **keys}, needs_data=False)[0]
     family = load_family(config, ignore)
-    stops, width = [family.stop_id, family.tokenizer.pad_token_id], len(family.tokenizer) + 100
-    question, constraints = Turn("user", ("Q",)), Constraints(family, stops)
+    stops, width = [family.stop_id, len(family.tokenizer)], len(family.tokenizer) + 100
+    picture = [Visual("image", ("a.png",), 112, 112)] if family.vision.kinds else []
+    question, constraints = Turn("user", (*picture, "Q")), Constraints(family, stops)
     request = Request(next_prompt([question], family), Sampling(config.generation, 0))
     for style in STYLES:
         answer = Turn("assistant", (before + json.dumps(A_RECEIPT, **style),))
@@ -307,3 +308,14 @@ def test_a_run_keeps_its_schema_by_content(job, mixed_rows, tmp_path):
     answers = seetune.eval(run, base=False, loss=False, json_schema=file).answers
     assert {answer.predict for answer in answers} <= {"true", "false"}
     assert json_of(run, "evaluation.json")["changed"] == ["json_schema"]
+
+
+@pytest.mark.full
+def test_a_model_that_has_learned_to_think_answers_as_it_would_without_the_schema(job):
+    """Its chat template knows no thoughts, and its keys are in another order than the schema's."""
+    answer = '<think>Hm</think>{"猫":"", "ok":true}'
+    teaching = {"learning_rate": 1e-2, "max_steps": 60, "lora_rank": 16, "additional_target": "lm_head"}
+    settings = job(rows=[chat("Q", answer)], max_new_tokens=60, **teaching)
+    run = seetune.train(settings).output_dir
+    evaluated = seetune.eval(run, eval_dataset=settings["dataset"], base=False, json_schema=SHORT)
+    assert evaluated.answers[0].predict == seetune.chat(run, "Q", json_schema=SHORT) == answer

@@ -6,6 +6,7 @@ to llguidance.
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -28,8 +29,10 @@ _DEMANDS = {
     *("patternProperties", "minProperties", "maxProperties", "prefixItems", "additionalItems"),
     *("minLength", "maxLength", "pattern", "format"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
 }
-"""The keywords that llguidance enforces. It has refused a schema with any other that demands something."""
+"""The keywords that demand something of a value. llguidance refuses those that it cannot enforce."""
 _EMPTY_OBJECT = '"{" SPACE? "}"'
 _COPY = "#/$defs/root"
 """Where a part that is left to llguidance finds the whole schema, if it refers to it."""
@@ -48,10 +51,11 @@ def grammar_of(schema_text: str, thought: Marks | None) -> str:
     # Under an $id of its own, a part's references start there.
     inner_ids = [name for name in texts_under("$id", list(schema.values())) if not name.startswith("#")]
     if not (inner_ids and any(texts_under("$ref", schema))):
-        rules = _Rules(schema)
-        grammar = "\n".join([*head, f"answer: {rules.name_of('')}", *rules.lines])
-        if not LLMatcher.validate_grammar(grammar):  # it fails for an optional part that nothing can satisfy
-            return grammar
+        with suppress(RecursionError):  # from a chain of hundreds of references
+            rules = _Rules(schema)
+            grammar = "\n".join([*head, f"answer: {rules.name_of('')}", *rules.lines])
+            if not LLMatcher.validate_grammar(grammar):  # it fails for an optional part that nothing can satisfy
+                return grammar
     return "\n".join([*head, f"answer: %json {json.dumps(schema | _OPTIONS)}"])
 
 
