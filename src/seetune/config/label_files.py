@@ -28,6 +28,7 @@ _OF_A_CONVERSATION = "messages|conversations?|instruction|question"
 _OF_A_ROW = re.compile(
     rf"(?<![a-z_])({_OF_A_CONVERSATION}|query|prompt|prefix|answers?|output|response|captions?|label|chosen)(?![a-z_])"
 )
+_COCO_NAME = re.compile(r"(instances_.+|.+\.coco)\.json")
 _YOLO_LINE = re.compile(r"\s*[^\s,;]+([ \t,;]+[-+]?\.?[0-9][-+0-9.eE]*+){4,}+[ \t]*([\r\n]|$)")
 
 
@@ -87,7 +88,8 @@ def format_of(file: Path, encoding: str) -> LabelFormat | None:
         return "Pascal VOC" if re.search(r"<annotation[\s>]", text) else None
     if suffix == ".txt":
         return "YOLO" if _YOLO_LINE.match(text) else None
-    return _format_of_json(text.lstrip())
+    is_named_coco = _COCO_NAME.fullmatch(file.name) and not _OF_A_ROW.search(text)  # however damaged it is
+    return _format_of_json(text.lstrip()) or ("COCO" if is_named_coco else None)
 
 
 def _format_of_json(text: str) -> LabelFormat | None:

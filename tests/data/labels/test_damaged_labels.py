@@ -72,7 +72,7 @@ ALL = WRITERS | {"captions": write_captions, "WebDataset": write_shard}
 @pytest.mark.parametrize("write", ALL.values(), ids=ALL)
 def test_a_reader_names_the_damaged_file(tmp_path, write):
     write(tmp_path)
-    named = 0
+    named, refusals = 0, []
     for file in damages(tmp_path, 30, seed=19):
         try:
             if not resolve({"model_name_or_path": "m", "dataset": str(tmp_path)})[0].train_sets[0].labels:
@@ -80,8 +80,7 @@ def test_a_reader_names_the_damaged_file(tmp_path, write):
             splits = ["", "@val", "@test"] if write in WRITERS.values() else [""]
             found = [one for split in splits for one in read(f"{tmp_path}{split}")]
         except seetune.SeetuneError as error:
-            assert file.name in str(error) or str(tmp_path) in str(error)
-            continue
+            found, refusals = [], [*refusals, str(error)]
         for row, place, _ in found:
             if isinstance(row, BadRow) and row.kind != "unlabelled":
                 named += 1
@@ -89,6 +88,7 @@ def test_a_reader_names_the_damaged_file(tmp_path, write):
                 is_a_list = file.suffix == ".yaml" or file.parent.name == "Main" or file.name == "classnames.txt"
                 assert Path(place) == file or is_a_list
     assert named >= 3
+    assert all(str(tmp_path) in refusal for refusal in refusals)
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(30, marks=pytest.mark.full)])

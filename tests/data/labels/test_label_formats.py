@@ -126,6 +126,12 @@ class TestVoc:
         put(f"voc/{listing}", f"{line}\r\n\r\n")
         assert [row["image"] for row in rows("voc")] == ["b.jpg"]
 
+    def test_a_copy_of_the_labels_is_not_read(self):
+        picture("voc/JPEGImages/a.jpg")
+        for folder in ("Annotations", "Annotations old"):
+            put(f"voc/{folder}/a.xml", voc_text("a", [DOG]))
+        assert [file for _, file, _ in read("voc")] == ["voc/Annotations/a.xml"]
+
     def test_a_listed_picture_without_labels_is_a_problem(self, tmp_path):
         write_voc(tmp_path / "voc")
         (tmp_path / "voc/Annotations/b.xml").unlink()
@@ -170,6 +176,10 @@ class TestCoco:
             annotation["segmentation"] = {"counts": "x" * 2**20}
         put("set/labels.json", labels)
         assert len(rows("set")[0]["objects"]["bbox"]) == 70
+
+    def test_an_empty_file_is_known_by_its_name(self):
+        put("set/annotations/instances_train.json", "")
+        assert outcomes() == ["unreadable_file"]
 
     def test_columns_are_for_the_runs_other_sets(self):
         put("set/labels.json", coco_of({"a": [DOG]}))
@@ -218,6 +228,12 @@ class TestYolo:
         (tmp_path / "yolo/train/images/b.jpg").unlink()
         (tmp_path / "yolo/test/labels").rename(tmp_path / "elsewhere")
         assert (outcomes("yolo")[1:], outcomes("yolo@test")) == ([[[]], "no_picture"], ["unlabelled"])
+
+    def test_previews_are_no_pictures_without_objects(self):
+        for name in ("images/a", "images/backgrounds/b", "previews/c"):
+            picture(f"yolo/{name}.jpg")
+        put("yolo/labels/a.txt", "0 0.5 0.5 0.2 0.2")
+        assert outcomes("yolo") == [[[[52, 28, 78, 42]]], [[]], "unlabelled"]
 
     def test_a_missing_split_is_not_found_as_the_folder_of_all(self):
         put("yolo/data.yaml", "train: ../train/images\nnames: [dog]")

@@ -1,9 +1,25 @@
 """Labelled pictures as whole sets: equal rows from every format, splits, the keys, the index and real exports."""
 
+import base64
+import json
 from collections import Counter
 
 import pytest
-from labelled_sets import BOXES, WRITERS, picture, put, read, rows, voc_text, write_voc, write_yolo, yolo_text
+from labelled_sets import (
+    BOXES,
+    WRITERS,
+    labelme_of,
+    picture,
+    picture_bytes,
+    put,
+    read,
+    rows,
+    shard,
+    voc_text,
+    write_voc,
+    write_yolo,
+    yolo_text,
+)
 from reading import answers, asked, only_error
 
 import seetune
@@ -145,10 +161,34 @@ class TestClassFolders:
     def test_a_class_may_be_named_like_a_split(self, tmp_path, names):
         for name in names:
             picture(tmp_path / name / "a.jpg")
-        assert [row["answer"] for row in rows(tmp_path)] == names
+        picture(tmp_path / names[-1] / "more/b.jpg")
+        assert [row["answer"] for row in rows(tmp_path)] == [*names, names[-1]]
+
+
+def test_captions_fields_and_embedded_pictures_reach_the_model(job, tmp_path):
+    truth = json.dumps({"gt_parse": {"total": "9.10"}})
+    for folder in ("donut", "pairs"):
+        picture(tmp_path / folder / "a.jpg")
+    put(tmp_path / "donut/metadata.jsonl", {"file_name": "a.jpg", "ground_truth": truth})
+    put(tmp_path / "pairs/a.txt", "A <bbox> of cats.")
+    shard(tmp_path / "shards/0.tar", {"0.jpg": picture_bytes(), "0.cls": b"owl"})
+    copy = base64.b64encode(picture_bytes()).decode()
+    put(tmp_path / "labelme/a.json", labelme_of("a", [], flags={"dog": True}, imageData=copy))
+    names = [str(tmp_path / name) for name in ("donut", "pairs", "shards/{0..0}.tar", "labelme")]
+    shown = list(seetune.show(job(dataset=names)))
+    assert answers(shown) == ['{"total": "9.10"}', "A <bbox> of cats.", "owl", "dog"]
+    assert all(row.image_grid_thw for row in shown)
 
 
 class TestIndex:
+    def test_a_resume_notices_a_changed_box(self, job, tmp_path):
+        write_voc(tmp_path / "set")
+        settings = job(dataset=str(tmp_path / "set"), val_size=0, max_steps=2, save_strategy="steps", save_steps=1)
+        seetune.train(settings)
+        put(tmp_path / "set/Annotations/c.xml", voc_text("c", [("dog", 1, 1, 9, 9)]))
+        with pytest.raises(seetune.ConfigError, match="the data"):
+            seetune.train(settings | {"resume_from_checkpoint": str(tmp_path / "run/checkpoint-1")})
+
     def test_it_notices_changed_added_and_removed_files(self, job, tmp_path):
         folder = tmp_path / "set"
         write_yolo(folder)

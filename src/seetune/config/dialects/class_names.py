@@ -59,7 +59,7 @@ def read_yolo_file(file: Path, encoding: str) -> YoloFile:
         return YoloFile.model_validate(yaml.load(read_text(file, encoding), yaml.BaseLoader))
     except ValidationError as invalid:
         error = invalid.errors(include_input=False)[0]
-        fault = f"{error['loc'][0] if error['loc'] else 'the file'}: {error['msg']}"
+        fault = f"{error['loc'][0]}: {error['msg']}" if error["loc"] else "it has no keys"
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         fault = " ".join(str(error).split())
     raise ConfigError(f"Cannot read {file} as YOLO's data.yaml ({fault:.300}). Correct it, or export it again.")

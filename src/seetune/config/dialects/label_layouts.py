@@ -208,7 +208,7 @@ class _Folder:
         ]
         splits = [one for one in usable if one != self._folder and self._part_of(one) == one]
         splits = [one for one in splits if one.parent in (self._folder, self._folder / "data")]
-        if splits:
+        if splits and (self._folder not in usable or any(len(classes[one]) > 1 for one in splits)):
             return Layout("class folders", self._folder, self._by_split(splits))
         if self._folder in usable and (len(classes[self._folder]) > 1 or split_of(self._folder.absolute().name)):
             return Layout("class folders", self._folder, {".": [self._folder]})

@@ -13,6 +13,7 @@ from seetune.core.text import read_text
 from seetune.data.sources.limits import MAX_ROW_BYTES
 
 INVALID_LABEL = "invalid_label"
+_IN_PLAIN_WORDS = {"model_type": "input should be an object", "string_pattern_mismatch": "a class needs a name"}
 
 Coordinate = Annotated[float, Field(allow_inf_nan=False, ge=-1e9, le=1e9)]
 Name = Annotated[
@@ -35,7 +36,7 @@ class Checked(BaseModel):
         place = f"{what}, {'.'.join(map(str, error['loc'])):.100}".removesuffix(", ")
         if error["type"] == "missing":
             raise BadRow(INVALID_LABEL, f"{place} is missing; add it, or export the labels again")
-        expected = "an object" if error["type"] == "model_type" else error["msg"].lower()
+        expected = _IN_PLAIN_WORDS.get(error["type"], error["msg"].lower())
         raise BadRow(INVALID_LABEL, f"{place} is {error['input']!r:.60} ({expected}); correct it")
 
 

@@ -53,7 +53,10 @@ class _Object(Checked):
 
 
 def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
-    files = _of_split(part, Path(labels.folder), encoding) if part.suffix == ".txt" else files_in(part, (".xml",))
+    if part.suffix == ".txt":
+        files = _of_split(part, Path(labels.folder), encoding)
+    else:  # a copy of the labels may lie beside them
+        files = files_in(part / "Annotations" if (part / "Annotations").is_dir() else part, (".xml",))
     return one_for_each_picture(files, part, partial(_read, encoding=encoding))
 
 

@@ -38,17 +38,16 @@ def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFi
     else:
         pictures = [found_from([part.parent], line) or part.parent / line for line in listed_in(part, encoding)]
     files = {picture: _label_file(picture) for picture in sorted(pictures, key=by_picture)}
-    folders = sorted({file.parent for file in files.values() if file_stamp(file)})
-    # A test split often comes without labels, and its pictures are not all empty.
-    is_labelled = bool(folders) or any(
-        file.parent != one.parent and file.parent.is_dir() for one, file in files.items()
-    )
+    folders = {file.parent for file in files.values() if file_stamp(file)}
     for picture, file in files.items():
+        # The pictures of a test split without labels, or of a folder of previews, are not all empty.
+        is_apart = file.parent != picture.parent
+        is_labelled = file.parent in folders or (is_apart and bool(folders or file.parent.is_dir()))
         place = str(picture.absolute())
         read = partial(_read, file, place, labels, encoding, is_labelled)
         yield LabelFile(str(file), read, (place,), basis=(str(is_labelled),))
     used = {file.absolute() for file in files.values()}
-    for folder in folders if part.is_dir() else ():
+    for folder in sorted(folders) if part.is_dir() else ():
         for file in (folder / name for name in entries_of(folder)[1]):
             if file.absolute() not in used and file.suffix == ".txt" and format_of(file, encoding):
                 yield LabelFile(str(file), _without_picture, ())
