@@ -71,7 +71,8 @@ def test_a_run_chats_evaluates_and_exports(stored, version):
         picture = f"pictures/{row['tuned']['row'] - 1}.png"
         assert seetune.chat(run, "Which?", image=picture) == row["tuned"]["predict"]
     result = seetune.eval(run)
-    assert result.tuned == pytest.approx(evaluation["metrics"]["tuned"], rel=1e-4)
+    added = {"vqa_accuracy": 0, "relaxed_accuracy": 0}
+    assert result.tuned == pytest.approx(evaluation["metrics"]["tuned"] | added, rel=1e-4)
     assert "Costs ${5}." in result.answers[0].prompt
 
 
