@@ -259,7 +259,8 @@ class TestLabelMe:
             {"label": "__ignore__", "points": [[1, 1], [9, 9], [1, 9]]},
         ]
         put("set/a.json", labelme_of("a", shapes))
-        assert outcomes() == [[[[15, 15, 25, 25], [1, 2, 50, 30]], "unused_label"]]
+        put("set/b.json", labelme_of("b", shapes[1:2]))
+        assert outcomes() == [[[[15, 15, 25, 25], [1, 2, 50, 30]], "unused_label"], "unlabelled"]
 
     def test_flags_are_classes_and_the_picture_may_be_elsewhere_or_within(self):
         picture("photos/b.jpg")
@@ -279,6 +280,11 @@ class TestLabelStudio:
     def test_a_box_turns_about_its_top_left_corner(self):
         put("set/export.json", [task("a", [region("dog", 50, 10, 90, 30, rotation=90)])])
         assert outcomes() == [[[[30, 10, 50, 50]]]]
+
+    def test_a_picture_with_only_a_mask_is_not_empty(self):
+        mask = {"type": "brushlabels", "value": {"rle": [1, 2], "brushlabels": ["dog"]}}
+        put("set/export.json", [task("a", [region(*DOG), mask]), task("a", [mask])])
+        assert outcomes() == [[[[10, 20, 60, 50]], "unused_label"], "unlabelled"]
 
     def test_which_annotation_counts(self):
         first, second = [region(*DOG)], [region("dog", 1, 1, 9, 9)]

@@ -176,6 +176,8 @@ def _labelled(item: Any, where: str) -> tuple[str, Labelled]:
             labelled.answer[one.from_name] = (", " if one.type == "choices" else "\n").join(lines)
         elif not one.is_region and one.type != "labels":
             labelled.warnings.append(("unused_label", f"a label of the type {one.type:.40} of {name:.200} is not used"))
+    if not regions and any(one.type not in ("choices", "textarea") for one in results):
+        labelled.shapes = None  # a picture with only masks or points is not empty
     return written, labelled
 
 

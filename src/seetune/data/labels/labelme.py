@@ -82,5 +82,6 @@ def _read(file: Path, named: tuple[str, ...], encoding: str) -> Iterator[Labelle
             other = objects[key].corners if key in objects else corners
             joined = around([corners[:2], corners[2:], other[:2], other[2:]])
             objects[key] = Shape(shape.label, joined, "difficult" if shape.difficult else None)
-    labelled.shapes = list(objects.values())
+    # A picture with only points or lines is not empty.
+    labelled.shapes = list(objects.values()) if objects or not labelled.warnings else None
     yield labelled
