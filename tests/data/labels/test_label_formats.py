@@ -352,7 +352,7 @@ class TestImageFolders:
         assert outcomes(**settings) == [[answer]]
 
     def test_a_table_with_a_blank_label(self):
-        put("set/metadata.csv", "file_name,label,patient\na.jpg,dog,7\na.jpg,,8\n")
+        put("set/metadata.csv", "File Name,LABEL,patient\na.jpg,dog,7\na.jpg,,8\n")
         assert (outcomes(), read("set")[0][0]["patient"]) == ([["dog"], "unlabelled"], "7")
 
     @pytest.mark.parametrize(

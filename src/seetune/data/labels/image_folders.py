@@ -27,6 +27,7 @@ from seetune.data.labels.labelled import (
 from seetune.data.sources.files import read_records
 from seetune.data.sources.json_values import parse_json
 
+_FILE_NAME = re.compile("(.+_)?file[_ ]names?")
 _LABELS = ("objects", "ground_truth", "caption", "captions", "label", "labels", "text")
 _OF_A_CONVERSATION = {name for column in FIELDS.keys() - {"objects"} for name in FIELDS[column]}
 _OF_A_CONVERSATION |= {"problem", "prefix", "answers", "solution", "suffix"}
@@ -63,12 +64,11 @@ def _read(file: Path, labels: LabelSet, encoding: str) -> Iterator[Labelled | Ba
 
 def _row(record: dict[str, Any], left_out: set[str]) -> Labelled | dict[str, Any]:
     """A row that has a question, an answer or several pictures is an ordinary one."""
-    files = [key for key in record if re.fullmatch("(.+_)?file_names?", key) and key not in left_out]
-    files = [key for key in files if not is_blank(record[key])]
     names = {name: key for key in record if (name := key.strip().casefold()) not in left_out}
+    files = [key for name, key in names.items() if _FILE_NAME.fullmatch(name) and not is_blank(record[key])]
     column = next((name for name in _LABELS if name in names), None)
-    if column is None or len(files) != 1 or files[0].endswith("s") or names.keys() & _OF_A_CONVERSATION:
-        if files in ([], ["file_name"]) or names.keys() & {"image", "images"}:
+    if column is None or len(files) != 1 or files[0].strip().lower().endswith("s") or names.keys() & _OF_A_CONVERSATION:
+        if files in ([], [names.get("file_name")]) or names.keys() & {"image", "images"}:
             return record
         listed = [unquoted(record[key], key, strict=False) for key in files]
         media = [name for one in listed for name in (one if isinstance(one, list) else [one])]
