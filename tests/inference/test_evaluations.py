@@ -197,3 +197,13 @@ def test_scores_that_an_evaluation_skips_are_kept_while_they_hold(settings, tmp_
 
     seetune.eval(run, base=False, train_on_prompt=True)
     assert list(json_of(run, "evaluation.json")["metrics"]) == ["tuned"]
+
+
+def test_the_pictures_of_a_label_folder_are_each_sampled_with_their_own_numbers(checkpoint, tmp_path):
+    """Each is the first row of its file. At this temperature, only the random numbers decide an answer."""
+    for number in range(6):
+        toys.noise(tmp_path / f"{number}.png", 56 + number, 56)
+        (tmp_path / f"{number}.txt").write_text("Some noise.")
+    model = {"model_name_or_path": str(checkpoint("qwen2_5_vl")), "use_cpu": True, "max_new_tokens": 6}
+    result = seetune.eval(model, eval_dataset=str(tmp_path), loss=False, temperature=1e6, top_p=1, top_k=0)
+    assert result.distinct_answers == 6

@@ -14,6 +14,7 @@ from seetune.config.schema import GenerationSettings, RowSettings, RunConfig
 from seetune.core.batch import Prediction
 from seetune.core.conversation import Conversation, Origin, Turn, Warn
 from seetune.core.device import is_gpu
+from seetune.core.digests import digest_of
 from seetune.core.example import TokenSequence
 from seetune.data.encoding import encode
 from seetune.families.base import Family
@@ -127,8 +128,12 @@ def longest_prompt(family: Family, settings: RowSettings) -> int:
 
 
 def seed_of(prompt: TokenSequence, config: RunConfig) -> int:
-    """Unlike its id, a row's place in its file is the same in a run, in `eval` and in `predict`."""
-    return (config.schedule.seed << 32 | prompt.origin.row) % 2**64
+    """Unlike its id, a row's place in its file is the same in a run, in `eval` and in `predict`.
+
+    Its pictures count too, since in a folder with a label file for each picture, every row is the first of its file.
+    """
+    pictures = [media.source.digests for media in prompt.media]
+    return int(digest_of([config.schedule.seed, prompt.origin.row, pictures])[:16], 16)
 
 
 def ignore_warning(kind: str, message: str) -> None:
