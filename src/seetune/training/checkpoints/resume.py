@@ -88,6 +88,8 @@ def evaluation_digest(config: RunConfig, corpus: Corpus) -> str:
         measure["custom_metric"] += code
     if settings["task"] != "auto":
         measure["task"] = settings["task"]
+    if measure["json_schema"] is None:  # stored runs hold digests without it
+        del measure["json_schema"]
     return digest_of([rows, measure])
 
 
