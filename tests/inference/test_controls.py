@@ -1,6 +1,7 @@
 """An evaluation finds its task, and says whether the model has learned from the pictures."""
 
 import json
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -150,6 +151,15 @@ def test_own_metrics_may_be_several_functions_and_may_score_the_whole_set(sees_c
     assert (result.controls["constant"]["variety"], result.intervals["variety"]) == (pytest.approx(1 / 3), (1, 1))
     with pytest.raises(ConfigError, match="with a new name"):
         seetune.eval(sees_colours, custom_metric=[lambda answer, label: 0, lambda answer, label: 1])
+
+
+def test_a_control_goes_without_an_own_score_that_it_cannot_have(sees_colours, tmp_path):
+    def correlation(answers, labels):
+        return statistics.correlation(list(map(ord, answers)), list(map(ord, labels)))
+
+    result = seetune.eval(sees_colours, base=False, output_dir=str(tmp_path), custom_metric=correlation)
+    assert (result.tuned["correlation"], result.learned) == (pytest.approx(1), True)
+    assert [name for name, scores in result.controls.items() if "correlation" in scores] == ["shuffled"]
 
 
 def test_any_own_score_picks_the_best_checkpoint(job):

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 from seetune.core.conversation import Origin
+from seetune.core.errors import ConfigError
 from seetune.core.example import Example
 from seetune.core.results import Answer
 from seetune.core.task import ConstantAnswer, Task
@@ -75,18 +77,22 @@ class Scoring:
         constant = from_training or task.constant
         assert constant is not None
         always = [_said_always(constant, *row) for row in zip(attempts, answers, strict=True)]
-        measures["constant"] = self._measured(task, answers, always)
+        measures["constant"] = self._measured(task, answers, always, is_control=True)
         if shuffled:
             others = [attempt_of(shuffled.get(key, answer)) for key, answer in tuned.answers.items()]
-            measures["shuffled"] = self._measured(task, answers, others)
+            measures["shuffled"] = self._measured(task, answers, others, is_control=True)
         groups = [tuple(answer.media) or number for number, answer in enumerate(answers)]
         chosen = {"constant_answer": constant.text, "constant_from": "training" if from_training else "evaluation"}
         return Contest(task, attempts, groups, measures).judged() | chosen
 
-    def _measured(self, task: Task, answers: Sequence[Answer], attempts: Sequence[Attempt]) -> dict[str, Measured]:
+    def _measured(
+        self, task: Task, answers: Sequence[Answer], attempts: Sequence[Attempt], is_control: bool = False
+    ) -> dict[str, Measured]:
+        """The user's function may have no score for a control, as a correlation has none for a constant answer."""
         measures = measured(attempts, task, self.metrics(task))
         for own in self.own:
-            measures |= own.measure(attempts, [Origin(one.dataset, one.file, one.row) for one in answers])
+            with suppress(ConfigError) if is_control else nullcontext():
+                measures |= own.measure(attempts, [Origin(one.dataset, one.file, one.row) for one in answers])
         return measures
 
 
