@@ -1,6 +1,7 @@
 """An evaluation finds its task, and says whether the model has learned from the pictures."""
 
 import json
+import shutil
 import statistics
 from dataclasses import replace
 
@@ -79,6 +80,18 @@ def test_the_shuffled_control_is_what_the_model_says_to_the_other_pictures(sees_
     )
     assert said == [("r", "r"), ("b", "b"), ("g", "r"), ("g", "b"), ("b", "r"), ("r", "b")]
     assert (result.task, result.learned) == ("classes", None)
+
+
+def test_copies_count_as_one_picture_or_one_question(sees_colours, tmp_path):
+    copies = [
+        chat(f"<image>Colour{n}?", name, images=[str(shutil.copy(row["images"][0], tmp_path / f"{name}{n}.png"))])
+        for name, row in zip("rgb", swatches(tmp_path, "rgb"), strict=True)
+        for n in range(4)
+    ]
+    for name, rows in (("pictures", copies), ("text", [chat("Sky?", "b"), chat("Blood?", "r")] * 6)):
+        result = seetune.eval(sees_colours, eval_dataset=rows, base=False, output_dir=str(tmp_path / name))
+        assert (len(result.answers), result.learned) == (12, None)
+        assert "fewer than 6 different" in seetune.compare(tmp_path / name, tmp_path / name).warnings[-1]
 
 
 def test_videos_of_other_lengths_are_shuffled_too(job, tmp_path):

@@ -20,6 +20,7 @@ from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows
 from seetune.inference.scoring import Scored
+from seetune.inference.shuffling import pictures_id
 from seetune.inference.thumbnails import thumbnails
 from seetune.metrics.custom import own_names
 from seetune.metrics.table import goodness
@@ -75,9 +76,11 @@ def write_evaluation(
     shown = set().union(*shown_places(len(ids)))
     rows: list[dict[str, Any]] = []
     for number, example_id in enumerate(ids):
-        pictures = thumbnails(corpus.example(example_id), config.media.media_timeout) if number in shown else []
+        example = corpus.example(example_id)
+        pictures = thumbnails(example, config.media.media_timeout) if number in shown else []
         said = {name: asdict(own[example_id]) for name, own in answers.items() if example_id in own}
-        rows.append(said | {"pictures": pictures, "trained_on": trained[number], "content": f"{content[number]:x}"})
+        known_by = {"content": f"{content[number]:x}", "pictures_id": pictures_id(example)}
+        rows.append(said | {"pictures": pictures, "trained_on": trained[number]} | known_by)
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
     sets = config.eval_sets or config.train_sets
     split = "" if config.eval_sets else "val_size of "

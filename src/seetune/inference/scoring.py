@@ -12,10 +12,12 @@ from seetune.core.errors import ConfigError
 from seetune.core.example import Example
 from seetune.core.results import Answer
 from seetune.core.task import ConstantAnswer, Task
+from seetune.data.corpus import Corpus
 from seetune.data.detections import read_boxes
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.inference.generation import Completion, prompt_of
+from seetune.inference.shuffling import pictures_id
 from seetune.inference.tasks import label_of, picture_of, true_boxes
 from seetune.metrics.attempts import Attempt, Measured, attempt_of
 from seetune.metrics.custom import OwnMetric
@@ -65,7 +67,7 @@ class Scoring:
         scored = {key: replace(answer, scores=own) for (key, answer), own in zip(answers.items(), rows, strict=True)}
         return Scored(metrics, scored, task, measures)
 
-    def judged(self, models: Mapping[str, Scored], shuffled: Mapping[int, Answer]) -> dict[str, Any]:
+    def judged(self, models: Mapping[str, Scored], shuffled: Mapping[int, Answer], corpus: Corpus) -> dict[str, Any]:
         """Sets the tuned model against its controls, and its base if that is among the models. Call it on rank 0."""
         tuned = models["tuned"]
         task, answers = tuned.task, list(tuned.answers.values())
@@ -81,7 +83,8 @@ class Scoring:
         if shuffled:
             others = [attempt_of(shuffled.get(key, answer)) for key, answer in tuned.answers.items()]
             measures["shuffled"] = self._measured(task, answers, others, is_control=True)
-        groups = [tuple(answer.media) or number for number, answer in enumerate(answers)]
+        content = corpus.column("content")
+        groups = [pictures_id(corpus.example(one)) or int(content[one]) for one in tuned.answers]
         chosen = {"constant_answer": constant.text, "constant_from": "training" if from_training else "evaluation"}
         return Contest(task, attempts, groups, measures).judged() | chosen
 

@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from seetune.core.conversation import Visual
-from seetune.core.example import Media, TokenSequence
+from seetune.core.digests import digest_of
+from seetune.core.example import Example, Media, TokenSequence
 from seetune.families.base import Family
 
 
@@ -16,6 +17,12 @@ def _content(media: Media) -> Hashable:
     """Is equal for one picture, at whatever size a row shows it."""
     source = media.source
     return source.kind, source.digests or source.files, source.pages
+
+
+def pictures_id(example: Example) -> str | None:
+    """Is equal for rows that show the same pictures, whatever their files or URLs are called. None if it has none."""
+    media = example.sequences[0].media
+    return digest_of(list(map(_content, media))) if media else None
 
 
 class Shuffle:

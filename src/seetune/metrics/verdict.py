@@ -23,7 +23,7 @@ class Contest:
     attempts: Sequence[Attempt]
     """The tuned model's."""
     groups: Sequence[Hashable]
-    """Equal for the rows that show the same pictures."""
+    """Equal for the rows that show the same pictures, and for equal rows without any."""
     measures: Mapping[str, Mapping[str, Measured]]
     """For `tuned`, and for those of `base`, `constant` and `shuffled` that there are."""
 

@@ -220,7 +220,7 @@ def judge(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None, kn
     shuffled = evaluator.shuffled(scored)
 
     def write() -> None:
-        judgement = evaluator.scoring.judged({"tuned": scored}, shuffled)
+        judgement = evaluator.scoring.judged({"tuned": scored}, shuffled, feed.corpus)
         if config.output.do_predict:
             write_predictions(output, scored.answers)
         if rows:

@@ -27,7 +27,7 @@ class Scores:
         if self._task.kind != "boxes":  # only some of the runs may have had their boxes read
             attempts = [[one._replace(boxes=None) for one in own] for own in attempts]
         self._measures = [measured(own, self._task) for own in attempts]
-        groups = [tuple(row["tuned"]["media"]) or row["content"] for row in common.rows[0]]
+        groups = [row.get("pictures_id") or row["content"] for row in common.rows[0]]
         self._has_enough_rows = len(set(groups)) >= FEWEST_GROUPS
         values = list(map(summary, self._measures))
         names = [name for name in values[0] if all(name in own for own in values)]
