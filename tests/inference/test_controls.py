@@ -13,6 +13,8 @@ from toys import chat
 
 import seetune
 from seetune.core.errors import ConfigError
+from seetune.core.results import Answer
+from seetune.inference.scoring import said_to
 
 COLOURS = {"r": (220, 20, 20), "g": (20, 220, 20), "b": (20, 20, 220)}
 LEARNS = {"finetuning_type": "full", "train_projector": "full", "learning_rate": 1e-2, "max_new_tokens": 2}
@@ -117,12 +119,21 @@ def test_one_box_for_every_picture_is_called_out(job, tmp_path):
     said = command("train", *flags(settings)).stderr
     assert "one and the same answer to all 8 rows" in said
     assert "no better than one constant answer: its box F1 is 0.750, against 0.750." in said
-    assert "no better with the right pictures than with shuffled ones" in said
+    assert "no better with the right pictures than with shuffled ones: its box F1 is 0.750, against 0.750." in said
     result = seetune.eval(settings["output_dir"], base=False)
     assert (result.task, result.learned, len(result.warnings), result.distinct_answers) == ("boxes", False, 3, 1)
     assert not {"bleu-4", "exact_match"} & result.tuned.keys()
     worst = result.answers[0]
     assert (worst.label_boxes, worst.boxes[0]["bbox"]) == ([{"label": "c", "bbox": [30, 30, 50, 50]}], [1, 1, 9, 9])
+
+
+@pytest.mark.parametrize(("other_text", "wanted"), [("c [1, 1, 9, 9]", 9), ("c [2, 2, 18, 18]", 36)])
+def test_a_shuffled_box_follows_the_pictures_size_unless_the_answer_is_the_same(other_text, wanted):
+    def answer(text, side):
+        boxes = [{"label": "c", "bbox": json.loads(text[2:])}]
+        return Answer("", "", 1, "Where?", "c", text, {}, boxes=boxes, picture_size=[side, side])
+
+    assert said_to(answer("c [1, 1, 9, 9]", 112), answer(other_text, 56)).boxes[0]["bbox"][2:] == [wanted, wanted]
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,8 @@ def answer_of(example: Example, completion: Completion, family: Family, with_box
 
 def said_to(answer: Answer, other: Answer) -> Answer:
     """Returns the row of `answer` with what the model said to `other`. Boxes keep their place on the picture."""
+    if other.predict == answer.predict:  # fixed pixels would else move with the picture's size, and seem to be seen
+        return answer
     boxes = other.boxes
     if boxes and answer.picture_size and other.picture_size:
         scales = [own / theirs for own, theirs in zip(answer.picture_size, other.picture_size, strict=True)]
