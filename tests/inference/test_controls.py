@@ -147,6 +147,9 @@ def test_a_shuffled_box_follows_the_pictures_size_unless_the_answer_is_the_same(
         ([json.dumps({"total": number % 2}) for number in range(8)], 1, {}, "json"),
         (["cat [1, 2, 30, 40]", "There is no cat.", "none"], 1, {"box_frame": "pixels"}, "boxes"),
         (['[{"bbox_2d": [1, 2, 30, 40], "label": "cat"}]', "[]"], 1, {"box_frame": "pixels"}, "boxes"),
+        (['{"cats": [{"bbox_2d": [1, 2, 30, 40]}]}', '{"cats": []}'], 1, {"box_frame": "pixels"}, "boxes"),
+        (['{"No": 1, "logo": [1, 2, 30, 40]}', '{"No": 2}', '{"No": 3}'], 1, {"box_frame": "pixels"}, "json"),
+        (["mass [1, 2, 30, 40]", "No effusion. " + "The heart is normal. " * 5], 2, {"box_frame": "pixels"}, "text"),
         (["cat [1, 2, 30, 40]", "A cat sleeps.", "Blue."], 3, {"box_frame": "pixels"}, "text"),
     ],
 )

@@ -17,12 +17,13 @@ from seetune.families.base import Family
 from seetune.inference.generation import completion_of, prompt_of
 from seetune.metrics.classes import class_key, distinct_classes
 from seetune.metrics.constant import best_constant
-from seetune.metrics.fields import parsed
+from seetune.metrics.fields import fields_of, parsed
 from seetune.metrics.text import words
 
 ROWS_LOOKED_AT = 1000
 NEARLY_ALL = 0.9
 SHORT_WORDS = 5
+DENIAL_WORDS = 20
 LONGEST_CLASS = 200
 FEWEST_ROWS_OF_CLASSES = 6
 MOST_CLASSES = 50_000
@@ -108,10 +109,17 @@ def _structure(
 ) -> TaskKind:
     """Tells boxes and JSON from other text. In a set of boxes, some answers may say that there is none."""
     has_boxes = [bool(own) or example.objects is not None for example, own in zip(examples, boxes, strict=True)]
-    fits = [has or bool(_DENIAL.search(label)) for has, label in zip(has_boxes, labels, strict=True)]
+    fits = [has or _says_none(label) for has, label in zip(has_boxes, labels, strict=True)]
     if _nearly_all(fits) and (any(has_boxes) or (trained and trained.kind == "boxes")):
         return "boxes"
     return "json" if _nearly_all([parsed(label) is not None for label in labels]) else "text"
+
+
+def _says_none(label: str) -> bool:
+    """A report or a form may have the word "no" in it too, so the label must have little else."""
+    if parsed(label) is not None:
+        return not fields_of(label)
+    return bool(_DENIAL.search(label)) and len(words(label)) <= DENIAL_WORDS
 
 
 def _classes(corpus: Corpus, ids: np.ndarray, family: Family) -> tuple[str, ...]:
