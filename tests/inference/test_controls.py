@@ -68,6 +68,15 @@ def test_a_model_that_sees_beats_both_controls(sees_colours):
         assert text in printed
 
 
+def test_a_kept_base_keeps_its_warning(sees_colours, job, tmp_path):
+    settings = job(rows=swatches(tmp_path, "r" * 4), **LEARNS, max_steps=10) | {"model_name_or_path": str(sees_colours)}
+    run, rows = seetune.train(settings).output_dir, swatches(tmp_path, "gb" * 4, start=100)
+    warning = "Tuning made the model worse: its accuracy is 0.0%, against 100.0% before."
+    for base in (True, False):
+        seetune.eval(run, eval_dataset=rows, base=base, task="classes")
+        assert (run / "report.html").read_text().count(warning) == 1
+
+
 def test_the_shuffled_control_is_what_the_model_says_to_the_other_pictures(sees_colours, tmp_path):
     """Of two pictures, each takes the place of the other. Their sizes differ, and so do the questions."""
     rows = swatches(tmp_path, "rb", question="<image>Colour{}?")

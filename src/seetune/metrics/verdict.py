@@ -13,6 +13,7 @@ from seetune.metrics.table import BY_NAME, details_of, main_metric, summary
 
 CONTROLS = ("constant", "shuffled")
 SHARE_OF_ONE_ANSWER = 0.9
+WORSE = "Tuning made the model worse"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Contest:
                 is_ahead = scores["tuned"][main] > scores[control][main]
                 warnings.append(self._not_beaten(control, is_ahead, shown))
         if (lead := leads.get("base")) and lead[1] < 0 and self._has_enough_rows:
-            warnings.append(f"Tuning made the model worse: {self._against(shown, 'base')} before.")
+            warnings.append(f"{WORSE}: {self._against(shown, 'base')} before.")
         learned = self._learned(controls, beaten)
         if learned is None and controls and not self._has_enough_rows:
             warnings.append(f"These rows are too few to show that the model has learned. {self._more_rows}")

@@ -10,6 +10,7 @@ from seetune.core.findings import counted
 from seetune.core.output import OutputFolder
 from seetune.core.results import Answer, EvalResult
 from seetune.metrics.custom import is_own
+from seetune.metrics.verdict import WORSE
 
 Evaluation = dict[str, Any]
 
@@ -86,7 +87,9 @@ def _with_scores_of(old: Evaluation, new: Evaluation) -> Evaluation:
         said = {place(row): row["base"] | {"scores": lasting(row["base"]["scores"])} for row in old["rows"]}
         metrics["base"], rows = {}, [row | {"base": said[place(row)]} for row in rows]
         if "base" in old.get("intervals", ()):
-            new = new | {"intervals": new["intervals"] | {"base": lasting(old["intervals"]["base"])}}
+            intervals = new["intervals"] | {"base": lasting(old["intervals"]["base"])}
+            about_the_base = [warning for warning in old["warnings"] if warning.startswith(WORSE)]
+            new = new | {"intervals": intervals, "warnings": new["warnings"] + about_the_base}
     for model, own in metrics.items():
         missing = {name: value for name, value in lasting(old["metrics"].get(model, {})).items() if name not in own}
         metrics[model], kept[model] = missing | own, [*kept.get(model, ()), *missing]
