@@ -15,7 +15,7 @@ from seetune.metrics.bootstrap import interval_of, resampled
 from seetune.metrics.classes import named_in
 from seetune.metrics.constant import best_constant
 from seetune.metrics.fields import compared
-from seetune.metrics.table import details_of, measured, summary
+from seetune.metrics.table import details_of, goodness, measured, row_scores, summary
 from seetune.metrics.verdict import Contest
 
 BOXES, JSON, SHORT = Task(kind="boxes"), Task(kind="json"), Task(short_answers=True)
@@ -178,6 +178,12 @@ def test_json_is_scored_by_its_fields(answer, wanted):
     found = scores(JSON, (answer, json.dumps(RECEIPT)))
     assert (found["field_f1"], found["all_fields_right"], found["valid_json"]) == pytest.approx(wanted)
     assert "anls" not in found
+
+
+def test_no_json_for_a_label_without_fields_is_among_the_worst_answers():
+    rows = [Attempt("Hm.", ["{}"]), Attempt('{"a": 1}', ['{"a": 1, "b": 2}']), Attempt("{}", ["{}"])]
+    measures = measured(rows, JSON)
+    assert [goodness(row_scores(measures, row))[0] for row in range(3)] == pytest.approx([0, 2 / 3, 1])
 
 
 def test_fields_are_compared_one_by_one():

@@ -131,6 +131,7 @@ def details_of(attempts: Sequence[Attempt], task: Task) -> dict[str, Any]:
 
 def goodness(scores: Mapping[str, float]) -> tuple[float, ...]:
     """Returns a key that sorts the answers of one task from the worst to the best."""
-    by_task = [scores[name] for name in ("box_f1", "class_accuracy", "field_f1", "vqa_accuracy") if name in scores]
+    names = ("box_f1", "class_accuracy", "field_f1", "all_fields_right", "vqa_accuracy")
+    by_task = [scores[name] for name in names if name in scores]
     overlap = scores.get("box_iou", scores.get("rouge-l", 100) / 100)
     return by_task[0] if by_task else overlap, overlap, scores.get("exact_match", 0), -scores.get("cer", 0)
