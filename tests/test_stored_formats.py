@@ -90,6 +90,13 @@ def test_a_run_keeps_the_defaults_of_its_time_and_takes_keys_that_change_no_row(
     assert json_of(branch, "run.json")["settings"].items() >= then.items()
 
 
+def test_a_schema_makes_a_trial_of_a_run_from_before_that_key(stored):
+    run = stored(2)
+    seetune.eval(run, base=False, loss=False, json_schema={"type": "boolean"})
+    evaluation = json_of(run, "evaluation.json")
+    assert (evaluation["changed"], len(evaluation["earlier"])) == (["json_schema"], 1)
+
+
 def as_a_folder_with_splits(file):
     lines = file.read_text().splitlines(keepends=True)
     file.unlink()

@@ -61,7 +61,7 @@ def _changed_keys(run: OpenedRun, source: ModelSource) -> list[str]:
     """Returns the keys in which the evaluated model is not the one that its run saved."""
     if run.record is None:
         return []
-    stored, now = run.record.settings, answering_settings(run.config)
+    stored, now = {"json_schema": None} | run.record.settings, answering_settings(run.config)
     now["quantization_bit"] = run.config.model.quantization_bit
     changed = [key for key, value in now.items() if stored.get(key, value) != value]
     if source.adapters and run.record.rests_on:
