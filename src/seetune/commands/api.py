@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -195,28 +196,37 @@ def _done_on_all_ranks(
     opened: OpenedRun,
     work: Callable[[Path, "Ranks", Reporter], None],
 ) -> Iterator[Path]:
-    """Does the work in this process, or launches ranks with the command. Yields the folder of the results.
+    """Does the work, and yields the folder of its results.
 
     That is a temporary one if the model has no folder and no output_dir is given.
     """
+    with ExitStack() as scratch:
+        named = merge(None, overrides).get("output_dir") or (opened.folder and results_folder(opened.folder))
+        folder = Path(named or scratch.enter_context(tempfile.TemporaryDirectory())).expanduser()
+        _on_all_ranks(command, run, overrides, {"output_dir": str(folder)}, opened, partial(work, folder))
+        yield folder
+
+
+def _on_all_ranks(
+    command: list[str],
+    run: ConfigSource,
+    overrides: dict[str, Any],
+    options: dict[str, Any],
+    opened: OpenedRun,
+    work: Callable[["Ranks", Reporter], None],
+) -> None:
+    """Does the work in this process, or launches ranks. Each opens the run again, and gets `options` as they are."""
     from seetune.distributed.launcher import launch
     from seetune.distributed.layout import node_layout
     from seetune.distributed.process_group import join
 
-    with ExitStack() as scratch:
-        given = merge(None, overrides)
-        named = given.get("output_dir") or (opened.folder and results_folder(opened.folder))
-        folder = Path(named or scratch.enter_context(tempfile.TemporaryDirectory())).expanduser()
-        if layout := node_layout(opened.config.hardware):  # each rank opens the run again
-            if isinstance(run, str | os.PathLike):
-                command = [command[0], os.fspath(run), *command[1:]]
-            else:
-                given = merge(run, overrides)
-            launch([*command, "--overrides"], for_other_processes(given) | {"output_dir": str(folder)}, layout)
-        else:
-            with join(opened.config.hardware) as (ranks, watchdog):
-                work(folder, ranks, watchdog)
-        yield folder
+    if layout := node_layout(opened.config.hardware):
+        folder = [os.fspath(run)] if isinstance(run, str | os.PathLike) else []
+        given = for_other_processes(merge(None if folder else run, overrides))
+        launch([command[0], *folder, *command[1:], "--overrides"], given | options, layout)
+    else:
+        with join(opened.config.hardware) as (ranks, watchdog):
+            work(ranks, watchdog)
 
 
 @system_failures_explained()
@@ -247,19 +257,12 @@ def predict(
     run, inputs = with_rows_stored(run), input_paths(input)
     job = open_job(run, inputs, prompt, Path(to).expanduser(), overrides)
 
-    from seetune.distributed.launcher import launch
-    from seetune.distributed.layout import node_layout
-    from seetune.distributed.process_group import join
+    def work(ranks: "Ranks", watchdog: Reporter) -> None:
+        from seetune.commands.predict.rank import predict_run
 
-    if layout := node_layout(job.run.config.hardware):  # each rank opens the job again
-        folder = [os.fspath(run)] if isinstance(run, str | os.PathLike) else []
-        given = merge(None if folder else run, overrides) | {"input": inputs, "prompt": prompt, "to": str(job.to)}
-        launch(["predict", *folder, "--overrides"], given, layout)
-    else:
-        with join(job.run.config.hardware) as (ranks, watchdog):
-            from seetune.commands.predict.rank import predict_run
+        predict_run(job, ranks, watchdog)
 
-            predict_run(job, ranks, watchdog)
+    _on_all_ranks(["predict"], run, overrides, {"input": inputs, "prompt": prompt, "to": str(job.to)}, job.run, work)
 
     from seetune.commands.predict.counting import summarised
 
