@@ -68,6 +68,12 @@ def test_a_model_that_sees_beats_both_controls(sees_colours):
         assert text in printed
 
 
+def test_a_verdict_on_training_rows_says_so(sees_colours, tmp_path):
+    rows = swatches(tmp_path, "rgbg" * 2) + swatches(tmp_path, "rb", start=28)
+    result = seetune.eval(sees_colours, eval_dataset=rows, base=False, output_dir=str(tmp_path / "scores"))
+    assert result.verdict.endswith("But it was trained on 8 of these rows, and may only know them by heart.")
+
+
 def test_a_kept_base_keeps_its_warning(sees_colours, job, tmp_path):
     settings = job(rows=swatches(tmp_path, "r" * 4), **LEARNS, max_steps=10) | {"model_name_or_path": str(sees_colours)}
     run, rows = seetune.train(settings).output_dir, swatches(tmp_path, "gb" * 4, start=100)

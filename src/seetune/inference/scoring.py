@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from seetune.core.conversation import Origin
 from seetune.core.errors import ConfigError
 from seetune.core.example import Example
@@ -14,6 +16,7 @@ from seetune.core.results import Answer
 from seetune.core.task import ConstantAnswer, Task
 from seetune.data.corpus import Corpus
 from seetune.data.detections import read_boxes
+from seetune.data.known_rows import KnownRows
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.inference.generation import Completion, prompt_of
@@ -67,7 +70,9 @@ class Scoring:
         scored = {key: replace(answer, scores=own) for (key, answer), own in zip(answers.items(), rows, strict=True)}
         return Scored(metrics, scored, task, measures)
 
-    def judged(self, models: Mapping[str, Scored], shuffled: Mapping[int, Answer], corpus: Corpus) -> dict[str, Any]:
+    def judged(
+        self, models: Mapping[str, Scored], shuffled: Mapping[int, Answer], corpus: Corpus, known: KnownRows | None
+    ) -> dict[str, Any]:
         """Sets the tuned model against its controls, and its base if that is among the models. Call it on rank 0."""
         tuned = models["tuned"]
         task, answers = tuned.task, list(tuned.answers.values())
@@ -86,7 +91,8 @@ class Scoring:
         content = corpus.column("content")
         groups = [pictures_id(corpus.example(one)) or int(content[one]) for one in tuned.answers]
         chosen = {"constant_answer": constant.text, "constant_from": "training" if from_training else "evaluation"}
-        return Contest(task, attempts, groups, measures).judged() | chosen
+        trained_on = known.count_trained(corpus, np.array(list(tuned.answers))) if known else None
+        return Contest(task, attempts, groups, measures, trained_on).judged() | chosen
 
     def _measured(
         self, task: Task, answers: Sequence[Answer], attempts: Sequence[Attempt], is_control: bool = False

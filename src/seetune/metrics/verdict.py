@@ -27,6 +27,8 @@ class Contest:
     """Equal for the rows that show the same pictures, and for equal rows without any."""
     measures: Mapping[str, Mapping[str, Measured]]
     """For `tuned`, and for those of `base`, `constant` and `shuffled` that there are."""
+    trained_on: int | None = None
+    """How many of the rows the model was trained on, if that is known."""
 
     def judged(self) -> dict[str, Any]:
         """Returns the fields that a stored evaluation has about this."""
@@ -114,6 +116,8 @@ class Contest:
         names = {"constant": "for the best constant answer", "shuffled": "with the pictures shuffled"}
         beside = " and ".join(f"{shown[control]} {names[control]}" for control in controls)
         scores = f"Its {self._score_name} is {shown['tuned']}, against {beside}."
+        if learned and self.trained_on:
+            scores += f" But it was trained on {self.trained_on:,} of these rows, and may only know them by heart."
         if "shuffled" in controls:
             opening = "The model has learned to see" if learned else "Nothing shows that the model has learned to see"
             return f"{opening}. {scores}"

@@ -220,7 +220,7 @@ def judge(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None, kn
     shuffled = evaluator.shuffled(scored)
 
     def write() -> None:
-        judgement = evaluator.scoring.judged({"tuned": scored}, shuffled, feed.corpus)
+        judgement = evaluator.scoring.judged({"tuned": scored}, shuffled, feed.corpus, rows)
         if config.output.do_predict:
             write_predictions(output, scored.answers)
         if rows:

@@ -40,7 +40,7 @@ def evaluate_run(
         report(Working("writing the results", slow=True))
         conditions = digest_of([_scoring_settings(run), str(prepared.models.precision), corpus.digest(ids)])
         evaluated = Evaluated(run.config, source, trained_rows(run), _changed_keys(run, source), conditions)
-        judgement = ranks.leader_only(lambda: prepared.scoring.judged(scored, shuffled, corpus))
+        judgement = ranks.leader_only(lambda: prepared.scoring.judged(scored, shuffled, corpus, evaluated.rows))
         ranks.leader_only(
             lambda: write_evaluation(output, evaluated, scored, judgement, corpus, prepared.drawn, shared)
         )
