@@ -9,7 +9,8 @@ from PIL import Image
 
 from seetune.config.dialects.llamafactory import resolve
 from seetune.core.errors import BadRow
-from seetune.data.labels.sets import check_classes, open_labels
+from seetune.data.labels.questions import with_classes
+from seetune.data.labels.sets import open_labels
 from seetune.data.media.finder import MediaFinder
 
 WIDTH, HEIGHT = 130, 70
@@ -170,9 +171,9 @@ def shard(path, members):
 
 def read(dataset, key="dataset", **settings):
     """Each row or `BadRow` of a set, with its label file and the kinds of its warnings. It imports no torch."""
-    config = resolve({"model_name_or_path": "m", "dataset": str(dataset), key: str(dataset)} | settings)[0]
-    (spec,) = config.train_sets if key == "dataset" else config.eval_sets
-    check_classes([spec], config.rows, lambda _: None)
+    names = dataset if isinstance(dataset, list) else str(dataset)
+    config = resolve({"model_name_or_path": "m", "dataset": names, key: names} | settings)[0]
+    spec = with_classes(config, None, lambda _: None)[0 if key == "dataset" else -1]
     found = []
     for source in open_labels(spec, spec.labels, config.rows, lambda _: None):
         for record, _ in source.records():

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
 from seetune.config.stages import STAGE_COLUMNS
 from seetune.config.values import Word, as_word, parsed
+from seetune.core.task import ClassList
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -90,6 +91,8 @@ class LabelSet(BaseModel):
     """The files and folders of every split. The set's classes are taken from all of them."""
     names: dict[int, str] = {}
     """The name of each class, in formats that give classes as numbers."""
+    classes: ClassList | None = None
+    """Those of its question, once the run's sets have been read."""
     has_poses: bool = False
     """Whether the numbers after a YOLO box are key points."""
     left_out: tuple[str, ...] = ()

@@ -25,6 +25,16 @@ class ConstantAnswer(BaseModel):
         ]
 
 
+class ClassList(BaseModel):
+    """The classes that a set of labelled pictures is asked for."""
+
+    model_config = ConfigDict(frozen=True)
+
+    for_boxes: bool
+    names: tuple[str, ...]
+    """Sorted."""
+
+
 class Task(BaseModel):
     """The kind of the answers, and what the rows have in common."""
 
@@ -41,5 +51,7 @@ class Task(BaseModel):
     """The question that nearly all rows ask, with `<image>` or `<video>` where its media go."""
     system: str | None = None
     """The system prompt that those rows bring themselves."""
+    class_lists: tuple[ClassList, ...] = ()
+    """Those of the labelled sets in training, with which other sets are asked the same."""
     constant: ConstantAnswer | None = None
     """It is a row's label, so an export leaves it out."""

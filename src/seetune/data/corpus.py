@@ -20,11 +20,12 @@ from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Example
 from seetune.core.findings import Account, Problem, counted
+from seetune.core.task import Task
 from seetune.data.encoding import for_evaluation
 from seetune.data.field_accounts import account_for_fields, report_media_free
 from seetune.data.index import Index
 from seetune.data.indexing import open_index
-from seetune.data.labels.sets import check_classes
+from seetune.data.labels.questions import with_classes
 from seetune.data.mixing import mix
 from seetune.data.splitting import groups_of, hold_out
 from seetune.families.base import Family
@@ -68,14 +69,18 @@ def _take_out(account: Account, reason: str, uses: int) -> None:
 class Corpus:
     """The examples of all data sets of a run, each named by its id, and their split."""
 
-    def __init__(self, config: RunConfig, family: Family, report: Reporter, language_trains: bool) -> None:
+    def __init__(
+        self, config: RunConfig, family: Family, report: Reporter, language_trains: bool, trained: Task | None = None
+    ) -> None:
+        """`trained` is the task of a model that is only to answer these rows."""
         not_before = time.time() if config.data.overwrite_cache else 0
         self.config = config
-        specs = (*config.train_sets, *config.eval_sets)
-        check_classes(specs, config.rows, report)
+        specs, count = with_classes(config, trained, report), len(config.train_sets)
+        self.class_lists = tuple(spec.labels.classes for spec in specs[:count] if spec.labels and spec.labels.classes)
+        """What the labelled training sets are asked for."""
         uncut = config.model_copy(update={"rows": for_evaluation(family, config.rows)}).with_changes(augment={})
-        indexes = [open_index(spec, family, config, report, not_before) for spec in config.train_sets]
-        indexes += [open_index(spec, family, uncut, report, not_before) for spec in config.eval_sets]
+        indexes = [open_index(spec, family, config, report, not_before) for spec in specs[:count]]
+        indexes += [open_index(spec, family, uncut, report, not_before) for spec in specs[count:]]
         starts = accumulate(map(len, indexes), initial=0)
         self._sets = [self._choose(*choice) for choice in zip(specs, indexes, starts, strict=False)]
         self._starts = [one.start for one in self._sets]
@@ -84,7 +89,7 @@ class Corpus:
         self.accounts = tuple(one.account for one in self._sets)
         account_for_fields(list(zip(specs, indexes, self.accounts, strict=True)), config.rows, report)
 
-        training, evaluation = self._sets[: len(config.train_sets)], self._sets[len(config.train_sets) :]
+        training, evaluation = self._sets[:count], self._sets[count:]
         held_out = self._hold_out(training, report)
         for one in evaluation:
             one.account.held_out = one.account.kept

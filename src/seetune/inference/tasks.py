@@ -89,6 +89,7 @@ def task_of(corpus: Corpus, ids: np.ndarray, family: Family, trained: Task | Non
         short_answers=is_short and kind == "text",
         question=question,
         system=system,
+        class_lists=corpus.class_lists,
     )
     fractions = [_in_fractions(own, picture_of(one, family)) for one, own in zip(examples, boxes, strict=True)]
     return task.model_copy(update={"constant": best_constant(task, labels, fractions)})

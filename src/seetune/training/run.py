@@ -93,7 +93,8 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
     ranks.leader_only(lambda: protect_files(config, family, output))
 
     report(Working("reading the data", slow=True))
-    corpus = Corpus(config, family, report, language_trains="language" in model_spec.selection.parts)
+    trained = _task_before(start)
+    corpus = Corpus(config, family, report, "language" in model_spec.selection.parts, trained)
     corpus.add_problems(duplicate_problems(corpus, report, shared_only=True))
     admit(corpus, report)
     family, model_spec = with_video(family, model_spec, corpus, ranks, report)
@@ -103,6 +104,7 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
     check_machine(sharding.engine, ranks.count, ranks.device, report)
     if sharding.gathers_layers and ranks.count > 1:
         family = for_lockstep(family, sharding.engine != "deepspeed", ranks, report)
+    trains = config.output.do_train and len(corpus.train)
     best_metric, metric = find_best_metric(config.output, config.stage, corpus, family)
     return Run(
         start=start,
@@ -115,16 +117,17 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
         augmenter=Augmenter(corpus, family),
         sizes=sizes_of(corpus, family, model_spec),
         stage=make_stage(config.stage, config.optimizer),
-        scoring=Scoring(_task_of_training(start, corpus, family), metrics, metric),
+        scoring=Scoring(task_of(corpus, corpus.train, family) if trains else trained, metrics, metric),
         best_metric=best_metric,
         precision=precision,
         sharding=sharding,
     )
 
 
-def _task_of_training(start: Start, corpus: Corpus, family: Family) -> Task | None:
+def _task_before(start: Start) -> Task | None:
+    """Returns the task of the model that a run only evaluates."""
     if start.config.output.do_train:
-        return task_of(corpus, corpus.train, family) if len(corpus.train) else None
+        return None
     return trained_task(next(map(read_record, reversed(start.earlier_folders())), None))
 
 

@@ -148,6 +148,31 @@ class TestKeys:
         assert asked(shown[0]).endswith("one of: <image>, <object-list>, <video>.")
 
 
+class TestAnotherSet:
+    def test_it_is_asked_for_the_classes_of_training(self, tmp_path):
+        write_voc(tmp_path / "own")
+        write_yolo(tmp_path / "other", {"test": BOXES["val"]})
+        assert rows(tmp_path / "own", "eval_dataset", eval_dataset=str(tmp_path / "other")) == expected("val")
+
+    def test_it_takes_the_nearest_training_set_and_a_set_of_another_task_keeps_its_question(self, tmp_path):
+        for name in ("pets/cat", "pets/dog", "zoo/cat", "zoo/owl", "zoo/yak", "birds/cat", "birds/owl", "a/x", "a/y"):
+            picture(tmp_path / name / "a.jpg")
+        training = [str(tmp_path / name) for name in ("pets", "zoo")]
+        for name, listed in (("birds", "cat, owl, yak"), ("a", "x, y")):
+            found = read(training, "eval_dataset", eval_dataset=str(tmp_path / name))
+            assert [row["question"].partition(": ")[2] for row, _, _ in found] == [f"{listed}."] * 2
+
+    @pytest.mark.parametrize(("settings", "listed"), [({}, "cat, dog, owl"), ({"classes": "dog,cat"}, "cat, dog")])
+    def test_eval_asks_what_the_run_asked(self, job, pets, tmp_path, capsys, settings, listed):
+        for name in ("dog/x", "dog/y", "yak/z"):
+            picture(tmp_path / f"other/{name}.jpg")
+        seetune.train(job(dataset=str(pets), val_size=0, max_steps=1, max_new_tokens=2, **settings))
+        result = seetune.eval(tmp_path / "run", eval_dataset=str(tmp_path / "other"), base=False)
+        assert [answer.label for answer in result.answers] == ["dog", "dog"]
+        assert all(f"Answer with one of: {listed}." in answer.prompt for answer in result.answers)
+        assert "since yak is not asked for" in " ".join(capsys.readouterr().err.split())
+
+
 class TestClassFolders:
     def test_the_classes_take_turns_and_come_from_all_splits(self, pets):
         question = "<image>Which class is this? Answer with one of: cat, dog, owl."

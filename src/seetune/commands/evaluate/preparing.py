@@ -103,7 +103,7 @@ def prepare(
         )
     family = models["tuned"][1]
     report(Working("reading the data", slow=True))
-    corpus = Corpus(config, family, report, language_trains=True)
+    corpus = Corpus(config, family, report, language_trains=True, trained=scoring.trained)
     admit(corpus, report)
     ids, drawn = ranks.leader_only(lambda: choose(run, corpus))
     report(Working("checking the model's weights", slow=True))

@@ -87,7 +87,7 @@ class LabelledRow:
         if kept := sorted({*labelled.classes} & {*asking.classes}):
             return {"answer": _escaped(", ".join(kept))}
         if labelled.classes:
-            raise LeftOut("other_class", f"{name} is left out, since classes does not name {labelled.classes[0]:.100}")
+            raise LeftOut("other_class", f"{name} is left out, since {labelled.classes[0]:.100} is not asked for")
         if not labelled.answer:
             raise LeftOut("unlabelled", f"{name} has not been labelled, and is left out")
         return {"answer": _escaped(labelled.answer)}

@@ -1,8 +1,7 @@
 """A set of labelled pictures as a whole: its label files, its classes and the records of one split."""
 
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from xml.etree.ElementTree import ParseError
 
 from seetune.config.datasets import DatasetSpec, LabelFormat, LabelSet
 from seetune.config.schema import RowSettings
-from seetune.core.errors import BadRow, DataError, did_you_mean
-from seetune.core.events import Alive, Note, Reporter, Working
+from seetune.core.errors import BadRow
+from seetune.core.events import Alive, Reporter, Working
 from seetune.core.remembering import remembered
+from seetune.core.task import ClassList
 from seetune.data.labels import (
     captions,
     class_folders,
@@ -48,36 +48,20 @@ _DAMAGE = (*DAMAGE, RecursionError, LookupError, ParseError, tarfile.TarError)
 
 def open_labels(spec: DatasetSpec, labels: LabelSet, settings: RowSettings, report: Reporter) -> list[Source]:
     """Returns a source for each label file of the split, so that a problem names the file to open."""
-    for_boxes, classes = _classes(labels, spec.encoding, report)
-    asking = Asking(for_boxes, tuple(sorted({*settings.classes})) or classes, settings.prompt)
+    classes = labels.classes or classes_in(labels, spec.encoding, report)
+    asking = Asking(classes.for_boxes, classes.names, settings.prompt)
     roots_in = cache(lambda folder: roots_for(folder, spec))
     sources = []
-    for number, file in enumerate(_label_files(spec.files, labels, spec.encoding)):
+    for file in _label_files(spec.files, labels, spec.encoding):
         path = Path(file.path)
         read = (str(path.absolute()),) if file.has_text else ()
-        basis = file.pictures, file.basis, None if number else astuple(asking)
+        basis = file.pictures, file.basis
         sources.append(Source(file.path, read, partial(_records, file, asking), roots_in(path.parent), basis))
     return first_rows(sources, spec.first_rows)
 
 
-def check_classes(specs: Sequence[DatasetSpec], settings: RowSettings, report: Reporter) -> None:
-    """Refuses a name in `classes` that no set has, and warns of sets that ask different questions."""
-    found = {spec.name: _classes(spec.labels, spec.encoding, report) for spec in specs if spec.labels}
-    real = sorted({name for _, names in found.values() for name in names})
-    if settings.classes and specs and not real:
-        report(Note("classes: no effect, because no data set is made of pictures with classes or boxes.", True))
-    elif unknown := [name for name in settings.classes if name not in real] if real else []:
-        listed = ", ".join(real[:100]) + (f" and {len(real) - 100:,} more" if len(real) > 100 else "")
-        hint = did_you_mean(unknown[0], real)
-        raise DataError(f"classes: no label has the class '{unknown[0]}'.{hint} The classes are {listed}.")
-    questions = {Asking(*one, None).question(): name for name, one in found.items() if one[1]}
-    if len(questions) > 1 and not (settings.classes or settings.prompt):
-        text = f"{' and '.join(list(questions.values())[:2])} have different labels, so their questions differ."
-        report(Note(f"{text} For one question, set classes or prompt.", warning=True))
-
-
-def _classes(labels: LabelSet, encoding: str, report: Reporter) -> tuple[bool, tuple[str, ...]]:
-    """Returns whether the set has boxes, and the classes that its labels use in any split.
+def classes_in(labels: LabelSet, encoding: str, report: Reporter) -> ClassList:
+    """Returns the classes that its labels use in any split.
 
     Classes that are only declared do not count, since VOC and LabelMe declare none, and Roboflow one too many.
     """
@@ -95,7 +79,8 @@ def _classes(labels: LabelSet, encoding: str, report: Reporter) -> tuple[bool, t
         return bool(of_boxes), tuple(sorted(of_boxes or of_pictures))
 
     seen = [(file.path, file.has_text and look_at(file.path).digest) for file in files]
-    return remembered("classes", [labels.model_dump(), encoding, seen], survey, ())
+    for_boxes, names = remembered("classes", [labels.model_dump(), encoding, seen], survey, ())
+    return ClassList(for_boxes=for_boxes, names=names)
 
 
 def _label_files(parts: Iterable[str], labels: LabelSet, encoding: str) -> list[LabelFile]:
