@@ -45,11 +45,16 @@ def to_conversation(
     versions = read_versions(layout, row_kind, warn)
     measurer = Measurer(finder)
     conversations = []
+
+    def warn_of_media(kind: str, message: str) -> None:
+        if not (kind == "placeholder_added" and layout.asks_prompt):  # the key is seldom typed with its tag
+            warn(kind, message)
+
     for media_prefix, messages in versions.items():
         offered = tools.read_tools(row["tools"])
         _check_order(messages)
         _check_text(messages, offered)
-        place_all_media(row, messages, media_prefix, measurer.count_pages, warn)
+        place_all_media(row, messages, media_prefix, measurer.count_pages, warn_of_media)
         turns = place_objects(_measured(row, messages, measurer), row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
     account_for_unread(row, versions[""], layout.in_table, warn)

@@ -135,6 +135,13 @@ class TestKeys:
         assert seetune.check(settings).problems == []
         assert "no effect" not in capsys.readouterr().err
 
+    def test_prompt_needs_no_tag_in_ordinary_rows_either(self, job, tmp_path):
+        row = {"image": str(picture(tmp_path / "a.jpg")), "answer": "A cat."}
+        file = put(tmp_path / "rows.json", [row, row | {"question": "Who?"}])
+        settings = job(dataset=str(file), prompt="Which pet?")
+        assert asked(next(seetune.show(settings))) == "<|vision_start|><|vision_end|>Which pet?"
+        assert [(one.row, one.kind) for one in seetune.check(settings).problems] == [(2, "placeholder_added")]
+
     def test_very_many_classes_are_not_listed(self, tmp_path):
         for number in range(40):
             picture(tmp_path / f"species {number}/a.jpg")

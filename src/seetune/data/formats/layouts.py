@@ -26,7 +26,7 @@ class Layout:
     def __init__(self, row: Row, settings: RowSettings, in_table: bool) -> None:
         """The cells of a table are text, whatever they held."""
         self.row, self._settings, self.in_table = row, settings, in_table
-        self.lacks_question = False
+        self.lacks_question = self.asks_prompt = False
         self._reads_answer = True
 
     def finished(self, messages: list[Message]) -> list[Message]:
@@ -41,7 +41,7 @@ class Layout:
         if row.has("system") and (not own_system or ("system" in row.mapped and not row.spec.registered)):
             messages[:own_system] = [Message("system", read_parts(row["system"], row.place("system")))]
         if self._settings.prompt and not any(map(is_question, messages)):
-            self.lacks_question = False
+            self.lacks_question, self.asks_prompt = False, True
             _ask(messages, self._settings.prompt)
             row.ledger.note(PROMPT_KEY, "prompt")
         add_options(row, messages, self.in_table)
