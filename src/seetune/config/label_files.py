@@ -25,9 +25,8 @@ GLANCE_BYTES = 2**16
 FILES_TO_GLANCE_AT = 20
 _OURS = (CONFIG_FILE, MODEL_FILE, EXPORT_FILE)
 _OF_A_CONVERSATION = "messages|conversations?|instruction|question"
-_OF_A_ROW = re.compile(
-    rf"(?<![a-z_])({_OF_A_CONVERSATION}|query|prompt|prefix|answers?|output|response|captions?|label|chosen)(?![a-z_])"
-)
+_OF_AN_ANSWER = "answers?|output|response|completion|solution|suffix|captions?|label|chosen"
+_OF_A_ROW = re.compile(rf"(?<![a-z_])({_OF_A_CONVERSATION}|texts|query|prompt|prefix|{_OF_AN_ANSWER})(?![a-z_])")
 _COCO_NAME = re.compile(r"(instances_.+|.+\.coco)\.json")
 _YOLO_LINE = re.compile(r"\s*[^\s,;]+([ \t,;]+[-+]?\.?[0-9][-+0-9.eE]*+){4,}+[ \t]*([\r\n]|$)")
 

@@ -4,6 +4,7 @@ import base64
 import json
 from collections import Counter
 
+import openpyxl
 import pytest
 from labelled_sets import (
     BOXES,
@@ -24,6 +25,7 @@ from reading import answers, asked, only_error
 
 import seetune
 from seetune.config.dialects.llamafactory import resolve
+from seetune.data.formats.columns import FIELDS, SECOND_NAMES
 
 QUESTION = "<image>Locate every object of these classes: big bird, cat, dog."
 
@@ -94,6 +96,25 @@ def test_rows_win_over_the_labels_beside_them_but_notes_do_not(tmp_path):
     put(tmp_path / "rows.json", [{"question": "Q", "answer": "A"}])
     (spec,) = resolve({"model_name_or_path": "m", "dataset": str(tmp_path)})[0].train_sets
     assert (spec.labels, spec.files[-1]) == (None, str(tmp_path / "rows.json"))
+
+
+def test_rows_with_any_usual_answer_win_over_the_folders_of_their_pictures(tmp_path):
+    for name in ("charts", "tables"):
+        picture(tmp_path / name / "a.jpg")
+    for field in (*FIELDS["messages"], *FIELDS["exchanges"], *FIELDS["response"], *SECOND_NAMES["response"]):
+        file = put(tmp_path / "rows.json", [{"image": "charts/a.jpg", field: "A"}])
+        (spec,) = resolve({"model_name_or_path": "m", "dataset": str(tmp_path)})[0].train_sets
+        assert (field, spec.labels, spec.files) == (field, None, (str(file),))
+
+
+def test_a_workbook_named_metadata_gives_the_sheet_that_is_named(job, tmp_path):
+    book = openpyxl.Workbook()
+    for name in ("train", "test"):
+        sheet = book.create_sheet(name)
+        sheet.append(["question", "answer"])
+        sheet.append(["Which sheet?", name])
+    book.save(tmp_path / "metadata.xlsx")
+    assert answers(seetune.show(job(dataset=f"{tmp_path}/metadata.xlsx@test"))) == ["test"]
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ class Layout:
 def layout_of_files(files: Sequence[Path], encoding: str) -> Layout | None:
     """Returns the layout of files that were named themselves."""
     folder, parts = files[0].parent, {str(file): [file] for file in files}
-    if all(file.stem == "metadata" for file in files):
+    if all(file.stem == "metadata" and file.suffix.lower() != ".xlsx" for file in files):  # a workbook has sheets
         return Layout("imagefolder", folder, parts)
     if folder.parent.name == "ImageSets" and files[0].suffix == ".txt":
         return Layout("Pascal VOC", folder.parent.parent, parts)
