@@ -233,6 +233,13 @@ def test_captions_fields_and_embedded_pictures_reach_the_model(job, tmp_path):
     assert all(row.image_grid_thw for row in shown)
 
 
+def test_no_field_beside_a_label_joins_the_question(job, tmp_path):
+    found_by = json.dumps({"query": "owl photo", "input": "owl"}).encode()
+    shard(tmp_path / "set/0.tar", {"0.jpg": picture_bytes(), "0.txt": b"An owl.", "0.json": found_by})
+    (shown,) = seetune.show(job(dataset=str(tmp_path / "set")))
+    assert (asked(shown), answers([shown])) == ("<|vision_start|><|vision_end|>Describe this picture.", ["An owl."])
+
+
 class TestIndex:
     def test_a_resume_notices_a_changed_box(self, job, tmp_path):
         write_voc(tmp_path / "set")

@@ -15,7 +15,8 @@ from seetune.data.media.images import read_header, read_orientation
 
 LONGEST_LIST = 300
 """A longer list of classes, in characters, would make up most of each row's text."""
-_TAKEN = {name for column in ("messages", "exchanges", "response", "images") for name in FIELDS[column]}
+_TAKEN_COLUMNS = ("messages", "exchanges", "prompt", "query", "response", "images")
+_TAKEN = {name for column in _TAKEN_COLUMNS for name in FIELDS[column]} - {"question"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class LabelledRow:
         labelled, asking = self.labelled, self.asking
         source, file = self._picture(finder)
         row = {"image": source}
-        # A field such as `output` in a task's data would otherwise be taken for the answer.
+        # A field such as `output` in a task's data would be taken for the answer, and `query` would join the question.
         fields = {f"own_{key}" if key.strip().casefold() in _TAKEN else key: v for key, v in labelled.fields.items()}
         tag = placeholder_tags()["image"]
         own = fields.pop("question", None)
