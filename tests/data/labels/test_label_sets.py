@@ -240,6 +240,15 @@ def test_no_field_beside_a_label_joins_the_question(job, tmp_path):
     assert (asked(shown), answers([shown])) == ("<|vision_start|><|vision_end|>Describe this picture.", ["An owl."])
 
 
+@pytest.mark.parametrize(("category", "warns"), [(3, True), ("owl", False)])
+def test_classes_that_are_only_numbers_are_pointed_out(job, tmp_path, capsys, category, warns):
+    picture(tmp_path / "set/a.jpg")
+    objects = {"bbox": [[1, 2, 30, 40]], "category": [category]}
+    put(tmp_path / "set/metadata.jsonl", {"file_name": "a.jpg", "objects": objects})
+    seetune.check(job(dataset=str(tmp_path / "set")))
+    assert ("are numbers, and are learned as such" in " ".join(capsys.readouterr().err.split())) == warns
+
+
 class TestIndex:
     def test_a_resume_notices_a_changed_box(self, job, tmp_path):
         write_voc(tmp_path / "set")

@@ -175,8 +175,7 @@ class _Folder:
             read = read_yolo_file(yaml_file, self._encoding)
             return Layout("YOLO", self._folder, parts, read.numbered, bool(read.kpt_shape))
         names = listed_names([*holders, *above], self._encoding)
-        note = Note(f"{self._folder} has no data.yaml or classes.txt, so its classes are named by number.", True)
-        return Layout("YOLO", self._folder, parts, names, notes=() if names else (note,))
+        return Layout("YOLO", self._folder, parts, names)
 
     def captions(self, least_share: float) -> Layout | None:
         """Takes the folder if at least that share of its pictures has a caption."""

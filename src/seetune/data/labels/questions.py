@@ -11,6 +11,8 @@ from seetune.data.labels.rows import Asking
 from seetune.data.labels.sets import classes_in
 
 MOST_LISTED = 100
+_WHERE_NAMES_GO = {"YOLO": "data.yaml or classes.txt", "WebDataset": "classes.txt", "imagefolder": "its metadata file"}
+"""The formats whose labels may be only the numbers of their classes."""
 
 
 def with_classes(config: RunConfig, trained: Task | None, report: Reporter) -> list[DatasetSpec]:
@@ -46,7 +48,11 @@ def _own_classes(specs: Sequence[DatasetSpec], report: Reporter) -> list[ClassLi
     for spec in specs:
         key = repr(spec.labels), spec.encoding
         if spec.labels and key not in known:
-            known[key] = classes_in(spec.labels, spec.encoding, report)
+            own = known[key] = classes_in(spec.labels, spec.encoding, report)
+            place = _WHERE_NAMES_GO.get(spec.labels.format)
+            if place and own.names and not spec.labels.names and all(map(str.isdecimal, own.names)):
+                text = f"The classes of {spec.name} are numbers, and are learned as such."
+                report(Note(f"{text} If they have names, write those into {place}.", warning=True))
         found.append(known.get(key))
     return found
 
