@@ -93,6 +93,8 @@ class LabelSet(BaseModel):
     """The name of each class, in formats that give classes as numbers."""
     classes: ClassList | None = None
     """Those of its question, once the run's sets have been read."""
+    by_lists: bool = False
+    """Whether each part is a text file that lists some of the folder's pictures by name."""
     has_poses: bool = False
     """Whether the numbers after a YOLO box are key points."""
     left_out: tuple[str, ...] = ()

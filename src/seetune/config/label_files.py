@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from seetune.config.datasets import LabelFormat
 from seetune.config.split_names import split_of
@@ -33,6 +33,16 @@ _YOLO_LINE = re.compile(r"\s*[^\s,;]+([ \t,;]+[-+]?\.?[0-9][-+0-9.eE]*+){4,}+[ \
 
 def is_picture(name: str) -> bool:
     return name.lower().endswith(PICTURE_SUFFIXES)
+
+
+def spellings_of(line: str) -> list[PureWindowsPath]:
+    """Returns the paths, without their suffix, that a line in the list of a split may stand for.
+
+    It names a picture by its stem or its path. Some lists add the label file, or a number for the class.
+    """
+    word = line.split()[-1] if line.endswith(".xml") else line.rsplit(maxsplit=1)[0]
+    paths = map(PureWindowsPath, (line, word))
+    return [one.with_suffix("") if is_picture(one.name) or one.suffix == ".xml" else one for one in paths]
 
 
 def entries_of(folder: Path) -> tuple[list[str], list[str]]:

@@ -2,13 +2,16 @@
 
 import base64
 import json
+import shutil
 from collections import Counter
 
 import openpyxl
 import pytest
 from labelled_sets import (
     BOXES,
+    NAMES,
     WRITERS,
+    coco_of,
     labelme_of,
     picture,
     picture_bytes,
@@ -87,6 +90,56 @@ def test_without_folder_splits_each_picture_is_read_once(tmp_path):
     write_voc(tmp_path)
     assert sorted(row["image"][0] for row in rows(tmp_path, folder_splits=False)) == [*"abcde"]
     assert [row["image"][0] for row in rows(f"{tmp_path}@trainval")] == [*"abcd"]
+
+
+class TestSplits:
+    """No picture of a validation or test split trains, however the set names its splits."""
+
+    @pytest.mark.parametrize(("format_", "place"), [("LabelMe", ""), ("YOLO", "ImageSets/Main"), ("YOLO", "splits")])
+    def test_lists_of_names_split_any_format(self, tmp_path, format_, place):
+        WRITERS[format_](tmp_path, {"all": BOXES["train"] | BOXES["val"] | BOXES["test"]})
+        put(tmp_path / "data.yaml", f"names: {NAMES}")
+        for split, pictures in BOXES.items():
+            put(tmp_path / place / f"{split}.txt", "\n".join(pictures))
+        assert rows(tmp_path) == expected("train")
+        assert rows(tmp_path, "eval_dataset") == expected("test")
+
+    def test_lists_split_class_folders_and_a_missing_picture_is_named(self, tmp_path):
+        for name in ("cat/0", "cat/1", "dog/0", "dog/1"):
+            picture(tmp_path / f"{name}.jpg")
+        put(tmp_path / "train.txt", "cat/1.jpg 0\ndog/0.jpg 1\n")
+        put(tmp_path / "test.txt", "cat/0.jpg 0\ndog/2.jpg\n")
+        assert [(row["answer"], row["image"]) for row in rows(tmp_path)] == [("dog", "0.jpg"), ("cat", "1.jpg")]
+        (missing, file, _), (row, _, _) = read(tmp_path, "eval_dataset")
+        assert (missing.kind, file, row["answer"]) == ("missing_media", str(tmp_path / "test.txt"), "cat")
+
+    def test_a_caption_is_no_list(self, tmp_path):
+        for name, caption in (("test", "cat"), ("cat", "A cat.")):
+            picture(tmp_path / f"{name}.jpg")
+            put(tmp_path / f"{name}.txt", caption)
+        assert [row["answer"] for row in rows(tmp_path)] == ["A cat.", "cat"]
+
+    def test_the_splits_of_a_converted_set_count(self, tmp_path):
+        write_voc(tmp_path)
+        shutil.rmtree(tmp_path / "ImageSets")
+        for split, pictures in BOXES.items():
+            put(tmp_path / f"{split}.json", coco_of(pictures))
+        assert rows(tmp_path) == expected("train")
+
+    def test_one_file_for_the_pictures_of_several_splits_is_refused(self, tmp_path):
+        file = put(tmp_path / "annotations.json", coco_of({"train/a": [], "test/d": BOXES["val"]["d"]}))
+        for name in ("train/a", "test/d"):
+            picture(tmp_path / f"{name}.jpg")
+        with pytest.raises(seetune.ConfigError, match="one file for the pictures of test, train"):
+            rows(tmp_path)
+        assert len(rows(file)) == 2
+
+    def test_a_split_beside_the_class_folders_is_no_class(self, tmp_path):
+        for name in ("cat/a", "dog/b", "test/c", "val/cat/d", "val/dog/e"):
+            picture(tmp_path / f"{name}.jpg")
+        question = "<image>Which class is this? Answer with one of: cat, dog."
+        assert [(row["image"], row["question"]) for row in rows(tmp_path)] == [("a.jpg", question), ("b.jpg", question)]
+        assert [row["image"] for row in rows(f"{tmp_path}@val")] == ["d.jpg", "e.jpg"]
 
 
 def test_rows_win_over_the_labels_beside_them_but_notes_do_not(tmp_path):

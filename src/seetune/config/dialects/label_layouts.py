@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -16,12 +16,23 @@ from seetune.config.dialects.class_names import (
     read_yolo_file,
     yolo_file_in,
 )
-from seetune.config.label_files import FILES_TO_GLANCE_AT, folders_below, format_of, glance, holds_rows, is_picture
+from seetune.config.label_files import (
+    FILES_TO_GLANCE_AT,
+    folders_below,
+    format_of,
+    glance,
+    holds_rows,
+    is_picture,
+    spellings_of,
+)
 from seetune.config.split_names import in_other_splits, is_named, split_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 
 _NO_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations"}
+_ONLY_SPLITS = {"test", "val", "validation"}
+"""Unlike train and valid, these hardly name a class."""
+_LIST_FOLDERS = ("ImageSets/Main", "ImageSets", "", "splits")
 _WHOLE_FILES: tuple[LabelFormat, ...] = ("COCO", "Label Studio", "WebDataset")
 """In these formats one file holds the labels of many pictures."""
 
@@ -38,6 +49,11 @@ class Layout:
     overlaps: bool = False
     """Whether the parts of no split only repeat others, as VOC's trainval does."""
     notes: tuple[Note, ...] = ()
+    by_lists: bool = False
+
+    @property
+    def has_splits(self) -> bool:
+        return any(map(split_of, self.parts))
 
     @property
     def everything(self) -> list[Path]:
@@ -50,7 +66,14 @@ class Layout:
         twins = [twin for part in named[:FILES_TO_GLANCE_AT] for twin in in_other_splits(part)]
         parts = tuple(sorted({os.path.abspath(part) for part in (*own, *twins)}))  # noqa: PTH100
         folder = os.path.abspath(self.folder)  # noqa: PTH100
-        return LabelSet(format=self.format, folder=folder, parts=parts, names=self.names, has_poses=self.has_poses)
+        return LabelSet(
+            format=self.format,
+            folder=folder,
+            parts=parts,
+            names=self.names,
+            has_poses=self.has_poses,
+            by_lists=self.by_lists,
+        )
 
 
 def layout_of_files(files: Sequence[Path], encoding: str) -> Layout | None:
@@ -80,8 +103,15 @@ def layout_of_folder(folder: Path, split: str | None, encoding: str) -> Layout |
     if yaml_file and (layout := _from_yaml(yaml_file, encoding)):
         return layout
     survey = _Folder(folder, split, encoding, yaml_file)
-    found = survey.voc() or survey.whole_files() or survey.beside_pictures("LabelMe", ".json") or survey.yolo()
-    return found or survey.captions(0.5) or survey.class_folders() or survey.captions(0)
+    found = survey.voc()
+    # A set that has been converted is there twice, and perhaps only one of the two has its splits.
+    if not (found and found.has_splits) and (whole := survey.whole_files()) and (whole.has_splits or not found):
+        return survey.checked_for_splits(whole)
+    if found:
+        return found
+    found = survey.beside_pictures("LabelMe", ".json") or survey.yolo() or survey.captions(0.5)
+    found = found or survey.class_folders() or survey.captions(0)
+    return found and survey.with_lists(found)
 
 
 def _from_yaml(file: Path, encoding: str) -> Layout | None:
@@ -118,20 +148,47 @@ class _Folder:
 
     def voc(self) -> Layout | None:
         layout = self.beside_pictures("Pascal VOC", ".xml")
+        return layout and (self._by_lists(layout) or layout)
+
+    def with_lists(self, layout: Layout) -> Layout:
+        """Gives a set without splits those of its lists, if they name its pictures."""
+        if layout.has_splits or not (listed := self._by_lists(layout)) or not listed.has_splits:
+            return layout
+        stems = {name.rpartition(".")[0] for names in self._files.values() for name in names if is_picture(name)}
+        lines = (glance(file, self._encoding).strip().partition("\n")[0].strip() for file in listed.everything)
+        if any(path.name in stems for line in lines for path in spellings_of(line)):
+            return replace(listed, by_lists=True)
+        return layout
+
+    def checked_for_splits(self, layout: Layout) -> Layout:
+        """Refuses labels without splits for pictures that have them."""
+        holders = {self._part_of(one) for one, names in self._files.items() if any(map(is_picture, names))}
+        splits = sorted({split_of(one.name) for one in holders if one != self._folder})
+        if layout.format != "WebDataset" and not layout.has_splits and len(splits) > 1:
+            raise ConfigError(
+                f"{layout.everything[0]} is one file for the pictures of {', '.join(splits)}. Give each split its own, "
+                "or name that file to use all its pictures."
+            )
+        return layout
+
+    def _by_lists(self, layout: Layout) -> Layout | None:
         lists: dict[str, list[Path]] = {}
-        for folder in (self._folder / "ImageSets" / "Main", self._folder / "ImageSets", self._folder):
-            names = self._named(folder, ".txt") if layout and folder in self._files else []
-            names = [name for name in names if folder != self._folder or split_of(name) or name == "trainval.txt"]
-            lists = lists or {name: [folder / name] for name in names}
+        for place in _LIST_FOLDERS:
+            folder = self._folder / place
+            names = self._named(folder, ".txt") if folder in self._files else []
+            names = [name for name in names if place or split_of(name) or name == "trainval.txt"]
+            # Beside test.jpg, test.txt is its label.
+            stems = {name.rpartition(".")[0] for name in self._files.get(folder, ()) if is_picture(name)}
+            lists = lists or {name: [folder / name] for name in names if name[:-4] not in stems}
         # Beside train.txt, cat_train.txt says which of its pictures show a cat.
         lists = {name: files for name, files in lists.items() if "_" not in name or name.split("_")[-1] not in lists}
         lists = {name: files for name, files in lists.items() if glance(files[0], self._encoding).strip()}
         if not lists:
-            return layout
+            return None
         overlaps = all(split_of(name) or name == "trainval.txt" for name in lists)
         if "trainval.txt" in lists and "train" not in map(split_of, lists) and not self._split:
             lists = {name: files for name, files in lists.items() if split_of(name) != "validation"}
-        return Layout("Pascal VOC", self._folder, lists, overlaps=overlaps)
+        return replace(layout, parts=lists, overlaps=overlaps)
 
     def beside_pictures(self, format_: LabelFormat, suffix: str) -> Layout | None:
         """For formats with one label file for each picture."""
@@ -207,6 +264,10 @@ class _Folder:
         ]
         splits = [one for one in usable if one != self._folder and self._part_of(one) == one]
         splits = [one for one in splits if one.parent in (self._folder, self._folder / "data")]
+        beside = [one for one in self._files if one.parent == self._folder and one.name.lower() in _ONLY_SPLITS]
+        own = [name for name in classes[self._folder] if name.lower() not in _ONLY_SPLITS]
+        if beside and len(own) > 1 and self._folder in usable and {*splits} <= {*beside}:
+            return Layout("class folders", self._folder, self._by_split([self._folder, *beside]))
         if splits and (self._folder not in usable or any(len(classes[one]) > 1 for one in splits)):
             return Layout("class folders", self._folder, self._by_split(splits))
         if self._folder in usable and (len(classes[self._folder]) > 1 or split_of(self._folder.absolute().name)):

@@ -1,5 +1,6 @@
 """Class folders: each sub-folder is a class, and holds its pictures."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from functools import partial
@@ -12,8 +13,9 @@ from seetune.data.labels.labelled import LabelFile, Labelled
 
 
 def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
-    """The classes take turns, so that `max_samples` keeps some of each."""
+    """The classes take turns, so that `max_samples` keeps some of each. A split beside them is no class."""
     names, loose = entries_of(part)
+    names = [name for name in names if os.path.abspath(part / name) not in labels.parts]  # noqa: PTH100
     by_class = [[(file, name) for file in files_in(part / name, PICTURE_SUFFIXES, with_splits=True)] for name in names]
     by_class.append([(part / name, "") for name in loose if is_picture(name)])
     for file, name in (one for turn in zip_longest(*by_class) for one in turn if one):

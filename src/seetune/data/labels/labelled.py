@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from seetune.core.digests import file_stamp
-from seetune.core.errors import BadRow, DataError
+from seetune.core.errors import BadRow
 from seetune.core.text import read_text
 from seetune.data.sources.limits import MAX_ROW_BYTES
 
@@ -110,17 +110,6 @@ def require_small(file: Path) -> None:
         raise BadRow(INVALID_LABEL, "the label file is missing; add it, or take its picture out of the split")
     if file.stat().st_size > MAX_ROW_BYTES:
         raise BadRow("limit", f"the labels of one picture are above the limit of {MAX_ROW_BYTES >> 20} MB; remove some")
-
-
-def listed_in(listing: Path, encoding: str) -> list[str]:
-    """Returns the lines of a list of one split's pictures."""
-    try:
-        lines = [line.strip() for line in read_text(listing, encoding).split("\n")]
-    except (OSError, ValueError) as error:
-        raise DataError(f"Cannot read the list of a split: {error}.") from None
-    if bad := next((number for number, line in enumerate(lines, start=1) if "\0" in line or len(line) > 1000), None):
-        raise DataError(f"Line {bad} of {listing} is no name of a picture. Write one name on each line.")
-    return list(filter(None, lines))
 
 
 def class_numbered(number: int, names: dict[int, str], where: str) -> str:

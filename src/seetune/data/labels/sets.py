@@ -26,6 +26,7 @@ from seetune.data.labels import (
 )
 from seetune.data.labels.labelled import INVALID_LABEL, LabelFile, Labelled
 from seetune.data.labels.rows import Asking, LabelledRow
+from seetune.data.labels.split_lists import only_listed
 from seetune.data.media.finder import look_at
 from seetune.data.sources.files import DAMAGE
 from seetune.data.sources.limits import UNREADABLE
@@ -85,7 +86,12 @@ def classes_in(labels: LabelSet, encoding: str, report: Reporter) -> ClassList:
 
 def _label_files(parts: Iterable[str], labels: LabelSet, encoding: str) -> list[LabelFile]:
     """Each once, since the lists of splits may overlap."""
-    files = (file for part in parts for file in READERS[labels.format](Path(part), labels, encoding))
+    reader = READERS[labels.format]
+    if labels.by_lists:
+        whole = list(reader(Path(labels.folder), labels, encoding))
+        files = (file for part in parts for file in only_listed(whole, Path(part), encoding))
+    else:
+        files = (file for part in parts for file in reader(Path(part), labels, encoding))
     return list({(file.path, file.pictures): file for file in files}.values())
 
 

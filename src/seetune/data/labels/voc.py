@@ -5,14 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
 from defusedxml import ElementTree, EntitiesForbidden
 
 from seetune.config.datasets import LabelSet
-from seetune.config.label_files import files_in, is_picture
+from seetune.config.label_files import files_in
 from seetune.core.errors import BadRow, DataError
 from seetune.data.labels.labelled import (
     INVALID_LABEL,
@@ -22,12 +22,12 @@ from seetune.data.labels.labelled import (
     Labelled,
     Name,
     Shape,
-    listed_in,
     require_small,
     small_text,
     stated_size,
 )
 from seetune.data.labels.pictures import likeliest, one_for_each_picture
+from seetune.data.labels.split_lists import listed_in, path_in
 
 
 class _Size(Checked):
@@ -61,16 +61,13 @@ def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFi
 
 
 def _of_split(listing: Path, root: Path, encoding: str) -> list[Path]:
-    """A line names a picture by its stem or its path. Some lists add the label file, or 1, 0 or -1 for one class."""
     root = root if listing.is_absolute() else Path(os.path.relpath(root))
     by_stem = defaultdict(list)
     for file in files_in(root, (".xml",), with_splits=True):
         by_stem[file.stem].append(file)
     found = []
     for line in listed_in(listing, encoding):
-        spellings = [PureWindowsPath(one) for one in (line, line.split()[-1], line.rsplit(maxsplit=1)[0])]
-        paths = [one.with_suffix("") if is_picture(one.name) or one.suffix == ".xml" else one for one in spellings]
-        path = next((one for one in paths if one.name in by_stem), paths[0])
+        path = path_in(line, by_stem)
         own = by_stem.get(path.name) or [root / "Annotations" / f"{path.name}.xml"]
         # Sub-folders may use the same names.
         own = [one for one in own if len(own) == 1 or one.parent.name == (path.parent.name or "Annotations")]

@@ -20,9 +20,9 @@ from seetune.data.labels.labelled import (
     around,
     by_picture,
     class_numbered,
-    listed_in,
     small_text,
 )
+from seetune.data.labels.split_lists import listed_in
 
 _LABEL_FOLDERS = ("labels", "Labels", "annotations", "Annotations")
 
