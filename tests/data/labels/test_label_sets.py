@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 from collections import Counter
 
@@ -84,6 +85,16 @@ def test_every_format_gives_the_same_tokens_and_evaluates_its_validation_split(j
 def test_a_split_named_by_its_path_asks_the_question_of_the_whole_set(tmp_path, format_, named):
     WRITERS[format_](tmp_path)
     assert rows(tmp_path / named) == expected("val")
+
+
+@pytest.mark.parametrize(("format_", "pattern"), [("LabelMe", "all/*.json"), ("VOC", "Annotations/*.xml")])
+def test_the_folder_of_a_pattern_is_not_listed_for_each_match(tmp_path, monkeypatch, format_, pattern):
+    splits = {"all" if format_ == "LabelMe" else "train": {f"a{number}": BOXES["val"]["d"] for number in range(30)}}
+    WRITERS[format_](tmp_path, splits)
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
+    assert [row["objects"] for row in rows(tmp_path / pattern)] == [expected("val")[0]["objects"]] * 30
+    assert len(listed) < 30
 
 
 def test_without_folder_splits_each_picture_is_read_once(tmp_path):

@@ -108,7 +108,7 @@ def _from_layout(path: Path, layout: Layout, split: str | None, to_evaluate: boo
         taken, has_validation, unplaced = _choose(path, layout.parts, split, to_evaluate)
     else:
         taken, has_validation, unplaced = layout.everything, False, False
-    left = [part for part in layout.everything if part not in taken]
+    left = sorted({*layout.everything} - {*taken})
     text = f"{f'{path}@{split}' if split else path} holds {layout.format}: {_told(taken, left, layout.folder)}"
     notes = (Note(text, warning=unplaced and not layout.overlaps), *layout.notes)
     return Found(tuple(map(str, taken)), has_validation=has_validation, notes=notes, labels=layout.label_set())

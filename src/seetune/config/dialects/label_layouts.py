@@ -86,7 +86,7 @@ def layout_of_files(files: Sequence[Path], encoding: str) -> Layout | None:
     found = [format_of(file, encoding) for file in files[:FILES_TO_GLANCE_AT] if file.suffix.lower() != ".txt"]
     if (format_ := next(filter(None, found), None)) is None:
         return None
-    if format_ != "WebDataset" and holds_rows(files, encoding):
+    if format_ not in ("WebDataset", "Pascal VOC") and holds_rows(files, encoding):  # only JSON may be either
         return None
     names = listed_names([folder, folder.parent], encoding) if format_ == "WebDataset" else {}
     return Layout(format_, folder, parts, names)

@@ -53,8 +53,8 @@ class _File(Checked):
 
 
 def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFile]:
-    files = [file for file in files_in(part, (".json",)) if file == part or _is_meant(file, encoding)]
-    return one_for_each_picture(files, part, partial(_read, encoding=encoding))
+    files = [file for file in files_in(part, (".json",)) if _is_meant(file, encoding)]
+    return one_for_each_picture(files, part, partial(read_file, encoding=encoding))
 
 
 def _is_meant(file: Path, encoding: str) -> bool:
@@ -64,7 +64,7 @@ def _is_meant(file: Path, encoding: str) -> bool:
     return any(file.with_suffix(suffix).exists() for one in PICTURE_SUFFIXES for suffix in (one, one.upper()))
 
 
-def _read(file: Path, named: tuple[str, ...], encoding: str) -> Iterator[Labelled]:
+def read_file(file: Path, named: tuple[str, ...], encoding: str) -> Iterator[Labelled]:
     read = _File.read(parse_json(small_text(file, encoding)), "the file")
     written = file.absolute().parent / (read.path or "").replace("\\", "/")
     own = [str(written)] if written.stem == file.stem and is_picture(written.name) else []

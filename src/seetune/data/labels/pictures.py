@@ -12,14 +12,14 @@ _PICTURE_FOLDERS = ("JPEGImages", "images", "Images", "imgs", "img")
 
 
 def one_for_each_picture(
-    files: Iterable[Path], part: Path, read: Callable[[Path, tuple[str, ...]], Iterable[Labelled]]
+    files: Iterable[Path], part: Path | None, read: Callable[[Path, tuple[str, ...]], Iterable[Labelled]]
 ) -> Iterator[LabelFile]:
     """Yields the label files, each with the pictures of its name, and then the part's pictures that have none."""
     near = cache(_by_stem)
     named = {file: tuple(near(file.parent).get(file.stem, ())) for file in sorted(files, key=by_picture)}
     for file, pictures in named.items():
         yield LabelFile(str(file), partial(read, file, pictures), pictures)
-    if part.is_dir() and all(named.values()):  # otherwise only their content tells which picture they label
+    if part and part.is_dir() and all(named.values()):  # otherwise only their content tells which picture they label
         labelled = {picture for pictures in named.values() for picture in pictures}
         for folder in sorted({Path(picture).parent for picture in labelled}):
             names = filter(is_picture, entries_of(folder)[1]) if folder.is_relative_to(part.absolute()) else ()

@@ -1,7 +1,7 @@
 """A set of labelled pictures as a whole: its label files, its classes and the records of one split."""
 
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from seetune.data.labels import (
     yolo,
 )
 from seetune.data.labels.labelled import INVALID_LABEL, LabelFile, Labelled
+from seetune.data.labels.pictures import one_for_each_picture
 from seetune.data.labels.rows import Asking, LabelledRow
 from seetune.data.labels.split_lists import only_listed
 from seetune.data.media.finder import look_at
@@ -44,6 +45,7 @@ READERS: dict[LabelFormat, Callable[[Path, LabelSet, str], Iterable[LabelFile]]]
     "WebDataset": webdataset.label_files,
 }
 """Each lists the label files of one part of a set, given their encoding."""
+_FOR_ONE_PICTURE = {"Pascal VOC": (".xml", voc.read_file), "LabelMe": (".json", labelme.read_file)}
 _DAMAGE = (*DAMAGE, RecursionError, LookupError, ParseError, tarfile.TarError)
 
 
@@ -84,10 +86,15 @@ def classes_in(labels: LabelSet, encoding: str, report: Reporter) -> ClassList:
     return ClassList(for_boxes=for_boxes, names=names)
 
 
-def _label_files(parts: Iterable[str], labels: LabelSet, encoding: str) -> list[LabelFile]:
+def _label_files(parts: Sequence[str], labels: LabelSet, encoding: str) -> list[LabelFile]:
     """Each once, since the lists of splits may overlap."""
     reader = READERS[labels.format]
-    if labels.by_lists:
+    files: Iterable[LabelFile]
+    suffix, read = _FOR_ONE_PICTURE.get(labels.format, ("", None))
+    if read and all(part.lower().endswith(suffix) and not Path(part).is_dir() for part in parts):
+        # The matches of a pattern go together, or each would have their folder listed again.
+        files = one_for_each_picture(map(Path, parts), None, partial(read, encoding=encoding))
+    elif labels.by_lists:
         whole = list(reader(Path(labels.folder), labels, encoding))
         files = (file for part in parts for file in only_listed(whole, Path(part), encoding))
     else:

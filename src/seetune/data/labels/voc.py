@@ -57,7 +57,7 @@ def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFi
         files = _of_split(part, Path(labels.folder), encoding)
     else:  # a copy of the labels may lie beside them
         files = files_in(part / "Annotations" if (part / "Annotations").is_dir() else part, (".xml",))
-    return one_for_each_picture(files, part, partial(_read, encoding=encoding))
+    return one_for_each_picture(files, part, partial(read_file, encoding=encoding))
 
 
 def _of_split(listing: Path, root: Path, encoding: str) -> list[Path]:
@@ -77,7 +77,7 @@ def _of_split(listing: Path, root: Path, encoding: str) -> list[Path]:
     return found
 
 
-def _read(file: Path, named: tuple[str, ...], encoding: str) -> Iterator[Labelled]:
+def read_file(file: Path, named: tuple[str, ...], encoding: str) -> Iterator[Labelled]:
     require_small(file)
     try:
         root = ElementTree.fromstring(_content(file, encoding))
