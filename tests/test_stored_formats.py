@@ -20,6 +20,7 @@ from seetune.core.events import ignore
 from seetune.training.checkpoints import format1
 
 ROW = chat("<image>Which?", "No. 0", images=["pictures/0.png"])
+NEWER_SCORES = {"vqa_accuracy": 0, "relaxed_accuracy": 0}
 
 
 @pytest.fixture
@@ -71,8 +72,7 @@ def test_a_run_chats_evaluates_and_exports(stored, version):
         picture = f"pictures/{row['tuned']['row'] - 1}.png"
         assert seetune.chat(run, "Which?", image=picture) == row["tuned"]["predict"]
     result = seetune.eval(run)
-    added = {"vqa_accuracy": 0, "relaxed_accuracy": 0}
-    assert result.tuned == pytest.approx(evaluation["metrics"]["tuned"] | added, rel=1e-4)
+    assert result.tuned == pytest.approx(evaluation["metrics"]["tuned"] | NEWER_SCORES, rel=1e-4)
     assert "Costs ${5}." in result.answers[0].prompt
 
 
@@ -111,7 +111,7 @@ def test_a_run_on_a_folder_keeps_all_its_splits(stored, version):
     as_a_folder_with_splits(Path("pairs.jsonl"))
     wanted, scores = saved(run), json_of(run, "evaluation.json")["metrics"]["tuned"]
     own = {"base": False, "media_dir": "."}
-    assert seetune.eval(run, **own).tuned == pytest.approx(scores, rel=1e-4)
+    assert seetune.eval(run, **own).tuned == pytest.approx(scores | NEWER_SCORES, rel=1e-4)
     named = seetune.eval(run, eval_dataset="pairs.jsonl", **own)
     assert {Path(answer.file).name for answer in named.answers} == {"validation.jsonl"}
     seetune.train(run / "seetune_config.yaml", resume_from_checkpoint=run / "checkpoint-2")

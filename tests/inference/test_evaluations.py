@@ -174,7 +174,7 @@ def test_shorter_answers_are_a_trial_and_longer_ones_the_evaluation(settings, tm
     assert limits_after(1, base=False, loss=False) == [(1, ["max_new_tokens"]), (3, [])]
     (results,) = results_in_card(run, tmp_path / "out")
     assert "with answers cut off at 3 tokens\n" in results
-    assert "| | Tuned |\n|---|--:|\n" in results  # the base's answers were cut off at another limit
+    assert "|  | Tuned | Constant answer |\n" in results  # the base's answers were cut off at another limit
 
 
 def test_scores_that_an_evaluation_skips_are_kept_while_they_hold(settings, tmp_path):
@@ -192,8 +192,8 @@ def test_scores_that_an_evaluation_skips_are_kept_while_they_hold(settings, tmp_
     now, then = ({row["tuned"]["row"]: row["base"] for row in one["rows"]} for one in (stored, whole))
     assert now == then
     (results,) = results_in_card(run, tmp_path / "out")
-    assert "| | Base | Tuned |" in results
-    assert "|  |" not in results
+    assert "|  | Base | Tuned |" in results
+    assert all(cell.strip() for line in results.splitlines() for cell in line.split("|")[2:4])  # of base and tuned
 
     seetune.eval(run, base=False, train_on_prompt=True)
     assert list(json_of(run, "evaluation.json")["metrics"]) == ["tuned"]
