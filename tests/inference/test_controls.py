@@ -55,7 +55,7 @@ def test_a_model_that_sees_beats_both_controls(sees_colours):
         == set(result.intervals)
         == set(result.controls["shuffled"])
     )
-    assert set(result.intervals) == {"class_accuracy", "macro_f1", "exact_match", "stop_rate"}
+    assert set(result.intervals) == {"class_accuracy", "macro_f1", "exact_match", "anls", "stop_rate"}
     assert (result.tuned["class_accuracy"], result.intervals["class_accuracy"]) == (1, (1, 1))
     assert result.controls["constant"]["class_accuracy"] == pytest.approx(1 / 6)  # g is the most frequent in training
     assert result.controls["shuffled"]["class_accuracy"] < 0.6

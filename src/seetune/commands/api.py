@@ -32,7 +32,7 @@ from seetune.core.results import (
     ShownRow,
     TrainResult,
 )
-from seetune.metrics.custom import for_other_processes
+from seetune.metrics.functions import for_other_processes
 from seetune.model.read_ahead import reading_ahead
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from PIL.Image import Image
 from seetune.config.dialects.arguments import ConfigSource, key_of, merge
 from seetune.config.stored_yaml import escaped
 from seetune.core.errors import DataError
-from seetune.metrics.custom import as_written
+from seetune.metrics.functions import as_written
 
 Medium = str | os.PathLike[str] | bytes | Image
 Files = Medium | Sequence[Medium]

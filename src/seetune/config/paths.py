@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
-from seetune.metrics.custom import listed
+from seetune.metrics.functions import listed
 
 INPUT_KEYS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "dataset_dir", "media_dir")
 """The keys that name what a finished run needs again."""

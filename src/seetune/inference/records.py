@@ -22,7 +22,7 @@ from seetune.data.known_rows import KnownRows
 from seetune.inference.scoring import Scored
 from seetune.inference.shuffling import pictures_id
 from seetune.inference.thumbnails import thumbnails
-from seetune.metrics.custom import own_names
+from seetune.metrics.functions import own_names
 from seetune.metrics.table import goodness
 from seetune.reporting.evaluations import add_evaluation
 from seetune.reporting.gallery import shown_places

@@ -54,11 +54,12 @@ def _box_iou(attempt: Attempt) -> float | None:
 
 
 EXACT = Metric("exact_match", "Exact match", _mean(_best(text.exact_match)), ".1%")
+ANLS = Metric("anls", "ANLS", _mean(_best(text.anls)))
 BOX_IOU = Metric("box_iou", "Box overlap (IoU)", _mean(_box_iou))
 STOPS = Metric("stop_rate", "Answers that stop", _mean(lambda attempt: float(attempt.stopped)), ".1%")
 OF_TEXT = (
     EXACT,
-    Metric("anls", "ANLS", _mean(_best(text.anls))),
+    ANLS,
     Metric("cer", "Character error rate", _error_rate, ".1%", larger_is_better=False),
     Metric("bleu-4", "BLEU-4", _mean(_on_text(text.bleu)), ".1f"),
     Metric("rouge-1", "ROUGE-1", _mean(_best(partial(text.rouge_n, size=1))), ".1f"),
@@ -94,7 +95,7 @@ BY_NAME = {metric.name: metric for metric in METRICS}
 def metrics_for(task: Task) -> tuple[Metric, ...]:
     return {
         "text": (*OF_SHORT_ANSWERS, *OF_TEXT) if task.short_answers else OF_TEXT,
-        "classes": (*OF_CLASSES, EXACT, STOPS),
+        "classes": (*OF_CLASSES, EXACT, ANLS, STOPS),
         "boxes": (*OF_BOXES, BOX_IOU, STOPS),
         "json": (*OF_JSON, STOPS),
     }[task.kind]

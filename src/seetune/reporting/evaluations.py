@@ -9,7 +9,7 @@ from seetune.core.digests import digest_of, remembered_digests
 from seetune.core.findings import counted
 from seetune.core.output import OutputFolder
 from seetune.core.results import Answer, EvalResult
-from seetune.metrics.custom import is_own
+from seetune.metrics.functions import is_own
 from seetune.metrics.verdict import WORSE
 
 Evaluation = dict[str, Any]

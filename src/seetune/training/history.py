@@ -10,7 +10,7 @@ from seetune.core.events import Logged, Note, Reporter
 from seetune.core.manifest import damage
 from seetune.inference.evaluation import TEACHER_FORCED, Evaluator, metric_name
 from seetune.inference.scoring import Scored, Scoring
-from seetune.metrics.custom import is_own, own_names
+from seetune.metrics.functions import is_own, own_names
 from seetune.metrics.table import BY_NAME
 from seetune.training.checkpoints.folder import Checkpoint
 from seetune.training.checkpoints.save import Saver

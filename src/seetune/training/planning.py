@@ -21,8 +21,8 @@ from seetune.families.base import Family
 from seetune.inference.evaluation import TEACHER_FORCED, metric_name
 from seetune.inference.scoring import Scoring
 from seetune.inference.tasks import label_of, true_boxes
-from seetune.metrics.custom import is_own, own_names
 from seetune.metrics.fields import fields_of
+from seetune.metrics.functions import is_own, own_names
 from seetune.metrics.table import BOX_IOU, BY_NAME, OF_BOXES, OF_JSON
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec

@@ -20,7 +20,7 @@ from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import read_known_rows
 from seetune.distributed.ranks import Ranks
-from seetune.metrics.custom import code_digest
+from seetune.metrics.functions import code_digest
 from seetune.model.pinning import TrainingSources
 from seetune.training.checkpoints import format1
 from seetune.training.checkpoints.folder import START_AGAIN, Checkpoint
