@@ -134,7 +134,7 @@ def test_one_box_for_every_picture_is_called_out(job, tmp_path):
     said = command("train", *flags(settings)).stderr
     assert "one and the same answer to all 8 rows" in said
     assert "no better than one constant answer: its box F1 is 0.750, against 0.750." in said
-    assert "no better with the right pictures than with shuffled ones: its box F1 is 0.750, against 0.750." in said
+    assert "no better than with shuffled pictures: its box F1 is 0.750, against 0.750." in said
     result = seetune.eval(settings["output_dir"], base=False)
     assert (result.task, result.learned, len(result.warnings), result.distinct_answers) == ("boxes", False, 3, 1)
     assert not {"bleu-4", "exact_match"} & result.tuned.keys()

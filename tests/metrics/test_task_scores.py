@@ -251,7 +251,18 @@ def test_a_model_has_learned_only_if_it_beats_both_controls_beyond_chance():
     assert "accuracy is 90.0%, against 25.0% for the best constant answer and 30.0% with" in clear["verdict"]
     blind = judged({"tuned": 36, "constant": 10, "shuffled": 35})
     assert blind["learned"] is False
-    assert ["shuffled" in text and "chance" in text for text in blind["warnings"]] == [True]
+    assert ["shuffled" in text and "not proven" in text for text in blind["warnings"]] == [True]
     assert "worse" in judged({"tuned": 30, "base": 40, "constant": 10})["warnings"][0]
     few = judged({"tuned": 3, "constant": 0, "shuffled": 0}, rows=3)
     assert (few["learned"], "too few" in few["warnings"][0]) == (None, True)
+
+
+def test_one_answer_for_all_rows_has_not_learned_although_it_beats_the_constant_of_training():
+    labels = ["cat"] * 30 + ["dog"] * 10
+    attempts = {
+        model: [Attempt(said, [label]) for label in labels] for model, said in (("tuned", "cat"), ("constant", "dog"))
+    }
+    measures = {model: measured(own, CLASSES) for model, own in attempts.items()}
+    found = Contest(CLASSES, attempts["tuned"], range(40), measures, constant_from_training=True).judged()
+    assert (found["learned"], found["warnings"]) == (False, ["The model gives one and the same answer to all 40 rows."])
+    assert "against 25.0% for the training rows' best constant answer" in found["verdict"]

@@ -92,7 +92,7 @@ class Scoring:
         groups = [pictures_id(corpus.example(one)) or int(content[one]) for one in tuned.answers]
         chosen = {"constant_answer": constant.text, "constant_from": "training" if from_training else "evaluation"}
         trained_on = known.count_trained(corpus, np.array(list(tuned.answers))) if known else None
-        return Contest(task, attempts, groups, measures, trained_on).judged() | chosen
+        return Contest(task, attempts, groups, measures, trained_on, from_training is not None).judged() | chosen
 
     def _measured(
         self, task: Task, answers: Sequence[Answer], attempts: Sequence[Attempt], is_control: bool = False

@@ -29,6 +29,7 @@ class Contest:
     """For `tuned`, and for those of `base`, `constant` and `shuffled` that there are."""
     trained_on: int | None = None
     """How many of the rows the model was trained on, if that is known."""
+    constant_from_training: bool = False
 
     def judged(self) -> dict[str, Any]:
         """Returns the fields that a stored evaluation has about this."""
@@ -82,7 +83,8 @@ class Contest:
         """Returns None if the rows cannot tell."""
         if not controls or not self._has_enough_rows:
             return None
-        return beaten.issuperset(controls)
+        # One answer for all rows can beat training's constant one, if these rows have other labels more often.
+        return beaten.issuperset(controls) and len({attempt.text for attempt in self.attempts}) > 1
 
     def _against(self, shown: Mapping[str, str], model: str) -> str:
         return f"its {self._score_name} is {shown['tuned']}, against {shown[model]}"
@@ -104,16 +106,19 @@ class Contest:
         return []
 
     def _not_beaten(self, control: str, is_ahead: bool, shown: Mapping[str, str]) -> str:
-        than = (
-            "than one constant answer" if control == "constant" else "with the right pictures than with shuffled ones"
+        than = "one constant answer" if control == "constant" else "with shuffled pictures"
+        if not is_ahead:
+            return f"The model does no better than {than}: {self._against(shown, control)}."
+        return (
+            f"It is not proven that the model does better than {than}: {self._against(shown, control)}, but on these "
+            "rows that lead can be chance. Evaluate on more rows, or train for longer."
         )
-        chance = " On these rows, a lead that small can be chance." if is_ahead else ""
-        return f"The model does no better {than}: {self._against(shown, control)}.{chance}"
 
     def _verdict(self, learned: bool | None, controls: list[str], shown: Mapping[str, str]) -> str:
         if learned is None:
             return "These rows cannot show whether the model has learned."
-        names = {"constant": "for the best constant answer", "shuffled": "with the pictures shuffled"}
+        chosen_on = "the training rows'" if self.constant_from_training else "the"
+        names = {"constant": f"for {chosen_on} best constant answer", "shuffled": "with the pictures shuffled"}
         beside = " and ".join(f"{shown[control]} {names[control]}" for control in controls)
         scores = f"Its {self._score_name} is {shown['tuned']}, against {beside}."
         if learned and self.trained_on:

@@ -1,5 +1,6 @@
 """One rank's whole run. `train` lists its phases in their order, and `loop.py` has the steps."""
 
+import shlex
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
@@ -276,6 +277,9 @@ def _score_result(run: Run, saver: Saver, history: History, trained: dict[str, A
         if settings.load_best_model_at_end and saver.progress.best_step is not None:
             saver.store.load(run.ranks.leader_only(saver.best_checkpoint))
         predicted = records.judge(history.evaluator, run.output, saver.rows, history.answers.get(history.final_step))
+    elif run.corpus.evaluation:
+        command = shlex.join(["seetune", "eval", str(run.output.path)])
+        run.report(Note(f"A falling loss does not show that the model has learned. To find out, run: {command}"))
     records.write_training_results(run, saver, train=trained, eval=evaluated, predict=predicted)
 
 
