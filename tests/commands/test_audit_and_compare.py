@@ -264,6 +264,37 @@ def test_all_runs_are_evaluated_again_once_the_file_has_changed(good, early, tmp
     ]
 
 
+def test_runs_that_held_out_other_rows_get_no_command_that_cannot_help(recipe, tmp_path):
+    rows, runs = coloured(tmp_path, range(1, 17)), []
+    for kept, seed in ((rows, 1), (rows[1:], 1), (rows[1:], 2)):
+        keys = {"dataset": str(toys.write_rows(tmp_path / "rows.jsonl", kept)), "eval_dataset": None, "val_size": 8}
+        keys |= {"seed": seed, "max_steps": 1, "max_new_tokens": 1, "output_dir": tmp_path / f"run{len(runs)}"}
+        runs.append(seetune.train(recipe | keys).output_dir)
+    seetune.eval(runs[0], base=False)
+    assert seetune.compare(*runs).commands == [f"seetune eval {run} --no-base" for run in runs[1:]]
+    for run in runs[1:]:
+        seetune.eval(run, base=False)
+    held_out = [{row["content"] for row in json_of(run, "evaluation.json")["rows"]} for run in runs]
+    for other in (1, 2):
+        result = seetune.compare(runs[0], runs[other])
+        assert 0 < result.rows == len(held_out[0] & held_out[other]) < len(held_out[0])
+        assert (result.commands, result.trained_on) == ([], [0, 0])
+        assert "a separate eval_dataset" in result.notes[-1]
+
+
+@pytest.mark.parametrize("with_pictures", [True, False])
+def test_the_same_rows_get_the_metrics_and_intervals_of_eval(good, tmp_path, with_pictures):
+    rows = coloured(tmp_path, range(50, 65), {50: "r", 52: "re", 53: "bl", 57: "gree", 61: "a red one"})
+    if not with_pictures:
+        rows = [{"question": f"Colour {number}?", "answer": row["answer"]} for number, row in enumerate(rows)]
+    alone = seetune.eval(good, eval_dataset=toys.write_rows(tmp_path / "a.jsonl", rows), base=False, task="text")
+    scores = seetune.compare(good, good, data="a.jsonl").scores
+    assert scores.keys() == alone.intervals.keys()
+    assert any(low < high for low, high in alone.intervals.values())
+    for name, (score, _) in scores.items():
+        assert (score.value, *score.interval) == pytest.approx((alone.tuned[name], *alone.intervals[name]))
+
+
 def test_runs_of_earlier_formats_are_compared_by_their_settings():
     stored = Path(__file__).parents[1]
     result = seetune.compare(

@@ -45,7 +45,7 @@ def print_compare(result: CompareResult) -> None:
     say(*result.warnings, style=STYLES["warning"])
     if result.commands:
         say(
-            "To give the runs the same rows, run this, and compare again:",
+            "To give the runs more rows in common, run this, and compare again:",
             *(f"   {command}" for command in result.commands),
         )
 

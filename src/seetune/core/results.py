@@ -271,7 +271,7 @@ class CompareResult:
     warnings: list[str] = field(default_factory=list)
     """Why the scores may mislead, or why there are none."""
     commands: list[str] = field(default_factory=list)
-    """If some runs lack rows, the `eval` commands that give all the same ones."""
+    """If some runs lack rows, the `eval` commands that give them more of those."""
     data: str | None = None
     """The first run's name for the data set that the common rows are from."""
     rows: int = 0

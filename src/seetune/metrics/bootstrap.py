@@ -18,10 +18,11 @@ Key = TypeVar("Key")
 def resampled(measures: Mapping[Key, Measured], groups: Sequence[Hashable]) -> dict[Key, np.ndarray]:
     """Returns each measure's score on the same draws of the rows, so that their differences are paired.
 
-    Rows of one group are drawn together, since questions about one picture are not independent.
+    Rows of one group are drawn together, since questions about one picture are not independent. The draws depend on
+    the names of the groups and not on the order of the rows, so the same rows always get the same intervals.
     """
-    numbers: dict[Hashable, int] = {}
-    group_of_row = [numbers.setdefault(group, len(numbers)) for group in groups]
+    numbers = {group: number for number, group in enumerate(sorted(set(groups), key=str))}
+    group_of_row = [numbers[group] for group in groups]
     random, at_once = np.random.default_rng(0), max(WEIGHTS_AT_ONCE // len(groups), 1)
     scores: dict[Key, list[np.ndarray]] = {key: [] for key in measures}
     for done in range(0, RESAMPLES, at_once):

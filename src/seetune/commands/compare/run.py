@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from seetune.commands.compare.common_rows import CommonRows, Row, common_rows, eval_commands, first_evaluation
+from seetune.commands.compare.advice import advice_for
+from seetune.commands.compare.common_rows import CommonRows, Row, common_rows, first_evaluation
 from seetune.commands.compare.runs import StoredRun, read_run
 from seetune.commands.compare.scores import Scores
 from seetune.commands.compare.settings import differing_settings, unseen_differences
@@ -18,8 +19,8 @@ def run_compare(given: Sequence[str | os.PathLike[str]], data: str | None) -> Co
     names, settings, notes = [run.name for run in runs], differing_settings(runs), list(unseen_differences(runs))
     choices = common_rows(runs, data)
     if not choices:
-        commands = eval_commands(runs, first_evaluation(runs, data))
-        return CompareResult(names, settings, notes, [_why_no_scores(runs)], commands)
+        advice = advice_for(runs, first_evaluation(runs, data))
+        return CompareResult(names, settings, notes + advice.notes, [_why_no_scores(runs)], advice.commands)
     common = choices[0]
     others = dict.fromkeys(one.data for one in choices if one.data != common.data)
     notes += [f"The runs also have rows of '{other}' in common. --data chooses them." for other in others]
@@ -28,13 +29,13 @@ def run_compare(given: Sequence[str | os.PathLike[str]], data: str | None) -> Co
         notes.append(
             f"Only {rows:,} of the {len(reference['rows']):,} rows of {names[0]} are in every run's evaluation."
         )
-    scores = Scores(common)
+    scores, advice = Scores(common), advice_for(runs, reference)
     return CompareResult(
         names,
         settings,
-        notes,
+        notes + advice.notes,
         warnings=[*_unfairness(names, common), *scores.warnings()],
-        commands=eval_commands(runs, reference),
+        commands=advice.commands,
         data=common.data,
         rows=rows,
         trained_on=list(map(_trained_on, common.evaluations, common.rows)),

@@ -12,7 +12,17 @@ from seetune.core.task import Task
 from seetune.metrics.attempts import attempt_of
 from seetune.metrics.bootstrap import FEWEST_GROUPS, interval_of, resampled
 from seetune.metrics.classes import distinct_classes
-from seetune.metrics.table import BY_NAME, goodness, main_metric, measured, row_scores, summary
+from seetune.metrics.table import (
+    BY_NAME,
+    METRICS,
+    OF_BOXES,
+    goodness,
+    main_metric,
+    measured,
+    metrics_for,
+    row_scores,
+    summary,
+)
 
 SHOWN_ROWS = 5
 
@@ -26,8 +36,11 @@ class Scores:
         attempts = [list(map(attempt_of, own)) for own in self._answers]
         if self._task.kind != "boxes":  # only some of the runs may have had their boxes read
             attempts = [[one._replace(boxes=None) for one in own] for own in attempts]
-        self._measures = [measured(own, self._task) for own in attempts]
-        groups = [row.get("pictures_id") or row["content"] for row in common.rows[0]]
+        # `eval` adds the metric that has picked a run's best checkpoint.
+        stored = [one for one in METRICS if all(one.name in own["metrics"]["tuned"] for own in common.evaluations)]
+        metrics = list(dict.fromkeys([*metrics_for(self._task), *(one for one in stored if one not in OF_BOXES)]))
+        self._measures = [measured(own, self._task, metrics) for own in attempts]
+        groups = [row.get("pictures_id") or int(row["content"], 16) for row in common.rows[0]]  # as in `eval`
         self._has_enough_rows = len(set(groups)) >= FEWEST_GROUPS
         values = list(map(summary, self._measures))
         names = [name for name in values[0] if all(name in own for own in values)]
