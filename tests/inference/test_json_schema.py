@@ -176,6 +176,7 @@ def test_every_walk_through_a_grammar_ends_in_a_valid_answer(schema, seed):
             jsonschema.validate(json.loads(bytes(written)), schema)
 
 
+NUMBER = {"type": "integer", "minimum": 1, "maximum": 999}
 WORD = {"type": "string", "minLength": 3, "maxLength": 6}
 
 
@@ -201,6 +202,20 @@ def test_both_paths_give_valid_answers_with_the_models_own_probabilities(name, t
         tokens = some[1].token_ids
         wanted = toy.stock_log_softmax(model, 1, tokens)[range(len(tokens)), tokens]
         assert some[1].log_probs == pytest.approx(wanted.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize(("schema", "reason"), [({"const": [1]}, "stop"), ({"const": 12}, "stop"), (NUMBER, "length")])
+def test_an_answer_that_has_completed_its_schema_needs_no_stop_token(schema, reason, tmp_path):
+    """A bare number could have had more digits."""
+    toy = Toy("qwen2_5_vl", [chat("Q", "A")], tmp_path)
+    (request,) = requests_of(toy, schema)
+    (whole,) = toy.answers([request], 1)
+    texts = [toy.runner.family.renderer.text_of(whole.token_ids[:end]).strip() for end in range(len(whole.token_ids))]
+    needed = texts.index(whole.text) if reason == "stop" else next(n for n, text in enumerate(texts) if text)
+    for limit, wanted in ((needed, reason), (needed - 1, "length"))[: 2 if needed > 1 else 1]:
+        settings = GenerationSettings(json_schema=schema, max_new_tokens=limit)
+        (answer,) = toy.answers([Request(request.prompt, Sampling(settings, 0))], 1)
+        assert (answer.text, answer.finish_reason) == (texts[limit], wanted)
 
 
 def test_an_answer_at_a_dead_end_is_not_called_finished(tmp_path):

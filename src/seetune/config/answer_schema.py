@@ -68,4 +68,12 @@ def _checked(text: str) -> str:
     return compact
 
 
+def asks_for_structure(text: str) -> bool:
+    """Returns whether every answer under this schema is an object or a list, which its first sign tells."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(text), log_level=0)
+    return not any(matcher.validate_tokens([sign]) for sign in b'"-0123456789tfn')
+
+
 SchemaText = Annotated[str, BeforeValidator(_schema_text), WithJsonSchema({"type": ["string", "object"]})]

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from seetune.config.answer_schema import asks_for_structure
 from seetune.config.dialects import swift_flags
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.dataset_info import names_files
@@ -83,6 +84,19 @@ class OpenedRun:
 
 def open_run(source: ConfigSource, overrides: Mapping[str, Any], with_data: WithData = False) -> OpenedRun:
     """Reads a model's folder, a YAML file or a mapping."""
+    run = _opened(source, overrides, with_data)
+    kind = (run.record.run.get("task") or {}).get("kind") if run.record else None
+    learned, schema = {"classes": "a class", "text": "plain text"}.get(kind or ""), run.config.generation.json_schema
+    if not (learned and schema and asks_for_structure(schema)):
+        return run
+    text = (
+        f"json_schema asks for an object or a list, but the model was trained to answer with {learned}, so it may "
+        "answer wrongly. Set json_schema=null, or train on answers that follow the schema."
+    )
+    return replace(run, notes=[*run.notes, Note(text, warning=True)])
+
+
+def _opened(source: ConfigSource, overrides: Mapping[str, Any], with_data: WithData) -> OpenedRun:
     given = merge(None, overrides)
     _refuse_swift(given)
     if not isinstance(source, Mapping | None):

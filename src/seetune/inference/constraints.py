@@ -57,6 +57,7 @@ class Constraint:
     """How far one answer has come in its grammar."""
 
     matcher: LLMatcher
+    vocabulary: LLTokenizer
     stop_id: int
     stops: Sequence[int]
     """All of the checkpoint's. llguidance knows only `stop_id`, which stands for them."""
@@ -80,10 +81,18 @@ class Constraint:
         return copy
 
     def judged(self, completion: Completion) -> Completion:
-        """Marks an answer that has stopped before it was whole. At a dead end, llguidance allows only the stop."""
+        """Lets the grammar say whether the answer is finished. At a dead end, llguidance allows only the stop."""
         is_whole = not self.matcher.is_error() and self.matcher.is_accepting()
-        stopped_early = completion.finish_reason == "stop" and not is_whole
-        return replace(completion, finish_reason="schema") if stopped_early else completion
+        if completion.finish_reason == "stop" and not is_whole:
+            return replace(completion, finish_reason="schema")
+        if completion.finish_reason == "length" and is_whole and not self._may_go_on():
+            return replace(completion, finish_reason="stop")
+        return completion
+
+    def _may_go_on(self) -> bool:
+        """Returns whether more than white space may follow, as after the first digits of a bare number."""
+        tokens = np.flatnonzero(self.allowed(self.vocabulary.vocab_size)).tolist()
+        return bool(self.vocabulary.decode_bytes([token for token in tokens if token not in self.stops]).strip())
 
 
 @dataclass(frozen=True)
@@ -103,7 +112,7 @@ class Constraints:
         if (schema, thinks) not in self._compiled:
             grammar = grammar_of(schema, renderer.marks if thinks else None)
             matcher = LLMatcher(vocabulary_of(renderer), grammar, log_level=0)
-            self._compiled[schema, thinks] = Constraint(matcher, renderer.stop_id, self.stops)
+            self._compiled[schema, thinks] = Constraint(matcher, vocabulary_of(renderer), renderer.stop_id, self.stops)
         return self._compiled[schema, thinks].after([])
 
     def _may_think(self, request: Request) -> bool:
