@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from toys import chat
 from watching import before_pass
 
 import seetune
+from seetune.cli.main import main
 
 QUESTION = "Look:\n<image> Which colour?"
 COLOURS = ("red", "blue")
@@ -148,7 +150,68 @@ def test_bad_inputs_get_a_line_and_the_others_their_answers(run, photos, capsys)
     assert (failed[2]["input_error"], last["predict"], last["cut_off"]) == (9.5, "bl", True)
     assert "6 inputs failed" in capsys.readouterr().err
     picture(Path("gone.png"), "red")
-    assert seetune.predict(run, input="rows.jsonl", to="out.jsonl", max_new_tokens=2) == result
+    assert seetune.predict(run, input="rows.jsonl", to="out.jsonl", max_new_tokens=2).errors == 5
+    assert_same_lines(lines_in(), predicted(run, "rows.jsonl", "fresh.jsonl", max_new_tokens=2))
+
+
+def test_failed_inputs_that_are_repaired_or_removed_leave_no_error(run, photos):
+    for broken in (photos[0], photos[2], photos[3], photos[6]):
+        Path(broken).write_bytes(b"no picture")
+    Path("link.jsonl").symlink_to("out.jsonl")
+    assert seetune.predict(run, input="photos", to="link.jsonl").errors == 4
+    before = Path("out.jsonl").read_bytes()
+    with faults.no_loading():
+        predicted(run, "photos")
+    picture(Path(photos[0]), "red"), picture(Path(photos[3]), "blue"), picture(Path("photos/later.png"), "blue")
+    Path(photos[2]).unlink(), Path(photos[6]).unlink()
+    killed = forked(predict_until_killed, run, Path.cwd())
+    killed.join()
+    assert (killed.exitcode, Path("out.jsonl").read_bytes()) == (-signal.SIGKILL, before)
+    answered = set()
+    with before_pass(lambda _, batch: answered.update(batch.rows)):
+        predicted(run, "photos", "link.jsonl")
+    assert len(answered) == 3
+    assert_same_lines(lines_in(), predicted(run, "photos", "fresh.jsonl"))
+
+
+def test_a_corrected_row_gets_its_answer_in_its_place(run, photos):
+    def ask(*files, to="out.jsonl"):
+        return predicted(run, toys.write_rows(Path("rows.jsonl"), [{"image": file} for file in files]), to)
+
+    ask("typo.png", "gone.png", photos[1], "typo.png")
+    corrected = (photos[0], "gone.png", photos[1], photos[2])
+    assert_same_lines(ask(*corrected), ask(*corrected, to="fresh.jsonl"))
+    with pytest.raises(seetune.ConfigError, match="another input, from line 3"):
+        ask(photos[0], photos[3], photos[4], photos[2])
+
+
+def predict_until_interrupted(run, folder):
+    os.chdir(folder)
+    sys.argv = ["seetune", "predict", str(run), "--input=photos", "--to=out.jsonl", "per_device_eval_batch_size=2"]
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupt = before_pass(lambda *_: Path("out.jsonl").exists() and signal.raise_signal(signal.SIGINT))
+    with Path("said.txt").open("w") as sys.stderr, interrupt:
+        main()
+
+
+def test_ctrl_c_says_what_is_saved(run, photos):
+    stopped = forked(predict_until_interrupted, run, Path.cwd())
+    stopped.join()
+    assert (stopped.exitcode, len(lines_in())) == (130, 2)
+    assert "out.jsonl has 2 saved lines. The same command goes on" in Path("said.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_noted"),
+    [
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"type": "object"}}}, True),
+        ({"type": "array"}, True),
+        ({"enum": ["red", "blue"]}, False),
+    ],
+)
+def test_a_schema_that_the_model_has_not_learned_is_noted(run, photos, capsys, schema, is_noted):
+    predicted(run, photos[0], json_schema=schema, max_new_tokens=1)
+    assert ("asks for an object or a list" in " ".join(capsys.readouterr().err.split())) == is_noted
 
 
 @pytest.mark.parametrize(
@@ -227,6 +290,10 @@ def test_two_ranks_write_what_one_does(run, photos, forked_ranks):
     Path("photos/c/empty.jpg").touch()
     keys = {"prompt": "${x} <image>?", "temperature": 3, "top_p": 1, "per_device_eval_batch_size": 1}
     alone = predicted(run, "photos", "alone.jsonl", **keys)
+    whole = Path(photos[1]).read_bytes()
+    Path(photos[1]).write_bytes(b"broken for now")
+    predicted(run, photos[:2], **keys)
+    Path(photos[1]).write_bytes(whole)
     arguments = ["--input=photos", "--to=out.jsonl", "--prompt", keys.pop("prompt"), "use_cpu=true"]
     done = command(
         "predict", run, *arguments, *(f"{k}={v}" for k, v in keys.items()), env=os.environ | {"NPROC_PER_NODE": "2"}
@@ -255,6 +322,8 @@ def test_json_is_the_parsed_answer_under_a_schema(base, photos):
     assert line["json"] == json.loads(line["predict"])
     (line,) = ask(to="cut.jsonl", max_new_tokens=2)
     assert (line["json"], line["cut_off"]) == (None, True)
+    (line,) = ask(to="number.jsonl", json_schema={"type": "integer", "minimum": 1}, max_new_tokens=12)
+    assert line["json"] == int(line["predict"])
 
 
 def test_a_split_of_a_label_folder_is_answered(base, data_folder, tmp_path):

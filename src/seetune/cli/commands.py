@@ -1,6 +1,7 @@
 """The commands and their options. Those whose result is on disk do not fail for what they print."""
 
 import json
+import signal
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -20,7 +21,7 @@ from seetune.config.dialects.json_schema import json_schema
 from seetune.config.schema import SECTION_OF
 from seetune.config.stored_yaml import escaped
 from seetune.core import VERSION
-from seetune.core.errors import ConfigError, DataError, RankError
+from seetune.core.errors import ConfigError, DataError, RankError, SeetuneError
 from seetune.core.processes import is_leader, prints_results
 from seetune.core.terminal import harmless_output, say
 
@@ -280,7 +281,15 @@ def predict(
         settings = escaped(settings)
     if not (input and to):
         raise ConfigError("predict needs --input and --to, as in `seetune predict RUN --input photos --to out.jsonl`.")
-    result = api.predict(source, input=input, prompt=prompt, to=to, **settings)
+    try:
+        result = api.predict(source, input=input, prompt=prompt, to=to, **settings)
+    except (KeyboardInterrupt, SeetuneError) as error:
+        exit_code = getattr(error, "exit_code", 128 + signal.SIGINT)
+        if exit_code <= 128 or not prints_results():
+            raise
+        from seetune.commands.predict.counting import stopped
+
+        raise stopped(to.expanduser(), exit_code) from None
     if prints_results():
         say(str(result.file))
 

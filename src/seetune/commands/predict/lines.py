@@ -5,6 +5,7 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from seetune.commands.predict.inputs import Input
 from seetune.core.errors import BadRow
 from seetune.core.example import TokenSequence
 from seetune.core.files import encoded
@@ -28,6 +29,11 @@ def failure(message: str) -> dict[str, Any]:
     return {"predict": None, "confidence": None, "error": message}
 
 
+def placed(error: str, one: Input) -> str:
+    """Returns the error as its line has it. A file's line already names the file."""
+    return error if one.is_file else f"{one.origin}: {error}"
+
+
 def answered(
     prompt: TokenSequence, completion: Completion, family: Family, kind: TaskKind | None, has_schema: bool
 ) -> dict[str, Any]:
@@ -43,8 +49,8 @@ def answered(
         fields |= {"boxes": boxes} if boxes or kind else {}
     if has_schema:
         fields["json"] = None
-        with suppress(ValueError, BadRow):  # a number that is cut off would still parse
-            fields["json"] = parse_json(said) if completion.finish_reason == "stop" else None
+        with suppress(ValueError, BadRow):
+            fields["json"] = parse_json(said)
     elif kind == "json" or (kind is None and parsed(said) is not None):
         fields["json"] = parsed(said)
     if completion.finish_reason == "length":

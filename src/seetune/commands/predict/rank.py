@@ -1,7 +1,7 @@
 """One rank's part of `predict`. The first rank reads the inputs and writes the lines, and all ranks answer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from seetune.commands.predict.inputs import Input, open_inputs
+from seetune.commands.predict.inputs import Input, Inputs, open_inputs
 from seetune.commands.predict.job import Job
-from seetune.commands.predict.lines import answered, failure, line_of
-from seetune.commands.predict.output import PredictionFile, Stamper
+from seetune.commands.predict.lines import answered, failure, line_of, placed
+from seetune.commands.predict.output import PredictionFile, Resumed, Stamper
 from seetune.commands.predict.prompts import Prepared, Prompter
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import RunConfig
@@ -56,13 +56,13 @@ def predict_run(job: Job, ranks: Ranks, watchdog: Reporter) -> None:
         task, config = trained_task(run.record), _with_question(job, run)
         if job.files and job.prompt is None and config.rows.prompt:
             report(Note(f"Asking the question from training: {config.rows.prompt!r:.300}"))
-        waiting: Iterator[Input] = iter(())
+        inputs = Inputs(lambda: iter(()), 0)
+        waiting = inputs.read()
 
         def count_inputs() -> int:
-            nonlocal waiting
+            nonlocal inputs
             report(Working("reading the input", slow=True))
             inputs = open_inputs(job, config, report)
-            waiting = inputs.read()
             return inputs.count
 
         total = ranks.leader_only(count_inputs)
@@ -73,18 +73,31 @@ def predict_run(job: Job, ranks: Ranks, watchdog: Reporter) -> None:
         kind = job.kind or (task.kind if task else None)
         stamper = Stamper(checked_source(run, ranks, report).fingerprint(), _settings_digest(config, kind))
 
-        def resume() -> int:
+        def resume() -> Resumed:
             nonlocal waiting
-            done, waiting = output.resume(waiting, prompter, stamper, report)
-            return done
+            found, waiting = output.resume(inputs.read(), prompter, stamper, report)
+            return found
 
-        done = ranks.leader_only(resume)
+        def mend() -> None:
+            if found.outdated:
+                ranks.leader_only(lambda: output.mend(found))
+
+        found = ranks.leader_only(resume)
+        done = found.reached - len(found.again)
         if done:
             report(Note(f"{job.to} already has the lines of {done:,} of {counted(total, 'input')}."))
-        if done < total:
-            runner = load_to_answer(run, config, family, ranks, report)
-            with decoder_pool(config.data) as pool, heap_kept(ranks.device):
-                _Rounds(runner, prompter, stamper, kind, pool, done, total).run(waiting, output)
+        if found.again:
+            report(Note(f"Trying again {counted(len(found.again), 'input')} that had failed."))
+        if done == total:
+            mend()
+            return
+        runner = load_to_answer(run, config, family, ranks, report)
+        with decoder_pool(config.data) as pool, heap_kept(ranks.device):
+            rounds = _Rounds(runner, prompter, stamper, kind, pool, done, total)
+            earlier = enumerate(islice(inputs.read(), max(found.again, default=-1) + 1))
+            rounds.run((one for number, one in earlier if number in found.again), output.hold)
+            mend()
+            rounds.run(waiting, output.append)
 
 
 def _with_question(job: Job, run: OpenedRun) -> RunConfig:
@@ -113,7 +126,7 @@ class _Rounds:
     total: int
     _remarks: set[str] = field(default_factory=set)
 
-    def run(self, waiting: Iterator[Input], output: PredictionFile) -> None:
+    def run(self, waiting: Iterator[Input], write: Callable[[list[bytes]], None]) -> None:
         """Only the first rank has `waiting` inputs."""
         ranks, batches = self.runner.ranks, 1
         one_batch = self.prompter.config.hardware.per_device_eval_batch_size * ranks.count
@@ -122,7 +135,7 @@ class _Rounds:
             own = list(map(self._prepared, inputs[ranks.rank * share :][:share]))
             lines = list(map(self._line, own, self._answers(own)))
             by_rank = ranks.gather((lines, [(_name(one.input), one.remarks) for one in own]))
-            ranks.leader_only(partial(output.append, [line for theirs, _ in by_rank for line in theirs]))
+            ranks.leader_only(partial(write, [line for theirs, _ in by_rank for line in theirs]))
             for name, remarks in (pair for _, theirs in by_rank for pair in theirs):
                 self._tell(name, remarks)
             self.done, batches = self.done + len(inputs), min(2 * batches, MOST_BATCHES)
@@ -163,8 +176,7 @@ class _Rounds:
     def _line(self, prepared: Prepared, ours: dict[str, Any]) -> bytes:
         if "error" in ours:
             prepared.remarks = {"error": ours["error"]}
-            if not prepared.input.is_file:
-                ours["error"] = f"{prepared.input.origin}: {ours['error']}"
+            ours["error"] = placed(ours["error"], prepared.input)
         return line_of(prepared.input.fields, ours | {"stamp": self.stamper(prepared, "error" in ours)})
 
     def _tell(self, name: str, remarks: dict[str, str]) -> None:
