@@ -17,6 +17,7 @@ from playwright.sync_api import sync_playwright
 from toys import chat
 
 import seetune
+from seetune.reporting.places import place_of
 
 PLACES = {"red": [12, 8, 60, 40], "blue": [60, 40, 108, 72]}
 QUESTION = 'Say "what" ``` it is.'
@@ -141,6 +142,41 @@ def test_a_model_that_has_not_learned_is_called_out_in_report_and_card(evaluated
     assert "CLASS [100, 200, 400, 500]\n" in card
     assert "x1, y1, x2, y2, from 0 at the picture's upper left corner to 1000" in card
     assert not re.search(f"shot-|red \\[|blue \\[|{re.escape(str(run.parent))}", card)
+
+
+def test_files_are_named_within_their_data_set_and_the_first_adapter_is_named(job, tmp_path):
+    for number, name in enumerate(f"{kind}/photo {n}.png" for kind in ("cat", "dog") for n in range(3)):
+        (tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (28, 28), (40 * number, 0, 0)).save(tmp_path / "pets" / name)
+    settings = job(max_steps=1, max_new_tokens=1, **modes("lora", "frozen", "frozen"))
+    settings |= {"dataset": tmp_path / "pets", "val_size": 4}
+    first = seetune.train(settings, output_dir=tmp_path / "first").output_dir
+    run = seetune.train(settings, output_dir=tmp_path / "second", adapter_name_or_path=first).output_dir
+    answers = seetune.eval(run, base=False).answers
+    page = (run / "report.html").read_text()
+    wanted = [answer.media[0].removeprefix(f"{tmp_path}/pets/") for answer in answers]
+    assert sorted(re.findall("<header><b>(.*?)</b>", page)) == sorted(wanted)
+    assert "<dt>Starts from<dd>the adapter first<" in page
+    assert "The best answers on the rows split off from pets" in page
+    assert not re.search(f"row 1|val_size of|{re.escape(str(tmp_path))}", page)
+    assert "Starts from" not in (first / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "data_set", "place"),
+    [
+        ("pets/cat/a.webp", "./pets@val", "cat/a.webp"),
+        ("/home/me/set/labels/val/a.txt", "/home/me/set/data.yaml", "labels/val/a.txt"),
+        ("/home/me/set/b/rows.jsonl", "/home/me/set/*/rows.jsonl", "b/rows.jsonl row 1"),
+        ("/home/me/rows.jsonl", "/home/me/rows.jsonl", "rows.jsonl row 1"),
+        ("/home/me/a.png", "rows.jsonl", "a.png"),
+        ("/home/me/a.png", "/rows.jsonl", "a.png"),
+        ("../me/a.png", ".", "a.png"),
+        ("/home/me/other/a.png", "/home/me/set", "a.png"),
+    ],
+)
+def test_no_folder_above_a_data_set_is_named(file, data_set, place):
+    assert place_of(file, 1, [data_set], media=["images/a.jpg"]) == place
 
 
 def test_the_kept_picture_is_neither_padded_nor_stretched(job, tmp_path):

@@ -24,7 +24,7 @@ from seetune.inference.shuffling import pictures_id
 from seetune.inference.thumbnails import thumbnails
 from seetune.metrics.functions import own_names
 from seetune.metrics.table import goodness
-from seetune.reporting.evaluations import add_evaluation
+from seetune.reporting.evaluations import SPLIT, add_evaluation
 from seetune.reporting.gallery import shown_places
 
 PROMPT_KEYS = ("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_special_tokens")
@@ -83,7 +83,7 @@ def write_evaluation(
         rows.append(said | {"pictures": pictures, "trained_on": trained[number]} | known_by)
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
     sets = config.eval_sets or config.train_sets
-    split = "" if config.eval_sets else "val_size of "
+    split = "" if config.eval_sets else SPLIT
     source, tuned = model.source.fingerprint(), answers["tuned"]
     places = sorted(
         (tuned[i].dataset, tuned[i].file, tuned[i].row, own) for i, own in zip(ids, content.tolist(), strict=True)

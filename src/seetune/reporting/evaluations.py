@@ -13,6 +13,8 @@ from seetune.metrics.functions import is_own
 from seetune.metrics.verdict import WORSE
 
 Evaluation = dict[str, Any]
+SPLIT = "val_size of "
+"""It begins the stored name of rows that were split off from the training data."""
 
 
 def weights_in(folder: Path) -> str:
@@ -137,14 +139,25 @@ def rows_described(rows: int, trained_on: int | None) -> str:
     return counted(rows, "held-out row")
 
 
+def _data_name(evaluation: Evaluation) -> tuple[str, bool]:
+    """Also returns whether the rows are only those that `val_size` has taken from that data."""
+    return evaluation["data"].removeprefix(SPLIT), evaluation["data"].startswith(SPLIT)
+
+
+def data_described(evaluation: Evaluation) -> str:
+    name, is_split = _data_name(evaluation)
+    return f"the rows split off from {name}" if is_split else name
+
+
 def heading(evaluation: Evaluation) -> str:
     described = rows_described(len(evaluation["rows"]), evaluation.get("trained_on"))
     shared = len(evaluation.get("shared_pictures", ()))
     if shared and not evaluation.get("trained_on"):
         described += f", with {counted(shared, 'picture')} that the model was trained on"
     if evaluation.get("data"):
-        drawn = "drawn from " if evaluation.get("drawn") else ""
-        described += f" ({drawn}{evaluation['data']})"
+        name, is_split = _data_name(evaluation)
+        source = "drawn from " if evaluation.get("drawn") else "split off from " if is_split else ""
+        described += f" ({source}{name})"
     if "max_new_tokens" in evaluation and _cuts_answers(evaluation):
         described += f", with answers cut off at {counted(evaluation['max_new_tokens'], 'token')}"
     return described

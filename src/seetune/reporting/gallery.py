@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from seetune.config.paths import name_only
 from seetune.core.cache import cache_place
 from seetune.core.results import Answer, Detection
 from seetune.metrics.attempts import attempt_of
 from seetune.metrics.fields import Field, compared, parsed
 from seetune.reporting.evaluations import Evaluation
+from seetune.reporting.places import path_in, place_of
 
 MOST_ROWS = 50
 MOST_OF_THE_BEST = 6
@@ -47,11 +47,19 @@ class ShownAnswers:
     trained_on: bool
     outlines: list[Outline]
     fields: list[Field]
+    data_sets: list[str]
 
     @property
     def names(self) -> list[str]:
         """Of its files. A picture that was inside the data has only a copy in the cache, whose name says nothing."""
-        return [name_only(file) for file in self.tuned.media if not Path(file).is_relative_to(cache_place(""))]
+        files = (file for file in self.tuned.media if not Path(file).is_relative_to(cache_place("")))
+        return [path_in(file, self.data_sets) for file in files]
+
+    @property
+    def place(self) -> str:
+        """Where the row is in its data set. It is empty if `names` says that already."""
+        place = place_of(self.tuned.file, self.tuned.row, self.data_sets, self.tuned.media)
+        return "" if place in self.names else place
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,8 @@ def shown_places(rows: int) -> tuple[range, range]:
 
 
 def gallery_of(evaluation: Evaluation) -> Gallery:
-    rows = evaluation["rows"]
+    rows, keys = evaluation["rows"], evaluation.get("row_settings", {})
+    data_sets = keys.get("eval_dataset") or keys.get("dataset") or []
     if "task" in evaluation:
         kind, metric = evaluation["task"]["kind"], evaluation["main_metric"]
         best, worst = shown_places(len(rows))
@@ -112,13 +121,13 @@ def gallery_of(evaluation: Evaluation) -> Gallery:
     return Gallery(
         kind,
         metric,
-        best=[_shown(rows[place], kind) for place in best],
-        worst=[_shown(rows[place], kind) for place in worst],
+        best=[_shown(rows[place], kind, data_sets) for place in best],
+        worst=[_shown(rows[place], kind, data_sets) for place in worst],
         left_out=len(rows) - len(best) - len(worst),
     )
 
 
-def _shown(row: dict[str, Any], kind: str) -> ShownAnswers:
+def _shown(row: dict[str, Any], kind: str, data_sets: list[str]) -> ShownAnswers:
     tuned = Answer(**row["tuned"])
     attempt = attempt_of(tuned)
     fields = []
@@ -134,6 +143,7 @@ def _shown(row: dict[str, Any], kind: str) -> ShownAnswers:
         trained_on=bool(row.get("trained_on")),
         outlines=_outlines(tuned) if has_its_picture else [],
         fields=fields,
+        data_sets=[tuned.dataset, *data_sets],
     )
 
 

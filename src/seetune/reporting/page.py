@@ -17,10 +17,11 @@ from seetune.core import VERSION, files
 from seetune.core.lineage import is_on, line_of
 from seetune.core.parts import PARTS
 from seetune.reporting.charts import HEIGHT, WIDTH, Chart, Points, chart, current_entries, series
-from seetune.reporting.evaluations import current_evaluations, heading, whole_result
+from seetune.reporting.evaluations import current_evaluations, data_described, heading, whole_result
 from seetune.reporting.gallery import gallery_of
 from seetune.reporting.labels import metric_label, metric_value
 from seetune.reporting.log_file import THEIR_NAMES, stage_measures
+from seetune.reporting.places import path_in, place_of
 from seetune.reporting.scores import detail_tables, distinct_answers, score_table
 from seetune.reporting.verdict import verdict_of
 
@@ -40,6 +41,7 @@ _PAGES = Environment(
 _PAGES.filters |= {"label": metric_label, "shortened": lambda text, *most: _shortened(str(text), *most)}
 _PAGES.filters |= {"heading": heading, "name_only": name_only, "without_folders": without_folders}
 _PAGES.filters |= {"result": whole_result, "verdict": verdict_of, "gallery": gallery_of}
+_PAGES.filters |= {"data_described": data_described, "path_in": path_in, "place_of": place_of}
 _PAGES.globals |= {"score_table": score_table, "detail_tables": detail_tables, "distinct_answers": distinct_answers}
 _PAGES.globals |= {"value_of": metric_value, "width": WIDTH, "height": HEIGHT, "most": MOST_LISTED}
 _OUR_NAMES = {theirs: ours for ours, theirs in THEIR_NAMES.items()}
@@ -57,6 +59,8 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         name=folder.resolve().name,
         version=VERSION,
         run=run,
+        adapters=shareable(settings).get("adapter_name_or_path"),
+        data_sets=[*(settings.get("dataset") or ()), *(settings.get("eval_dataset") or ())],
         last_step=max((entry["step"] for entry in entries), default=0),
         finished=own_result,
         earlier_result=bool(run) and not own_result,
