@@ -69,6 +69,8 @@ def _marked(shown: ShownRow, role: str) -> Text:
         place += f", {role}"
     text = Text()
     text.append(f"{place}: {len(shown.labels)} tokens, {learned} learned, in ⟦ ⟧\n", "bold")
+    if shown.media:
+        text.append(f"media: {', '.join(shown.media)}\n", "dim")
     if shown.augmented:
         text.append(f"augmented: {shown.augmented}\n", "dim")
     for span, is_learned in shown.spans:

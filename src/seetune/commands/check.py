@@ -14,7 +14,7 @@ from seetune.data.augmenter import summary
 from seetune.data.bad_rows import refusal_of_rows, require_rows
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
-from seetune.data.duplicates import duplicate_problems
+from seetune.data.duplicates import conflict_problems, duplicate_problems
 from seetune.data.media_check import decoding_problems
 from seetune.reporting.console import own_console
 from seetune.training.planning import find_best_metric, make_plan, sizes_of
@@ -26,9 +26,10 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         family, model_spec, corpus = read_inputs(config, notes, console)
         problems = list(corpus.problems())
         found = {} if quick else dict(decoding_problems(corpus, console))
-        corpus.discard({example_id: one.kind for example_id, one in found.items() if one.severity == "error"})
+        damaged = {example_id: one.kind for example_id, one in found.items() if one.severity == "error"}
+        corpus.discard(damaged)
         console(Working("looking for duplicates"))
-        problems += [*found.values(), *duplicate_problems(corpus, console)]
+        problems += [*found.values(), *duplicate_problems(corpus, console), *conflict_problems(corpus, console)]
 
     refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus)
     gain = 1.0
@@ -43,7 +44,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         if refusal is None:  # else it only follows from the bad rows
             refusal = str(error)
             problems.append(Problem(config_name, 0, "error", "config", refusal))
-    full_lengths = corpus.full_lengths()
+    full_lengths = corpus.full_lengths(without=list(damaged))
     media_tokens = corpus.column("media_tokens")[corpus.kept()]
     return CheckResult(
         refusal=refusal,

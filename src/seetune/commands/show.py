@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from itertools import chain, count, groupby
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from seetune.commands.inputs import read_inputs
 from seetune.config.schema import RunConfig
@@ -20,6 +22,9 @@ from seetune.data.bad_rows import admit
 from seetune.data.batching.collation import decode
 from seetune.families.base import Family
 from seetune.reporting.console import own_console
+
+_FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "msyh.ttc", "DejaVuSans.ttf", "arial.ttf")
+"""Pillow's own font has few letters beyond English, so one of the system's is preferred."""
 
 
 def shown_rows(
@@ -86,11 +91,20 @@ def _shown(sequence: TokenSequence, family: Family, pictures: list[str]) -> Show
         spans=[(text_of([token for token, _ in run]), learned) for learned, run in runs],
         pictures=pictures,
         augmented=next((str(media.source.change) for media in sequence.media if media.source.change), None),
+        media=list(map(_source_of, sequence.media)),
     )
 
 
+def _source_of(media: Media) -> str:
+    return next(iter(media.source.urls), "") or media.source.files[0]
+
+
+def _stem_of(file: str) -> str:
+    return re.sub(r"[^\w-]", "_", Path(file).stem)
+
+
 def _save_pictures(sequence: TokenSequence, folder: Path, timeout: float) -> list[str]:
-    stem = re.sub(r"[^\w-]", "_", Path(sequence.origin.file).stem)
+    stem = _stem_of(sequence.origin.file)
     saved = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,7 +112,9 @@ def _save_pictures(sequence: TokenSequence, folder: Path, timeout: float) -> lis
         for number, (media, frame) in enumerate(frames, start=1):
             # A name that is taken may be another data set's, or the user's own file.
             endings = chain([""], (f"({n})" for n in count(2)))
-            names = (f"{stem}-row{sequence.origin.row}-{number}{ending}.png" for ending in endings)
+            own = _stem_of(_source_of(media))
+            start = f"{stem}-row{sequence.origin.row}-{number}" + ("" if own == stem else f"-{own[-40:]}")
+            names = (f"{start}{ending}.png" for ending in endings)
             path = next(folder / name for name in names if not (folder / name).exists())
             _with_boxes(frame.resize(media.size, Image.Resampling.BICUBIC), media).save(path)
             saved.append(str(path))
@@ -117,4 +133,21 @@ def _with_boxes(picture: Image.Image, media: Media) -> Image.Image:
             draw.circle(corners, radius=3, fill="red")
         else:
             draw.rectangle(corners, outline="red", width=2)
+    font = _font(max(12, min(picture.size) // 50))
+    # After all boxes, so that no line crosses a name.
+    for box, name in zip(media.boxes, media.box_names, strict=True):
+        if name := " ".join(name.split())[:60]:
+            _, _, width, height = draw.textbbox((0, 0), name, font)
+            left = max(min(box[0] * picture.width, picture.width - width - 2), 0)
+            top = max(box[1] * picture.height - height - 1, 0)
+            draw.rectangle((left, top, left + width + 2, top + height + 1), fill="red")
+            draw.text((left + 1, top), name, "white", font)
     return picture
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    for name in _FONTS:
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)

@@ -95,6 +95,8 @@ class LabelSet(BaseModel):
     """Those of its question, once the run's sets have been read."""
     by_lists: bool = False
     """Whether each part is a text file that lists some of the folder's pictures by name."""
+    held_out: tuple[str, ...] = ()
+    """The lists whose pictures are taken out of trainval.txt, where that stands in for train.txt."""
     has_poses: bool = False
     """Whether the numbers after a YOLO box are key points."""
     left_out: tuple[str, ...] = ()

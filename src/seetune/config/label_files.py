@@ -3,7 +3,7 @@
 import os
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path, PureWindowsPath
@@ -133,16 +133,3 @@ def _is_shard(file: Path) -> bool:
     names = [name for name in names if split_member(name)[0]]
     pairs = pairwise(names)
     return any(split_member(a)[0] == split_member(b)[0] and is_picture(a) != is_picture(b) for a, b in pairs)
-
-
-def holds_rows(files: Sequence[Path], encoding: str) -> bool:
-    """Returns whether some of the data files hold rows, and neither labels nor notes about them."""
-    tables = [file for file in files if file.suffix.lower() != ".json" or file.stem == "metadata"]
-    if any(file.suffix.lower() not in (".csv", ".tsv") or file.stem == "metadata" for file in tables):
-        return True
-    # LabelMe writes a file for each picture, so a file of rows among them stands out by its size.
-    largest = sorted(files, key=lambda file: -int(file_stamp(file).partition(":")[0] or 0))[:FILES_TO_GLANCE_AT]
-    formats = {file: format_of(file, encoding) for file in largest}
-    if "LabelMe" in formats.values():  # a damaged one of its files has the key label too
-        return any(re.search(f'"({_OF_A_CONVERSATION})"\\s*:', glance(f, encoding)) for f in largest if not formats[f])
-    return any(_OF_A_ROW.search(glance(file, encoding).lower()) for file in largest if not formats[file])

@@ -38,6 +38,8 @@ class Media:
     """The patches, where only the model's processor knows them. `grid` then counts the slots."""
     among: int = 1
     """The number of images in its row, if the processor sizes an image by that."""
+    box_names: tuple[str, ...] = ()
+    """The class of each of the `boxes`. It is empty for a box that has none."""
 
     @property
     def patches(self) -> int:

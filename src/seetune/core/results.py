@@ -60,6 +60,8 @@ class ShownRow:
     """In a preference pair, the same row with the rejected answer."""
     augmented: str | None = None
     """What `augment` has done to the row's pictures in the epoch that is shown, if anything."""
+    media: list[str] = field(default_factory=list, compare=False)
+    """The file or URL of each picture and video. A video that is a list of frames is named by its first."""
 
 
 def row_of(sequences: list[ShownRow]) -> ShownRow:

@@ -1,10 +1,11 @@
 """Where a row's boxes fall on the images that the model sees."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from seetune.core.conversation import Box, Conversation, ObjectList, Visual, Warn
+from seetune.core.conversation import Box, Content, Conversation, Label, ObjectList, Visual, Warn
 from seetune.core.errors import BadRow
 from seetune.core.example import Media
 from seetune.core.written_boxes import boxes_in
@@ -40,15 +41,27 @@ def refuse_pixels_of_pdf(visual: Visual, fix: str) -> None:
         raise BadRow("invalid_box", f"a box is in pixels, which a page of a PDF does not have; {fix}")
 
 
+def _named_boxes(content: list[Content]) -> Iterator[tuple[str, Box]]:
+    """A box has the name before it. In a row that starts with a box, the names may follow instead, so none is used."""
+    pieces = [item for item in content if isinstance(item, Label | Box)]
+    name = ""
+    for piece in pieces:
+        if isinstance(piece, Box):
+            yield "" if piece.around else name, piece
+        elif isinstance(pieces[0], Label):
+            name = piece.text
+
+
 def with_boxes(conversation: Conversation, media: list[Media], vision: "Vision", warn: Warn) -> tuple[Media, ...]:
     images = [item for item in media if item.source.kind == "image"]
     if not images:
         return tuple(media)
     content = [item for turn in conversation.turns for item in turn.content]
-    content += [box for item in content if isinstance(item, ObjectList) for _, box in item.learned()]
+    listed = [pair for item in content if isinstance(item, ObjectList) for pair in item.learned()]
+    named = [*_named_boxes(content), *listed]
     texts = [item for item in content if isinstance(item, str)]
     written = [(text[box.start : box.end], box.corners) for text in texts for box in boxes_in(text)]
-    if not written and not any(isinstance(item, Box) for item in content):
+    if not written and not named:
         return tuple(media)
     scales = list(dict.fromkeys(vision.box_scale(image) for image in images))
     for text, (_, _, right, bottom) in written:
@@ -61,16 +74,16 @@ def with_boxes(conversation: Conversation, media: list[Media], vision: "Vision",
             break
 
     by_image = defaultdict(list)
-    for box in content:
-        if isinstance(box, Box):
-            by_image[id(box.image)].append(box)
+    for name, box in named:
+        by_image[id(box.image)].append((name, box))
 
-    def boxes_on(item: Media) -> tuple[tuple[float, ...], ...]:
-        placed = [item.place(box) for box in by_image[id(item.source)]]
-        boxes = [box for box in placed if len(box) <= 4]
-        boxes += [polygon[n : n + 2] for polygon in placed if len(polygon) > 4 for n in range(0, len(polygon), 2)]
+    def with_own(item: Media) -> Media:
+        placed = [(name, item.place(box)) for name, box in by_image[id(item.source)]]
+        boxes = [(name, box) for name, box in placed if len(box) <= 4]
+        polygons = [(name, points) for name, points in placed if len(points) > 4]
+        boxes += [("" if n else name, points[n : n + 2]) for name, points in polygons for n in range(0, len(points), 2)]
         if len(images) == 1 and item is images[0]:  # with more, the text does not say which image is meant
-            boxes += [tuple(v / scales[0][n % 2] for n, v in enumerate(corners)) for _, corners in written]
-        return tuple(boxes)
+            boxes += [("", tuple(v / scales[0][n % 2] for n, v in enumerate(corners))) for _, corners in written]
+        return replace(item, boxes=tuple(box for _, box in boxes), box_names=tuple(name for name, _ in boxes))
 
-    return tuple(replace(item, boxes=boxes) if (boxes := boxes_on(item)) else item for item in media)
+    return tuple(map(with_own, media))

@@ -1,6 +1,7 @@
 """What a row says and shows, as one number. It does not depend on the model, the settings or any file's name."""
 
 import json
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal
 
@@ -18,6 +19,13 @@ def content_of(conversation: Conversation, media_by: Literal["digests", "files"]
         (one.tools, [(turn.role, _items(turn, media_by)) for turn in one.turns]) for one in conversation.versions
     ]
     return xxhash.xxh3_64_intdigest(json.dumps(written).encode())
+
+
+def question_of(conversation: Conversation) -> int:
+    """Returns the hash of all that precedes the last answer. It is 0 for a preference pair, which has two answers."""
+    if len(conversation.versions) > 1:
+        return 0
+    return content_of(replace(conversation, turns=conversation.turns[:-1]))
 
 
 def _items(turn: Turn, media_by: str) -> list[Any]:

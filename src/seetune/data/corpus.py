@@ -139,9 +139,10 @@ class Corpus:
     def kept(self) -> np.ndarray:
         return np.unique(np.concatenate([self.train, *self.evaluation.values()]))
 
-    def full_lengths(self, with_evaluation: bool = True) -> np.ndarray:
+    def full_lengths(self, with_evaluation: bool = True, without: Sequence[int] = ()) -> np.ndarray:
         """Returns the length of every sound row before any cut, also of those that were left out as too long."""
         chosen = np.concatenate([one.chosen for one in self._sets])
+        chosen[list(without)] = False
         if not with_evaluation:
             chosen[self.set_aside] = False
             chosen[sum(len(one.index) for one in self._sets[: len(self.config.train_sets)]) :] = False

@@ -1,4 +1,4 @@
-"""Rows that are the same to the model, and the rows and pictures that evaluation shares with training."""
+"""Rows that repeat or contradict each other, and the rows and pictures that evaluation shares with training."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,6 +47,34 @@ def _equal_rows(corpus: Corpus, shared_only: bool) -> Iterator[tuple[int, Proble
         elif first != example_id and not shared_only:
             message = f"the row repeats {corpus.origin(first)}; remove one unless it should weigh more"
             yield example_id, Problem(*place, "warning", "duplicate", message)
+
+
+def conflict_problems(corpus: Corpus, report: Reporter) -> Iterator[Problem]:
+    """Yields the rows that answer an earlier row's question about the same pictures differently.
+
+    A set in which most rows have such a twin, as in a set of captions, is made so on purpose. It gets one note.
+    """
+    kept, asked, content = corpus.kept(), corpus.column("asked"), corpus.column("content")
+    ids = kept[(asked[kept] != 0) & (corpus.patches[kept] > 0)]
+    # An evaluation row whose twin trains already has the warning picture_in_training.
+    _, places, groups = np.unique(asked[ids] ^ np.isin(ids, corpus.train), return_index=True, return_inverse=True)
+    firsts = ids[places][groups]
+    differs = content[ids] != content[firsts]
+    has_twin, sets = np.isin(groups, groups[differs]), corpus.set_numbers(ids)
+    for number in np.unique(sets[differs]).tolist():
+        own = sets == number
+        pairs = zip(ids[own & differs].tolist(), firsts[own & differs].tolist(), strict=True)
+        origins = ((corpus.origin(example_id), corpus.origin(first)) for example_id, first in pairs)
+        if has_twin[own].mean() > 0.5:
+            origin, first = next(origins)
+            text = f"Most rows of {origin.dataset} share their pictures and question with a row that has another answer"
+            report(Note(f"{text}, as {origin} does with {first}. That suits captions, but not classes."))
+            continue
+        for origin, first in origins:
+            message = (
+                f"{first} has the same pictures and question, but another answer; correct one unless both are right"
+            )
+            yield Problem(origin.file, origin.row, "warning", "conflicting_answers", message)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ SCHEMA = pa.schema(
         ("uncut_digest", pa.uint64()),  # a cut can make different rows equal, and equal ones different
         ("content", pa.uint64()),  # of the row as written, for any model and settings; 0 if it could not be read
         ("place", pa.uint64()),  # the same, with the paths of its media for their content
+        ("asked", pa.uint64()),  # as content, but without the last answer; 0 for a preference pair
         ("group", pa.uint64()),  # of the value that split_by names; 0 if the row has none
         ("pictures", pa.list_(pa.uint64())),  # of the content of each media file, also of those that were cut off
         ("first_media", pa.uint64()),
@@ -69,6 +70,7 @@ class Entry:
     example: Example | None = None
     content: int = 0
     place: int = 0
+    asked: int = 0
     group: str | None = None
     question: tuple[str | None, str] | None = None
     whole: "Entry | None" = None
@@ -128,6 +130,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "uncut_digest": whole["digest"][0].as_py() if whole and whole["length"][0].as_py() else digest,
                 "content": entry.content,
                 "place": entry.place,
+                "asked": entry.asked,
                 "group": 0 if entry.group is None else xxhash.xxh3_64_intdigest(ascii(entry.group).encode()),
                 "pictures": [picture_id(digest) for item in uncut for digest in item.source.digests],
                 "targets": learned.count(1),

@@ -32,7 +32,7 @@ from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.data import encoding
 from seetune.data.box_frames import with_text_boxes
-from seetune.data.content import content_of, only_question
+from seetune.data.content import content_of, only_question, question_of
 from seetune.data.conversations import to_conversation
 from seetune.data.formats.columns import known_fields
 from seetune.data.formats.fields import Ledger
@@ -189,7 +189,7 @@ class _Encoder:
             read = to_conversation(record, origin, spec, finder, warn, row_kind, settings, split_field, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             arranged = [family.renderer.arrange(one, warn) for one in read.versions]
-            entry.group, entry.question = read.group, only_question(read)
+            entry.group, entry.question, entry.asked = read.group, only_question(read), question_of(read)
             versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
             renderings = list(map(family.renderer.render, versions))
             entry.full_length = max(encoding.length_of(*rendering) for rendering in renderings)

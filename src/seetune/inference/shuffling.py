@@ -63,7 +63,7 @@ def _in_place_of(own: Media, other: Media | None) -> Media:
     source = _with_frames(other.source, own.source) if own.source.kind == "video" else other.source
     if (source.width, source.height) != (own.source.width, own.source.height):
         source = replace(source, width=own.source.width, height=own.source.height, resized_from=source.file_size)
-    return replace(own, source=source, boxes=())
+    return replace(own, source=source, boxes=(), box_names=())
 
 
 def _with_frames(video: Visual, like: Visual) -> Visual:

@@ -3,13 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seetune.config.datasets import COMPRESSIONS, DATA_SUFFIXES, LabelSet, file_type
 from seetune.config.dialects.label_layouts import Layout, layout_of_files, layout_of_folder, layout_of_yaml
-from seetune.config.label_files import format_of, holds_rows
+from seetune.config.label_files import format_of
+from seetune.config.side_files import holds_rows, is_side_file
 from seetune.config.split_names import SPLIT_WORDS, is_named, split_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
@@ -64,8 +65,9 @@ def find_files(
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if layout := _layout_with_splits(path, split, encoding, mapped):
         return _from_layout(path, layout, split, to_evaluate, folder_splits)
+    aside = _beside_metadata(path, split, encoding) if is_folder and not mapped else set()
     if is_folder:
-        found = _from_folder(path, split, to_evaluate) if folder_splits or split else _whole_folder(path)
+        found = _from_folder(path, split, to_evaluate, aside) if folder_splits or split else _whole_folder(path, aside)
     elif os.path.exists(path):  # noqa: PTH110
         found = _from_file(path, split, encoding)
     else:
@@ -73,8 +75,9 @@ def find_files(
     files = list(map(Path, found.files))
     if found.labels or _is_mapped(files, encoding, mapped) or not (layout := layout_of_files(files, encoding)):
         return found
-    whole = [file for files in _parts(path, split)[0].values() for file in files] if is_folder else []
-    return replace(found, labels=layout.label_set([file for file in whole if file.stem == "metadata"]))
+    whole = [file for files in _parts(path, split, aside)[0].values() for file in files] if is_folder else []
+    metadata = [file for file in whole if file.stem == "metadata" and file not in aside]
+    return replace(found, labels=layout.label_set(metadata))
 
 
 def has_training_split(path: Path, encoding: str = "utf-8") -> bool:
@@ -91,11 +94,22 @@ def _layout_with_splits(path: Path, split: str | None, encoding: str, mapped: bo
     files = [file for file in files if not file.with_suffix(".tar").exists()]  # img2dataset's table of each shard
     if files and (_is_mapped(files, encoding, mapped) or holds_rows(files, encoding)):
         return None
+    if files and holds_rows(_metadata_below(path), encoding):
+        return None
     layout = layout_of_folder(path, split, encoding)
     if layout and files and layout.format in ("class folders", "caption pairs"):
         text = f"{path}: {_listed(files, path)} is not read. If it holds rows, name their fields with columns."
-        return replace(layout, notes=(Note(text, warning=True),))
+        return replace(layout, notes=(*layout.notes, Note(text, warning=True)))
     return layout
+
+
+def _beside_metadata(folder: Path, split: str | None, encoding: str) -> set[Path]:
+    """Returns the files of an image folder that hold no rows. Other folders have none."""
+    files = [file for files in _parts(folder, split)[0].values() for file in files]
+    metadata = [file for file in files if file.stem == "metadata"]
+    if not holds_rows(metadata, encoding) and (holds_rows(files, encoding) or not _metadata_below(folder)):
+        return set()
+    return {file for file in files if is_side_file(file, encoding)}
 
 
 def _is_mapped(files: Sequence[Path], encoding: str, mapped: bool) -> bool:
@@ -198,7 +212,7 @@ def _saved_files(folder: Path) -> list[Path] | None:
     return files
 
 
-def _parts(folder: Path, split: str | None) -> tuple[dict[str, list[Path]], list[Path]]:
+def _parts(folder: Path, split: str | None, aside: Set[Path] = frozenset()) -> tuple[dict[str, list[Path]], list[Path]]:
     """Returns a folder's data by the name of the file or sub-folder that holds it, and the files that do not count."""
     files, strays = _own_files(folder)
     parts = {file.name: [file] for file in files}
@@ -213,7 +227,7 @@ def _parts(folder: Path, split: str | None) -> tuple[dict[str, list[Path]], list
         if split_of(one.name) and others != own:
             own, own_strays = [file for file in own if file not in others], own_strays + others
         # Beside train.json, the folder train holds its pictures, and perhaps a file about each.
-        if split_of(one.name) and split_of(one.name) in (split_of(file.name) for file in files):
+        if split_of(one.name) and split_of(one.name) in (split_of(file.name) for file in files if file not in aside):
             strays += own
         elif own:
             parts[f"{one.name}/"] = own
@@ -222,7 +236,8 @@ def _parts(folder: Path, split: str | None) -> tuple[dict[str, list[Path]], list
         below, strays_below = _parts(folder / "data", split)
         if not parts or any(map(split_of, below)):
             return parts | {f"data/{name}": own for name, own in below.items()}, [*strays, *strays_below]
-    if [file.stem for file in files] == ["metadata"] and len(parts) == 1 and len(inner) > 1:
+    is_one_table = [file.stem for file in files] == ["metadata"] and len(parts) == 1 and len(inner) > 1
+    if is_one_table and not is_side_file(files[0], "utf-8"):
         raise ConfigError(
             f"{files[0]} is one table for {_listed(inner)}. Give each of those folders its own, or name that file to "
             "use all its rows."
@@ -246,8 +261,10 @@ def _metadata_below(folder: Path) -> list[Path]:
     return sorted(file for suffix in ("jsonl", "csv", "parquet") for file in folder.glob(f"*/metadata.{suffix}"))
 
 
-def _from_folder(folder: Path, split: str | None, to_evaluate: bool) -> Found:
-    parts, strays = _parts(folder, split)
+def _from_folder(folder: Path, split: str | None, to_evaluate: bool, aside: set[Path]) -> Found:
+    parts, strays = _parts(folder, split, aside)
+    parts = {name: own for name, files in parts.items() if (own := [file for file in files if file not in aside])}
+    strays += aside
     if not parts and (metadata := _metadata_below(folder)):
         parts = {"metadata": metadata}
     if not parts:
@@ -293,8 +310,9 @@ def _other_way(folder: Path, parts: dict[str, list[Path]]) -> str:
     return "Name the folder without a split, and hold out rows with val_size."
 
 
-def _whole_folder(folder: Path) -> Found:
+def _whole_folder(folder: Path, aside: set[Path]) -> Found:
     files, strays = _own_files(folder)
+    files, strays = [file for file in files if file not in aside], sorted({*strays, *aside.intersection(files)})
     if not files:
         raise ConfigError(f"No data file lies directly in {folder}. For its sub-folders, set folder_splits: true.")
     note = Note(f"{folder}: folder_splits is off, so {_told(files, strays, folder)}")

@@ -21,10 +21,10 @@ from seetune.config.label_files import (
     folders_below,
     format_of,
     glance,
-    holds_rows,
     is_picture,
     spellings_of,
 )
+from seetune.config.side_files import holds_rows
 from seetune.config.split_names import in_other_splits, is_named, split_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
@@ -32,6 +32,7 @@ from seetune.core.events import Note
 _NO_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations"}
 _ONLY_SPLITS = {"test", "val", "validation"}
 """Unlike train and valid, these hardly name a class."""
+_NAMED = 10
 _LIST_FOLDERS = ("ImageSets/Main", "ImageSets", "", "splits")
 _WHOLE_FILES: tuple[LabelFormat, ...] = ("COCO", "Label Studio", "WebDataset")
 """In these formats one file holds the labels of many pictures."""
@@ -50,6 +51,7 @@ class Layout:
     """Whether the parts of no split only repeat others, as VOC's trainval does."""
     notes: tuple[Note, ...] = ()
     by_lists: bool = False
+    held_out: tuple[Path, ...] = ()
 
     @property
     def has_splits(self) -> bool:
@@ -73,6 +75,7 @@ class Layout:
             names=self.names,
             has_poses=self.has_poses,
             by_lists=self.by_lists,
+            held_out=tuple(map(os.path.abspath, self.held_out)),
         )
 
 
@@ -110,7 +113,9 @@ def layout_of_folder(folder: Path, split: str | None, encoding: str) -> Layout |
     if found:
         return found
     found = survey.beside_pictures("LabelMe", ".json") or survey.yolo() or survey.captions(0.5)
-    found = found or survey.class_folders() or survey.captions(0)
+    if not found and (found := survey.class_folders()):
+        found = survey.with_class_names(survey.with_empty_classes(found))
+    found = found or survey.captions(0)
     return found and survey.with_lists(found)
 
 
@@ -186,8 +191,12 @@ class _Folder:
         if not lists:
             return None
         overlaps = all(split_of(name) or name == "trainval.txt" for name in lists)
-        if "trainval.txt" in lists and "train" not in map(split_of, lists) and not self._split:
-            lists = {name: files for name, files in lists.items() if split_of(name) != "validation"}
+        held_out = tuple(files[0] for name, files in lists.items() if split_of(name) == "validation")
+        is_whole = self._split and is_named("trainval.txt", self._split)
+        if held_out and "trainval.txt" in lists and "train" not in map(split_of, lists) and not is_whole:
+            lists["train"] = lists.pop("trainval.txt")
+            note = Note(f"{self._folder} has no train.txt, so training takes trainval.txt less {held_out[0].name}.")
+            layout = replace(layout, held_out=held_out, notes=(*layout.notes, *(() if self._split else (note,))))
         return replace(layout, parts=lists, overlaps=overlaps)
 
     def beside_pictures(self, format_: LabelFormat, suffix: str) -> Layout | None:
@@ -275,6 +284,40 @@ class _Folder:
         if inner := [one for one in usable if len(classes[one]) > 1]:
             raise ConfigError(f"{self._folder} has a folder per class further down. Name that, such as {inner[0]}.")
         return None
+
+    def with_empty_classes(self, layout: Layout) -> Layout:
+        """Points out the folders that look like classes, but have no picture."""
+        classes = self._classes(layout)
+        if not (empty := [self._name_of(one) for one, is_filled in classes.items() if not is_filled]):
+            return layout
+        more = f" and {len(empty) - _NAMED} more" if len(empty) > _NAMED else ""
+        text = f"{self._folder} has no picture in {', '.join(empty[:_NAMED])}{more}, so nothing is learned from there."
+        return replace(layout, notes=(*layout.notes, Note(text, warning=True)))
+
+    def with_class_names(self, layout: Layout) -> Layout:
+        """Names numbered class folders by a list of classes, if the numbers tell whether it counts from 0 or 1."""
+        classes = self._classes(layout)
+        if not all(one.name.isdecimal() for one, is_filled in classes.items() if is_filled):
+            return layout
+        above = [self._folder.absolute().parent] if split_of(self._folder.absolute().name) else []
+        if not (listed := listed_names([self._folder, *layout.everything, *above], self._encoding)):
+            return layout
+        numbers = {int(one.name) for one in classes if one.name.isdecimal()}
+        names = listed if 0 in numbers else {number + 1: name for number, name in listed.items()}
+        if numbers == names.keys() or (0 in numbers and numbers <= names.keys()):
+            text = f"{self._folder}: the list of classes names the folders, so {min(names)} is {names[min(names)]}."
+            return replace(layout, names=names, notes=(*layout.notes, Note(text)))
+        text = (
+            f"{self._folder}: the list of classes is not used, since its {len(listed)} names do not fit the folders' "
+            "numbers. List one name for each folder, or rename the folders."
+        )
+        return replace(layout, notes=(*layout.notes, Note(text, warning=True)))
+
+    def _classes(self, layout: Layout) -> dict[Path, bool]:
+        """Returns the folder of each class in each split, with whether it has a picture at any depth."""
+        holders = [one for one, names in self._files.items() if any(map(is_picture, names))]
+        filled, parts = {above for one in holders for above in (one, *one.parents)}, set(layout.everything)
+        return {one: one in filled for one in self._files if one.parent in parts and one not in parts}
 
     def _named(self, folder: Path, suffix: str | tuple[str, ...]) -> list[str]:
         return [name for name in self._files[folder] if name.lower().endswith(suffix)]

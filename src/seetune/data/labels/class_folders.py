@@ -20,7 +20,8 @@ def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFi
     by_class.append([(part / name, "") for name in loose if is_picture(name)])
     for file, name in (one for turn in zip_longest(*by_class) for one in turn if one):
         place = str(file.absolute())
-        yield LabelFile(str(file), partial(_read, place, name), (place,), has_text=False)
+        label = labels.names.get(int(name), name) if name.isdecimal() else name
+        yield LabelFile(str(file), partial(_read, place, label), (place,), has_text=False)
 
 
 def _read(place: str, name: str) -> Iterator[Labelled]:

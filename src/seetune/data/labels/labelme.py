@@ -59,7 +59,7 @@ def label_files(part: Path, labels: LabelSet, encoding: str) -> Iterator[LabelFi
 
 def _is_meant(file: Path, encoding: str) -> bool:
     """A list of the classes is no label file, but a damaged file beside its picture is one."""
-    if re.search('"(shapes|imagePath|version)"', glance(file, encoding)):
+    if re.search(r'"(shapes|imagePath)"|"version":[^,]{0,40},\s*"flags"', glance(file, encoding)):
         return True
     return any(file.with_suffix(suffix).exists() for one in PICTURE_SUFFIXES for suffix in (one, one.upper()))
 

@@ -1,5 +1,6 @@
 """A set of labelled pictures as a whole: its label files, its classes and the records of one split."""
 
+import os
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -88,6 +89,14 @@ def classes_in(labels: LabelSet, encoding: str, report: Reporter) -> ClassList:
 
 def _label_files(parts: Sequence[str], labels: LabelSet, encoding: str) -> list[LabelFile]:
     """Each once, since the lists of splits may overlap."""
+    files = {(file.path, file.pictures): file for file in _listed(parts, labels, encoding)}
+    if labels.held_out and [Path(part).name for part in parts] == ["trainval.txt"]:
+        held_out = {os.path.abspath(file.path) for file in _listed(labels.held_out, labels, encoding)}  # noqa: PTH100
+        return [file for file in files.values() if os.path.abspath(file.path) not in held_out]  # noqa: PTH100
+    return list(files.values())
+
+
+def _listed(parts: Sequence[str], labels: LabelSet, encoding: str) -> Iterable[LabelFile]:
     reader = READERS[labels.format]
     files: Iterable[LabelFile]
     suffix, read = _FOR_ONE_PICTURE.get(labels.format, ("", None))
@@ -99,7 +108,7 @@ def _label_files(parts: Sequence[str], labels: LabelSet, encoding: str) -> list[
         files = (file for part in parts for file in only_listed(whole, Path(part), encoding))
     else:
         files = (file for part in parts for file in reader(Path(part), labels, encoding))
-    return list({(file.path, file.pictures): file for file in files}.values())
+    return files
 
 
 def _read(file: LabelFile) -> Iterator[Labelled | BadRow | dict[str, Any]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from seetune.core.conversation import Levels
 from seetune.core.errors import BadRow
@@ -30,6 +30,13 @@ _LOW = {"LA;16B": "RGBA"} | {
 """Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
 _NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 """libtiff unpacks to this machine's byte order, and Pillow would swap these once more."""
+_UNSUPPORTED_MARKS = {
+    (4, b"ftyphei"): "HEIC",
+    (4, b"ftyphev"): "HEIC",
+    (4, b"JXL "): "JPEG XL",
+    (128, b"DICM"): "DICOM",
+}
+_UNSUPPORTED_SUFFIXES = {".heic": "HEIC", ".heif": "HEIC", ".jxl": "JPEG XL", ".svg": "SVG", ".dcm": "DICOM"}
 
 # Pillow warns from half its limit. Such images are scaled down like any other.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -68,7 +75,18 @@ def opened(path: str) -> Iterator[Image.Image]:
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, struct.error) as error:
         if "out of memory" in str(error).partition("'")[0]:  # a decoder's words, not a quoted path's
             raise MemoryError from None
+        if isinstance(error, UnidentifiedImageError) and (name := _unsupported_format(path)):
+            message = f"{path} is {name}, which seetune cannot read; convert it to JPEG or PNG"
+            tool = "" if name == "DICOM" else ", for example with ImageMagick's `magick mogrify -format jpg`"
+            raise BadRow("unsupported_media", message + tool) from None
         raise BadRow("damaged_media", f"{path} is not a readable image ({error}); replace it or leave it out") from None
+
+
+def _unsupported_format(path: str) -> str | None:
+    """By its content too, since a download has no name, and phones give some HEIC files the suffix .jpg."""
+    start = _first_bytes(path)
+    by_mark = (name for (place, mark), name in _UNSUPPORTED_MARKS.items() if start.startswith(mark, place))
+    return next(by_mark, _UNSUPPORTED_SUFFIXES.get(Path(path).suffix.lower()))
 
 
 def _orientation(image: Image.Image) -> int:
