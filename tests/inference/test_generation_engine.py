@@ -296,7 +296,8 @@ class TestEval:
         with Work() as work, once_loaded(loaded.append):
             result = seetune.eval(trained.output_dir)
         pictures = {path for row in data for path in row.get("images", ())}
-        assert (len(loaded), work.encoded) == (loads, encodings * len(pictures))
+        stretched = len(pictures)  # the shuffled control shows each at the size of another
+        assert (len(loaded), work.encoded) == (loads, encodings * len(pictures) + stretched)
 
         keys = ("model_name_or_path", "max_new_tokens")
         base = seetune.eval({key: settings[key] for key in keys}, eval_dataset=settings["dataset"])

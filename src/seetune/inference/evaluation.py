@@ -186,7 +186,8 @@ class Evaluator:
         known = {prompt_key(self._prompt(one), family): answer for one, answer in answers.items()}
         wanted = {one: known.get(prompt_key(shuffle(self._prompt(one)), family)) for one in answers}
         missing = np.array([one for one, answer in wanted.items() if answer is None], dtype=np.int64)
-        fresh, _ = self._answers(missing, 0, tuned.task, scored=False, needed_later=lambda _: False, shuffle=shuffle)
+        uses = Counter(hash(media.identity) for one in missing.tolist() for media in shuffle(self._prompt(one)).media)
+        fresh, _ = self._answers(missing, 0, tuned.task, False, lambda media: uses[hash(media.identity)] > 1, shuffle)
         return fresh | {one: said_to(answers[one], answer) for one, answer in wanted.items() if answer}
 
     def _task(self, ids: np.ndarray) -> Task:

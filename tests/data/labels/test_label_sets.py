@@ -94,7 +94,7 @@ def test_the_folder_of_a_pattern_is_not_listed_for_each_match(tmp_path, monkeypa
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
     assert [row["objects"] for row in rows(tmp_path / pattern)] == [expected("val")[0]["objects"]] * 30
-    assert len(listed) < 30
+    assert sum(str(folder).startswith(str(tmp_path)) for folder in listed) < 30  # seetune also lists its own code
 
 
 def test_without_folder_splits_each_picture_is_read_once(tmp_path):
