@@ -136,7 +136,7 @@ def test_every_command_parses(words, monkeypatch):
         )
         assert_sound(overrides)
     else:
-        assert program in ("pip", "python", "sudo")
+        assert program in ("git", "pip", "python", "sudo")
 
 
 def assert_sound(settings):
@@ -205,6 +205,12 @@ def test_the_example_scripts_write_what_their_configs_read(checkpoint, tmp_path,
     for name, rows in (("fashion_mnist", 40), ("receipts", 210), ("digit_pairs", 420)):
         result = seetune.check(ROOT / f"examples/{name}.yaml", model_name_or_path=checkpoint("smolvlm"), image_size=32)
         assert (result.refusal, result.rows_kept) == (None, rows)
+
+
+def test_the_recipe_for_boxes_reads_bccd(checkpoint, data_folder):
+    keys = {"model_name_or_path": checkpoint("smolvlm"), "image_size": 32, "dataset": data_folder / "bccd"}
+    result = seetune.check(ROOT / "examples/blood_cells.yaml", quick=True, **keys)
+    assert (result.refusal, [account.kept for account in result.datasets]) == (None, [205, 87])
 
 
 def test_the_slurm_example_is_sound_shell():

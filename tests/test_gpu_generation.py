@@ -66,7 +66,7 @@ def test_eval_and_chat_encode_each_picture_once(job):
     trained = seetune.train(settings, eval_dataset=settings["dataset"])
     with Work() as work:
         result = seetune.eval(trained.output_dir)
-    assert work.encoded == 2
+    assert work.encoded == 2 + 2  # the shuffled control shows each at the size of the other
     assert result.base["loss"] > result.tuned["loss"] == pytest.approx(trained.metrics["eval_loss"], rel=2e-2)
 
     talk = seetune.Chat(trained.output_dir)

@@ -153,7 +153,10 @@ def test_exports_follow_the_umask_and_replace_neither_a_base_nor_an_edited_card(
     assert [name for name, content in contents(export).items() if str(tmp_path).encode() in content] == []
     assert seetune.eval(export, eval_dataset=settings["dataset"]).base
     assert [path.parent.name for path in tmp_path.rglob("evaluation.json")] == ["export-evaluation"]
-    assert json_of(export, "seetune_export.json")["run"] == {"traits": {"video": False, "always_thinks": False}}
+    task = json_of(run, "run.json")["task"]
+    assert task.pop("constant")["text"]  # a row's label, which must not be published
+    traits = {"video": False, "always_thinks": False}
+    assert json_of(export, "seetune_export.json")["run"] == {"traits": traits, "task": task}
 
     tuned = seetune.train(settings, model_name_or_path=export, finetuning_type="full", output_dir=tmp_path / "second")
     with pytest.raises(seetune.ConfigError, match="reads as model_name_or_path"):

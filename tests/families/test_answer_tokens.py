@@ -1,5 +1,6 @@
 """Special tokens that a model answers in stay whole, and those of roles and media never come from a row's text."""
 
+import json
 import shutil
 
 import pytest
@@ -149,7 +150,9 @@ def test_a_run_on_such_an_adapter_resumes_with_the_tokens_that_it_began_with(job
     record = first / "seetune_model.json"
     written = record.read_text()
     if not inherited:  # earlier releases did not read the adapter's tokens
-        record.write_text(written.replace('"<obj>"', ""))
+        stored = json.loads(written)
+        stored["settings"]["add_special_tokens"] = []
+        record.write_text(json.dumps(stored))
     whole = seetune.train(settings, output_dir=tmp_path / "whole").output_dir
     record.write_text(written)
     resumed = seetune.train(settings, output_dir=tmp_path / "resumed", resume_from_checkpoint=whole / "checkpoint-1")
