@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets,linear-attention]'
 
-.PHONY: install demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests bench-audit memory-table models-table
+.PHONY: install llama-cpp demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests bench-audit memory-table models-table
 
 install: .venv/installed
 
@@ -11,6 +11,15 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt $(PACKAGE)
 	touch $@
+
+# Only two programs are linked for the PATH, so that the rest of the conda prefix hides none of the machine's.
+llama-cpp: .llama.cpp/programs
+
+.llama.cpp/programs:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.llama.cpp/prefix --override-channels --channel conda-forge \
+		'llama.cpp=9222=cpu*'
+	mkdir $@
+	ln -s ../prefix/bin/llama-server ../prefix/bin/llama-quantize $@
 
 demo: install
 	$(BIN)/seetune demo

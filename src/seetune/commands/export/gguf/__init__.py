@@ -1,0 +1,1 @@
+"""An export as GGUF files, for llama.cpp and Ollama."""
