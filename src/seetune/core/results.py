@@ -309,6 +309,8 @@ class ExportResult:
     """The relative difference between the logits before and after the adapters were merged."""
     reload_error: float
     """The same between the merged model and the folder, as a fresh process loads it."""
+    commands: dict[str, str] = field(default_factory=dict)
+    """For each serving engine that can run the export, the line for the shell that starts it."""
 
 
 @dataclass(frozen=True)

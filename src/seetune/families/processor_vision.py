@@ -26,7 +26,7 @@ from seetune.families.chat.protection import Tags
 from seetune.families.chat.template import probe_framing
 from seetune.families.features import Layout, taken_apart
 from seetune.families.processor_check import PROBE_SIDE, SLOT_MASKS
-from seetune.families.vision import Vision, pixel_limits
+from seetune.families.vision import ImageAreas, Vision, pixel_limits
 
 PROBES = {
     "image": Visual("image", (), PROBE_SIDE, PROBE_SIDE),
@@ -72,6 +72,7 @@ class ProcessorVision(Vision):
             "video": (media.video_min_pixels, media.video_max_pixels),
         }
         self._sampling = media.video_fps, media.video_maxlen
+        self._has_areas = bool(max_pixels)
         if max_pixels:
             images, self._limits["image"] = processor.image_processor, (0, None)
             images.size = pixel_limits(images.size, media.image_min_pixels, media.image_max_pixels or max_pixels)
@@ -323,6 +324,9 @@ class ProcessorVision(Vision):
 
     def project(self, model: Any, encoded: Tensor, media: Sequence[Media]) -> Tensor:
         return encoded
+
+    def image_areas(self) -> ImageAreas | None:
+        return ImageAreas.of(self.processor.image_processor) if self._has_areas else None
 
     def serving_notes(self) -> list[str]:
         notes = []

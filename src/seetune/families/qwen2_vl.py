@@ -1,6 +1,5 @@
 """Qwen2-VL and Qwen2.5-VL: images at their own aspect ratio, and three rotary positions per token."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +25,16 @@ from seetune.core.example import Media, TokenSequence
 from seetune.families.base import FamilySpec
 from seetune.families.box_formats import QWEN_JSON, QWEN_TOKENS
 from seetune.families.side_files import change_processor
-from seetune.families.vision import AS_BYTES, DEFAULT_MAX_PIXELS, Vision, levels_of, pixel_limits, run_block
+from seetune.families.vision import (
+    AS_BYTES,
+    DEFAULT_MAX_PIXELS,
+    ImageAreas,
+    VideoSampling,
+    Vision,
+    levels_of,
+    pixel_limits,
+    run_block,
+)
 
 MAX_ASPECT_RATIO = 200
 """transformers' resize rule refuses thinner images, so those are padded."""
@@ -170,16 +178,20 @@ class Qwen2VLVision(Vision):
             if isinstance(part, Qwen2VLImageProcessor | Qwen2VLVideoProcessor):
                 change_processor(folder, name, _area_keys(part.size))
 
-    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> None:
+        sampling = self.video_sampling()
+        # Engines fail if the processor samples again, so the switch is left alone for a model that saw no video.
+        switch = {"do_sample_frames": True} if saw_video or not sampling.samples_again else {}
+        change_processor(folder, "video_processor", sampling.frames | switch)
+
+    def image_areas(self) -> ImageAreas:
+        return ImageAreas.of(self._images)
+
+    def video_sampling(self) -> VideoSampling:
         # Its processor drops an odd frame, which training doubles.
         step, videos = self._videos.temporal_patch_size, self._videos
         fewest, most = (math.ceil(count / step) * step for count in (videos.min_frames, videos.max_frames))
-        frames = {"fps": videos.fps, "min_frames": fewest, "max_frames": most}
-        # Engines hand the processor frames that they have sampled, and fail if it samples again. So the switch is left
-        # alone for a model that saw no video.
-        change_processor(folder, "video_processor", frames | ({"do_sample_frames": True} if saw_video else {}))
-        flags = engine_flags(frames, _area_keys(videos.size) | {"do_sample_frames": False})
-        return flags | {"vLLM": flags["vLLM"] + """ --mm-processor-kwargs '{"do_sample_frames": false}'"""}
+        return VideoSampling(videos.fps, fewest, most, **_area_keys(videos.size), samples_again=True)
 
 
 class Qwen25VLVision(Qwen2VLVision):
@@ -227,13 +239,6 @@ class Qwen25VLVision(Qwen2VLVision):
 
 def _area_keys(size: Any) -> dict[str, Any]:
     return {"min_pixels": size.shortest_edge, "max_pixels": size.longest_edge}
-
-
-def engine_flags(frames: dict[str, Any], for_sglang: dict[str, Any]) -> dict[str, str]:
-    return {
-        "vLLM": f"--media-io-kwargs '{json.dumps({'video': frames})}'",
-        "SGLang": f"--mm-process-config '{json.dumps({'video': frames | for_sglang})}'",
-    }
 
 
 QWEN2_VL = FamilySpec(

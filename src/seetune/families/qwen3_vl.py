@@ -1,7 +1,6 @@
 """Qwen3-VL and Qwen3.5, dense and with experts: Qwen2-VL's images, with a video's time written as text."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,8 @@ from seetune.core.example import Media
 from seetune.families.base import FamilySpec
 from seetune.families.box_formats import QWEN_JSON
 from seetune.families.decoder import Decoder
-from seetune.families.qwen2_vl import Qwen2VLVision, engine_flags
-from seetune.families.side_files import change_processor
-from seetune.families.vision import pixel_limits, run_block
+from seetune.families.qwen2_vl import Qwen2VLVision
+from seetune.families.vision import VideoSampling, pixel_limits, run_block
 
 
 class Qwen3VLVision(Qwen2VLVision):
@@ -94,14 +92,12 @@ class Qwen3VLVision(Qwen2VLVision):
         mergers = [model.model.visual.merger, *getattr(model.model.visual, "deepstack_merger_list", ())]
         return torch.stack([merger(encoded[:, level].contiguous()) for level, merger in enumerate(mergers)], dim=1)
 
-    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+    def video_sampling(self) -> VideoSampling:
         videos = self._videos
         # Its processor refuses a single frame, which training doubles.
         fewest, most = (max(count, videos.temporal_patch_size) for count in (videos.min_frames, videos.max_frames))
-        frames = {"fps": videos.fps, "min_frames": fewest, "max_frames": most}
-        change_processor(folder, "video_processor", frames | {"do_sample_frames": True})
-        areas = {"min_pixels": videos.size.shortest_edge // fewest, "max_pixels": self._largest_frame()}
-        return engine_flags(frames, areas)
+        smallest = videos.size.shortest_edge // fewest
+        return VideoSampling(videos.fps, fewest, most, smallest, self._largest_frame(), samples_again=False)
 
     def _largest_frame(self) -> int:
         videos = self._videos

@@ -151,13 +151,12 @@ class SmolVLMVision(Vision):
         black, whole = torch.zeros(1, 3, self._tile, self._tile), torch.ones(1, patches, patches, dtype=torch.bool)
         return embeddings(black, whole).flatten().long()
 
-    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> None:
         if self.takes_video and saw_video:
             sampling: dict[str, Any] = dict(self._sampling)
             if published := getattr(self.processor.video_processor, "video_sampling", None):  # it wins on loading
                 sampling["video_sampling"] = published | {"fps": sampling["fps"], "max_frames": sampling["num_frames"]}
             change_processor(folder, "video_processor", sampling)
-        return {}
 
     def serving_notes(self) -> list[str]:
         return [] if self.takes_video else [f"{FRAMES_AS_IMAGES} Each was a single tile."]

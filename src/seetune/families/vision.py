@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
@@ -30,6 +31,38 @@ AS_BYTES = {"do_rescale": False, "do_normalize": False}
 """For a processor."""
 Levels = list[list[float]]
 """For each colour, the mean and the deviation of its bytes."""
+
+
+@dataclass(frozen=True)
+class ImageAreas:
+    """The pixels that an image is scaled to have, in a family that keeps its aspect ratio."""
+
+    min_pixels: int
+    max_pixels: int
+    per_token: int
+
+    @classmethod
+    def of(cls, images: Any) -> Self:
+        """Reads them from an image processor like Qwen2-VL's."""
+        return cls(images.size.shortest_edge, images.size.longest_edge, (images.patch_size * images.merge_size) ** 2)
+
+
+@dataclass(frozen=True)
+class VideoSampling:
+    """The frames that a serving engine must take from a video, and the pixels of each, to get those of training."""
+
+    fps: float
+    min_frames: int
+    max_frames: int
+    min_pixels: int
+    max_pixels: int
+    samples_again: bool
+    """Whether engines leave it to the saved processor to sample the frames that they have sampled already."""
+
+    @property
+    def frames(self) -> dict[str, Any]:
+        """In the words of processors and engines."""
+        return {"fps": self.fps, "min_frames": self.min_frames, "max_frames": self.max_frames}
 
 
 class Vision(ABC):
@@ -228,9 +261,16 @@ class Vision(ABC):
     def save_serving_files(self, folder: Path) -> None:  # noqa: B027
         """Changes a whole saved model so that serving engines size images as training did."""
 
-    def save_video_sampling(self, folder: Path, saw_video: bool) -> dict[str, str]:
-        """Makes the saved processor take training's frames. Returns the flags for engines that take their own."""
-        return {}
+    def save_video_sampling(self, folder: Path, saw_video: bool) -> None:  # noqa: B027
+        """Makes the saved processor take training's frames."""
+
+    def image_areas(self) -> ImageAreas | None:
+        """Returns the run's limits, if serving engines can be told them."""
+        return None
+
+    def video_sampling(self) -> VideoSampling | None:
+        """Returns the run's sampling, if serving engines can be told it."""
+        return None
 
     def serving_notes(self) -> list[str]:
         return []

@@ -1,5 +1,6 @@
 """What an export says of its origin and of serving it. Exports get published, so it names no local folder."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 from huggingface_hub import metadata_load
 from transformers.utils.hub import cached_file
 
+from seetune.commands.export.engines import video_flags
 from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
 from seetune.config.paths import model_name_only
 from seetune.config.runs import OpenedRun
@@ -157,7 +159,9 @@ def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Report
             '`"skip_special_tokens": false` in each request.'
         )
     has_video = saw_video(run.record)
-    for engine, flags in family.vision.save_video_sampling(folder, has_video).items():
+    family.vision.save_video_sampling(folder, has_video)
+    for engine, words in video_flags(family).items():
+        flags = shlex.join(words)
         notes.append(f"To sample video as in training, start {engine} with `{flags}`.")
         if has_video:
             report(Note(f"To sample video as in training, start {engine} with {flags}"))
