@@ -285,6 +285,13 @@ def exported(settings):
         return {str(path.relative_to(scratch)): path.stat().st_size for path in Path(scratch).rglob("*.safetensors")}
 
 
+def exported_as_gguf(settings):
+    _make_earlier_runs("earlier")
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        seetune.export("earlier", scratch, "gguf", **{key: settings[key] for key in settings.keys() - BASE.keys()})
+        return Path(scratch, "model.gguf").stat().st_size
+
+
 @contextmanager
 def _server():
     """Serves the working directory on this machine, and keeps the credentials that it is sent."""

@@ -236,6 +236,7 @@ CASES = {
     # Export
     "export_dir": Case(sees.exported, "other"),
     "export_size": Case(sees.exported, 5e-5),
+    "gguf_type": Case(sees.exported_as_gguf, "f32"),
     "export_device": CoveredBy("test_gpu.py", "test_an_export_merges_on_the_device"),
 }
 QUICK = {sees.fed, sees.pixels, sees.accounts, sees.is_refused}

@@ -23,8 +23,13 @@ from seetune.config.stored_yaml import escaped
 from seetune.core import VERSION
 from seetune.core.errors import ConfigError, DataError, RankError, SeetuneError
 from seetune.core.processes import is_leader, prints_results
+from seetune.core.results import ExportFormat
 from seetune.core.terminal import harmless_output, say
 
+VERIFIED = {
+    "tensors": "Verified at level 1 of 3, tensors: the files read back, and every tensor is accounted for.",
+    "llama-server": "Verified at level 2 of 3, llama-server: it reads prompts and answers as the merged model does.",
+}
 TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 INSTEAD_OF = {
     "api": "Run `seetune export RUN --to DIR`, and serve that folder with vLLM or SGLang.",
@@ -317,16 +322,22 @@ def chat(
 @app.command(context_settings=TAKES_SETTINGS)
 @harmless_output()
 def export(
-    run: Run = None, to: Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder.")] = None
+    run: Run = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder.")] = None,
+    format: Annotated[
+        ExportFormat, typer.Option(case_sensitive=False, help="gguf is for llama.cpp and Ollama.")
+    ] = "safetensors",
 ) -> None:
     """Merge the adapters into a standalone model, and verify it in a fresh process."""
-    source, overrides = split_arguments(run or [], options=("to",))
+    source, overrides = split_arguments(run or [], options=("to", "format"))
     if is_leader():
-        result = api.export(source, to, **overrides)
+        result = api.export(source, to, format, **overrides)
         say(
             f"Exported to {result.folder}, in {result.dtype}. Logits differ by {result.merge_error:.0e} after merging, "
             f"and by {result.reload_error:.0e} after reloading."
         )
+        if result.verified:
+            say(VERIFIED[result.verified])
 
 
 @app.command()

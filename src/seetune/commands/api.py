@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from seetune.commands.python_values import Files, input_paths, media_sources, merged_settings, with_rows_stored
 from seetune.config.dialects.arguments import ConfigSource, merge
@@ -27,6 +27,7 @@ from seetune.core.results import (
     DoctorResult,
     EstimateResult,
     EvalResult,
+    ExportFormat,
     ExportResult,
     PredictResult,
     ShownRow,
@@ -270,15 +271,23 @@ def predict(
 
 
 @system_failures_explained()
-def export(run: ConfigSource = None, /, to: str | os.PathLike[str] | None = None, **overrides: Any) -> ExportResult:
+def export(
+    run: ConfigSource = None,
+    /,
+    to: str | os.PathLike[str] | None = None,
+    format: ExportFormat = "safetensors",
+    **overrides: Any,
+) -> ExportResult:
     """Writes a merged, standalone model. The folder gets its files only once they are verified."""
+    if format not in get_args(ExportFormat):
+        raise ConfigError(f"'{format}' is not a format of exports. Choose safetensors or gguf.", "format")
     opened = open_run(with_rows_stored(run), with_rows_stored(overrides))
     if not (named := to or opened.config.export.export_dir):
         raise ConfigError("export_dir is missing. Name the new folder with --to DIR.")
 
     from seetune.commands.export.run import run_export
 
-    return run_export(opened, Path(named).expanduser())
+    return run_export(opened, Path(named).expanduser(), format)
 
 
 @system_failures_explained()

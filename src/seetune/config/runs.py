@@ -103,6 +103,8 @@ def _opened(source: ConfigSource, overrides: Mapping[str, Any], with_data: WithD
         path = Path(source).expanduser()
         if path.is_dir():
             return _from_folder(path, given, with_data)
+        if path.suffix == ".gguf":
+            raise _is_gguf(path)
         if not path.exists():
             raise ConfigError(
                 f"{source} does not exist. Name an output folder or a YAML file, or model_name_or_path=..."
@@ -216,6 +218,8 @@ def require_weights(folder: Path) -> None:
 
     if files.matching(folder, files.WEIGHT_FILES):
         return
+    if (folder / files.GGUF_FILE).exists():
+        raise _is_gguf(folder)
     if version := newest("v[0-9]*-[0-9]*"):
         fix = f"Its runs lie in folders of their own, and the newest is {version}."
     elif checkpoint := newest("checkpoint-*"):
@@ -223,6 +227,13 @@ def require_weights(folder: Path) -> None:
     else:
         fix = "Name the output_dir of a finished run."
     raise ConfigError(f"{folder} holds no trained model. {fix}")
+
+
+def _is_gguf(path: Path) -> ConfigError:
+    return ConfigError(
+        f"{path} is a GGUF export, which llama.cpp runs and seetune does not. Name the run that it was made from. To "
+        "score the export, serve it with llama-server, and use `seetune eval RUN --endpoint URL`."
+    )
 
 
 def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool:

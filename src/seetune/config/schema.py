@@ -21,6 +21,9 @@ from seetune.metrics.table import METRICS
 
 STAGES = stage_classes()
 Interval = Annotated[Literal["no", "steps", "epoch"], Word]
+GgufType = Literal[
+    "f16", "bf16", "f32", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"
+]
 THINKING_TEMPLATES = ("qwen3", "qwen3_omni", "qwen3_vl", "qwen3_5", "qwen3_6", "kimi_vl")
 """LLaMA-Factory's templates that give every answer a thinking block."""
 TEXT_TEMPLATES = ("qwen3", "qwen3_nothink", "qwen3_omni", "qwen3_omni_nothink", "qwen3_5", "qwen3_5_nothink", "qwen3_6")
@@ -590,6 +593,9 @@ class ExportSettings(Section):
     """The largest size of one weight file, in GB."""
     export_device: Annotated[Literal["cpu", "auto"], Word] = "cpu"
     """With `auto`, the model is merged and verified on a GPU, if there is one."""
+    gguf_type: Annotated[GgufType, Word] = "f16"
+    """The type of the weights with `--format gguf`: `f16`, `bf16`, `f32`, `q8_0`, or a K-quant such as `q4_k_m`.
+    K-quants need llama.cpp's `llama-quantize`."""
 
 
 class RunConfig(BaseModel):

@@ -29,6 +29,7 @@ EVALUATION_FILE = "evaluation.json"
 AUDIT_FILE = "audit.json"
 PREDICTIONS_FILE = "generated_predictions.jsonl"
 EXPORT_FILE = "seetune_export.json"
+GGUF_FILE = "model.gguf"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("*model*.safetensors", "*model*.bin", "non_lora_*.bin", "vit.safetensors")
 

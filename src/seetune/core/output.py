@@ -166,7 +166,7 @@ class OutputFolder:
             for name in (MANIFEST, *leaving):
                 (self.path / name).unlink(missing_ok=True)
             # Without weights the folder is no model, so it is never one with another's settings.
-            weights = [path.name for path in files.matching(self.staging, files.WEIGHT_FILES)]
+            weights = [path.name for path in files.matching(self.staging, (*files.WEIGHT_FILES, files.GGUF_FILE))]
             for name in weights:
                 (self.path / name).unlink(missing_ok=True)
             for name in (*sorted(new.keys() - weights), *weights, MANIFEST):

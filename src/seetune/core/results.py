@@ -299,18 +299,28 @@ class PredictResult:
     """The answers that `max_new_tokens` has ended."""
 
 
+ExportFormat = Literal["safetensors", "gguf"]
+Verified = Literal["tensors", "llama-server"]
+"""With `tensors`, the files read back and account for every tensor. With `llama-server`, that server was compared
+with the merged model too."""
+
+
 @dataclass(frozen=True)
 class ExportResult:
     """The folder of an export, and how exactly it matches the trained model."""
 
     folder: Path
     dtype: str
+    """The type of the weights. For a GGUF export, it is the value of `gguf_type`."""
     merge_error: float
     """The relative difference between the logits before and after the adapters were merged."""
     reload_error: float
     """The same between the merged model and the folder, as a fresh process loads it."""
     commands: dict[str, str] = field(default_factory=dict)
     """For each serving engine that can run the export, the line for the shell that starts it."""
+    format: ExportFormat = "safetensors"
+    verified: Verified | None = None
+    """The level that the checks of a GGUF export reached."""
 
 
 @dataclass(frozen=True)

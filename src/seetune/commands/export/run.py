@@ -1,12 +1,15 @@
 """The steps of an export: claim the folder, merge, verify, describe, and only then hand over the files."""
 
 import gc
+import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from seetune.commands.export.gguf.run import convert, refuse_unconvertible
 from seetune.commands.export.record import prepare_serving, write_card, write_export_record
 from seetune.commands.export.reloading import probe_logits
 from seetune.commands.export.rounding import export_dtype
@@ -20,7 +23,7 @@ from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, WEIGHT_FI
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import LEDGER, OutputFolder
-from seetune.core.results import ExportResult
+from seetune.core.results import ExportFormat, ExportResult
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.families.quantized import FourBits
@@ -32,7 +35,7 @@ from seetune.model.pinning import checked_source, pinned_run
 from seetune.reporting.console import own_console
 
 
-def run_export(run: OpenedRun, folder: Path) -> ExportResult:
+def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResult:
     with own_console() as report, closing(OutputFolder(folder, report, "export_dir")) as output:
         _claim(output, run)
         device = open_device(run.config.hardware.use_cpu or run.config.export.export_device == "cpu")
@@ -41,28 +44,38 @@ def run_export(run: OpenedRun, folder: Path) -> ExportResult:
         run = pinned_run(run, Ranks(device))
         config = with_trained_thinking(run)
         family = read_family(config.model, config, report)
+        if format == "gguf":
+            refuse_unconvertible(family, config.export)
+        for key in config.export.changed("export_size" if format == "gguf" else "gguf_type"):
+            report(Note(f"{key}: no effect with --format {format}."))
         model_spec = inference_spec(config.model, config.prompt, family, report)
         source = checked_source(run, Ranks(device), report)
         dtype = export_dtype(run, family, model_spec, report)
         _note_what_is_merged(model_spec, family, report)
         probe = probe_inputs(family)
         with output.staged() as staging:
+            stock = staging / "merged" if format == "gguf" else staging
             with out_of_memory_explained("merging", 0, "Set infer_dtype=bfloat16 and export_device=cpu."):
                 report(Working("loading the model"))
                 model = TrainableModel(model_spec, family, device, dtype, config.schedule.seed, unpacked=True)
                 apart, merged = _merge(model, probe, device, dtype, report)
                 report(Working("writing the weights"))
                 with writing(staging):
-                    model.save_merged(staging, dtype, round(config.export.export_size * 10**9))
+                    model.save_merged(stock, dtype, round(config.export.export_size * 10**9))
             del model  # the fresh process needs its memory
             gc.collect()
             release_cached_memory(device)
-            serving_notes = prepare_serving(run, family, staging, report)
+            serving_notes = prepare_serving(run, family, stock, report)
             merge_error = checked_error("merge", merged, apart, dtype)
-            reloaded = reloaded_logits(staging, probe, family, config.media, device, report)
+            reloaded = reloaded_logits(stock, probe, family, config.media, device, report)
             reload_error = checked_error("reload", reloaded, merged, dtype)
             result = ExportResult(output.path, str(dtype).removeprefix("torch."), merge_error, reload_error)
             write_export_record(staging, run, source, result.dtype)
+            if format == "gguf":
+                converted = convert(stock, staging, run, family, report)
+                shutil.rmtree(stock)
+                result = replace(result, dtype=config.export.gguf_type, format=format, verified=converted.verified)
+                serving_notes = converted.notes
             write_card(staging, run, source, family, result, serving_notes)
             output.commit()
         return result

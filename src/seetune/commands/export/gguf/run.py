@@ -1,0 +1,109 @@
+"""The steps from a merged export to the files of llama.cpp."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter
+
+from seetune.commands.export.gguf.language import context_of, language_metadata
+from seetune.commands.export.gguf.language_tensors import language_tensors
+from seetune.commands.export.gguf.quantize import quantize, quantizer
+from seetune.commands.export.gguf.splitting import splitter_of
+from seetune.commands.export.gguf.tokenizer import add_tokenizer, described
+from seetune.commands.export.gguf.weights import Weights
+from seetune.commands.export.gguf.writer import TYPES, Written, write_gguf
+from seetune.commands.export.record import licence_of
+from seetune.config.runs import OpenedRun
+from seetune.config.schema import ExportSettings, GenerationSettings
+from seetune.core.events import Note, Reporter, Working
+from seetune.core.files import GGUF_FILE, read_json
+from seetune.core.results import Verified
+from seetune.families.base import Family
+from seetune.inference.generation import decoding_options
+
+
+@dataclass(frozen=True)
+class Converted:
+    """How far the files were verified, and what the card is to say of serving them."""
+
+    verified: Verified
+    notes: list[str]
+
+
+def refuse_unconvertible(family: Family, settings: ExportSettings) -> None:
+    """Raises the errors that need no weights to be found."""
+    language_metadata(family.config)
+    splitter_of(described(family))
+    if settings.gguf_type not in TYPES:
+        quantizer(settings.gguf_type)
+
+
+def convert(merged: Path, staging: Path, run: OpenedRun, family: Family, report: Reporter) -> Converted:
+    """Writes the files into `staging`. `merged` is the ordinary export, and may take scratch files too."""
+    weights = Weights(merged)
+    metadata = model_metadata(merged, run, family)
+    metadata.add_chat_template((merged / "chat_template.jinja").read_text(encoding="utf-8"))
+    gguf_type = run.config.export.gguf_type
+    report(Working(f"writing {GGUF_FILE}"))
+    tensors = partial(language_tensors, weights, family.config)
+    if gguf_type in TYPES:
+        written = write_gguf(staging / GGUF_FILE, metadata, tensors, gguf_type)
+    else:
+        write_gguf(merged / GGUF_FILE, metadata, tensors, "f16")
+        report(Working(f"quantizing to {gguf_type}"))
+        written = quantize(merged / GGUF_FILE, staging / GGUF_FILE, gguf_type)
+    report(_account_of(GGUF_FILE, written, gguf_type))
+    weights.leave_out(r"visual\.|vision_(model|tower)\.|connector\.|projector\.", "they read pictures")
+    weights.require_accounted()
+    for reason, count in Counter(weights.left_out.values()).items():
+        report(Note(f"{count} of the model's tensors are left out, because {reason}."))
+    notes = []
+    context, cause = context_of(family.config)
+    if cause:
+        notes.append(f"The context is limited to {context:,} tokens, because {cause}.")
+        report(Note(notes[-1], warning=True))
+    return Converted("tensors", notes)
+
+
+def model_metadata(merged: Path, run: OpenedRun, family: Family) -> GGUFWriter:
+    """Returns the keys of model.gguf, but for its chat template."""
+    metadata = language_metadata(family.config)
+    metadata.add_type("model")
+    _add_licence(metadata, licence_of(run))
+    _add_sampling(metadata, run.config.generation)
+    config = type(family.config).from_pretrained(merged)  # its vocabulary may have grown
+    stops = read_json(merged / "generation_config.json")["eos_token_id"]
+    add_tokenizer(metadata, family, config.get_text_config().vocab_size, stops if isinstance(stops, list) else [stops])
+    return metadata
+
+
+def _add_licence(metadata: GGUFWriter, licence: dict[str, Any]) -> None:
+    for key, value in licence.items():
+        metadata.add_string(
+            f"general.{key.replace('_', '.')}", ",".join(value) if isinstance(value, list) else str(value)
+        )
+
+
+def _add_sampling(metadata: GGUFWriter, settings: GenerationSettings) -> None:
+    """Every value is named, since llama.cpp's own defaults sample."""
+    options: dict[str, Any] = {"temperature": 0.0, "top_k": 0, "top_p": 1.0} | decoding_options(settings)
+    metadata.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")  # the order of transformers
+    metadata.add_sampling_temp(options["temperature"])
+    metadata.add_sampling_top_k(options["top_k"])
+    metadata.add_sampling_top_p(options["top_p"])
+    metadata.add_sampling_min_p(0.0)
+    metadata.add_sampling_penalty_repeat(options["repetition_penalty"])
+    if options["repetition_penalty"] != 1:
+        metadata.add_sampling_penalty_last_n(-1)  # the whole context
+
+
+def _account_of(file: str, written: Written, gguf_type: str) -> Note:
+    counts = Counter(kind.name for kind in written.types.values())
+    shares = ", ".join(f"{count} in {kind}" for kind, count in counts.most_common())
+    text = f"{file} has {len(written.types)} tensors: {shares}"
+    if written.fell_back:
+        text += f". {len(written.fell_back)} of them fell back to other types, since {gguf_type} cannot hold them"
+    return Note(f"{text}.")
