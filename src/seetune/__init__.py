@@ -44,6 +44,7 @@ from seetune.core.results import (
     Suspect,
     TrainResult,
 )
+from seetune.server.run import serve
 
 __all__ = [
     "Account",
@@ -83,6 +84,7 @@ __all__ = [
     "export",
     "predict",
     "report",
+    "serve",
     "show",
     "train",
 ]

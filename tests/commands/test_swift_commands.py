@@ -137,7 +137,7 @@ def test_rlhf_learns_from_pairs(checkpoint):
     ("arguments", "advice"),
     [
         ("infer --adapters run", "seetune chat RUN"),
-        ("deploy --model run", "seetune export RUN"),
+        ("deploy --model run --api_key secret", "put the key into SEETUNE_API_KEY"),
         ("pt --model m", "does not pre-train"),
         ("export --adapters run --merge_lora true", "takes the folder of a run"),
         ("eval --model run --eval_dataset gsm8k", "takes the folder of a run"),

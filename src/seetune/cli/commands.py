@@ -18,6 +18,7 @@ from seetune.commands import api
 from seetune.commands.demo import demo as run_demo
 from seetune.config.dialects.arguments import ConfigSource, merge, split_arguments
 from seetune.config.dialects.json_schema import json_schema
+from seetune.config.dialects.swift_deploy import read_deploy
 from seetune.config.schema import SECTION_OF
 from seetune.config.stored_yaml import escaped
 from seetune.core import VERSION
@@ -25,6 +26,7 @@ from seetune.core.errors import ConfigError, DataError, RankError, SeetuneError
 from seetune.core.processes import is_leader, prints_results
 from seetune.core.results import ExportFormat
 from seetune.core.terminal import harmless_output, say
+from seetune.server.run import serve as run_server
 
 VERIFIED = {
     "tensors": "Verified at level 1 of 3, tensors: the files read back, and every tensor is accounted for.",
@@ -32,14 +34,12 @@ VERIFIED = {
 }
 TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 INSTEAD_OF = {
-    "api": "Run `seetune export RUN --to DIR`, and serve that folder with vLLM or SGLang.",
     "webui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
     "webchat": "Use `seetune chat RUN --image PATH`.",
     "env": "Use `seetune doctor`.",
     "version": "Use `seetune --version`.",
     "help": "Use `seetune --help`.",
     "infer": "Use `seetune predict RUN --input PATH --to FILE`, or `seetune chat RUN`.",
-    "deploy": "Run `seetune export RUN --to DIR`, and serve that folder with vLLM or SGLang.",
     "merge-lora": "Run `seetune export RUN --to DIR`.",
     "web-ui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
     "app": "Use `seetune chat RUN --image PATH`.",
@@ -317,6 +317,40 @@ def chat(
         converse(conversation, attached)
     else:
         answer(conversation, prompt, attached)
+
+
+@app.command("api", context_settings=TAKES_SETTINGS, help="Serve, under LLaMA-Factory's name for that.")
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def serve(
+    context: typer.Context,
+    run: Run = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on. The default is 127.0.0.1.")] = None,
+    port: Annotated[int | None, typer.Option(help="The default is 8000, and 0 takes a free one.")] = None,
+    name: Annotated[str | None, typer.Option(help="The model's name in requests, instead of its folder's.")] = None,
+    base: Annotated[bool, typer.Option(help="Beside an adapter, serve its base model too.")] = True,
+    max_concurrent: Annotated[int | None, typer.Option(help="Answer this many requests at once.")] = None,
+) -> None:
+    """Answer OpenAI's chat API, with the prompts and pixels of training.
+
+    The address goes to standard output once the model is ready. Any host but loopback needs a key, in the variable
+    SEETUNE_API_KEY.
+    """
+    own = ("host", "port", "name", "any_name", "base", "max_concurrent", "on_ready", "stop")
+    source, overrides = split_arguments(run or [], options=own)
+    options: dict[str, Any] = {"host": host, "port": port, "name": name, "base": base, "max_concurrent": max_concurrent}
+    # LLaMA-Factory's server takes any name for its model, and its clients rely on that.
+    run_server(source, **options, any_name=context.info_name == "api", on_ready=say, **overrides)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def deploy(settings: Settings = None) -> None:
+    """Serve, with the flags of ms-swift's `swift deploy`."""
+    source, options, notes = read_deploy(merge(*split_arguments(settings or [])))
+    for note in notes:
+        say(f"note: {note.text}", stderr=True)
+    run_server(source, **options, on_ready=say)
 
 
 @app.command(context_settings=TAKES_SETTINGS)

@@ -7,7 +7,6 @@ from seetune.config.datasets import DatasetSpec
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import MediaSettings
 from seetune.core.conversation import Turn
-from seetune.core.device import open_device
 from seetune.core.errors import BadRow, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
@@ -17,7 +16,6 @@ from seetune.data.batching.collation import decode
 from seetune.data.box_frames import question_with_boxes
 from seetune.data.conversations import to_conversation
 from seetune.data.media.finder import PromptFinder
-from seetune.distributed.ranks import Ranks
 from seetune.inference.constraints import DEAD_END
 from seetune.inference.generation import (
     PROMPT_ORIGIN,
@@ -28,11 +26,9 @@ from seetune.inference.generation import (
     longest_prompt,
     next_prompt,
 )
-from seetune.inference.loading import load_to_answer, read_family
+from seetune.inference.loading import load_to_answer, open_to_answer
 from seetune.inference.media_supply import HeldMedia
 from seetune.inference.slots import Slots
-from seetune.inference.traits import with_trained_thinking
-from seetune.model.pinning import checked_source, pinned_run
 
 
 def read_question(text: str, images: Sequence[str], videos: Sequence[str], media: MediaSettings) -> Turn:
@@ -55,14 +51,7 @@ class Dialogue:
     @system_failures_explained()
     def __init__(self, run: OpenedRun, report: Reporter) -> None:
         """Loads the run's model onto one device."""
-        ranks = Ranks(open_device(run.config.hardware.use_cpu, tf32=run.config.hardware.tf32))
-        for note in run.notes:
-            report(note)
-        run = pinned_run(run, ranks)
-        config = with_trained_thinking(run)
-        family = read_family(config.model, config, report)
-        if config.model.adapter_name_or_path or run.record:
-            checked_source(run, ranks, report)
+        run, config, family, ranks = open_to_answer(run, report)
         self._runner = load_to_answer(run, config, family, ranks, report)
         self._family, self._config = self._runner.family, config
         self._seeds = count(config.schedule.seed)

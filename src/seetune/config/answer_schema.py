@@ -27,8 +27,8 @@ def _schema_text(given: Any) -> str:
     """Takes a file, a mapping or JSON text."""
     try:
         if not isinstance(given, str):
-            return _checked(json.dumps(given))
-        return _checked(given if given.lstrip().startswith("{") else _read(Path(given).expanduser()))
+            return checked_schema(json.dumps(given))
+        return checked_schema(given if given.lstrip().startswith("{") else _read(Path(given).expanduser()))
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON ({error}). Check its quotes, commas and brackets") from None
     except RecursionError:
@@ -49,7 +49,7 @@ def _read(path: Path) -> str:
 
 
 @lru_cache(maxsize=8)
-def _checked(text: str) -> str:
+def checked_schema(text: str) -> str:
     from llguidance import LLMatcher  # only here, since few runs need it
 
     schema = json.loads(text)

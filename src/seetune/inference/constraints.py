@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from torch import Tensor
 
 from seetune.core.errors import ConfigError
+from seetune.core.example import TokenSequence
 from seetune.families.base import Family
 from seetune.families.renderer import Renderer
 from seetune.inference.generation import Completion, Request
@@ -104,24 +105,28 @@ class Constraints:
     _compiled: dict[tuple[str, bool], Constraint] = field(default_factory=dict)
 
     def start(self, request: Request) -> Constraint | None:
-        """Returns the constraint of an answer that has no token yet, or None if it has no schema."""
-        schema, renderer = request.sampling.settings.json_schema, self.family.renderer
+        """Returns the constraint of an answer that is yet to be generated, or None if it has no schema."""
+        schema, renderer, prompt = request.sampling.settings.json_schema, self.family.renderer, request.prompt
+        if request.grammar:  # it is not kept, since each request to a server may bring another
+            return self._compile(request.grammar).after(prompt.input_ids[len(prompt) - request.begun :].tolist())
         if schema is None:
             return None
-        thinks = self._may_think(request)
+        thinks = may_think(prompt, renderer, request.thinks)
         if (schema, thinks) not in self._compiled:
-            grammar = grammar_of(schema, renderer.marks if thinks else None)
-            matcher = LLMatcher(vocabulary_of(renderer), grammar, log_level=0)
-            self._compiled[schema, thinks] = Constraint(matcher, vocabulary_of(renderer), renderer.stop_id, self.stops)
+            self._compiled[schema, thinks] = self._compile(grammar_of(schema, renderer.marks if thinks else None))
         return self._compiled[schema, thinks].after([])
 
-    def _may_think(self, request: Request) -> bool:
-        renderer = self.family.renderer
-        thinking = renderer.arranger.thinking
-        ending = renderer.text_of(request.prompt.input_ids[-_END_OF_PROMPT:].tolist()).rstrip()
-        return bool(thinking.active or thinking.enabled or request.thinks) and not ending.endswith(
-            renderer.marks.end.strip()
-        )
+    def _compile(self, grammar: str) -> Constraint:
+        vocabulary = vocabulary_of(self.family.renderer)
+        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        return Constraint(matcher, vocabulary, self.family.renderer.stop_id, self.stops)
+
+
+def may_think(prompt: TokenSequence, renderer: Renderer, anyway: bool = False) -> bool:
+    """Returns whether the answer may begin with a thought. With `anyway`, the chat template need not have one."""
+    thinking = renderer.arranger.thinking
+    ending = renderer.text_of(prompt.input_ids[-_END_OF_PROMPT:].tolist()).rstrip()
+    return bool(thinking.active or thinking.enabled or anyway) and not ending.endswith(renderer.marks.end.strip())
 
 
 def restrict(scores: Tensor, constraints: Sequence[Constraint | None]) -> Tensor:

@@ -14,10 +14,10 @@ from seetune.core.conversation import Origin
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.inference.constraints import Constraints, restrict
-from seetune.inference.generation import Completion, Progress, Request, completion_of
+from seetune.inference.generation import Choice, Completion, Progress, Request, completion_of
 from seetune.inference.media_supply import MediaSupply
 from seetune.inference.rows import Row, batch_of, with_media
-from seetune.inference.sampling import NO_TOKEN, Sampler, choose, penalize
+from seetune.inference.sampling import NO_TOKEN, Sampler, choices_of, choose, penalize
 from seetune.inference.slots import Slots, Tokens
 from seetune.model.kv_cache import Joining
 
@@ -46,6 +46,15 @@ class Engine:
 
     def add(self, number: int, request: Request) -> None:
         self._waiting.append((number, request))
+
+    def drop(self, number: int) -> None:
+        """Gives up a request, whether it waits or runs."""
+        self._waiting = deque(entry for entry in self._waiting if entry[0] != number)
+        self._running = [row for row in self._running if row.number != number]
+
+    def forget_ended(self) -> None:
+        """Keeps later prompts from taking over any tokens of the rows that have ended."""
+        self.slots.tokens = {row.place.slot: self.slots.tokens[row.place.slot] for row in self._running}
 
     def step(self) -> bool:
         """Makes one pass, or returns False if there is no work. Sharded ranks go on until none of them has any."""
@@ -92,9 +101,8 @@ class Engine:
             taken.add(slot)
             self.slots.tokens[slot] = tokens.first(prompt_end)
             place = Joining(slot, source, start, prompt_end, len(tokens))
-            joining.append(
-                Row(number, request, tokens, place, Sampler(request.sampling), self.constraints.start(request))
-            )
+            sampler = Sampler(request.sampling, request.begun)
+            joining.append(Row(number, request, tokens, place, sampler, self.constraints.start(request)))
         return joining
 
     def _hand_out_scores(self, joining: list[Row], prediction: Prediction) -> None:
@@ -116,12 +124,17 @@ class Engine:
             self.undrawn.append(rows[chosen.index(NO_TOKEN)].sequence.origin)
             self._waiting.clear()
             return
-        log_probs = [0.0] * len(rows) if log_softmax is None else log_softmax.gather(1, tokens[:, None])[:, 0].tolist()
-        for row, token, log_prob in zip(rows, chosen, log_probs, strict=True):
+        if log_softmax is None:
+            choices = [Choice(token, 0.0) for token in chosen]
+        else:
+            choices = choices_of([row.request for row in rows], tokens, log_softmax)
+        for row, token, choice in zip(rows, chosen, choices, strict=True):
             row.answer.append(token)
-            row.log_probs.append(log_prob)
+            row.log_probs.append(choice.log_prob)
             if row.constraint:
                 row.constraint.advance(token)
+            if row.request.on_choice:
+                row.request.on_choice(choice)
             if token not in self.stops and row.request.on_token:
                 row.request.on_token(token)
             if token in self.stops or len(row.answer) == row.request.sampling.settings.max_new_tokens:

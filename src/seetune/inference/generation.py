@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,16 @@ class Sampling:
     seed: int
     with_log_probs: bool = False
     """Whether to return each token's log-probability."""
+    alternatives: int = 0
+    """How many of the most likely tokens come with each `Choice`."""
+
+
+class Choice(NamedTuple):
+    """One generated token. The log-probabilities are the model's own, before temperature, penalties and schemas."""
+
+    token: int
+    log_prob: float
+    most_likely: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,12 @@ class Request:
     """
     thinks: bool = False
     """Whether `json_schema` leaves room for a thought even if the chat template has none."""
+    on_choice: Callable[[Choice], None] | None = None
+    """Gets every token as it comes, unless there are several beams. It needs `Sampling.with_log_probs`."""
+    grammar: str | None = None
+    """A grammar of llguidance that holds in place of `json_schema`."""
+    begun: int = 0
+    """So many of the prompt's last tokens are the start of the answer, which the engine goes on with."""
 
     @property
     def sequence(self) -> TokenSequence:
@@ -110,9 +126,9 @@ def prompt_of(sequence: TokenSequence, family: Family) -> TokenSequence:
     return TokenSequence(sequence.origin, input_ids, sequence.learned[: len(input_ids)], sequence.media[:shown])
 
 
-def next_prompt(turns: Sequence[Turn], family: Family) -> TokenSequence:
+def next_prompt(turns: Sequence[Turn], family: Family, tools: tuple[str, ...] = ()) -> TokenSequence:
     """Returns the tokens up to the answer to the last turn, as training would write them."""
-    row = family.renderer.arrange(Conversation(PROMPT_ORIGIN, (*turns, OPEN_ANSWER)), ignore_warning)
+    row = family.renderer.arrange(Conversation(PROMPT_ORIGIN, (*turns, OPEN_ANSWER), tools), ignore_warning)
     return prompt_before_answer(row, family, ignore_warning)
 
 

@@ -44,7 +44,7 @@ def grammar_of(schema_text: str, thought: Marks | None) -> str:
     # Forcing would allow only one way to cut a known text into tokens, and the model may have learned another.
     head = ['%llguidance {"no_forcing": true}', f"SPACE: /{SPACE}/", f"KEY: /{_KEY}/", 'comma: "," SPACE?']
     if thought:
-        start, end = (_literal(mark.strip()) for mark in (thought.start, thought.end))
+        start, end = (literal(mark.strip()) for mark in (thought.start, thought.end))
         head += ["start: SPACE? (thought SPACE?)? answer SPACE?", f"thought[lazy]: {start} /(?s:.*)/ {end}"]
     else:
         head.append("start: SPACE? answer SPACE?")
@@ -59,13 +59,13 @@ def grammar_of(schema_text: str, thought: Marks | None) -> str:
     return "\n".join([*head, f"answer: %json {json.dumps(schema | _OPTIONS)}"])
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
 def _spellings(name: str) -> str:
     """A model writes a key with or without escapes, as its training rows did."""
-    return " | ".join(map(_literal, dict.fromkeys([_literal(name), json.dumps(name)])))
+    return " | ".join(map(literal, dict.fromkeys([literal(name), json.dumps(name)])))
 
 
 class _Rules:

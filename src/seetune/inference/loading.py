@@ -8,7 +8,7 @@ from torch import nn
 
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import ModelSettings, RunConfig
-from seetune.core.device import is_gpu, spec_of
+from seetune.core.device import is_gpu, open_device, spec_of
 from seetune.core.events import Alive, Note, Reporter, Working, ignore
 from seetune.core.memory import out_of_memory_explained
 from seetune.data.corpus import Corpus
@@ -20,11 +20,13 @@ from seetune.inference.constraints import vocabulary_of
 from seetune.inference.generation import seeded
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family, checked_for_video
+from seetune.inference.traits import with_trained_thinking
 from seetune.model import attention, gpu_kernel_check, kernel_check, linear_attention_check
 from seetune.model.adapter_use import merge_where_exact
 from seetune.model.fused import adapter_layers
 from seetune.model.loading import ModelSpec, TrainableModel, inference_spec, training_spec
 from seetune.model.packed import Collect, Kernels, PackedModel, blocks_of
+from seetune.model.pinning import checked_source, pinned_run
 from seetune.model.precision import Precision, asked_precision, nearest_precision
 
 
@@ -139,10 +141,26 @@ def load_runner(
     return Runner(packed, family, ranks, report)
 
 
-def load_to_answer(run: OpenedRun, config: RunConfig, family: Family, ranks: Ranks, report: Reporter) -> Runner:
-    """Loads the run's model for a command that only generates, with its adapters merged."""
+def open_to_answer(run: OpenedRun, report: Reporter) -> tuple[OpenedRun, RunConfig, Family, Ranks]:
+    """Returns the pinned and checked run, with the settings, family and one device that answer as in training."""
+    ranks = Ranks(open_device(run.config.hardware.use_cpu, tf32=run.config.hardware.tf32))
+    for note in run.notes:
+        report(note)
+    run = pinned_run(run, ranks)
+    config = with_trained_thinking(run)
+    family = read_family(config.model, config, report)
+    if config.model.adapter_name_or_path or run.record:
+        checked_source(run, ranks, report)
+    return run, config, family, ranks
+
+
+def load_to_answer(
+    run: OpenedRun, config: RunConfig, family: Family, ranks: Ranks, report: Reporter, merged: bool = True
+) -> Runner:
+    """Loads the run's model for a command that only generates. Unless `merged`, its adapter can be switched off."""
     precision = precision_of(run, family, ranks.device, report)
     family = for_answers(family, ranks, report, with_video=family.vision.takes_video)
     runner = load_runner(config.model, family, config, precision, ranks, report)
-    merge_where_exact(runner.module)
+    if merged:
+        merge_where_exact(runner.module)
     return runner

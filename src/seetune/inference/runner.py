@@ -66,10 +66,10 @@ class Runner:
 
     @cached_property
     def _constraints(self) -> Constraints:
-        return Constraints(self.family, self._stops)
+        return Constraints(self.family, self.stops)
 
     @property
-    def _stops(self) -> list[int]:
+    def stops(self) -> list[int]:
         stops = self.model.stock.generation_config.eos_token_id
         return stops if isinstance(stops, list) else [stops]
 
@@ -77,6 +77,14 @@ class Runner:
         """Whether rows with these settings run on the training path. If not, the stock `generate` answers them."""
         model = self.model
         return model.takes_cache and settings.num_beams == 1 and not has_own_rules(model.stock.generation_config)
+
+    def engine(
+        self, media: MediaSupply, slots: Slots, pack_tokens: int, on_progress: Progress = lambda rows, done: None
+    ) -> Engine:
+        """Returns an engine without requests. Its steps are to be made under `torch.no_grad`."""
+        self.module.eval()
+        shared = self.family, self.stops, self.ranks, self.in_lockstep, media, self._constraints
+        return Engine(self.module, *shared, slots, pack_tokens, on_progress)
 
     @torch.no_grad()
     def generate(
@@ -92,15 +100,14 @@ class Runner:
         One pass reads at most `pack_tokens` of new prompts, or one prompt. If a row has no token to sample, all ranks
         raise `NonFiniteError`.
         """
-        shared = self.family, self._stops, self.ranks, self.in_lockstep, media, self._constraints
         on_engine = all(self.runs_on_engine(request.sampling.settings) for request in requests)
         if not (all(self.ranks.gather(on_engine)) if self.in_lockstep else on_engine):
+            shared = self.family, self.stops, self.ranks, self.in_lockstep, media, self._constraints
             stock = StockGeneration(self.with_stock, *shared)
             completions = stock.generate(requests, slots.count, on_progress)
             self._end_together(stock.undrawn)
             return completions
-        self.module.eval()
-        engine = Engine(self.module, *shared, slots, pack_tokens, on_progress)
+        engine = self.engine(media, slots, pack_tokens, on_progress)
         for number, request in enumerate(requests):
             engine.add(number, request)
         try:

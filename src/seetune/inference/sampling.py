@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 
 from seetune.core.conversation import Origin
 from seetune.core.errors import NonFiniteError
-from seetune.inference.generation import Sampling, decoding_options
+from seetune.inference.generation import Choice, Request, Sampling, decoding_options
 
 NO_TOKEN = -1
 """What a row draws from NaN or infinite scores. The host learns of it with the tokens, so it need not wait twice."""
@@ -19,11 +19,13 @@ NO_TOKEN = -1
 class Sampler:
     """One row's way to choose. It draws one number for each token, on the host, so no other row changes its draws."""
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, drawn: int = 0) -> None:
+        """`drawn` is the number of tokens that the answer has already."""
         options = decoding_options(sampling.settings)
         self.limits = (options["temperature"], options["top_k"], options["top_p"]) if options["do_sample"] else None
         """Temperature, top_k and top_p, or None for a greedy row."""
         self.random = np.random.default_rng(sampling.seed)
+        self.random.random(drawn)
 
 
 def penalize(scores: Tensor, seen: Tensor, penalty: float) -> None:
@@ -46,6 +48,18 @@ def choose(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
         below = shares[:, :-1] <= draws.to(scores.device, non_blocking=True) * shares[:, -1:]
         tokens[chosen] = below.sum(1).masked_fill_(shares[:, -1].isnan(), NO_TOKEN)
     return tokens
+
+
+def choices_of(requests: Sequence[Request], tokens: Tensor, log_softmax: Tensor) -> list[Choice]:
+    """Takes each row's token, and its log-probabilities as [rows, vocabulary]."""
+    log_probs = log_softmax.gather(1, tokens[:, None])[:, 0].tolist()
+    choices = list(map(Choice, tokens.tolist(), log_probs))
+    counts = [request.sampling.alternatives for request in requests]
+    if not any(counts):
+        return choices
+    values, ids = log_softmax.topk(min(max(counts), log_softmax.shape[1]))
+    best = (tuple(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True))
+    return [one._replace(most_likely=own[:count]) for one, own, count in zip(choices, best, counts, strict=True)]
 
 
 def require_drawn(undrawn: Sequence[Origin]) -> None:

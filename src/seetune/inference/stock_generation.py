@@ -27,7 +27,7 @@ from seetune.inference.generation import (
     stock_inputs,
 )
 from seetune.inference.media_supply import MediaSupply
-from seetune.inference.sampling import NO_TOKEN, Sampler, choose
+from seetune.inference.sampling import NO_TOKEN, Sampler, choices_of, choose
 
 CHECKPOINT_RULES = (
     *("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"),
@@ -135,7 +135,7 @@ class StockGeneration:
         }
 
         def complete(model: Any) -> list[Completion]:
-            chosen, follows = _ChosenLogProbs(), any(asked) and beams == 1
+            chosen, follows = _ChosenLogProbs(requests), any(asked) and beams == 1
             generating = getattr(model, "get_base_model", lambda: model)()  # an adapter's wrapper is not called
             with generating.register_forward_hook(chosen.note_logits) if follows else nullcontext():
                 criteria = StoppingCriteriaList([chosen] if follows else [])
@@ -192,7 +192,8 @@ class _ChosenLogProbs:
     `output_logits` would keep the logits of every step, which are gigabytes for a batch of long answers.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
         self.log_probs: list[Tensor] = []
         self._logits: Tensor | None = None
 
@@ -202,8 +203,13 @@ class _ChosenLogProbs:
 
     def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
         assert self._logits is not None
-        self.log_probs.append(self._logits.log_softmax(1).gather(1, input_ids[:, -1:]))
-        self._logits = None
+        log_softmax, self._logits = self._logits.log_softmax(1), None
+        self.log_probs.append(log_softmax.gather(1, input_ids[:, -1:]))
+        if any(request.on_choice for request in self._requests):
+            choices = choices_of(self._requests, input_ids[:, -1], log_softmax)
+            for request, choice in zip(self._requests, choices, strict=True):
+                if request.on_choice:
+                    request.on_choice(choice)
         return torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
 
 

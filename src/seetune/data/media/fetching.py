@@ -21,10 +21,13 @@ _HEADERS = {"User-Agent": "seetune", "Accept-Encoding": "identity", "Connection"
 logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
-def fetch(url: str, timeout: float, allowed_hosts: Collection[str], limit: int = MAX_DOWNLOAD_BYTES) -> bytes:
+def fetch(
+    url: str, timeout: float, allowed_hosts: Collection[str], limit: int = MAX_DOWNLOAD_BYTES, only_listed: bool = False
+) -> bytes:
+    """With `only_listed`, public hosts must be among `allowed_hosts` too."""
     shown = f"{without_secrets(url):.200}"
     try:
-        return _read(url, timeout, allowed_hosts, limit)
+        return _read(url, timeout, _CheckedTransport(allowed_hosts, only_listed), limit)
     except BadRow as bad:
         raise BadRow(bad.kind, f"{shown} {bad}") from None
     except (OSError, ValueError, ImportError, httpx2.HTTPError, httpx2.InvalidURL) as error:
@@ -43,12 +46,12 @@ def _cause(error: Exception) -> str:
     return "the URL is malformed, or the server's answer is malformed or cut short"
 
 
-def _read(url: str, timeout: float, allowed_hosts: Collection[str], limit: int) -> bytes:
+def _read(url: str, timeout: float, transport: httpx2.BaseTransport, limit: int) -> bytes:
     deadline = time.monotonic() + timeout
     too_large = BadRow("limit", f"is above the limit of {limit >> 20} MB; download it yourself")
     content = bytearray()
     with (
-        httpx2.Client(transport=_CheckedTransport(allowed_hosts), headers=_HEADERS, timeout=timeout) as client,
+        httpx2.Client(transport=transport, headers=_HEADERS, timeout=timeout) as client,
         client.stream("GET", url, follow_redirects=True) as response,
     ):
         response.raise_for_status()
@@ -66,8 +69,8 @@ def _read(url: str, timeout: float, allowed_hosts: Collection[str], limit: int) 
 class _CheckedTransport(httpx2.BaseTransport):
     """Sends a request only to a host that is public or listed. Every request passes here, also after a redirect."""
 
-    def __init__(self, allowed_hosts: Collection[str]) -> None:
-        self._allowed_hosts = allowed_hosts
+    def __init__(self, allowed_hosts: Collection[str], only_listed: bool) -> None:
+        self._allowed_hosts, self._only_listed = allowed_hosts, only_listed
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         response = self._send(request)
@@ -90,6 +93,8 @@ class _CheckedTransport(httpx2.BaseTransport):
         transport = httpx2.HTTPTransport(proxy=proxy, verify=url.scheme == "https")
         if any(is_listed(name, port, self._allowed_hosts) for name in (host, url.host)):  # in Punycode or not
             return transport.handle_request(request)
+        if self._only_listed:
+            raise BadRow("unlisted_host", f"leads to {host:.200}, which is not in allow_media_hosts; send a data: URL")
         try:
             *others, last = public_addresses(host, port)
         except socket.gaierror:

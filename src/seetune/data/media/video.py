@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import av
@@ -23,8 +24,11 @@ SEEK_AHEAD = 5.0
 @contextmanager
 def _opened(path: str) -> Iterator[tuple[Any, Any]]:
     try:
-        # The list keeps a playlist that poses as a video from reaching the network.
-        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
+        # FFmpeg may open nothing itself, so a playlist that poses as a video reaches no other file and no network.
+        with (
+            Path(path).open("rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+        ):
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             stream = container.streams.video[0]
@@ -35,7 +39,7 @@ def _opened(path: str) -> Iterator[tuple[Any, Any]]:
             yield container, stream
     except MemoryError:  # FFmpeg's is an FFmpegError too, and says nothing about the file
         raise
-    except (av.FFmpegError, ValueError) as error:
+    except (av.FFmpegError, ValueError, OSError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadRow(
             "damaged_media", f"{path} is not a readable video ({cause}); re-encode it or leave it out"

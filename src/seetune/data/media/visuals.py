@@ -2,18 +2,19 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from seetune.core.conversation import Levels, MediaKind, Visual
+from seetune.config.schema import MediaSettings
+from seetune.core.conversation import Levels, MediaKind, Visual, Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats.media_options import SIDES, in_effect
 from seetune.data.formats.message import Slot
 from seetune.data.media.decoder import pdf_page_sizes, probe_video
-from seetune.data.media.finder import File, MediaFinder
+from seetune.data.media.finder import File
 from seetune.data.media.frame_sampling import Sampling, choose_frames
 from seetune.data.media.images import MAX_PIXELS, Header, Page, has_pages, is_pdf, read_header, read_tones
 from seetune.data.media.pixel_range import choose_levels
@@ -23,6 +24,19 @@ ROUNDING_ROOM = 64
 
 
 Picture = tuple[File, Page]
+
+
+class Finder(Protocol):
+    """Where the files of media come from. `MediaFinder` explains the methods."""
+
+    settings: MediaSettings
+    warn: Warn
+
+    def find(self, source: Any, check: Callable[[str], object]) -> File: ...
+
+    def read(self, measure: Callable[..., Any], file: File, *options: Any) -> Any: ...
+
+    def frames_in_folder(self, source: Any) -> list[str]: ...
 
 
 def pages_in(path: str, timeout: float) -> Header:
@@ -38,7 +52,7 @@ def pages_in(path: str, timeout: float) -> Header:
 class Measurer:
     """The reader of the sizes, pages and frames of one row's media."""
 
-    def __init__(self, finder: MediaFinder) -> None:
+    def __init__(self, finder: Finder) -> None:
         self._finder, self._settings, self._warn = finder, finder.settings, finder.warn
 
     def measure(self, slot: Slot) -> list[Visual]:

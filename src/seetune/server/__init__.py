@@ -1,0 +1,1 @@
+"""`seetune serve`: OpenAI's chat API in front of the generation engine."""
