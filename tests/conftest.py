@@ -8,6 +8,9 @@ import shared
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+# Without the developer's token, no test can write to the real hub.
+os.environ["HF_TOKEN_PATH"] = os.devnull
+os.environ["HF_TOKEN"] = os.environ["HUGGING_FACE_HUB_TOKEN"] = ""
 
 import gc
 import signal

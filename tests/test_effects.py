@@ -22,7 +22,7 @@ class Case:
 
 @dataclass
 class CoveredBy:
-    """For a key that needs a GPU, a compiler or a process that hangs."""
+    """For a key that needs a GPU, a compiler, a hub or a process that hangs."""
 
     file: str
     test: str
@@ -238,6 +238,18 @@ CASES = {
     "export_size": Case(sees.exported, 5e-5),
     "gguf_type": Case(sees.exported_as_gguf, "f32"),
     "export_device": CoveredBy("test_gpu.py", "test_an_export_merges_on_the_device"),
+    # Publishing
+    "push_to_hub": CoveredBy("test_publishing.py", "test_an_adapter_is_pushed_after_training_and_works_by_its_name"),
+    "hub_model_id": CoveredBy("test_publishing.py", "test_only_the_models_own_files_are_sent"),
+    "export_hub_model_id": CoveredBy(
+        "test_publishing.py", "test_an_export_replaces_our_earlier_weights_and_nothing_else"
+    ),
+    "hub_private_repo": CoveredBy("test_publishing.py", "test_a_public_repository_needs_the_users_word"),
+    "hub_revision": CoveredBy("test_publishing.py", "test_a_full_model_from_a_local_base_names_no_folder"),
+    "hub_token": CoveredBy("test_publishing.py", "test_a_token_for_one_repository_is_enough"),
+    "hub_overwrite": CoveredBy("test_publishing.py", "test_another_model_is_replaced_only_if_asked"),
+    "hub_timeout": CoveredBy("test_publishing.py", "test_an_upload_that_hangs_is_given_up"),
+    "commit_message": CoveredBy("test_publishing.py", "test_an_export_replaces_our_earlier_weights_and_nothing_else"),
 }
 QUICK = {sees.fed, sees.pixels, sees.accounts, sees.is_refused}
 """They load no weights."""

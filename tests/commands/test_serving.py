@@ -25,7 +25,7 @@ from toys import chat
 
 import seetune
 from seetune.commands.chat import read_question
-from seetune.commands.export.record import licence_of
+from seetune.commands.export.licence import licence_of
 from seetune.commands.export.rounding import export_dtype
 from seetune.commands.inputs import read_inputs
 from seetune.config.dialects.llamafactory import resolve

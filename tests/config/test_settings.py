@@ -77,7 +77,7 @@ def test_every_noted_key_is_named_and_none_is_read():
 
 SWITCHES = """
     export_legacy_format use_galore use_apollo use_badam use_adam_mini use_muon adafactor use_dft_loss use_asft_loss
-    use_eaft_loss use_llama_pro shift_attn train_from_scratch pissa_init fp8 split_special_tokens push_to_hub
+    use_eaft_loss use_llama_pro shift_attn train_from_scratch pissa_init fp8 split_special_tokens
     group_by_length sortish_sampler auto_find_batch_size full_determinism save_on_each_node use_mca use_kt
     use_megatron_bridge use_hyper_parallel"""
 ON_AND_OFF = dict.fromkeys(SWITCHES.split(), (True, False)) | {
@@ -92,7 +92,6 @@ ON_AND_OFF = dict.fromkeys(SWITCHES.split(), (True, False)) | {
     "new_special_tokens_config": ("tokens.yaml", None),
     "init_special_tokens": ("desc_init", "noise_init"),
     "tool_format": ("glm4", "qwen"),
-    "export_hub_model_id": ("me/model", None),
     "fsdp": ("full_shard", ""),
     "fsdp_config": ("fsdp.json", None),
     "parallelism_config": ("parallel.json", None),

@@ -117,7 +117,7 @@ def _train(config: ConfigSource, overrides: dict[str, Any]) -> None:
     with redirect_stdout(sys.stderr):  # trackers print to standard output, which is for the result alone
         result = api.train(config, **overrides)
     if prints_results():
-        say(json.dumps(result.metrics))
+        say(json.dumps(result.metrics | ({"hub_url": result.hub_url} if result.hub_url else {})))
 
 
 @app.command(context_settings=TAKES_SETTINGS)
@@ -372,6 +372,29 @@ def export(
         )
         if result.verified:
             say(VERIFIED[result.verified])
+        if result.hub_url:
+            say(f"Pushed to {result.hub_url}")
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def push(
+    run: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="FOLDER [key=value | --key value]...",
+            help="An output folder, a checkpoint or an export, and keys such as hub_model_id.",
+            show_default=False,
+            autocompletion=_keys,
+        ),
+    ] = None,
+) -> None:
+    """Push a model to a private repository on the Hugging Face hub, and print its address."""
+    folder, settings = split_arguments(run or [])
+    if folder is None:
+        raise ConfigError("push needs a folder, as in `seetune push saves/mine hub_model_id=me/mine`.")
+    if is_leader():
+        say(api.push(folder, **settings).hub_url)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The public functions. Each imports torch only once its settings are accepted, since that takes seconds."""
 
 import os
+import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,13 +14,16 @@ from seetune.commands.python_values import Files, input_paths, media_sources, me
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift import start_swift
+from seetune.config.pushing import AS_IT_IS, for_export, for_push
 from seetune.config.rules import output_folder
 from seetune.config.runs import OpenedRun, open_run, results_folder
+from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Reporter
 from seetune.core.files import EVALUATION_FILE, RUN_FILE, STATE_FILE, read_json
 from seetune.core.findings import Problem
 from seetune.core.imports import put_off_scipy, without_collections
+from seetune.core.processes import is_rank, prints_results
 from seetune.core.results import (
     AuditResult,
     CheckResult,
@@ -30,6 +34,7 @@ from seetune.core.results import (
     ExportFormat,
     ExportResult,
     PredictResult,
+    PushResult,
     ShownRow,
     TrainResult,
 )
@@ -37,6 +42,7 @@ from seetune.metrics.functions import for_other_processes
 from seetune.model.read_ahead import reading_ahead
 
 if TYPE_CHECKING:
+    from seetune.commands.publish.repository import Repository
     from seetune.distributed.ranks import Ranks
 
 
@@ -53,6 +59,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
     output = output_folder(run_config)
     if run_config.output.do_train and not run_config.train_sets:
         raise ConfigError("dataset is missing. Name the data to train on, or set do_train: false to only evaluate.")
+    target = _push_target(run_config)
 
     with reading_ahead(run_config.model):
         with without_collections():
@@ -61,7 +68,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
             from seetune.distributed.process_group import join
 
         if layout := node_layout(run_config.hardware):
-            launch(["train"], for_other_processes(settings), layout)
+            launch(["train"], for_other_processes(settings | {"hub_token": None}), layout)  # no rank of ours pushes
         else:
             with join(run_config.hardware) as (ranks, watchdog):
                 with without_collections():
@@ -69,7 +76,32 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
                     from seetune.training.run import run_rank
 
                 run_rank(run_config, notes + starting_notes, output, ranks, watchdog)
-    return TrainResult(output, read_json(output / "all_results.json"))
+    result = TrainResult(output, read_json(output / "all_results.json"))
+    if not target or _was_another_nodes(output):
+        return result
+
+    from seetune.commands.publish.run import send
+
+    return replace(result, hub_url=send(output, target, run_config.model.hf_hub_token).hub_url)
+
+
+def _push_target(config: RunConfig) -> "Repository | None":
+    """Checks the repository, if this process is to push. It does so after the run, when no watchdog is left."""
+    on_first_node = is_rank() or "RDZV_ID" in os.environ or not os.environ.get("NODE_RANK", "").strip("0 ")
+    if not (config.hub.push_to_hub and config.output.do_train and prints_results() and on_first_node):
+        return None
+
+    from seetune.commands.publish.run import target_of_training
+
+    return target_of_training(config)
+
+
+def _was_another_nodes(output: Path) -> bool:
+    """Returns whether another node had rank 0. Among elastic nodes, only the run decides that."""
+    if is_rank() or "RDZV_ID" not in os.environ:
+        return False
+    hosts = [rank["host"] for rank in read_json(output / RUN_FILE).get("ranks", ())]
+    return not hosts or socket.gethostname() in set(hosts) - {hosts[0]}
 
 
 def check(config: ConfigSource = None, /, *, quick: bool = False, **overrides: Any) -> CheckResult:
@@ -83,9 +115,15 @@ def check(config: ConfigSource = None, /, *, quick: bool = False, **overrides: A
 
         from seetune.commands.check import check_data
 
-        return check_data(run_config, notes, quick, named)
+        result = check_data(run_config, notes, quick, named)
     except (ConfigError, DataError) as error:
         return CheckResult(str(error), problems=[Problem(named, 0, "error", "config", str(error))])
+    try:
+        _push_target(run_config)
+    except ConfigError as error:
+        problems = [Problem(named, 0, "error", "config", str(error)), *result.problems]
+        return replace(result, refusal=str(error), problems=problems)
+    return result
 
 
 def show(
@@ -281,13 +319,30 @@ def export(
     """Writes a merged, standalone model. The folder gets its files only once they are verified."""
     if format not in get_args(ExportFormat):
         raise ConfigError(f"'{format}' is not a format of exports. Choose safetensors or gguf.", "format")
-    opened = open_run(with_rows_stored(run), with_rows_stored(overrides))
+    run = with_rows_stored(run)
+    hub, overrides = for_export(run, with_rows_stored(overrides))
+    opened = open_run(run, overrides)
     if not (named := to or opened.config.export.export_dir):
-        raise ConfigError("export_dir is missing. Name the new folder with --to DIR.")
+        unmerged = f" {AS_IT_IS}" if hub else ""
+        raise ConfigError(f"export_dir is missing. Name the new folder with --to DIR.{unmerged}")
+    folder = Path(named).expanduser()
 
     from seetune.commands.export.run import run_export
+    from seetune.commands.publish.run import checked_target, send
 
-    return run_export(opened, Path(named).expanduser(), format)
+    target = checked_target(hub, folder) if hub else None
+    result = run_export(opened, folder, format)
+    return replace(result, hub_url=send(folder, target).hub_url) if target else result
+
+
+@system_failures_explained()
+def push(folder: str | os.PathLike[str], /, **settings: Any) -> PushResult:
+    """Pushes a run's result, a checkpoint or an export to the Hugging Face hub, by the keys for publishing."""
+    hub = for_push(settings)
+
+    from seetune.commands.publish.run import push_folder
+
+    return push_folder(Path(folder).expanduser(), hub)
 
 
 @system_failures_explained()

@@ -20,6 +20,7 @@ from seetune.core.events import Note
 
 _LORA_KEYS = "lora_target lora_rank lora_alpha lora_dropout use_rslora use_dora loraplus_lr_ratio"
 _FREEZE_KEYS = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
+_HUB_KEYS = "hub_model_id hub_private_repo hub_revision hub_token hub_overwrite hub_timeout commit_message"
 _TRACKER_KEYS = "run_name project logging_dir swanlab_workspace swanlab_mode"
 
 
@@ -139,6 +140,9 @@ def idle_settings(config: RunConfig) -> Iterator[Note]:
         (output.eval_strategy != "steps", "eval_steps", "eval_strategy is not steps"),
         (output.save_strategy != "steps", "save_steps", "save_strategy is not steps"),
         (not model.adapter_name_or_path, "create_new_adapter adapter_folder", "adapter_name_or_path is not set"),
+        (not config.hub.push_to_hub, _HUB_KEYS, "push_to_hub is false"),
+        (not output.do_train, "push_to_hub", "do_train is false"),
+        (True, "export_hub_model_id", "only `seetune export` reads it"),
     ]
     for applies, keys, reason in cases:
         given = config.changed(*keys.split())

@@ -13,7 +13,8 @@ from seetune.config.dialects.dataset_info import names_files
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord, model_in, read_record
 from seetune.config.paths import INPUT_KEYS, with_subfolder
-from seetune.config.schema import FETCHING_KEYS, SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
+from seetune.config.pushed_record import pushed_record
+from seetune.config.schema import FETCHING_KEYS, HUB_KEYS, SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import as_switch
 from seetune.core import files
@@ -111,7 +112,7 @@ def _opened(source: ConfigSource, overrides: Mapping[str, Any], with_data: WithD
             )
     written = merge(source, {})
     _refuse_swift(written)
-    if _trains(written):
+    if trains(written):
         return _from_folder(Path(str(written["output_dir"])).expanduser(), given, with_data, fallback=_flat(written)[0])
     return _from_settings(written, given, with_data)
 
@@ -145,10 +146,10 @@ def _record_of_last(settings: Mapping[str, Any]) -> ModelRecord | None:
     """Returns the record of the last adapter or, without one, of the model."""
     adapters = [Path(name, settings.get("adapter_folder") or "") for name in settings.get("adapter_name_or_path", [])]
     folder = (adapters or [Path(settings["model_name_or_path"])])[-1].expanduser()
-    return read_record(folder) if folder.is_dir() else None
+    return read_record(folder) if folder.is_dir() else pushed_record(settings)
 
 
-def _trains(written: Mapping[str, Any]) -> bool:
+def trains(written: Mapping[str, Any]) -> bool:
     """Whether this is a training file. It stands for its result, since it names only the untrained model."""
     asked = {key: as_switch(key, written[key]) for key in ("do_train", "do_predict") if written.get(key) is not None}
     trains = asked.get("do_train", not asked.get("do_predict") or "eval_dataset" in written or "val_size" in written)
@@ -156,7 +157,8 @@ def _trains(written: Mapping[str, Any]) -> bool:
 
 
 def _flat(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Note]]:
-    config, notes = resolve({**settings, "deepspeed": None}, needs_data=False, find_data=False)
+    # Only `export` pushes, and it reads those keys itself.
+    config, notes = resolve({**settings, **dict.fromkeys((*HUB_KEYS, "deepspeed"))}, needs_data=False, find_data=False)
     return _changed(config.flat() | config.model.secrets), notes
 
 

@@ -598,6 +598,29 @@ class ExportSettings(Section):
     K-quants need llama.cpp's `llama-quantize`."""
 
 
+class HubSettings(Section):
+    """Publishing. These keys push a model to the Hugging Face hub. They are not stored, so no later command pushes."""
+
+    push_to_hub: bool = Field(False, exclude=True)
+    """Pushes the result of `train` or `export`, once it is complete."""
+    hub_model_id: Text | None = Field(None, exclude=True)
+    """The repository, as `owner/name`, or as a name of your own account. If it is unset, it is the folder's name."""
+    export_hub_model_id: Text | None = Field(None, exclude=True)
+    """Makes `export` push to this repository."""
+    hub_private_repo: bool = Field(True, exclude=True)
+    """With false, a new repository is public, and an existing public one may be written to."""
+    hub_revision: Text = Field("main", exclude=True)
+    """The branch to push to. It is created if need be."""
+    hub_token: str | None = Field(None, exclude=True, repr=False)
+    """The access token for pushing. If it is unset, it is `hf_hub_token`, `HF_TOKEN` or that of `hf auth login`."""
+    hub_overwrite: bool = Field(False, exclude=True)
+    """Replaces a model or a card in the repository that seetune did not push, or that has changed since."""
+    hub_timeout: Annotated[float, Field(gt=0, le=86_400)] = Field(120, exclude=True)
+    """The number of seconds that the hub may take to answer. An upload gets ten seconds more for each MB."""
+    commit_message: Text = Field("Upload the model with seetune", exclude=True)
+    """The title of the push's commit."""
+
+
 class RunConfig(BaseModel):
     """All settings of a run, checked and grouped into sections. Make one with `from_keys`."""
 
@@ -616,6 +639,7 @@ class RunConfig(BaseModel):
     trackers: TrackerSettings
     generation: GenerationSettings
     export: ExportSettings
+    hub: HubSettings
     reference: ReferenceSettings
     stages: dict[str, StageSettings]
     """The settings of every stage, by its name. `stage` gives those of the chosen one."""
@@ -691,4 +715,5 @@ SECTIONS: dict[str, type[Section]] = {
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 } | STAGES
 SECTION_OF = _section_of_each_key()
+HUB_KEYS = frozenset(HubSettings.model_fields)
 _ALL_SECTIONS = create_model("Sections", **SECTIONS)  # type: ignore[call-overload]

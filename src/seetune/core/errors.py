@@ -53,6 +53,12 @@ class ResourceError(SeetuneError):
     exit_code = 5
 
 
+class PushError(SeetuneError):
+    """A push to the hub failed. The folder that was to be pushed is whole."""
+
+    exit_code = 6
+
+
 class Interrupted(SeetuneError):
     """A signal ended the run, after a checkpoint was saved. The exit code is 128 plus the signal's number."""
 

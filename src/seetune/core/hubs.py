@@ -1,6 +1,7 @@
 """ModelScope in place of the Hugging Face hub, by `model_hub` or by LLaMA-Factory's switch."""
 
 import os
+import re
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -12,10 +13,19 @@ from seetune.core.outside_code import preload_bitsandbytes
 OTHER_WEIGHTS = ["*.pt", "*.pth", "*.gguf", "*.onnx", "*.onnx_data"]
 """Formats that some repositories hold too, and that are never read."""
 SWITCHED_ON = ("1", "true", "y", "yes", "on")
+_LICENCE_FILE = re.compile(
+    r"(BASE_)?(MODEL[-_])?(?i:licen[cs]e|notice|copying|use_policy)([-_][A-Z0-9]+)*(?i:\.(txt|md|rst|pdf|model))?"
+)
+"""Further words must be in capitals, as in LICENSE-MODEL, since license_plates.txt is somebody's data."""
 
 
 def switched_on(variable: str, default: str = "") -> bool:
     return os.environ.get(variable, default).strip().lower() in SWITCHED_ON
+
+
+def is_licence_file(name: str) -> bool:
+    """Returns whether a file of that name in a model's repository states its terms."""
+    return bool(_LICENCE_FILE.fullmatch(name))
 
 
 def uses_modelscope(hub: str | None = None) -> bool:

@@ -14,6 +14,8 @@ class TrainResult:
     output_dir: Path
     metrics: dict[str, float]
     """The contents of all_results.json. Empty on a node that does not see rank 0's folder."""
+    hub_url: str | None = None
+    """The repository, if this process has pushed the result."""
 
 
 @dataclass(frozen=True)
@@ -316,11 +318,23 @@ class ExportResult:
     """The relative difference between the logits before and after the adapters were merged."""
     reload_error: float
     """The same between the merged model and the folder, as a fresh process loads it."""
+    hub_url: str | None = None
+    """The repository, if the export was pushed."""
     commands: dict[str, str] = field(default_factory=dict)
     """For each serving engine that can run the export, the line for the shell that starts it."""
     format: ExportFormat = "safetensors"
     verified: Verified | None = None
     """The level that the checks of a GGUF export reached."""
+
+
+@dataclass(frozen=True)
+class PushResult:
+    """Where a model was pushed, and what was sent."""
+
+    hub_url: str
+    commit: str
+    private: bool
+    files: list[str]
 
 
 @dataclass(frozen=True)

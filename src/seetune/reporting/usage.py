@@ -54,8 +54,8 @@ class Interface:
         return bool(self.classes and self.classes[1] == "AutoTokenizer")
 
 
-def usage(name: str, task: Task, interface: Interface) -> list[str]:
-    """Returns the lines of the card's section."""
+def question_of(task: Task) -> list[str]:
+    """Returns the lines that state training's question and system prompt."""
     lines = []
     if task.question is not None and (asked := _without_tags(task.question)):
         lines += ["The model was trained on this question, so ask it in the same words:", "", *_fenced(asked), ""]
@@ -63,6 +63,12 @@ def usage(name: str, task: Task, interface: Interface) -> list[str]:
         lines += ["The model was trained on media without a question, so ask it none.", ""]
     if task.system:
         lines += ["Its system prompt was:", "", *_fenced(task.system), ""]
+    return lines
+
+
+def usage(name: str, task: Task, interface: Interface) -> list[str]:
+    """Returns the lines of the card's section."""
+    lines = question_of(task)
     example = "What is the capital of France?" if interface.reads_only_text else "<image>What is in this picture?"
     question = example if task.question is None else task.question
     # Stock processors sample a video in their own ways, and seetune does so as in training.

@@ -23,7 +23,7 @@ _TRIVIA = {
 """They change neither the weights nor the answers."""
 _FIELDS = {key: SECTIONS[section].model_fields[key] for key, section in SECTION_OF.items()}
 _COMPARED = [key for key, field in _FIELDS.items() if key not in _TRIVIA and not field.exclude]
-"""The fields that are excluded from stored settings are the secrets."""
+"""The fields that are excluded from stored settings are the secrets, and the keys for publishing."""
 
 
 def differing_settings(runs: Sequence[StoredRun]) -> dict[str, list[Any]]:

@@ -1,22 +1,17 @@
 """What an export says of its origin and of serving it. Exports get published, so it names no local folder."""
 
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-from huggingface_hub import metadata_load
-from transformers.utils.hub import cached_file
-
 from seetune.commands.export.engines import video_flags
+from seetune.commands.export.licence import licence_of
 from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
 from seetune.config.paths import model_name_only
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import GenerationSettings, MediaSettings
 from seetune.core.conversation import Object, ObjectList, Visual
-from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.files import EXPORT_FILE, read_json, write_json, write_text
 from seetune.core.results import ExportResult
@@ -126,20 +121,6 @@ def _evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
     found = list(filter(is_of_them, current_evaluations(run.folder)))
     whole = {one.get("data_files") for one in found if not one.get("drawn")}
     return [one for one in found if not (one.get("drawn") and one["data_files"] in whole)]
-
-
-def licence_of(run: OpenedRun) -> dict[str, Any]:
-    """Returns the licence keys of the base's model card. A base without a readable card has none."""
-    settings = run.base or run.config.model
-    stated = None
-    with suppress(OSError, ValueError, yaml.YAMLError, ConfigError):
-        source = settings.base_location(with_weights=False)
-        stated = metadata_load(cached_file(source, "README.md", **settings.hub_options) or "")
-    if not stated or not stated.get("license"):
-        return {}
-    if not str(stated.get("license_link")).startswith("https://"):  # else it names a file beside the base
-        stated.pop("license_link", None)
-    return {key: stated[key] for key in ("license", "license_name", "license_link") if key in stated}
 
 
 def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Reporter) -> list[str]:

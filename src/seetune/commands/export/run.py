@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from seetune.commands.export.gguf.run import convert, refuse_unconvertible
+from seetune.commands.export.licence import copy_licence_files
 from seetune.commands.export.record import prepare_serving, write_card, write_export_record
 from seetune.commands.export.reloading import probe_logits
 from seetune.commands.export.rounding import export_dtype
@@ -77,6 +78,7 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
                 result = replace(result, dtype=config.export.gguf_type, format=format, verified=converted.verified)
                 serving_notes = converted.notes
             write_card(staging, run, source, family, result, serving_notes)
+            copy_licence_files(run, staging, report)
             output.commit()
         return result
 

@@ -29,6 +29,7 @@ TRANSLATED = {
     "deepspeed": "A DeepSpeed JSON file, or a name such as `zero3_offload`. It sets `zero_stage` and `offload`.",
     "neat_packing": "Sets `packing`, in which rows never attend to each other.",
     "train_sampling_strategy": "The value `sequential` sets `disable_shuffling`. Grouping by length is refused.",
+    "hub_strategy": "A push is always as with `end`. `every_save` gets a note, and pushing checkpoints is refused.",
 }
 
 OTHER_VALUES = {
@@ -78,6 +79,7 @@ _NOTED = {
         infer_backend vllm_maxlen vllm_gpu_util vllm_enforce_eager vllm_max_lora_rank vllm_config
         sglang_maxlen sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend""",
     "images are tiled as the checkpoint's own processor says": "image_do_pan_and_scan crop_to_patches",
+    "a model is pushed once, when it is complete": "hub_always_push",
     "sound is not read": "use_audio_in_video audio_sampling_rate",
     "each rank quantizes onto its own device": "quantization_device_map",
     "it belongs to a feature that is switched off": f"""
@@ -89,7 +91,6 @@ _NOTED = {
         apollo_layerwise apollo_scale_front badam_mode badam_start_block badam_switch_mode badam_switch_interval
         badam_update_ratio badam_mask_mode badam_verbose asft_alpha eaft_alpha optim_target_modules
         fp8_backend fp8_enable_fsdp_float8_all_gather om_hub_token
-        hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision
         ray_run_name ray_storage_path ray_num_workers ray_init_kwargs resources_per_worker placement_strategy""",
 }
 NOTED = {key: reason for reason, keys in _NOTED.items() for key in keys.split() if key not in SECTION_OF}
@@ -115,7 +116,6 @@ _REFUSED = {
     Refusal("the template's own tokens must stay whole; remove the key"): "split_special_tokens",
     Refusal("new tokens start near the mean embedding; remove the key", ("noise_init",)): "init_special_tokens",
     Refusal("tools are written as the model's template says; remove the key", ("qwen", "qwen3_5")): "tool_format",
-    Refusal("nothing is uploaded; push the folder with `hf upload`"): "push_to_hub export_hub_model_id",
     Refusal("rows are packed, so sorting them by length gains nothing and biases the steps; remove the key"): """
         group_by_length sortish_sampler""",
     Refusal(

@@ -75,6 +75,7 @@ def _translate(reading: Reading) -> None:
     reading.settings = {key: value for key, value in reading.settings.items() if value is not None}
     _take_foreign_keys(reading)
     _take_old_keys(reading)
+    _take_hub_strategy(reading)
     _take_freeze_keys(reading)
     if "dataset" not in reading.settings and (_switch(reading, "do_eval") or _switch(reading, "do_predict")):
         reading.default(do_train=False, do_eval=False)  # as in LLaMA-Factory's files for evaluating and predicting
@@ -150,6 +151,18 @@ def _take_old_keys(reading: Reading) -> None:
     # As in transformers, true stands for the newest checkpoint, which is resumed anyway.
     if lowered(settings.get("resume_from_checkpoint")) in ("true", "false"):
         del settings["resume_from_checkpoint"]
+
+
+def _take_hub_strategy(reading: Reading) -> None:
+    strategy = lowered(reading.settings.get("hub_strategy", "end"))
+    if strategy == "end":
+        return
+    if not _switch(reading, "push_to_hub"):
+        reading.notes += no_effect({"hub_strategy": "push_to_hub is false"})
+    elif strategy == "every_save":
+        reading.notes += no_effect({"hub_strategy": NOTED["hub_always_push"]})
+    else:
+        reading.refusals.append(f"hub_strategy: {strategy} is refused: checkpoints are never pushed; write end.")
 
 
 def _take_resolution(reading: Reading, old: str, new: str) -> None:

@@ -82,6 +82,8 @@ def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
     take_data(reading, use_hf)
     _take_step_size(reading, ranks, variables)
     _take_output(reading)
+    if not use_hf and as_switch("--push_to_hub", reading.settings.get("push_to_hub", False)):
+        reading.refuse("push_to_hub", "true", swift_flags.NO_PUSH_TO_MODELSCOPE)
     reading.default(**DEFAULTS)
     # Finding the model type may ask a hub, which is not worth the wait for flags that are refused anyway.
     model_type = "" if reading.refusals else model_type_of(reading.settings)

@@ -5,6 +5,7 @@ from seetune.config.dialects.reading import OFF, Refusal
 
 SIGN = "model"
 """The flag that marks settings as those of ms-swift."""
+NO_PUSH_TO_MODELSCOPE = "ms-swift would push to ModelScope, and seetune pushes only to Hugging Face; add --use_hf true"
 RENAMED = {
     "model": "model_name_or_path",
     "train_type": "tuner_type",

@@ -1,0 +1,1 @@
+"""Publishing: `push`, and the push that ends `train` or `export`."""
