@@ -34,7 +34,7 @@ def side_files(base, folder, record=None, **settings):
     (folder / "generation_config.json").write_text(json.dumps(BASE_SAMPLING | {"presence_penalty": 1.5}))
     family.save_side_files(folder)
     family.save_serving_files(folder)
-    return family, prepare_serving(run, family, folder, ignore)
+    return family, prepare_serving(run, family, folder)
 
 
 def named_differences(folder, family, **settings):
@@ -42,3 +42,18 @@ def named_differences(folder, family, **settings):
     processor = transformers.AutoProcessor.from_pretrained(folder)
     written = {name: torch.tensor(written_by(processor, prompt.request)) for name, prompt in prompts.items()}
     return list(differences(prompts, written, family))
+
+
+def convertible(base, folder):
+    """Copies a toy, and gives its tokenizer GPT-2's rule for words. llama.cpp has no tokenizer without a rule."""
+    file = shutil.copytree(base, folder) / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    tokenizer["pre_tokenizer"]["use_regex"] = True
+    file.write_text(json.dumps(tokenizer))
+    return folder
+
+
+def template_in(published):
+    """The chat template in the folder of a published model."""
+    (file,) = published.glob("chat_template.*")
+    return json.loads(file.read_text())["chat_template"] if file.suffix == ".json" else file.read_text()

@@ -20,11 +20,12 @@ import zoo
 from factors import tiers
 from harness import ALL_FULL, json_of, stored_tensors
 from safetensors.torch import save_file
-from serving import BASE_SAMPLING, named_differences, opened, side_files
+from serving import BASE_SAMPLING, named_differences, opened, side_files, template_in
 from toys import chat
 
 import seetune
 from seetune.commands.chat import read_question
+from seetune.commands.export.engines import video_flags
 from seetune.commands.export.licence import licence_of
 from seetune.commands.export.rounding import export_dtype
 from seetune.commands.inputs import read_inputs
@@ -36,7 +37,7 @@ from seetune.families import load_family
 from seetune.inference.generation import next_prompt
 from seetune.inference.traits import traits_of
 from seetune.model.loading import inference_spec
-from seetune.reporting.card import model_card
+from seetune.reporting.card import Serving, model_card
 from seetune.reporting.usage import Interface
 
 ONE_STEP = {"max_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "save_strategy": "no", "plot_loss": False}
@@ -69,8 +70,7 @@ def base(checkpoint, tmp_path_factory, request):
             template = "{{ raise_exception('no') if messages[0].role == 'system' }}" + toys.QWEN3_TEMPLATE
         else:
             published = request.getfixturevalue("reference_folder") / "model-configs" / other.removesuffix(" thinking")
-            (file,) = published.glob("chat_template.*")
-            template = json_of(published, file.name)["chat_template"] if file.suffix == ".json" else file.read_text()
+            template = template_in(published)
             if other.endswith(" thinking"):  # the larger releases think unless they are told not to
                 template, old = template.replace("is defined and enable_thinking is true", "is not false"), template
                 assert template != old
@@ -181,7 +181,8 @@ def test_traits_miss_no_kind_of_row_in_a_large_file(job, tmp_path):
     rows = [chat("Q", THOUGHT + "A"), chat("Q", "A")] * 500
     rows[1] = chat("<video>Q", "A", videos=[str(toys.clip(tmp_path / "a.mp4", 4))])
     family, _, corpus = read_inputs(resolve(job("qwen3_5", rows))[0], [], ignore)
-    assert traits_of(corpus, family, []) == {"video": True, "always_thinks": False}
+    longest = len(corpus.example(1).sequences[0])
+    assert traits_of(corpus, family, []) == {"video": True, "always_thinks": False, "longest_row": longest}
 
 
 def test_video_of_an_earlier_stage_counts(job, tmp_path):
@@ -216,7 +217,7 @@ VIDEO_SETTINGS = {"usual": {}, "few": {"video_maxlen": 3}, "slow": {"video_fps":
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
 def test_the_saved_processor_samples_video_as_training_did(checkpoint, tmp_path, name, key):
     settings, folder = VIDEO_SETTINGS[key], tmp_path / "out"
-    family, notes = side_files(checkpoint(name), folder, **settings)
+    family, _ = side_files(checkpoint(name), folder, **settings)
     clip = toys.clip(tmp_path / "a.mp4", 40, size=(640, 360))
     (media,) = next_prompt([read_question("Q", [], [str(clip)], opened(folder, **settings).config.media)], family).media
     frames = {
@@ -226,7 +227,7 @@ def test_the_saved_processor_samples_video_as_training_did(checkpoint, tmp_path,
     assert transformers.AutoProcessor.from_pretrained(folder).video_processor(**frames)["video_grid_thw"].tolist() == [
         list(media.grid)
     ]
-    vllm, sglang = (json.loads(note.split("'")[1])["video"] for note in notes if "To sample video" in note)
+    vllm, sglang = (json.loads(flags[1])["video"] for flags in video_flags(family).values())
     assert vllm["fps"] == sglang["fps"] == settings.get("video_fps", 2)
     assert sglang["max_pixels"] == pytest.approx(settings.get("video_max_pixels", 65536), abs=1024)
 
@@ -307,7 +308,9 @@ def test_only_a_float32_run_is_called_one(checkpoint, settings, noted):
 
 def test_the_card_names_no_base_folder_that_is_gone():
     interface = Interface(classes=None, end="</s>", max_new_tokens=8)
-    assert "/home" not in model_card("mine", "/home/me/gone", "SmolVLM", Task(), interface, "float32", [], [], [], {})
+    assert "/home" not in model_card(
+        "mine", "/home/me/gone", "SmolVLM", Task(), interface, "float32", [], [], Serving({}, []), {}
+    )
 
 
 def exported(base, folder, **settings):

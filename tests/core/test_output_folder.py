@@ -155,7 +155,7 @@ def test_exports_follow_the_umask_and_replace_neither_a_base_nor_an_edited_card(
     assert [path.parent.name for path in tmp_path.rglob("evaluation.json")] == ["export-evaluation"]
     task = json_of(run, "run.json")["task"]
     assert task.pop("constant")["text"]  # a row's label, which must not be published
-    traits = {"video": False, "always_thinks": False}
+    traits = {"video": False, "always_thinks": False, "longest_row": json_of(run, "run.json")["traits"]["longest_row"]}
     assert json_of(export, "seetune_export.json")["run"] == {"traits": traits, "task": task}
 
     tuned = seetune.train(settings, model_name_or_path=export, finetuning_type="full", output_dir=tmp_path / "second")

@@ -374,6 +374,8 @@ def export(
             say(VERIFIED[result.verified])
         if result.hub_url:
             say(f"Pushed to {result.hub_url}")
+        for engine, command in result.commands.items():
+            say(f"\nServe it with {engine}:\n  {command}")
 
 
 @app.command(context_settings=TAKES_SETTINGS)

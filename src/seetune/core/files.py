@@ -30,6 +30,8 @@ AUDIT_FILE = "audit.json"
 PREDICTIONS_FILE = "generated_predictions.jsonl"
 EXPORT_FILE = "seetune_export.json"
 GGUF_FILE = "model.gguf"
+MMPROJ_FILE = "mmproj.gguf"
+MODELFILE = "Modelfile"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("*model*.safetensors", "*model*.bin", "non_lora_*.bin", "vit.safetensors")
 

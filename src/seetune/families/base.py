@@ -51,7 +51,6 @@ class FamilySpec:
     """What stands around a thought, unless the template has marks of its own."""
     generic: bool = False
     """Whether the model has no file of its own. Nothing is then assumed about its template and tokenizer."""
-    serving_notes: tuple[str, ...] = ()
     extra_rows: int = 0
     """The rows of the embedding beyond `vocab_size`, for tokens that the model reads and never writes."""
 
@@ -193,7 +192,7 @@ class Family:
 
     def serving_notes(self) -> list[str]:
         """Returns what the saved files cannot tell an engine, as sentences for the model card."""
-        notes = [*self.spec.serving_notes, *self.vision.serving_notes()]
+        notes = self.vision.serving_notes()
         system = self.renderer.framing.default_system
         if not self.spec.reads_template and system != self.renderer.own_framing.default_system:
             notes.append(f"The model's code reads no chat template. Give it the system prompt of training, {system!r}.")

@@ -149,7 +149,6 @@ QWEN_VL = FamilySpec(
     vision=QwenVLVision,
     decoder=Decoder("model", split_adapter=_split_fused_attention),
     fused=("Qwen2RMSNorm", "Qwen2Attention"),
-    serving_notes=("vLLM runs Qwen-VL up to version 0.23, and SGLang does not.",),
     read_published=read_published,
     model_class=QwenVLForConditionalGeneration,
     special_tokens={"pad_token": "<|endoftext|>"},

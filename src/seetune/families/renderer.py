@@ -186,6 +186,12 @@ class Renderer:
             for step, prompt, answer in zip(steps, rest[::2], rest[1::2], strict=True)
         ]
 
+    def prompt_text(self, arranged: Conversation) -> str:
+        """Returns a row of plain text up to its last answer, before it becomes tokens."""
+        opening, (*earlier, last) = self._lay_out(arranged.turns)
+        items = [*opening, *(item for step in earlier for item in (*step.prompt, *step.answer)), *last.prompt]
+        return "".join(map(str, items))
+
     def _started(self, opening: list[Item]) -> tuple[list[Item], str]:
         """Returns all that opens the row, and apart from it any last space, which is one token with the next word."""
         opening = [item for item in opening if item != ""]

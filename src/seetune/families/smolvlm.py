@@ -174,5 +174,4 @@ SMOLVLM = FamilySpec(
     decoder=Decoder("model.text_model"),
     fused=("LlamaRMSNorm", "LlamaAttention", "Qwen2RMSNorm", "Qwen2Attention"),
     accepts=_has_plain_attention,
-    serving_notes=("SGLang has no model of its own for SmolVLM.",),
 )

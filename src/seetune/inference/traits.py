@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from seetune.families.base import Family
 ROWS_LOOKED_AT = 1000
 
 
-def traits_of(corpus: Corpus, family: Family, earlier: Sequence[Path]) -> dict[str, bool]:
+def traits_of(corpus: Corpus, family: Family, earlier: Sequence[Path]) -> dict[str, int]:
     """Returns the traits of the training rows, which run.json keeps.
 
     `earlier` are the folders of the models that the run goes on from.
@@ -27,16 +28,22 @@ def traits_of(corpus: Corpus, family: Family, earlier: Sequence[Path]) -> dict[s
     return {
         "video": bool(corpus.column("videos")[ids].any()) or any(map(saw_video, records)),
         "always_thinks": all(family.renderer.without_thought(answer) != answer for answer in answers),
+        "longest_row": int(corpus.column("length")[ids].max(initial=0)),
     }
 
 
-def _traits(record: ModelRecord | None) -> dict[str, bool]:
+def _traits(record: ModelRecord | None) -> dict[str, Any]:
     return record.run.get("traits", {}) if record else {}
 
 
 def saw_video(record: ModelRecord | None) -> bool:
     """Whether the model was trained on video. If nothing says, it may have been."""
     return _traits(record).get("video", True)
+
+
+def longest_row(record: ModelRecord | None) -> int | None:
+    """Returns the tokens of the longest training row, if the record has them."""
+    return _traits(record).get("longest_row")
 
 
 def with_trained_thinking(run: OpenedRun) -> RunConfig:

@@ -1,6 +1,7 @@
 """The model card of an export."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from seetune.core import VERSION
 from seetune.core.task import Task
 from seetune.reporting.evaluations import Evaluation, heading, whole_result
 from seetune.reporting.scores import distinct_answers, score_table
-from seetune.reporting.usage import Interface, usage
+from seetune.reporting.usage import Interface, fenced, usage
 from seetune.reporting.verdict import verdict_of
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -20,7 +21,16 @@ CONTROLS = {
 }
 
 
-def _text(value: object) -> str:
+@dataclass(frozen=True)
+class Serving:
+    """What the card says of serving engines."""
+
+    commands: dict[str, str]
+    """By engine. They name the export's folder, but not its place."""
+    notes: list[str]
+
+
+def plain(value: object) -> str:
     return re.sub(r"([\\`*_<>\[\]|#&])", r"\\\1", " ".join(str(value).split()))
 
 
@@ -33,33 +43,35 @@ def model_card(
     dtype: str,
     parts: list[dict[str, Any]],
     evaluations: list[Evaluation],
-    serving: list[str],
+    serving: Serving,
     licence: dict[str, str],
 ) -> str:
     """Returns the text of the model card. It has no row and no folder of this machine, since cards get published."""
     pipeline = "text-generation" if interface.reads_only_text else "image-text-to-text"
     on_hub = bool(HUB_NAME.fullmatch(base or "")) and not Path(str(base)).exists()
-    about = {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["seetune"]} | licence
+    library = "gguf" if interface.served_as else "transformers"
+    about = {"library_name": library, "pipeline_tag": pipeline, "tags": ["seetune"]} | licence
     origin = ""
     if on_hub:
         about["base_model"] = str(base)
-        origin = f", fine-tuned from {_text(base)}"
+        origin = f", fine-tuned from {plain(base)}"
     elif base:
-        origin = f", fine-tuned from {_text(Path(base).name)}"
+        origin = f", fine-tuned from {plain(Path(base).name)}"
     lines = ["---", yaml.safe_dump(about).strip(), "---", ""]
-    lines += [f"# {_text(name)}", "", f"A {family} model{origin}, in {dtype}. It was exported by seetune {VERSION}."]
+    lines += [f"# {plain(name)}", "", f"A {family} model{origin}, in {dtype}. It was exported by seetune {VERSION}."]
     lines += ["The base model's licence applies."]
     for evaluation in evaluations:
         lines += _verdict(evaluation)
     lines += ["", "## Use", "", *usage(name, task, interface)]
-    lines += ["", "## Serving", "", *(f"- {sentences}" for sentences in serving)]
-    if dtype == "float32":
-        lines += ["- vLLM and SGLang cast the weights to half precision unless they get `--dtype float32`."]
+    lines += ["", "## Serving", "", "Run one of these commands in the folder that holds this model's folder.", ""]
+    for engine, command in serving.commands.items():
+        lines += [f"With {engine}:", "", *fenced(command, "sh"), ""]
+    lines += [f"- {sentences}" for sentences in serving.notes]
     if parts:
         lines += ["", "## Training", "", "| Part | Trained | Trainable parameters |", "|---|---|--:|"]
-        lines += [f"| {_text(part['part'])} | {_text(part['how'])} | {part['trainable']:,} |" for part in parts]
+        lines += [f"| {plain(part['part'])} | {plain(part['how'])} | {part['trainable']:,} |" for part in parts]
     for evaluation in evaluations:
-        lines += ["", f"## Results on {_text(heading(evaluation))}", "", *_scores(evaluation)]
+        lines += ["", f"## Results on {plain(heading(evaluation))}", "", *_scores(evaluation)]
     return "\n".join(lines) + "\n"
 
 
@@ -68,14 +80,14 @@ def _verdict(evaluation: Evaluation) -> list[str]:
     if not (verdict := verdict_of(evaluation)):
         return []
     result = whole_result(evaluation)
-    lines = ["", f"> **{verdict.question} {verdict.answer}** This was measured on {_text(heading(evaluation))}.", ">"]
-    lines += [f"> {_text(result.verdict)} {distinct_answers(result)}"]
-    return lines + [">"] * bool(result.warnings) + [f"> - {_text(warning)}" for warning in result.warnings]
+    lines = ["", f"> **{verdict.question} {verdict.answer}** This was measured on {plain(heading(evaluation))}.", ">"]
+    lines += [f"> {plain(result.verdict)} {distinct_answers(result)}"]
+    return lines + [">"] * bool(result.warnings) + [f"> - {plain(warning)}" for warning in result.warnings]
 
 
 def _scores(evaluation: Evaluation) -> list[str]:
     result = whole_result(evaluation)
     table = score_table(result)
-    header, *rows = (f"| {' | '.join(map(_text, cells))} |" for cells in (table.header, *table.rows))
+    header, *rows = (f"| {' | '.join(map(plain, cells))} |" for cells in (table.header, *table.rows))
     notes = [table.note, *(CONTROLS[control] for control in result.controls)]
     return [header, "|---|" + "--:|" * (len(table.header) - 1), *rows, *(["", " ".join(notes)] if any(notes) else [])]

@@ -9,10 +9,8 @@ from seetune.config.paths import model_name_only
 from seetune.core import VERSION
 from seetune.core.source import ModelSource
 from seetune.core.task import Task
-from seetune.reporting.card import _text as plain
-from seetune.reporting.usage import _fenced as fenced
-from seetune.reporting.usage import _literal as literal
-from seetune.reporting.usage import question_of
+from seetune.reporting.card import plain
+from seetune.reporting.usage import fenced, literal, question_of
 
 _TEXT_CLASSES = ("AutoModelForCausalLM", "AutoTokenizer")
 _DOWNLOAD = "\n## Download\n\nThe commands above expect the model in a folder:\n\n"

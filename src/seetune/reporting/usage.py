@@ -32,6 +32,15 @@ inputs = {processor}.apply_chat_template(
     return_tensors="pt",
 )"""
 
+_SERVED_CALL = """\
+{imports}from openai import OpenAI
+{picture}
+{messages}
+client = OpenAI(base_url="http://127.0.0.1:8080/v1", api_key="none")
+reply = client.chat.completions.create(model={name}, messages=messages, max_tokens={max_new_tokens})
+print(reply.choices[0].message.content)"""
+_BASE64 = f'\npicture = "data:image/jpeg;base64," + base64.b64encode(open("{FILES["image"]}", "rb").read()).decode()'
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -48,6 +57,8 @@ class Interface:
     """For a processor without a chat template, the text before the question. It is empty if it takes no question."""
     box_example: str = ""
     box_units: str = ""
+    served_as: str | None = None
+    """For GGUF files, the model's name in a request to llama-server."""
 
     @property
     def reads_only_text(self) -> bool:
@@ -58,11 +69,11 @@ def question_of(task: Task) -> list[str]:
     """Returns the lines that state training's question and system prompt."""
     lines = []
     if task.question is not None and (asked := _without_tags(task.question)):
-        lines += ["The model was trained on this question, so ask it in the same words:", "", *_fenced(asked), ""]
+        lines += ["The model was trained on this question, so ask it in the same words:", "", *fenced(asked), ""]
     elif task.question is not None:
         lines += ["The model was trained on media without a question, so ask it none.", ""]
     if task.system:
-        lines += ["Its system prompt was:", "", *_fenced(task.system), ""]
+        lines += ["Its system prompt was:", "", *fenced(task.system), ""]
     return lines
 
 
@@ -72,21 +83,25 @@ def usage(name: str, task: Task, interface: Interface) -> list[str]:
     example = "What is the capital of France?" if interface.reads_only_text else "<image>What is in this picture?"
     question = example if task.question is None else task.question
     # Stock processors sample a video in their own ways, and seetune does so as in training.
-    if interface.classes and "video" not in _TAG.findall(question):
+    if interface.served_as:
+        lines += ["This call asks llama-server, once it is started as below:", ""]
+        lines += fenced(_served_call(task.system, question, interface), "python")
+    elif interface.classes and "video" not in _TAG.findall(question):
         lines += ["This call answers with stock transformers:", ""]
-        lines += _fenced(_stock_call(name, task.system, question, interface), "python")
+        lines += fenced(_stock_call(name, task.system, question, interface), "python")
     else:
         layout = "" if interface.classes else "It has the base model's layout and code, which seetune does not need. "
         lines += [f"{layout}This call answers with seetune:", ""]
-        lines += _fenced(_our_call(name, task.system, question), "python")
+        lines += fenced(_our_call(name, task.system, question), "python")
     if task.kind == "boxes":
         lines += ["", "### Boxes", ""]
         if task.lists_objects:
-            lines += ["An answer lists the objects in this form:", "", *_fenced(interface.box_example), ""]
+            lines += ["An answer lists the objects in this form:", "", *fenced(interface.box_example), ""]
             lines += [f"The numbers of a box are {interface.box_units}."]
         else:
             lines += [f"Boxes are worded as in training. seetune takes their numbers as {interface.box_units}."]
-        lines += ["`seetune predict` gives the boxes as x1, y1, x2, y2 in pixels of the file."]
+        if not interface.served_as:
+            lines += ["`seetune predict` gives the boxes as x1, y1, x2, y2 in pixels of the file."]
     return lines
 
 
@@ -95,37 +110,48 @@ def _stock_call(name: str, system: str | None, question: str, interface: Interfa
     model_class, processor_class = interface.classes
     processor = processor_class.removeprefix("Auto").lower()
     if interface.request is None:
-        turns = {"system": system} if system else {}
-        messages = _messages(turns | {"user": question}, interface)
+        messages = _messages(system, question, interface, f'{{"type": "image", "image": {_PICTURE}}}')
         inputs = _FROM_MESSAGES.format(content=messages, processor=processor)
     else:
-        text = "".join(f"text={_literal(before + _without_tags(question))}, " for before in interface.request)
+        text = "".join(f"text={literal(before + _without_tags(question))}, " for before in interface.request)
         inputs = f'inputs = processor({text}images={_PICTURE}, return_tensors="pt")'
     return _STOCK_CALL.format(
         imports="from transformers.image_utils import load_image\n" * (_PICTURE in inputs),
         model_class=model_class,
         processor_class=processor_class,
-        folder=_literal(name),
+        folder=literal(name),
         processor=processor,
         inputs=inputs,
         placed="model.device" if interface.reads_only_text else "model.device, model.dtype",
         max_new_tokens=interface.max_new_tokens,
-        end=_literal(interface.end),
+        end=literal(interface.end),
     )
 
 
-def _messages(turns: dict[str, str], interface: Interface) -> str:
+def _served_call(system: str | None, question: str, interface: Interface) -> str:
+    has_picture = bool(_TAG.search(question))
+    return _SERVED_CALL.format(
+        imports="import base64\n\n" * has_picture,
+        picture=_BASE64 * has_picture,
+        messages=_messages(system, question, interface, '{"type": "image_url", "image_url": {"url": picture}}'),
+        name=literal(interface.served_as),
+        max_new_tokens=interface.max_new_tokens,
+    )
+
+
+def _messages(system: str | None, question: str, interface: Interface, picture: str) -> str:
+    turns = ({"system": system} if system else {}) | {"user": question}
     lines = ["messages = ["]
     for role, text in turns.items():
         if interface.reads_only_text or (role == "system" and role in interface.plain_roles):
-            lines.append(f"    {_literal({'role': role, 'content': text})},")
+            lines.append(f"    {literal({'role': role, 'content': text})},")
             continue
         lines.append(f'    {{"role": "{role}", "content": [')
         for number, piece in enumerate(_TAG.split(text)):
             if number % 2:
-                lines.append(f'        {{"type": "image", "image": {_PICTURE}}},')
+                lines.append(f"        {picture},")
             elif piece:
-                lines.append(f'        {{"type": "text", "text": {_literal(piece)}}},')
+                lines.append(f'        {{"type": "text", "text": {literal(piece)}}},')
         lines.append("    ]},")
     return "\n".join([*lines, "]"])
 
@@ -134,7 +160,7 @@ def _our_call(name: str, system: str | None, question: str) -> str:
     kinds = _TAG.findall(question)
     options: dict[str, Any] = {kind: [FILES[kind]] * kinds.count(kind) for kind in kinds}
     options |= {"default_system": system} if system else {}
-    arguments = [_literal(name), _literal(question), *(f"{key}={_literal(value)}" for key, value in options.items())]
+    arguments = [literal(name), literal(question), *(f"{key}={literal(value)}" for key, value in options.items())]
     return f"import seetune\n\nprint(seetune.chat({', '.join(arguments)}))"
 
 
@@ -142,12 +168,12 @@ def _without_tags(question: str) -> str:
     return _TAG.sub("", question).strip()
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     """JSON's strings, lists and objects are Python's too."""
     return json.dumps(value, ensure_ascii=False)
 
 
-def _fenced(text: str, language: str = "text") -> list[str]:
+def fenced(text: str, language: str = "text") -> list[str]:
     """The fence is longer than any that the text holds."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return [fence + language, text, fence]

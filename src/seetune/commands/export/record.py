@@ -1,18 +1,15 @@
 """What an export says of its origin and of serving it. Exports get published, so it names no local folder."""
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from seetune.commands.export.engines import video_flags
+from seetune.commands.export.engines import Engines, served_name
 from seetune.commands.export.licence import licence_of
 from seetune.config.model_record import BEFORE_THE_KEY, ModelRecord
 from seetune.config.paths import model_name_only
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import GenerationSettings, MediaSettings
 from seetune.core.conversation import Object, ObjectList, Visual
-from seetune.core.events import Note, Reporter
 from seetune.core.files import EXPORT_FILE, read_json, write_json, write_text
 from seetune.core.results import ExportResult
 from seetune.core.source import ModelSource, remember_place
@@ -23,7 +20,7 @@ from seetune.inference.generation import SAMPLING_DEFAULTS, decoding_options
 from seetune.inference.records import PROMPT_KEYS, answering_settings
 from seetune.inference.tasks import trained_task
 from seetune.inference.traits import saw_video
-from seetune.reporting.card import model_card
+from seetune.reporting.card import Serving, model_card
 from seetune.reporting.evaluations import Evaluation, current_evaluations
 from seetune.reporting.usage import Interface
 
@@ -65,7 +62,13 @@ def _without_folders(source: ModelSource) -> ModelSource:
 
 
 def write_card(
-    staging: Path, run: OpenedRun, source: ModelSource, family: Family, result: ExportResult, notes: list[str]
+    staging: Path,
+    run: OpenedRun,
+    source: ModelSource,
+    family: Family,
+    result: ExportResult,
+    engines: Engines,
+    notes: list[str],
 ) -> None:
     """Writes the model card. `notes` are its sentences on serving the model."""
     rests_on = run.record.rests_on if run.record and source.adapters else None
@@ -75,17 +78,20 @@ def write_card(
     base = run.base.model_name_or_path if run.base else None
     parts = run.record.run.get("parts", []) if run.record else []
     evaluations = _evaluations_of(run, source)
-    task, interface = trained_task(run.record) or Task(), _interface(staging, family, run.config.generation)
+    task, interface = trained_task(run.record) or Task(), _interface(family, run.config.generation)
+    if result.format == "gguf":
+        interface = replace(interface, served_as=served_name(result.folder))
+    serving = Serving(engines.commands(Path(name)), [*notes, *engines.notes()])
     card = model_card(
-        name, base, family.name, task, interface, result.dtype, parts, evaluations, notes, licence_of(run)
+        name, base, family.name, task, interface, result.dtype, parts, evaluations, serving, licence_of(run)
     )
     write_text(staging / "README.md", card)
 
 
-def _interface(staging: Path, family: Family, generation: GenerationSettings) -> Interface:
+def _interface(family: Family, generation: GenerationSettings) -> Interface:
     fixed, vision = family.renderer.fixed_prompt, family.vision
     interface = Interface(
-        classes=_stock_classes(family, read_json(staging / "config.json")) if family.stock else None,
+        classes=_stock_classes(family) if family.stock else None,
         end=family.tokenizer.decode([family.stop_id]),
         max_new_tokens=generation.max_new_tokens,
         plain_roles=() if fixed else tuple(plain_roles(family.processor)),
@@ -96,8 +102,8 @@ def _interface(staging: Path, family: Family, generation: GenerationSettings) ->
     return replace(interface, box_example=vision.list_text(_TWO_OBJECTS), box_units=vision.box_units())
 
 
-def _stock_classes(family: Family, stored: dict[str, Any]) -> tuple[str, str]:
-    if "thinker_config" in stored:
+def _stock_classes(family: Family) -> tuple[str, str]:
+    if family.config.model_type.endswith("_thinker"):
         return family.model_class.__name__, "AutoProcessor"
     if family.vision.kinds:
         return "AutoModelForImageTextToText", "AutoProcessor"
@@ -123,10 +129,20 @@ def _evaluations_of(run: OpenedRun, source: ModelSource) -> list[Evaluation]:
     return [one for one in found if not (one.get("drawn") and one["data_files"] in whole)]
 
 
-def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Reporter) -> list[str]:
+def prepare_serving(run: OpenedRun, family: Family, folder: Path) -> list[str]:
     """Makes engines answer from the folder as `eval` did. Returns what its card is to say of serving it."""
-    settings = run.config.generation
-    _save_decoding(folder / "generation_config.json", settings, family)
+    _save_decoding(folder / "generation_config.json", run.config.generation, family)
+    family.vision.save_video_sampling(folder, saw_video(run.record))
+    notes = decoding_notes(run.config.generation)
+    if family.renderer.written_specials:
+        notes.append(
+            "Answers may hold special tokens. vLLM keeps them, and SGLang needs "
+            '`"skip_special_tokens": false` in each request.'
+        )
+    return [*notes, *family.serving_notes()]
+
+
+def decoding_notes(settings: GenerationSettings) -> list[str]:
     how = "samples as the run did" if settings.samples else "is greedy"
     notes = [f"Unless a request says otherwise, decoding {how}."]
     if settings.json_schema:
@@ -134,19 +150,7 @@ def prepare_serving(run: OpenedRun, family: Family, folder: Path, report: Report
             f"seetune holds answers to the JSON Schema under `json_schema` in {EXPORT_FILE}. Other programs do so only "
             "if a request gives them that schema."
         )
-    if family.renderer.written_specials:
-        notes.append(
-            "Answers may hold special tokens. vLLM keeps them, and SGLang needs "
-            '`"skip_special_tokens": false` in each request.'
-        )
-    has_video = saw_video(run.record)
-    family.vision.save_video_sampling(folder, has_video)
-    for engine, words in video_flags(family).items():
-        flags = shlex.join(words)
-        notes.append(f"To sample video as in training, start {engine} with `{flags}`.")
-        if has_video:
-            report(Note(f"To sample video as in training, start {engine} with {flags}"))
-    return [*notes, *family.serving_notes()]
+    return notes
 
 
 def _save_decoding(file: Path, settings: GenerationSettings, family: Family) -> None:

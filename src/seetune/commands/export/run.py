@@ -9,18 +9,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from seetune.commands.export.engines import Engines, GgufEngines, StockEngines, context_for
+from seetune.commands.export.gguf.language import context_of
 from seetune.commands.export.gguf.run import convert, refuse_unconvertible
 from seetune.commands.export.licence import copy_licence_files
-from seetune.commands.export.record import prepare_serving, write_card, write_export_record
+from seetune.commands.export.record import decoding_notes, prepare_serving, write_card, write_export_record
 from seetune.commands.export.reloading import probe_logits
 from seetune.commands.export.rounding import export_dtype
 from seetune.commands.export.verify import checked_error, probe_inputs, reloaded_logits
 from seetune.config.rules import local_inputs
 from seetune.config.runs import OpenedRun
+from seetune.config.schema import ExportSettings
 from seetune.core.device import open_device, release_cached_memory
 from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, Reporter, Working
-from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, WEIGHT_FILES, writing
+from seetune.core.files import EVALUATION_FILE, EXPORT_FILE, RUN_FILE, WEIGHT_FILES, read_json, writing
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.output import LEDGER, OutputFolder
@@ -66,7 +69,7 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
             del model  # the fresh process needs its memory
             gc.collect()
             release_cached_memory(device)
-            serving_notes = prepare_serving(run, family, stock, report)
+            serving_notes = prepare_serving(run, family, stock)
             merge_error = checked_error("merge", merged, apart, dtype)
             reloaded = reloaded_logits(stock, probe, family, config.media, device, report)
             reload_error = checked_error("reload", reloaded, merged, dtype)
@@ -76,11 +79,25 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
                 converted = convert(stock, staging, run, family, report)
                 shutil.rmtree(stock)
                 result = replace(result, dtype=config.export.gguf_type, format=format, verified=converted.verified)
-                serving_notes = converted.notes
-            write_card(staging, run, source, family, result, serving_notes)
+                serving_notes = [*decoding_notes(config.generation), *converted.notes]
+            engines = _engines(staging, run, family, result)
+            write_card(staging, run, source, family, result, engines, serving_notes)
             copy_licence_files(run, staging, report)
             output.commit()
-        return result
+        for sentence in engines.notes():
+            report(Note(sentence))
+        return replace(result, commands=engines.commands(result.folder))
+
+
+def _engines(staging: Path, run: OpenedRun, family: Family, result: ExportResult) -> Engines:
+    if result.format == "gguf":
+        return GgufEngines(family, context_for(run, context_of(family.config)[0]))
+    try:
+        refuse_unconvertible(family, ExportSettings())
+        has_gguf = True
+    except ConfigError:
+        has_gguf = False
+    return StockEngines(family, read_json(staging / "config.json")["model_type"], result.dtype, has_gguf)
 
 
 def _claim(output: OutputFolder, run: OpenedRun) -> None:

@@ -51,7 +51,9 @@ def as_trained(own_template: str, own: Framing, trained: Framing, thinking: Thin
     around = files(__package__).joinpath("as_trained.jinja").read_text("utf-8")
     # Jinja drops a template's last line break, and would keep it in the middle of one.
     body = around.replace("OWN_TEMPLATE", own_template.removesuffix("\n"))
-    return _SETTINGS[0] + json.dumps(settings, ensure_ascii=False) + _SETTINGS[1] + body
+    # SGLang puts a line break for every backslash and n in the file, even if that backslash is itself escaped.
+    stored = json.dumps(settings, ensure_ascii=False).replace("\\\\", "\\u005c")
+    return _SETTINGS[0] + stored + _SETTINGS[1] + body
 
 
 def _system(own: Framing, trained: Framing) -> dict[str, Any]:

@@ -18,6 +18,11 @@ class Thinking:
     enabled: bool | None
     keeps_history: bool
 
+    @property
+    def by_default(self) -> bool:
+        """Whether a prompt leaves it to the model to write a block. Otherwise, it ends with the empty one."""
+        return self.active and bool(self.enabled or not self.marks.empty)
+
     def split(self, content: tuple[Content, ...]) -> tuple[str | None, tuple[Content, ...]]:
         """Returns the thought that an answer starts with, if any, and the rest."""
         first = content[0] if content else None

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from seetune.core.conversation import Call
 from seetune.core.errors import BadRow
@@ -71,3 +71,15 @@ def tool_format(template: Template, framing: Framing) -> QwenTools | TemplateToo
         return None
     like_qwen = f"{framing.frames['user'].header}<tool_response>\n{MARKER}\n</tool_response>" in result
     return TemplateTools(template, framing) if like_qwen and "system" in framing.frames else None
+
+
+def call_style(tools: QwenTools | TemplateTools) -> Literal["json", "xml"] | None:
+    """Tells whether calls are written as Qwen2.5 or as Qwen3.5 writes them."""
+    calls = [Call("look", '{"at": "it"}')]
+    try:
+        written = tools.write_calls(calls, "")
+    except BadRow:
+        return None
+    if written == QwenTools().write_calls(calls, ""):
+        return "json"
+    return "xml" if "<tool_call>\n<function=look>\n<parameter=at>" in written else None

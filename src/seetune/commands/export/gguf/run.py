@@ -8,8 +8,10 @@ from typing import Any
 
 from gguf import GGUFWriter
 
+from seetune.commands.export.engines import context_for
 from seetune.commands.export.gguf.language import context_of, language_metadata
 from seetune.commands.export.gguf.language_tensors import language_tensors
+from seetune.commands.export.gguf.modelfile import modelfile, ollama_notes
 from seetune.commands.export.gguf.quantize import quantize, quantizer
 from seetune.commands.export.gguf.splitting import splitter_of
 from seetune.commands.export.gguf.tokenizer import add_tokenizer, described
@@ -19,7 +21,7 @@ from seetune.commands.export.record import licence_of
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import ExportSettings, GenerationSettings
 from seetune.core.events import Note, Reporter, Working
-from seetune.core.files import GGUF_FILE, read_json
+from seetune.core.files import GGUF_FILE, MODELFILE, read_json, write_text
 from seetune.core.results import Verified
 from seetune.families.base import Family
 from seetune.inference.generation import decoding_options
@@ -65,6 +67,11 @@ def convert(merged: Path, staging: Path, run: OpenedRun, family: Family, report:
     if cause:
         notes.append(f"The context is limited to {context:,} tokens, because {cause}.")
         report(Note(notes[-1], warning=True))
+    text = modelfile(family, run.config.generation, context_for(run, context), licence_of(run))
+    write_text(staging / MODELFILE, text)
+    for note in ollama_notes(family, run.config.generation):
+        notes.append(note)
+        report(Note(note, warning=True))
     return Converted("tensors", notes)
 
 
