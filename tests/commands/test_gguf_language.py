@@ -1,99 +1,30 @@
 """model.gguf computes what the stock language model does. llama-server itself is the judge."""
 
-import json
-from functools import partial
-
 import pytest
 import torch
-import toys
 import transformers
-import zoo
-from architectures.shapes import DECODER, MIXED_LAYERS, WINDOW
-from architectures.templates import chatml
-from architectures.vocabularies import words_of
+from architectures.shapes import WINDOW
 from factors import tiers
-from serving import opened, side_files
+from gguf import GGUFReader, GGUFWriter
+from gguf_toys import (
+    LINEAR,
+    LLAMA3,
+    PLAIN,
+    SEEING,
+    TEXT_MODELS,
+    YARN,
+    converted,
+    needs_server,
+    seeing_toy,
+    served,
+    text_config,
+    text_toy,
+)
+from safetensors.torch import load_file, save_file
 
-from seetune.commands.export.gguf.language_tensors import language_tensors
-from seetune.commands.export.gguf.llama_server import find_llama_server, llama_server
-from seetune.commands.export.gguf.run import model_metadata
-from seetune.commands.export.gguf.weights import Weights
-from seetune.commands.export.gguf.writer import write_gguf
-
-needs_server = pytest.mark.skipif(not find_llama_server(), reason="llama-server is not installed")
-PLAIN = {"rope_type": "default", "rope_theta": 100.0}
-YARN = PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LINEAR = PLAIN | {"rope_type": "linear", "factor": 4.0}
-LONG = PLAIN | {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [8.0] * 4}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-DELTA = {
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "layer_types": ["linear_attention", "full_attention"],
-    "head_dim": 16,
-    "rope_parameters": PLAIN | {"partial_rotary_factor": 0.5},
-}
-CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
-TWO_ROPES = {"full_attention": LINEAR, "sliding_attention": PLAIN | {"rope_theta": 10.0}}
-TEXT_MODELS = {
-    "llama": ("Llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3, "head_dim": 16}),
-    "smollm2": ("Llama", {"tie_word_embeddings": True}),
-    "dynamic": ("Llama", {"rope_parameters": LINEAR | {"rope_type": "dynamic"}}),
-    "mistral": ("Mistral", {"sliding_window": 256}),
-    "qwen2": ("Qwen2", {}),
-    "yarn": ("Qwen2", {"rope_parameters": YARN}),
-    "yarn with its own factor": ("Qwen3", {"head_dim": 16, "rope_parameters": YARN | {"attention_factor": 1.5}}),
-    "qwen3": ("Qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
-    "qwen3_moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
-    "qwen3_5_text": ("Qwen3_5Text", DELTA),
-    "qwen3_5_moe_text": ("Qwen3_5MoeText", DELTA | EXPERTS | {"shared_expert_intermediate_size": 16}),
-    "gemma2": ("Gemma2", MIXED_LAYERS | CAPS | {"query_pre_attn_scalar": 4}),
-    "gemma3_text": ("Gemma3Text", MIXED_LAYERS | {"query_pre_attn_scalar": 4, "rope_parameters": TWO_ROPES}),
-    "phi3": ("Phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 256}),
-    "partly turned": ("Phi3", {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.5}}),
-}
-SEEING = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm", "gemma3")
-
-
-def text_config(name, **changes):
-    kind, own = TEXT_MODELS[name]
-    sizes = DECODER | {"max_position_embeddings": 512, "rope_parameters": PLAIN}
-    return getattr(transformers, f"{kind}Config")(**json.loads(json.dumps(sizes | own | changes)))
-
-
-def text_toy(name, folder, **saving):
-    tokenizer = toys.byte_tokenizer(
-        toys.QWEN_SPECIALS[:3], eos_token="<|im_end|>", chat_template=chatml("{{ '' + m.content }}")
-    )
-    config = text_config(name, **words_of(tokenizer) | {"vocab_size": len(tokenizer) + 5})
-    torch.manual_seed(0)
-    model = toys.stirred(transformers.AutoModelForCausalLM.from_config(config))
-    model.to(torch.bfloat16).save_pretrained(folder, **saving)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
-def seeing_toy(name, folder):
-    if not name.startswith("qwen3_vl"):
-        return zoo.make_checkpoint(name, folder)
-    config, processor = toys.qwen3_parts(name, toys.byte_tokenizer(toys.QWEN_SPECIALS))
-    config.text_config.num_hidden_layers = 3  # llama.cpp cannot add picture features to the last layer
-    return toys.save_checkpoint(folder, config, processor)
-
-
-def converted(base, folder, gguf_type="f16"):
-    """Converts a checkpoint as an export of it is converted, without the slow reload. Returns the file."""
-    family, _ = side_files(base, folder)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": family.stop_id}))
-    weights = Weights(base)
-    metadata = model_metadata(folder, opened(base), family)
-    write_gguf(folder / "model.gguf", metadata, partial(language_tensors, weights, family.config), gguf_type)
-    weights.leave_out("visual|vision|connector|projector", "they read pictures")
-    weights.require_accounted()
-    return folder / "model.gguf"
+from seetune.commands.export.gguf.language import context_of, language_metadata
+from seetune.commands.export.gguf.writer import read_back, write_gguf
+from seetune.core.errors import ConfigError, NonFiniteError, ResourceError
 
 
 def largest_difference(base, file):
@@ -105,7 +36,7 @@ def largest_difference(base, file):
     with torch.no_grad():
         wanted = model(input_ids=ids[None]).logits[0].log_softmax(-1)
     differences = []
-    with llama_server(file, flags=["--threads", "1", "--ctx-size", "512", "--no-warmup"]) as server:
+    with served(file) as server:
         for length in (5, 3 * WINDOW, len(ids)):
             request = {"n_predict": 1, "n_probs": 20, "cache_prompt": False, "grammar": "root ::= [a-z]+"}
             reply = server.ask("/completion", {"prompt": ids[:length].tolist()} | request)
@@ -127,3 +58,169 @@ def test_a_text_model_gives_the_stock_log_probabilities(name, tmp_path):
 def test_the_language_part_of_a_vision_model_gives_the_stock_log_probabilities(name, tmp_path):
     base = seeing_toy(name, tmp_path / "base")
     assert largest_difference(base, converted(base, tmp_path / "out")) < 0.01
+
+
+def rewrite(base, change):
+    save_file(change(load_file(base / "model.safetensors")), base / "model.safetensors", {"format": "pt"})
+
+
+@needs_server
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "tensor", "mistake"),
+    [
+        ("llama", "q_proj.weight", lambda rows: rows.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)),
+        ("gemma3_text", "k_norm.weight", lambda weight: weight - 1),
+        ("qwen3_5_text", "in_proj_a.weight", lambda rows: rows.roll(1, 0)),
+        ("qwen3_5_text", "A_log", lambda values: values.roll(1, 0)),
+    ],
+)
+def test_the_toys_show_a_wrong_tensor(name, tensor, mistake, tmp_path):
+    base, other = text_toy(name, tmp_path / "base"), text_toy(name, tmp_path / "other")
+    rewrite(other, lambda tensors: {key: mistake(one) if key.endswith(tensor) else one for key, one in tensors.items()})
+    assert largest_difference(base, converted(other, tmp_path / "out")) > 0.02
+
+
+@needs_server
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        *((name, {"rope_parameters": PLAIN}) for name in ("llama", "yarn", "phi3", "partly turned")),
+        ("gemma3_text", {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": PLAIN}}),
+        ("gemma2", {"sliding_window": 512}),
+        ("gemma2", {"attn_logit_softcapping": 50.0}),
+    ],
+)
+def test_the_toys_show_a_lost_setting(name, lost, tmp_path):
+    base, other = text_toy(name, tmp_path / "base"), text_toy(name, tmp_path / "other", **lost)
+    assert largest_difference(base, converted(other, tmp_path / "out")) > 0.05
+
+
+def test_checkpoints_of_either_layout_give_the_same_file(tmp_path):
+    """Qwen3-VL was published with its experts transposed. A draft head and a copy of a tied head may be there."""
+
+    def as_published(tensors):
+        head = {"lm_head.weight": tensors["model.language_model.embed_tokens.weight"].clone()}
+        turned = {name: one.mT.contiguous() if ".experts." in name else one for name, one in tensors.items()}
+        older = {name.replace("model.language_model.", "language_model.model."): one for name, one in turned.items()}
+        return older | head | {"mtp.fc.weight": torch.ones(4, 4)}
+
+    base = seeing_toy("qwen3_vl_moe", tmp_path / "base")
+    rewrite(base, lambda tensors: {name: one for name, one in tensors.items() if name != "lm_head.weight"})
+    first = converted(base, tmp_path / "out").read_bytes()
+    rewrite(base, as_published)
+    assert converted(base, tmp_path / "out").read_bytes() == first
+
+
+def test_a_tensor_without_a_place_is_refused(tmp_path):
+    base = text_toy("qwen2", tmp_path / "base")
+    rewrite(base, lambda tensors: tensors | {"model.layers.0.extra.weight": torch.ones(4)})
+    with pytest.raises(ConfigError, match=r"no place for 1 .* model\.layers\.0\.extra\.weight"):
+        converted(base, tmp_path / "out")
+
+
+def keys_of(config):
+    return {key.partition(".")[2]: one.value for key, one in language_metadata(config).kv_data[0].items()}
+
+
+PUBLISHED = {
+    "Qwen2-VL-7B-Instruct": ("qwen2vl", 128, 1e6, [16, 24, 24, 0], {"attention.head_count_kv": 4}),
+    "Qwen2.5-VL-3B-Instruct": ("qwen2vl", 128, 1e6, [16, 24, 24, 0], {"context_length": 128000}),
+    "Qwen3-VL-4B-Instruct": ("qwen3vl", 128, 5e6, [24, 20, 20, 0], {"n_deepstack_layers": 3}),
+    "Qwen3-VL-32B-Instruct": ("qwen3vl", 128, 5e6, [24, 20, 20, 0], {"block_count": 64}),
+    "Qwen3-VL-30B-A3B-Instruct": ("qwen3vlmoe", 128, 5e6, [24, 20, 20, 0], {"expert_count": 128}),
+    "Qwen3.5-0.8B": ("qwen35", 64, 1e7, [11, 11, 10, 0], {"full_attention_interval": 4, "ssm.inner_size": 2048}),
+    "Qwen3.5-35B-A3B": ("qwen35moe", 64, 1e7, [11, 11, 10, 0], {"expert_count": 256, "ssm.time_step_rank": 32}),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs(name, reference_folder):
+    *rope, others = PUBLISHED[name]
+    names = "architecture", "rope.dimension_count", "rope.freq_base", "rope.dimension_sections"
+    wanted = dict(zip(names, rope, strict=True)) | others
+    keys = keys_of(transformers.AutoConfig.from_pretrained(reference_folder / "model-configs" / name))
+    assert {key: keys[key] for key in wanted} == wanted
+
+
+def test_a_gemma_3_config_that_leaves_out_its_defaults():
+    text = {"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    text["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    keys = keys_of(transformers.Gemma3Config(text_config=text))
+    assert (keys["rope.freq_base"], keys["rope.freq_base_swa"], keys["rope.scaling.factor"]) == (1e6, 1e4, 8)
+    assert (keys["attention.key_length"], keys["attention.sliding_window_pattern"]) == (256, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "context"),
+    [
+        ("mistral", {}, 256),
+        ("mistral", {"sliding_window": None}, 512),
+        ("phi3", {}, 256),
+        ("gemma2", {}, 512),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, 64),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 2}, 512),
+    ],
+)
+def test_the_context_ends_where_llama_cpp_would_compute_something_else(name, changes, context):
+    config = text_config(name, **changes)
+    assert keys_of(config)["context_length"] == context
+    assert bool(context_of(config)[1]) == (context < 512)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("qwen2", {"rope_parameters": LLAMA3}, "rope_type llama3"),
+        ("qwen2", {"rope_parameters": YARN | {"beta_fast": 16.0}}, "beta_fast"),
+        ("llama", {"hidden_act": "gelu"}, "activation gelu"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "no experts"),
+        ("qwen3_5_text", {"linear_value_head_dim": 16}, "linear_value_head_dim"),
+        (
+            "qwen3_5_text",
+            {"head_dim": 32, "rope_parameters": PLAIN | {"partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}},
+            "mrope_section",
+        ),
+        ("gemma2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("gemma2", {"tie_word_embeddings": False}, "tie_word_embeddings"),
+        ("gemma2", {"attn_logit_softcapping": None}, "softcapping"),
+    ],
+)
+def test_settings_that_llama_cpp_would_ignore_are_refused(name, changes, named):
+    with pytest.raises(ConfigError, match=f"llama.cpp cannot run .*{named}"):
+        language_metadata(text_config(name, **changes))
+
+
+def written(path, gguf_type, **tensors):
+    return write_gguf(path, GGUFWriter(None, "llama"), tensors.items, gguf_type)
+
+
+@pytest.mark.parametrize("gguf_type", ["f32", "f16", "bf16", "q8_0"])
+def test_each_tensor_gets_a_type_that_holds_it(gguf_type, tmp_path):
+    matrix = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
+    tensors = {"plain": matrix, "norm": matrix[0], "ffn_gate_inp": matrix, "narrow": matrix[:, :40]}
+    result = written(tmp_path / "a", gguf_type, **tensors, huge=matrix * 1e8, tiny=matrix * 1e-9)
+    own = gguf_type.upper()
+    others = {"narrow": "F16" if own == "Q8_0" else own, "huge": "BF16" if own == "BF16" else "F32"}
+    types = {one.name: one.tensor_type.name for one in GGUFReader(tmp_path / "a").tensors}
+    assert types == {"plain": own, "tiny": own, "norm": "F32", "ffn_gate_inp": "F32"} | others
+    assert result.fell_back == [name for name, kind in others.items() if kind != own]
+
+
+def test_values_that_are_not_finite_are_refused(tmp_path):
+    with pytest.raises(NonFiniteError, match="broken"):
+        written(tmp_path / "a", "f16", broken=torch.tensor([[1.0, torch.nan]]))
+
+
+@pytest.mark.parametrize("gguf_type", ["f16", "q8_0"])
+def test_a_file_with_other_tensors_does_not_read_back(gguf_type, tmp_path):
+    matrix = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
+    written(tmp_path / "a", gguf_type, one=matrix)
+    nudged = matrix.clone()
+    nudged[5, 7] += 0.05
+    for tensors in ({"one": nudged}, {"one": matrix.view(12, 32)}, {"one": matrix, "two": matrix}, {}):
+        with pytest.raises(ResourceError, match="does not read back"):
+            read_back(tmp_path / "a", tensors.items)

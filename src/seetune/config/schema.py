@@ -593,9 +593,9 @@ class ExportSettings(Section):
     """The largest size of one weight file, in GB."""
     export_device: Annotated[Literal["cpu", "auto"], Word] = "cpu"
     """With `auto`, the model is merged and verified on a GPU, if there is one."""
-    gguf_type: Annotated[GgufType, Word] = "f16"
-    """The type of the weights with `--format gguf`: `f16`, `bf16`, `f32`, `q8_0`, or a K-quant such as `q4_k_m`.
-    K-quants need llama.cpp's `llama-quantize`."""
+    gguf_type: Annotated[Literal["auto", GgufType], Word] = "auto"
+    """The type of the weights with `--format gguf`: `f16`, `bf16`, `f32`, `q8_0`, or a K-quant such as `q4_k_m`, which
+    needs `llama-quantize`. `auto` is `f16`, or `f32` if `f16` would round away most of what the run has learned."""
 
 
 class HubSettings(Section):

@@ -15,11 +15,10 @@ from seetune.commands.export.gguf.run import convert, refuse_unconvertible
 from seetune.commands.export.licence import copy_licence_files
 from seetune.commands.export.record import decoding_notes, prepare_serving, write_card, write_export_record
 from seetune.commands.export.reloading import probe_logits
-from seetune.commands.export.rounding import export_dtype
+from seetune.commands.export.rounding import export_dtype, gguf_types
 from seetune.commands.export.verify import checked_error, probe_inputs, reloaded_logits
 from seetune.config.rules import local_inputs
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import ExportSettings
 from seetune.core.device import open_device, release_cached_memory
 from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, Reporter, Working
@@ -49,12 +48,16 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
         config = with_trained_thinking(run)
         family = read_family(config.model, config, report)
         if format == "gguf":
-            refuse_unconvertible(family, config.export)
+            refuse_unconvertible(family, config)
         for key in config.export.changed("export_size" if format == "gguf" else "gguf_type"):
             report(Note(f"{key}: no effect with --format {format}."))
         model_spec = inference_spec(config.model, config.prompt, family, report)
         source = checked_source(run, Ranks(device), report)
-        dtype = export_dtype(run, family, model_spec, report)
+        if format == "gguf":
+            dtype, gguf_type = gguf_types(run, family, model_spec, report)
+            run = replace(run, config=run.config.with_changes(gguf_type=gguf_type))
+        else:
+            dtype = export_dtype(run, family, model_spec, report)
         _note_what_is_merged(model_spec, family, report)
         probe = probe_inputs(family)
         with output.staged() as staging:
@@ -78,7 +81,7 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
             if format == "gguf":
                 converted = convert(stock, staging, run, family, report)
                 shutil.rmtree(stock)
-                result = replace(result, dtype=config.export.gguf_type, format=format, verified=converted.verified)
+                result = replace(result, dtype=gguf_type, format=format, verified=converted.verified)
                 serving_notes = [*decoding_notes(config.generation), *converted.notes]
             engines = _engines(staging, run, family, result)
             write_card(staging, run, source, family, result, engines, serving_notes)
@@ -93,7 +96,7 @@ def _engines(staging: Path, run: OpenedRun, family: Family, result: ExportResult
     if result.format == "gguf":
         return GgufEngines(family, context_for(run, context_of(family.config)[0]))
     try:
-        refuse_unconvertible(family, ExportSettings())
+        refuse_unconvertible(family, run.config.with_changes(gguf_type="auto"))
         has_gguf = True
     except ConfigError:
         has_gguf = False

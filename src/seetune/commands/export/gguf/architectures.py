@@ -66,7 +66,7 @@ ARCHITECTURES = {
 """By the `model_type` in config.json."""
 _WITH_ANY_DECODER = ("idefics3", "smolvlm")
 """Their `text_config` names the language model."""
-_NOT_IN_LLAMA_CPP = ("qwen", "mllama", "paligemma", "aya_vision", "got_ocr2", "vipllava", "ernie4_5_vl_moe")
+_NOT_IN_LLAMA_CPP = ("qwen", "mllama", "paligemma", "got_ocr2", "ernie4_5_vl_moe")
 """The vision-language models that seetune trains, and for whose vision encoder llama.cpp has no code."""
 
 
@@ -82,13 +82,17 @@ def no_table(what: str) -> ConfigError:
     )
 
 
+def require_table(model_type: str) -> None:
+    if model_type in _NOT_IN_LLAMA_CPP:
+        raise cannot_run(f"models of the type {model_type}")
+    if model_type not in (*ARCHITECTURES, *_WITH_ANY_DECODER):
+        raise no_table(f"models of the type {model_type}")
+
+
 def architecture_of(config: Any) -> Architecture:
     """Returns the table for transformers' config of a model, or refuses the model."""
     kind = config.get_text_config().model_type if config.model_type in _WITH_ANY_DECODER else config.model_type
-    if kind in _NOT_IN_LLAMA_CPP:
-        raise cannot_run(f"models of the type {kind}")
-    if kind not in ARCHITECTURES:
-        raise no_table(f"models of the type {kind}")
+    require_table(kind)
     return ARCHITECTURES[kind]
 
 

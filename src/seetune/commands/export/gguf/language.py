@@ -28,7 +28,7 @@ def language_metadata(config: Any) -> GGUFWriter:
     metadata.add_layer_norm_rms_eps(text.rms_norm_eps)
     add_rope(metadata, text, table)
     if table.slides:
-        metadata.add_sliding_window(text.sliding_window)
+        metadata.add_sliding_window(text.sliding_window or text.max_position_embeddings)
         metadata.add_sliding_window_pattern(_period(text))
         _add_caps(metadata, config, table)
     if hasattr(text, "moe_intermediate_size"):
@@ -61,6 +61,8 @@ def _refuse_other_layers(text: Any, table: Architecture) -> None:
     activation = getattr(text, "hidden_activation", None) or text.hidden_act
     if activation != table.activation:
         raise cannot_run(f"{text.model_type} with the activation {activation}")
+    if not (table.has_own_head or text.tie_word_embeddings):
+        raise cannot_run(f"{text.model_type} without tie_word_embeddings")
     for key in ("use_bidirectional_attention", *(() if table.has_biases else ("attention_bias",))):
         if getattr(text, key, False):
             raise cannot_run(f"{text.model_type} with {key}")

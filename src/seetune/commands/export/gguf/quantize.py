@@ -1,17 +1,17 @@
 """K-quants, which only llama.cpp's own `llama-quantize` writes."""
 
-import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
-from gguf import GGUFReader
+from gguf import QK_K, GGMLQuantizationType
 
-from seetune.commands.export.gguf.writer import Written
+from seetune.commands.export.gguf.writer import Tensors, Written, read_back
 from seetune.core.errors import ConfigError, ResourceError
+from seetune.core.processes import die_with_parent
 
 PROGRAM = "llama-quantize"
-_K_BLOCK = 256
 
 
 def quantizer(gguf_type: str) -> str:
@@ -24,16 +24,21 @@ def quantizer(gguf_type: str) -> str:
     return program
 
 
-def quantize(source: Path, target: Path, gguf_type: str) -> Written:
-    """Writes `target`, and checks that it has every tensor of `source` in its shape."""
-    command = [quantizer(gguf_type), str(source.absolute()), str(target.absolute()), gguf_type.upper()]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+def quantize(source: Path, target: Path, of_source: Written, tensors: Tensors, gguf_type: str) -> Written:
+    """Writes `target`, and compares it with the `tensors` that `source` was written from."""
+    done = subprocess.run(
+        [quantizer(gguf_type), str(source.absolute()), str(target.absolute()), gguf_type.upper()],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        check=False,
+        preexec_fn=die_with_parent if sys.platform == "linux" else None,
+    )
     if done.returncode:
-        said = re.sub(r"\s+", " ", done.stderr.decode(errors="replace"))[-400:]
+        said = " ".join(done.stderr.decode(errors="replace").split())[-400:]
         raise ResourceError(f"{PROGRAM} failed, so nothing was exported. Check the free disk space. It said: {said}")
-    before, after = ({one.name: one for one in GGUFReader(path).tensors} for path in (source, target))
-    for name, one in before.items():
-        if name not in after or after[name].n_elements != one.n_elements:
-            raise ResourceError(f"{PROGRAM} has lost {name}, so nothing was exported. Try gguf_type=q8_0.")
-    fell_back = [name for name, one in after.items() if len(one.shape) > 1 and one.shape[0] % _K_BLOCK]
-    return Written({name: one.tensor_type for name, one in after.items()}, fell_back)
+    stored = read_back(target, tensors)
+    # Elsewhere the program chooses among the types on purpose.
+    fell_back = [
+        one.name for one in stored if of_source.types[one.name] != GGMLQuantizationType.F32 and one.shape[0] % QK_K
+    ]
+    return Written({one.name: one.tensor_type for one in stored}, fell_back)

@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter
+from transformers import PreTrainedConfig
 
 from seetune.commands.export.engines import context_for
+from seetune.commands.export.gguf.architectures import require_table
 from seetune.commands.export.gguf.language import context_of, language_metadata
 from seetune.commands.export.gguf.language_tensors import language_tensors
 from seetune.commands.export.gguf.modelfile import modelfile, ollama_notes
 from seetune.commands.export.gguf.quantize import quantize, quantizer
 from seetune.commands.export.gguf.splitting import splitter_of
-from seetune.commands.export.gguf.tokenizer import add_tokenizer, described
+from seetune.commands.export.gguf.tokenizer import add_name, add_tokenizer, described, lead_of, token_notes
 from seetune.commands.export.gguf.weights import Weights
 from seetune.commands.export.gguf.writer import TYPES, Written, write_gguf
 from seetune.commands.export.record import licence_of
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import ExportSettings, GenerationSettings
+from seetune.config.schema import GenerationSettings, RunConfig
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.files import GGUF_FILE, MODELFILE, read_json, write_text
 from seetune.core.results import Verified
@@ -35,44 +37,58 @@ class Converted:
     notes: list[str]
 
 
-def refuse_unconvertible(family: Family, settings: ExportSettings) -> None:
+def refuse_unconvertible(family: Family, config: RunConfig) -> None:
     """Raises the errors that need no weights to be found."""
+    # The config object of a model that came with code of its own may be that of a relative.
+    require_table(PreTrainedConfig.get_config_dict(family.source, **config.model.hub_options)[0]["model_type"])
     language_metadata(family.config)
     splitter_of(described(family))
-    if settings.gguf_type not in TYPES:
-        quantizer(settings.gguf_type)
+    if config.export.gguf_type not in ("auto", *TYPES):
+        quantizer(config.export.gguf_type)
 
 
 def convert(merged: Path, staging: Path, run: OpenedRun, family: Family, report: Reporter) -> Converted:
     """Writes the files into `staging`. `merged` is the ordinary export, and may take scratch files too."""
     weights = Weights(merged)
     metadata = model_metadata(merged, run, family)
-    metadata.add_chat_template((merged / "chat_template.jinja").read_text(encoding="utf-8"))
+    add_name(metadata, staging.parent.resolve().name)  # it lies in the export's folder
+    metadata.add_chat_template(lead_of(family) + (merged / "chat_template.jinja").read_text(encoding="utf-8"))
     gguf_type = run.config.export.gguf_type
     report(Working(f"writing {GGUF_FILE}"))
     tensors = partial(language_tensors, weights, family.config)
     if gguf_type in TYPES:
         written = write_gguf(staging / GGUF_FILE, metadata, tensors, gguf_type)
     else:
-        write_gguf(merged / GGUF_FILE, metadata, tensors, "f16")
+        unquantized = write_gguf(merged / GGUF_FILE, metadata, tensors, "f16")
         report(Working(f"quantizing to {gguf_type}"))
-        written = quantize(merged / GGUF_FILE, staging / GGUF_FILE, gguf_type)
+        written = quantize(merged / GGUF_FILE, staging / GGUF_FILE, unquantized, tensors, gguf_type)
     report(_account_of(GGUF_FILE, written, gguf_type))
     weights.leave_out(r"visual\.|vision_(model|tower)\.|connector\.|projector\.", "they read pictures")
     weights.require_accounted()
     for reason, count in Counter(weights.left_out.values()).items():
         report(Note(f"{count} of the model's tensors are left out, because {reason}."))
-    notes = []
+    context = context_for(run, context_of(family.config)[0])
+    write_text(staging / MODELFILE, modelfile(family, run.config.generation, context, licence_of(run)))
+    return Converted("tensors", _serving_notes(merged, run, family, report))
+
+
+def _serving_notes(merged: Path, run: OpenedRun, family: Family, report: Reporter) -> list[str]:
+    """Warns of what the files cannot carry. Returns the card's sentences on that and on the tokenizer."""
+    lost = []
     context, cause = context_of(family.config)
     if cause:
-        notes.append(f"The context is limited to {context:,} tokens, because {cause}.")
-        report(Note(notes[-1], warning=True))
-    text = modelfile(family, run.config.generation, context_for(run, context), licence_of(run))
-    write_text(staging / MODELFILE, text)
-    for note in ollama_notes(family, run.config.generation):
-        notes.append(note)
-        report(Note(note, warning=True))
-    return Converted("tensors", notes)
+        lost.append(f"The context is limited to {context:,} tokens, because {cause}.")
+    if run.config.generation.num_beams > 1:
+        lost.append("The run answered by beam search, which llama.cpp does not have.")
+    lost += ollama_notes(family, run.config.generation)
+    for text in lost:
+        report(Note(text, warning=True))
+    return [*lost, *token_notes(family, _stops(merged))]
+
+
+def _stops(merged: Path) -> list[int]:
+    stops = read_json(merged / "generation_config.json")["eos_token_id"]
+    return stops if isinstance(stops, list) else [stops]
 
 
 def model_metadata(merged: Path, run: OpenedRun, family: Family) -> GGUFWriter:
@@ -82,8 +98,7 @@ def model_metadata(merged: Path, run: OpenedRun, family: Family) -> GGUFWriter:
     _add_licence(metadata, licence_of(run))
     _add_sampling(metadata, run.config.generation)
     config = type(family.config).from_pretrained(merged)  # its vocabulary may have grown
-    stops = read_json(merged / "generation_config.json")["eos_token_id"]
-    add_tokenizer(metadata, family, config.get_text_config().vocab_size, stops if isinstance(stops, list) else [stops])
+    add_tokenizer(metadata, family, config.get_text_config().vocab_size, _stops(merged))
     return metadata
 
 

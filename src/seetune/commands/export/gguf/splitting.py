@@ -17,7 +17,7 @@ _QWEN3_5 = _ENDINGS + "|" + _BEFORE + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N
 _GPT4 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _TEKKEN = "|".join(_CASED) + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 _GPT4O = "|".join(f"{word}{_ENDINGS}?" for word in _CASED) + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
-_SPLITTERS: dict[tuple[tuple[str | None, ...], bool], str] = {
+SPLITTERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     (("words as GPT-2 has them",), False): "gpt-2",
     (("single digits", "words as GPT-2 has them"), False): "smollm",
     ((_QWEN2, "bytes"), False): "qwen2",
@@ -45,9 +45,9 @@ def splitter_of(stored: dict[str, Any]) -> str | None:
     if _steps(stored, "normalizer") not in ([], [{"type": "NFC"}]):
         raise _unknown(stored, "normalizer")
     steps = tuple(map(_meaning, _steps(stored, "pre_tokenizer")))
-    if (steps, model["ignore_merges"]) not in _SPLITTERS:
+    if (steps, model["ignore_merges"]) not in SPLITTERS:
         raise _unknown(stored, "pre_tokenizer")
-    return _SPLITTERS[steps, model["ignore_merges"]]
+    return SPLITTERS[steps, model["ignore_merges"]]
 
 
 def prefix_scheme(stored: dict[str, Any]) -> str:

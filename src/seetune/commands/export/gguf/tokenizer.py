@@ -9,7 +9,9 @@ from gguf import GGUFWriter, Keys, TokenType
 
 from seetune.commands.export.gguf.splitting import SPACE, prefix_scheme, splitter_of
 from seetune.core.conversation import Turn
+from seetune.core.files import encoded
 from seetune.families.base import Family
+from seetune.families.chat.template import message
 from seetune.inference.generation import next_prompt
 
 _STOP_KEYS = (
@@ -20,6 +22,8 @@ _STOP_KEYS = (
 _ALL_STOPS = "tokenizer.ggml.eos_token_ids"
 """The list that Ollama reads."""
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_READ_INTO_A_NAME = re.compile("phi-?3|modern-bert", re.IGNORECASE)
+"""For a model with such a name, llama.cpp drops white space beside special tokens, or fails if it lacks some."""
 
 
 def described(family: Family) -> dict[str, Any]:
@@ -32,6 +36,43 @@ def adds_bos(family: Family) -> bool:
     bos = family.tokenizer.bos_token_id
     prompt = next_prompt([Turn("user", ("a",))], family).input_ids
     return bool(prompt[0] == bos and family.tokenizer("a").input_ids[0] == bos)
+
+
+def add_name(metadata: GGUFWriter, name: str) -> None:
+    if not _READ_INTO_A_NAME.search(name):
+        metadata.add_name(encoded(name).decode())
+
+
+def lead_of(family: Family) -> str:
+    """Returns the start of a template that writes the space which a tokenizer puts only before a whole text."""
+    stored = described(family)
+    if splitter_of(stored) or prefix_scheme(stored) != "first":
+        return ""
+    needs_none = (" ", *(one["content"] for one in stored["added_tokens"]))
+    return "" if family.renderer.template([message("user")]).startswith(needs_none) else "{{ ' ' }}"
+
+
+def token_notes(family: Family, stops: Sequence[int]) -> list[str]:
+    """Returns sentences for the card on the texts that llama.cpp reads in other tokens."""
+    stored, notes = described(family), []
+    if "NFC" in json.dumps(stored["normalizer"]):
+        notes.append("Send text in the Unicode form NFC. Training converted it to that form, and llama.cpp does not.")
+    if splitter_of(stored) in ("tekken", "gpt-4o"):
+        notes.append(
+            "llama.cpp cuts words with combining marks, as in Hindi and Thai, into other tokens than training."
+        )
+    stripping = {one["content"] for one in stored["added_tokens"] if one["lstrip"] or one["rstrip"]}
+    if token := min(stripping - family.renderer.protected, default=None):
+        notes.append(f"Training dropped the white space beside tokens such as `{token}`, and llama.cpp keeps it.")
+    if unheld := _stops_in_order(family, stops)[len(_STOP_KEYS) :]:
+        tokens = ", ".join(f"`{token}`" for token in family.tokenizer.convert_ids_to_tokens(unheld))
+        notes.append(f"llama.cpp reads only {len(_STOP_KEYS)} stop tokens, and may go on after {tokens}.")
+    return notes
+
+
+def _stops_in_order(family: Family, stops: Sequence[int]) -> list[int]:
+    """The first is what a template writes for `eos_token`."""
+    return sorted(dict.fromkeys([family.stop_id, *stops]), key=lambda stop: stop != family.tokenizer.eos_token_id)
 
 
 def add_tokenizer(metadata: GGUFWriter, family: Family, rows: int, stops: Sequence[int]) -> None:
@@ -58,8 +99,7 @@ def add_tokenizer(metadata: GGUFWriter, family: Family, rows: int, stops: Sequen
             metadata.add_uint32(key, token)
     metadata.add_add_bos_token(adds_bos(family))
     metadata.add_add_eos_token(False)
-    # The first is what a template writes for `eos_token`.
-    ordered = sorted(dict.fromkeys([family.stop_id, *stops]), key=lambda stop: stop != tokenizer.eos_token_id)
+    ordered = _stops_in_order(family, stops)
     for key, stop in zip(_STOP_KEYS, ordered, strict=False):
         metadata.add_uint32(key, stop)
     metadata.add_array(_ALL_STOPS, ordered)

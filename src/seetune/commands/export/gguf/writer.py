@@ -70,7 +70,7 @@ def write_gguf(path: Path, metadata: GGUFWriter, tensors: Tensors, gguf_type: st
         metadata.write_ti_data_to_file()
         for name, tensor in tensors():
             metadata.write_tensor_data(_encoded(tensor, types[name]))
-    require_equal(path, tensors)
+    read_back(path, tensors)
     return Written(types, fell_back)
 
 
@@ -99,14 +99,16 @@ def _encoded(tensor: Tensor, kind: Type) -> np.ndarray:
     return np.concatenate([quants.quantize(piece, kind) for piece in _pieces(tensor)])
 
 
-def require_equal(path: Path, tensors: Tensors) -> None:
+def read_back(path: Path, tensors: Tensors) -> list[ReaderTensor]:
     """Refuses a file unless it has just these tensors, with their values to within the rounding of each one's type."""
-    stored = {one.name: one for one in GGUFReader(path).tensors}
+    stored = GGUFReader(path).tensors
+    unseen = {one.name: one for one in stored}
     for name, tensor in tensors():
-        if name not in stored or not _holds(path, stored.pop(name), tensor):
+        if name not in unseen or not _holds(path, unseen.pop(name), tensor):
             raise _damaged(path, name)
-    if stored:
-        raise _damaged(path, next(iter(stored)))
+    if unseen:
+        raise _damaged(path, next(iter(unseen)))
+    return stored
 
 
 def _holds(path: Path, stored: ReaderTensor, tensor: Tensor) -> bool:
@@ -117,10 +119,18 @@ def _holds(path: Path, stored: ReaderTensor, tensor: Tensor) -> bool:
         file.seek(stored.data_offset)
         for piece in _pieces(tensor):
             raw = np.fromfile(file, np.uint8, _bytes_of(piece.size, kind)).reshape(len(piece), -1)
-            allowed = np.abs(piece).max(-1, keepdims=True) * _ROUNDING[kind] + _UNDERFLOW[kind]
-            if not (np.abs(quants.dequantize(raw, kind) - piece) <= allowed).all():
+            if not _is_rounded(piece, quants.dequantize(raw, kind), kind):
                 return False
     return True
+
+
+def _is_rounded(rows: np.ndarray, stored: np.ndarray, kind: Type) -> bool:
+    error, largest = np.abs(stored - rows), np.abs(rows).max(-1, keepdims=True)
+    if kind in _ROUNDING:
+        return bool((error <= largest * _ROUNDING[kind] + _UNDERFLOW[kind]).all())
+    # llama-quantize fits its steps to most of a block's values, so only the mean error has a bound.
+    bits = int(re.findall(r"\d", kind.name)[0])
+    return bool(error.mean() <= largest.mean() / 2**bits + np.finfo(np.float16).tiny)
 
 
 def _damaged(path: Path, name: str) -> ResourceError:
