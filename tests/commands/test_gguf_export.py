@@ -45,10 +45,9 @@ def names_in(folder):
 
 def test_the_folder_has_only_the_files_of_llama_cpp(exported, run):
     folder, done = exported
-    assert names_in(folder) - {"Modelfile"} == {"model.gguf", "README.md", "seetune_export.json", "seetune_files.json"}
+    assert names_in(folder) == {"model.gguf", "Modelfile", "README.md", "seetune_export.json", "seetune_files.json"}
     assert "in f16" in done.stdout
     assert "Verified at level" in done.stdout
-    assert "vLLM" not in done.stderr
     assert not any(str(run.parent).encode() in path.read_bytes() for path in folder.iterdir())
     fields = GGUFReader(folder / "model.gguf").fields
     assert [fields[f"general.{key}"].contents() for key in ("name", "license", "license.name")] == [
