@@ -201,22 +201,39 @@ def doctor(
 def eval(
     run: Run = None,
     rows: Annotated[int | None, typer.Option(help="Draw only this many of the held-out rows.")] = None,
-    base: Annotated[bool, typer.Option(help="Evaluate the base model too.")] = True,
+    base: Annotated[
+        bool | None, typer.Option(help="Evaluate the base model too. That is the default, except with --endpoint.")
+    ] = None,
     loss: Annotated[bool, typer.Option(help="Measure the loss too, which takes a pass of its own.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object, with all scores and the controls.")] = False,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Score this OpenAI-compatible server too. The URL ends in /v1.")
+    ] = None,
+    endpoint_model: Annotated[str | None, typer.Option(metavar="NAME", help="One of the server's models.")] = None,
+    endpoint_timeout: Annotated[float, typer.Option(help="Seconds that one try may take.")] = api.ENDPOINT_TIMEOUT,
+    endpoint_requests: Annotated[int, typer.Option(help="Rows that are sent at once.")] = api.ENDPOINT_REQUESTS,
     overrides: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Score the tuned model on held-out rows, beside its base and two controls.
 
     The rows are the run's own, or those of eval_dataset=FILE. The answers go into the run's report.
     """
-    source, settings = split_arguments(run or [], options=("rows", "base", "loss"))
+    served: dict[str, Any] = {
+        "endpoint": endpoint,
+        "endpoint_model": endpoint_model,
+        "endpoint_timeout": endpoint_timeout,
+        "endpoint_requests": endpoint_requests,
+    }
+    source, settings = split_arguments(run or [], options=("rows", "base", "loss", *served))
     if overrides:
-        settings = escaped(merge(overrides, {}))
-    result = api.eval(source, rows=rows, base=base, loss=loss, **settings)
+        settings = merge(overrides, {})
+        served = {name: settings.pop(name, value) for name, value in served.items()}
+        settings = escaped(settings)
+    result = api.eval(source, rows=rows, base=base, loss=loss, **served, **settings)
     if prints_results() and as_json:
-        fields = {name: value for name, value in vars(result).items() if name not in ("answers", "base_answers")}
-        say(json.dumps({"rows": len(result.answers)} | fields))
+        long = "answers", "base_answers", "served_answers"
+        fields = {name: value for name, value in vars(result).items() if name not in long}
+        say(json.dumps({"rows": len(result.answers)} | fields, default=vars))
     elif prints_results():
         printing.print_eval(result)
 

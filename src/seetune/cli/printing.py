@@ -8,10 +8,18 @@ from rich.text import Text
 
 from seetune.config.stored_yaml import to_yaml
 from seetune.core.findings import counted, describe, gigabytes
-from seetune.core.results import CheckResult, DoctorResult, EstimateResult, EvalResult, ShownRow, sequences_of
+from seetune.core.results import (
+    CheckResult,
+    DoctorResult,
+    EndpointResult,
+    EstimateResult,
+    EvalResult,
+    ShownRow,
+    sequences_of,
+)
 from seetune.reporting.console import accounts_table, plain_console, plain_table
 from seetune.reporting.evaluations import rows_described
-from seetune.reporting.scores import detail_tables, distinct_answers, score_table
+from seetune.reporting.scores import detail_tables, distinct_answers, score_table, served_table
 
 BAR_WIDTH = 30
 LINE_CHARACTERS = 200
@@ -119,7 +127,10 @@ def print_doctor(result: DoctorResult) -> None:
 def print_eval(result: EvalResult) -> None:
     console = plain_console(stderr=False)
     title = f"On {rows_described(len(result.answers), result.trained_on)}"
-    for table in (score_table(result, title), *detail_tables(result.details)):
+    tables = [score_table(result, title), *detail_tables(result.details)]
+    if result.endpoint:
+        tables.append(served_table(result, f"On {counted(len(result.served_answers), 'row')} from the server"))
+    for table in tables:
         shown = plain_table(*table.header, numeric=slice(1, None))
         for row in table.rows:
             shown.add_row(*row)
@@ -128,5 +139,21 @@ def print_eval(result: EvalResult) -> None:
             console.print(Text(table.note, "dim"), soft_wrap=True)
     console.print(f"\nThe task is {result.task}. {distinct_answers(result)}")
     console.print(Text(result.verdict, "bold green" if result.learned else "bold"), soft_wrap=True)
+    causes = result.endpoint.causes.values() if result.endpoint else ()
     for warning in result.warnings:
-        console.print(Text.assemble(("warning: ", STYLES["warning"]), warning), soft_wrap=True)
+        if warning not in causes:
+            console.print(Text.assemble(("warning: ", STYLES["warning"]), warning), soft_wrap=True)
+    if result.endpoint:
+        _print_endpoint(result.endpoint)
+
+
+def _print_endpoint(endpoint: EndpointResult) -> None:
+    console = plain_console(stderr=False)
+    style = {False: "bold green", True: STYLES["error"], None: "bold"}[endpoint.lost]
+    console.print(Text(f"\n{endpoint.verdict}", style), soft_wrap=True)
+    if endpoint.failed:
+        console.print(Text(describe(endpoint.failed, EXAMPLES)), soft_wrap=True)
+    for cause in endpoint.causes.values():
+        console.print(Text.assemble(("warning: ", STYLES["warning"]), cause), soft_wrap=True)
+    for note in endpoint.notes:
+        console.print(Text(f"note: {note}"), soft_wrap=True)

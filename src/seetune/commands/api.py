@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from seetune.commands.evaluate.served.endpoint import Endpoint
 from seetune.commands.python_values import Files, input_paths, media_sources, merged_settings, with_rows_stored
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.llamafactory import resolve
@@ -44,6 +45,10 @@ from seetune.model.read_ahead import reading_ahead
 if TYPE_CHECKING:
     from seetune.commands.publish.repository import Repository
     from seetune.distributed.ranks import Ranks
+
+ENDPOINT_TIMEOUT = 600.0
+"""The OpenAI client's."""
+ENDPOINT_REQUESTS = 4
 
 
 @system_failures_explained()
@@ -179,14 +184,36 @@ def doctor(timeout: float = 30) -> DoctorResult:
 
 @system_failures_explained()
 def eval(
-    run: ConfigSource = None, /, *, rows: int | None = None, base: bool = True, loss: bool = True, **overrides: Any
+    run: ConfigSource = None,
+    /,
+    *,
+    rows: int | None = None,
+    base: bool | None = None,
+    loss: bool = True,
+    endpoint: str | None = None,
+    endpoint_model: str | None = None,
+    endpoint_timeout: float = ENDPOINT_TIMEOUT,
+    endpoint_requests: int = ENDPOINT_REQUESTS,
+    **overrides: Any,
 ) -> EvalResult:
     """Scores a model on held-out rows, on all visible GPUs, and writes evaluation.json and the report.
 
     `rows` draws that many. Without `loss`, rows are only answered. `output_dir` puts the results elsewhere.
+
+    `endpoint` is the URL of an OpenAI-compatible server, which is scored on the same rows. The base model is then left
+    out, unless `base` is true. `endpoint_timeout` is in seconds, and `endpoint_requests` rows are sent at once.
     """
     if rows is not None and rows < 1:
         raise ConfigError("--rows must be at least 1.")
+    about = {
+        "endpoint_model": endpoint_model,
+        "endpoint_timeout": endpoint_timeout,
+        "endpoint_requests": endpoint_requests,
+    }
+    if endpoint is None and tuple(about.values()) != (None, ENDPOINT_TIMEOUT, ENDPOINT_REQUESTS):
+        raise ConfigError("--endpoint-model, --endpoint-timeout and --endpoint-requests need --endpoint URL.")
+    server = None if endpoint is None else Endpoint(str(endpoint), endpoint_model, endpoint_timeout, endpoint_requests)
+    with_base = server is None if base is None else base
     run, overrides = with_rows_stored(run), with_rows_stored(overrides)
     opened = open_run(run, overrides, with_data=True)
 
@@ -195,15 +222,18 @@ def eval(
     def work(folder: Path, ranks: "Ranks", watchdog: Reporter) -> None:
         from seetune.commands.evaluate.rank import evaluate_run
 
-        evaluate_run(opened, rows, base, loss, folder, ranks, watchdog)
+        evaluate_run(opened, rows, with_base, loss, server, folder, ranks, watchdog)
 
     options = [
-        "--base" if base else "--no-base",
+        "--base" if with_base else "--no-base",
         "--loss" if loss else "--no-loss",
         *([f"--rows={rows}"] if rows else []),
     ]
-    with _done_on_all_ranks(["eval", *options], run, overrides, opened, work) as folder:
-        return result_of(read_json(folder / EVALUATION_FILE), with_base=base)
+    # The URL may hold a password, and other users of the machine can read a rank's command line.
+    private = {"endpoint": server.given} | about if server else {}
+    with _done_on_all_ranks(["eval", *options], run, overrides, opened, work, private) as folder:
+        stored = read_json(folder / EVALUATION_FILE)
+        return result_of(stored.get("served", [{}])[0] if server else stored, with_base)
 
 
 @system_failures_explained()
@@ -234,6 +264,7 @@ def _done_on_all_ranks(
     overrides: dict[str, Any],
     opened: OpenedRun,
     work: Callable[[Path, "Ranks", Reporter], None],
+    options: dict[str, Any] | None = None,
 ) -> Iterator[Path]:
     """Does the work, and yields the folder of its results.
 
@@ -242,7 +273,8 @@ def _done_on_all_ranks(
     with ExitStack() as scratch:
         named = merge(None, overrides).get("output_dir") or (opened.folder and results_folder(opened.folder))
         folder = Path(named or scratch.enter_context(tempfile.TemporaryDirectory())).expanduser()
-        _on_all_ranks(command, run, overrides, {"output_dir": str(folder)}, opened, partial(work, folder))
+        options = {"output_dir": str(folder)} | (options or {})
+        _on_all_ranks(command, run, overrides, options, opened, partial(work, folder))
         yield folder
 
 

@@ -177,6 +177,38 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class EndpointResult:
+    """How a server's answers compare with the run's own. The figures are of the rows that it has answered."""
+
+    url: str
+    """Without any login or query."""
+    model: str
+    engine: str | None
+    """None if it was not recognised."""
+    failed: list[Problem]
+    """The rows that it has not answered, each with the reason."""
+    equal_answers: float
+    """The share of its answers that equal the run's."""
+    equal_prompts: float | None
+    """The share of its prompts that have as many tokens as the run's. None if it does not count them."""
+    tuned: dict[str, float] = field(default_factory=dict)
+    """The run's own scores on the same rows."""
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The 95% interval of each of the server's scores."""
+    differences: dict[str, float] = field(default_factory=dict)
+    """The server's scores less the run's."""
+    difference_intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Their 95% intervals, from the same draws of the rows for both."""
+    lost: bool | None = None
+    """Whether serving has lost rows or quality. None if something differs, and these rows prove no loss."""
+    verdict: str = ""
+    causes: dict[str, str] = field(default_factory=dict)
+    """The likely causes of the differences by their kinds, each in plain words with its cure."""
+    notes: list[str] = field(default_factory=list)
+    """What could not be sent or compared as it is."""
+
+
+@dataclass(frozen=True)
 class EvalResult:
     """The metrics and the answers of the tuned model and of its base."""
 
@@ -204,9 +236,14 @@ class EvalResult:
     """Whether the model beats its controls beyond chance. None if the rows are too few to tell."""
     verdict: str = ""
     warnings: list[str] = field(default_factory=list)
-    """In plain words, where the model does no better than a control."""
+    """In plain words, where the model does no better than a control, and what a server does otherwise."""
     details: dict[str, Any] = field(default_factory=dict)
     """The scores of each of the `classes` or `fields`, and for classes their `confusion`."""
+    served: dict[str, float] = field(default_factory=dict)
+    """With `endpoint`, the metrics of the server's answers. Rows that it has not answered have no part in them."""
+    served_answers: list[Answer] = field(default_factory=list)
+    """Those answers, in the order of `answers`."""
+    endpoint: EndpointResult | None = None
 
 
 @dataclass(frozen=True)

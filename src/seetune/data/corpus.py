@@ -16,15 +16,16 @@ import numpy as np
 from seetune.config.datasets import DatasetSpec
 from seetune.config.schema import RunConfig
 from seetune.core.conversation import Conversation, Origin
-from seetune.core.errors import DataError
+from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Example
 from seetune.core.findings import Account, Problem, counted
 from seetune.core.task import Task
+from seetune.data.content import content_of
 from seetune.data.encoding import for_evaluation
 from seetune.data.field_accounts import account_for_fields, report_media_free
 from seetune.data.index import Index
-from seetune.data.indexing import open_index
+from seetune.data.indexing import open_index, read_again
 from seetune.data.labels.questions import with_classes
 from seetune.data.mixing import mix
 from seetune.data.splitting import groups_of, hold_out
@@ -38,6 +39,7 @@ _ORIGIN = re.compile(r"(.*? row (\d+)): ")
 class _Set:
     """One data set within the corpus."""
 
+    spec: DatasetSpec
     index: Index
     start: int
     """The id of its first entry. Ids run on from one set to the next."""
@@ -124,6 +126,18 @@ class Corpus:
         """Returns the row's conversations if augmentation moves boxes in them, and else nothing."""
         one = self._sets[self.set_numbers(example_id)]
         return one.index.versions(example_id - one.start)
+
+    def read_again(self, ids: Sequence[int], report: Reporter) -> Iterator[tuple[int, Conversation | BadRow]]:
+        """Yields those rows from their files, in order, since the index has only their tokens."""
+        content = self.column("content")
+        changed = BadRow("changed", "its file has changed since it was first read")
+        for one in self._sets:
+            wanted = {example_id - one.start for example_id in ids if 0 <= example_id - one.start < len(one.index)}
+            for position, row in read_again(one.spec, self.config, frozenset(wanted), report) if wanted else ():
+                wanted.remove(position)
+                is_other = isinstance(row, Conversation) and content_of(row) != int(content[one.start + position])
+                yield one.start + position, changed if is_other else row
+            yield from ((one.start + position, changed) for position in sorted(wanted))
 
     def counts(self, name: str, ids: np.ndarray) -> Counter[Any]:
         """Counts the values that those rows have in a column of the index."""
@@ -232,7 +246,7 @@ class Corpus:
         for position, found in index.problems():
             if chosen[position] and not usable[position]:
                 account.drop(found[-1].kind, 1)
-        return _Set(index, start, account, start + positions[usable[positions]], chosen)
+        return _Set(spec, index, start, account, start + positions[usable[positions]], chosen)
 
     def _hold_out(self, training: list[_Set], report: Reporter) -> list[tuple[str, np.ndarray]]:
         size, split_by = self.config.data.val_size, self.config.data.split_by

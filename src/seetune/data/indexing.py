@@ -6,7 +6,7 @@ import pickle
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from seetune.core.cache import cache_folder, cache_writing, unwritable, written_
 from seetune.core.conversation import Conversation, Origin
 from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
 from seetune.core.errors import BadRow, DataError, LeftOut, ResourceError
-from seetune.core.events import Alive, Reporter, Working
+from seetune.core.events import Alive, Event, Note, Reporter, Working
 from seetune.core.files import replacing
 from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
@@ -60,10 +60,7 @@ _worker_encode: Callable[[Chunk], pa.RecordBatch]
 
 def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Reporter, not_before: float) -> Index:
     """Opens the index. The first rank to come builds it, if it is missing, outdated or older than `not_before`."""
-    if spec.labels:
-        sources = open_labels(spec, spec.labels, config.rows, report)
-    else:
-        sources = open_sources(spec, known_fields(spec), config.model, report)
+    sources = _sources_of(spec, config, report)
     # num_samples draws from all rows, and max_samples then applies to the draw.
     limit = None if spec.num_samples or spec.share < 1 else config.data.max_samples
     report(Working(f"reading {spec.name}", slow=True))
@@ -87,6 +84,44 @@ def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Rep
         return Index(path, spec.name, names)
     finally:
         lock.release()
+
+
+def read_again(
+    spec: DatasetSpec, config: RunConfig, positions: Collection[int], report: Reporter
+) -> Iterator[tuple[int, Conversation | BadRow]]:
+    """Yields the rows at those positions of the index as they were read, before a family has arranged them."""
+
+    def without_notes(event: Event) -> None:  # the index has given them
+        if not isinstance(event, Note):
+            report(event)
+
+    sources = _sources_of(spec, config, without_notes)
+    for position, (number, row, record) in enumerate(islice(_Rows(sources), max(positions) + 1)):
+        report(Alive())
+        if position in positions:
+            origin, ledger = Origin(spec.name, sources[number].name, row), Ledger(config.rows.ignore_columns)
+            finder = MediaFinder(sources[number].media_roots, config.media, lambda *_: None)
+            try:
+                yield position, _conversation(record, origin, spec, config, finder, ledger)
+            except BadRow as bad:
+                yield position, bad
+
+
+def _sources_of(spec: DatasetSpec, config: RunConfig, report: Reporter) -> list[Source]:
+    if spec.labels:
+        return open_labels(spec, spec.labels, config.rows, report)
+    return open_sources(spec, known_fields(spec), config.model, report)
+
+
+def _conversation(
+    record: Any, origin: Origin, spec: DatasetSpec, config: RunConfig, finder: MediaFinder, ledger: Ledger
+) -> Conversation:
+    if isinstance(record, BadRow):
+        raise record
+    if isinstance(record, LabelledRow):
+        record = record.as_row(finder)
+    row_kind, split_field = config.stage.row_kind, config.data.split_field
+    return to_conversation(record, origin, spec, finder, finder.warn, row_kind, config.rows, split_field, ledger)
 
 
 def _digests(sources: list[Source]) -> list[list[str]]:
@@ -180,13 +215,7 @@ class _Encoder:
         entry, ledger = Entry(file_number, row), Ledger(settings.ignore_columns)
         finder = MediaFinder(self.sources[file_number].media_roots, self.config.media, warn, self.not_before)
         try:
-            if isinstance(record, BadRow):
-                raise record
-            if isinstance(record, LabelledRow):
-                record = record.as_row(finder)
-            origin = Origin(spec.name, file, row)
-            row_kind, split_field = self.config.stage.row_kind, self.config.data.split_field
-            read = to_conversation(record, origin, spec, finder, warn, row_kind, settings, split_field, ledger)
+            read = _conversation(record, Origin(spec.name, file, row), spec, self.config, finder, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             arranged = [family.renderer.arrange(one, warn) for one in read.versions]
             entry.group, entry.question, entry.asked = read.group, only_question(read), question_of(read)

@@ -24,7 +24,7 @@ from seetune.inference.shuffling import pictures_id
 from seetune.inference.thumbnails import thumbnails
 from seetune.metrics.functions import own_names
 from seetune.metrics.table import goodness
-from seetune.reporting.evaluations import SPLIT, add_evaluation
+from seetune.reporting.evaluations import SPLIT, Evaluation
 from seetune.reporting.gallery import shown_places
 
 PROMPT_KEYS = ("default_system", "strip_text", "enable_thinking", "preserve_thinking", "add_special_tokens")
@@ -56,16 +56,15 @@ class Evaluated:
     """A digest of what else decides the scores of the model and its base, less the rows and `max_new_tokens`."""
 
 
-def write_evaluation(
-    output: OutputFolder,
+def evaluation_of(
     model: Evaluated,
     models: Mapping[str, Scored],
     judgement: Mapping[str, Any],
     corpus: Corpus,
     drawn: bool = False,
     shared: SharedPictures | None = None,
-) -> None:
-    """Adds an evaluation to the folder. Its rows are worst first, and those of the report have their pictures.
+) -> Evaluation:
+    """Returns an evaluation as it is stored. Its rows are worst first, and those of the report have their pictures.
 
     `models` are `tuned` and perhaps `base`. Rows that were `drawn` are only some of the data set's.
     """
@@ -88,7 +87,7 @@ def write_evaluation(
     places = sorted(
         (tuned[i].dataset, tuned[i].file, tuned[i].row, own) for i, own in zip(ids, content.tolist(), strict=True)
     )
-    evaluation = {
+    return {
         "weights": source,
         "settings": answering_settings(config),
         "max_new_tokens": config.generation.max_new_tokens,
@@ -106,4 +105,3 @@ def write_evaluation(
         **judgement,
         "rows": rows,
     }
-    add_evaluation(output, evaluation)

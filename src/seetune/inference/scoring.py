@@ -1,7 +1,7 @@
 """From generated tokens to scored answers, and to the controls that they are set against."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -88,8 +88,7 @@ class Scoring:
         if shuffled:
             others = [attempt_of(shuffled.get(key, answer)) for key, answer in tuned.answers.items()]
             measures["shuffled"] = self._measured(task, answers, others, is_control=True)
-        content = corpus.column("content")
-        groups = [pictures_id(corpus.example(one)) or int(content[one]) for one in tuned.answers]
+        groups = groups_of_rows(corpus, tuned.answers)
         chosen = {"constant_answer": constant.text, "constant_from": "training" if from_training else "evaluation"}
         trained_on = known.count_trained(corpus, np.array(list(tuned.answers))) if known else None
         return Contest(task, attempts, groups, measures, trained_on, from_training is not None).judged() | chosen
@@ -103,6 +102,12 @@ class Scoring:
             with suppress(ConfigError) if is_control else nullcontext():
                 measures |= own.measure(attempts, [Origin(one.dataset, one.file, one.row) for one in answers])
         return measures
+
+
+def groups_of_rows(corpus: Corpus, ids: Iterable[int]) -> list[Hashable]:
+    """Returns what the bootstrap draws: one value for the rows that show the same pictures, or that are equal."""
+    content = corpus.column("content")
+    return [pictures_id(corpus.example(one)) or int(content[one]) for one in ids]
 
 
 def _is_alike(trained: Task, task: Task) -> bool:

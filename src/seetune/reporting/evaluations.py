@@ -1,4 +1,7 @@
-"""evaluation.json: the newest evaluation of a folder's model and, under `earlier`, one for each other data set."""
+"""evaluation.json: the newest evaluation of a folder's model and, under `earlier`, one for each other data set.
+
+Those of `eval --endpoint` stand apart from them, under `served`, so that they replace none of the model's own.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -6,15 +9,16 @@ from typing import Any
 from seetune.config.model_record import read_record
 from seetune.core import files
 from seetune.core.digests import digest_of, remembered_digests
-from seetune.core.findings import counted
+from seetune.core.findings import Problem, counted
 from seetune.core.output import OutputFolder
-from seetune.core.results import Answer, EvalResult
+from seetune.core.results import Answer, EndpointResult, EvalResult
 from seetune.metrics.functions import is_own
 from seetune.metrics.verdict import WORSE
 
 Evaluation = dict[str, Any]
 SPLIT = "val_size of "
 """It begins the stored name of rows that were split off from the training data."""
+MOST_SERVED = 5
 
 
 def weights_in(folder: Path) -> str:
@@ -28,15 +32,19 @@ def current_evaluations(folder: Path) -> list[Evaluation]:
         return []
     if newest["format_version"] == 1:
         return [newest] if newest.get("weights") == _stamp_of_format_1(folder) else []
-    earlier = newest.pop("earlier", [])
+    earlier, _ = newest.pop("earlier", []), newest.pop("served", [])
     return [newest, *earlier] if newest.get("folder_weights") == weights_in(folder) else []
+
+
+def served_evaluations(folder: Path) -> list[Evaluation]:
+    """Returns the evaluations of servers beside the folder's model, the newest first."""
+    stored = files.read_versioned(folder / files.EVALUATION_FILE)
+    return stored["served"] if "served" in stored and stored["folder_weights"] == weights_in(folder) else []
 
 
 def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
     """Stores the evaluation, in place of an earlier one on the same data set, whose scores it keeps if they hold."""
-    stored = current_evaluations(output.path)
-    if not files.matching(output.path, files.WEIGHT_FILES):  # a folder of its own has seen any model
-        stored = [one for one in stored if one.get("weights") == evaluation["weights"]]
+    stored = _of_same_model(current_evaluations(output.path), evaluation, output.path)
     if not evaluation["changed"] and any(
         _is_replaced(one, evaluation) and _shortens(one, evaluation) for one in stored
     ):
@@ -45,8 +53,29 @@ def add_evaluation(output: OutputFolder, evaluation: Evaluation) -> None:
         if evaluation["conditions"] and one.get("conditions") == evaluation["conditions"]:
             evaluation = _with_scores_of(one, evaluation)
     earlier = [one for one in stored if not _is_replaced(one, evaluation)]
-    own = {"format_version": files.FORMAT_VERSION, "folder_weights": weights_in(output.path)}
+    own: Evaluation = {"format_version": files.FORMAT_VERSION, "folder_weights": weights_in(output.path)}
+    if served := _of_same_model(served_evaluations(output.path), evaluation, output.path):
+        own["served"] = served
     output.write_json(files.EVALUATION_FILE, own | evaluation | {"earlier": earlier})
+
+
+def add_served(output: OutputFolder, own: Evaluation, served: Evaluation) -> None:
+    """Stores `served` in place of an earlier one of that server and model. `own` is only stored if it is the first."""
+
+    def name(one: Evaluation) -> tuple[str, str, str]:
+        return one["endpoint"]["url"], one["endpoint"]["model"], one["data_files"]
+
+    if not any("folder_weights" in one for one in _of_same_model(current_evaluations(output.path), own, output.path)):
+        add_evaluation(output, own)
+    stored = files.read_versioned(output.path / files.EVALUATION_FILE)
+    others = [one for one in stored.get("served", ()) if name(one) != name(served)]
+    output.write_json(files.EVALUATION_FILE, stored | {"served": [served, *others][:MOST_SERVED]})
+
+
+def _of_same_model(stored: list[Evaluation], new: Evaluation, folder: Path) -> list[Evaluation]:
+    """A folder without weights may have seen any model."""
+    has_weights = files.matching(folder, files.WEIGHT_FILES)
+    return [one for one in stored if has_weights or one.get("weights") == new["weights"]]
 
 
 def _is_replaced(old: Evaluation, new: Evaluation) -> bool:
@@ -79,15 +108,12 @@ def _with_scores_of(old: Evaluation, new: Evaluation) -> Evaluation:
         """The user's own metric may have been edited since."""
         return {name: value for name, value in scores.items() if not is_own(name, old["custom_metric"].split(","))}
 
-    def place(row: dict[str, Any]) -> tuple[str, str, int]:
-        return row["tuned"]["dataset"], row["tuned"]["file"], row["tuned"]["row"]
-
     metrics, kept, rows = dict(new["metrics"]), dict(new.get("kept", {})), new["rows"]
     then, now = old["max_new_tokens"], new["max_new_tokens"]
     same_answers = then == now or (then < now and _stop_rate(old, "base") == 1)
     if "base" in old["metrics"] and "base" not in metrics and same_answers:
-        said = {place(row): row["base"] | {"scores": lasting(row["base"]["scores"])} for row in old["rows"]}
-        metrics["base"], rows = {}, [row | {"base": said[place(row)]} for row in rows]
+        said = {place_of_row(row): row["base"] | {"scores": lasting(row["base"]["scores"])} for row in old["rows"]}
+        metrics["base"], rows = {}, [row | {"base": said[place_of_row(row)]} for row in rows]
         if "base" in old.get("intervals", ()):
             intervals = new["intervals"] | {"base": lasting(old["intervals"]["base"])}
             about_the_base = [warning for warning in old["warnings"] if warning.startswith(WORSE)]
@@ -96,6 +122,10 @@ def _with_scores_of(old: Evaluation, new: Evaluation) -> Evaluation:
         missing = {name: value for name, value in lasting(old["metrics"].get(model, {})).items() if name not in own}
         metrics[model], kept[model] = missing | own, [*kept.get(model, ()), *missing]
     return new | {"metrics": metrics, "kept": kept, "rows": rows}
+
+
+def place_of_row(row: dict[str, Any]) -> tuple[str, str, int]:
+    return row["tuned"]["dataset"], row["tuned"]["file"], row["tuned"]["row"]
 
 
 def measured_metrics(evaluation: Evaluation, model: str) -> dict[str, float]:
@@ -112,7 +142,8 @@ def result_of(evaluation: Evaluation, with_base: bool) -> EvalResult:
         for model, own in evaluation.get("intervals", {}).items()
         if model != "base" or base
     }
-    as_stored = ("trained_on", "shared_pictures", "controls", "distinct_answers", "learned", "verdict", "warnings")
+    as_stored = ("trained_on", "shared_pictures", "controls", "distinct_answers", "learned", "verdict", "details")
+    endpoint = _endpoint_of(evaluation["endpoint"]) if "endpoint" in evaluation else None
     return EvalResult(
         tuned=measured_metrics(evaluation, "tuned"),
         base=base,
@@ -121,8 +152,19 @@ def result_of(evaluation: Evaluation, with_base: bool) -> EvalResult:
         task=evaluation.get("task", {}).get("kind", "text"),
         intervals=intervals.pop("tuned", {}),
         other_intervals=intervals,
-        **{name: evaluation[name] for name in (*as_stored, "details") if name in evaluation},
+        warnings=[*evaluation.get("warnings", ()), *(endpoint.causes.values() if endpoint else ())],
+        served=measured_metrics(evaluation, "served"),
+        served_answers=[Answer(**row["served"]) for row in rows if "served" in row],
+        endpoint=endpoint,
+        **{name: evaluation[name] for name in as_stored if name in evaluation},
     )
+
+
+def _endpoint_of(stored: dict[str, Any]) -> EndpointResult:
+    read: dict[str, Any] = {"failed": [Problem(**problem) for problem in stored["failed"]]}
+    for key in ("intervals", "difference_intervals"):
+        read[key] = {name: tuple(ends) for name, ends in stored[key].items()}
+    return EndpointResult(**stored | read)
 
 
 def whole_result(evaluation: Evaluation) -> EvalResult:

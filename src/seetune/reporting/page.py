@@ -17,12 +17,12 @@ from seetune.core import VERSION, files
 from seetune.core.lineage import is_on, line_of
 from seetune.core.parts import PARTS
 from seetune.reporting.charts import HEIGHT, WIDTH, Chart, Points, chart, current_entries, series
-from seetune.reporting.evaluations import current_evaluations, data_described, heading, whole_result
+from seetune.reporting.evaluations import current_evaluations, data_described, heading, served_evaluations, whole_result
 from seetune.reporting.gallery import gallery_of
 from seetune.reporting.labels import metric_label, metric_value
 from seetune.reporting.log_file import THEIR_NAMES, stage_measures
 from seetune.reporting.places import path_in, place_of
-from seetune.reporting.scores import detail_tables, distinct_answers, score_table
+from seetune.reporting.scores import detail_tables, distinct_answers, score_table, served_table
 from seetune.reporting.verdict import verdict_of
 
 REPORT_FILE = "report.html"
@@ -43,7 +43,13 @@ _PAGES.filters |= {"heading": heading, "name_only": name_only, "without_folders"
 _PAGES.filters |= {"result": whole_result, "verdict": verdict_of, "gallery": gallery_of}
 _PAGES.filters |= {"data_described": data_described, "path_in": path_in, "place_of": place_of}
 _PAGES.globals |= {"score_table": score_table, "detail_tables": detail_tables, "distinct_answers": distinct_answers}
-_PAGES.globals |= {"value_of": metric_value, "width": WIDTH, "height": HEIGHT, "most": MOST_LISTED}
+_PAGES.globals |= {
+    "served_table": served_table,
+    "value_of": metric_value,
+    "width": WIDTH,
+    "height": HEIGHT,
+    "most": MOST_LISTED,
+}
 _OUR_NAMES = {theirs: ours for ours, theirs in THEIR_NAMES.items()}
 
 
@@ -68,6 +74,7 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         skipped=[entry for entry in entries if entry.get("skipped")],
         accounts=files.read_json(_records_of(folder) / files.ACCOUNTS_FILE),
         evaluations=current_evaluations(folder),
+        served_evaluations=served_evaluations(folder),
         settings=yaml.safe_dump(shareable(settings), allow_unicode=True, sort_keys=False) if settings else "",
     )
     content = files.encoded(page)

@@ -1,6 +1,7 @@
 """An evaluation's scores as tables of plain text, which the console, the report and the model card each lay out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from seetune.core.findings import counted
@@ -37,13 +38,42 @@ def score_table(result: EvalResult, title: str = "") -> TextTable:
     intervals = result.other_intervals | {"tuned": result.intervals}
 
     def cell(model: str, name: str) -> str:
-        value, interval = metric_value(name, scores[model].get(name)), intervals.get(model, {}).get(name)
-        return f"{value} ({' to '.join(metric_value(name, end) for end in interval)})" if interval and value else value
+        return _cell(partial(metric_value, name), scores[model].get(name), intervals.get(model, {}).get(name))
 
     models = [model for model in MODEL_NAMES if scores.get(model)]
     rows = [[metric_label(name), *(cell(model, name) for model in models)] for name in result.tuned]
     note = "The 95% intervals are in brackets." if result.intervals else ""
     return TextTable([title, *(MODEL_NAMES[model] for model in models)], rows, note)
+
+
+def served_table(result: EvalResult, title: str = "") -> TextTable:
+    """Returns a line for each metric of the answers, with the run's score, the server's and their difference."""
+    endpoint = result.endpoint
+    assert endpoint is not None
+
+    def line(name: str) -> list[str]:
+        def signed(value: float) -> str:
+            return "+" * (value > 0) + metric_value(name, value)
+
+        served = _cell(partial(metric_value, name), result.served[name], endpoint.intervals.get(name))
+        difference = _cell(signed, endpoint.differences.get(name), endpoint.difference_intervals.get(name))
+        return [metric_label(name), metric_value(name, endpoint.tuned.get(name)), served, difference]
+
+    shares = {"Equal answers": endpoint.equal_answers, "Prompts of equal length": endpoint.equal_prompts}
+    rows = [[label, "", "unknown" if share is None else _share(share), ""] for label, share in shares.items()]
+    note = "The 95% intervals are in brackets. That of a difference is from the same draws of the rows for both."
+    return TextTable([title, "Tuned", "Served", "Difference"], [*map(line, result.served), *rows], note)
+
+
+def _share(share: float) -> str:
+    """One row in thousands that differs must not round away."""
+    return f"{share if share == 1 else min(share, 0.999):.1%}"
+
+
+def _cell(shown: Callable[[float], str], value: float | None, interval: tuple[float, float] | None) -> str:
+    if value is None:
+        return ""
+    return f"{shown(value)} ({' to '.join(map(shown, interval))})" if interval else shown(value)
 
 
 def detail_tables(details: Mapping[str, Any]) -> list[TextTable]:

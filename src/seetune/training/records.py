@@ -23,12 +23,13 @@ from seetune.data.augmenter import summary
 from seetune.data.batching.plan import Plan
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
 from seetune.inference.evaluation import Evaluator
-from seetune.inference.records import Evaluated, write_evaluation, write_predictions
+from seetune.inference.records import Evaluated, evaluation_of, write_predictions
 from seetune.inference.scoring import Scored
 from seetune.inference.traits import traits_of
 from seetune.metrics import table
 from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.model.source import identify
+from seetune.reporting.evaluations import add_evaluation
 from seetune.reporting.scores import task_described
 from seetune.training.checkpoints.resume import stored_identity
 from seetune.training.checkpoints.save import Saver
@@ -225,7 +226,7 @@ def judge(evaluator: Evaluator, output: OutputFolder, rows: KnownRows | None, kn
             write_predictions(output, scored.answers)
         if rows:
             model = Evaluated(config, identify(model_in(output.path, config.model)), rows)
-            write_evaluation(output, model, {"tuned": scored}, judgement, feed.corpus)
+            add_evaluation(output, evaluation_of(model, {"tuned": scored}, judgement, feed.corpus))
         for warning in judgement.get("warnings", ()):
             feed.report(Note(warning, warning=True))
         if judgement:

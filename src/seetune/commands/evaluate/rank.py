@@ -2,9 +2,11 @@
 
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from seetune.commands.evaluate.preparing import claimed, prepare
 from seetune.commands.evaluate.rows import chosen_rows, pictures_seen_in_training, trained_rows
+from seetune.commands.evaluate.served.endpoint import Endpoint
 from seetune.config.runs import OpenedRun
 from seetune.core.digests import digest_of
 from seetune.core.events import Note, Reporter, Working
@@ -14,19 +16,32 @@ from seetune.core.results import Answer
 from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator
-from seetune.inference.records import Evaluated, answering_settings, write_evaluation
+from seetune.inference.records import Evaluated, answering_settings, evaluation_of
 from seetune.inference.scoring import Scored
+from seetune.reporting.evaluations import add_evaluation, add_served
 from seetune.reporting.page import write_report
+
+if TYPE_CHECKING:
+    from seetune.commands.evaluate.served.run import ServedModel
 
 
 def evaluate_run(
-    run: OpenedRun, rows: int | None, with_base: bool, with_loss: bool, folder: Path, ranks: Ranks, watchdog: Reporter
+    run: OpenedRun,
+    rows: int | None,
+    with_base: bool,
+    with_loss: bool,
+    endpoint: Endpoint | None,
+    folder: Path,
+    ranks: Ranks,
+    watchdog: Reporter,
 ) -> None:
     with claimed(folder, EVALUATION_FILE, run, ranks, watchdog) as (output, report):
+        served = _served_model(endpoint, run, ranks, report) if endpoint else None
         prepared = prepare(run, partial(chosen_rows, rows=rows, report=report), with_base, with_loss, ranks, report)
         run, source, corpus, ids = prepared.run, prepared.source, prepared.corpus, prepared.ids
         shared = pictures_seen_in_training(run, corpus, ids)
         shared.announce(report, EVALUATION_FILE)
+        ranks.leader_only(lambda: served.ask(prepared) if served else None)
         scored = {name: Scored({}) for name in prepared.models.named}  # the results are stored in this order
         shuffled: dict[int, Answer] = {}
 
@@ -41,12 +56,31 @@ def evaluate_run(
         conditions = digest_of([_scoring_settings(run), str(prepared.models.precision), corpus.digest(ids)])
         evaluated = Evaluated(run.config, source, trained_rows(run), _changed_keys(run, source), conditions)
         judgement = ranks.leader_only(lambda: prepared.scoring.judged(scored, shuffled, corpus, evaluated.rows))
-        ranks.leader_only(
-            lambda: write_evaluation(output, evaluated, scored, judgement, corpus, prepared.drawn, shared)
-        )
+
+        def store() -> None:
+            evaluation = evaluation_of(evaluated, scored, judgement, corpus, prepared.drawn, shared)
+            if served:
+                add_served(output, evaluation, served.beside(evaluation, scored["tuned"], prepared))
+            else:
+                add_evaluation(output, evaluation)
+
+        ranks.leader_only(store)
         page = ranks.leader_only(lambda: write_report(folder))
         if run.folder:
             report(Note(f"The answers, worst first, are in {page}."))
+
+
+def _served_model(endpoint: Endpoint, run: OpenedRun, ranks: Ranks, report: Reporter) -> "ServedModel | None":
+    """Only the first rank has it, so that the server gets each row once, and no more requests than were asked for."""
+    found = []
+
+    def find() -> None:
+        from seetune.commands.evaluate.served.run import ServedModel  # the OpenAI client takes a second to import
+
+        found.append(ServedModel.find(endpoint, run, report))
+
+    ranks.leader_only(find)
+    return found[0] if found else None
 
 
 def _scoring_settings(run: OpenedRun) -> list[object]:

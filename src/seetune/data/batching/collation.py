@@ -36,14 +36,17 @@ def decode(media: Media, timeout: float) -> list[Image]:
             canvas = source.resized_from or media.canvas
             frames = decode_video(source.files[0], source.times, canvas, media.size, timeout, source.levels)
         elif source.kind == "video":
-            frames = [fitted(_picture(source, n, timeout), media.canvas, media.size) for n in range(source.frames)]
+            frames = [
+                fitted(decode_picture(source, n, timeout), media.canvas, media.size) for n in range(source.frames)
+            ]
         else:
-            frames = [on_canvas(changed_image(_picture(source, 0, timeout), media), media.canvas, media.size)]
+            frames = [on_canvas(changed_image(decode_picture(source, 0, timeout), media), media.canvas, media.size)]
         require_unchanged(source)
     return [changed_frame(frame, media) for frame in frames] if source.kind == "video" else frames
 
 
-def _picture(source: Visual, number: int, timeout: float) -> Image:
+def decode_picture(source: Visual, number: int, timeout: float) -> Image:
+    """Returns an image, or one of a list of frames, before the model's limits apply."""
     file = source.files[number]
     page = source.pages[number] if source.pages else 0
     if source.rendered and source.rendered[number]:

@@ -1,0 +1,108 @@
+"""Sends the held-out rows to the server, and keeps its replies and the rows that it has not answered."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from seetune.commands.evaluate.preparing import Prepared
+from seetune.commands.evaluate.served.client import Body, Client, Failure
+from seetune.commands.evaluate.served.discovery import Server, advice_on, models_named
+from seetune.commands.evaluate.served.media_parts import MediaWriter
+from seetune.commands.evaluate.served.replies import Reply
+from seetune.commands.evaluate.served.requests import decoding_of, question_of
+from seetune.core.conversation import Conversation
+from seetune.core.errors import BadRow, ConfigError
+from seetune.core.events import Working
+from seetune.core.example import TokenSequence
+from seetune.core.findings import Problem
+from seetune.data.box_frames import with_text_boxes
+from seetune.data.media.addresses import without_secrets_in
+from seetune.families.base import Family
+from seetune.inference.generation import ignore_warning, prompt_of, seed_of
+
+GIVEN_UP = Failure("not_sent", "it was not sent, since the server had stopped answering")
+
+
+@dataclass
+class Asked:
+    """What has come of the rows, by example id."""
+
+    replies: dict[int, Reply] = field(default_factory=dict)
+    failed: dict[int, Problem] = field(default_factory=dict)
+    rows: dict[int, Conversation] = field(default_factory=dict)
+    changed: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The rows whose media were not sent as their files, by what was done."""
+
+
+@dataclass(frozen=True)
+class Asker:
+    """A server, and the rows that it is to answer."""
+
+    client: Client
+    server: Server
+    prepared: Prepared
+
+    @property
+    def family(self) -> Family:
+        return self.prepared.models.named["tuned"][1]
+
+    def prompt(self, example_id: int) -> TokenSequence:
+        return prompt_of(self.prepared.corpus.example(example_id).sequences[0], self.family)
+
+    def ask_all(self) -> Asked:
+        """Raises `ConfigError` if the server answers no row."""
+        asked, ids = Asked(), sorted(set(self.prepared.ids.tolist()))
+        failures: dict[int, Failure] = {}
+        self.client.report(Working("asking the server", done=0, total=len(ids)))
+        for example_id, reply in self.client.answers(self._requests(ids, asked)):
+            if not isinstance(reply, Failure):
+                asked.replies[example_id] = reply
+            elif reply.status in (401, 404) and not asked.replies:  # no other row would fare better
+                raise self._refusal(reply)
+            else:
+                failures[example_id] = reply
+            self.client.report(Working("asking the server", done=len(asked.replies) + len(failures), total=len(ids)))
+        for example_id in (one for one in ids if one not in asked.replies):
+            origin, failure = self.prepared.corpus.origin(example_id), failures.get(example_id, GIVEN_UP)
+            asked.failed[example_id] = Problem(origin.file, origin.row, "error", failure.kind, failure.message)
+        if not asked.replies:
+            first = min(failures)
+            raise self._refusal(failures[first], f"For {self.prepared.corpus.origin(first)}, ")
+        return asked
+
+    def body(self, row: Conversation, seed: int, media: MediaWriter | None = None) -> Body:
+        """Raises `BadRow`."""
+        question = question_of(row, media or self._media_writer(None, 0))
+        return {"model": self.server.model} | question | decoding_of(self.prepared.run.config.generation, seed)
+
+    def _media_writer(self, asked: Asked | None, example_id: int) -> MediaWriter:
+        def changed(how: str) -> None:
+            if asked:
+                asked.changed[how].add(example_id)
+
+        timeout = self.prepared.run.config.media.media_timeout
+        return MediaWriter(self.family.vision, self.server.engine, timeout, changed)
+
+    def _requests(self, ids: list[int], asked: Asked) -> Iterator[tuple[int, Body | Failure]]:
+        config = self.prepared.run.config
+        with_boxes = partial(with_text_boxes, family=self.family, settings=config.rows, warn=ignore_warning)
+        for example_id, row in self.prepared.corpus.read_again(ids, self.client.report):
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                asked.rows[example_id] = row = with_boxes(row)
+                seed = seed_of(self.prompt(example_id), config)
+                yield example_id, self.body(row, seed, self._media_writer(asked, example_id))
+            except BadRow as bad:
+                yield example_id, Failure("not_sent", f"it was not sent, since {without_secrets_in(bad.message)}")
+
+    def _refusal(self, failure: Failure, opening: str = "At /chat/completions, ") -> ConfigError:
+        endpoint, advice = self.client.endpoint, "See the server's log."
+        if failure.status == 404 and self.server.listed and self.server.model not in self.server.listed:
+            advice = f"Give --endpoint-model one of these: {models_named(self.server.listed)}."
+        elif failure.kind == "timed_out":
+            advice = "Raise --endpoint-timeout, or lower --endpoint-requests."
+        elif failure.status in (401, 403) or failure.kind == "unreachable":
+            advice = advice_on(failure, endpoint)
+        return ConfigError(f"{endpoint.url} has answered no row. {opening}{failure.message}. {advice}", "--endpoint")

@@ -1,0 +1,111 @@
+"""The server's part of `eval`: it is found, it is asked, and its answers are set beside the run's."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from seetune.commands.evaluate.preparing import Prepared
+from seetune.commands.evaluate.served.answer_causes import AnswerExaminer
+from seetune.commands.evaluate.served.answers import are_equal, served_answer
+from seetune.commands.evaluate.served.asking import Asked, Asker
+from seetune.commands.evaluate.served.client import open_client
+from seetune.commands.evaluate.served.comparing import with_differences, with_verdict
+from seetune.commands.evaluate.served.cures import Cures
+from seetune.commands.evaluate.served.discovery import OLLAMA_FINGERPRINT, Server, discover
+from seetune.commands.evaluate.served.endpoint import Endpoint
+from seetune.commands.evaluate.served.prompt_causes import Counts, PromptExaminer
+from seetune.commands.evaluate.served.requests import NOT_IN_THE_API
+from seetune.commands.export.engines import OLLAMA
+from seetune.config.runs import OpenedRun
+from seetune.core.errors import DataError
+from seetune.core.events import Note, Reporter, Working
+from seetune.core.findings import counted
+from seetune.core.results import EndpointResult
+from seetune.distributed.ranks import Ranks
+from seetune.inference.scoring import Scored, groups_of_rows
+from seetune.metrics.table import main_metric
+from seetune.reporting.evaluations import Evaluation, place_of_row
+
+
+@dataclass
+class ServedModel:
+    """Its methods are called in their order here."""
+
+    endpoint: Endpoint
+    server: Server
+    report: Reporter
+    _asked: Asked | None = None
+
+    @classmethod
+    def find(cls, endpoint: Endpoint, run: OpenedRun, report: Reporter) -> "ServedModel":
+        report(Working("looking for the server"))
+        with open_client(endpoint, report) as client:
+            return cls(endpoint, discover(client, run.folder.resolve().name if run.folder else ""), report)
+
+    def ask(self, prepared: Prepared) -> None:
+        """Call it before the model is loaded, so that a server that answers nothing costs no time."""
+        place = f"{self.endpoint.url}{f' ({self.server.engine})' if self.server.engine else ''}"
+        self.report(Note(f"Asking {self.server.model!r:.200} at {place} about {counted(len(prepared.ids), 'row')}."))
+        with open_client(self.endpoint, self.report) as client:
+            self._asked = Asker(client, self.server, prepared).ask_all()
+        if any(reply.system_fingerprint == OLLAMA_FINGERPRINT for reply in self._asked.replies.values()):
+            self.server = replace(self.server, engine=OLLAMA)
+
+    def beside(self, evaluation: Evaluation, tuned: Scored, prepared: Prepared) -> Evaluation:
+        """Returns the run's evaluation with the server's answers, scores and verdict, and without its pictures."""
+        asked, corpus, family = self._asked, prepared.corpus, prepared.models.named["tuned"][1]
+        assert asked is not None
+        self.report(Working("comparing the server's answers", slow=True))
+        own = {one: answer for one, answer in tuned.answers.items() if one in asked.replies}
+        if not own:
+            raise DataError("No row has been answered by both the run and the server. Run `seetune check` on the rows.")
+        said = {one: served_answer(asked.replies[one], own[one], corpus.example(one), family) for one in own}
+        alone = Ranks(prepared.models.ranks.device)
+        before, served = (prepared.scoring.scored(tuned.task, answers, alone) for answers in (own, said))
+        is_json = tuned.task.kind == "json" or bool(prepared.run.config.generation.json_schema)
+        differing = {one: (own[one], said[one]) for one in own if not are_equal(own[one], said[one], is_json)}
+
+        with open_client(self.endpoint, self.report) as client:
+            asker, cures = Asker(client, self.server, prepared), Cures(self.server.engine, family, prepared.run.config)
+            theirs = {one: asked.replies[one].prompt_tokens for one in own}
+            counts = {one: Counts(len(asker.prompt(one)), count) for one, count in theirs.items() if count}
+            other_prompts = {one for one in counts if counts[one].excess}
+            unexplained = {one: pair for one, pair in differing.items() if one not in other_prompts}
+            causes = PromptExaminer(asker, asked, counts, cures).causes()
+            causes |= AnswerExaminer(asker, asked, unexplained, cures).causes()
+
+        result = EndpointResult(
+            url=self.endpoint.url,
+            model=self.server.model,
+            engine=self.server.engine,
+            failed=[problem for one, problem in asked.failed.items() if one in tuned.answers],
+            equal_answers=1 - len(differing) / len(own),
+            equal_prompts=1 - len(other_prompts) / len(counts) if counts else None,
+            causes=causes,
+            notes=list(_notes(asked, len(own) - len(counts), prepared)),
+        )
+        groups = groups_of_rows(corpus, own)
+        result = with_differences(result, before.measures, served.measures, groups)
+        result = with_verdict(result, main_metric(tuned.task), groups)
+        added = {
+            (answer.dataset, answer.file, answer.row): {
+                "served": asdict(answer),
+                "is_equal": one not in differing,
+                "prompt_tokens": {"tuned": len(asker.prompt(one)), "served": theirs[one]},
+            }
+            for one, answer in served.answers.items()
+        }
+        rows = [row | {"pictures": []} | added.get(place_of_row(row), {}) for row in evaluation["rows"]]
+        metrics = evaluation["metrics"] | {"served": served.metrics}
+        return evaluation | {"metrics": metrics, "endpoint": asdict(result), "rows": rows}
+
+
+def _notes(asked: Asked, uncounted: int, prepared: Prepared) -> Iterator[str]:
+    if uncounted:
+        yield (
+            f"The server reports no usage for {counted(uncounted, 'row')}, so it is not known whether their prompts "
+            "and pictures have as many tokens as in training."
+        )
+    for how, ids in asked.changed.items():
+        yield f"In {counted(len(ids), 'row')}, {how}."
+    if keys := prepared.run.config.generation.changed(*NOT_IN_THE_API):
+        yield f"The OpenAI API has no {' or '.join(keys)}, so the server has used its own."
