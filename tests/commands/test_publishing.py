@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import huggingface_hub
@@ -17,7 +18,7 @@ import stand_in_hub
 import torch
 import toys
 import yaml
-from harness import ALL_FULL, flags, json_of, saved
+from harness import ALL_FULL, assert_identical, flags, json_of, saved
 from ranks import free_port
 from stand_in_hub import READS, SCOPED, WRITES, Refused
 
@@ -30,6 +31,7 @@ SECRET_ROW, SYSTEM = "the vault opens at nine", "Be brief."
 TERMS = {"LICENSE": b"Some terms.\n", "Notice.txt": b"A notice.\n"}
 BASE_CARD = b"---\nlicense: other\nlicense_name: terms\nlicense_link: LICENSE\n---\n"
 LICENCE = {"license": "other", "license_name": "terms", "license_link": "LICENSE"}
+FAMILIES = ["qwen3_vl", "gemma3", "smolvlm", "qwen_vl", "kimi_vl"]
 SIDE_FILES = {
     *("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
@@ -140,6 +142,55 @@ def test_an_adapter_is_pushed_after_training_and_works_by_its_name(hub, on_hub, 
     by_name, by_folder = open_run(None, keys).config, open_run(result.output_dir, {}).config
     assert (by_name.prompt, by_name.media) == (by_folder.prompt, by_folder.media)
     assert seetune.chat(None, "Which?", **keys, **asked) == seetune.chat(result.output_dir, "Which?", **asked)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"add_tokens": "vault", "resize_vocab": True}, pytest.param({"quantization_bit": 4}, marks=pytest.mark.full)],
+)
+def test_an_adapter_that_changes_its_base_is_the_same_model_by_name(hub, on_hub, tmp_path, changes):
+    if "add_tokens" in changes:  # more than the toy has spare rows for
+        changes = changes | {"add_tokens": ["vault", *(f"word{n}" for n in range(300))]}
+    run = seetune.train(training(tmp_path, on_hub, push_to_hub=True, **changes)).output_dir
+    files = hub.repositories["me/run"].files()
+    assert ("resize_token_embeddings" in files["README.md"].decode()) == ("add_tokens" in changes)
+    loaded_as_the_card_says(files)
+    by_name = seetune.export(None, tmp_path / "a", **keys_in_the_card(files), infer_dtype="float32")
+    by_folder = seetune.export(run, tmp_path / "b", infer_dtype="float32")
+    assert_identical(by_name.folder, by_folder.folder)
+    assert json_of(by_name.folder, "tokenizer.json") == json_of(by_folder.folder, "tokenizer.json")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_file_of_a_family_is_sent(hub, checkpoint, tmp_path, family, method):
+    base = shutil.copytree(checkpoint(family), tmp_path / "base")
+    if family == "kimi_vl":  # the release names its code so, and the toy does not
+        named = {"auto_map": {"AutoModel": "modeling_kimi_vl.KimiVLForConditionalGeneration"}}
+        (base / "config.json").write_text(json.dumps(json_of(base, "config.json") | named))
+    settings = training(
+        tmp_path, base, finetuning_type=method, image_max_pixels=None, do_predict=False, push_to_hub=True
+    )
+    run = seetune.train(settings).output_dir
+    files = hub.repositories["me/run"].files()
+    left_out = (
+        json_of(run, "seetune_files.json")["files"].keys() - files.keys() - {"seetune_model.json", "seetune_rows.npz"}
+    )
+    assert [name for name in left_out if not (method == "lora" and name.endswith(".py"))] == []
+    assert_nothing_private(hub, tmp_path)
+    if b"```python" in files["README.md"]:
+        with chdir(base.parent):
+            loaded_as_the_card_says(files)
+
+
+def test_a_run_whose_base_has_moved_is_pushed_with_its_new_place(hub, made, tmp_path):
+    run = seetune.train(training(tmp_path, shutil.copytree(made / "base", tmp_path / "here"))).output_dir
+    (tmp_path / "here").rename(tmp_path / "there")
+    with pytest.raises(PushError, match="Add model_name_or_path=FOLDER"):
+        seetune.push(run)
+    seetune.push(run, model_name_or_path=tmp_path / "there")
+    assert hub.repositories["me/run"].files()["LICENSE"] == TERMS["LICENSE"]
 
 
 def test_a_full_model_from_a_local_base_names_no_folder(hub, made, tmp_path):

@@ -87,7 +87,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
 
     from seetune.commands.publish.run import send
 
-    return replace(result, hub_url=send(output, target, run_config.model.hf_hub_token).hub_url)
+    return replace(result, hub_url=send(output, target, run_config.model.secrets).hub_url)
 
 
 def _push_target(config: RunConfig) -> "Repository | None":
@@ -364,17 +364,17 @@ def export(
 
     target = checked_target(hub, folder) if hub else None
     result = run_export(opened, folder, format)
-    return replace(result, hub_url=send(folder, target).hub_url) if target else result
+    return replace(result, hub_url=send(folder, target, {}).hub_url) if target else result
 
 
 @system_failures_explained()
 def push(folder: str | os.PathLike[str], /, **settings: Any) -> PushResult:
     """Pushes a run's result, a checkpoint or an export to the Hugging Face hub, by the keys for publishing."""
-    hub = for_push(settings)
+    hub, of_base = for_push(settings)
 
     from seetune.commands.publish.run import push_folder
 
-    return push_folder(Path(folder).expanduser(), hub)
+    return push_folder(Path(folder).expanduser(), hub, of_base)
 
 
 @system_failures_explained()

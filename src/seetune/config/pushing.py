@@ -14,6 +14,7 @@ from seetune.core.errors import ConfigError, did_you_mean
 
 AS_IT_IS = "To push a folder as it is, run `seetune push FOLDER hub_model_id=NAME`."
 _READ = {*HUB_KEYS, "hf_hub_token", "use_hf"}
+_OF_THE_BASE = ("model_name_or_path", "cache_dir", "hf_hub_token", "ms_hub_token")
 
 
 def for_export(run: ConfigSource, overrides: Mapping[str, Any]) -> tuple[HubSettings | None, dict[str, Any]]:
@@ -38,13 +39,14 @@ def _is_config(path: Path) -> bool:
     return path.is_file() and path.suffix != ".gguf"
 
 
-def for_push(overrides: Mapping[str, Any]) -> HubSettings:
-    given = merge(None, overrides)
-    if key := min(given.keys() - _READ, default=None):
-        raise ConfigError(f"push does not read '{key}'.{did_you_mean(key, _READ) or ' Remove it.'}")
+def for_push(overrides: Mapping[str, Any]) -> tuple[HubSettings, dict[str, Any]]:
+    """Returns how the folder is pushed, and the settings that reach its base."""
+    given, read = merge(None, overrides), {*_READ, *_OF_THE_BASE}
+    if key := min(given.keys() - read, default=None):
+        raise ConfigError(f"push does not read '{key}'.{did_you_mean(key, read) or ' Remove it.'}")
     if given.get("push_to_hub") is not None and not as_switch("push_to_hub", given["push_to_hub"]):
         raise ConfigError("push_to_hub is false, but this command does nothing else. Remove the key.")
-    return _checked(given)
+    return _checked(given), {key: given.get(key) for key in _OF_THE_BASE}
 
 
 def _checked(given: Mapping[str, Any]) -> HubSettings:

@@ -1,6 +1,7 @@
 """What a card says on the hub: the whole card of a run's own result, and how to download an export."""
 
 import shlex
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -12,8 +13,21 @@ from seetune.core.task import Task
 from seetune.reporting.card import plain
 from seetune.reporting.usage import fenced, literal, question_of
 
-_TEXT_CLASSES = ("AutoModelForCausalLM", "AutoTokenizer")
 _DOWNLOAD = "\n## Download\n\nThe commands above expect the model in a folder:\n\n"
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What it takes to load a run's result."""
+
+    is_adapter: bool
+    sees: bool
+    model_class: str | None
+    """transformers' own, if it has one."""
+    embedding_rows: int | None
+    """Those of an adapter that has more than its base."""
+    keys: dict[str, Any]
+    """The settings that load an adapter's base as training did."""
 
 
 def with_download(card: str, name: str, folder: str) -> str:
@@ -23,44 +37,41 @@ def with_download(card: str, name: str, folder: str) -> str:
     return card.partition(_DOWNLOAD)[0] + _DOWNLOAD + "\n".join(fenced(shlex.join(command), "sh")) + "\n"
 
 
-def run_card(
-    name: str, source: ModelSource, is_adapter: bool, sees: bool, task: Task | None, licence: dict[str, Any]
-) -> str:
-    """Returns the card of an adapter or of a fully trained model. `sees` is false for a text model."""
+def run_card(name: str, source: ModelSource, loading: Loading, task: Task, licence: dict[str, Any]) -> str:
+    """Returns the card of an adapter or of a fully trained model."""
     base = model_name_only(source.base)
     about: dict[str, Any] = {
-        "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "image-text-to-text" if sees else "text-generation",
+        "library_name": "peft" if loading.is_adapter else "transformers",
+        "pipeline_tag": "image-text-to-text" if loading.sees else "text-generation",
         "tags": ["seetune"],
     }
     if source.commit:
         about["base_model"] = base
     repository, _, branch = name.partition("@")
-    if is_adapter:
-        what, keys = "A LoRA adapter for", [f"model_name_or_path={base}", f"adapter_name_or_path={name}"]
-    else:
-        what, keys = (
-            "Fine-tuned from",
-            [f"model_name_or_path={repository}", *[f"model_revision={branch}"] * bool(branch)],
-        )
+    keys = {"model_name_or_path": repository, "model_revision": branch or None}
+    if loading.is_adapter:
+        keys = {"model_name_or_path": base, "adapter_name_or_path": name} | loading.keys
+    what = "A LoRA adapter for" if loading.is_adapter else "Fine-tuned from"
     lines = ["---", yaml.safe_dump(about | licence).strip(), "---", "", f"# {plain(repository.partition('/')[2])}", ""]
     lines += [f"{what} {plain(base)}, made with seetune {VERSION}. The base model's licence applies.", "", "## Use", ""]
-    lines += question_of(task or Task())
-    lines += ["seetune writes prompts and prepares pictures as in training:", ""]
-    lines += fenced(shlex.join(["seetune", "chat", *keys]), "sh")
-    lines += ["", "Other programs load the weights too, but do not know training's settings for prompts:", ""]
-    lines += fenced(_loading(repository, branch, source if is_adapter else None, sees), "python")
+    lines += [*question_of(task), "seetune writes prompts and prepares pictures as in training:", ""]
+    words = [f"{key}={value}" for key, value in keys.items() if value is not None]
+    lines += fenced(shlex.join(["seetune", "chat", *words]), "sh")
+    if loading.model_class:
+        lines += ["", "Other programs load the weights too, but do not know training's settings for prompts:", ""]
+        lines += fenced(_stock_loading(_arguments(repository, branch), source, loading), "python")
     lines += ["", "For a serving engine, give the same keys to `seetune export`, which saves those settings with it."]
     return "\n".join(lines) + "\n"
 
 
-def _loading(repository: str, branch: str, base: ModelSource | None, sees: bool) -> str:
-    model, processor = ("AutoModelForImageTextToText", "AutoProcessor") if sees else _TEXT_CLASSES
-    tuned = _arguments(repository, branch)
-    lines = ["from peft import PeftModel"] if base else []
-    lines += [f"from transformers import {model}, {processor}", ""]
-    if base:
-        lines += [f"base = {model}.from_pretrained({_arguments(model_name_only(base.base), base.commit)})"]
+def _stock_loading(tuned: str, source: ModelSource, loading: Loading) -> str:
+    model, processor = loading.model_class, "AutoProcessor" if loading.sees else "AutoTokenizer"
+    lines = ["from peft import PeftModel"] if loading.is_adapter else []
+    lines += [f"from transformers import {processor}, {model}", ""]
+    if loading.is_adapter:
+        lines += [f"base = {model}.from_pretrained({_arguments(model_name_only(source.base), source.commit)})"]
+        if loading.embedding_rows:
+            lines += [f"base.resize_token_embeddings({loading.embedding_rows})"]
         lines += [f"model = PeftModel.from_pretrained(base, {tuned})"]
     else:
         lines += [f"model = {model}.from_pretrained({tuned})"]

@@ -1,19 +1,20 @@
 """What a push sends: the model's own files, by an allow-list, and without this machine's folders."""
 
 import re
-import shutil
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from seetune.config.model_record import ModelRecord, read_record
-from seetune.config.paths import model_name_only
-from seetune.config.runs import open_run, require_weights
+from seetune.config.runs import require_weights
 from seetune.core import files
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
 from seetune.core.hubs import is_licence_file
 from seetune.core.manifest import MANIFEST, read_manifest
 from seetune.core.text import Undecodable, read_text
+from seetune.reporting.run_card import with_download
 
 CARD = "README.md"
 LOADED_FILES = (
@@ -52,16 +53,19 @@ def record_of(folder: Path) -> ModelRecord:
     return record
 
 
-def gather(folder: Path, scratch: Path, name: str, token: str | None, report: Reporter) -> dict[str, Path]:
+def gather(folder: Path, scratch: Path, name: str, of_base: Mapping[str, Any], report: Reporter) -> dict[str, Path]:
     """Returns the file to send under each name. Those that differ from the folder's are written to `scratch`.
 
-    `name` is the model's on the hub, and `token` reads its base.
+    `name` is the model's on the hub, and `of_base` are the settings that reach its base.
     """
     own = _own_files(folder, report)
     if (folder / files.EXPORT_FILE).exists():
-        _add_download(folder, scratch, name)
+        card = _card_of_export(folder, name)
     else:
-        _describe_run(folder, scratch, name, token, report)
+        from seetune.commands.publish.describing import describe_run  # it imports torch
+
+        card = describe_run(folder, scratch, name, of_base, report)
+    files.write_text(scratch / CARD, card)
     return own | {file.name: file for file in scratch.iterdir()}
 
 
@@ -96,43 +100,9 @@ def _models_code(folder: Path, configs: list[str]) -> set[str]:
     return found
 
 
-def _add_download(folder: Path, scratch: Path, name: str) -> None:
+def _card_of_export(folder: Path, name: str) -> str:
     """The card's commands name the export's folder, so it says how to get that."""
-    from seetune.reporting.run_card import with_download
-
     try:
-        card = read_text(folder / CARD)
+        return with_download(read_text(folder / CARD), name, folder.resolve().name)
     except Undecodable:
         raise ConfigError(f"{folder / CARD} is not UTF-8 text. Save it as UTF-8.") from None
-    files.write_text(scratch / CARD, with_download(card, name, folder.resolve().name))
-
-
-def _describe_run(folder: Path, scratch: Path, name: str, token: str | None, report: Reporter) -> None:
-    """Writes what a run's result lacks to be published, as an export has it: a card, a record and the licence."""
-    from seetune.commands.export.licence import copy_licence_files, licence_of
-    from seetune.commands.export.record import write_export_record
-    from seetune.families.side_files import remove_local_paths
-    from seetune.inference.tasks import trained_task
-    from seetune.reporting.run_card import run_card
-
-    run = open_run(folder, {"hf_hub_token": token})
-    assert run.record
-    assert run.record.source
-    source = run.record.source
-    for listed in read_manifest(folder):
-        if matches(listed, ("*config.json",)):
-            shutil.copyfile(folder / listed, scratch / listed)
-    remove_local_paths(scratch)
-    base = model_name_only(source.base)
-    if adapter := files.read_json(scratch / files.ADAPTER_CONFIG):
-        files.write_json(scratch / files.ADAPTER_CONFIG, adapter | {"base_model_name_or_path": base})
-        if base != source.base:
-            text = f"The adapter's base is a folder, which is not pushed. Whoever loads the adapter needs {base} too."
-            report(Note(text, warning=True))
-    hardware = run.config.hardware
-    dtype = "float16" if hardware.fp16 else "bfloat16" if hardware.bf16 or hardware.pure_bf16 else "auto"
-    write_export_record(scratch, run, source.with_first(0), dtype)
-    copy_licence_files(run, scratch, report)
-    sees = any(scratch.glob("*processor_config.json"))
-    card = run_card(name, source, bool(adapter), sees, trained_task(run.record), licence_of(run))
-    files.write_text(scratch / CARD, card)

@@ -3,8 +3,10 @@
 import shlex
 import signal
 import tempfile
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 from rich.filesize import decimal
@@ -50,14 +52,17 @@ def target_of_training(config: RunConfig) -> Repository:
     return checked_target(settings, folder, model.model_name_or_path if config.tuning.uses_lora else None)
 
 
-def push_folder(folder: Path, settings: HubSettings) -> PushResult:
+def push_folder(folder: Path, settings: HubSettings, of_base: Mapping[str, Any]) -> PushResult:
     source = record_of(folder).source
     base = source.base if source and (folder / files.ADAPTER_CONFIG).exists() else None
-    return send(folder, checked_target(settings, folder, base), settings.hub_token)
+    return send(folder, checked_target(settings, folder, base), of_base)
 
 
-def send(folder: Path, repository: Repository, base_token: str | None = None) -> PushResult:
-    """Pushes a complete run or export. A failure says how to push it again."""
+def send(folder: Path, repository: Repository, of_base: Mapping[str, Any]) -> PushResult:
+    """Pushes a complete run or export. A failure says how to push it again.
+
+    `of_base` are the settings that reach a run's base, whose licence is sent too.
+    """
     try:
         with (
             harmless_output(),
@@ -66,7 +71,7 @@ def send(folder: Path, repository: Repository, base_token: str | None = None) ->
             tempfile.TemporaryDirectory(prefix="seetune-") as scratch,
         ):
             name = repository.name + ("" if repository.branch == "main" else f"@{repository.branch}")
-            return _commit(gather(folder, Path(scratch), name, base_token, report), repository, report)
+            return _commit(gather(folder, Path(scratch), name, of_base, report), repository, report)
     except SeetuneError as error:
         raise PushError(f"{error}\n{_how_to_repeat(folder, repository)}") from None
     except KeyboardInterrupt:
