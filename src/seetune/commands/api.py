@@ -92,7 +92,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
 
 def _push_target(config: RunConfig) -> "Repository | None":
     """Checks the repository, if this process is to push. It does so after the run, when no watchdog is left."""
-    on_first_node = is_rank() or "RDZV_ID" in os.environ or not os.environ.get("NODE_RANK", "").strip("0 ")
+    on_first_node = is_rank() or "RDZV_ID" in os.environ or os.environ.get("NODE_RANK", "").strip() in ("", "0")
     if not (config.hub.push_to_hub and config.output.do_train and prints_results() and on_first_node):
         return None
 
