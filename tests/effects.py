@@ -286,9 +286,9 @@ def exported(settings):
 
 
 def exported_as_gguf(settings):
-    _make_earlier_runs("earlier")
+    own = {key: settings[key] for key in settings.keys() - BASE.keys()}
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        seetune.export("earlier", scratch, "gguf", **{key: settings[key] for key in settings.keys() - BASE.keys()})
+        seetune.export(None, scratch, "gguf", model_name_or_path="smol", **own)
         return Path(scratch, "model.gguf").stat().st_size
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 import toys
 import transformers
-import zoo
 from architectures.shapes import DECODER, MIXED_LAYERS
 from architectures.templates import chatml
 from architectures.vocabularies import words_of
@@ -15,8 +14,10 @@ from serving import opened, side_files
 
 from seetune.commands.export.gguf.language_tensors import language_tensors
 from seetune.commands.export.gguf.llama_server import find_llama_server, llama_server
+from seetune.commands.export.gguf.overview import substitutes_of
 from seetune.commands.export.gguf.run import model_metadata, refuse_unconvertible
-from seetune.commands.export.gguf.tokenizer import add_name, lead_of
+from seetune.commands.export.gguf.template import chat_template
+from seetune.commands.export.gguf.tokenizer import add_name
 from seetune.commands.export.gguf.weights import Weights
 from seetune.commands.export.gguf.writer import write_gguf
 
@@ -55,7 +56,6 @@ TEXT_MODELS = {
     "phi3": ("Phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 256}),
     "partly turned": ("Phi3", {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.5}}),
 }
-SEEING = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm", "gemma3")
 
 
 def text_config(name, **changes):
@@ -75,14 +75,6 @@ def text_toy(name, folder, tokenizer=None, **changes):
     return folder
 
 
-def seeing_toy(name, folder):
-    if not name.startswith("qwen3_vl"):
-        return zoo.make_checkpoint(name, folder)
-    config, processor = toys.qwen3_parts(name, toys.byte_tokenizer(toys.QWEN_SPECIALS))
-    config.text_config.num_hidden_layers = 3  # llama.cpp cannot add picture features to the last layer
-    return toys.save_checkpoint(folder, config, processor)
-
-
 def converted(base, folder, stops=(), **settings):
     """Converts a checkpoint as an export of it is converted, without the slow reload. Returns the file."""
     family, _ = side_files(base, folder, **settings)
@@ -91,7 +83,7 @@ def converted(base, folder, stops=(), **settings):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [*stops, family.stop_id]}))
     metadata = model_metadata(folder, run, family)
     add_name(metadata, folder.name)
-    metadata.add_chat_template(lead_of(family) + (folder / "chat_template.jinja").read_text())
+    metadata.add_chat_template(chat_template(folder, family, substitutes_of(family)))
     write_gguf(folder / "model.gguf", metadata, partial(language_tensors, weights, family.config), "f16")
     weights.leave_out("visual|vision|connector|projector", "they read pictures")
     weights.require_accounted()

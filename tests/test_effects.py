@@ -237,6 +237,7 @@ CASES = {
     "export_dir": Case(sees.exported, "other"),
     "export_size": Case(sees.exported, 5e-5),
     "gguf_type": Case(sees.exported_as_gguf, "f32"),
+    "gguf_check_seconds": CoveredBy("test_gguf_pictures.py", "test_a_server_that_cannot_judge_leaves_the_first_level"),
     "export_device": CoveredBy("test_gpu.py", "test_an_export_merges_on_the_device"),
     # Publishing
     "push_to_hub": CoveredBy("test_publishing.py", "test_an_adapter_is_pushed_after_training_and_works_by_its_name"),

@@ -6,16 +6,15 @@ import transformers
 from architectures.shapes import WINDOW
 from factors import tiers
 from gguf import GGUFReader, GGUFWriter
+from gguf_seeing_toys import FAMILIES, make_checkpoint
 from gguf_toys import (
     LINEAR,
     LLAMA3,
     PLAIN,
-    SEEING,
     TEXT_MODELS,
     YARN,
     converted,
     needs_server,
-    seeing_toy,
     served,
     text_config,
     text_toy,
@@ -54,9 +53,9 @@ def test_a_text_model_gives_the_stock_log_probabilities(name, tmp_path):
 
 
 @needs_server
-@pytest.mark.parametrize("name", tiers([], SEEING))
+@pytest.mark.parametrize("name", tiers([], FAMILIES))
 def test_the_language_part_of_a_vision_model_gives_the_stock_log_probabilities(name, tmp_path):
-    base = seeing_toy(name, tmp_path / "base")
+    base = make_checkpoint(name, tmp_path / "base")
     assert largest_difference(base, converted(base, tmp_path / "out")) < 0.01
 
 
@@ -106,7 +105,7 @@ def test_checkpoints_of_either_layout_give_the_same_file(tmp_path):
         older = {name.replace("model.language_model.", "language_model.model."): one for name, one in turned.items()}
         return older | head | {"mtp.fc.weight": torch.ones(4, 4)}
 
-    base = seeing_toy("qwen3_vl_moe", tmp_path / "base")
+    base = make_checkpoint("qwen3_vl_moe", tmp_path / "base")
     rewrite(base, lambda tensors: {name: one for name, one in tensors.items() if name != "lm_head.weight"})
     first = converted(base, tmp_path / "out").read_bytes()
     rewrite(base, as_published)

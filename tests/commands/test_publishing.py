@@ -81,7 +81,7 @@ def made(checkpoint):
 
     def make(folder):
         folder.mkdir(exist_ok=True)
-        run = seetune.train(training(folder, licensed_copy(checkpoint("qwen2_5_vl"), folder / "base"))).output_dir
+        run = seetune.train(training(folder, licensed_copy(checkpoint("qwen2_vl"), folder / "base"))).output_dir
         seetune.export(run, to=folder / "export", export_size=1e-4)
         for name in ("run", "export"):
             (folder / name / "model_notes.txt").write_text(SECRET_ROW)

@@ -596,6 +596,8 @@ class ExportSettings(Section):
     gguf_type: Annotated[Literal["auto", GgufType], Word] = "auto"
     """The type of the weights with `--format gguf`: `f16`, `bf16`, `f32`, `q8_0`, or a K-quant such as `q4_k_m`, which
     needs `llama-quantize`. `auto` is `f16`, or `f32` if `f16` would round away most of what the run has learned."""
+    gguf_check_seconds: Annotated[float, Field(ge=0, le=86_400)] = 300
+    """How long `llama-server` may take when a GGUF export is compared with the merged model. 0 skips that check."""
 
 
 class HubSettings(Section):

@@ -345,6 +345,16 @@ with the merged model too."""
 
 
 @dataclass(frozen=True)
+class ServerCheck:
+    """What llama-server made of a GGUF export. The keys name the probes, such as "a large picture"."""
+
+    prompt_tokens: dict[str, tuple[int, int]]
+    """The tokens of llama-server's prompt, and those of training's."""
+    log_prob_errors: dict[str, float]
+    """The largest difference from the merged model among the log-probabilities of the 20 likeliest first tokens."""
+
+
+@dataclass(frozen=True)
 class ExportResult:
     """The folder of an export, and how exactly it matches the trained model."""
 
@@ -362,6 +372,8 @@ class ExportResult:
     format: ExportFormat = "safetensors"
     verified: Verified | None = None
     """The level that the checks of a GGUF export reached."""
+    server_check: ServerCheck | None = None
+    """The figures from llama-server, if it gave any. They are there whether or not they reached its level."""
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,10 @@ class SmolVLMVision(Vision):
                 sampling["video_sampling"] = published | {"fps": sampling["fps"], "max_frames": sampling["num_frames"]}
             change_processor(folder, "video_processor", sampling)
 
+    def tokens_of_only_tile(self) -> int | None:
+        is_cut = self._images.do_image_splitting and self._images.size.longest_edge > self._tile
+        return None if is_cut else self.processor.image_seq_len
+
     def serving_notes(self) -> list[str]:
         return [] if self.takes_video else [f"{FRAMES_AS_IMAGES} Each was a single tile."]
 

@@ -264,6 +264,10 @@ class Vision(ABC):
     def save_video_sampling(self, folder: Path, saw_video: bool) -> None:  # noqa: B027
         """Makes the saved processor take training's frames."""
 
+    def tokens_of_only_tile(self) -> int | None:
+        """Returns an image's tokens, if the model can cut it into tiles and the run takes it as one."""
+        return None
+
     def image_areas(self) -> ImageAreas | None:
         """Returns the run's limits, if serving engines can be told them."""
         return None

@@ -157,6 +157,8 @@ Engines = StockEngines | GgufEngines
 def llama_server_flags(family: Family) -> list[str]:
     """Returns the flags with which llama-server writes training's prompt."""
     flags = pixel_flags(family).get(LLAMA_CPP, [])
+    if tokens := family.vision.tokens_of_only_tile():  # later builds than 9222 would cut as many tiles as fit
+        flags += ["--image-max-tokens", str(tokens)]
     thinking = family.renderer.arranger.thinking
     if thinking.active:  # it switches thinking on otherwise, whatever the template's default is
         flags += ["--reasoning", "on" if thinking.by_default else "off"]

@@ -65,17 +65,23 @@ def written_by(processor: Any, prompt: dict[str, Any]) -> list[int]:
     return [*map(int, processor(text=[text], **media, add_special_tokens=not has_start)["input_ids"][0])]
 
 
-def _stock(folder: str, prompts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+def stock_model(folder: str) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = getattr(config, "thinker_config", config)  # the part of an Omni model that writes text
     forget_kernel_names(config)
     takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    processor = (AutoProcessor if takes_images else AutoTokenizer).from_pretrained(folder, trust_remote_code=False)
     model, found = (AutoModelForImageTextToText if takes_images else AutoModelForCausalLM).from_pretrained(
         folder, config=config, dtype="auto", output_loading_info=True, **OWN_CODE_ONLY
     )
     if faults := [*found["missing_keys"], *found["unexpected_keys"]]:
         raise SystemExit(f"the tensor {faults[0]} is missing or unexpected")
+    return model
+
+
+def _stock(folder: str, prompts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    model = stock_model(folder)
+    takes_images = type(model.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    processor = (AutoProcessor if takes_images else AutoTokenizer).from_pretrained(folder, trust_remote_code=False)
     return model, {name: torch.tensor(written_by(processor, prompt)) for name, prompt in prompts.items()}
 
 

@@ -49,7 +49,8 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
         family = read_family(config.model, config, report)
         if format == "gguf":
             refuse_unconvertible(family, config)
-        for key in config.export.changed("export_size" if format == "gguf" else "gguf_type"):
+        idle = ["export_size"] if format == "gguf" else ["gguf_type", "gguf_check_seconds"]
+        for key in config.export.changed(*idle):
             report(Note(f"{key}: no effect with --format {format}."))
         model_spec = inference_spec(config.model, config.prompt, family, report)
         source = checked_source(run, Ranks(device), report)
@@ -82,6 +83,7 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
                 converted = convert(stock, staging, run, family, report)
                 shutil.rmtree(stock)
                 result = replace(result, dtype=gguf_type, format=format, verified=converted.verified)
+                result = replace(result, server_check=converted.server_check)
                 serving_notes = [*decoding_notes(config.generation), *converted.notes]
             engines = _engines(staging, run, family, result)
             write_card(staging, run, source, family, result, engines, serving_notes)

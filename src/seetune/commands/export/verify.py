@@ -146,8 +146,13 @@ def differences(prompts: Mapping[str, Prompt], written: Mapping[str, Tensor], fa
         if slots[0] != slots[1]:
             one, other = (f"{count:,} tokens of media" for count in slots)
         else:
-            common = min(len(ours), len(theirs))
-            place = next((n for n in range(common) if ours[n] != theirs[n]), common)
-            near = slice(max(place - SHOWN_TOKENS, 0), place + SHOWN_TOKENS)
-            one, other = (repr(family.tokenizer.decode(ids[near])) for ids in (ours, theirs))
+            one, other = first_difference(ours, theirs, family)
         yield f"For {name}, training writes {one} where the saved processor writes {other}. Engines will do as it does."
+
+
+def first_difference(ours: list[int], theirs: list[int], family: Family) -> list[str]:
+    """Returns the quoted text of each around the first token in which they differ."""
+    common = min(len(ours), len(theirs))
+    place = next((n for n in range(common) if ours[n] != theirs[n]), common)
+    near = slice(max(place - SHOWN_TOKENS, 0), place + SHOWN_TOKENS)
+    return [repr(family.tokenizer.decode(ids[near])) for ids in (ours, theirs)]

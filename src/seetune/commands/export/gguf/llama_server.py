@@ -1,6 +1,8 @@
 """Runs the installed llama-server for the length of a check: on loopback, with a deadline, and ended in any case."""
 
+import math
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -21,14 +23,26 @@ from seetune.core.processes import die_with_parent
 HOST = "127.0.0.1"
 TOP_TOKENS = 20
 SHOWN_LINES = 8
+CHAT = "/v1/chat/completions"
+_ONE_LETTER = {"grammar": "root ::= [a-z]+", "cache_prompt": False}
+"""The server reports no probabilities with a token that is only part of a character. The grammar makes it pick a whole
+one, and does not change the probabilities."""
+_UNFIT = re.compile(
+    r"unknown (model architecture|projector type|pre-tokenizer type)|invalid argument:|couldn't bind"
+    r"|error while loading shared libraries|Library not loaded|out of memory|failed to allocate"
+)
+_KILLED_OR_ILLEGAL = (-9, -4)
+"""The system ended it for its memory, or it was built for another processor."""
+
+Messages = list[dict[str, Any]]
 
 
 class ServerFailed(Exception):
     """llama-server ended, or refused a request. The message ends with the last lines of its log."""
 
 
-class ServerTooSlow(ServerFailed):
-    """The deadline passed."""
+class ServerUnfit(ServerFailed):
+    """The failure says nothing of the files: the server is too slow, too old, not whole or short of memory."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +71,11 @@ class LlamaServer:
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """Returns the JSON reply to a POST of `body`, or to a GET if there is none."""
+        return self._accepted(self._sent(route, body))
+
+    def _sent(self, route: str, body: dict[str, Any] | None) -> httpx2.Response:
         try:
-            reply = self._client.request(
+            return self._client.request(
                 "GET" if body is None else "POST", route, json=body, timeout=self._seconds_left()
             )
         except httpx2.TimeoutException:
@@ -67,32 +84,55 @@ class LlamaServer:
             with suppress(subprocess.TimeoutExpired):  # it is still writing why
                 self._process.wait(2)
             raise self._failure("ended while it answered") from None
+
+    def _accepted(self, reply: httpx2.Response) -> Any:
         if not reply.is_success:
-            raise self._failure(f"answered {route} with {reply.status_code}: {reply.text[:400]}")
+            raise self._failure(f"answered {reply.url.path} with {reply.status_code}: {reply.text[:400]}")
         return reply.json()
 
-    def first_token(self, messages: Sequence[dict[str, Any]], **request: Any) -> FirstToken:
-        """Asks the chat endpoint for one token. `request` has further fields, such as `tools`."""
-        # The server reports no probabilities for a token that is only part of a character, so the grammar makes it
-        # pick a whole one. That does not change the probabilities that it reports.
-        whole = {} if "tools" in request else {"grammar": "root ::= [a-z]+"}
-        one_token = {"max_tokens": 1, "logprobs": True, "top_logprobs": TOP_TOKENS, "cache_prompt": False}
-        reply = self.ask("/v1/chat/completions", {"messages": list(messages)} | one_token | whole | request)
-        tokens = (reply["choices"][0].get("logprobs") or {}).get("content") or [{"top_logprobs": []}]
-        log_probs = {one["id"]: one["logprob"] for one in tokens[0]["top_logprobs"]}
-        return FirstToken(reply["usage"]["prompt_tokens"], log_probs)
+    def first_token(self, messages: Messages) -> FirstToken:
+        """Asks the chat endpoint for one token."""
+        request = {"messages": messages, "max_tokens": 1, "logprobs": True, "top_logprobs": TOP_TOKENS}
+        reply = self.ask(CHAT, request | _ONE_LETTER)
+        return FirstToken(reply["usage"]["prompt_tokens"], _by_id(reply["choices"][0]["logprobs"]["content"]))
+
+    def log_probs_after(self, ids: list[int]) -> dict[int, float]:
+        """Returns those of the likeliest next tokens. Neither the template nor the tokenizer has a part in them."""
+        reply = self.ask("/completion", {"prompt": ids, "n_predict": 1, "n_probs": TOP_TOKENS} | _ONE_LETTER)
+        return _by_id(reply["completion_probabilities"])
+
+    def prompt_ids(self, messages: Messages, **request: Any) -> list[int]:
+        """Returns the tokens of a conversation without images. `request` has further fields, such as `tools`."""
+        text = self.ask("/apply-template", {"messages": messages} | request)["prompt"]
+        return self.ask("/tokenize", {"content": text, "add_special": True})["tokens"]
+
+    def prompt_tokens(self, messages: Messages) -> int:
+        """Counts a prompt's tokens. One that is beyond the context is counted at once, since nothing is computed."""
+        reply = self._sent(CHAT, {"messages": messages, "max_tokens": 1} | _ONE_LETTER)
+        if reply.is_client_error and (count := reply.json()["error"].get("n_prompt_tokens")):
+            return count
+        return self._accepted(reply)["usage"]["prompt_tokens"]
 
     def _seconds_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise self._too_slow()
         return left
 
-    def _too_slow(self) -> ServerTooSlow:
-        return ServerTooSlow(f"llama-server did not finish within {self._seconds:g} s.")
+    def _too_slow(self) -> ServerUnfit:
+        return ServerUnfit(f"llama-server did not finish within {self._seconds:g} s.")
 
     def _failure(self, what: str) -> ServerFailed:
-        lines = self._log.read_text("utf-8", errors="replace").strip().splitlines()[-SHOWN_LINES:]
-        return ServerFailed("\n  ".join([f"llama-server {what}. Its log ends:", *(line[:300] for line in lines)]))
+        log = self._log.read_text("utf-8", errors="replace")
+        is_unfit = _UNFIT.search(log) or self._process.poll() in _KILLED_OR_ILLEGAL
+        lines = [line[:300] for line in log.strip().splitlines()[-SHOWN_LINES:]]
+        message = "\n  ".join([f"llama-server {what}.\nIts log ends:", *lines])
+        return ServerUnfit(message) if is_unfit else ServerFailed(message)
+
+
+def _by_id(generated: list[dict[str, Any]]) -> dict[int, float]:
+    """JSON has no number for a probability of 0, or for what is no number."""
+    likeliest = generated[0]["top_logprobs"]
+    return {one["id"]: -math.inf if one["logprob"] is None else one["logprob"] for one in likeliest}
 
 
 def find_llama_server() -> str | None:
@@ -123,7 +163,7 @@ def llama_server(
                 preexec_fn=die_with_parent if sys.platform == "linux" else None,
             )
         except OSError as error:
-            raise ServerFailed(f"llama-server does not start: {error}") from None
+            raise ServerUnfit(f"llama-server does not start: {error.strerror}.") from None
         try:
             server = LlamaServer(process, client, Path(log.name), seconds)
             server.wait_until_ready()

@@ -11,6 +11,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
+from seetune.commands.export.gguf.overview import substitutes_of
 from seetune.commands.export.gguf.tokenizer import adds_bos
 from seetune.core.conversation import Conversation, Role, Turn, Visual
 from seetune.families.base import Family
@@ -75,14 +76,15 @@ def joints_of(family: Family) -> Joints:
 
 def ollama_template(family: Family) -> str:
     framing = family.renderer.framing
+    gap = substitutes_of(family).absorbed + framing.header_gap  # what a header loses before a picture
     # Jinja's own braces are Go's too.
     environment = Environment("<%", "%>", "<<", ">>", "<#", "#>", trim_blocks=True, undefined=StrictUndefined)
     environment.filters["go"] = _go_string
-    environment.filters["without_gap"] = lambda text: text.removesuffix(framing.header_gap)
+    environment.filters["without_gap"] = lambda text: text.removesuffix(gap)
     source = files(__package__).joinpath("ollama_template.jinja").read_text("utf-8")
     return environment.from_string(source).render(
         joints=joints_of(family),
-        gap=framing.header_gap,
+        gap=gap,
         strips={role: framing.strips_of.get(role, framing.strips) for role in ("system", "user", "assistant")},
         around_picture=_around_picture(family),
         thinking=family.renderer.arranger.thinking,

@@ -14,17 +14,22 @@ from seetune.commands.export.gguf.architectures import require_table
 from seetune.commands.export.gguf.language import context_of, language_metadata
 from seetune.commands.export.gguf.language_tensors import language_tensors
 from seetune.commands.export.gguf.modelfile import modelfile, ollama_notes
+from seetune.commands.export.gguf.overview import substitutes_of
 from seetune.commands.export.gguf.quantize import quantize, quantizer
 from seetune.commands.export.gguf.splitting import splitter_of
-from seetune.commands.export.gguf.tokenizer import add_name, add_tokenizer, described, lead_of, token_notes
+from seetune.commands.export.gguf.template import chat_template
+from seetune.commands.export.gguf.tokenizer import add_name, add_tokenizer, described, token_notes
+from seetune.commands.export.gguf.towers import tower_metadata, tower_of
+from seetune.commands.export.gguf.verify import Verifier
+from seetune.commands.export.gguf.vision import picture_notes, vision_tensors
 from seetune.commands.export.gguf.weights import Weights
 from seetune.commands.export.gguf.writer import TYPES, Written, write_gguf
 from seetune.commands.export.record import licence_of
 from seetune.config.runs import OpenedRun
 from seetune.config.schema import GenerationSettings, RunConfig
 from seetune.core.events import Note, Reporter, Working
-from seetune.core.files import GGUF_FILE, MODELFILE, read_json, write_text
-from seetune.core.results import Verified
+from seetune.core.files import GGUF_FILE, MMPROJ_FILE, MODELFILE, read_json, write_text
+from seetune.core.results import ServerCheck, Verified
 from seetune.families.base import Family
 from seetune.inference.generation import decoding_options
 
@@ -35,6 +40,7 @@ class Converted:
 
     verified: Verified
     notes: list[str]
+    server_check: ServerCheck | None
 
 
 def refuse_unconvertible(family: Family, config: RunConfig) -> None:
@@ -43,6 +49,8 @@ def refuse_unconvertible(family: Family, config: RunConfig) -> None:
     require_table(PreTrainedConfig.get_config_dict(family.source, **config.model.hub_options)[0]["model_type"])
     language_metadata(family.config)
     splitter_of(described(family))
+    if tower := tower_of(family.config):
+        tower_metadata(tower, family.config, family.processor.image_processor)
     if config.export.gguf_type not in ("auto", *TYPES):
         quantizer(config.export.gguf_type)
 
@@ -52,10 +60,11 @@ def convert(merged: Path, staging: Path, run: OpenedRun, family: Family, report:
     weights = Weights(merged)
     metadata = model_metadata(merged, run, family)
     add_name(metadata, staging.parent.resolve().name)  # it lies in the export's folder
-    metadata.add_chat_template(lead_of(family) + (merged / "chat_template.jinja").read_text(encoding="utf-8"))
+    substitutes = substitutes_of(family)
+    metadata.add_chat_template(chat_template(merged, family, substitutes))
     gguf_type = run.config.export.gguf_type
     report(Working(f"writing {GGUF_FILE}"))
-    tensors = partial(language_tensors, weights, family.config)
+    tensors = partial(substitutes.applied, partial(language_tensors, weights, family.config))
     if gguf_type in TYPES:
         written = write_gguf(staging / GGUF_FILE, metadata, tensors, gguf_type)
     else:
@@ -63,13 +72,32 @@ def convert(merged: Path, staging: Path, run: OpenedRun, family: Family, report:
         report(Working(f"quantizing to {gguf_type}"))
         written = quantize(merged / GGUF_FILE, staging / GGUF_FILE, unquantized, tensors, gguf_type)
     report(_account_of(GGUF_FILE, written, gguf_type))
-    weights.leave_out(r"visual\.|vision_(model|tower)\.|connector\.|projector\.", "they read pictures")
+    mmproj = _write_mmproj(staging, weights, family, gguf_type if gguf_type in TYPES else "f16", report)
     weights.require_accounted()
     for reason, count in Counter(weights.left_out.values()).items():
         report(Note(f"{count} of the model's tensors are left out, because {reason}."))
     context = context_for(run, context_of(family.config)[0])
     write_text(staging / MODELFILE, modelfile(family, run.config.generation, context, licence_of(run)))
-    return Converted("tensors", _serving_notes(merged, run, family, report))
+    notes = _serving_notes(merged, run, family, report)
+    report(Working("comparing the files with the merged model"))
+    verifier = Verifier(merged, family, substitutes, run.config.export.gguf_check_seconds)
+    checked = verifier.check(staging / GGUF_FILE, mmproj, gguf_type)
+    if gguf_type not in TYPES and checked.differs:  # a K-quant's own rounding would hide a fault of the conversion
+        verifier.check(merged / GGUF_FILE, mmproj, "f16")
+    for note in (*checked.notes(), *map(Note, picture_notes(family, substitutes))):
+        report(note)
+        notes.append(note.text.partition("\n")[0])  # the lines of a log name this machine's paths
+    return Converted("tensors" if checked.misses else "llama-server", notes, checked.figures)
+
+
+def _write_mmproj(staging: Path, weights: Weights, family: Family, gguf_type: str, report: Reporter) -> Path | None:
+    if not (tower := tower_of(family.config)):
+        return None
+    report(Working(f"writing {MMPROJ_FILE}"))
+    metadata = tower_metadata(tower, family.config, family.processor.image_processor)
+    tensors = partial(vision_tensors, weights, tower, family.config)
+    report(_account_of(MMPROJ_FILE, write_gguf(staging / MMPROJ_FILE, metadata, tensors, gguf_type), gguf_type))
+    return staging / MMPROJ_FILE
 
 
 def _serving_notes(merged: Path, run: OpenedRun, family: Family, report: Reporter) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gguf import GGUFWriter, Keys, TokenType
 
+from seetune.commands.export.gguf.overview import substitutes_of
 from seetune.commands.export.gguf.splitting import SPACE, prefix_scheme, splitter_of
 from seetune.core.conversation import Turn
 from seetune.core.files import encoded
@@ -80,6 +81,8 @@ def add_tokenizer(metadata: GGUFWriter, family: Family, rows: int, stops: Sequen
     stored, tokenizer = described(family), family.tokenizer
     splitter = splitter_of(stored)
     tokens, types = _vocabulary(stored, rows, family.renderer.protected)
+    for number, (token, kind) in substitutes_of(family).renamed.items():
+        tokens[number], types[number] = token, kind
     metadata.add_tokenizer_model("gpt2" if splitter else "llama")
     metadata.add_tokenizer_pre(splitter or "default")
     metadata.add_token_list(tokens)
