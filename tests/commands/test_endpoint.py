@@ -189,6 +189,10 @@ def test_other_answers_to_equal_prompts_get_their_causes(run, count, tmp_path):
     assert "sampling" in evaluated(run, varying, eval_dataset=rows).endpoint.causes
     parsing = StandIn(lambda request: completion(None, count(request), reasoning=colour_in(request)))
     assert list(evaluated(run, parsing).endpoint.causes) == ["reasoning_parser"]
+    endless = StandIn(lambda request: completion(colour_in(request) * 2, count(request), "length"))
+    assert list(evaluated(run, endless).endpoint.causes) == ["end_token"]
+    just_in_time = StandIn(lambda request: completion(colour_in(request), count(request), "length"))
+    assert evaluated(run, just_in_time).served["stop_rate"] == 1
 
 
 def test_turns_tools_and_settings_are_sent_as_a_program_would(run, tmp_path):
@@ -304,7 +308,7 @@ def test_rows_without_an_answer_are_named_and_never_scored(run):
         return {"r": refusal, "g": server.stall, "b": {"choices": []}}[colour_in(request)]
 
     server = StandIn(answer)
-    result = evaluated(run, server, endpoint_timeout=1, endpoint_requests=2, stall_timeout=3)
+    result = evaluated(run, server, endpoint_timeout=1.5, endpoint_requests=2, stall_timeout=4)
     failed = result.endpoint.failed
     assert [(problem.row, problem.kind) for problem in failed] == [(1, "refused"), (2, "timed_out"), (3, "unreadable")]
     assert failed[0].message.startswith("the server answered with status 400: too [2Jred!")
@@ -314,7 +318,7 @@ def test_rows_without_an_answer_are_named_and_never_scored(run):
     assert server.most_at_once <= 2
     assert result.endpoint.lost
     assert result.endpoint.verdict.startswith("Serving has lost rows: the server did not answer 3 of 9.")
-    assert "test.jsonl row 2: the server did not answer in 1 s" in (run / "report.html").read_text()
+    assert "test.jsonl row 2: the server did not answer in 1.5 s" in (run / "report.html").read_text()
 
 
 def test_a_busy_server_is_asked_again(run):
@@ -354,6 +358,7 @@ def unloadable(run):
         ("{host}/v1", None, "must begin with http://"),
         ("", None, "must begin with http://"),
         ("http://127.0.0.1:port/v1", None, "no valid host and port"),
+        ("http://127.0.0.1111:8000/v1", None, "no valid host and port"),
         ("http://{host}", None, "usually ends in /v1, as in http://{host}/v1"),
         ("http://{host}/v1/chat/completions/", None, "Use http://{host}/v1$"),
         ("http://127.0.0.1:{dead}/v1", None, "the connection failed .* Check that the server runs"),
@@ -369,6 +374,14 @@ def test_a_wrong_endpoint_is_refused_before_the_model_loads(unloadable, url, lis
         server.listing = listing or server.listing
         with pytest.raises(seetune.ConfigError, match=f"^--endpoint: .*{words.format(host=server.host)}"):
             seetune.eval(unloadable, endpoint=url.format(host=server.host, dead=free_port()))
+
+
+def test_a_proxy_in_the_way_is_named(unloadable, monkeypatch):
+    with StandIn() as proxy:
+        monkeypatch.setenv("http_proxy", f"http://{proxy.host}")
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(seetune.ConfigError, match="went through a proxy"):
+            seetune.eval(unloadable, endpoint=f"http://127.0.0.1:{free_port()}/v1")
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,8 @@ class AnswerExaminer:
     def _signs(self) -> Iterator[tuple[str, Callable[[int], bool], str]]:
         stripped = f"The server strips special tokens from its answers. {self.cures.special_tokens()}"
         yield "special_tokens", self._lacks_special_tokens, stripped
+        endless = f"The server goes on where the run stops, so it may not know the end token. {self.cures.template()}"
+        yield "end_token", self._goes_on, endless
         parsed = "The server takes whole answers for thoughts. Start it without its parser for reasoning."
         yield "reasoning_parser", self._is_all_thought, parsed
         yield "json_schema", self._breaks_json, "The server ignores the JSON schema in response_format."
@@ -72,6 +74,10 @@ class AnswerExaminer:
         for token in self.asker.family.renderer.written_specials:
             plain = plain.replace(token, "")
         return plain != own and "".join(plain.split()) == "".join(served.split())
+
+    def _goes_on(self, example_id: int) -> bool:
+        own, served = map(attempt_of, self.differing[example_id])
+        return own.stopped and not served.stopped and served.text.startswith(own.text)
 
     def _is_all_thought(self, example_id: int) -> bool:
         own, served = (attempt_of(one).text for one in self.differing[example_id])

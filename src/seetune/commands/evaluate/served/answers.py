@@ -16,12 +16,15 @@ from seetune.inference.generation import Completion
 from seetune.inference.scoring import answer_of
 from seetune.metrics.attempts import attempt_of
 
-_SPACE_AROUND_SIGNS = re.compile(r'("(?:[^"\\]|\\.)*+")|\s++')
+_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+")|\s++')
 
 
 def served_answer(reply: Reply, own: Answer, example: Example, family: Family) -> Answer:
     """`own` is the run's answer to the same row."""
-    completion = Completion([], _text_of(reply, own, family), "length" if reply.is_cut_off else "stop")
+    text = _text_of(reply, own, family)
+    # transformers says "length" also if the last token that is allowed is the stop token.
+    stopped = not reply.is_cut_off or (text == own.predict and attempt_of(own).stopped)
+    completion = Completion([], text, "stop" if stopped else "length")
     answer = answer_of(example, completion, family, with_boxes=own.boxes is not None)
     if not answer.boxes:
         return answer
@@ -38,7 +41,7 @@ def are_equal(own: Answer, served: Answer, as_json_values: bool) -> bool:
 
 
 def _without_spacing(text: str) -> str:
-    return _SPACE_AROUND_SIGNS.sub(lambda found: found[1] or "", text)
+    return _STRING_OR_SPACE.sub(lambda found: found[1] or "", text)
 
 
 def _text_of(reply: Reply, own: Answer, family: Family) -> str:

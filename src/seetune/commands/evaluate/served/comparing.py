@@ -48,7 +48,8 @@ def with_verdict(result: EndpointResult, main: str, groups: Sequence[Hashable]) 
 def _on_answers(result: EndpointResult, main: str, rows: int, are_enough: bool) -> tuple[bool | None, str]:
     equal = f"{round(result.equal_answers * rows):,} of {counted(rows, 'answer')}"
     if result.equal_answers == 1:
-        return False, f"Serving has lost nothing on these rows: {equal} are the run's own."
+        finding = "Serving has lost nothing" if result.equal_prompts in (None, 1) else "These rows show no loss"
+        return False, f"{finding}: {equal} are the run's own."
     if main not in result.difference_intervals:
         return None, f"These rows cannot show whether serving has lost quality: {equal} are the run's own."
     metric, own, difference = BY_NAME[main], result.tuned[main], result.differences[main]

@@ -3,8 +3,8 @@
 import shlex
 from dataclasses import dataclass
 
-from seetune.commands.evaluate.served.discovery import SEETUNE, TRANSFORMERS
-from seetune.commands.export.engines import LLAMA_CPP, OLLAMA, SGLANG, VLLM, Flags, pixel_flags, video_flags
+from seetune.commands.evaluate.served.discovery import TRANSFORMERS
+from seetune.commands.export.engines import LLAMA_CPP, OLLAMA, SEETUNE, SGLANG, VLLM, Flags, pixel_flags, video_flags
 from seetune.config.schema import RunConfig
 from seetune.families.base import Family
 

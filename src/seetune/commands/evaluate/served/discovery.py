@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from seetune.commands.evaluate.served.client import Client, Failure
 from seetune.commands.evaluate.served.endpoint import KEY_VARIABLE, Endpoint
 from seetune.commands.evaluate.served.replies import ListedModel
-from seetune.commands.export.engines import LLAMA_CPP, OLLAMA, SGLANG, VLLM
+from seetune.commands.export.engines import LLAMA_CPP, OLLAMA, SEETUNE, SGLANG, VLLM, served_name
 from seetune.core.errors import ConfigError
 
-SEETUNE, TRANSFORMERS = "seetune", "transformers"
+TRANSFORMERS = "transformers"
 OLLAMA_FINGERPRINT = "fp_ollama"
 MOST_NAMED = 10
 _OWNERS = {"seetune": SEETUNE, "vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP, "library": OLLAMA}
@@ -25,17 +25,20 @@ class Server:
     listed: tuple[str, ...] = ()
 
 
-def discover(client: Client, run_name: str) -> Server:
+def discover(client: Client, folder: Path | None) -> Server:
     """Raises `ConfigError` if no server of the OpenAI API answers there."""
     endpoint, listing = client.endpoint, client.models()
     if not isinstance(listing, Failure):
         models = listing.data or []
         engine = next(filter(None, map(_engine_of, models)), None)
-        model = endpoint.model or _chosen(models, engine, run_name, endpoint)
+        model = endpoint.model or _chosen(models, engine, folder, endpoint)
         return Server(model, engine, tuple(one.id for one in models))
     if listing.status in (404, 405) and endpoint.model and endpoint.url.endswith("/v1"):  # a gateway may list nothing
         return Server(endpoint.model, None)
-    raise ConfigError(f"at {endpoint.url}/models, {listing.message}. {advice_on(listing, endpoint)}", "--endpoint")
+    advice = advice_on(listing, endpoint)
+    if endpoint.is_behind_proxy:
+        advice = f"The request went through a proxy, which NO_PROXY=HOST would avoid. {advice}"
+    raise ConfigError(f"at {endpoint.url}/models, {listing.message}. {advice}", "--endpoint")
 
 
 def advice_on(failure: Failure, endpoint: Endpoint) -> str:
@@ -64,12 +67,13 @@ def _engine_of(model: ListedModel) -> str | None:
     return _OWNERS.get(model.owned_by or "")
 
 
-def _chosen(models: list[ListedModel], engine: str | None, run_name: str, endpoint: Endpoint) -> str:
+def _chosen(models: list[ListedModel], engine: str | None, folder: Path | None, endpoint: Endpoint) -> str:
     if not models:
         raise ConfigError(f"{endpoint.url} lists no model. Load one, or give --endpoint-model NAME.", "--endpoint")
+    names = (folder.resolve().name, served_name(folder)) if folder else ()
     guesses = [
         models[:1] if engine == SEETUNE else models,  # it lists the base model second
-        [one for one in models if PurePosixPath(one.id).name.removesuffix(":latest") == run_name],
+        [one for one in models if PurePosixPath(one.id).name.removesuffix(":latest") in names],
         [one for one in models if one.is_loaded],
         [one for one in models if one.parent],
     ]

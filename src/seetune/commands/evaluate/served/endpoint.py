@@ -41,14 +41,17 @@ class Endpoint:
 
     @cached_property
     def _parts(self) -> SplitResult:
+        from httpx2 import URL, InvalidURL
+
         text = self.given.strip()
         if not text.lower().startswith(("http://", "https://")):
             raise ConfigError(f"the URL must begin with http:// or https://, as in {_EXAMPLE}", "--endpoint")
         try:
-            parts = urlsplit(text)
-            if parts.hostname and parts.port != 0 and text.isprintable() and "@" not in parts.path + parts.fragment:
+            parts, host = urlsplit(text), URL(text).host.encode("idna")
+            is_login_cut = "@" in (parts.path or parts.query) + parts.fragment
+            if host and parts.port != 0 and " " not in text and not is_login_cut:
                 return parts
-        except ValueError:  # its message would quote what may be a password
+        except (ValueError, InvalidURL):  # its message would quote what may be a password
             pass
         raise ConfigError(
             f"the URL has no valid host and port. Write it as in {_EXAMPLE}, with a password's signs percent-encoded.",
@@ -59,6 +62,14 @@ class Endpoint:
     def url(self) -> str:
         """It has no secret, so it may be printed and stored."""
         return without_secrets(self._parts.geturl()).rstrip("/")
+
+    @property
+    def is_behind_proxy(self) -> bool:
+        """Clusters often set a proxy for all hosts, which then gets the requests for this machine too."""
+        from urllib.request import getproxies, proxy_bypass
+
+        is_set = not getproxies().keys().isdisjoint((self._parts.scheme, "all"))
+        return is_set and not proxy_bypass(self._parts.netloc.rpartition("@")[2])
 
     @property
     def query(self) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import Any
 import av
 from PIL.Image import Image
 
-from seetune.commands.export.engines import LLAMA_CPP, OLLAMA
+from seetune.commands.export.engines import LLAMA_CPP, OLLAMA, SEETUNE
 from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow
 from seetune.data.batching.collation import decode, decode_picture
@@ -59,7 +59,7 @@ class MediaWriter:
         return _png(decode_picture(replace(visual, resized_from=None), number, self.timeout))
 
     def _video(self, visual: Visual) -> list[Part]:
-        as_images = not self.vision.takes_video or self.engine in WITHOUT_VIDEO
+        as_images = self.engine in WITHOUT_VIDEO or not (self.vision.takes_video or self.engine == SEETUNE)
         if as_images and not visual.times:
             self.changed("lists of frames went as one picture for each frame")
             return [self._picture(visual, number) for number in range(visual.frames)]

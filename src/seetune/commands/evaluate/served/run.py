@@ -37,9 +37,9 @@ class ServedModel:
 
     @classmethod
     def find(cls, endpoint: Endpoint, run: OpenedRun, report: Reporter) -> "ServedModel":
-        report(Working("looking for the server"))
+        report(Working("looking for the server", slow=True))
         with open_client(endpoint, report) as client:
-            return cls(endpoint, discover(client, run.folder.resolve().name if run.folder else ""), report)
+            return cls(endpoint, discover(client, run.folder), report)
 
     def ask(self, prepared: Prepared) -> None:
         """Call it before the model is loaded, so that a server that answers nothing costs no time."""
