@@ -299,5 +299,5 @@ class Evaluator:
 
 
 def _failure(sequence: TokenSequence, media: StreamedMedia) -> Problem | None:
-    bad = next((media.broken[item.identity] for item in sequence.media if item.identity in media.broken), None)
+    bad = media.failure_in(sequence.media)
     return Problem(sequence.origin.file, sequence.origin.row, "error", bad.kind, bad.message) if bad else None

@@ -89,6 +89,10 @@ class StreamedMedia:
             self.cache.keep(self.cache.name(media, self.policy), features)
             self.cache.set_aside(self.policy.step)
 
+    def failure_in(self, media: Iterable[Media]) -> BadRow | None:
+        """Returns why the first of them that is broken could not be decoded."""
+        return next((self.broken[one.identity] for one in media if one.identity in self.broken), None)
+
     def _resized(self, media: Media) -> Tensor | BadRow:
         try:
             with host_memory_explained(f"resizing {media.source.files[0]}"):

@@ -167,7 +167,7 @@ class _Rounds:
 
         def fields_of(prompt: TokenSequence) -> dict[str, Any]:
             completion = next(completions)
-            if bad := next((media.broken[one.identity] for one in prompt.media if one.identity in media.broken), None):
+            if bad := media.failure_in(prompt.media):
                 return failure(bad.message)
             return answered(prompt, completion, runner.family, self.kind, bool(config.generation.json_schema))
 
