@@ -36,7 +36,7 @@ def no_key(monkeypatch):
 
 @pytest.fixture(scope="module")
 def trained(checkpoint):
-    return colour_run(checkpoint("qwen2_5_vl"))
+    return colour_run(checkpoint("qwen2_vl"))
 
 
 @pytest.fixture

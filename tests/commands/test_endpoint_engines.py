@@ -24,7 +24,7 @@ TOO_HIGH = "upper_pixel_limit_too_high"
 
 @pytest.fixture(scope="module")
 def run(checkpoint):
-    return colour_run(checkpoint("qwen2_5_vl"))
+    return colour_run(checkpoint("qwen2_vl"))
 
 
 @pytest.fixture
