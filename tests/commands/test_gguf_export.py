@@ -96,6 +96,13 @@ def test_seetune_does_not_run_a_gguf_export(exported, run, tmp_path):
             use()
 
 
+def test_training_does_not_replace_a_gguf_export(exported, run, tmp_path):
+    folder = shutil.copytree(exported[0], tmp_path / "run")
+    with pytest.raises(ConfigError, match="overwrite_output_dir"):
+        trained(run.parent / "base", tmp_path)
+    assert names_in(folder) == names_in(exported[0])
+
+
 @pytest.mark.parametrize(
     ("family", "message"),
     [

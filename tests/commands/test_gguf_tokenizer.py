@@ -27,6 +27,10 @@ GEMMA_TURNS = (
     "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ '' + m.content }}<end_of_turn>\n{% endfor %}"
     "{{ '<start_of_turn>assistant\n' if add_generation_prompt }}"
 )
+INSTRUCTIONS = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ '' + m.content }} "
+    "[/INST]{% else %} {{ '' + m.content + eos_token }}{% endif %}{% endfor %}"
+)
 PLAIN_TURNS = (
     "{% for m in messages %}<|{{ m.role }}|>\n{{ '' + m.content + eos_token }}\n{% endfor %}"
     "{{ '<|assistant|>\n' if add_generation_prompt }}"
@@ -78,11 +82,24 @@ def test_a_vocabulary_like_gemmas(tmp_path):
 
 @needs_server
 @pytest.mark.full
-@pytest.mark.parametrize("legacy", [False, True])
-@pytest.mark.parametrize("template", [PLAIN_TURNS, "{{ bos_token }}" + PLAIN_TURNS])
-def test_a_vocabulary_like_llama_2s(legacy, template, tmp_path):
-    pieces = learned_pieces(["<unk>", "<s>", "</s>"])
-    tokenizer = transformers.LlamaTokenizer(**pieces, add_bos_token=True, legacy=legacy, chat_template=template)
+@pytest.mark.parametrize(
+    ("scheme", "template"),
+    [
+        ("first", PLAIN_TURNS),
+        ("first", "{{ bos_token }}" + PLAIN_TURNS),
+        ("never", PLAIN_TURNS),
+        ("always", INSTRUCTIONS),
+    ],
+    ids=["first, before text", "first, before a token", "never", "always"],
+)
+def test_a_vocabulary_like_llama_2s(scheme, template, tmp_path):
+    """They differ in where they put a space before a text."""
+    core = Tokenizer(models.BPE(**learned_pieces(["<unk>", "<s>", "</s>"]), byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", add_bos_token=True, chat_template=template
+    )
     assert_same_tokens(tokenizer, tmp_path, texts=[])
 
 

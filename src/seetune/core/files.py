@@ -34,6 +34,8 @@ MMPROJ_FILE = "mmproj.gguf"
 MODELFILE = "Modelfile"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("*model*.safetensors", "*model*.bin", "non_lora_*.bin", "vit.safetensors")
+OF_A_MODEL = (*WEIGHT_FILES, EXPORT_FILE)
+"""A folder with any of these holds a model. A GGUF export has no weights that seetune reads."""
 
 RUN_RECORDS = (RUN_FILE, ACCOUNTS_FILE, LOG_FILE)
 """Written before the first step."""

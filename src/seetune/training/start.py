@@ -151,7 +151,7 @@ def _with_precision(config: RunConfig, checkpoint: Checkpoint | None, ranks: Ran
 def protect_files(config: RunConfig, family: Family, output: OutputFolder) -> None:
     """Refuses a run that would replace one of its inputs, or a file of the user's."""
     settings = config.output
-    if not settings.do_train and files.matching(output.path, files.WEIGHT_FILES) and read_record(output.path):
+    if not settings.do_train and files.matching(output.path, files.OF_A_MODEL) and read_record(output.path):
         raise ConfigError(
             f"output_dir: {output.path} holds a model whose results this evaluation would replace. Choose another "
             f"folder, or run `seetune eval {output.path}`."

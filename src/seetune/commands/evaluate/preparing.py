@@ -13,7 +13,7 @@ from seetune.config.runs import OpenedRun
 from seetune.core.device import heap_kept
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Reporter, Working, broadcast
-from seetune.core.files import WEIGHT_FILES, matching
+from seetune.core.files import OF_A_MODEL, matching
 from seetune.core.output import OutputFolder
 from seetune.core.source import ModelSource
 from seetune.data.bad_rows import admit
@@ -135,7 +135,7 @@ def _claim(output: OutputFolder, name: str, run: OpenedRun) -> None:
     """Locks the folder, which must not hold another model."""
     model = run.config.model
     own = Path((model.model_name_or_path, *model.adapter_name_or_path)[-1]).expanduser()
-    if matching(output.path, WEIGHT_FILES) and output.path.resolve() != own.resolve():
+    if matching(output.path, OF_A_MODEL) and output.path.resolve() != own.resolve():
         raise ConfigError(
             f"output_dir: {output.path} holds another model, whose results these would seem to be. Choose another "
             "output_dir."

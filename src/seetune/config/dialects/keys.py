@@ -99,9 +99,7 @@ NOTED = {key: reason for reason, keys in _NOTED.items() for key in keys.split() 
 
 _REFUSED = {
     **stage_names.REFUSED_KEYS,
-    Refusal(
-        "an export is safetensors, unquantized; remove the key, and quantize it with llm-compressor or GPTQModel"
-    ): """
+    Refusal("remove the key; export with `--format gguf` and gguf_type, or quantize an export with llm-compressor"): """
         export_legacy_format export_quantization_bit""",
     Refusal("this optimizer is not supported; use optim: adamw_torch or sgd"): """
         use_galore use_apollo use_badam use_adam_mini use_muon optim_args adafactor""",

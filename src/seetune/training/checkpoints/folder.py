@@ -99,7 +99,7 @@ def _refuse_another_runs_folder(checkpoint: Checkpoint, settings: OutputSettings
     else:
         same_settings = run.get("identity") == digest_of(checkpoint.identity) and not settings.force_resume
         belongs = checkpoint.is_on(line_of(run)) and same_settings
-    result = files.matching(output, files.WEIGHT_FILES)
+    result = files.matching(output, files.OF_A_MODEL)
     if result and belongs:
         record = read_record(output)
         belongs = record is not None and record.run.get("run_id") == checkpoint.progress.run_id
@@ -138,7 +138,7 @@ def _newest(output: Path, report: Reporter) -> Checkpoint | None:
             foreign.append(folder)
     if damaged:
         raise ConfigError(f"{damaged[0]}. No other checkpoint can be resumed. Restore that file, or {START_AGAIN}.")
-    if held := foreign or files.matching(output, files.WEIGHT_FILES):
+    if held := foreign or files.matching(output, files.OF_A_MODEL):
         raise ConfigError(
             f"output_dir: {output} holds {held[0].name}, but no checkpoint that seetune can resume. "
             "Choose another folder, or set overwrite_output_dir: true."

@@ -38,7 +38,7 @@ _ROUNDING = {Type.F32: 0.0, Type.F16: 2**-11, Type.BF16: 2**-8, Type.Q8_0: 1 / 2
 _UNDERFLOW = {Type.F32: 0.0, Type.F16: 2**-25, Type.BF16: 2**-126, Type.Q8_0: 127 * 2**-25}
 _IN_FLOAT32 = re.compile(r"ffn_gate_inp|ssm_conv1d|pos(ition)?_embd|patch_embd|input_projection")
 """A router's choices turn on small differences, and llama.cpp transposes the others or uses them in float32."""
-_PIECE = 2**22
+_PIECE = 2**20
 """The values that are converted at once. An embedding in float32 would take gigabytes."""
 
 
