@@ -142,6 +142,18 @@ def with_faults(model, folder):
     once_loaded(lambda stock: stock.get_input_embeddings().register_forward_hook(spoil))
     before_pass(fail)
     after_pass(never_write_them)
+    return signs
+
+
+def stock_with_faults(model, folder):
+    """For the stock `generate`, whose answers then never end."""
+
+    def go_on(stock, _, output):
+        output.logits[..., stock.generation_config.eos_token_id] = -100
+        output.logits[..., signs] -= 100
+
+    signs = with_faults(model, folder)
+    once_loaded(lambda stock: stock.register_forward_hook(go_on))
 
 
 def data_url(content, kind="image/png"):

@@ -11,6 +11,7 @@ import pytest
 import toys
 from architectures import folder_of
 from factors import tiers
+from harness import flags
 from PIL import Image
 from served import ask, at, image, serving, streamed_text, text_of, tuned_toy, user, video
 
@@ -117,7 +118,7 @@ def test_both_keys_limit_the_answer(client, key):
 def test_log_probabilities_spell_the_answer_and_rank_the_alternatives(client):
     completion = ask(client, "Q", logprobs=True, top_logprobs=20, temperature=2, seed=1, max_tokens=200)
     entries = completion.choices[0].logprobs.content
-    assert b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace").strip().count("\ufffd")
+    assert any(entry.logprob < entry.top_logprobs[0].logprob for entry in entries)
     for entry in entries:
         ranked = [other.logprob for other in entry.top_logprobs]
         assert len(ranked) == 20
@@ -204,17 +205,20 @@ def test_all_else_is_refused_by_name(client, given, param):
     assert "/proc/" not in json.dumps(refused.value.body)
 
 
+TELLING = {"temperature": 1, "top_p": 1, "top_k": 0, "seed": 1, "max_new_tokens": 16, "use_cpu": True}
+"""A toy's greedy answer may repeat one broken byte. A sample depends on all of its scores."""
 OTHERS = ("qwen_vl", "qwen3_5", "gemma3", "smolvlm2", "kimi_vl", "paligemma", "phi3_text", "qwen3_text")
 
 
 @pytest.mark.parametrize("name", tiers(quick=["llama32_vision"], full=OTHERS))
 def test_other_families_answer_as_in_chat_on_the_engine_or_without_it(name, picture):
     pictures = [] if name.endswith("text") else [picture]
-    wanted = seetune.chat(folder_of(name), "Q", image=pictures, max_new_tokens=8, use_cpu=True)
-    with serving(folder_of(name), "max_new_tokens=8") as server:
+    wanted = seetune.chat(folder_of(name), "Q", image=pictures, **TELLING)
+    assert len(set(wanted)) > 2
+    with serving(folder_of(name), *flags(TELLING)) as server:
         parts = server.client(), *map(image, pictures), "Q"
-        assert text_of(ask(*parts)) == streamed_text(ask(*parts, stream=True)) == wanted
-        first = ask(*parts, logprobs=True, top_logprobs=2).choices[0].logprobs.content[0]
+        assert text_of(ask(*parts)) == streamed_text(ask(*parts, stream=True, seed=TELLING["seed"])) == wanted
+        first = ask(*parts, logprobs=True, top_logprobs=2, temperature=0).choices[0].logprobs.content[0]
         assert first.logprob >= first.top_logprobs[1].logprob
         assert text_of(ask(*parts, max_tokens=200, **schema({"type": "boolean"}))) in ("true", "false")
 
@@ -222,21 +226,28 @@ def test_other_families_answer_as_in_chat_on_the_engine_or_without_it(name, pict
 @pytest.mark.full
 @pytest.mark.parametrize("keys", [{"num_beams": 2}, {"temperature": 1.2}, {"json_schema": '{"enum": [1, 22]}'}])
 def test_a_run_keeps_its_own_decoding(run, keys):
-    with serving(run, *(f"{key}={value}" for key, value in keys.items())) as server:
+    with serving(run, *flags(keys)) as server:
         assert text_of(ask(server.client(), "Q")) == seetune.chat(run, "Q", use_cpu=True, **keys)
+
+
+@pytest.mark.full
+def test_a_box_in_a_question_is_converted_as_in_chat(run, client, picture):
+    question = "What is at [100, 50, 280, 190]?"
+    with serving(run, "box_frame=pixels") as server:
+        converted = ask(server.client(), image(picture), question)
+    assert text_of(converted) == seetune.chat(run, question, image=picture, box_frame="pixels", use_cpu=True)
+    assert converted.usage.prompt_tokens < ask(client, image(picture), question).usage.prompt_tokens
 
 
 @pytest.mark.full
 def test_an_export_is_served_alone_and_a_base_beside_an_adapter_that_cannot_be_switched_off(job, tmp_path):
     settings = job(additional_target="norm", learning_rate=0.05, max_steps=3, max_new_tokens=8)
     trained = seetune.train(settings).output_dir
-    wanted = [
-        seetune.chat(one, "Q", max_new_tokens=8, use_cpu=True) for one in (trained, settings["model_name_or_path"])
-    ]
-    with serving(trained) as server:
-        assert [text_of(ask(server.client(), "Q", model=name)) for name in ("run", "base")] == wanted
+    wanted = [seetune.chat(one, "Q", **TELLING) for one in (trained, settings["model_name_or_path"])]
+    with serving(trained, *flags(TELLING)) as server:
+        assert [text_of(ask(server.client(), "Q", model=name, seed=1)) for name in ("run", "base")] == wanted
     assert wanted[0] != wanted[1]
-    with serving(seetune.export(trained, tmp_path / "merged").folder) as server:
+    with serving(seetune.export(trained, tmp_path / "merged").folder, *flags(TELLING)) as server:
         assert [model.id for model in server.client().models.list()] == ["merged"]
         assert text_of(ask(server.client(), "Q")) == wanted[0]
 
@@ -250,7 +261,7 @@ def test_the_real_smolvlm_answers_as_in_chat(real_smolvlm, tmp_path):
     question = "What colour is the shape?"
     wanted = seetune.chat(settings, question, image=tmp_path / "red.jpg", use_cpu=True)
     assert "red" in wanted.lower()
-    with serving(*(f"{key}={value}" for key, value in settings.items())) as server:
+    with serving(*flags(settings)) as server:
         parts = server.client(), image(tmp_path / "red.jpg"), question
         completion = ask(*parts, model=real_smolvlm, logprobs=True)
         assert text_of(completion) == streamed_text(ask(*parts, stream=True)) == wanted

@@ -13,7 +13,7 @@ from seetune.core.example import Media, TokenSequence
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.terminal import say
 from seetune.data.batching.collation import decode
-from seetune.data.box_frames import question_with_boxes
+from seetune.data.box_frames import with_boxes_in_questions
 from seetune.data.conversations import to_conversation
 from seetune.data.media.finder import PromptFinder
 from seetune.inference.constraints import DEAD_END
@@ -65,8 +65,8 @@ class Dialogue:
     def ask(self, question: Turn, on_text: Callable[[str], object] | None) -> str:
         """Returns the answer. A question that fails leaves the conversation as it was."""
         try:
-            question = question_with_boxes(self._turns, question, self._family, self._config.rows)
-            prompt = next_prompt([*self._turns, question], self._family)
+            turns = with_boxes_in_questions([*self._turns, question], self._family, self._config.rows)
+            prompt = next_prompt(turns, self._family)
             limit = longest_prompt(self._family, self._config.rows)
             if len(prompt) > limit:
                 raise DataError(

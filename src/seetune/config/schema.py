@@ -147,7 +147,8 @@ class MediaSettings(Section):
     """The number of seconds that one download, or the decoding of one video, may take before its row counts as bad."""
     allow_media_hosts: Names = ()
     """The hosts that media may be fetched from although they are not public. Each is a name or an address, with or
-    without a port. `*.example.com` allows all hosts of that domain, and `*` allows any host."""
+    without a port. `*.example.com` allows all hosts of that domain, and `*` allows any host. `serve` fetches only
+    from these hosts, public or not."""
 
 
 class RowSettings(Section):

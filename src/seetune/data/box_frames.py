@@ -42,14 +42,15 @@ def with_text_boxes(conversation: Conversation, family: Family, settings: RowSet
     return replace(conversation, turns=tuple(turns), accepted=tuple(map(converter.written, conversation.accepted)))
 
 
-def question_with_boxes(earlier: list[Turn], question: Turn, family: Family, settings: RowSettings) -> Turn:
-    """For a chat, whose answers are in the model's frame already. So is a question, unless a frame is named."""
+def with_boxes_in_questions(turns: list[Turn], family: Family, settings: RowSettings) -> list[Turn]:
+    """For a chat, whose answers are in the model's frame already. So are its questions, unless a frame is named."""
     if settings.box_frame in (None, "model"):
-        return question
-    converter = _Converter(family, settings, lambda *_: None)
-    for turn in (*earlier, question):
+        return turns
+    converter, converted = _Converter(family, settings, lambda *_: None), []
+    for turn in turns:
         converter.see(turn)
-    return converter.turn(question)
+        converted.append(converter.turn(turn) if turn.role == "user" else turn)
+    return converted
 
 
 def _visuals(turn: Turn) -> list[Visual]:

@@ -16,7 +16,7 @@ from seetune.core.example import TokenSequence
 from seetune.families.base import Family
 from seetune.families.renderer import Renderer
 from seetune.inference.generation import Completion, Request
-from seetune.inference.json_grammar import grammar_of
+from seetune.inference.json_grammar import Around, grammar_of
 
 DEAD_END = "ends early, since llguidance found no way to go on under json_schema; simplify the schema"
 _NO_TEXT = b"\xff"
@@ -102,7 +102,7 @@ class Constraints:
 
     family: Family
     stops: Sequence[int]
-    _compiled: dict[tuple[str, bool], Constraint] = field(default_factory=dict)
+    _compiled: dict[tuple[str, Around | None], Constraint] = field(default_factory=dict)
 
     def start(self, request: Request) -> Constraint | None:
         """Returns the constraint of an answer that is yet to be generated, or None if it has no schema."""
@@ -111,10 +111,10 @@ class Constraints:
             return self._compile(request.grammar).after(prompt.input_ids[len(prompt) - request.begun :].tolist())
         if schema is None:
             return None
-        thinks = may_think(prompt, renderer, request.thinks)
-        if (schema, thinks) not in self._compiled:
-            self._compiled[schema, thinks] = self._compile(grammar_of(schema, renderer.marks if thinks else None))
-        return self._compiled[schema, thinks].after([])
+        thought = room_for_thought(prompt, renderer, request.thinks)
+        if (schema, thought) not in self._compiled:
+            self._compiled[schema, thought] = self._compile(grammar_of(schema, thought))
+        return self._compiled[schema, thought].after([])
 
     def _compile(self, grammar: str) -> Constraint:
         vocabulary = vocabulary_of(self.family.renderer)
@@ -122,11 +122,12 @@ class Constraints:
         return Constraint(matcher, vocabulary, self.family.renderer.stop_id, self.stops)
 
 
-def may_think(prompt: TokenSequence, renderer: Renderer, anyway: bool = False) -> bool:
-    """Returns whether the answer may begin with a thought. With `anyway`, the chat template need not have one."""
-    thinking = renderer.arranger.thinking
+def room_for_thought(prompt: TokenSequence, renderer: Renderer, anyway: bool = False) -> Around | None:
+    """Returns the marks, if the answer may begin with a thought. With `anyway`, the chat template need not have one."""
+    thinking, marks = renderer.arranger.thinking, renderer.marks
     ending = renderer.text_of(prompt.input_ids[-_END_OF_PROMPT:].tolist()).rstrip()
-    return bool(thinking.active or thinking.enabled or anyway) and not ending.endswith(renderer.marks.end.strip())
+    may_think = (thinking.active or thinking.enabled or anyway) and not ending.endswith(marks.end.strip())
+    return Around(marks.start, marks.end) if may_think else None
 
 
 def restrict(scores: Tensor, constraints: Sequence[Constraint | None]) -> Tensor:

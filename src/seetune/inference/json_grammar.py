@@ -7,13 +7,12 @@ to llguidance.
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from llguidance import LLMatcher
 
 from seetune.config.answer_schema import texts_under
-from seetune.families.chat.thought_marks import Marks
 
 SPACE = r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,40}"
 """What may stand between two signs. It is enough for an indented answer, and it ends."""
@@ -36,9 +35,18 @@ _DEMANDS = {
 _EMPTY_OBJECT = '"{" SPACE? "}"'
 _COPY = "#/$defs/root"
 """Where a part that is left to llguidance finds the whole schema, if it refers to it."""
+MOST_COPIED = 2_000_000
+"""The characters of all those copies. Beyond that, the whole schema is left to llguidance."""
 
 
-def grammar_of(schema_text: str, thought: Marks | None) -> str:
+class Around(NamedTuple):
+    """The marks around a thought."""
+
+    start: str
+    end: str
+
+
+def grammar_of(schema_text: str, thought: Around | None) -> str:
     """Returns the grammar of a whole answer. With `thought`, it may begin with a thought between those marks."""
     schema = json.loads(schema_text)
     # Forcing would allow only one way to cut a known text into tokens, and the model may have learned another.
@@ -51,7 +59,7 @@ def grammar_of(schema_text: str, thought: Marks | None) -> str:
     # Under an $id of its own, a part's references start there.
     inner_ids = [name for name in texts_under("$id", list(schema.values())) if not name.startswith("#")]
     if not (inner_ids and any(texts_under("$ref", schema))):
-        with suppress(RecursionError):  # from a chain of hundreds of references
+        with suppress(RecursionError, OverflowError):  # from hundreds of references
             rules = _Rules(schema)
             grammar = "\n".join([*head, f"answer: {rules.name_of('')}", *rules.lines])
             if not LLMatcher.validate_grammar(grammar):  # it fails for an optional part that nothing can satisfy
@@ -74,6 +82,7 @@ class _Rules:
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
         self._names: dict[str, str] = {}
+        self._copied = 0
         self.lines: list[str] = []
 
     def name_of(self, pointer: str) -> str:
@@ -106,7 +115,11 @@ class _Rules:
             if "object" not in listed or len({*part.get("properties", ()), *part.get("required", ())}) <= MOST_KEYS:
                 return " | ".join(self._of_type(kind, pointer, name) for kind in listed)
         if any(texts_under("$ref", part)):
-            moved = json.loads(json.dumps(self._root).replace('"$ref": "#', f'"$ref": "{_COPY}'))
+            copy = json.dumps(self._root)
+            self._copied += len(copy)
+            if self._copied > MOST_COPIED:
+                raise OverflowError
+            moved = json.loads(copy.replace('"$ref": "#', f'"$ref": "{_COPY}'))
             part = {"$ref": _COPY + quote(pointer), "$defs": {"root": moved}}
         return self._left_to_llguidance(part)
 

@@ -119,11 +119,11 @@ def call_format(renderer: Renderer) -> CallFormat | None:
 def _enforced(schema: dict[str, Any], function: Function, grammar: Grammar, otherwise: dict[str, Any]) -> str:
     """Without `strict`, a schema that cannot be enforced is only a description."""
     try:
-        return grammar.json(json.dumps(schema), "tools")
-    except ApiError:
-        if function.strict:
+        return grammar.json(json.dumps(schema))
+    except ApiError as error:
+        if function.strict or error.code == "limit":
             raise
-        return grammar.json(json.dumps(otherwise), "tools")
+        return grammar.json(json.dumps(otherwise))
 
 
 def _properties(root: dict[str, Any]) -> dict[str, Any]:

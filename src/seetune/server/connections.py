@@ -80,21 +80,22 @@ def answering_http(app: ASGIApp, listener: socket.socket, stop: threading.Event)
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=1,
     )
-    server = uvicorn.Server(config)
+    server, ended = uvicorn.Server(config), threading.Event()
 
     def run() -> None:
         try:
             server.run([listener])
         finally:
+            ended.set()
             stop.set()
 
     thread = threading.Thread(target=run, name="seetune-http", daemon=True)
     thread.start()
     try:
-        while not server.started and thread.is_alive():
-            thread.join(0.01)
+        while not (server.started or ended.wait(0.01)):
+            pass
         yield
-        if not thread.is_alive():
+        if ended.is_set():
             raise ResourceError("The HTTP server has failed, as its traceback above says. Start it again.")
     finally:
         server.should_exit = True

@@ -17,6 +17,8 @@ REQUEST_PIXELS = 1_000_000_000
 FRAMES = 1024
 """The pictures, pages and sampled frames of one request, unless `video_maxlen` is above that."""
 TOOLS = 128
+SCHEMA_SECONDS = 5.0
+"""To compile all schemas of one request."""
 STOPS, STOP_CHARACTERS = 16, 256
 ALTERNATIVES = 20
 WAITING = 128

@@ -6,7 +6,7 @@ from seetune.config.schema import RowSettings
 from seetune.core.conversation import Content, Turn
 from seetune.core.errors import BadRow
 from seetune.core.example import TokenSequence
-from seetune.data.box_frames import question_with_boxes
+from seetune.data.box_frames import with_boxes_in_questions
 from seetune.data.formats.fields import Ledger, Place
 from seetune.data.formats.message import Message, Piece, Slot
 from seetune.data.formats.placeholders import place_media, placeholder_tags
@@ -54,12 +54,7 @@ def read_turns(asked: Parameters, family: Family, uploads: Uploads) -> list[Turn
 
 def write_prompt(turns: list[Turn], tools: list[dict[str, Any]], family: Family, rows: RowSettings) -> TokenSequence:
     try:
-        if rows.box_frame:
-            turns = [
-                question_with_boxes(turns[:number], turn, family, rows) if turn.role == "user" else turn
-                for number, turn in enumerate(turns)
-            ]
-        return next_prompt(turns, family, read_tools(tools))
+        return next_prompt(with_boxes_in_questions(turns, family, rows), family, read_tools(tools))
     except BadRow as bad:
         raise refusal(bad, "tools" if bad.kind == "invalid_tool" and tools else "messages") from None
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError
 from seetune.core.example import TokenSequence
-from seetune.inference.constraints import may_think, vocabulary_of
+from seetune.inference.constraints import room_for_thought, vocabulary_of
 from seetune.inference.generation import Request, Sampling
-from seetune.inference.json_grammar import grammar_of, literal
+from seetune.inference.json_grammar import literal
 from seetune.server.calls import CLOSE, OPEN
 from seetune.server.errors import ApiError
 from seetune.server.grammars import Grammar
@@ -32,10 +32,10 @@ class Question:
 
 
 def read_question(
-    asked: Parameters, model: Model, config: RunConfig, seed: int, on_download: Callable[[int], None]
+    asked: Parameters, model: Model, config: RunConfig, seed: int, claim: Callable[[int], None]
 ) -> Question:
     """It may wait for downloads and decoders, so it runs in a thread."""
-    functions, uploads = asked.functions(), Uploads(config.media, on_download)
+    functions, uploads = asked.functions(), Uploads(config.media, claim)
     if functions and not model.calls:
         raise ApiError("this model's chat template has a format for tools that seetune cannot read.", "tools")
     if asked.top_logprobs and config.generation.num_beams > 1:
@@ -79,11 +79,11 @@ def _grammar(
     asked: Parameters, functions: list[Function], model: Model, prompt: TokenSequence, of_run: str | None
 ) -> str | None:
     """Returns None if the answer may be any text."""
-    renderer, schema, grammar = model.family.renderer, _schema(asked, of_run), Grammar()
-    thought = renderer.marks if may_think(prompt, renderer) else None
-    value = schema and grammar.json(schema, "response_format")
+    schema, thought = _schema(asked, of_run), room_for_thought(prompt, model.family.renderer)
     if not functions:
-        return schema and grammar_of(schema, thought)  # it is `chat`'s own
+        return schema and Grammar("response_format").of_schema(schema, thought)
+    grammar = Grammar("tools")
+    value = schema and grammar.json(schema, "response_format")
     must_call = asked.tool_choice != "auto"
     if not (must_call or value or any(function.strict for function in functions)):
         return None
@@ -91,5 +91,5 @@ def _grammar(
     call = f"({' | '.join(model.calls.rule(function, grammar) for function in functions)}) {literal(CLOSE)}"
     calls = f"({literal(OPEN)} {call} SPACE?)+"
     if must_call or value:
-        return grammar.whole(calls if must_call else f"{calls} | {value}", thought, "tools")
-    return grammar.whole(f"({grammar.text_until(OPEN)} {call})* TEXT", None, "tools")
+        return grammar.whole(calls if must_call else f"{calls} | {value}", thought)
+    return grammar.whole(f"({grammar.text_until(OPEN)} {call})* TEXT", None)

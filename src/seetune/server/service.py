@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -21,7 +23,8 @@ from seetune.server.questions import Question, read_question
 from seetune.server.replies import Json, Reply
 from seetune.server.scheduler import Job, Outcome, Scheduler
 
-TEXT_THREADS, MEDIA_THREADS = 2, 4
+T = TypeVar("T")
+TEXT_THREADS, SLOW_THREADS = 2, 4
 
 
 def _busy(what: str) -> ApiError:
@@ -42,12 +45,12 @@ class Service:
         self._held_bytes, self._counting = 0, threading.Lock()
         self._near_their_turn = {model: asyncio.Semaphore(2 * model.at_once) for model in models}
         """Pixels are many times the size of their files, so only these requests have theirs."""
-        # Slow videos and downloads must not hold up the requests that have none.
+        # Videos, downloads and schemas must not hold up the requests that have none.
         self._for_text = ThreadPoolExecutor(TEXT_THREADS, "seetune-text")
-        self._for_media = ThreadPoolExecutor(MEDIA_THREADS, "seetune-media")
+        self._for_slow = ThreadPoolExecutor(SLOW_THREADS, "seetune-slow")
 
     def close(self) -> None:
-        for pool in (self._for_text, self._for_media):
+        for pool in (self._for_text, self._for_slow):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def model(self, name: str | None) -> Model:
@@ -88,12 +91,11 @@ class Service:
 
     async def read(self, body: bytearray, claim: Callable[[int], None]) -> Question:
         """Checks the request, and writes its prompt. The body is emptied."""
-        in_thread = asyncio.get_running_loop().run_in_executor
-        asked = await in_thread(self._for_text, read_parameters, body)
+        asked = await _in_thread(self._for_text, partial(read_parameters, body))
         body.clear()
         model, seed = self.model(asked.model), next(self._seeds) if asked.seed is None else asked.seed
-        pool = self._for_media if media_urls(asked) else self._for_text
-        return await in_thread(pool, read_question, asked, model, self._config, seed, claim)
+        pool = self._for_slow if media_urls(asked) or asked.tools or asked.response_format else self._for_text
+        return await _in_thread(pool, partial(read_question, asked, model, self._config, seed, claim))
 
     async def answer(self, question: Question, on_chunks: Callable[[list[Json]], None]) -> Reply:
         """Returns the whole answer, and hands out its chunks as they come. Cancelling it ends the generation."""
@@ -106,7 +108,7 @@ class Service:
 
         async with self._near_their_turn[question.model]:
             has_media = question.request.prompt.media
-            pixels = await loop.run_in_executor(self._for_media, _pixels, question) if has_media else {}
+            pixels = await _in_thread(self._for_slow, partial(_pixels, question)) if has_media else {}
             job = Job(question.model, question.request, pixels, deliver)
             self.scheduler.submit(job)
             try:
@@ -120,6 +122,15 @@ class Service:
             finally:
                 job.left = True
         return reply
+
+
+async def _in_thread(pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    """A pool keeps cancelled work until its turn comes, so the upload is taken out of it."""
+    held = [work]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, lambda: held[0]())
+    finally:
+        held.clear()
 
 
 def _pixels(question: Question) -> dict[Identity, Tensor]:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from PIL import Image
 from torch import Tensor
 
 from seetune.config.schema import MediaSettings
@@ -38,10 +37,13 @@ _PICTURE = re.compile(
 
 
 class Uploads:
-    """The content of each medium, by its place in the request. `on_download` may refuse a number of bytes."""
+    """The content of each medium, by its place in the request.
 
-    def __init__(self, settings: MediaSettings, on_download: Callable[[int], None]) -> None:
-        self._settings, self._on_download = settings, on_download
+    `claim` takes the number of further bytes that are held. It raises if there is no room, or if the request has ended.
+    """
+
+    def __init__(self, settings: MediaSettings, claim: Callable[[int], None]) -> None:
+        self._settings, self._claim = settings, claim
         self._contents: dict[str, bytes] = {}
         self._finder = _OpenFile(settings)
         self._frames = self._downloaded = 0
@@ -85,20 +87,19 @@ class Uploads:
         room = limits.BODY_BYTES - self._downloaded
         content = fetch(url.strip(), self._settings.media_timeout, hosts, room, only_listed=True)
         self._downloaded += len(content)
-        self._on_download(len(content))
+        self._claim(len(content))
         return content
 
     @contextmanager
     def _opened(self, place: str) -> Iterator[str]:
         """Yields a path to the content, and turns a decoder's refusal into the request's."""
+        self._claim(0)  # nothing more is decoded for a client that has left
         with _as_file(self._contents[place]) as path:
             try:
                 yield path
             except BadRow as bad:
                 text = bad.message.replace(f" '{path}'", "").replace(path, "the file")
                 raise refusal(BadRow(bad.kind, text), place) from None
-            except (Image.DecompressionBombError, OverflowError, ZeroDivisionError):
-                raise ApiError("the file states an impossible size or length.", place, "damaged_media") from None
 
 
 @contextmanager

@@ -5,10 +5,10 @@ import pickle
 import subprocess
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL.Image import Image
 
@@ -17,6 +17,7 @@ from seetune.core.errors import BadRow, ResourceError
 from seetune.core.processes import child_environment, python_command
 from seetune.data.media.frame_sampling import Probe, Sampling
 
+T = TypeVar("T")
 WORKER = python_command("seetune.data.media.decoder_worker")
 START_SECONDS = 60
 
@@ -74,10 +75,23 @@ def _close(*pipes: Any) -> None:
             pipe.close()
 
 
-def _ask(task: str, path: str, *arguments: Any, timeout: float) -> Any:
+def _own_worker() -> _Worker:
     worker = getattr(_threads, "worker", None)
     if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
         worker = _threads.worker = _Worker()
+    return worker
+
+
+def call_apart(function: Callable[..., T], *arguments: Any, timeout: float) -> T:
+    """Calls a module's function in the helper. It raises `TimeoutError`, or `EOFError` if the helper has crashed."""
+    answer = _own_worker().ask((function, *arguments), timeout)
+    if isinstance(answer, BadRow | MemoryError):
+        raise answer
+    return answer
+
+
+def _ask(task: str, path: str, *arguments: Any, timeout: float) -> Any:
+    worker = _own_worker()
     try:
         # The helper stays in the folder in which it was started, and a notebook may have left that.
         answer = worker.ask((task, str(Path(path).absolute()), *arguments), timeout)

@@ -21,7 +21,7 @@ def serve() -> None:
         while True:
             task, *arguments = pickle.load(sys.stdin.buffer)
             try:
-                answer = tasks[task](*arguments)
+                answer = (task if callable(task) else tasks[task])(*arguments)
             except BadRow as bad:
                 answer = bad
             except MemoryError:

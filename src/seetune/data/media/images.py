@@ -72,7 +72,7 @@ def opened(path: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise BadRow("limit", f"{path} is above the limit of {MAX_PIXELS:,} pixels; scale it down") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, struct.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, RuntimeError, struct.error) as error:
         if "out of memory" in str(error).partition("'")[0]:  # a decoder's words, not a quoted path's
             raise MemoryError from None
         if isinstance(error, UnidentifiedImageError) and (name := _unsupported_format(path)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pypdfium2
 from PIL.Image import Image
@@ -18,7 +19,8 @@ LONGEST_SIDE = 5000
 @contextmanager
 def _opened(path: str) -> Iterator[pypdfium2.PdfDocument]:
     try:
-        with closing(pypdfium2.PdfDocument(path)) as document:
+        # Given a path, it would follow its links, and an upload in memory has no file at their end.
+        with Path(path).open("rb") as file, closing(pypdfium2.PdfDocument(file)) as document:
             document.init_forms()  # else what was typed into a form is not drawn
             yield document
     except (pypdfium2.PdfiumError, OSError) as error:
