@@ -15,7 +15,7 @@ import transformers
 from factors import tiers
 from gguf import GGUFReader
 from gguf_seeing_toys import FAMILIES, converted, make_checkpoint, parts_of
-from gguf_toys import needs_server
+from gguf_toys import needs_server, text_toy
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from serving import opened
@@ -216,6 +216,13 @@ def test_a_server_that_cannot_judge_leaves_the_first_level(script, seconds, said
     assert psutil.Process().children() == before
 
 
+@needs_server
+def test_a_context_that_is_shorter_than_the_probe_leaves_the_first_level(tmp_path):
+    outcome = converted(text_toy("qwen2", tmp_path / "base", max_position_embeddings=64), tmp_path).outcome
+    assert outcome.verified == "tensors"
+    assert any("context is too short for a prompt of" in note for note in outcome.notes)
+
+
 def test_a_failing_server_is_quoted(tmp_path, monkeypatch):
     put_on_path(tmp_path, monkeypatch, "print('early\\n' + 'more\\n' * 50 + 'the cause', flush=True)\nsys.exit(3)")
     with pytest.raises(ServerFailed, match="(?s)code 3.*the cause") as failure, llama_server(Path("model.gguf")):
@@ -273,3 +280,13 @@ def test_the_published_qwen_encoders_are_taken(reference_folder):
         assert keys["clip.vision.projection_dim"].value == encoder.get("out_hidden_size", encoder["hidden_size"])
         patterns[folder.name] = getattr(keys.get("clip.vision.n_wa_pattern"), "value", None)
     assert (patterns["Qwen2.5-VL-7B-Instruct"], patterns["Qwen3-VL-4B-Instruct"]) == (8, None)
+
+
+@needs_server
+@pytest.mark.full
+def test_a_tied_head_keeps_its_logits_when_smolvlms_tokens_move(tmp_path):
+    config, processor = parts_of("smolvlm")
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = True
+    files = converted(toys.save_checkpoint(tmp_path / "base", config, processor), tmp_path, image_size=32)
+    assert "lm_head.weight" not in load_file(files.merged / "model.safetensors")
+    assert files.outcome.verified == "llama-server"

@@ -12,6 +12,7 @@ from contextlib import suppress
 from itertools import count
 
 import architectures
+import gguf_seeing_toys
 import httpx2
 import pytest
 import toys
@@ -247,3 +248,14 @@ def test_the_printed_command_gives_the_runs_answer(ollama, text_export):
     family, _ = family_and_file(run.parent / "base", default_system=AWKWARD)
     assert reply["usage"]["prompt_tokens"] == len(trained_prompt(family, turns("Why?")))
     assert reply["choices"][0]["message"]["content"] == seetune.chat(run, "Why?", max_new_tokens=1)
+
+
+@with_ollama
+@pytest.mark.parametrize("settings", [{}, {"image_size": 32}], ids=["tiles", "one tile"])
+def test_ollama_gives_smolvlm_the_tokens_of_training(ollama, tmp_path, settings):
+    base = gguf_seeing_toys.make_checkpoint("smolvlm", tmp_path / "base")
+    files = gguf_seeing_toys.converted(base, tmp_path, gguf_check_seconds=0, **settings)
+    ollama.run(f"ollama create seeing --file {files.model.parent}/Modelfile")
+    messages = turns(parts(toys.noise(tmp_path / "a.png", 64, 64), None, "Q"))
+    reply = ollama.ask("/v1/chat/completions", model="seeing", messages=in_openai_form(messages), max_tokens=1)
+    assert reply["usage"]["prompt_tokens"] == len(trained_prompt(files.family, messages))

@@ -86,6 +86,8 @@ class LlamaServer:
             raise self._failure("ended while it answered") from None
 
     def _accepted(self, reply: httpx2.Response) -> Any:
+        if tokens := _beyond_context(reply):
+            raise ServerUnfit(f"the model's context is too short for a prompt of {tokens:,} tokens.")
         if not reply.is_success:
             raise self._failure(f"answered {reply.url.path} with {reply.status_code}: {reply.text[:400]}")
         return reply.json()
@@ -109,9 +111,7 @@ class LlamaServer:
     def prompt_tokens(self, messages: Messages) -> int:
         """Counts a prompt's tokens. One that is beyond the context is counted at once, since nothing is computed."""
         reply = self._sent(CHAT, {"messages": messages, "max_tokens": 1} | _ONE_LETTER)
-        if reply.is_client_error and (count := reply.json()["error"].get("n_prompt_tokens")):
-            return count
-        return self._accepted(reply)["usage"]["prompt_tokens"]
+        return _beyond_context(reply) or self._accepted(reply)["usage"]["prompt_tokens"]
 
     def _seconds_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -127,6 +127,12 @@ class LlamaServer:
         lines = [line[:300] for line in log.strip().splitlines()[-SHOWN_LINES:]]
         message = "\n  ".join([f"llama-server {what}.\nIts log ends:", *lines])
         return ServerUnfit(message) if is_unfit else ServerFailed(message)
+
+
+def _beyond_context(reply: httpx2.Response) -> int:
+    """Returns the tokens of a prompt that was refused for its length, or else 0."""
+    found = reply.is_client_error and re.search(r'"n_prompt_tokens": *(\d+)', reply.text)
+    return int(found[1]) if found else 0
 
 
 def _by_id(generated: list[dict[str, Any]]) -> dict[int, float]:

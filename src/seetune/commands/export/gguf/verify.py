@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
@@ -14,7 +15,7 @@ from seetune.commands.export.gguf.probes import SIZES, Probe, picture_probe, tex
 from seetune.commands.export.gguf.reference import Reference
 from seetune.commands.export.gguf.towers import IDEFICS3, QWEN3, tower_of
 from seetune.commands.export.verify import QUESTION, first_difference
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, ResourceError
 from seetune.core.events import Note
 from seetune.core.memory import out_of_memory_explained
 from seetune.core.results import ServerCheck
@@ -81,13 +82,15 @@ class Verifier:
         replies = self._replies(model, mmproj, probes)
         misses = self._prompt_misses(replies, probes[TEXT])
         errors: dict[str, float] = {}
-        if replies.log_probs:
-            with out_of_memory_explained("running the merged model", 0, SKIP):
-                reference = Reference(self._merged, self._family)
+        try:
+            with out_of_memory_explained("running the merged model", 0, ""):
+                reference = cache(lambda: Reference(self._merged, self._family))
                 for name, log_probs in replies.log_probs.items():
-                    errors[name] = self._error(log_probs, reference.log_probs(probes[name]))
+                    errors[name] = self._error(log_probs, reference().log_probs(probes[name]))
                     if errors[name] > TOLERANCE:
-                        misses.append(self._miss(name, errors[name], log_probs, probes[name], reference, gguf_type))
+                        misses.append(self._miss(name, errors[name], log_probs, probes[name], reference(), gguf_type))
+        except ResourceError:
+            replies.unfit = "the merged model needs more memory than this machine has."
         if replies.unfit:
             misses.append(f"The comparison was not finished: {replies.unfit}")
         return Checked(ServerCheck(replies.counts, errors) if replies.counts else None, misses)

@@ -57,4 +57,6 @@ def picture_notes(family: Family, substitutes: Substitutes) -> list[str]:
         )
     if substitutes.absorbed:
         notes.append("A picture that does not begin its message gets one token more than in training.")
+    if substitutes.joined_before:
+        notes.append("In a prompt, an indented line after a blank one may get one token more than in training.")
     return notes
