@@ -151,7 +151,7 @@ class Verifier:
     ) -> str:
         """Explains a difference beyond the tolerance, or refuses the files if nothing explains it."""
         miss = f"For {name}, llama-server's log-probabilities differ from the merged model's by {error:.2g}"
-        bound = ROUNDING.get(gguf_type, math.inf)
+        bound, rest = ROUNDING.get(gguf_type, math.inf), error
         if probe.picture and self._tower is QWEN3:
             with reference.with_older_positions(probe):
                 rest = self._error(served, reference.log_probs(probe))
@@ -160,7 +160,7 @@ class Verifier:
                     f"{miss}. This build stretches the vision encoder's positions otherwise than training, which "
                     f"explains all but {rest:.2g} of that. Later builds of llama.cpp do it as training does."
                 )
-        if error > bound or math.isinf(error):
+        if min(error, rest) > bound or math.isinf(error):
             raise ConfigError(
                 f"{miss}, which rounding to {gguf_type} does not explain, so nothing was exported. Try a newer "
                 f"llama.cpp, or gguf_type=f32. {SKIP}"
