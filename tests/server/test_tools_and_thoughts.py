@@ -140,6 +140,7 @@ def test_strict_tools_get_valid_arguments_and_leave_other_answers_alone(server):
     assert text_of(server.client().chat.completions.parse(**options)) == "No <b>tool</b>."
 
 
+@pytest.mark.full
 def test_a_response_format_leaves_room_for_a_thought_and_for_calls(server):
     options = {"response_format": {"type": "json_object"}}
     assert both_ways(server, '<think>\nHm\n</think>\n\n{"a": 1}', **options) == ("Hm", '{"a": 1}', [], "stop")

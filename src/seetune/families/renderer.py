@@ -236,6 +236,10 @@ class Renderer:
             )
         return Passage(ids, tuple(media))
 
+    def forget_texts(self) -> None:
+        """Drops the short texts whose tokens were remembered."""
+        self._writer.forget()
+
     def text_of(self, ids: Sequence[int]) -> str:
         """Decodes an answer as users would write it: with its special tokens, but without those of roles and media."""
         return self._writer.read(ids)

@@ -84,7 +84,9 @@ class AsTags:
         root, members = function.parameters, []
         required = root["required"] if isinstance(root.get("required"), list) else []
         for name, schema in _properties(root).items():
-            values = " | ".join(self._written(one, function, grammar) for one in _choices(schema, root))
+            values = " | ".join(
+                grammar.counted(self._written(one, function, grammar)) for one in _choices(schema, root)
+            )
             start = literal(f"<parameter={name}>\n")
             members.append(f"({start} ({values})){'' if name in required else '?'}")
         return " ".join([literal(f"\n<function={function.name}>\n"), *members, literal("</function>\n")])
@@ -95,10 +97,8 @@ class AsTags:
                 literal((as_json(one) if isinstance(one, dict | list) else str(one)) + self._END) for one in listed
             )
         if _kinds(schema) - {"string"}:
-            whole = schema | {
-                key: function.parameters[key] for key in ("$defs", "definitions") if key in function.parameters
-            }
-            return f"{_enforced(whole, function, grammar, {})} {literal(self._END)}"
+            shared = {key: value for key, value in function.parameters.items() if key in ("$defs", "definitions")}
+            return f"{_enforced(schema | shared, function, grammar, {})} {literal(self._END)}"
         if function.strict and (keys := [key for key in self._OF_TEXT if key in schema]):
             text = f"this model does not quote text arguments, so {keys[0]} cannot be enforced. Remove it or strict."
             raise ApiError(text, "tools", "invalid_schema")

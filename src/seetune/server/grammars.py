@@ -32,13 +32,18 @@ class Grammar:
         self._schemas: dict[str, tuple[str, str]] = {}
         """The name and the grammar of each."""
         self._ends: dict[str, str] = {}
-        self._seconds_left = limits.SCHEMA_SECONDS
+        self._seconds_left, self._size = limits.SCHEMA_SECONDS, 0
+
+    def counted(self, text: str) -> str:
+        """Returns a schema or a rule, unless the grammar gets too large with it."""
+        self._size += len(text)
+        if self._size > MAX_BYTES:
+            raise ApiError("the schemas are above the limit of 1 MB.", self._param, "limit")
+        return text
 
     def of_schema(self, schema: str, thought: Around | None, param: str | None = None) -> str:
         """Returns a whole grammar, the one that `json_schema` gives."""
-        if len(schema) + sum(map(len, self._schemas)) > MAX_BYTES:
-            raise ApiError("the schemas are above the limit of 1 MB.", param or self._param, "limit")
-        return self._tried(param or self._param, _grammar_of, schema, thought)
+        return self._tried(param or self._param, _grammar_of, self.counted(schema), thought)
 
     def json(self, schema: str, param: str | None = None) -> str:
         """Returns the name of a rule for the values that conform to the schema."""

@@ -78,11 +78,8 @@ def load_models(
     if base:
         with _base_is_optional(report):
             base_family = read_family(base, config, report)
-            specs = (
-                inference_spec(config.model, config.prompt, family),
-                inference_spec(base, config.prompt, base_family),
-            )
-            shares = only_adds(*specs)
+            base_spec = inference_spec(base, config.prompt, base_family)
+            shares = only_adds(inference_spec(config.model, config.prompt, family), base_spec)
     tuned = load_to_answer(run, config, family, ranks, report, merged=not shares)
     runners: dict[str, tuple[Runner, Callable[[], AbstractContextManager[None]]]] = {name: (tuned, nullcontext)}
     if shares:

@@ -57,6 +57,8 @@ def write_prompt(turns: list[Turn], tools: list[dict[str, Any]], family: Family,
         return next_prompt(with_boxes_in_questions(turns, family, rows), family, read_tools(tools))
     except BadRow as bad:
         raise refusal(bad, "tools" if bad.kind == "invalid_tool" and tools else "messages") from None
+    finally:
+        family.renderer.forget_texts()
 
 
 def _place(message: int, part: int) -> str:

@@ -56,6 +56,9 @@ class TokenWriter:
                     pending = ""
         return ids + self._encode(pending)
 
+    def forget(self) -> None:
+        self._remembered.cache_clear()
+
     def read(self, ids: Iterable[int]) -> str:
         kept = [token for token in ids if token not in self._protected_ids]
         return self._plain.decode(kept, skip_special_tokens=False)
