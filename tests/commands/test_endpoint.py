@@ -101,6 +101,20 @@ def test_a_loss_is_printed_stored_and_reported_beside_the_runs_own_scores(run):
     assert str(run.parent) not in page
 
 
+def test_the_rows_that_val_size_held_out_of_several_files_are_the_ones_sent(job, tmp_path):
+    """The pairs of a preference run, with a bad row before them that must not shift the others."""
+    pairs = [{"prompt": f"Q{n}", "chosen": f"A{n}", "rejected": "B"} for n in range(12)]
+    files = [toys.write_rows(tmp_path / f"{n}.jsonl", [{"prompt": "?"}, *pairs[n::2]]) for n in range(2)]
+    settings = {"stage": "dpo", "val_size": 6, "max_steps": 1, "max_new_tokens": 1, "on_bad_row": "skip"}
+    run = seetune.train(job(dataset=list(map(str, files)), **settings)).output_dir
+    server = StandIn(lambda request: completion(request["messages"][-1]["content"].replace("Q", "A")))
+    result = evaluated(run, server)
+    assert len({answer.file for answer in result.answers}) == 2
+    assert [answer.predict for answer in result.served_answers] == [answer.label for answer in result.answers]
+    assert result.served["exact_match"] == 1 > result.tuned["exact_match"]
+    assert (result.endpoint.lost, result.endpoint.differences["exact_match"]) == (None, 1)
+
+
 def limits(fewest, most):
     return {"size": {"shortest_edge": fewest, "longest_edge": most}}
 
@@ -126,7 +140,7 @@ def test_other_token_counts_get_their_cause_and_the_engines_flag(run, count, cau
     result = evaluated(run, StandIn(lambda request: completion(colour_in(request), tokens(request)), LLAMA_CPP))
     causes = result.endpoint.causes
     assert cause in causes
-    assert len(causes) == 1 or cause == "no_template"
+    assert len(causes) == 1 or cause == "no_template"  # that stand-in gives all pictures one size
     assert words in causes[cause]
     assert "vLLM" not in causes[cause]
     assert result.warnings == list(causes.values())
@@ -134,6 +148,7 @@ def test_other_token_counts_get_their_cause_and_the_engines_flag(run, count, cau
     assert "does not write prompts as training did" in result.endpoint.verdict
 
 
+@pytest.mark.full
 def test_causes_that_come_together_are_told_apart_and_an_unknown_engine_gets_all_flags(run, count, tmp_path):
     wrong = {"template": toys.QWEN3_TEMPLATE} | limits(3136, 10**6)
     rows = [
@@ -147,6 +162,7 @@ def test_causes_that_come_together_are_told_apart_and_an_unknown_engine_gets_all
         assert flag in causes["upper_pixel_limit_too_high"]
 
 
+@pytest.mark.full
 def test_tiling_is_named(checkpoint, tmp_path):
     base = checkpoint("smolvlm")
     processor = transformers.AutoProcessor.from_pretrained(base)
@@ -191,8 +207,13 @@ def test_other_answers_to_equal_prompts_get_their_causes(run, count, tmp_path):
     assert list(evaluated(run, parsing).endpoint.causes) == ["reasoning_parser"]
     endless = StandIn(lambda request: completion(colour_in(request) * 2, count(request), "length"))
     assert list(evaluated(run, endless).endpoint.causes) == ["end_token"]
-    just_in_time = StandIn(lambda request: completion(colour_in(request), count(request), "length"))
-    assert evaluated(run, just_in_time).served["stop_rate"] == 1
+
+
+def test_the_end_of_an_answer_is_read_alike_however_a_server_tells_it(run):
+    """transformers says "length" for a stop token in the last place, and llama-server's --special writes the token."""
+    result = evaluated(run, StandIn(lambda request: completion(f"{colour_in(request)}<|im_end|>", finish="length")))
+    assert (result.served, result.endpoint.equal_answers) == (result.tuned, 1)
+    assert any("end with <|im_end|>" in note for note in result.endpoint.notes)
 
 
 def test_turns_tools_and_settings_are_sent_as_a_program_would(run, tmp_path):
@@ -225,6 +246,7 @@ def test_turns_tools_and_settings_are_sent_as_a_program_would(run, tmp_path):
     assert list(result.endpoint.causes) == ["json_schema"]
 
 
+@pytest.mark.full
 def test_media_that_an_engine_cannot_take_are_converted_at_their_own_size(run, tmp_path):
     pages = [Image.new("RGB", (90, 60), colour) for colour in ("red", "blue")]
     pages[0].save(tmp_path / "two.tiff", save_all=True, append_images=pages[1:])
@@ -247,6 +269,7 @@ def test_media_that_an_engine_cannot_take_are_converted_at_their_own_size(run, t
         assert any(note.startswith(f"In 1 row, {words}") for note in notes)
 
 
+@pytest.mark.full
 def test_a_video_goes_as_its_file_and_frames_as_a_video(run, tmp_path):
     clip = toys.clip(tmp_path / "a.mp4", 20)
     frames = [swatch(tmp_path / f"{name}.png", name) for name in "rgbg"]
@@ -269,6 +292,7 @@ def taught(job, rows, **settings):
     return seetune.train(settings | {"eval_dataset": settings["dataset"]}).output_dir
 
 
+@pytest.mark.full
 def test_thoughts_and_calls_that_a_server_has_parsed_equal_the_runs_text(job):
     text = '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "f", "arguments": {"a":"é b"}}\n</tool_call>'
     run = taught(job, [chat("Q", text)])
@@ -285,6 +309,7 @@ def test_thoughts_and_calls_that_a_server_has_parsed_equal_the_runs_text(job):
     assert answered('{"a": "éb"}').endpoint.equal_answers == answered('{"a": ').endpoint.equal_answers == 0
 
 
+@pytest.mark.full
 def test_boxes_are_read_as_the_runs_and_stripped_tokens_are_named(job, tmp_path):
     picture = swatch(tmp_path / "a.png", "r", (400, 200))
     objects = {"ref": ["cat"], "bbox": [[100, 50, 300, 150]]}
@@ -321,6 +346,7 @@ def test_rows_without_an_answer_are_named_and_never_scored(run):
     assert "test.jsonl row 2: the server did not answer in 1.5 s" in (run / "report.html").read_text()
 
 
+@pytest.mark.full
 def test_a_busy_server_is_asked_again(run):
     server = StandIn(lambda request: (429, "busy") if len(server.requests) < 3 else completion(colour_in(request)))
     assert evaluated(run, server, endpoint_requests=1).endpoint.lost is False

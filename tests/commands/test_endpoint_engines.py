@@ -82,6 +82,7 @@ def test_our_server_is_caught_with_a_wrong_pixel_limit_and_passes_with_the_cure(
         assert_lost_nothing(evaluated(server.url), "seetune")
 
 
+@pytest.mark.full
 def test_our_server_writes_every_kind_of_row_as_training_did(run, evaluated, mixed_rows, rows_with_video, tmp_path):
     frames = [swatch(tmp_path / f"{name}.png", name, (90, 70)) for name in "rgb"]
     Image.open(frames[0]).save(tmp_path / "page.pdf")

@@ -34,6 +34,11 @@ def served_answer(reply: Reply, own: Answer, example: Example, family: Family) -
     return replace(answer, boxes=boxes)
 
 
+def end_token(family: Family) -> str:
+    """A server that is told to keep special tokens may keep this one too."""
+    return family.tokenizer.convert_ids_to_tokens(family.renderer.stop_id)
+
+
 def are_equal(own: Answer, served: Answer, as_json_values: bool) -> bool:
     """Thoughts are left out, as in the scores. Engines space JSON in their own ways where a schema leaves it open."""
     texts = [attempt_of(one).text for one in (own, served)]
@@ -47,7 +52,7 @@ def _without_spacing(text: str) -> str:
 def _text_of(reply: Reply, own: Answer, family: Family) -> str:
     """Puts back together what the server's parsers have taken apart."""
     message, renderer = reply.message, family.renderer
-    text = message.text.strip()
+    text = message.text.strip().removesuffix(end_token(family)).strip()
     if message.tool_calls:
         text += _written([call.function for call in message.tool_calls], text, family)
         # The server has parsed the calls, so their spacing is no longer the model's.

@@ -1,9 +1,8 @@
 """Sends the held-out rows to the server, and keeps its replies and the rows that it has not answered."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 from seetune.commands.evaluate.preparing import Prepared
 from seetune.commands.evaluate.served.client import Body, Client, Failure
@@ -71,29 +70,24 @@ class Asker:
             raise self._refusal(failures[first], f"For {self.prepared.corpus.origin(first)}, ")
         return asked
 
-    def body(self, row: Conversation, seed: int, media: MediaWriter | None = None) -> Body:
-        """Raises `BadRow`."""
-        question = question_of(row, media or self._media_writer(None, 0))
-        return {"model": self.server.model} | question | decoding_of(self.prepared.run.config.generation, seed)
-
-    def _media_writer(self, asked: Asked | None, example_id: int) -> MediaWriter:
-        def changed(how: str) -> None:
-            if asked:
-                asked.changed[how].add(example_id)
-
-        timeout = self.prepared.run.config.media.media_timeout
-        return MediaWriter(self.family.vision, self.server.engine, timeout, changed)
+    def body(self, row: Conversation, seed: int, changed: Callable[[str], None] = lambda _: None) -> Body:
+        """Raises `BadRow`. `changed` is told of media that are not sent as their files."""
+        config = self.prepared.run.config
+        media = MediaWriter(self.family.vision, self.server.engine, config.media.media_timeout, changed)
+        return {"model": self.server.model} | question_of(row, media) | decoding_of(config.generation, seed)
 
     def _requests(self, ids: list[int], asked: Asked) -> Iterator[tuple[int, Body | Failure]]:
         config = self.prepared.run.config
-        with_boxes = partial(with_text_boxes, family=self.family, settings=config.rows, warn=ignore_warning)
         for example_id, row in self.prepared.corpus.read_again(ids, self.client.report):
             try:
                 if isinstance(row, BadRow):
                     raise row
-                asked.rows[example_id] = row = with_boxes(row)
-                seed = seed_of(self.prompt(example_id), config)
-                yield example_id, self.body(row, seed, self._media_writer(asked, example_id))
+                asked.rows[example_id] = row = with_text_boxes(row, self.family, config.rows, ignore_warning)
+                changes: list[str] = []
+                body = self.body(row, seed_of(self.prompt(example_id), config), changes.append)
+                for how in changes:
+                    asked.changed[how].add(example_id)
+                yield example_id, body
             except BadRow as bad:
                 yield example_id, Failure("not_sent", f"it was not sent, since {without_secrets_in(bad.message)}")
 

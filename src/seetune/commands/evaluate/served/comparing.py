@@ -9,6 +9,8 @@ from seetune.metrics.attempts import Measured
 from seetune.metrics.bootstrap import FEWEST_GROUPS, interval_of, resampled
 from seetune.metrics.table import BY_NAME, summary
 
+NO_LOSS_SHOWN = "These rows show no loss."
+
 
 def with_differences(
     result: EndpointResult, own: Mapping[str, Measured], served: Mapping[str, Measured], groups: Sequence[Hashable]
@@ -31,33 +33,32 @@ def with_differences(
 
 def with_verdict(result: EndpointResult, main: str, groups: Sequence[Hashable]) -> EndpointResult:
     """It rests on the task's main metric. `groups` are those of the answered rows."""
-    rows, unanswered = len(groups), len(result.failed)
-    lost, verdict = _on_answers(result, main, rows, len(set(groups)) >= FEWEST_GROUPS)
-    if unanswered:
-        opening = f"Serving has lost rows: the server did not answer {unanswered:,} of {rows + unanswered:,}."
-        lost, verdict = True, f"{opening} On the others, {verdict[0].lower()}{verdict[1:]}"
+    lost, finding = _finding(result, main, groups)
+    sentences = [finding, _figures(result, main, len(groups))]
     if result.equal_prompts not in (None, 1):
-        joint = "The" if lost else "But the"
-        verdict += (
-            f" {joint} server does not write prompts as training did{'' if lost else ', so other rows may suffer'}."
-        )
-        lost = lost or None
-    return replace(result, lost=lost, verdict=verdict)
+        sentences.append("The server does not write prompts as training did, so other rows may fare worse.")
+    return replace(result, lost=lost, verdict=" ".join(sentences))
 
 
-def _on_answers(result: EndpointResult, main: str, rows: int, are_enough: bool) -> tuple[bool | None, str]:
-    equal = f"{round(result.equal_answers * rows):,} of {counted(rows, 'answer')}"
+def _finding(result: EndpointResult, main: str, groups: Sequence[Hashable]) -> tuple[bool | None, str]:
+    if result.failed:
+        rows = f"{len(result.failed):,} of {len(groups) + len(result.failed):,}"
+        return True, f"Serving has lost rows: the server did not answer {rows}. The figures are of the others."
     if result.equal_answers == 1:
-        finding = "Serving has lost nothing" if result.equal_prompts in (None, 1) else "These rows show no loss"
-        return False, f"{finding}: {equal} are the run's own."
+        return (False, "Serving has lost nothing.") if result.equal_prompts in (None, 1) else (None, NO_LOSS_SHOWN)
     if main not in result.difference_intervals:
-        return None, f"These rows cannot show whether serving has lost quality: {equal} are the run's own."
-    metric, own, difference = BY_NAME[main], result.tuned[main], result.differences[main]
-    shown = (format(value, metric.number_format) for value in (own + difference, own))
-    facts = "{} is {} from the server and {} from the run".format(metric.label, *shown)
-    facts += f", and {equal} are equal."
-    if are_enough and result.difference_intervals[main][1] < 0:
-        return True, f"Serving has lost quality. {facts}"
-    if difference < 0:
-        return None, f"Serving may have lost quality. {facts} That can be chance, so evaluate on more rows."
-    return None, f"Serving changes some answers, and these rows show no loss from it. {facts}"
+        return None, "These rows cannot show whether serving has lost quality."
+    if len(set(groups)) >= FEWEST_GROUPS and result.difference_intervals[main][1] < 0:
+        return True, "Serving has lost quality."
+    if result.differences[main] < 0:
+        return None, "Serving may have lost quality, but on so few rows that can be chance."
+    return None, f"Serving changes some answers. {NO_LOSS_SHOWN}"
+
+
+def _figures(result: EndpointResult, main: str, rows: int) -> str:
+    equal = f"{round(result.equal_answers * rows):,} of {counted(rows, 'answer')} equal the run's."
+    if result.equal_answers == 1 or main not in result.differences:
+        return equal
+    metric, own = BY_NAME[main], result.tuned[main]
+    theirs, ours = (format(value, metric.number_format) for value in (own + result.differences[main], own))
+    return f"{metric.label} is {theirs} from the server and {ours} from the run, and {equal}"

@@ -24,9 +24,7 @@ class Cures:
         keys = self.config.media.model_dump(include={"image_size", "image_max_pixels"}, exclude_none=True)
         if areas := self.family.vision.image_areas():
             keys = {"image_min_pixels": areas.min_pixels, "image_max_pixels": areas.max_pixels}
-        fixed = {
-            OLLAMA: "scale the pictures before you send them, or use another engine, since it has no flag for this"
-        }
+        fixed = {OLLAMA: "there is no flag; scale large pictures down before you send them, or use another engine"}
         if not areas:
             fixed[LLAMA_CPP] = "serve the mmproj.gguf of `seetune export --format gguf`"
         return self._said(_started_with(pixel_flags(self.family)) | fixed | _with_keys(keys))

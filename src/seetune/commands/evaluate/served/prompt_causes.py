@@ -58,6 +58,8 @@ class PromptExaminer:
             example = f"It counts {counted(served, 'token')} where training had {own:,}, in {origin}."
             for kind, text, cure in self._causes_in(example_id):
                 causes.setdefault(kind, f"{text} {example} {cure}")
+        if "no_template" in causes:
+            causes.pop("picture_markers", None)
         return causes
 
     def _sort_of(self, example_id: int) -> tuple[object, ...]:
@@ -130,11 +132,12 @@ class PromptExaminer:
         return (area > areas.max_pixels, area < areas.min_pixels) if areas else (False, False)
 
     def _of_turns(self, row: Conversation) -> Cause:
+        cure = f"Check the size of its context, and its template. {self.cures.template()}"
         if _has_history(row):
             text = "The server writes earlier turns, with their thoughts and calls, otherwise, or cuts long prompts."
-            return "earlier_turns", text, self.cures.template()
+            return "earlier_turns", text, cure
         text = "The server strips or tokenizes a question otherwise, or cuts it to fit its context."
-        return "question", text, self.cures.template()
+        return "question", text, cure
 
     def _of_tools(self) -> Cause:
         cure = (

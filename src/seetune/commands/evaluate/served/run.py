@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 
 from seetune.commands.evaluate.preparing import Prepared
 from seetune.commands.evaluate.served.answer_causes import AnswerExaminer
-from seetune.commands.evaluate.served.answers import are_equal, served_answer
+from seetune.commands.evaluate.served.answers import are_equal, end_token, served_answer
 from seetune.commands.evaluate.served.asking import Asked, Asker
 from seetune.commands.evaluate.served.client import open_client
 from seetune.commands.evaluate.served.comparing import with_differences, with_verdict
@@ -105,6 +105,9 @@ def _notes(asked: Asked, uncounted: int, prepared: Prepared) -> Iterator[str]:
             f"The server reports no usage for {counted(uncounted, 'row')}, so it is not known whether their prompts "
             "and pictures have as many tokens as in training."
         )
+    end = end_token(prepared.models.named["tuned"][1])
+    if any(reply.message.text.strip().endswith(end) for reply in asked.replies.values()):
+        yield f"The server's answers end with {end}. It is left out here, and your program must remove it too."
     for how, ids in asked.changed.items():
         yield f"In {counted(len(ids), 'row')}, {how}."
     if keys := prepared.run.config.generation.changed(*NOT_IN_THE_API):
