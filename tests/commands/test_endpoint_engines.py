@@ -119,7 +119,6 @@ def test_llama_server_is_caught_with_a_wrong_pixel_limit_and_passes_as_printed(r
 
 @pytest.mark.full
 def test_transformers_serves_an_export_as_it_was_trained(run, evaluated, tmp_path):
-    pytest.importorskip("fastapi")
     folder = seetune.export(run, tmp_path / "export").folder
     words = [sys.executable, "-m", "transformers.cli.transformers", "serve", folder, "--device", "cpu"]
     with started(words, tmp_path / "log", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1") as url:
