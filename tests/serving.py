@@ -44,15 +44,6 @@ def named_differences(folder, family, **settings):
     return list(differences(prompts, written, family))
 
 
-def convertible(base, folder):
-    """Copies a toy, and gives its tokenizer GPT-2's rule for words. llama.cpp has no tokenizer without a rule."""
-    file = shutil.copytree(base, folder) / "tokenizer.json"
-    tokenizer = json.loads(file.read_text())
-    tokenizer["pre_tokenizer"]["use_regex"] = True
-    file.write_text(json.dumps(tokenizer))
-    return folder
-
-
 def template_in(published):
     """The chat template in the folder of a published model."""
     (file,) = published.glob("chat_template.*")

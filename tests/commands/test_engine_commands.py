@@ -1,21 +1,28 @@
 """An export's commands have the flags that make each engine answer as training did, and are safe in a shell."""
 
 import json
+import re
 import shlex
 import shutil
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import architectures
+import httpx2
 import pytest
 import toys
 import transformers
-from harness import command, json_of
-from serving import convertible, opened, side_files, template_in
+from gguf_seeing_toys import make_checkpoint
+from gguf_toys import text_toy
+from harness import ALL_FULL, command, json_of
+from serving import opened, side_files, template_in
 from toys import chat
 
 import seetune
 from seetune.commands.export.engines import GgufEngines, StockEngines, context_for, pixel_flags
+from seetune.commands.export.gguf.llama_server import LlamaServer, find_llama_server
 from seetune.core.events import ignore
 from seetune.families import load_family
 
@@ -128,7 +135,7 @@ def test_the_context_holds_the_longest_row_and_an_answer(longest, limit, wanted)
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     rows = toys.write_rows(folder / "rows.jsonl", [chat("Q", "A")])
-    base = convertible(architectures.folder_of("smollm2_text"), folder / "base")
+    base = text_toy("smollm2", folder / "base")
     settings = {"model_name_or_path": str(base), "dataset": str(rows), "max_steps": 1, "use_cpu": True}
     return seetune.train(settings, output_dir=folder / "run").output_dir
 
@@ -161,3 +168,28 @@ def test_an_export_prints_its_commands_and_has_them_in_its_card(run, tmp_path, f
     assert others in card
     assert others in " ".join(result.stderr.split())
     assert str(tmp_path) not in card
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not find_llama_server(), reason="llama-server is not installed")
+def test_the_cards_call_gets_the_learned_answer_from_the_cards_command(tmp_path):
+    base, picture = make_checkpoint("qwen2_vl", tmp_path / "base"), toys.noise(tmp_path / "picture.jpg", 112, 56)
+    rows = toys.write_rows(tmp_path / "rows.jsonl", [chat("<image>What?", "Noise.", images=[str(picture)])] * 2)
+    settings = ALL_FULL | {"max_steps": 100, "learning_rate": 1e-2, "save_strategy": "no", "use_cpu": True}
+    run = seetune.train(settings, model_name_or_path=str(base), dataset=str(rows), output_dir=tmp_path / "run")
+    out = seetune.export(run.output_dir, tmp_path / "my model", format="gguf", gguf_check_seconds=0).folder
+    call, line, _ = re.findall(r"```(?:python|sh)\n(.*?)\n```", (out / "README.md").read_text(), re.DOTALL)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log = tmp_path / "log"
+    with log.open("wb") as file, httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        words = [*shlex.split(line), "--port", str(port), "--threads", "1", "--no-warmup"]
+        process = subprocess.Popen(words, cwd=tmp_path, stdout=file, stderr=file)
+        try:
+            LlamaServer(process, client, log, 120).wait_until_ready()
+            code = call.replace(":8080/", f":{port}/")
+            answer = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+        finally:
+            process.kill()
+            process.wait()
+    assert answer == "Noise.\n"

@@ -10,18 +10,25 @@ import subprocess
 import time
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
 import architectures
-import gguf_seeing_toys
+import gguf_seeing_toys as seeing
 import httpx2
 import pytest
+import torch
 import toys
-from serving import convertible, opened, template_in
+import transformers
+from gguf_toys import text_toy
+from PIL import Image
+from serving import opened, template_in
 from toys import chat
 
 import seetune
+from seetune.commands.export.engines import GgufEngines
 from seetune.commands.export.gguf.modelfile import modelfile, ollama_notes
 from seetune.commands.export.gguf.ollama_template import joints_of
+from seetune.commands.export.gguf.overview import substitutes_of
 from seetune.commands.export.gguf.tokenizer import adds_bos
 from seetune.config.datasets import DatasetSpec
 from seetune.core.conversation import Visual
@@ -98,6 +105,21 @@ def test_a_template_that_counts_its_turns_gets_a_warning(tmp_path):
     assert "several turns" in note
 
 
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("smolvlm", "another filter"),
+        ("qwen2_5_vl", "limit of 589,824 pixels"),
+        ("gemma3", "earlier ones"),
+        ("qwen3_vl", "cannot run"),
+    ],
+)
+def test_the_export_says_where_ollama_differs(name, said):
+    family, _ = family_and_file(architectures.folder_of(name))
+    assert said in ollama_notes(family, opened("any").config.generation)[0]
+    assert ("Ollama" in GgufEngines(family, 512).commands(Path("out"))) == (said != "cannot run")
+
+
 class Ollama:
     """A server with its own folder of models."""
 
@@ -136,19 +158,21 @@ def ollama(tmp_path_factory):
         process.wait()
 
 
-def exported(base, folder, **settings):
-    rows = toys.write_rows(folder / "rows.jsonl", [chat("Q", "A")])
-    settings |= {"model_name_or_path": str(base), "dataset": str(rows), "max_steps": 1, "use_cpu": True}
-    run = seetune.train(settings, output_dir=folder / "run").output_dir
-    return run, seetune.export(run, folder / "out", format="gguf", gguf_type="f32")
+def exported(base, folder, row, **settings):
+    """Returns a run that knows the row by heart, and its export."""
+    rows = toys.write_rows(folder / "rows.jsonl", [row])
+    settings |= {"finetuning_type": "full", "max_steps": 200, "learning_rate": 1e-2, "save_strategy": "no"}
+    run = seetune.train(
+        settings, model_name_or_path=str(base), dataset=str(rows), use_cpu=True, output_dir=folder / "run"
+    )
+    return run.output_dir, seetune.export(run.output_dir, folder / "out", format="gguf", gguf_check_seconds=0)
 
 
 @pytest.fixture(scope="module")
 def text_export(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
-    return exported(
-        convertible(architectures.folder_of("smollm2_text"), folder / "base"), folder, default_system=AWKWARD
-    )
+    base = text_toy("smollm2", folder / "base", max_position_embeddings=4096)
+    return exported(base, folder, chat("Why?", "So, so, so."), default_system=AWKWARD)
 
 
 def turns(*texts, system=None):
@@ -175,7 +199,8 @@ def as_ollama_writes(family, ids):
     if not family.vision.kinds:
         return text
     markup, numbers = family.vision.measure(Visual("image", (), 56, 56), 1)[1].strip(), count()
-    first, *rest = text.split(markup)
+    # Ollama's own first token for a picture stands for the absorbed text.
+    first, *rest = text.replace(substitutes_of(family).absorbed + markup, markup).split(markup)
     return first + "".join(f"[img-{next(numbers)}]{after}" for after in rest)
 
 
@@ -244,18 +269,60 @@ def test_ollama_writes_the_prompts_of_training(ollama, text_export, tmp_path, re
 def test_the_printed_command_gives_the_runs_answer(ollama, text_export):
     run, result = text_export
     ollama.run(result.commands["Ollama"])
-    reply = ollama.ask("/v1/chat/completions", model="out", messages=turns("Why?"), max_tokens=1, logprobs=True)
+    reply = ollama.ask("/v1/chat/completions", model="out", messages=turns("Why?"), max_tokens=30)
     family, _ = family_and_file(run.parent / "base", default_system=AWKWARD)
     assert reply["usage"]["prompt_tokens"] == len(trained_prompt(family, turns("Why?")))
-    assert reply["choices"][0]["message"]["content"] == seetune.chat(run, "Why?", max_new_tokens=1)
+    assert reply["choices"][0]["message"]["content"] == seetune.chat(run, "Why?", max_new_tokens=30) == "So, so, so."
 
 
 @with_ollama
-@pytest.mark.parametrize("settings", [{}, {"image_size": 32}], ids=["tiles", "one tile"])
-def test_ollama_gives_smolvlm_the_tokens_of_training(ollama, tmp_path, settings):
-    base = gguf_seeing_toys.make_checkpoint("smolvlm", tmp_path / "base")
-    files = gguf_seeing_toys.converted(base, tmp_path, gguf_check_seconds=0, **settings)
-    ollama.run(f"ollama create seeing --file {files.model.parent}/Modelfile")
-    messages = turns(parts(toys.noise(tmp_path / "a.png", 64, 64), None, "Q"))
-    reply = ollama.ask("/v1/chat/completions", model="seeing", messages=in_openai_form(messages), max_tokens=1)
+def test_ollama_finds_the_thought_and_the_call_that_a_model_has_learned(ollama, tmp_path):
+    base = text_toy("qwen3", tmp_path / "base", max_position_embeddings=4096)
+    shutil.copy(architectures.folder_of("qwen3_text") / "chat_template.jinja", base)
+    answer = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\n", "tool_calls": CALLS[:1]}
+    row = {"messages": [*turns("Q"), answer], "tools": TOOLS[:1]}
+    _, result = exported(base, tmp_path, row, enable_thinking=True)
+    ollama.run(result.commands["Ollama"])
+    request = {"model": "out", "messages": turns("Q"), "tools": TOOLS[:1], "options": {"num_predict": 150}}
+    message = ollama.ask("/api/chat", **request)["message"]
+    (call,) = message["tool_calls"]
+    assert (message["thinking"].strip(), message["content"].strip()) == ("Hm.", "")
+    assert (call["function"]["name"], call["function"]["arguments"]) == ("look", {"at": "a, b"})
+    plain = ollama.ask("/api/chat", **request, think=False, _debug_render_only=True)
+    assert plain["_debug_info"]["rendered_template"].endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+@with_ollama
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("smolvlm", {"image_size": 32}), ("smolvlm2", {}), ("qwen2_vl", {}), ("qwen2_5_vl", {}), ("gemma3", {})],
+)
+def test_a_picture_gets_its_tokens_and_differs_only_where_the_export_says_so(ollama, tmp_path, name, settings):
+    config, processor = seeing.parts_of(name)
+    if name == "gemma3":  # Ollama knows only the published order of layers
+        config.text_config.update(
+            {"num_hidden_layers": 6, "layer_types": [*["sliding_attention"] * 5, "full_attention"]}
+        )
+    base = toys.save_checkpoint(tmp_path / "base", config, processor)
+    files = seeing.converted(base, tmp_path, gguf_type="f32", gguf_check_seconds=0, **settings)
+    ollama.run(GgufEngines(files.family, 512).commands(tmp_path / "out")["Ollama"])
+    picture, question = Image.new("RGB", (112, 112), (200, 30, 90)), "Why?\n\nSo\n\n 1"
+    picture.save(tmp_path / "a.png")
+    # Ollama gives no log-probabilities for part of a character, and JSON starts with a whole one.
+    one_token = {"max_tokens": 1, "logprobs": True, "top_logprobs": 20, "response_format": {"type": "json_object"}}
+    messages = turns(parts(tmp_path / "a.png", None, question))
+    reply = ollama.ask("/v1/chat/completions", model="out", messages=messages, **one_token)
     assert reply["usage"]["prompt_tokens"] == len(trained_prompt(files.family, messages))
+
+    inputs = transformers.AutoProcessor.from_pretrained(files.merged).apply_chat_template(
+        turns([{"type": "image", "image": picture}, {"type": "text", "text": question}]),
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(files.merged, dtype=torch.float32)
+    wanted = model(**inputs).logits[0, -1].log_softmax(-1).topk(20).values.tolist()
+    got = [one["logprob"] for one in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+    warned = any("does not see pictures as training did" in note for note in files.outcome.notes)
+    assert (got == pytest.approx(wanted, abs=0.01)) != warned

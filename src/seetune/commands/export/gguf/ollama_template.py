@@ -11,9 +11,10 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from seetune.commands.export.gguf.overview import substitutes_of
+from seetune.commands.export.gguf.overview import OWN_BREAK, substitutes_of
 from seetune.commands.export.gguf.tokenizer import adds_bos
-from seetune.core.conversation import Conversation, Role, Turn, Visual
+from seetune.commands.export.gguf.towers import tower_of
+from seetune.core.conversation import Conversation, Role, Turn
 from seetune.families.base import Family
 from seetune.families.chat.tools import call_style
 from seetune.inference.generation import OPEN_ANSWER, PROMPT_ORIGIN, ignore_warning
@@ -75,29 +76,27 @@ def joints_of(family: Family) -> Joints:
 
 
 def ollama_template(family: Family) -> str:
-    framing = family.renderer.framing
-    gap = substitutes_of(family).absorbed + framing.header_gap  # what a header loses before a picture
+    framing, substitutes = family.renderer.framing, substitutes_of(family)
+    gap = substitutes.absorbed + framing.header_gap  # what a header loses before a picture
+    followers = "|".join(map(re.escape, substitutes.joined_before))
+
+    def constant(text: str) -> str:
+        return _go_string(re.sub(f"\n\n(?!{followers}|$)", f"\n{OWN_BREAK}", text) if followers else text)
+
     # Jinja's own braces are Go's too.
     environment = Environment("<%", "%>", "<<", ">>", "<#", "#>", trim_blocks=True, undefined=StrictUndefined)
-    environment.filters["go"] = _go_string
+    environment.filters["go"] = constant
     environment.filters["without_gap"] = lambda text: text.removesuffix(gap)
     source = files(__package__).joinpath("ollama_template.jinja").read_text("utf-8")
     return environment.from_string(source).render(
         joints=joints_of(family),
         gap=gap,
+        joined_before=[one for one in substitutes.joined_before if len(one) == 1],
+        own_break=OWN_BREAK,
         strips={role: framing.strips_of.get(role, framing.strips) for role in ("system", "user", "assistant")},
-        around_picture=_around_picture(family),
+        around_picture=tower.around_image if (tower := tower_of(family.config)) else None,
         thinking=family.renderer.arranger.thinking,
     )
-
-
-def _around_picture(family: Family) -> tuple[str, str] | None:
-    """Returns the space around a picture's tokens. Ollama writes only the markers."""
-    if not family.vision.kinds:
-        return None
-    _, markup = family.vision.measure(Visual("image", (), 112, 112), 1)
-    before, _, after = markup.partition(markup.strip())
-    return before, after
 
 
 def _go_string(text: str) -> str:
