@@ -184,6 +184,17 @@ def test_what_llamas_template_has_no_form_for(job, tmp_path):
     assert "always writes a system turn" in seetune.check(settings, default_system="").refusal
 
 
+def test_a_first_token_that_starts_each_turn_is_not_doubled_without_a_system_prompt(shown, tmp_path):
+    folder = folder_of("smollm2_text")
+    (row,) = shown(chat("Q", "A"), model_name_or_path=str(folder), default_system="")
+    assert row.spans[0] == ("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", False)
+    side_files(folder, tmp_path / "saved", default_system="")
+    saved = AutoProcessor.from_pretrained(tmp_path / "saved")
+    assert (
+        saved.apply_chat_template(chat("Q")["messages"], add_generation_prompt=True, tokenize=False) == row.spans[0][0]
+    )
+
+
 def test_a_text_model_without_a_template_is_refused(job, tmp_path):
     folder = shutil.copytree(folder_of("smollm2_text"), tmp_path / "model")
     (folder / "chat_template.jinja").unlink()

@@ -88,7 +88,8 @@ class Renderer:
     @cached_property
     def adds_bos(self) -> bool:
         """Whether the tokenizer adds the first token, because the template does not write it."""
-        if not self._tokenizer_starts or self.framing.opening.startswith(self._bos):
+        start = self.framing.opening or self.framing.frames["user"].header
+        if not self._tokenizer_starts or start.startswith(self._bos):
             return False
         return bool(self.tokenizer("a").input_ids[0] == self.tokenizer.bos_token_id)
 

@@ -140,7 +140,8 @@ def _probe(template: Template, bos: str) -> Framing:
     if before_system != start:
         if start.startswith(before_system) and start.endswith(after_system):
             default_system = start[len(before_system) : -len(after_system)]
-            opening = bos if start.startswith(bos) else ""
+            starts_each_turn = frames["user"].header.startswith(bos)  # as SmolLM2's <|im_start|> does
+            opening = bos if start.startswith(bos) and not starts_each_turn else ""
         elif not before_system.startswith(opening):
             opening, without_system = "", opening
         frames["system"] = Frame(before_system.removeprefix(opening), after_system.removesuffix(frames["user"].header))
