@@ -1,6 +1,7 @@
 """`eval --endpoint` against scripted servers: what is sent, how replies are read, and what is said of faults."""
 
 import base64
+import gzip
 import io
 import json
 import os
@@ -64,7 +65,7 @@ def test_a_faithful_server_has_lost_nothing_and_gets_the_files_themselves(run, c
     server = StandIn(lambda request: completion(colour_in(request), count(request)))
     result = evaluated(run, server)
     endpoint = result.endpoint
-    assert result.served == result.tuned == endpoint.tuned
+    assert result.served == result.tuned
     assert result.served["class_accuracy"] == 1
     assert (endpoint.equal_answers, endpoint.equal_prompts, endpoint.lost) == (1, 1, False)
     assert (endpoint.causes, endpoint.notes, endpoint.failed, result.warnings, result.base) == ({}, [], [], [], {})
@@ -78,6 +79,7 @@ def test_a_faithful_server_has_lost_nothing_and_gets_the_files_themselves(run, c
     assert server.authorizations == {None}
 
 
+@pytest.mark.full
 def test_a_loss_is_printed_stored_and_reported_beside_the_runs_own_scores(run):
     seetune.eval(run, rows=8)
     before = json_of(run, "evaluation.json")
@@ -325,7 +327,7 @@ def test_boxes_are_read_as_the_runs_and_stripped_tokens_are_named(job, tmp_path)
     assert '"skip_special_tokens": false' in causes["special_tokens"]
 
 
-def test_rows_without_an_answer_are_named_and_never_scored(run):
+def test_rows_without_an_answer_are_named_and_count_as_wrong(run):
     def answer(request):
         if pictures_in(request)[0].size != (56, 56):
             return completion(colour_in(request))
@@ -338,37 +340,105 @@ def test_rows_without_an_answer_are_named_and_never_scored(run):
     assert [(problem.row, problem.kind) for problem in failed] == [(1, "refused"), (2, "timed_out"), (3, "unreadable")]
     assert failed[0].message.startswith("the server answered with status 400: too [2Jred!")
     assert len(failed[0].message) < 400
-    assert sorted(answer.row for answer in result.served_answers) == list(range(4, ROWS + 1))
+    assert {answer.row: answer.predict for answer in result.served_answers} == dict(
+        enumerate([""] * 3 + [*"rgbrgb"], 1)
+    )
+    assert result.tuned["class_accuracy"] == 1
+    assert result.served["class_accuracy"] == result.endpoint.equal_answers == pytest.approx(6 / 9)
+    assert result.endpoint.differences["class_accuracy"] == pytest.approx(-3 / 9)
     assert len(server.requests) == ROWS + 2  # the client tries twice more after a time-out, and never after a 400
     assert server.most_at_once <= 2
     assert result.endpoint.lost
     assert result.endpoint.verdict.startswith("Serving has lost rows: the server did not answer 3 of 9.")
-    assert "test.jsonl row 2: the server did not answer in 1.5 s" in (run / "report.html").read_text()
+    page = (run / "report.html").read_text()
+    assert "test.jsonl row 2: the server did not answer in 1.5 s" in page
+    assert "cut off at" not in page
+
+
+def raw(status, headers="", content=b""):
+    return lambda handler: handler.wfile.write(f"HTTP/1.0 {status} .\r\n{headers}\r\n".encode() + content)
 
 
 @pytest.mark.full
-def test_a_busy_server_is_asked_again(run):
-    server = StandIn(lambda request: (429, "busy") if len(server.requests) < 3 else completion(colour_in(request)))
-    assert evaluated(run, server, endpoint_requests=1).endpoint.lost is False
+@pytest.mark.parametrize("failure", [(500, "oops"), raw(429, "Retry-After: 20\r\n")], ids=["500", "429"])
+def test_a_busy_server_is_asked_again_also_after_more_than_the_time_out(run, failure):
+    server = StandIn(lambda request: failure if len(server.requests) == 1 else completion(colour_in(request)))
+    assert evaluated(run, server, endpoint_requests=1, endpoint_timeout=1).endpoint.lost is False
 
 
 @pytest.mark.full
 def test_a_server_that_dies_is_given_up(run):
     server = StandIn(lambda request: completion(colour_in(request)) if len(server.requests) == 1 else lambda _: None)
     failed = evaluated(run, server, endpoint_requests=1).endpoint.failed
-    assert [problem.kind for problem in failed] == ["unreachable"] * 4 + ["not_sent"] * 4
+    assert [problem.kind for problem in failed] == ["unreachable"] * 5 + ["given_up"] * 3
 
 
 @pytest.mark.full
-def test_a_server_that_drips_its_reply_meets_a_deadline(run):
+def test_a_server_that_is_silent_on_many_rows_in_turn_gets_the_others(run):
+    def answer(request):
+        number = int(request["messages"][0]["content"])
+        return (lambda _: None) if 2 <= number < 14 else completion(f"A{number}")
+
+    result = evaluated(run, StandIn(answer), eval_dataset=[chat(str(n), f"A{n}") for n in range(20)])
+    assert [problem.row for problem in result.endpoint.failed] == list(range(3, 15))
+    assert result.served["exact_match"] == pytest.approx(8 / 20)
+
+
+def test_a_server_that_refuses_every_row_does_not_get_them_all(run):
+    server = StandIn(lambda _: (400, "no"))
+    with pytest.raises(seetune.ConfigError, match="has answered no row"):
+        evaluated(run, server, eval_dataset=[chat(str(n), "A") for n in range(200)], endpoint_requests=1)
+    assert len(server.requests) == 100
+
+
+@pytest.mark.full
+def test_each_try_of_a_server_that_drips_its_reply_meets_the_time_out(run):
     def drip(handler):
-        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        raw(200)(handler)
         while not server.closing.wait(0.1):
             handler.wfile.write(b" ")
 
     server = StandIn(lambda _: drip)
     with pytest.raises(seetune.ConfigError, match="did not answer in 1 s. Raise --endpoint-timeout"):
         evaluated(run, server, rows=1, endpoint_timeout=1)
+    assert len(server.requests) == 3
+
+
+def test_a_compressed_reply_is_read_and_an_endless_one_is_not(run):
+    def endless(handler):
+        raw(200)(handler)
+        for _ in range(100):
+            handler.wfile.write(b" " * 2**20)
+        ended.append(True)
+
+    ended, packed = [], raw(200, "Content-Encoding: gzip\r\n", gzip.compress(json.dumps(completion("r")).encode()))
+    server = StandIn(lambda request: packed if request["messages"][0]["content"] == "short" else endless)
+    result = evaluated(run, server, eval_dataset=[chat("short", "r"), chat("long", "r")])
+    assert [problem.message for problem in result.endpoint.failed] == ["the server's reply is above the limit of 8 MB"]
+    assert (result.served["exact_match"], ended) == (0.5, [])
+
+
+def test_an_answer_of_many_open_quotations_is_compared(run):
+    """With a time that grows as the square of its length, this would take hours."""
+    server = StandIn(lambda _: completion('"' + '\\"' * 500_000))
+    assert evaluated(run, server, eval_dataset=[chat("Q", '{"a": 1}')], task="json").served["valid_json"] == 0
+
+
+def test_the_key_follows_no_redirect_and_no_other_variable(run, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-of-the-test")
+    with StandIn() as other:
+        monkeypatch.setenv("OPENAI_BASE_URL", other.url)
+        first = StandIn(lambda _: raw(307, f"Location: {other.url}/chat/completions\r\n"))
+        assert evaluated(run, first, rows=1).endpoint.lost is False
+    assert (first.authorizations, other.authorizations) == ({"Bearer sk-of-the-test"}, {None})
+
+
+@pytest.mark.parametrize(("listing", "name"), [((404, "no"), None), ((501, "<html>"), None), ("ok", "mine")])
+def test_a_server_without_a_list_of_models_is_scored(run, listing, name):
+    server = StandIn()
+    server.listing = listing
+    assert evaluated(run, server, rows=2, endpoint_model=name).served["class_accuracy"] == 1
+    assert {request["model"] for request in server.requests} == {name or "run"}
 
 
 @pytest.fixture
@@ -402,12 +472,12 @@ def test_a_wrong_endpoint_is_refused_before_the_model_loads(unloadable, url, lis
             seetune.eval(unloadable, endpoint=url.format(host=server.host, dead=free_port()))
 
 
-def test_a_proxy_in_the_way_is_named(unloadable, monkeypatch):
-    with StandIn() as proxy:
+def test_a_proxy_in_the_way_is_named(run, monkeypatch):
+    with StandIn(lambda _: (404, "no")) as proxy:
         monkeypatch.setenv("http_proxy", f"http://{proxy.host}")
         monkeypatch.setenv("no_proxy", "")
         with pytest.raises(seetune.ConfigError, match="went through a proxy"):
-            seetune.eval(unloadable, endpoint=f"http://127.0.0.1:{free_port()}/v1")
+            seetune.eval(run, rows=1, endpoint=f"http://127.0.0.1:{free_port()}/v1")
 
 
 @pytest.mark.parametrize(
@@ -470,7 +540,7 @@ def test_no_secret_is_printed_or_stored(run, ranks):
     assert server.paths == {"/v1/models?key=in-the-query", "/v1/chat/completions?key=in-the-query"}
     endpoint = json.loads(done.stdout)["endpoint"]
     assert (endpoint["url"], endpoint["model"], len(endpoint["failed"])) == (server.url, "007", 3)
-    assert endpoint["equal_answers"] == 1
+    assert endpoint["equal_answers"] == pytest.approx(6 / 9)
     written = b"".join([done.stdout.encode(), done.stderr.encode(), *map(Path.read_bytes, run.iterdir())])
     assert [secret for secret in secrets if secret.encode() in written] == []
 

@@ -129,7 +129,7 @@ def print_eval(result: EvalResult) -> None:
     title = f"On {rows_described(len(result.answers), result.trained_on)}"
     tables = [score_table(result, title), *detail_tables(result.details)]
     if result.endpoint:
-        tables.append(served_table(result, f"On {counted(len(result.served_answers), 'row')} from the server"))
+        tables.append(served_table(result, "On the same rows"))
     for table in tables:
         shown = plain_table(*table.header, numeric=slice(1, None))
         for row in table.rows:

@@ -178,7 +178,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class EndpointResult:
-    """How a server's answers compare with the run's own. The figures are of the rows that it has answered."""
+    """How a server's answers compare with the run's own. A row that it has not answered is not equal."""
 
     url: str
     """Without any login or query."""
@@ -188,11 +188,9 @@ class EndpointResult:
     failed: list[Problem]
     """The rows that it has not answered, each with the reason."""
     equal_answers: float
-    """The share of its answers that equal the run's."""
+    """The share of the rows in which its answer equals the run's."""
     equal_prompts: float | None
     """The share of its prompts that have as many tokens as the run's. None if it does not count them."""
-    tuned: dict[str, float] = field(default_factory=dict)
-    """The run's own scores on the same rows."""
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The 95% interval of each of the server's scores."""
     differences: dict[str, float] = field(default_factory=dict)
@@ -240,7 +238,7 @@ class EvalResult:
     details: dict[str, Any] = field(default_factory=dict)
     """The scores of each of the `classes` or `fields`, and for classes their `confusion`."""
     served: dict[str, float] = field(default_factory=dict)
-    """With `endpoint`, the metrics of the server's answers. Rows that it has not answered have no part in them."""
+    """With `endpoint`, the metrics of the server's answers. A row that it has not answered has an empty one."""
     served_answers: list[Answer] = field(default_factory=list)
     """Those answers, in the order of `answers`."""
     endpoint: EndpointResult | None = None

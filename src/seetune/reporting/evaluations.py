@@ -98,7 +98,7 @@ def _stop_rate(evaluation: Evaluation, model: str) -> float:
 
 
 def _cuts_answers(evaluation: Evaluation) -> bool:
-    return any(_stop_rate(evaluation, model) < 1 for model in evaluation["metrics"])
+    return any(_stop_rate(evaluation, model) < 1 for model in ("tuned", "base"))
 
 
 def _with_scores_of(old: Evaluation, new: Evaluation) -> Evaluation:

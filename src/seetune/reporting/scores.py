@@ -57,7 +57,7 @@ def served_table(result: EvalResult, title: str = "") -> TextTable:
 
         served = _cell(partial(metric_value, name), result.served[name], endpoint.intervals.get(name))
         difference = _cell(signed, endpoint.differences.get(name), endpoint.difference_intervals.get(name))
-        return [metric_label(name), metric_value(name, endpoint.tuned.get(name)), served, difference]
+        return [metric_label(name), metric_value(name, result.tuned.get(name)), served, difference]
 
     shares = {"Equal answers": endpoint.equal_answers, "Prompts of equal length": endpoint.equal_prompts}
     rows = [[label, "", "unknown" if share is None else _share(share), ""] for label, share in shares.items()]

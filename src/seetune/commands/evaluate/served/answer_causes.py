@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from seetune.commands.evaluate.served.asking import Asked, Asker
 from seetune.commands.evaluate.served.cures import Cures
-from seetune.commands.evaluate.served.replies import Reply
 from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow
 from seetune.core.findings import counted
@@ -106,11 +105,8 @@ class AnswerExaminer:
         return in_row
 
     def _varies(self, example_id: int) -> bool:
-        try:
-            again = self.asker.client.answer(self.asker.body(self.asked.rows[example_id], 0))
-        except BadRow:
-            return False
-        return isinstance(again, Reply) and again.message != self.asked.replies[example_id].message
+        again = self.asker.ask_again(self.asked.rows[example_id])
+        return again is not None and again.message != self.asked.replies[example_id].message
 
 
 def _is_transparent(file: str) -> bool:

@@ -16,14 +16,17 @@ from seetune.inference.generation import Completion
 from seetune.inference.scoring import answer_of
 from seetune.metrics.attempts import attempt_of
 
-_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+")|\s++')
+_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+"?)|\s++')
 
 
-def served_answer(reply: Reply, own: Answer, example: Example, family: Family) -> Answer:
-    """`own` is the run's answer to the same row."""
-    text = _text_of(reply, own, family)
+def served_answer(reply: Reply | None, own: Answer, example: Example, family: Family) -> Answer:
+    """`own` is the run's answer to the same row.
+
+    A row without a reply gets an empty answer. If it were left out, a server that fails on hard rows would score well.
+    """
+    text = _text_of(reply, own, family) if reply else ""
     # transformers says "length" also if the last token that is allowed is the stop token.
-    stopped = not reply.is_cut_off or (text == own.predict and attempt_of(own).stopped)
+    stopped = reply is not None and (not reply.is_cut_off or (text == own.predict and attempt_of(own).stopped))
     completion = Completion([], text, "stop" if stopped else "length")
     answer = answer_of(example, completion, family, with_boxes=own.boxes is not None)
     if not answer.boxes:

@@ -1,6 +1,5 @@
 """Requests to the server through the official client, a few at a time, and each with a deadline."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
 from seetune.commands.evaluate.served.endpoint import Endpoint
+from seetune.commands.evaluate.served.limits import MOST_REPLY_BYTES, LimitedHttp
 from seetune.commands.evaluate.served.replies import Listing, Reply
 from seetune.core.events import Alive, Reporter
 
@@ -22,10 +22,6 @@ Body = dict[str, Any]
 
 LISTING_SECONDS = 10
 LONGEST_MESSAGE = 300
-FEWEST_SILENT = 4
-"""A server is given up once it has been silent on so many requests in a row, and on as many as are sent at once."""
-WAITS_SECONDS = 5
-"""What a request's deadline allows for the client's pauses between its tries, which a server may ask to lengthen."""
 
 
 @dataclass(frozen=True)
@@ -60,24 +56,21 @@ class Client:
         return dict(self.answers([(0, body)]))[0]
 
     def answers(self, requests: Iterable[tuple[Key, Body | Failure]]) -> Iterator[tuple[Key, Reply | Failure]]:
-        """Yields the replies as they come. A body is made when it can be sent, and none once the server is silent."""
+        """Yields the replies as they come. A body is made only when it can be sent."""
         pending: dict[Future[Reply | Failure], Key] = {}
-        waiting, silent = iter(requests), 0
-        while True:
-            has_room = len(pending) < self.endpoint.requests and silent < max(self.endpoint.requests, FEWEST_SILENT)
-            if has_room and (request := next(waiting, None)):
-                key, body = request
-                if isinstance(body, Failure):
-                    yield key, body
-                else:
-                    pending[self._post(body)] = key
-                continue
-            if not pending:
-                return
-            for done in self._await_any(pending):
-                reply = done.result()
-                silent = silent + 1 if isinstance(reply, Failure) and reply.is_silence else 0
-                yield pending.pop(done), reply
+
+        def until_fewer_than(most: int) -> Iterator[tuple[Key, Reply | Failure]]:
+            while len(pending) >= most:
+                for done in self._await_any(pending):
+                    yield pending.pop(done), done.result()
+
+        for key, body in requests:
+            if isinstance(body, Failure):
+                yield key, body
+            else:
+                pending[self._post(body)] = key
+                yield from until_fewer_than(self.endpoint.requests)
+        yield from until_fewer_than(1)
 
     def _await_any(self, pending: Iterable[Future[Any]]) -> set[Future[Any]]:
         while not (done := wait(pending, 0.25, FIRST_COMPLETED).done):
@@ -100,10 +93,8 @@ class Client:
     ) -> Future[Shape | Failure]:
         async def outcome() -> Shape | Failure:
             try:
-                # The client's time-out is for each read, so a server that sends a byte now and then would escape it.
-                async with asyncio.timeout((seconds + WAITS_SECONDS) * (self._openai.max_retries + 1)):
-                    response = await send()
-            except (TimeoutError, openai.APITimeoutError) as error:
+                response = await send()
+            except openai.APITimeoutError as error:
                 if isinstance(error.__cause__, httpx2.ConnectTimeout):
                     return Failure("unreachable", "the server did not take the connection")
                 return Failure("timed_out", f"the server did not answer in {seconds:g} s")
@@ -112,6 +103,8 @@ class Client:
                 return Failure("refused", said, error.status_code)
             except (openai.APIConnectionError, httpx2.HTTPError) as error:
                 return Failure("unreachable", f"the connection failed ({self._shown(str(error.__cause__ or error))})")
+            if len(response.content) > MOST_REPLY_BYTES:
+                return Failure("unreadable", f"the server's reply is above the limit of {MOST_REPLY_BYTES >> 20} MB")
             try:
                 return shape.model_validate_json(response.content)
             except ValidationError:
@@ -138,8 +131,12 @@ class Client:
 
 @contextmanager
 def open_client(endpoint: Endpoint, report: Reporter) -> Iterator[Client]:
-    """If the block is left by an error, the requests that are under way are dropped."""
+    """The requests that are still under way at its end are dropped."""
     # The client insists on a key. Each request names its own authorization.
-    client = openai.AsyncOpenAI(base_url=endpoint.url, api_key="unused", default_query=endpoint.query)
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(client):
-        yield Client(endpoint, report, portal, client)
+    client = openai.AsyncOpenAI(
+        base_url=endpoint.url, api_key="unused", default_query=endpoint.query, http_client=LimitedHttp()
+    )
+    with start_blocking_portal() as portal:
+        with portal.wrap_async_context_manager(client):
+            yield Client(endpoint, report, portal, client)
+        portal.call(portal.stop, True)

@@ -15,7 +15,6 @@ NO_LOSS_SHOWN = "These rows show no loss."
 def with_differences(
     result: EndpointResult, own: Mapping[str, Measured], served: Mapping[str, Measured], groups: Sequence[Hashable]
 ) -> EndpointResult:
-    """Both are measured on the rows that the server has answered."""
     before, after = summary(own), summary(served)
     names = [name for name in after if name in before]
     sides = {"own": own, "served": served}
@@ -24,17 +23,18 @@ def with_differences(
     leads = {name: interval_of(draws["served", name] - draws["own", name]) for name in names}
     return replace(
         result,
-        tuned=before,
         intervals={name: interval for name, interval in ranges.items() if interval},
         differences={name: after[name] - before[name] for name in names},
         difference_intervals={name: interval for name, interval in leads.items() if interval},
     )
 
 
-def with_verdict(result: EndpointResult, main: str, groups: Sequence[Hashable]) -> EndpointResult:
-    """It rests on the task's main metric. `groups` are those of the answered rows."""
+def with_verdict(
+    result: EndpointResult, own: Mapping[str, float], main: str, groups: Sequence[Hashable]
+) -> EndpointResult:
+    """It rests on the task's main metric. `own` are the run's metrics."""
     lost, finding = _finding(result, main, groups)
-    sentences = [finding, _figures(result, main, len(groups))]
+    sentences = [finding, _figures(result, own, main, len(groups))]
     if result.equal_prompts not in (None, 1):
         sentences.append("The server does not write prompts as training did, so other rows may fare worse.")
     return replace(result, lost=lost, verdict=" ".join(sentences))
@@ -42,8 +42,8 @@ def with_verdict(result: EndpointResult, main: str, groups: Sequence[Hashable]) 
 
 def _finding(result: EndpointResult, main: str, groups: Sequence[Hashable]) -> tuple[bool | None, str]:
     if result.failed:
-        rows = f"{len(result.failed):,} of {len(groups) + len(result.failed):,}"
-        return True, f"Serving has lost rows: the server did not answer {rows}. The figures are of the others."
+        rows = f"{len(result.failed):,} of {len(groups):,}"
+        return True, f"Serving has lost rows: the server did not answer {rows}. Each counts as an empty answer."
     if result.equal_answers == 1:
         return (False, "Serving has lost nothing.") if result.equal_prompts in (None, 1) else (None, NO_LOSS_SHOWN)
     if main not in result.difference_intervals:
@@ -55,10 +55,10 @@ def _finding(result: EndpointResult, main: str, groups: Sequence[Hashable]) -> t
     return None, f"Serving changes some answers. {NO_LOSS_SHOWN}"
 
 
-def _figures(result: EndpointResult, main: str, rows: int) -> str:
+def _figures(result: EndpointResult, own: Mapping[str, float], main: str, rows: int) -> str:
     equal = f"{round(result.equal_answers * rows):,} of {counted(rows, 'answer')} equal the run's."
     if result.equal_answers == 1 or main not in result.differences:
         return equal
-    metric, own = BY_NAME[main], result.tuned[main]
-    theirs, ours = (format(value, metric.number_format) for value in (own + result.differences[main], own))
+    metric = BY_NAME[main]
+    theirs, ours = (format(own[main] + lead, metric.number_format) for lead in (result.differences[main], 0))
     return f"{metric.label} is {theirs} from the server and {ours} from the run, and {equal}"

@@ -13,6 +13,8 @@ from seetune.core.errors import ConfigError
 TRANSFORMERS = "transformers"
 OLLAMA_FINGERPRINT = "fp_ollama"
 MOST_NAMED = 10
+NOT_READY = (429, 502, 503, 504)
+THROUGH_A_PROXY = "The request went through a proxy, which NO_PROXY=HOST would avoid."
 _OWNERS = {"seetune": SEETUNE, "vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP, "library": OLLAMA}
 
 
@@ -33,11 +35,13 @@ def discover(client: Client, folder: Path | None) -> Server:
         engine = next(filter(None, map(_engine_of, models)), None)
         model = endpoint.model or _chosen(models, engine, folder, endpoint)
         return Server(model, engine, tuple(one.id for one in models))
-    if listing.status in (404, 405) and endpoint.model and endpoint.url.endswith("/v1"):  # a gateway may list nothing
-        return Server(endpoint.model, None)
+    # A small server or a gateway may have nothing but /chat/completions.
+    is_in_the_way = listing.is_silence or listing.status in (401, *NOT_READY)
+    if not is_in_the_way and (endpoint.model or (listing.status and endpoint.url.endswith("/v1"))):
+        return Server(endpoint.model or (served_name(folder) if folder else "model"), None)
     advice = advice_on(listing, endpoint)
     if endpoint.is_behind_proxy:
-        advice = f"The request went through a proxy, which NO_PROXY=HOST would avoid. {advice}"
+        advice = f"{THROUGH_A_PROXY} {advice}"
     raise ConfigError(f"at {endpoint.url}/models, {listing.message}. {advice}", "--endpoint")
 
 
@@ -48,7 +52,7 @@ def advice_on(failure: Failure, endpoint: Endpoint) -> str:
         return f"Check {KEY_VARIABLE if endpoint.authorization.startswith('Bearer') else 'the login in the URL'}."
     if failure.kind == "unreachable":
         return "Check that the server runs, and the URL's scheme, host and port."
-    if failure.kind == "timed_out" or (failure.status or 0) >= 429:
+    if failure.kind == "timed_out" or failure.status in NOT_READY:
         return "Wait until the server is ready, or see its log."
     if not endpoint.url.endswith("/v1"):
         return f"The URL usually ends in /v1, as in {endpoint.url}/v1"

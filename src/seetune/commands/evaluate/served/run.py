@@ -55,21 +55,20 @@ class ServedModel:
         asked, corpus, family = self._asked, prepared.corpus, prepared.models.named["tuned"][1]
         assert asked is not None
         self.report(Working("comparing the server's answers", slow=True))
-        own = {one: answer for one, answer in tuned.answers.items() if one in asked.replies}
-        if not own:
-            raise DataError("No row has been answered by both the run and the server. Run `seetune check` on the rows.")
-        said = {one: served_answer(asked.replies[one], own[one], corpus.example(one), family) for one in own}
-        alone = Ranks(prepared.models.ranks.device)
-        before, served = (prepared.scoring.scored(tuned.task, answers, alone) for answers in (own, said))
+        if not (own := tuned.answers):
+            raise DataError("The run has answered no row. Run `seetune check` on the rows.")
+        replies = {one: asked.replies[one] for one in own if one in asked.replies}
+        said = {one: served_answer(replies.get(one), own[one], corpus.example(one), family) for one in own}
+        served = prepared.scoring.scored(tuned.task, said, Ranks(prepared.models.ranks.device))
         is_json = tuned.task.kind == "json" or bool(prepared.run.config.generation.json_schema)
-        differing = {one: (own[one], said[one]) for one in own if not are_equal(own[one], said[one], is_json)}
+        equal = {one for one in replies if are_equal(own[one], said[one], is_json)}
 
         with open_client(self.endpoint, self.report) as client:
             asker, cures = Asker(client, self.server, prepared), Cures(self.server.engine, family, prepared.run.config)
-            theirs = {one: asked.replies[one].prompt_tokens for one in own}
+            theirs = {one: reply.prompt_tokens for one, reply in replies.items()}
             counts = {one: Counts(len(asker.prompt(one)), count) for one, count in theirs.items() if count}
             other_prompts = {one for one in counts if counts[one].excess}
-            unexplained = {one: pair for one, pair in differing.items() if one not in other_prompts}
+            unexplained = {one: (own[one], said[one]) for one in sorted(replies.keys() - equal - other_prompts)}
             causes = PromptExaminer(asker, asked, counts, cures).causes()
             causes |= AnswerExaminer(asker, asked, unexplained, cures).causes()
 
@@ -77,20 +76,20 @@ class ServedModel:
             url=self.endpoint.url,
             model=self.server.model,
             engine=self.server.engine,
-            failed=[problem for one, problem in asked.failed.items() if one in tuned.answers],
-            equal_answers=1 - len(differing) / len(own),
+            failed=[problem for one, problem in asked.failed.items() if one in own],
+            equal_answers=len(equal) / len(own),
             equal_prompts=1 - len(other_prompts) / len(counts) if counts else None,
             causes=causes,
-            notes=list(_notes(asked, len(own) - len(counts), prepared)),
+            notes=list(_notes(asked, len(replies) - len(counts), prepared)),
         )
         groups = groups_of_rows(corpus, own)
-        result = with_differences(result, before.measures, served.measures, groups)
-        result = with_verdict(result, main_metric(tuned.task), groups)
+        result = with_differences(result, tuned.measures, served.measures, groups)
+        result = with_verdict(result, tuned.metrics, main_metric(tuned.task), groups)
         added = {
             (answer.dataset, answer.file, answer.row): {
                 "served": asdict(answer),
-                "is_equal": one not in differing,
-                "prompt_tokens": {"tuned": len(asker.prompt(one)), "served": theirs[one]},
+                "is_equal": one in equal,
+                "prompt_tokens": {"tuned": len(asker.prompt(one)), "served": theirs.get(one)},
             }
             for one, answer in served.answers.items()
         }
