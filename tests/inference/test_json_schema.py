@@ -275,6 +275,16 @@ def test_what_training_teaches_is_allowed_with_qwens_real_vocabulary(reference_f
     assert_reachable(tmp_path)
 
 
+def chain_of(links):
+    parts = {f"d{number}": {"items": {"$ref": f"#/$defs/d{number + 1}"}, "type": "array"} for number in range(links)}
+    return json.dumps({"$ref": "#/$defs/d0", "$defs": parts | {f"d{links}": {"type": "null"}}})
+
+
+def test_the_longest_chain_of_references_that_is_allowed_can_be_enforced(checkpoint):
+    settings = {"json_schema": chain_of(499), "max_new_tokens": 8, "use_cpu": True}
+    assert seetune.chat(checkpoint("qwen2_5_vl"), "Q", **settings).startswith("[")
+
+
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
@@ -288,6 +298,7 @@ def test_what_training_teaches_is_allowed_with_qwens_real_vocabulary(reference_f
         ('{"$ref": "#/$defs/none"}', "does not exist"),
         ('{"type": "array", "x-guidance": {"lenient": true}}', "x-guidance"),
         pytest.param('{"items": ' * 50_000, "nested too deeply", id="deep"),
+        pytest.param(chain_of(5000), "limit of 1,000 levels", id="chain"),
         pytest.param(" " * 1_000_001, "limit of 1 MB", id="large"),
     ],
 )

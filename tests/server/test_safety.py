@@ -150,8 +150,9 @@ def test_requests_beyond_the_limits_are_refused(server):
 
 
 def test_a_schema_that_crashes_its_compiler_is_refused(server):
-    chain = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(20_000)}
-    schema = {"$ref": "#/$defs/d0", "$defs": chain | {"d20000": {"type": "null"}}}
+    """Its references are anchors, which the limit on a chain's depth does not follow."""
+    chain = {f"d{number}": {"$anchor": f"d{number}", "$ref": f"#d{number + 1}"} for number in range(10_000)}
+    schema = {"$ref": "#d0", "$defs": chain | {"end": {"$anchor": "d10000", "type": "null"}}}
     assert (
         refusal(server, "Q", response_format={"type": "json_schema", "json_schema": {"schema": schema}}).code == "limit"
     )

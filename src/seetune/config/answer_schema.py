@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from pydantic import BeforeValidator, WithJsonSchema
 
 from seetune.core.text import Undecodable, read_text
 
 MAX_BYTES = 1_000_000
+MAX_DEPTH = 1000
+"""The levels of a schema, with each `$ref` followed. From about twice as many, llguidance overflows its stack."""
 _SAY_SOMETHING = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
@@ -21,6 +24,32 @@ def texts_under(key: str, value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from texts_under(key, inner)
+
+
+def part_at(schema: Any, pointer: str) -> Any:
+    """Returns the part that a JSON Pointer names. One that is not written allows everything."""
+    part = schema
+    for step in pointer.split("/")[1:]:
+        if isinstance(part, list) and step.isdecimal() and int(step) < len(part):
+            part = part[int(step)]
+        else:
+            part = part.get(step.replace("~1", "/").replace("~0", "~"), {}) if isinstance(part, dict) else {}
+    return part
+
+
+def _depth(schema: dict[str, Any]) -> int:
+    """Like llguidance, it follows each reference once, and reaches a definition only by a reference."""
+    pending: list[tuple[Any, int]] = [(schema | {"$defs": {}, "definitions": {}}, 1)]
+    followed, deepest = set(), 0
+    while pending:
+        part, depth = pending.pop()
+        deepest = max(deepest, depth)
+        inner = list(part.values() if isinstance(part, dict) else part)
+        if isinstance(part, dict) and isinstance(place := part.get("$ref"), str) and place not in followed:
+            followed.add(place)
+            inner.append(part_at(schema, unquote(place)) if "/" in place else None)
+        pending += [(one, depth + 1) for one in reversed(inner) if isinstance(one, dict | list)]
+    return deepest
 
 
 def _schema_text(given: Any) -> str:
@@ -60,6 +89,8 @@ def checked_schema(text: str) -> str:
         raise ValueError("x-guidance is not read, since seetune sets llguidance's options. Remove it")
     if outside := [place for place in texts_under("$ref", schema) if not place.startswith("#")]:
         raise ValueError(f"the $ref {outside[0]!r:.200} leaves the file, and nothing is fetched. Copy it under $defs")
+    if _depth(schema) > MAX_DEPTH:
+        raise ValueError(f"its chain of $ref is above the limit of {MAX_DEPTH:,} levels. Shorten it")
     compact = json.dumps(schema, ensure_ascii=False, allow_nan=False)
     failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_json_schema(compact))
     if failed or messages:

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 from llguidance import LLMatcher
 
-from seetune.config.answer_schema import texts_under
+from seetune.config.answer_schema import part_at, texts_under
 
 SPACE = r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,40}"
 """What may stand between two signs. It is enough for an indented answer, and it ends."""
@@ -92,16 +92,8 @@ class _Rules:
             self.lines.append(f"{name}: {body}")
         return self._names[pointer]
 
-    def _at(self, pointer: str) -> Any:
-        """A part that is not written allows everything."""
-        part: Any = self._root
-        for step in pointer.split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            part = part[int(step)] if isinstance(part, list) else part.get(step, {})
-        return part
-
     def _body(self, pointer: str, name: str) -> str:
-        part = self._at(pointer)
+        part = part_at(self._root, pointer)
         demands = _DEMANDS.intersection(part) if isinstance(part, dict) else set()
         if demands == {"$ref"} and part["$ref"][:2] in ("#", "#/"):
             return self.name_of(unquote(part["$ref"][1:]))
@@ -133,7 +125,7 @@ class _Rules:
         return self._array(pointer) if kind == "array" else self._left_to_llguidance({"type": kind})
 
     def _array(self, pointer: str) -> str:
-        part = self._at(pointer)
+        part = part_at(self._root, pointer)
         fewest, most = int(part.get("minItems", 0)), part.get("maxItems")
         if most is not None and most < max(fewest, 1):
             return self._left_to_llguidance({"type": "array", "minItems": fewest, "maxItems": most})
@@ -144,7 +136,7 @@ class _Rules:
 
     def _object(self, pointer: str, name: str) -> str:
         """The parameter of its two rules has a bit for each listed key that has been written, the required first."""
-        part, other = self._at(pointer), f"{pointer}/additionalProperties"
+        part, other = part_at(self._root, pointer), f"{pointer}/additionalProperties"
         required, properties = list(dict.fromkeys(part.get("required", ()))), part.get("properties", {})
         named = list(dict.fromkeys([*required, *properties]))
         keys = [key for key in named if key in required or properties[key] is not False]
@@ -153,7 +145,7 @@ class _Rules:
             place = f"{pointer}/properties/{key.replace('~', '~0').replace('/', '~1')}" if key in properties else other
             self.lines.append(f'{name}_{bit}: ({_spellings(key)}) SPACE? ":" {self._spaced(place)}')
             members.append(f"{name}_{bit} {name}_rest::set_bit({bit}) %if bit_clear({bit})")
-        is_open = self._at(other) is not False
+        is_open = part_at(self._root, other) is not False
         if is_open:
             unlisted = f" & ~({' | '.join(map(_spellings, named))})" if named else ""
             self.lines.append(f"{name.upper()}_KEY: KEY{unlisted}")

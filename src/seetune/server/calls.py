@@ -4,11 +4,14 @@ import json
 import re
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol
+from urllib.parse import unquote
 
+from seetune.config.answer_schema import part_at
 from seetune.core.conversation import Call
 from seetune.core.errors import BadRow
 from seetune.data.formats.message import as_json, parse_literal
 from seetune.data.sources.json_values import parse_json
+from seetune.families.chat.tools import call_style
 from seetune.families.renderer import Renderer
 from seetune.inference.json_grammar import literal
 from seetune.server.errors import ApiError
@@ -106,14 +109,10 @@ class AsTags:
 
 
 def call_format(renderer: Renderer) -> CallFormat | None:
-    """Returns the format that can read a call as training writes it."""
-    probe, tools = Call("look", '{"at": "it"}'), renderer.arranger.tools
-    with suppress(BadRow):
-        written = tools.write_calls([probe], "").strip() if tools else ""
-        if written.startswith(OPEN) and written.endswith(CLOSE) and not renderer.protected & {OPEN, CLOSE}:
-            formats: list[CallFormat] = [AsJson(), AsTags()]
-            return next((one for one in formats if one.read(written[len(OPEN) : -len(CLOSE)], []) == probe), None)
-    return None
+    """Returns the format in which training writes a call, if it is one of these."""
+    tools = renderer.arranger.tools
+    style = call_style(tools) if tools and not renderer.protected & {OPEN, CLOSE} else None
+    return AsJson() if style == "json" else AsTags() if style == "xml" else None
 
 
 def _enforced(schema: dict[str, Any], function: Function, grammar: Grammar, otherwise: dict[str, Any]) -> str:
@@ -146,9 +145,7 @@ def _choices(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     def resolved(part: Any) -> dict[str, Any]:
         reference = part.get("$ref") if isinstance(part, dict) else None
         if isinstance(reference, str) and reference.startswith("#/"):
-            part = root
-            for step in reference.split("/")[1:]:
-                part = part.get(step) if isinstance(part, dict) else None
+            part = part_at(root, unquote(reference))
         return part if isinstance(part, dict) else {}
 
     schema = resolved(schema)
