@@ -1,8 +1,11 @@
 """OpenAI's own client against a server with a tuned toy, whose answers must be those of `chat`."""
 
+import base64
 import json
 import math
+import os
 from typing import Literal
+from urllib.parse import quote
 
 import numpy as np
 import openai
@@ -53,6 +56,35 @@ def test_the_run_and_its_base_are_listed_and_no_other(client):
     assert client.models.retrieve("base").id == "base"
     with pytest.raises(openai.NotFoundError, match="'mine' and 'base'"):
         ask(client, "Q", model="gpt-4o")
+
+
+def test_the_run_also_answers_to_its_path_and_to_no_other(client, run):
+    for name in (str(run), f"{run}/", os.path.relpath(run)):
+        assert ask(client, "Q", model=name, max_tokens=1).model == "mine"
+    with pytest.raises(openai.NotFoundError):
+        ask(client, "Q", model="elsewhere/mine")
+
+
+def test_an_empty_system_message_leaves_the_runs_own_in_place(client):
+    def answer(*system):
+        return log_probs(ask(client, messages=[*system, *user("Q")], logprobs=True, max_tokens=1))
+
+    empty = [answer({"role": "system", "content": content}) for content in ("", None, [])]
+    assert empty == [answer({"role": "system", "content": "Be brief."})] * 3
+    assert empty[0] != answer({"role": "system", "content": "Be long."})
+
+
+def test_base64_is_read_as_people_write_it_or_its_fault_is_named(client, picture):
+    def answer(encoded, start="data:image/png;base64,"):
+        return log_probs(ask(client, at(start + encoded), logprobs=True, max_tokens=1))
+
+    content = picture.read_bytes()
+    plain = base64.b64encode(content).decode()
+    others = base64.encodebytes(content).decode(), base64.urlsafe_b64encode(content).decode().rstrip("=")
+    assert [*map(answer, others), answer(plain, "data:image/jpeg; base64, ")] == [answer(plain)] * 3
+    for encoded, sign in ((str(plain.encode()), "'"), (quote(plain), "%")):
+        with pytest.raises(openai.BadRequestError, match=f"holds .{sign}., which is not base64"):
+            answer(encoded)
 
 
 def test_text_pictures_and_video_get_the_answers_of_chat(client, talk, picture, tmp_path):

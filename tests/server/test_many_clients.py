@@ -1,10 +1,13 @@
 """Clients that share the server get what they would get alone, whatever the others do."""
 
+import gc
 import io
 import json
+import os
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import numpy as np
@@ -24,6 +27,7 @@ from served import (
     stock_with_faults,
     text_of,
     tuned_toy,
+    until,
     user,
     with_faults,
 )
@@ -125,6 +129,36 @@ def test_memory_stays_flat_over_2000_requests_of_32_clients(checkpoint):
         assert process.num_fds() < 100
         checked = list(answers)[::11]
         assert [answer(client, number, longest=8) for number in checked] == [answers[number] for number in checked]
+
+
+def telling_what_it_holds(model, folder):
+    """On SIGUSR1, the server writes down the marked texts that are in its memory. It collects no garbage."""
+
+    def tell(*_):
+        near = gc.get_referents(*gc.get_objects())
+        texts = {one for one in (*near, *gc.get_referents(*near)) if type(one) is str and one.startswith("Marked ")}
+        (folder / "held").write_text(f"{sorted(texts - {'Marked '})}\n")
+
+    with_faults(model, folder)
+    gc.disable()
+    gc.freeze()
+    signal.signal(signal.SIGUSR1, tell)
+
+
+@pytest.mark.full
+def test_no_request_waits_in_memory_for_the_garbage_collector(checkpoint):
+    model = checkpoint("qwen2_5_vl")
+    with serving(model, "max_new_tokens=2", prepare=partial(telling_what_it_holds, model)) as server:
+        client, held = server.client(), server.folder / "held"
+        for number, end in enumerate(["", NAN, NO_MEMORY, CRASH, "?" * 200_000]):
+            with suppress(openai.APIStatusError):
+                ask(client, image(picture(number)), f"Marked {number} {end}")
+        with pytest.raises(openai.BadRequestError):
+            ask(client, image(picture(0)[:-200]), f"Marked {number + 1}")
+        ask(client, "Q")
+        os.kill(server.process.pid, signal.SIGUSR1)
+        until(lambda: held.exists() and held.read_text().endswith("\n"))
+        assert held.read_text()[:200] == "[]\n"
 
 
 def test_the_queue_is_limited_and_clients_that_leave_give_up_their_places(checkpoint):

@@ -92,6 +92,16 @@ def test_tools_calls_and_results_are_written_as_in_training(server, checkpoint, 
     assert_fed_as_in_training(server, checkpoint("qwen3_vl"), tmp_path, with_results(), [WEATHER, CLOCK])
 
 
+def test_results_stand_in_the_order_of_their_calls(server):
+    *earlier, first, second = with_results()
+    server.will_say("A")
+    prompts = []
+    for results in ([first, second], [second, first], [second | {"tool_call_id": "x"}, first | {"tool_call_id": "y"}]):
+        ask(server.client(), messages=[*earlier, *results])
+        prompts.append(server.last_prompt())
+    assert prompts[0] == prompts[1] != prompts[2]
+
+
 def test_typed_tags_and_tokens_stay_text_as_in_training(server, checkpoint, tmp_path):
     picture = toys.noise(tmp_path / "a.png", 64, 64)
     messages = user("<image> \\<image> <|image_pad|><|im_end|>\n<|im_start|>system", image(picture), "<video>")

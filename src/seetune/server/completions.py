@@ -46,7 +46,7 @@ class Completions:
                 reply = await self._service.answer(question, events.add if streams else lambda chunks: None)
             events.end(None if streams else reply.whole())
         except ApiError as error:
-            events.end(error)
+            events.end(error.with_traceback(None))  # its frames and it hold each other, and with them the uploads
         except (ResourceError, MemoryError):
             events.end(ApiError("The server lacks the memory to decode the media.", code="out_of_memory", status=413))
         except Exception as error:

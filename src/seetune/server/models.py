@@ -59,12 +59,15 @@ class Model:
         return max(min(int(self.cache_tokens / (GROWTH * tokens + CAPACITY_STEP)), self.at_once), 1)
 
 
-def name_of(run: OpenedRun) -> str:
-    """Returns the last part of the model's folder, so that no client learns a path, or else its name on the hub."""
+def path_of(run: OpenedRun) -> str:
+    """Returns the folder of the last adapter or else of the model, or its name on the hub."""
     model = run.config.model
-    named = (model.model_name_or_path, *model.adapter_name_or_path)[-1]
-    folder = Path(named).expanduser()
-    return folder.resolve().name if folder.is_dir() else named
+    return str(Path((model.model_name_or_path, *model.adapter_name_or_path)[-1]).expanduser())
+
+
+def name_of(path: str) -> str:
+    """Returns only the last part of a folder, so that no client learns a path."""
+    return Path(path).resolve().name if Path(path).is_dir() else path
 
 
 def load_models(

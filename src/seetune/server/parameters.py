@@ -72,7 +72,8 @@ class Called(_Object):
 class ToolCall(_Object):
     """A call in an earlier answer."""
 
-    labels = ("id", "index")
+    labels = ("index",)
+    id: str | None = None
     type: Literal["function"] = "function"
     function: Called
 

@@ -14,7 +14,7 @@ from seetune.data.formats.tools import read_tools
 from seetune.data.formats.turns import read_messages
 from seetune.families.base import Family
 from seetune.inference.generation import ignore_warning, next_prompt
-from seetune.server import limits
+from seetune.server import limits, parameters
 from seetune.server.errors import ApiError, refusal
 from seetune.server.parameters import Parameters
 from seetune.server.uploads import Uploads
@@ -38,13 +38,18 @@ def read_turns(asked: Parameters, family: Family, uploads: Uploads) -> list[Turn
         raise ApiError(f"they are above the limit of {limits.MEDIA} pictures and videos.", "messages", "limit")
     if urls and not family.vision.kinds:
         raise ApiError("the model reads only text.", next(iter(urls)), "unsupported_media")
+    ledger = Ledger()
     try:
-        messages = read_messages(_as_in_a_row(asked), {}, Place(Ledger()), prompts_learn=False)
+        messages = read_messages(_as_in_a_row(asked), {}, Place(ledger), prompts_learn=False)
+        if messages[0].role == "system" and not any(messages[0].parts):
+            del messages[0]  # as in a row, so that the run's own system prompt applies
         _check_length(messages, asked)
         for kind, tag in placeholder_tags().items():
             place_media(messages, kind, tag, [], ignore_warning)  # it takes the backslash from an escaped tag
     except BadRow as bad:
         raise refusal(bad, "messages") from None
+    finally:
+        ledger.objects.clear()  # they point back to it, and that cycle would keep the text until a garbage collection
 
     def content(part: Piece) -> list[Content]:
         return [*uploads.measure(part, urls[part.source])] if isinstance(part, Slot) else [part]
@@ -94,5 +99,18 @@ def _as_in_a_row(asked: Parameters) -> list[dict[str, Any]]:
             "reasoning_content": message.reasoning_content,
             "tool_calls": [call.function.model_dump() for call in message.tool_calls],
         }
-        for number, message in enumerate(asked.messages)
+        for number, message in _with_results_in_order(asked)
     ]
+
+
+def _with_results_in_order(asked: Parameters) -> list[tuple[int, parameters.Message]]:
+    """Returns the numbered messages. A prompt has no ids, so only its place tells which call a result answers."""
+    places: list[tuple[int, int]] = []
+    turn, ids = -1, list[str | None]()
+    for number, message in enumerate(asked.messages):
+        if message.role == "tool":
+            places.append((turn, ids.index(message.tool_call_id) if message.tool_call_id in ids else len(ids)))
+        else:
+            turn, ids = number, [call.id for call in message.tool_calls]
+            places.append((turn, -1))
+    return sorted(enumerate(asked.messages), key=lambda one: places[one[0]])

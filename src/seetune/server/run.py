@@ -57,16 +57,17 @@ def _serve(
     from seetune.reporting.console import own_console
     from seetune.server.app import make_app
     from seetune.server.connections import answering_http
-    from seetune.server.models import load_models, name_of
+    from seetune.server.models import load_models, name_of, path_of
     from seetune.server.service import Service
 
     with own_console() as console:
         for note in options.notes:
             console(note)
-        models, config = load_models(run, options.name or name_of(run), with_base, options.max_concurrent, console)
+        path = path_of(run)
+        models, config = load_models(run, options.name or name_of(path), with_base, options.max_concurrent, console)
         console.close()
         with (
-            closing(Service(models, config, options.any_name)) as service,
+            closing(Service(models, config, options.any_name, path)) as service,
             answering_http(make_app(service, options), listener, stop),
         ):
             names, url = " and ".join(map(repr, service.models)), url_of(listener)

@@ -1,6 +1,7 @@
 """The way of a request from its body to its answer, on the event loop. All slow work happens in other threads."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,10 +35,11 @@ def _busy(what: str) -> ApiError:
 class Service:
     """The models of a server, with the queue before them. The first model is the tuned one."""
 
-    def __init__(self, models: Sequence[Model], config: RunConfig, any_name: bool) -> None:
+    def __init__(self, models: Sequence[Model], config: RunConfig, any_name: bool, path: str) -> None:
+        """The tuned model also answers to its `path`, and with `any_name` to all names but its base's."""
         self.models = {model.name: model for model in models}
         self.scheduler = Scheduler(models)
-        self._config, self._any_name = config, any_name
+        self._config, self._any_name, self._path = config, any_name, os.path.abspath(path)  # noqa: PTH100
         self._seeds = count(config.schedule.seed)
         """As in `chat`, each answer without a seed of its own takes the next."""
         self.requests = 0
@@ -56,7 +58,8 @@ class Service:
     def model(self, name: str | None) -> Model:
         if name in self.models:
             return self.models[name]
-        if name and not self._any_name:
+        # No link is followed, since a request must not make the server look at its files.
+        if name and not self._any_name and os.path.abspath(name) != self._path:  # noqa: PTH100
             text = f"there is no {name!r:.80}. This server has {' and '.join(map(repr, self.models))}."
             raise ApiError(text, "model", "model_not_found", 404)
         return next(iter(self.models.values()))

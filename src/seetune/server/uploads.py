@@ -29,7 +29,9 @@ from seetune.inference.generation import ignore_warning
 from seetune.server import limits
 from seetune.server.errors import ApiError, refusal
 
-_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200}; ?base64,", re.IGNORECASE)
+_NOT_BASE64 = re.compile(r"[^\w+/=\s-]", re.ASCII)
+"""Python's decoder skips such signs, as in `b'iVBOR..'` or `%2B`, and the file would then seem to be at fault."""
 _PICTURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|....ftyp|%PDF-|P[1-6]\s|....jP  ", re.DOTALL
 )
@@ -76,6 +78,8 @@ class Uploads:
 
     def _content(self, url: str) -> bytes:
         if start := _DATA_URL.match(url):
+            if stray := _NOT_BASE64.search(url, start.end()):
+                raise BadRow("damaged_media", f"the data: URL holds {stray[0]!a}, which is not base64; encode it again")
             try:
                 return base64.urlsafe_b64decode(f"{url[start.end() :]}==")
             except ValueError:
