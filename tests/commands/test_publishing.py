@@ -25,6 +25,7 @@ from stand_in_hub import READS, SCOPED, WRITES, Refused
 import seetune
 from seetune import ConfigError, PushError
 from seetune.config.dialects.llamafactory import resolve
+from seetune.config.pushing import for_export
 from seetune.config.runs import open_run
 
 SECRET_ROW, SYSTEM = "the vault opens at nine", "Be brief."
@@ -430,6 +431,31 @@ def test_later_commands_do_not_push(hub, made, tmp_path):
     # That the adapter is public does not make the export so.
     with pytest.raises(ConfigError, match="is public"):
         seetune.export(settings, tmp_path / "merged", export_hub_model_id="run")
+
+
+def test_a_files_repository_is_not_pushed_to_against_the_command(hub, made, tmp_path):
+    written = {"model_name_or_path": str(made / "base"), "export_hub_model_id": "me/a", "use_cpu": True}
+    with pytest.raises(ConfigError, match="push_to_hub is false, but export_hub_model_id"):
+        seetune.export(written, tmp_path / "merged", push_to_hub=False)
+    assert for_export(written, {"export_hub_model_id": None})[0] is None
+    assert hub.requests == []
+
+
+def test_a_cached_model_waits_for_no_failing_hub_and_finds_a_later_push(hub, made):
+    def fail():
+        raise Refused(503)
+
+    def system_prompt():
+        return open_run(None, {"model_name_or_path": "me/mine"}).config.prompt.default_system
+
+    hub.add("me/mine", {"config.json": b"{}"}, private=True)
+    huggingface_hub.hf_hub_download("me/mine", "config.json")
+    hub.requests.clear()
+    hub.before["download"] = fail
+    assert (system_prompt(), len(hub.requests)) == (None, 1)
+    hub.before.clear()
+    seetune.push(made / "export", hub_model_id="me/mine", hub_overwrite=True)
+    assert system_prompt() == SYSTEM
 
 
 def test_the_keys_of_other_trainers(made, tmp_path):

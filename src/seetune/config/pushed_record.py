@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from seetune.config.model_record import ModelRecord, read_record
-from seetune.core.files import EXPORT_FILE
+from seetune.core.files import ADAPTER_CONFIG, EXPORT_FILE
 from seetune.core.hubs import uses_modelscope
 
 _PLAIN_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@([\w.-]+))?")
@@ -19,12 +19,22 @@ def pushed_record(settings: Mapping[str, Any]) -> ModelRecord | None:
     if not named or settings.get("adapter_folder") or uses_modelscope(settings.get("model_hub")):
         return None
 
-    from huggingface_hub import hf_hub_download  # slow, and a folder does without it
+    # They are slow, and a folder does without them.
+    from httpx2 import HTTPError
+    from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 
-    revision = named[2] if adapters else settings.get("model_revision")
-    access: dict[str, Any] = {"cache_dir": settings.get("cache_dir"), "token": settings.get("hf_hub_token")}
+    name, revision = named[1], named[2] if adapters else settings.get("model_revision")
+    cache, token = settings.get("cache_dir"), settings.get("hf_hub_token")
+
+    def is_cached(file: str) -> bool:
+        return isinstance(try_to_load_from_cache(name, file, cache, revision), str)
+
     try:
-        file = hf_hub_download(named[1], EXPORT_FILE, revision=revision, **access)
-    except (OSError, ValueError):  # if the name is wrong, loading says so
+        # Without a network, a download tries for 23 seconds. A model that has had no record is asked only once.
+        had_none = is_cached(ADAPTER_CONFIG if adapters else "config.json") and not is_cached(EXPORT_FILE)
+        if had_none and not file_exists(name, EXPORT_FILE, revision=revision, token=token):
+            return None
+        file = hf_hub_download(name, EXPORT_FILE, revision=revision, cache_dir=cache, token=token)
+    except (OSError, ValueError, HTTPError):  # if the name is wrong, loading says so
         return None
     return read_record(Path(file).parent)

@@ -26,6 +26,8 @@ def for_export(run: ConfigSource, overrides: Mapping[str, Any]) -> tuple[HubSett
         written = {key: value for key, value in written.items() if key not in other}
     given = merge(None, overrides)
     hub = _checked(written | given)
+    if hub.export_hub_model_id and (written | given).get("push_to_hub") is not None and not hub.push_to_hub:
+        raise ConfigError("push_to_hub is false, but export_hub_model_id asks for a push. Set one of them to null.")
     if not (hub.push_to_hub or hub.export_hub_model_id):
         if given.get("hub_model_id") and "push_to_hub" not in given:
             raise ConfigError("hub_model_id alone pushes nothing. Write export_hub_model_id in its place.")
