@@ -27,7 +27,7 @@ def parts_of(family):
         config, processor = toys.qwen3_parts(family, toys.byte_tokenizer(toys.QWEN_SPECIALS))
         config.vision_config.num_position_embeddings = 36  # a picture of 96 x 96 takes them as they are
         if family.startswith("qwen3_vl"):
-            config.text_config.num_hidden_layers = 3  # llama.cpp cannot add picture features to the last layer
+            config.text_config.num_hidden_layers = 2 if family.endswith("_moe") else 3  # a merger may feed the last
             config.vision_config.deepstack_visual_indexes = [1, 2]  # so that a merger's number is not its layer's
         return config, processor
     if family.startswith("qwen2"):
@@ -71,12 +71,12 @@ class Files:
         return llama_server(self.model, self.mmproj, ["--threads", "1", "--ctx-size", "2048", "--no-warmup", *flags])
 
 
-def converted(base, folder, **settings):
+def converted(base, folder, record=None, **settings):
     """Converts a checkpoint as an export of it is converted, without the slow reload in a fresh process."""
     merged, out = shutil.copytree(base, folder / "merged"), folder / "out"
     family, _ = side_files(base, merged, **settings)
     (merged / "generation_config.json").write_text(json.dumps({"eos_token_id": family.stop_id}))
     out.mkdir()
     settings = {"gguf_type": "f16"} | settings
-    outcome = convert(merged, out, opened(base, **settings), family, ignore)
+    outcome = convert(merged, out, opened(base, record, **settings), family, ignore)
     return Files(merged, out / "model.gguf", out / "mmproj.gguf", family, outcome)

@@ -235,7 +235,6 @@ def test_a_failing_server_is_quoted(tmp_path, monkeypatch):
     [
         ("qwen2_5_vl", {"window_size": 56}, "window_size is 56, since it always takes 112"),
         ("qwen2_5_vl", {"fullatt_block_indexes": [1, 2]}, "fullatt_block_indexes is"),
-        ("qwen2_vl", {"mlp_ratio": 1}, "only as wide as itself"),
         ("qwen2_vl", {"hidden_act": "relu"}, "the activation relu"),
         ("qwen3_vl", {"temporal_patch_size": 4}, "temporal_patch_size is 4"),
         ("qwen3_vl", {"rope_parameters": {"rope_theta": 100.0}}, "rope_theta is 100"),
@@ -261,6 +260,36 @@ def test_such_an_encoder_is_refused_before_any_weight_is_read(checkpoint):
 def test_each_activation_reaches_llama_cpp(activation, tmp_path):
     base = make_checkpoint("qwen2_vl", tmp_path / "base", hidden_act=activation)
     assert converted(base, tmp_path).outcome.verified == "llama-server"
+
+
+@needs_server
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "encoder"),
+    [
+        ("qwen2_vl", {"mlp_ratio": 1}),
+        ("qwen2_5_vl", {"hidden_size": 16, "intermediate_size": 16}),
+        ("smolvlm", {"hidden_size": 16, "intermediate_size": 16}),
+    ],
+)
+def test_square_feed_forward_layers_are_not_taken_for_those_of_an_old_file(family, encoder, tmp_path):
+    base = make_checkpoint(family, tmp_path / "base", **encoder)
+    assert converted(base, tmp_path, **SETTINGS[family]).outcome.verified == "llama-server"
+
+
+@pytest.mark.parametrize(("family", "fed"), [("qwen3_vl", [1, 2]), ("qwen3_vl_moe", [1])])
+def test_a_merger_that_feeds_the_last_layer_is_left_out(family, fed, tmp_path):
+    files = toy(family, tmp_path, **UNCHECKED)
+    mmproj = GGUFReader(files.mmproj)
+    assert sorted({int(one.name.split(".")[2]) for one in mmproj.tensors if ".deepstack." in one.name}) == fed
+    assert mmproj.fields["clip.vision.is_deepstack_layers"].contents() == [layer in fed for layer in range(3)]
+    assert GGUFReader(files.model).fields[f"{family.replace('_', '')}.n_deepstack_layers"].contents() == len(fed)
+
+
+@pytest.mark.parametrize("traits", [{"video": True}, {"video": False}, {}])
+def test_a_run_that_saw_video_is_told_that_the_engines_take_none(traits, tmp_path):
+    notes = toy("qwen2_vl", tmp_path, record={"traits": traits}, **UNCHECKED).outcome.notes
+    assert any("trained on video" in note for note in notes) == traits.get("video", False)
 
 
 def test_a_tensor_of_the_encoder_that_has_no_place_is_refused(tmp_path):

@@ -158,6 +158,12 @@ def test_the_name_of_an_export_changes_no_token(tmp_path):
     assert_same_tokens(learned_bytes(*cut_by(QWEN2)), tmp_path, ["<|box_start|> \na"], name="phi3-like")
 
 
+@needs_server
+def test_a_tokenizer_that_cuts_nothing_and_joins_little(tmp_path):
+    tokenizer = bytes_tokenizer(["<|im_start|>"], "<|im_end|>")
+    assert_same_tokens(tokenizer, tmp_path, [*HARD, "a.\n\n\n\n  A's. the \n\n cat\t is!\n\n"])
+
+
 def lowering():
     tokenizer = learned_bytes(*cut_by(QWEN2))
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
@@ -167,7 +173,7 @@ def lowering():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: bytes_tokenizer(["<|im_start|>"], "<|im_end|>"), "no GGUF table .* pre_tokenizer"),
+        (lambda: learned_bytes(pre_tokenizers.ByteLevel(False, use_regex=False)), "no GGUF table .* pre_tokenizer"),
         (lambda: learned_bytes(*cut_by(r"\w+|\W")), "no GGUF table .* pre_tokenizer"),
         (lowering, "no GGUF table .* normalizer .*Lowercase"),
     ],

@@ -36,9 +36,9 @@ def _traits(record: ModelRecord | None) -> dict[str, Any]:
     return record.run.get("traits", {}) if record else {}
 
 
-def saw_video(record: ModelRecord | None) -> bool:
-    """Whether the model was trained on video. If nothing says, it may have been."""
-    return _traits(record).get("video", True)
+def saw_video(record: ModelRecord | None, unknown: bool = True) -> bool:
+    """Whether the model was trained on video. If nothing says, it may have been, and `unknown` is returned."""
+    return _traits(record).get("video", unknown)
 
 
 def longest_row(record: ModelRecord | None) -> int | None:

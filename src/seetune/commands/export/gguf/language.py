@@ -9,6 +9,7 @@ from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, GGUFWriter
 
 from seetune.commands.export.gguf.architectures import Architecture, architecture_of, cannot_run, head_width
 from seetune.commands.export.gguf.rope import add_rope, parameters_of
+from seetune.commands.export.gguf.towers import deepstack_layers
 
 
 def language_metadata(config: Any) -> GGUFWriter:
@@ -36,10 +37,7 @@ def language_metadata(config: Any) -> GGUFWriter:
     if hasattr(text, "linear_num_value_heads"):
         _add_linear_attention(metadata, text)
     if table.arch in (MODEL_ARCH.QWEN3VL, MODEL_ARCH.QWEN3VLMOE):
-        fed = len(config.vision_config.deepstack_visual_indexes)
-        if fed >= text.num_hidden_layers:  # its last layer keeps only the tokens that are answered
-            raise cannot_run(f"{text.model_type} with no more layers than deepstack_visual_indexes")
-        metadata.add_num_deepstack_layers(fed)
+        metadata.add_num_deepstack_layers(len(deepstack_layers(config)))
     return metadata
 
 

@@ -32,6 +32,7 @@ from seetune.core.files import GGUF_FILE, MMPROJ_FILE, MODELFILE, read_json, wri
 from seetune.core.results import ServerCheck, Verified
 from seetune.families.base import Family
 from seetune.inference.generation import decoding_options
+from seetune.inference.traits import saw_video
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ def _serving_notes(merged: Path, run: OpenedRun, family: Family, report: Reporte
         lost.append(f"The context is limited to {context:,} tokens, because {cause}.")
     if run.config.generation.num_beams > 1:
         lost.append("The run answered by beam search, which llama.cpp does not have.")
+    if saw_video(run.record, unknown=False):
+        lost.append("The run was trained on video, which llama.cpp's build 9222 and Ollama do not take.")
     lost += ollama_notes(family, run.config.generation)
     for text in lost:
         report(Note(text, warning=True))

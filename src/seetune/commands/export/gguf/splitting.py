@@ -1,6 +1,7 @@
 """Recognises how a tokenizer cuts up a text. llama.cpp has each way built in, and is told only its name."""
 
 import json
+import re
 from typing import Any
 
 from seetune.commands.export.gguf.architectures import no_table
@@ -28,6 +29,8 @@ SPLITTERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_GPT4O, "bytes"), False): "gpt-4o",
 }
 """By the pre-tokenizer's steps, and by whether a word that is a token skips the merges."""
+_WHOLE_IN_QWEN2 = re.compile("Ċ+|Ġ[A-Za-z]+")
+"""Line breaks, or a space and letters, as a vocabulary of bytes spells them."""
 _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
@@ -45,6 +48,9 @@ def splitter_of(stored: dict[str, Any]) -> str | None:
     if _steps(stored, "normalizer") not in ([], [{"type": "NFC"}]):
         raise _unknown(stored, "normalizer")
     steps = tuple(map(_meaning, _steps(stored, "pre_tokenizer")))
+    # llama.cpp always cuts a text. A tokenizer that does not is served if no token could span such a cut.
+    if steps == ("bytes",) and all(_WHOLE_IN_QWEN2.fullmatch("".join(pair)) for pair in model["merges"]):
+        steps = (_QWEN2, "bytes")
     if (steps, model["ignore_merges"]) not in SPLITTERS:
         raise _unknown(stored, "pre_tokenizer")
     return SPLITTERS[steps, model["ignore_merges"]]

@@ -66,18 +66,17 @@ def _add_activation(metadata: GGUFWriter, activation: str) -> None:
         raise cannot_run(f"a vision encoder with the activation {activation}")
 
 
+def idle_units(width: int, inner: int) -> int:
+    """Returns the zeros that widen a feed-forward layer. llama.cpp swaps square matrices, as it must in old files."""
+    return 32 if width == inner else 0
+
+
 def _add_sizes(metadata: GGUFWriter, *, layers: int, width: int, inner: int, heads: int, epsilon: float) -> None:
     metadata.add_vision_block_count(layers)
     metadata.add_vision_embedding_length(width)
-    metadata.add_vision_feed_forward_length(inner)
+    metadata.add_vision_feed_forward_length(inner + idle_units(width, inner))
     metadata.add_vision_head_count(heads)
     metadata.add_vision_attention_layernorm_eps(epsilon)
-
-
-def _refuse_square_layers(width: int, inner: int) -> None:
-    """llama.cpp takes such a file for an old one, whose two feed-forward matrices it swaps."""
-    if width == inner:
-        raise cannot_run("a vision encoder whose feed-forward layers are only as wide as itself")
 
 
 def _require(key: str, value: Any, fixed: Any) -> None:
@@ -98,15 +97,12 @@ def _add_qwen(metadata: GGUFWriter, encoder: Any, images: Any, width: int, inner
 
 def _add_qwen2(metadata: GGUFWriter, config: Any, images: Any) -> None:
     encoder = config.vision_config
-    inner = int(encoder.embed_dim * encoder.mlp_ratio)
-    _refuse_square_layers(encoder.embed_dim, inner)
-    _add_qwen(metadata, encoder, images, encoder.embed_dim, inner)
+    _add_qwen(metadata, encoder, images, encoder.embed_dim, int(encoder.embed_dim * encoder.mlp_ratio))
     metadata.add_vision_image_size(40 * encoder.patch_size)  # the key is required, and the size is each image's own
 
 
 def _add_qwen2_5(metadata: GGUFWriter, config: Any, images: Any) -> None:
     encoder = config.vision_config
-    _refuse_square_layers(encoder.hidden_size, encoder.intermediate_size)
     _add_qwen(metadata, encoder, images, encoder.hidden_size, encoder.intermediate_size)
     metadata.add_vision_image_size(40 * encoder.patch_size)
     _require("window_size", encoder.window_size, _QWEN_WINDOW)
@@ -125,13 +121,17 @@ def _add_qwen3(metadata: GGUFWriter, config: Any, images: Any) -> None:
 
 
 def deepstack_layers(config: Any) -> list[int]:
-    """Returns the layer that each of the further mergers reads."""
-    return list(getattr(config.vision_config, "deepstack_visual_indexes", None) or [])
+    """Returns the encoder's layer that each further merger reads, as far as the merger reaches an answer.
+
+    What is added to a picture's tokens after the language model's last layer does not, and llama.cpp fails on it.
+    """
+    encoder = config.vision_config
+    read = [layer for layer in getattr(encoder, "deepstack_visual_indexes", None) or [] if layer < encoder.depth]
+    return read[: config.get_text_config().num_hidden_layers - 1]
 
 
 def _add_siglip(metadata: GGUFWriter, encoder: Any, side: int) -> None:
     width, inner = encoder.hidden_size, encoder.intermediate_size
-    _refuse_square_layers(width, inner)
     _require("num_channels", encoder.num_channels, 3)
     layers, heads = encoder.num_hidden_layers, encoder.num_attention_heads
     _add_sizes(metadata, layers=layers, width=width, inner=inner, heads=heads, epsilon=encoder.layer_norm_eps)

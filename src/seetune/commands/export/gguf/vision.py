@@ -5,9 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from seetune.commands.export.gguf.overview import Substitutes
-from seetune.commands.export.gguf.towers import GEMMA3, IDEFICS3, Tower, deepstack_layers, tiled_side, tower_of
+from seetune.commands.export.gguf.towers import (
+    GEMMA3,
+    Tower,
+    deepstack_layers,
+    idle_units,
+    tower_of,
+)
 from seetune.commands.export.gguf.weights import Weights
 from seetune.families.base import Family
 
@@ -23,11 +30,24 @@ def vision_tensors(weights: Weights, tower: Tower, config: Any) -> Iterator[tupl
     weights.leave_out(r"vision_(model|tower)\.head\.", "the model does not use its vision encoder's pooling head")
     for found in filter(None, map(_STORED.fullmatch, weights.names)):
         stored, module, kind = found[0], found[1], found[2]
-        if name := tower.names.get(_LAYER.sub("{}", module)):
-            layers = [int(number) for number in _LAYER.findall(module)]
-            if ".deepstack." in name:  # llama.cpp numbers these mergers by the layer that they read
-                layers = [deepstack_layers(config)[layers[0]]]
-            yield from _arranged(f"{name.format(*layers)}.{kind}", weights.read(stored), tower)
+        if not (name := tower.names.get(_LAYER.sub("{}", module))):
+            continue
+        layers = [int(number) for number in _LAYER.findall(module)]
+        if ".deepstack." in name:  # llama.cpp numbers these mergers by the layer that they read
+            if layers[0] >= len(deepstack_layers(config)):
+                weights.leave_out(re.escape(stored), "what their merger adds reaches no answer")
+                continue
+            layers = [deepstack_layers(config)[layers[0]]]
+        name, tensor = f"{name.format(*layers)}.{kind}", weights.read(stored)
+        if ".ffn_" in name and (idle := idle_units(*weights.read(stored.removesuffix(kind) + "weight").shape)):
+            tensor = _widened(name, tensor, idle)
+        yield from _arranged(name, tensor, tower)
+
+
+def _widened(name: str, tensor: Tensor, units: int) -> Tensor:
+    if name.endswith("ffn_down.bias"):
+        return tensor
+    return pad(tensor, (0, 0, 0, units) if name.endswith(("ffn_up.weight", "ffn_gate.weight")) else (0, units))
 
 
 def _arranged(name: str, tensor: Tensor, tower: Tower) -> Iterator[tuple[str, Tensor]]:
@@ -51,7 +71,7 @@ def picture_notes(family: Family, substitutes: Substitutes) -> list[str]:
     ]
     if tower is GEMMA3:
         notes.append("llama.cpp pads a picture to a square, where training stretched it. Send square pictures.")
-    if tower is IDEFICS3 and not tiled_side(family.processor.image_processor):
+    if family.vision.tokens_of_only_tile():
         notes.append(
             "Training showed each picture as one tile, as llama.cpp's build 9222 does. Later builds add a second tile."
         )
