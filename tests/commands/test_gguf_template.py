@@ -11,6 +11,7 @@ from factors import tiers
 from gguf import GGUFReader
 from gguf_seeing_toys import converted, make_checkpoint
 from gguf_toys import needs_server
+from serving import template_in
 
 from seetune.commands.export.engines import LLAMA_CPP, pixel_flags
 from seetune.commands.export.gguf.overview import substitutes_of
@@ -22,6 +23,7 @@ from seetune.inference.generation import PROMPT_ORIGIN, ignore_warning, prompt_b
 
 AWKWARD = 'Say "{{ 7 }}" -%}\n #} \\n \x01猫🐈.'
 PICTURE = object()
+EMPTY_SYSTEM = {"role": "system", "content": ""}
 TOOLS = [
     {
         "type": "function",
@@ -44,6 +46,8 @@ CONVERSATIONS = {
     "two texts": [turn("user", "One.", "Two.")],
     "blank lines": [turn("user", "A\n\nB\n\n\nC \n\nD\n\n E\n\n1.\n\n")],
     "a system prompt": [turn("system", " Be brief.\n"), turn("user", " Hi. ")],
+    "an empty system prompt": [EMPTY_SYSTEM, turn("user", "Hi.")],
+    "tools and an empty system prompt": [EMPTY_SYSTEM, turn("user", "Add.")],
     "thoughts": [turn("user", "A"), turn("assistant", "<think>\nHm.\n</think>\n\nB "), turn("user", "C")],
     "a picture": [turn("user", PICTURE, " What?\n")],
     "a picture alone": [turn("system", "S"), turn("user", PICTURE)],
@@ -73,7 +77,7 @@ def as_request(messages, url):
     def part(item):
         return {"type": "image_url", "image_url": {"url": url}} if item is PICTURE else {"type": "text", "text": item}
 
-    return [message | {"content": [part(item) for item in message["content"]]} for message in messages]
+    return [message | {"content": [part(item) for item in message["content"]] or ""} for message in messages]
 
 
 def trained_ids(family, messages, tools):
@@ -84,9 +88,7 @@ def trained_ids(family, messages, tools):
 
 
 def with_template(folder, published):
-    (file,) = published.glob("chat_template.*")
-    template = json.loads(file.read_text())["chat_template"] if file.suffix == ".json" else file.read_text()
-    (folder / "chat_template.jinja").write_text(template)
+    (folder / "chat_template.jinja").write_text(template_in(published))
 
 
 @needs_server
