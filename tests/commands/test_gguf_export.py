@@ -29,7 +29,9 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
     base = text_toy("qwen3", folder / "base", vocab_size=270)
     (base / "README.md").write_text("---\nlicense: other\nlicense_name: toy\n---\n")
-    return trained(base, folder, add_special_tokens="<new>")
+    run = trained(base, folder, add_special_tokens="<new>")
+    seetune.eval(run, eval_dataset=str(folder / "rows.jsonl"), max_new_tokens=2)
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,12 @@ def test_the_folder_has_only_the_files_of_llama_cpp(exported, run):
         "toy",
     ]
     assert "<new>" in fields["tokenizer.ggml.tokens"].contents()
+
+
+def test_the_card_does_not_give_the_runs_scores_as_those_of_the_files(exported):
+    card = (exported[0] / "README.md").read_text()
+    assert "## Results on" in card
+    assert "They were not measured on these GGUF files." in card
 
 
 @needs_server

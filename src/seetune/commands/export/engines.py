@@ -87,7 +87,8 @@ class StockEngines:
         running = _stock_engines(self.model_type)
         if last := table.LAST_VLLM.get(self.model_type):
             notes.append(f"vLLM ran this kind of model only up to version {last}.")
-        if unknown := [engine for engine in (VLLM, SGLANG)[bool(last) :] if engine not in running]:
+        known = [*running, VLLM] if last else running
+        if unknown := [engine for engine in (VLLM, SGLANG) if engine not in known]:
             notes.append(f"seetune knows no command for this kind of model in {' or '.join(unknown)}.")
         if self.model_type in table.OWN_PROMPT_IN_VLLM:
             notes.append("vLLM writes this model's prompts without its chat template, so they differ from training's.")

@@ -42,8 +42,14 @@ class Substitutes:
     def applied(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         embedding, has_head = None, False
         for name, tensor in tensors():
-            embedding, has_head = tensor if name == _EMBEDDING else embedding, has_head or name == _HEAD
-            yield name, _with_rows(tensor, {_EMBEDDING: self.read_as, _HEAD: self.swapped}.get(name, {}))
+            if name == _EMBEDDING:
+                embedding = tensor
+                yield name, _with_rows(tensor, self.read_as)
+            elif name == _HEAD:
+                has_head = True
+                yield name, _with_rows(tensor, self.swapped)
+            else:
+                yield name, tensor
         if self.read_as and not has_head and embedding is not None:  # the two are no longer equal
             yield _HEAD, _with_rows(embedding, self.swapped)
 
