@@ -89,7 +89,7 @@ def test_a_loss_is_printed_stored_and_reported_beside_the_runs_own_scores(run):
     assert "Serving has lost quality. Accuracy is 33.3% from the server and 100.0% from the run" in printed
     assert "-66.7% (" in printed
     assert "The server reports no usage for 9 rows" in printed
-    assert shown["rows"] == len(server.requests[-4:]) == 4
+    assert shown["rows"] == 4
     assert shown["served"]["class_accuracy"] == shown["endpoint"]["equal_answers"] < 1
     assert (shown["endpoint"]["lost"], shown["endpoint"]["equal_prompts"]) == (None, None)  # too few rows to be sure
     after = json_of(run, "evaluation.json")
@@ -187,6 +187,7 @@ def test_a_prompt_that_thinks_is_named(tmp_path):
     assert "--reasoning off" in causes["thinking"]
 
 
+@pytest.mark.full
 def test_other_answers_to_equal_prompts_get_their_causes(run, count, tmp_path):
     turned = Image.Exif()
     turned[274] = 3

@@ -32,7 +32,8 @@ def current_evaluations(folder: Path) -> list[Evaluation]:
         return []
     if newest["format_version"] == 1:
         return [newest] if newest.get("weights") == _stamp_of_format_1(folder) else []
-    earlier, _ = newest.pop("earlier", []), newest.pop("served", [])
+    newest.pop("served", None)
+    earlier = newest.pop("earlier", [])
     return [newest, *earlier] if newest.get("folder_weights") == weights_in(folder) else []
 
 
@@ -65,7 +66,8 @@ def add_served(output: OutputFolder, own: Evaluation, served: Evaluation) -> Non
     def name(one: Evaluation) -> tuple[str, str, str]:
         return one["endpoint"]["url"], one["endpoint"]["model"], one["data_files"]
 
-    if not any("folder_weights" in one for one in _of_same_model(current_evaluations(output.path), own, output.path)):
+    current = _of_same_model(current_evaluations(output.path), own, output.path)
+    if not current or "folder_weights" not in current[0]:  # a file of format 1 has no place for servers
         add_evaluation(output, own)
     stored = files.read_versioned(output.path / files.EVALUATION_FILE)
     others = [one for one in stored.get("served", ()) if name(one) != name(served)]

@@ -2,7 +2,6 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from seetune.commands.evaluate.preparing import claimed, prepare
 from seetune.commands.evaluate.rows import chosen_rows, pictures_seen_in_training, trained_rows
@@ -21,9 +20,6 @@ from seetune.inference.scoring import Scored
 from seetune.reporting.evaluations import add_evaluation, add_served
 from seetune.reporting.page import write_report
 
-if TYPE_CHECKING:
-    from seetune.commands.evaluate.served.run import ServedModel
-
 
 def evaluate_run(
     run: OpenedRun,
@@ -36,12 +32,18 @@ def evaluate_run(
     watchdog: Reporter,
 ) -> None:
     with claimed(folder, EVALUATION_FILE, run, ranks, watchdog) as (output, report):
-        served = _served_model(endpoint, run, ranks, report) if endpoint else None
+        served = None
+        if endpoint:
+            # The OpenAI client takes a second to import.
+            from seetune.commands.evaluate.served.run import ServedModel, find_server
+
+            served = ServedModel(endpoint, ranks.leader_only(partial(find_server, endpoint, run, report)), report)
         prepared = prepare(run, partial(chosen_rows, rows=rows, report=report), with_base, with_loss, ranks, report)
         run, source, corpus, ids = prepared.run, prepared.source, prepared.corpus, prepared.ids
         shared = pictures_seen_in_training(run, corpus, ids)
         shared.announce(report, EVALUATION_FILE)
-        ranks.leader_only(lambda: served.ask(prepared) if served else None)
+        if served:
+            ranks.leader_only(partial(served.ask, prepared))
         scored = {name: Scored({}) for name in prepared.models.named}  # the results are stored in this order
         shuffled: dict[int, Answer] = {}
 
@@ -68,19 +70,6 @@ def evaluate_run(
         page = ranks.leader_only(lambda: write_report(folder))
         if run.folder:
             report(Note(f"The answers, worst first, are in {page}."))
-
-
-def _served_model(endpoint: Endpoint, run: OpenedRun, ranks: Ranks, report: Reporter) -> "ServedModel | None":
-    """Only the first rank has it, so that the server gets each row once, and no more requests than were asked for."""
-    found = []
-
-    def find() -> None:
-        from seetune.commands.evaluate.served.run import ServedModel  # the OpenAI client takes a second to import
-
-        found.append(ServedModel.find(endpoint, run, report))
-
-    ranks.leader_only(find)
-    return found[0] if found else None
 
 
 def _scoring_settings(run: OpenedRun) -> list[object]:

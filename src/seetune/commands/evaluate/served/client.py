@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx2
@@ -48,7 +49,7 @@ class Client:
 
     def models(self) -> Listing | Failure:
         seconds = min(self.endpoint.timeout, LISTING_SECONDS)
-        pending = self._start(lambda: self._openai.get("/models", **self._options(seconds)), seconds, Listing)
+        pending = self._portal.start_task_soon(self._outcome, partial(self._openai.get, "/models"), seconds, Listing)
         self._await_any([pending])
         return pending.result()
 
@@ -78,39 +79,31 @@ class Client:
         return done
 
     def _post(self, body: Body) -> Future[Reply | Failure]:
-        options = self._options(self.endpoint.timeout)
-        return self._start(
-            lambda: self._openai.post("/chat/completions", body=body, **options), self.endpoint.timeout, Reply
-        )
+        post = partial(self._openai.post, "/chat/completions", body=body)
+        return self._portal.start_task_soon(self._outcome, post, self.endpoint.timeout, Reply)
 
-    def _options(self, seconds: float) -> dict[str, Any]:
+    async def _outcome(
+        self, send: Callable[..., Awaitable[Any]], seconds: float, shape: type[Shape]
+    ) -> Shape | Failure:
         timeout = httpx2.Timeout(seconds, connect=min(seconds, openai.DEFAULT_TIMEOUT.connect or seconds))
         headers = {"Authorization": self.endpoint.authorization or openai.omit}
-        return {"cast_to": httpx2.Response, "options": {"timeout": timeout, "headers": headers}}
-
-    def _start(
-        self, send: Callable[[], Awaitable[httpx2.Response]], seconds: float, shape: type[Shape]
-    ) -> Future[Shape | Failure]:
-        async def outcome() -> Shape | Failure:
-            try:
-                response = await send()
-            except openai.APITimeoutError as error:
-                if isinstance(error.__cause__, httpx2.ConnectTimeout):
-                    return Failure("unreachable", "the server did not take the connection")
-                return Failure("timed_out", f"the server did not answer in {seconds:g} s")
-            except openai.APIStatusError as error:
-                said = f"the server answered with status {error.status_code}: {self._words_of(error.response)}"
-                return Failure("refused", said, error.status_code)
-            except (openai.APIConnectionError, httpx2.HTTPError) as error:
-                return Failure("unreachable", f"the connection failed ({self._shown(str(error.__cause__ or error))})")
-            if len(response.content) > MOST_REPLY_BYTES:
-                return Failure("unreadable", f"the server's reply is above the limit of {MOST_REPLY_BYTES >> 20} MB")
-            try:
-                return shape.model_validate_json(response.content)
-            except ValidationError:
-                return Failure("unreadable", f"the server's reply is not the API's, but {self._words_of(response)}")
-
-        return self._portal.start_task_soon(outcome)
+        try:
+            response = await send(cast_to=httpx2.Response, options={"timeout": timeout, "headers": headers})
+        except openai.APITimeoutError as error:
+            if isinstance(error.__cause__, httpx2.ConnectTimeout):
+                return Failure("unreachable", "the server did not take the connection")
+            return Failure("timed_out", f"the server did not answer in {seconds:g} s")
+        except openai.APIStatusError as error:
+            said = f"the server answered with status {error.status_code}: {self._words_of(error.response)}"
+            return Failure("refused", said, error.status_code)
+        except (openai.APIConnectionError, httpx2.HTTPError) as error:
+            return Failure("unreachable", f"the connection failed ({self._shown(str(error.__cause__ or error))})")
+        if len(response.content) > MOST_REPLY_BYTES:
+            return Failure("unreadable", f"the server's reply is above the limit of {MOST_REPLY_BYTES >> 20} MB")
+        try:
+            return shape.model_validate_json(response.content)
+        except ValidationError:
+            return Failure("unreadable", f"the server's reply is not the API's, but {self._words_of(response)}")
 
     def _words_of(self, response: httpx2.Response) -> str:
         if response.text.lstrip().startswith("<") or "html" in response.headers.get("content-type", ""):

@@ -79,4 +79,4 @@ class Reply(BaseModel):
     @property
     def prompt_tokens(self) -> int | None:
         """None if the server does not count them. Some then write 0."""
-        return self.usage.prompt_tokens or None if self.usage else None
+        return (self.usage.prompt_tokens or None) if self.usage else None

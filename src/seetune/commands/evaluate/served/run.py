@@ -26,20 +26,20 @@ from seetune.metrics.table import main_metric
 from seetune.reporting.evaluations import Evaluation, place_of_row
 
 
+def find_server(endpoint: Endpoint, run: OpenedRun, report: Reporter) -> Server:
+    report(Working("looking for the server", slow=True))
+    with open_client(endpoint, report) as client:
+        return discover(client, run.folder)
+
+
 @dataclass
 class ServedModel:
-    """Its methods are called in their order here."""
+    """Only the first rank calls its methods, in their order here, so that the server gets each row once."""
 
     endpoint: Endpoint
     server: Server
     report: Reporter
     _asked: Asked | None = None
-
-    @classmethod
-    def find(cls, endpoint: Endpoint, run: OpenedRun, report: Reporter) -> "ServedModel":
-        report(Working("looking for the server", slow=True))
-        with open_client(endpoint, report) as client:
-            return cls(endpoint, discover(client, run.folder), report)
 
     def ask(self, prepared: Prepared) -> None:
         """Call it before the model is loaded, so that a server that answers nothing costs no time."""
