@@ -14,7 +14,7 @@ from seetune.data.formats.tools import read_tools
 from seetune.data.formats.turns import read_messages
 from seetune.families.base import Family
 from seetune.inference.generation import ignore_warning, next_prompt
-from seetune.server import limits, parameters
+from seetune.server import limits
 from seetune.server.errors import ApiError, refusal
 from seetune.server.parameters import Parameters
 from seetune.server.uploads import Uploads
@@ -97,20 +97,8 @@ def _as_in_a_row(asked: Parameters) -> list[dict[str, Any]]:
                 for index, part in enumerate(message.content)
             ],
             "reasoning_content": message.reasoning_content,
-            "tool_calls": [call.function.model_dump() for call in message.tool_calls],
+            "tool_calls": [call.model_dump() for call in message.tool_calls],
+            "tool_call_id": message.tool_call_id,
         }
-        for number, message in _with_results_in_order(asked)
+        for number, message in enumerate(asked.messages)
     ]
-
-
-def _with_results_in_order(asked: Parameters) -> list[tuple[int, parameters.Message]]:
-    """Returns the numbered messages. A prompt has no ids, so only its place tells which call a result answers."""
-    places: list[tuple[int, int]] = []
-    turn, ids = -1, list[str | None]()
-    for number, message in enumerate(asked.messages):
-        if message.role == "tool":
-            places.append((turn, ids.index(message.tool_call_id) if message.tool_call_id in ids else len(ids)))
-        else:
-            turn, ids = number, [call.id for call in message.tool_calls]
-            places.append((turn, -1))
-    return sorted(enumerate(asked.messages), key=lambda one: places[one[0]])

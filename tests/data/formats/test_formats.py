@@ -68,6 +68,23 @@ def test_an_image_row_after_thousands_without(shown):
     assert [row.image_grid_thw for row in rows[-2:]] == [None, [[1, 8, 8]]]
 
 
+@pytest.mark.parametrize(
+    ("call_ids", "result_ids", "order"),
+    [("ab", "ab", "12"), ("ab", "ba", "21"), ("ab", "xy", "12"), ("aa", "aa", "12")],
+)
+def test_results_stand_in_the_order_of_their_calls(shown, call_ids, result_ids, order):
+    def row(results):
+        calls = [{"id": name, "function": {"name": f"f{n}", "arguments": {}}} for n, name in enumerate(call_ids)]
+        question, answer = TEXT_ONLY["messages"]
+        return {"messages": [question, {"role": "assistant", "tool_calls": calls}, *results, answer]}
+
+    with_ids = [
+        {"role": "tool", "tool_call_id": name, "content": text} for name, text in zip(result_ids, "12", strict=True)
+    ]
+    written, meant = shown(row(with_ids), row({"role": "tool", "content": text} for text in order))
+    assert written.input_ids == meant.input_ids
+
+
 def test_tool_calls_in_every_vocabulary(shown):
     tool = {"name": "add", "parameters": {"type": "object"}}
     calls = [{"name": "add", "arguments": {"a": 1.5, "b": "二"}}, {"name": "add", "arguments": {}}]

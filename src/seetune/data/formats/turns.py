@@ -7,7 +7,17 @@ from seetune.core.conversation import Thought
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
 from seetune.data.formats.fields import Fields, Place, keys_of
-from seetune.data.formats.message import Message, Piece, as_json, as_list, as_number, as_text, folded
+from seetune.data.formats.message import (
+    Message,
+    Piece,
+    as_json,
+    as_list,
+    as_number,
+    as_text,
+    folded,
+    is_blank,
+    unquoted,
+)
 from seetune.data.formats.parts import read_answer, read_parts, read_slot
 from seetune.data.formats.placeholders import place_media, placeholder_tags
 
@@ -54,7 +64,7 @@ def read_messages(items: list[Any], tags: dict[str, str], place: Place, prompts_
     content_names = _content_names(tags)
     messages: list[Message] = []
     previous = None
-    for item in items:
+    for item in _with_results_in_order(items):
         fields = Fields(item, "a message", place, strict=True)
         word = fields.take(tags.get("role_tag", "from"), "from", "role")
         speaker = speakers.get(str(word).strip().casefold())
@@ -81,6 +91,25 @@ def read_messages(items: list[Any], tags: dict[str, str], place: Place, prompts_
             )
         previous = speaker
     return messages
+
+
+def _with_results_in_order(items: list[Any]) -> list[Any]:
+    """A prompt has no ids, so only its place tells which call a result answers."""
+    answered = [item.get("tool_call_id") if isinstance(item, dict) else None for item in items]
+    if not any(answered):
+        return items
+    places: list[tuple[int, int]] = []
+    turn, calls = -1, dict[str, int]()
+    for number, (item, call_id) in enumerate(zip(items, answered, strict=True)):
+        if not is_blank(call_id):
+            places.append((turn, calls.get(str(call_id), len(calls))))
+            continue
+        listed = unquoted(item.get("tool_calls"), "tool_calls", strict=False) if isinstance(item, dict) else None
+        ids = [str(one.get("id")) for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+        # Some programs give all calls one id, which then says nothing.
+        turn, calls = number, {name: place for place, name in enumerate(ids)} if len(set(ids)) == len(ids) else {}
+        places.append((turn, -1))
+    return [items[number] for number in sorted(range(len(items)), key=places.__getitem__)]
 
 
 def _append(parts: list[Piece], more: list[Piece]) -> None:
