@@ -241,6 +241,16 @@ def test_each_kind_of_call_answers_as_eval_does(job, name, tmp_path, monkeypatch
 
 
 @pytest.mark.full
+def test_the_card_has_a_shared_system_prompt_beside_different_questions(job, tmp_path):
+    rows = [chat(*turns, system="Route it.") for turns in (("Refund?", "A"), ("Late?", "B", "Sure?", "B"))]
+    run = seetune.train(job(rows=rows, model_name_or_path=architectures.folder_of("smollm2_text"), max_steps=1))
+    card = (seetune.export(run.output_dir, tmp_path / "out").folder / "README.md").read_text()
+    assert '{"role": "system", "content": "Route it."}' in card
+    assert "Refund" not in card
+    assert "This model has not been evaluated" in card
+
+
+@pytest.mark.full
 def test_the_call_for_a_video(job, tmp_path, monkeypatch, capsys):
     clip = toys.clip(tmp_path / "clip.mp4", 25)
     rows = [chat(f"<video>{QUESTION}", answer, videos=[str(clip)]) for answer in "AB"]

@@ -50,7 +50,7 @@ class Task(BaseModel):
     question: str | None = None
     """The question that nearly all rows ask, with `<image>` or `<video>` where its media go."""
     system: str | None = None
-    """The system prompt that those rows bring themselves."""
+    """The system prompt that nearly all rows bring themselves."""
     class_lists: tuple[ClassList, ...] = ()
     """Those of the labelled sets in training, with which other sets are asked the same."""
     constant: ConstantAnswer | None = None

@@ -50,14 +50,21 @@ def _described(item: Content, media_by: str) -> Any:
     return type(item).__name__, *vars(item).values()
 
 
-def only_question(conversation: Conversation) -> tuple[str | None, str] | None:
-    """Returns the system prompt and the question of a row that has one, with a tag in the place of each medium."""
-    *before, _ = conversation.turns
-    content = [item for turn in before for item in turn.content]
-    is_plain = all(isinstance(item, str | Visual) for item in content) and not conversation.tools
-    if [turn.role for turn in before] not in (["user"], ["system", "user"]) or not is_plain:
+def only_question(conversation: Conversation) -> str | None:
+    """Returns the question of a row that has only one."""
+    prompts = [turn for turn in conversation.turns[:-1] if turn.role != "system"]
+    if conversation.tools or [turn.role for turn in prompts] != ["user"]:
         return None
-    *system, question = (
-        "".join(f"<{item.kind}>" if isinstance(item, Visual) else str(item) for item in turn.content) for turn in before
-    )
-    return next(iter(system), None), question
+    return _with_tags(prompts[0])
+
+
+def own_system(conversation: Conversation) -> str | None:
+    first = conversation.turns[0]
+    return _with_tags(first) if first.role == "system" else None
+
+
+def _with_tags(turn: Turn) -> str | None:
+    """Returns the text with a tag in the place of each medium, unless the turn has other content too."""
+    if not all(isinstance(item, str | Visual) for item in turn.content):
+        return None
+    return "".join(f"<{item.kind}>" if isinstance(item, Visual) else str(item) for item in turn.content)

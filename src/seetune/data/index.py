@@ -49,7 +49,8 @@ SCHEMA = pa.schema(
         ("label", pa.large_binary()),
         ("accepted", pa.list_(pa.large_string())),
         ("objects", pa.large_string()),
-        ("question", pa.large_string()),  # the system prompt and the question, in a row with only one
+        ("system", pa.large_string()),  # the row's own system prompt
+        ("question", pa.large_string()),  # in a row with only one
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
         ("versions", pa.large_binary()),  # the conversations, if augmentation moves boxes in them
         ("growth", pa.int32()),  # the most tokens that this can add to the length
@@ -72,7 +73,8 @@ class Entry:
     place: int = 0
     asked: int = 0
     group: str | None = None
-    question: tuple[str | None, str] | None = None
+    system: str | None = None
+    question: str | None = None
     whole: "Entry | None" = None
     full_length: int = 0
     prefix_tokens: int = 0
@@ -144,7 +146,8 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "label": example.label.tobytes() if example else b"",
                 "accepted": example.accepted if example else (),
                 "objects": json.dumps(example.objects) if example and example.objects is not None else None,
-                "question": json.dumps(entry.question) if entry.question else None,
+                "system": entry.system,
+                "question": entry.question,
                 "whole": whole.serialize().to_pybytes() if whole else None,
                 "versions": pickle.dumps(entry.versions) if entry.versions else None,
                 "growth": entry.growth,

@@ -32,7 +32,7 @@ from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
 from seetune.data import encoding
 from seetune.data.box_frames import with_text_boxes
-from seetune.data.content import content_of, only_question, question_of
+from seetune.data.content import content_of, only_question, own_system, question_of
 from seetune.data.conversations import to_conversation
 from seetune.data.formats.columns import known_fields
 from seetune.data.formats.fields import Ledger
@@ -218,7 +218,8 @@ class _Encoder:
             read = _conversation(record, Origin(spec.name, file, row), spec, self.config, finder, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
             arranged = [family.renderer.arrange(one, warn) for one in read.versions]
-            entry.group, entry.question, entry.asked = read.group, only_question(read), question_of(read)
+            entry.group, entry.asked = read.group, question_of(read)
+            entry.system, entry.question = own_system(read), only_question(read)
             versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
             renderings = list(map(family.renderer.render, versions))
             entry.full_length = max(encoding.length_of(*rendering) for rendering in renderings)

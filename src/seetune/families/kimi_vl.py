@@ -196,7 +196,7 @@ class KimiVLVision(Vision):
 
     def serving_notes(self) -> list[str]:
         pixels = round(self._most_patches["video"] * self._patch**2)
-        return [f"{FRAMES_AS_IMAGES} Each had at most {pixels:,} pixels."]
+        return [f"{FRAMES_AS_IMAGES} Each has at most {pixels:,} pixels."]
 
 
 def _route_in_float32(model: nn.Module) -> None:

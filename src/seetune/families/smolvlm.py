@@ -163,7 +163,7 @@ class SmolVLMVision(Vision):
         return None if is_cut else self.processor.image_seq_len
 
     def serving_notes(self) -> list[str]:
-        return [] if self.takes_video else [f"{FRAMES_AS_IMAGES} Each was a single tile."]
+        return [] if self.takes_video else [f"{FRAMES_AS_IMAGES} Each is a single tile."]
 
 
 def _has_plain_attention(stored: dict[str, Any]) -> bool:

@@ -26,7 +26,7 @@ from seetune.families.box_formats import BoxFormat
 from seetune.families.chat.protection import Tags
 
 DEFAULT_MAX_PIXELS = 768 * 768
-FRAMES_AS_IMAGES = "A video was trained as one image per frame, so send its frames as images."
+FRAMES_AS_IMAGES = "The model takes a video as one image per frame, so send its frames as images."
 AS_BYTES = {"do_rescale": False, "do_normalize": False}
 """For a processor."""
 Levels = list[list[float]]

@@ -1,6 +1,5 @@
 """Which task a set of rows is: classes, boxes, JSON or any other text."""
 
-import json
 import re
 from collections.abc import Sequence
 from statistics import median
@@ -66,7 +65,7 @@ def task_of(corpus: Corpus, ids: np.ndarray, family: Family, trained: Task | Non
     examples = [corpus.example(example_id) for example_id in drawn.tolist()]
     labels = [family.renderer.without_thought(label_of(example, family)) for example in examples]
     boxes = [true_boxes(example, label, family) for example, label in zip(examples, labels, strict=True)]
-    system, question = _shared_question(corpus, drawn)
+    system, question = (_shared(corpus, column, drawn) for column in ("system", "question"))
     is_short = median(len(words(label[:LONGEST_CLASS])) for label in labels) <= SHORT_WORDS
 
     asked = corpus.config.output.task
@@ -95,10 +94,10 @@ def task_of(corpus: Corpus, ids: np.ndarray, family: Family, trained: Task | Non
     return task.model_copy(update={"constant": best_constant(task, labels, fractions)})
 
 
-def _shared_question(corpus: Corpus, ids: np.ndarray) -> tuple[str | None, str | None]:
-    """Returns the system prompt and the question of nearly all rows. One row's is its own, and is not published."""
-    stored, rows = corpus.counts("question", ids).most_common(1)[0]
-    return tuple(json.loads(stored)) if stored and rows >= max(NEARLY_ALL * len(ids), 2) else (None, None)
+def _shared(corpus: Corpus, column: str, ids: np.ndarray) -> str | None:
+    """Returns the text that nearly all rows have in that column. One row's is its own, and is not published."""
+    text, rows = corpus.counts(column, ids).most_common(1)[0]
+    return text if rows >= max(NEARLY_ALL * len(ids), 2) else None
 
 
 def _nearly_all(facts: Sequence[bool]) -> bool:

@@ -60,6 +60,10 @@ def model_card(
     lines = ["---", yaml.safe_dump(about).strip(), "---", ""]
     lines += [f"# {plain(name)}", "", f"A {family} model{origin}, in {dtype}. It was exported by seetune {VERSION}."]
     lines += ["The base model's licence applies."]
+    if not evaluations:
+        lines += ["", "> **This model has not been evaluated**, so nothing here shows that it has learned."]
+    elif interface.served_as:
+        lines += ["", "> The scores on this card are the run's. They were not measured on these GGUF files."]
     for evaluation in evaluations:
         lines += _verdict(evaluation)
     lines += ["", "## Use", "", *usage(name, task, interface)]

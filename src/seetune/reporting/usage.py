@@ -38,7 +38,7 @@ _SERVED_CALL = """\
 {messages}
 client = OpenAI(base_url="http://127.0.0.1:8080/v1", api_key="none")
 reply = client.chat.completions.create(model={name}, messages=messages, max_tokens={max_new_tokens})
-print(reply.choices[0].message.content)"""
+print(reply.choices[0].message.content.strip())"""
 _BASE64 = f'\npicture = "data:image/jpeg;base64," + base64.b64encode(open("{FILES["image"]}", "rb").read()).decode()'
 
 
@@ -73,7 +73,7 @@ def question_of(task: Task) -> list[str]:
     elif task.question is not None:
         lines += ["The model was trained on media without a question, so ask it none.", ""]
     if task.system:
-        lines += ["Its system prompt was:", "", *fenced(task.system), ""]
+        lines += ["Send it the system prompt that it was trained with:", "", *fenced(task.system), ""]
     return lines
 
 

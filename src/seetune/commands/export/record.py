@@ -81,8 +81,6 @@ def write_card(
     task, interface = trained_task(run.record) or Task(), _interface(family, run.config.generation)
     if result.format == "gguf":
         interface = replace(interface, served_as=served_name(result.folder))
-        if evaluations:
-            notes = [*notes, "The scores on this card are the run's. They were not measured on these GGUF files."]
     serving = Serving(engines.commands(Path(name)), [*notes, *engines.notes()])
     card = model_card(
         name, base, family.name, task, interface, result.dtype, parts, evaluations, serving, licence_of(run)

@@ -36,7 +36,7 @@ class Prompter:
     config: RunConfig
     family: Family
     system: str | None
-    """The system prompt that came with that question in the training rows."""
+    """The system prompt that nearly all training rows had."""
     prompt_is_given: bool
 
     def __call__(self, one: Input) -> Prepared:

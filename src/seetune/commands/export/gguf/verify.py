@@ -165,4 +165,4 @@ class Verifier:
                 f"{miss}, which rounding to {gguf_type} does not explain, so nothing was exported. Try a newer "
                 f"llama.cpp, or gguf_type=f32. {SKIP}"
             )
-        return f"{miss}, and the level allows {TOLERANCE}. Rounding to {gguf_type} may explain that."
+        return f"{miss}, which is above {TOLERANCE}. Rounding to {gguf_type} may explain that."
