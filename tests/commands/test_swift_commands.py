@@ -138,6 +138,7 @@ def test_rlhf_learns_from_pairs(checkpoint):
     [
         ("infer --adapters run", "seetune chat RUN"),
         ("deploy --model run --api_key secret", "put the key into SEETUNE_API_KEY"),
+        ("serve model_name_or_path=run --api-key secret", "put the key into SEETUNE_API_KEY"),
         ("pt --model m", "does not pre-train"),
         ("export --adapters run --merge_lora true", "takes the folder of a run"),
         ("eval --model run --eval_dataset gsm8k", "takes the folder of a run"),

@@ -237,6 +237,11 @@ def test_all_else_is_refused_by_name(client, given, param):
     assert "/proc/" not in json.dumps(refused.value.body)
 
 
+def test_a_refusal_says_what_takes_the_place_of_another_servers_parameter(client):
+    with pytest.raises(openai.BadRequestError, match="as a part of the type image_url"):
+        ask(client, "Q", extra_body={"messages": [{"role": "user", "content": "Q", "images": ["a.png"]}]})
+
+
 TELLING = {"temperature": 1, "top_p": 1, "top_k": 0, "seed": 1, "max_new_tokens": 16, "use_cpu": True}
 """A toy's greedy answer may repeat one broken byte. A sample depends on all of its scores."""
 OTHERS = ("qwen_vl", "qwen3_5", "gemma3", "smolvlm2", "kimi_vl", "paligemma", "phi3_text", "qwen3_text")

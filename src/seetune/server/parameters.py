@@ -13,6 +13,13 @@ from seetune.server.errors import ApiError
 
 COLDEST = 1e-5
 """A lower temperature counts as 0, since dividing by it could overflow."""
+_INSTEAD = {
+    "images": "Send each picture as a part of the type image_url.",
+    "schema": "Put it under response_format.json_schema.schema.",
+    "chat_template_kwargs": "Give enable_thinking when you start the server.",
+    "do_sample": "Send a temperature.",
+} | dict.fromkeys(("top_k", "repetition_penalty", "enable_thinking"), "Give it when you start the server.")
+"""The advice for the parameters of other servers."""
 
 
 class _Object(BaseModel):
@@ -241,5 +248,6 @@ def _validated(kind: type[T], given: Any, *place: str | int) -> T:
         message = error["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
         raise ApiError(f"{message[0].lower()}{message[1:]}.", param, "invalid_value")
     neutral = Parameters.neutral.get(param)
-    text = f"only {neutral[0]!r} is supported." if neutral else "this parameter is not supported. Leave it out."
+    advice = _INSTEAD.get(str(error["loc"][-1]), "Leave it out.")
+    text = f"only {neutral[0]!r} is supported." if neutral else f"this parameter is not supported. {advice}"
     raise ApiError(text, param, "unsupported_parameter")

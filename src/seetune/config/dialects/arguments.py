@@ -56,7 +56,8 @@ def split_arguments(arguments: Sequence[str], options: Sequence[str] = ()) -> tu
         elif file is None:
             file = argument
         else:
-            raise ConfigError(f"Unexpected argument '{argument}'. Write settings as key=value or --key value.")
+            own = " --help lists the command's own options." if options else ""
+            raise ConfigError(f"Unexpected argument '{argument}'. Write settings as key=value or --key value.{own}")
     for key in overrides:
         if key in options:
             raise ConfigError(f"{key} is not a setting. See --help for the command's own options.")

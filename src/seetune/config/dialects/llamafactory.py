@@ -96,6 +96,11 @@ def _validated(reading: Reading) -> RunConfig:
 def _unknown(key: str, own_flags: frozenset[str]) -> str:
     if ":" in key or "=" in key or "\uff1a" in key:
         return f"Cannot read '{key[:80]}'. In a file, write 'key: value', with a plain colon and a space."
+    if key == "api_key":
+        return (
+            "api_key is refused, since other users can read a command line. For `serve`, put the key into "
+            "SEETUNE_API_KEY. For --endpoint, put it into OPENAI_API_KEY."
+        )
     if key in swift_flags.FLAGS and not own_flags:
         return f"Unknown key '{key}'. It is a flag of ms-swift, and is read only beside --{swift_flags.SIGN}."
     if key in SCRIPT_FLAGS:

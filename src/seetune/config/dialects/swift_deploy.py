@@ -17,7 +17,6 @@ _IDLE = {
     "the server has one way to do that": "owned_by max_logprobs merge_lora stream attn_impl model_type",
 }
 _REFUSED = {
-    "other users of this machine can read a command line; put the key into SEETUNE_API_KEY": "api_key",
     "the server speaks plain HTTP; put a proxy with TLS in front of it": "ssl_keyfile ssl_certfile",
     "the system prompt is the run's; to replace it, give default_system=TEXT": "system",
 }
@@ -29,7 +28,7 @@ def read_deploy(given: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], l
     settings = reading.settings
     for reason, flags in _REFUSED.items():
         for flag in settings.keys() & flags.split():
-            raise ConfigError(f"--{flag} is refused: {reason}.")  # without its value, which may be a secret
+            raise ConfigError(f"--{flag} is refused: {reason}.")
     reading.note_idle({flag: reason for reason, flags in _IDLE.items() for flag in flags.split()})
     for flag, key in _RENAMED.items():
         reading.rename(flag, key)

@@ -115,7 +115,7 @@ class Asker:
                 yield example_id, Failure("not_sent", f"it was not sent, since {without_secrets_in(bad.message)}")
 
     def _refusal(self, failure: Failure, opening: str = "At /chat/completions, ") -> ConfigError:
-        endpoint, advice = self.client.endpoint, "See the server's log."
+        endpoint, advice = self.client.endpoint, "Check that it serves this run's model."
         if failure.status == 404 and self.server.listed and self.server.model not in self.server.listed:
             advice = f"Give --endpoint-model one of these: {models_named(self.server.listed)}."
         elif failure.kind == "timed_out":

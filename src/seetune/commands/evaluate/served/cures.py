@@ -59,7 +59,7 @@ class Cures:
     def precision(self, dtype: str) -> str:
         as_gguf = dict.fromkeys((LLAMA_CPP, OLLAMA), "export with a gguf_type of more bits, such as f16")
         flags = {engine: ["--dtype", dtype] for engine in (VLLM, SGLANG, TRANSFORMERS)}
-        return self._said(_started_with(flags) | as_gguf | _with_keys({"infer_dtype": dtype}))
+        return self._said(_started_with(flags) | as_gguf)
 
     def _said(self, cures: dict[str, str]) -> str:
         if self.engine:
