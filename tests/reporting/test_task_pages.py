@@ -247,7 +247,7 @@ def test_the_card_has_a_shared_system_prompt_beside_different_questions(job, tmp
     card = (seetune.export(run.output_dir, tmp_path / "out").folder / "README.md").read_text()
     assert '{"role": "system", "content": "Route it."}' in card
     assert "Refund" not in card
-    assert "This model has not been evaluated" in card
+    assert "have not been evaluated" in card
 
 
 @pytest.mark.full

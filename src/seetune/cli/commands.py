@@ -62,23 +62,22 @@ def _keys(incomplete: str) -> list[str]:
     return [f"{key}=" for key in SECTION_OF if incomplete and key.startswith(incomplete)]
 
 
+def _with_keys(first: str, description: str) -> Any:
+    metavar = f"{first} [key=value | --key value]..."
+    return typer.Argument(metavar=metavar, help=description, show_default=False, autocompletion=_keys)
+
+
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[CONFIG] [key=value | --key value]...",
-        help="A LLaMA-Factory or ms-swift YAML file, settings that override it, or both.",
-        show_default=False,
-        autocompletion=_keys,
-    ),
+    _with_keys("[CONFIG]", "A LLaMA-Factory or ms-swift YAML file, settings that override it, or both."),
 ]
 Run = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="RUN [key=value | --key value]...",
-        help="An output folder, a checkpoint, an export or a LLaMA-Factory YAML file, and overrides.",
-        show_default=False,
-        autocompletion=_keys,
-    ),
+    _with_keys("RUN", "An output folder, a checkpoint, an export or a LLaMA-Factory YAML file, and overrides."),
+]
+Folder = Annotated[
+    list[str] | None,
+    _with_keys("FOLDER", "An output folder, a checkpoint or an export, and keys such as hub_model_id."),
 ]
 
 
@@ -397,17 +396,7 @@ def export(
 
 @app.command(context_settings=TAKES_SETTINGS)
 @harmless_output()
-def push(
-    run: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="FOLDER [key=value | --key value]...",
-            help="An output folder, a checkpoint or an export, and keys such as hub_model_id.",
-            show_default=False,
-            autocompletion=_keys,
-        ),
-    ] = None,
-) -> None:
+def push(run: Folder = None) -> None:
     """Push a model to a private repository on the Hugging Face hub, and print its address."""
     folder, settings = split_arguments(run or [])
     if folder is None:

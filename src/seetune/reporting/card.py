@@ -61,7 +61,10 @@ def model_card(
     lines += [f"# {plain(name)}", "", f"A {family} model{origin}, in {dtype}. It was exported by seetune {VERSION}."]
     lines += ["The base model's licence applies."]
     if not evaluations:
-        lines += ["", "> **This model has not been evaluated**, so nothing here shows that it has learned."]
+        lines += [
+            "",
+            "> **These weights and settings have not been evaluated.** Nothing here shows that the model learned.",
+        ]
     elif interface.served_as:
         lines += ["", "> The scores on this card are the run's. They were not measured on these GGUF files."]
     for evaluation in evaluations:
