@@ -8,6 +8,9 @@ import torch
 import transformers
 from PIL import Image
 
+# Other versions would run its kernels, which need a GPU.
+sys.modules["fla"] = None
+
 
 def read(folder, with_model):
     processor = transformers.AutoProcessor.from_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -409,7 +410,9 @@ def test_other_versions_of_transformers_read_the_same(checkpoint, tmp_path, requ
         base = in_published_layout(checkpoint(name), tmp_path / "base")
         settings |= {"image_max_pixels": 200704} if "qwen" in name else {}
     _, folder = exported(base, tmp_path, **settings)
-    assert "saved processor writes" not in capsys.readouterr().err
+    # For a video, SmolVLM2's processor takes a template of its own, which lacks the run's system prompt.
+    differing = re.findall(r"For (.+), training writes", capsys.readouterr().err)
+    assert differing == ["a video"] * (name == "smolvlm2")
     wanted = older_transformers.read(folder, True)
     logits, answer = torch.tensor(wanted.pop("logits")), wanted.pop("answer")
     for version in versions:
