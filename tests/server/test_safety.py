@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -120,6 +121,17 @@ def test_only_listed_hosts_are_fetched_from_after_a_redirect_too(model, server, 
             error = refusal(fetching, at(url))
             assert (error.code, "secret" in str(error)) == ("unlisted_host", False)
     assert asked == []
+
+
+@pytest.mark.full
+def test_downloads_that_stall_hold_up_no_picture_that_was_sent_along(model):
+    with ThreadPoolExecutor(8) as clients, socket.create_server(("127.0.0.1", 0)) as silent:
+        host = f"127.0.0.1:{silent.getsockname()[1]}"
+        with serving(model, "max_new_tokens=2", f"allow_media_hosts={host}", "media_timeout=3000") as fetching:
+            waiting = [clients.submit(ask, fetching.client(), at(f"http://{host}/{n}.png")) for n in range(8)]
+            fetching.wait_for(requests=8)
+            assert ask(fetching.client(), image(blank((64, 64)))).choices
+            assert not any(one.done() for one in waiting)
 
 
 def blank(size, kind="PNG", **options):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from seetune.config.schema import RunConfig
 from seetune.core.example import Identity
+from seetune.data.formats.media_names import is_url
 from seetune.inference.generation import Choice
 from seetune.server import limits
 from seetune.server.errors import ApiError
@@ -25,7 +26,7 @@ from seetune.server.replies import Json, Reply
 from seetune.server.scheduler import Job, Outcome, Scheduler
 
 T = TypeVar("T")
-TEXT_THREADS, SLOW_THREADS = 2, 4
+TEXT_THREADS, MEDIA_THREADS, SLOW_THREADS = 2, 4, 4
 
 
 def _busy(what: str) -> ApiError:
@@ -47,12 +48,13 @@ class Service:
         self._held_bytes, self._counting = 0, threading.Lock()
         self._near_their_turn = {model: asyncio.Semaphore(2 * model.at_once) for model in models}
         """Pixels are many times the size of their files, so only these requests have theirs."""
-        # Videos, downloads and schemas must not hold up the requests that have none.
+        # Media, downloads and schemas must not hold up the requests that have none.
         self._for_text = ThreadPoolExecutor(TEXT_THREADS, "seetune-text")
+        self._for_media = ThreadPoolExecutor(MEDIA_THREADS, "seetune-media")
         self._for_slow = ThreadPoolExecutor(SLOW_THREADS, "seetune-slow")
 
     def close(self) -> None:
-        for pool in (self._for_text, self._for_slow):
+        for pool in (self._for_text, self._for_media, self._for_slow):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def model(self, name: str | None) -> Model:
@@ -97,7 +99,10 @@ class Service:
         asked = await _in_thread(self._for_text, partial(read_parameters, body))
         body.clear()
         model, seed = self.model(asked.model), next(self._seeds) if asked.seed is None else asked.seed
-        pool = self._for_slow if media_urls(asked) or asked.tools or asked.response_format else self._for_text
+        urls = media_urls(asked).values()
+        pool = self._for_media if urls else self._for_text
+        if asked.tools or asked.response_format or any(map(is_url, urls)):
+            pool = self._for_slow
         return await _in_thread(pool, partial(read_question, asked, model, self._config, seed, claim))
 
     async def answer(self, question: Question, on_chunks: Callable[[list[Json]], None]) -> Reply:
@@ -111,7 +116,7 @@ class Service:
 
         async with self._near_their_turn[question.model]:
             has_media = question.request.prompt.media
-            pixels = await _in_thread(self._for_slow, partial(_pixels, question)) if has_media else {}
+            pixels = await _in_thread(self._for_media, partial(_pixels, question)) if has_media else {}
             job = Job(question.model, question.request, pixels, deliver)
             self.scheduler.submit(job)
             try:
