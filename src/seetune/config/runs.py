@@ -232,10 +232,8 @@ def require_weights(folder: Path) -> None:
 
 
 def _is_gguf(path: Path) -> ConfigError:
-    return ConfigError(
-        f"{path} is a GGUF export, which llama.cpp runs and seetune does not. Name the run that it was made from. To "
-        "score the export, serve it with llama-server, and use `seetune eval RUN --endpoint URL`."
-    )
+    scoring = "To score the export, serve it with llama-server, and use `seetune eval RUN --endpoint URL`."
+    return ConfigError(f"{path} {files.IS_GGUF} {scoring}")
 
 
 def _lie_under(record: ModelRecord, folder: Path, given: dict[str, Any]) -> bool:

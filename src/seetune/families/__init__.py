@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import (
 from seetune.config.schema import TEXT_TEMPLATES, RunConfig
 from seetune.core.errors import BadRow, ConfigError, did_you_mean, model_error
 from seetune.core.events import Note, Reporter
-from seetune.core.files import GGUF_FILE
+from seetune.core.files import GGUF_FILE, IS_GGUF
 from seetune.core.outside_code import forget_kernel_names, plain_linear_attention
 from seetune.families.base import Family, FamilySpec
 from seetune.families.chat.processors import as_chat_processor
@@ -102,9 +102,7 @@ def _refuse_unusable(source: str, stored: dict[str, Any]) -> None:
         is_adapter = Path(source, "adapter_config.json").exists()
         hint = " It is an adapter: name it as adapter_name_or_path." if is_adapter else ""
         if Path(source, GGUF_FILE).exists():
-            hint = (
-                " It is a GGUF export, which llama.cpp runs and seetune does not. Name the run that it was made from."
-            )
+            hint = f" It {IS_GGUF}"
         raise model_error(f"{source} has no config.json with a model type.{hint}")
     is_known = _takes_images(model_type) or model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if not is_known or (model_type == "qwen" and "visual" not in stored):

@@ -51,7 +51,7 @@ def run_export(run: OpenedRun, folder: Path, format: ExportFormat) -> ExportResu
             refuse_unconvertible(family, config)
         idle = ["export_size"] if format == "gguf" else ["gguf_type", "gguf_check_seconds"]
         for key in config.export.changed(*idle):
-            report(Note(f"{key}: no effect with --format {format}."))
+            report(Note(f"{key}: no effect {'with' if format == 'gguf' else 'without'} --format gguf.", warning=True))
         model_spec = inference_spec(config.model, config.prompt, family, report)
         source = checked_source(run, Ranks(device), report)
         if format == "gguf":

@@ -1,6 +1,5 @@
 """A row's pictures and videos as parts of a request: the files themselves, wherever an engine can take them."""
 
-import base64
 import io
 import mimetypes
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from seetune.commands.export.engines import LLAMA_CPP, OLLAMA, SEETUNE
 from seetune.core.conversation import Visual
 from seetune.core.errors import BadRow
 from seetune.data.batching.collation import decode, decode_picture
+from seetune.data.media.data_urls import data_url, png_url
 from seetune.data.media.finder import named_by_url, require_unchanged
 from seetune.data.media.images import opened, read_header
 from seetune.families.vision import Vision
@@ -55,7 +55,7 @@ class MediaWriter:
             elif kind not in _TYPES or (kind == "WEBP" and self.engine == LLAMA_CPP):
                 self.changed(f"{kind} pictures went as PNG")
             else:
-                return _part("image", _TYPES[kind], _content(file))
+                return _part("image", data_url(_TYPES[kind], _content(file)))
         return _png(decode_picture(replace(visual, resized_from=None), number, self.timeout))
 
     def _video(self, visual: Visual) -> list[Part]:
@@ -65,13 +65,14 @@ class MediaWriter:
             return [self._picture(visual, number) for number in range(visual.frames)]
         if not as_images and visual.times and not (visual.clip or visual.levels):
             kind = mimetypes.guess_type(visual.files[0])[0] or ""
-            return [_part("video", kind if kind.startswith("video/") else "video/mp4", _content(visual.files[0]))]
+            kind = kind if kind.startswith("video/") else "video/mp4"
+            return [_part("video", data_url(kind, _content(visual.files[0])))]
         frames = decode(self.vision.measure(visual, 1)[0], self.timeout)
         if as_images:
             self.changed("videos went as one picture for each of training's frames, at training's size")
             return list(map(_png, frames))
         self.changed("lists of frames, clips and videos of over 8 bits went as a lossless video, at training's size")
-        return [_part("video", "video/quicktime", _filmed(frames, visual.rate))]
+        return [_part("video", data_url("video/quicktime", _filmed(frames, visual.rate)))]
 
 
 def _content(file: str) -> bytes:
@@ -83,15 +84,12 @@ def _content(file: str) -> bytes:
         raise BadRow("damaged_media", f"{file} cannot be read ({error.strerror}); put it back") from None
 
 
-def _part(kind: str, media_type: str, content: bytes) -> Part:
-    url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+def _part(kind: str, url: str) -> Part:
     return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
 
 def _png(picture: Image) -> Part:
-    file = io.BytesIO()
-    picture.save(file, "PNG", compress_level=1)
-    return _part("image", "image/png", file.getvalue())
+    return _part("image", png_url(picture))
 
 
 def _filmed(frames: Sequence[Image], rate: float) -> bytes:

@@ -1,7 +1,5 @@
 """The conversations on which llama-server is compared with the merged model, each as both of them take it."""
 
-import base64
-import io
 import math
 from dataclasses import dataclass
 
@@ -13,6 +11,7 @@ from seetune.commands.export.gguf.towers import IDEFICS3, tiled_side, tower_of
 from seetune.commands.export.verify import CONVERSATION, IMAGE_SIZE, QUESTION
 from seetune.core.conversation import Role, Turn, Visual
 from seetune.core.example import TokenSequence
+from seetune.data.media.data_urls import png_url
 from seetune.families.base import Family
 from seetune.inference.generation import next_prompt
 
@@ -37,10 +36,7 @@ def text_probe(family: Family) -> Probe:
 
 
 def picture_probe(family: Family, picture: Image.Image, question: str = QUESTION) -> Probe:
-    file = io.BytesIO()
-    picture.save(file, "png")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+    parts = [{"type": "image_url", "image_url": {"url": png_url(picture)}}, {"type": "text", "text": question}]
     prompt = next_prompt([Turn("user", (Visual("image", ("a probe",), *picture.size), question))], family)
     return Probe([{"role": "user", "content": parts}], prompt, picture)
 
