@@ -59,7 +59,8 @@ def refuse_unconvertible(family: Family, config: RunConfig) -> None:
 def convert(merged: Path, staging: Path, run: OpenedRun, family: Family, report: Reporter) -> Converted:
     """Writes the files into `staging`. `merged` is the ordinary export, and may take scratch files too."""
     weights = Weights(merged)
-    metadata = model_metadata(merged, run, family)
+    metadata, licence = model_metadata(merged, run, family), licence_of(run)
+    _add_licence(metadata, licence)
     add_name(metadata, staging.parent.resolve().name)  # it lies in the export's folder
     substitutes = substitutes_of(family)
     metadata.add_chat_template(chat_template(merged, family, substitutes))
@@ -78,7 +79,7 @@ def convert(merged: Path, staging: Path, run: OpenedRun, family: Family, report:
     for reason, count in Counter(weights.left_out.values()).items():
         report(Note(f"{count} of the model's tensors are left out, because {reason}."))
     context = context_for(run, context_of(family.config)[0])
-    write_text(staging / MODELFILE, modelfile(family, run.config.generation, context, licence_of(run)))
+    write_text(staging / MODELFILE, modelfile(family, run.config.generation, context, licence))
     notes = _serving_notes(merged, run, family, report)
     report(Working("comparing the files with the merged model"))
     verifier = Verifier(merged, family, substitutes, run.config.export.gguf_check_seconds)
@@ -123,10 +124,9 @@ def _stops(merged: Path) -> list[int]:
 
 
 def model_metadata(merged: Path, run: OpenedRun, family: Family) -> GGUFWriter:
-    """Returns the keys of model.gguf, but for its chat template."""
+    """Returns the keys of model.gguf, but for its name, its licence and its chat template."""
     metadata = language_metadata(family.config)
     metadata.add_type("model")
-    _add_licence(metadata, licence_of(run))
     _add_sampling(metadata, run.config.generation)
     config = type(family.config).from_pretrained(merged)  # its vocabulary may have grown
     add_tokenizer(metadata, family, config.get_text_config().vocab_size, _stops(merged))
