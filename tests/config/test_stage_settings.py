@@ -1,4 +1,4 @@
-"""A new stage needs one class in config/stages.py, and nothing else in config."""
+"""A new stage needs one class in config/stages, and nothing else in config."""
 
 import json
 import os
@@ -16,7 +16,7 @@ STAGE = """
 class NoisySettings(StageSettings):
     name = "noisy"
     neftune_noise_alpha: PositiveFloat = 5
-    beta: float = 1
+    label_smoothing: float = 1
 """
 RESOLVE = """
 import json
@@ -29,7 +29,7 @@ for stage in ("noisy", "sft"):
     found[stage] = config.stage.model_dump(), config.flat()["neftune_noise_alpha"], [note.text for note in notes]
 evaluated = {"model_name_or_path": "m", "stage": "noisy", "neftune_noise_alpha": 2, "eval_dataset": "rows.jsonl"}
 found["eval"] = open_run(evaluated, {}, with_data=True).config.stage.model_dump()
-flags = {"model": ".", "stage": "noisy", "beta": "3", "neftune_noise_alpha": "2"}
+flags = {"model": ".", "stage": "noisy", "label_smoothing": "3", "neftune_noise_alpha": "2"}
 found["swift"] = resolve(flags, needs_data=False)[0].stage.model_dump()
 print(json.dumps(found))
 """
@@ -37,7 +37,7 @@ print(json.dumps(found))
 
 def resolved_with(stage, folder):
     shutil.copytree(Path(seetune.__file__).parent, folder / "seetune")
-    with (folder / "seetune/config/stages.py").open("a") as file:
+    with (folder / "seetune/config/stages/base.py").open("a") as file:
         file.write(stage)
     (folder / "rows.jsonl").write_text("{}")
     (folder / "config.json").write_text('{"model_type": "qwen2_5_vl"}')
@@ -51,10 +51,10 @@ def test_one_class_adds_a_stage(tmp_path):
     done = resolved_with(STAGE, tmp_path)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {
-        "noisy": [{"neftune_noise_alpha": 2, "beta": 1}, 2, []],
+        "noisy": [{"neftune_noise_alpha": 2, "label_smoothing": 1}, 2, []],
         "sft": [{}, 2, ["neftune_noise_alpha: no effect, because stage is not noisy."]],
-        "eval": {"neftune_noise_alpha": 2, "beta": 1},
-        "swift": {"neftune_noise_alpha": 2, "beta": 3},
+        "eval": {"neftune_noise_alpha": 2, "label_smoothing": 1},
+        "swift": {"neftune_noise_alpha": 2, "label_smoothing": 3},
     }
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
-from seetune.config.stages import STAGE_COLUMNS
+from seetune.config.stages.base import STAGE_COLUMNS
 from seetune.config.values import Word, as_word, parsed
 from seetune.core.task import ClassList
 

@@ -1,4 +1,4 @@
-"""Rules that span several settings. Those of one stage are in `stages.py`."""
+"""Rules that span several settings. Those of one stage are in `stages`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from seetune.config.schema import (
+    SECTION_OF,
     DataSettings,
     HardwareSettings,
     ModelSettings,
@@ -14,7 +15,7 @@ from seetune.config.schema import (
     RunConfig,
     TuningSettings,
 )
-from seetune.config.stages import ReferenceSettings
+from seetune.config.stages.base import ReferenceSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 
@@ -154,10 +155,11 @@ def idle_settings(config: RunConfig) -> Iterator[Note]:
 
 def _idle_in_this_stage(config: RunConfig) -> Iterator[Note]:
     chosen = config.stage
-    reasons: dict[str, str] = {}
+    readers = defaultdict(list)
     for stage in config.stages.values():
-        if stage is not chosen:
-            reasons |= dict.fromkeys(type(stage).model_fields, f"stage is not {stage.name}")
+        for key in type(stage).model_fields.keys() - type(chosen).model_fields.keys():
+            readers[key].append(stage.name)
+    reasons = {key: f"stage is not {' or '.join(readers[key])}" for key in SECTION_OF if key in readers}
     if not chosen.needs_reference:
         reasons |= dict.fromkeys(ReferenceSettings.model_fields, f"stage: {chosen.name} has no reference model")
     reasons |= chosen.idle_keys()

@@ -1,10 +1,11 @@
-"""Every setting that seetune honours, in sections by who reads it. The keys of a stage are in `stages.py`.
+"""Every setting that seetune honours, in sections by who reads it. The keys of a stage are in `stages`.
 
 Field names are the keys that users write, and the defaults are LLaMA-Factory's. docs/keys.md is made from the
 docstrings.
 """
 
 from collections.abc import Mapping
+from inspect import get_annotations
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
@@ -13,7 +14,8 @@ from seetune.config.answer_schema import SchemaText
 from seetune.config.augment import Strengths
 from seetune.config.datasets import Columns, DatasetSpec
 from seetune.config.section import Section
-from seetune.config.stages import ReferenceSettings, StageSettings, stage_classes
+from seetune.config.stages import stage_classes
+from seetune.config.stages.base import ReferenceSettings, StageSettings
 from seetune.config.values import Bits, Encoding, Fraction, Joined, Names, Options, PixelRange, Seed, Shares, Text, Word
 from seetune.core.hubs import model_source
 from seetune.core.parts import PARTS, Mode, Part
@@ -654,7 +656,9 @@ class RunConfig(BaseModel):
         """Sorts the keys into their sections and checks each value. One `ValidationError` lists all that are wrong."""
         sections = dict(_ALL_SECTIONS.model_validate({name: {} for name in SECTIONS} | _by_section(values)))
         stages = {name: sections.pop(name) for name in STAGES}
-        return cls(**sections, stages=stages)
+        config = cls(**sections, stages=stages)
+        shared = (key for key in values if len(_SECTIONS_OF[key]) > 1)
+        return config.with_changes(**{key: getattr(config.sections[SECTION_OF[key]], key) for key in shared})
 
     @property
     def stage(self) -> StageSettings:
@@ -679,8 +683,9 @@ class RunConfig(BaseModel):
     def with_changes(self, **values: Any) -> "RunConfig":
         """Returns a copy with other values for some keys. The values are not checked."""
         sections = self.sections
-        for name, changes in _by_section(values).items():
-            sections[name] = sections[name].model_copy(update=changes)
+        for key, value in values.items():
+            for name in _SECTIONS_OF[key]:
+                sections[name] = sections[name].model_copy(update={key: value})
         stages = {name: sections.pop(name) for name in STAGES}
         return self.model_copy(update={**sections, "stages": stages})
 
@@ -702,13 +707,19 @@ def _by_section(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return sections
 
 
-def _section_of_each_key() -> dict[str, str]:
-    names: dict[str, str] = {}
+def _sections_of_each_key() -> dict[str, list[str]]:
+    """Stages may share a key that they inherit from the same class."""
+
+    def declaring(section: type[Section], key: str) -> type:
+        return next(base for base in section.__mro__ if key in get_annotations(base))
+
+    names: dict[str, list[str]] = {}
     for name, section in SECTIONS.items():
         for key in section.model_fields:
-            if key in names:
-                raise TypeError(f"{section.__name__} and {SECTIONS[names[key]].__name__} both have {key}. Rename one.")
-            names[key] = name
+            names.setdefault(key, []).append(name)
+            first = SECTIONS[names[key][0]]
+            if first is not section and declaring(first, key) is not declaring(section, key):
+                raise TypeError(f"{section.__name__} and {first.__name__} both have {key}. Rename one.")
     return names
 
 
@@ -717,6 +728,8 @@ SECTIONS: dict[str, type[Section]] = {
     for name, field in RunConfig.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 } | STAGES
-SECTION_OF = _section_of_each_key()
+_SECTIONS_OF = _sections_of_each_key()
+SECTION_OF = {key: names[0] for key, names in _SECTIONS_OF.items()}
+"""Of stages that share a key, this is the first. All of them hold its value."""
 HUB_KEYS = frozenset(HubSettings.model_fields)
 _ALL_SECTIONS = create_model("Sections", **SECTIONS)  # type: ignore[call-overload]

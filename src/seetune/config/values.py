@@ -95,6 +95,7 @@ Word = BeforeValidator(as_word)
 Bits = Annotated[Literal[4, 8] | None, BeforeValidator(_bits)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_items)]
 Shares = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_items)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_items)]
 Options = Annotated[dict[str, Any], BeforeValidator(parsed)]
 PixelRange = Annotated[tuple[float, float] | Literal["image"] | None, BeforeValidator(_pixel_range)]
 Text = Annotated[str, Field(min_length=1)]

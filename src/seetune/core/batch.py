@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -24,7 +25,7 @@ def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {name: _mapped(item, change) for name, item in value.items()}
-    if isinstance(value, Segments | Batch):
+    if isinstance(value, Segments | Drawing | Batch):
         return replace(value, **_mapped(vars(value), change))
     return value
 
@@ -60,6 +61,22 @@ class Segments:
 
     def to(self, target: device) -> Segments:
         return _mapped(self, lambda tensor: tensor.to(target, non_blocking=True))
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How logits become the probabilities that completions are drawn from. Sampler and trainer both apply it."""
+
+    temperature: float
+    banned: Tensor
+    """The tokens that are never drawn."""
+
+    def applied(self, logits: Tensor) -> Tensor:
+        """Returns new logits in float32, as [tokens, vocabulary]."""
+        return (logits.float() / self.temperature).index_fill_(1, self.banned, -math.inf)
+
+    def to(self, target: device) -> Drawing:
+        return replace(self, banned=self.banned.to(target, non_blocking=True))
 
 
 class Prediction(NamedTuple):
@@ -115,6 +132,8 @@ class Batch:
     """Whether its `Prediction` is to have `mean_log_probs`."""
     answering: Tensor | None = None
     """In generation: for each row, the position whose next token is to be chosen."""
+    drawing: Drawing | None = None
+    """If the targets were sampled: the distribution under which they are scored."""
 
     @property
     def tokens(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,38 @@ class StepDone:
     step: int
     loss: float
     tokens: int
+    measures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rewarded:
+    """One sampled completion with its rewards."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    rewards: dict[str, float | None]
+    """By function. None stands for one that does not apply."""
+    reward: float | None
+    """Their weighted sum."""
+    advantage: float
+
+
+@dataclass(frozen=True)
+class RewardedGroup:
+    """The completions of one prompt."""
+
+    origin: Origin
+    example_id: int
+    completions: tuple[Rewarded, ...]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A step's completions, of all ranks, have been rewarded."""
+
+    step: int
+    groups: tuple[RewardedGroup, ...]
 
 
 @dataclass(frozen=True)
@@ -95,7 +127,7 @@ class Finished:
     folder: Path
 
 
-Event = Note | Working | Alive | DataCounted | Planned | StepDone | Logged | Finished
+Event = Note | Working | Alive | DataCounted | Planned | Sampled | StepDone | Logged | Finished
 
 Reporter = Callable[[Event], None]
 """Observes events. It cannot steer the run."""

@@ -113,6 +113,18 @@ class TokenSequence:
 
 
 @dataclass(frozen=True)
+class Written:
+    """A row as its file has it, for reward functions."""
+
+    fields: Mapping[str, Any]
+    """All its columns, by their own names. Media are the paths of their files."""
+    prompt: str | list[dict[str, Any]]
+    """As TRL gives it: the text of a row that has one plain prompt, and else the messages before the last answer."""
+    solution: Any
+    """What the answer is checked against, or None if the row has nothing of that kind."""
+
+
+@dataclass(frozen=True)
 class Example:
     """One row as sequences of tokens. They always stay in one batch, so that a loss can compare them."""
 
@@ -124,6 +136,8 @@ class Example:
     """Answers that are as right as the label."""
     objects: tuple[Detection, ...] | None = None
     """If the label has an object list, its exact boxes. The row then has one image."""
+    written: Written | None = None
+    """Only rows that are read as prompts have it."""
 
     @classmethod
     def of(cls, sequence: TokenSequence) -> Example:

@@ -6,7 +6,7 @@ from typing import Any
 
 from seetune.config.datasets import CSV_SUFFIXES, DatasetSpec, file_type
 from seetune.config.schema import RowSettings
-from seetune.config.stages import RowKind
+from seetune.config.stages.base import RowKind
 from seetune.core.conversation import Content, Conversation, MediaKind, Origin, Turn, Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools

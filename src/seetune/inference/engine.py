@@ -3,13 +3,13 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import torch
 from torch import Tensor
 
-from seetune.core.batch import Batch, Prediction
+from seetune.core.batch import Batch, Drawing, Prediction
 from seetune.core.conversation import Origin
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
@@ -37,6 +37,7 @@ class Engine:
     pack_tokens: int
     """The most tokens that join in one pass, unless one row has more."""
     on_progress: Progress
+    drawing: Drawing | None = None
     finished: dict[int, Completion] = field(default_factory=dict)
     """By the numbers that their requests were added under."""
     undrawn: list[Origin] = field(default_factory=list)
@@ -117,6 +118,10 @@ class Engine:
     def _advance(self, rows: list[Row], logits: Tensor) -> None:
         """Gives each row its next token, and frees the slots of those that end with it."""
         asked = any(row.request.sampling.with_log_probs for row in rows)
+        if self.drawing:
+            logits = self.drawing.applied(logits)
+            for row, entropy in zip(rows, torch.special.entr(logits.softmax(1)).sum(1).tolist(), strict=True):
+                row.entropies.append(entropy)
         log_softmax = logits.log_softmax(1) if asked else None
         tokens = choose(self._scores(rows, logits), [row.sampler for row in rows])
         chosen, self._running = tokens.tolist(), []
@@ -160,4 +165,5 @@ class Engine:
         self.slots.tokens[slot] = self.slots.tokens[slot].followed_by(row.answer[:-1])
         log_probs = row.log_probs if row.request.sampling.with_log_probs else None
         completion = completion_of(row.answer, self.stops, self.family, log_probs, row.scores)
+        completion = replace(completion, entropies=row.entropies or None)
         self.finished[row.number] = row.constraint.judged(completion) if row.constraint else completion

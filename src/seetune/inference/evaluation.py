@@ -51,7 +51,15 @@ def metric_name(group: str, metric: str) -> str:
 
 def totals_of(measures: list[dict[str, Tensor]]) -> Totals:
     joined = {name: torch.cat([one[name] for one in measures]) for name in measures[0]}
-    return {name: (float(values.sum()), len(values)) for name, values in joined.items()}
+    return {
+        name: (float(values.max()), 1) if is_maximum(name) and len(values) else (float(values.sum()), len(values))
+        for name, values in joined.items()
+    }
+
+
+def is_maximum(measure: str) -> bool:
+    """Whether the largest of the measure's values is logged, and not their mean."""
+    return measure.rpartition("/")[2] in ("max", "max_length")
 
 
 def means(totals: Iterable[Totals]) -> dict[str, float]:
@@ -59,6 +67,8 @@ def means(totals: Iterable[Totals]) -> dict[str, float]:
     for one in totals:
         for name, part in one.items():
             parts[name].append(part)
+    for name in filter(is_maximum, parts):
+        parts[name] = [max(parts[name], key=lambda part: (part[1], part[0]))]
     sums = {name: (sum(total for total, _ in own), sum(count for _, count in own)) for name, own in parts.items()}
     return {name: total / count if count else math.nan for name, (total, count) in sums.items()}
 

@@ -95,9 +95,11 @@ class Completion:
     finish_reason: Literal["stop", "length", "schema"]
     """With `schema`, the answer was ended where no token could continue it under `json_schema`."""
     log_probs: list[float] | None = None
-    """The model's own, before temperature and penalties."""
+    """The model's own, before temperature and penalties. Under a `Drawing`, they are those of that distribution."""
     scores: Prediction | None = None
     """Of the targets of `Request.scored`, on the host."""
+    entropies: list[float] | None = None
+    """Under a `Drawing`: that of the distribution from which each token was drawn."""
 
 
 def decoding_options(settings: GenerationSettings) -> dict[str, Any]:

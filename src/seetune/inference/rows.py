@@ -32,6 +32,7 @@ class Row:
     answer: list[int] = field(default_factory=list)
     """Its last token is not in the cache yet."""
     log_probs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
     scores: Prediction | None = None
 
     @property

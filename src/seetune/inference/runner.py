@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from seetune.config.schema import GenerationSettings
-from seetune.core.batch import Batch, Prediction
+from seetune.core.batch import Batch, Drawing, Prediction
 from seetune.core.conversation import Origin
 from seetune.core.device import synchronize
 from seetune.core.events import Reporter, Working, name_rows
@@ -94,6 +94,7 @@ class Runner:
         slots: Slots,
         pack_tokens: int = sys.maxsize,
         on_progress: Progress = lambda rows, done: None,
+        drawing: Drawing | None = None,
     ) -> list[Completion]:
         """Answers the requests, as many at a time as there are `slots`. The ranks may bring any number of them.
 
@@ -108,6 +109,7 @@ class Runner:
             self._end_together(stock.undrawn)
             return completions
         engine = self.engine(media, slots, pack_tokens, on_progress)
+        engine.drawing = drawing and drawing.to(self.ranks.device)
         for number, request in enumerate(requests):
             engine.add(number, request)
         try:

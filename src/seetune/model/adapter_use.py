@@ -26,16 +26,21 @@ def only_adds(tuned: ModelSpec, base: ModelSpec) -> bool:
     return starts_at_zero and tuned.quantized == base.quantized
 
 
+def is_start_without_adapter(trained: ModelSpec) -> bool:
+    """Whether a model that trains is, with its adapter off, still the model that it started as."""
+    return trained.continued is None and not trained.selection.full
+
+
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
+    # Private. `enable_adapters` would also change which weights train, under the engine's hands.
     for layer in _layers(model):
-        layer.enable_adapters(False)
+        layer._disable_adapters = True
     try:
         yield
     finally:
         for layer in _layers(model):
-            layer.enable_adapters(True)
-        model.requires_grad_(False)  # PEFT has made the adapter trainable
+            layer._disable_adapters = False
 
 
 @torch.no_grad()

@@ -1,15 +1,22 @@
 """Log-probabilities of the targets, without ever holding the logits of a whole batch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seetune.core.batch import Prediction
+from seetune.core.batch import Drawing, Prediction
 from seetune.model.products import product
 
 CHUNK_LOGITS = 2**26
 """Logits alive at once: 256 MB in float32, or 441 tokens of Qwen's vocabulary."""
+
+
+class Shaping(NamedTuple):
+    """What lies between the head's product and the softmax."""
+
+    cap: float | None
+    drawing: Drawing | None
 
 
 def predict(
@@ -19,22 +26,24 @@ def predict(
     chunk_logits: int = CHUNK_LOGITS,
     with_means: bool = False,
     cap: float | None = None,
+    drawing: Drawing | None = None,
 ) -> Prediction:
     """Applies the head to one hidden state per target. `with_means` asks for `Prediction.mean_log_probs`.
 
     Matrix products run in the type of `hidden`, and the softmax in float32.
     """
     chunk = max(chunk_logits // len(weight), 1)
+    shaping = Shaping(cap, drawing)
     with torch.autocast(hidden.device.type, enabled=False):
         if not torch.is_grad_enabled():
-            return _without_gradients(hidden, weight.to(hidden.dtype), targets, chunk, with_means, cap)
-        log_probs, means = _ChunkedHead.apply(hidden, weight, targets, chunk, with_means, cap)
+            return _without_gradients(hidden, weight.to(hidden.dtype), targets, chunk, with_means, shaping)
+        log_probs, means = _ChunkedHead.apply(hidden, weight, targets, chunk, with_means, shaping)
     return Prediction(log_probs, mean_log_probs=means)
 
 
-def from_logits(logits: Tensor, targets: Tensor, with_means: bool) -> Prediction:
+def from_logits(logits: Tensor, targets: Tensor, with_means: bool, drawing: Drawing | None = None) -> Prediction:
     """As `predict`, for a model that has applied its head itself."""
-    log_softmax = logits.log_softmax(-1, dtype=torch.float32)
+    log_softmax = (drawing.applied(logits) if drawing else logits).log_softmax(-1, dtype=torch.float32)
     log_probs = log_softmax.gather(1, targets[:, None])[:, 0]
     means = log_softmax.mean(1) if with_means else None
     if torch.is_grad_enabled():
@@ -44,11 +53,11 @@ def from_logits(logits: Tensor, targets: Tensor, with_means: bool) -> Prediction
 
 
 def _without_gradients(
-    hidden: Tensor, head: Tensor, targets: Tensor, chunk: int, with_means: bool, cap: float | None
+    hidden: Tensor, head: Tensor, targets: Tensor, chunk: int, with_means: bool, shaping: Shaping
 ) -> Prediction:
     log_probs, hits, margins, means = [], [], [], []
     for some, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-        log_softmax = _log_softmax(some, head, cap)[0]
+        log_softmax = _log_softmax(some, head, shaping)[0]
         log_probs.append(log_softmax.gather(1, wanted[:, None])[:, 0])
         best, likeliest = log_softmax.max(1)
         hits.append(likeliest == wanted)
@@ -64,16 +73,20 @@ def _without_gradients(
     )
 
 
-def _log_softmax(hidden: Tensor, weight: Tensor, cap: float | None) -> tuple[Tensor, Tensor | None]:
-    """Also returns the derivative of each capped logit by the plain one, if there is a cap."""
+def _log_softmax(hidden: Tensor, weight: Tensor, shaping: Shaping) -> tuple[Tensor, Tensor | float | None]:
+    """Also returns the derivative of each shaped logit by the plain one, unless that is 1."""
+    cap, drawing = shaping
     logits = product(hidden, weight.T)
-    if cap is None:
-        return logits.log_softmax(-1, dtype=torch.float32), None
-    logits = logits.float().div_(cap).tanh_().mul_(cap)
-    return logits.log_softmax(-1), logits.div_(cap).square_().neg_().add_(1)
+    if cap is not None:
+        logits = logits.float().div_(cap).tanh_().mul_(cap)
+    log_softmax = (drawing.applied(logits) if drawing else logits).log_softmax(-1, dtype=torch.float32)
+    damping = None if cap is None else logits.div_(cap).square_().neg_().add_(1)
+    if drawing is None or drawing.temperature == 1:
+        return log_softmax, damping
+    return log_softmax, 1 / drawing.temperature if damping is None else damping.div_(drawing.temperature)
 
 
-def _through_cap(by_logits: Tensor, damping: Tensor | None) -> Tensor:
+def _through_shaping(by_logits: Tensor, damping: Tensor | float | None) -> Tensor:
     return by_logits if damping is None else by_logits.mul_(damping)
 
 
@@ -96,18 +109,18 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, with_means: bool, cap: float | None
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, with_means: bool, shaping: Shaping
     ) -> tuple[Tensor, Tensor | None]:
         ctx.chunks = [slice(start, start + chunk) for start in range(0, len(targets), chunk)]
         hidden_trains, head_trains = ctx.needs_input_grad[:2]
-        ctx.cap, ctx.again = cap, head_trains or (with_means and cap is not None)
+        ctx.shaping, ctx.again = shaping, head_trains or (with_means and shaping.cap is not None)
         head = weight.to(hidden.dtype)
         log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
         means = torch.empty_like(log_probs) if with_means else None
         by_hidden = torch.empty_like(hidden)
         for rows in ctx.chunks:
             ctx.last = None
-            log_softmax, damping = _log_softmax(hidden[rows], head, cap)
+            log_softmax, damping = _log_softmax(hidden[rows], head, shaping)
             log_probs[rows] = log_softmax.gather(1, targets[rows, None])[:, 0]
             if means is not None:
                 means[rows] = log_softmax.mean(1)
@@ -115,7 +128,7 @@ class _ChunkedHead(torch.autograd.Function):
                 ctx.last = log_softmax, damping
             elif hidden_trains:
                 by_hidden[rows] = product(
-                    _through_cap(_slope(log_softmax, targets[rows]), damping).to(head.dtype), head
+                    _through_shaping(_slope(log_softmax, targets[rows]), damping).to(head.dtype), head
                 )
             del log_softmax, damping
         if ctx.again:
@@ -140,12 +153,12 @@ class _ChunkedHead(torch.autograd.Function):
         head = weight.to(hidden.dtype)
         by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for rows in reversed(ctx.chunks):
-            log_softmax, damping = ctx.last or _log_softmax(hidden[rows], head, ctx.cap)
+            log_softmax, damping = ctx.last or _log_softmax(hidden[rows], head, ctx.shaping)
             ctx.last = None
             by_logits = _slope(log_softmax, targets[rows]).mul_(upstream[rows])
             if of_means is not None:
                 by_logits.add_(of_means[rows] / len(head)).scatter_add_(1, targets[rows, None], -of_means[rows])
-            by_logits = _through_cap(by_logits, damping).to(head.dtype)
+            by_logits = _through_shaping(by_logits, damping).to(head.dtype)
             by_hidden[rows] = product(by_logits, head)
             if by_weight is not None and by_weight.dtype == head.dtype:
                 by_weight.addmm_(by_logits.T, hidden[rows])

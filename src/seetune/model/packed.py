@@ -205,9 +205,8 @@ class PackedModel(nn.Module):
     def _predict(self, batch: Batch) -> Prediction:
         decoder, with_means = self.family.decoder, batch.wants_mean_log_probs
         if isinstance(decoder, StockDecoder):
-            return from_logits(
-                decoder.logits(self.stock, batch, self._dummy_passes(batch, decoder)), batch.targets, with_means
-            )
+            logits = decoder.logits(self.stock, batch, self._dummy_passes(batch, decoder))
+            return from_logits(logits, batch.targets, with_means, batch.drawing)
         features, fresh = self._features(batch, bool(batch.fresh) or self._always_encode)
         if self._collect and any(batch.keep_as):
             self._collect(batch, list(fresh))
@@ -216,9 +215,10 @@ class PackedModel(nn.Module):
 
     def _scores(self, hidden: Tensor, batch: Batch) -> Prediction:
         hidden, cap = self._for_head(hidden, batch.predictors), self.family.decoder.logit_cap
+        targets, with_means = batch.targets, batch.wants_mean_log_probs
         if self._head_has_adapter:
-            return from_logits(self._logits(hidden), batch.targets, batch.wants_mean_log_probs)
-        return predict(hidden, self.head_weight(), batch.targets, self._chunk_logits, batch.wants_mean_log_probs, cap)
+            return from_logits(self._logits(hidden), targets, with_means, batch.drawing)
+        return predict(hidden, self.head_weight(), targets, self._chunk_logits, with_means, cap, batch.drawing)
 
     @property
     def _head_has_adapter(self) -> bool:

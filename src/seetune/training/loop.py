@@ -3,18 +3,15 @@
 import copy
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 
 from seetune.config.schema import RunConfig
-from seetune.core.errors import NonFiniteError
+from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.events import Note, StepDone, name_rows
-from seetune.data.augmenter import Augmenter
-from seetune.data.batching.feature_cache import CachePolicy
-from seetune.data.batching.plan import Plan
-from seetune.data.batching.step_loader import StepBatches, StepLoader
-from seetune.inference.evaluation import measure
+from seetune.data.batching.step_loader import StepBatches
+from seetune.inference.evaluation import means, measure
 from seetune.model.precision import half_precision_advice
 from seetune.training.checkpoints.save import Saver
 from seetune.training.history import History
@@ -22,8 +19,16 @@ from seetune.training.progress import Progress
 from seetune.training.schedule import rate_schedule
 from seetune.training.signals import StopRequest, stopped
 from seetune.training.step import FiniteStep, Outcome
+from seetune.training.step_source import StepSource, StepWork
 
 ADVICE = "Lower learning_rate, and look at those rows with `seetune show`."
+IDLE = Outcome(0.0, 0.0, {}, {}, {})
+"""That of a step which has nothing to learn from."""
+
+
+def _over_steps(measures: list[dict[str, float]]) -> dict[str, float]:
+    """Joins the measures of several steps or updates. One that some of them lack is that of the others."""
+    return means({name: (value, 1) for name, value in one.items()} for one in measures)
 
 
 @dataclass
@@ -31,10 +36,7 @@ class Loop:
     """The training loop: for each step it loads the batches, trains, logs, and then evaluates and saves if due."""
 
     config: RunConfig
-    plan: Plan
-    pack_tokens: int
-    feed: StepLoader
-    augmenter: Augmenter
+    source: StepSource
     finite_step: FiniteStep
     history: History
     saver: Saver
@@ -42,9 +44,9 @@ class Loop:
     def __post_init__(self) -> None:
         config, passes = self.config, self.finite_step.passes
         self.progress = self.finite_step.progress
+        self.plan, self.feed = self.source.plan, self.source.feed
         self._report = self.feed.report
         self._rate_factor = rate_schedule(config.schedule, config.optimizer.learning_rate, self.plan.total_steps)
-        self._comes_again = self.plan.comes_again(self.augmenter.recurring if config.data.augment else None)
         self._alarming_loss = passes.stage.alarming_loss(passes.engine.model.stock.config.get_text_config().vocab_size)
         self._advice = ADVICE + half_precision_advice(passes.engine.model.compute_dtype)
         self._loss_was_high = False
@@ -79,55 +81,75 @@ class Loop:
         progress.stopped_early = False
         started = time.monotonic() - progress.seconds
         steps = range(progress.step + 1, plan.total_steps + 1)
-        layouts = ((plan.layout(step, self.pack_tokens), self._cache_policy(step)) for step in steps)
-        augmentations = (partial(self.augmenter.augmented, epoch=plan.epoch(step)) for step in steps)
-        for step, batches in zip(steps, self.feed.load_steps(layouts, augmentations), strict=True):
-            outcome = None
-            if batches.divisor:  # it is 0 if every row of the step has failed to decode
-                outcome = self.finite_step.step(step, batches, self._rate_factor(step))
-            if outcome and not outcome.finite and self._before_skips is None:
+        for step, work in zip(steps, self._works(steps), strict=True):
+            before = time.monotonic()
+            outcomes = self.finite_step.step(step, work.updates, self._rate_factor(step))
+            if work.timed_as:
+                work.measures[work.timed_as] = time.monotonic() - before
+            if outcomes and not outcomes[0].finite and self._before_skips is None:
                 self._before_skips = copy.deepcopy(progress)
             progress.step = step
             progress.seconds = time.monotonic() - started
-            if outcome:
-                self._record(batches, outcome)
+            if outcomes or work.without_signal:  # there is neither if every row of the step has failed to decode
+                self._record(work, outcomes)
             self.finite_step.mark_counted()
-            self._evaluate_and_save(stop)
+            self._evaluate_and_save(stop, work)
             if progress.stopped_early:
-                self._report(Note(f"Stopping early: no new best since step {progress.best_step}."))
+                if self.history.out_of_patience:
+                    self._report(Note(f"Stopping early: no new best since step {progress.best_step}."))
                 return
 
-    def _cache_policy(self, step: int) -> CachePolicy:
-        """Returns the policy that keeps an image's features if a later step has that image."""
-        return CachePolicy(step, "training", partial(self._comes_again, step))
+    def _works(self, steps: range) -> Iterator[StepWork]:
+        try:
+            yield from self.finite_step.passes.stage.steps(self.source, steps)
+        except NonFiniteError:  # a stage that runs the model has found it, so the last update may have wrecked that
+            self._worth_saving = self._is_sound()
+            raise
 
-    def _record(self, batches: StepBatches, outcome: Outcome) -> None:
+    def _record(self, work: StepWork, outcomes: list[Outcome]) -> None:
         progress, step = self.progress, self.progress.step
-        progress.rows += sum(map(len, batches.rows))
-        progress.tokens += batches.tokens
-        self._report(StepDone(step, outcome.loss, batches.tokens))
+        applied = [one for one in outcomes if one.finite]
+        outcome = applied[-1] if applied else outcomes[0] if outcomes else IDLE
+        loss = fmean(one.loss for one in applied or [outcome])
+        measures = work.measures | _over_steps([one.measures for one in applied])
+        progress.rows += work.rows
+        progress.tokens += work.tokens
+        progress.steps_without_signal += bool(work.without_signal)
+        progress.without_signal_in_a_row = progress.without_signal_in_a_row + 1 if work.without_signal else 0
+        self._report(StepDone(step, loss, work.tokens, measures))
         rate = self.config.optimizer.learning_rate * self._rate_factor(step)
-        values = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": rate}
+        values = {"loss": loss, "grad_norm": outcome.grad_norm, "learning_rate": rate}
         if not outcome.finite:
             self._record_skipped(outcome, values)
             return
-        self._last_applied = batches
-        self._before_skips = None
-        progress.updates += 1
-        progress.skipped_in_a_row = 0
-        progress.loss_sum += outcome.loss
-        progress.unlogged.append(outcome.loss)
-        progress.unlogged_measures.append(outcome.measures)
+        self._count_updates(work, applied, outcomes[len(applied) :])
+        progress.loss_sum += loss
+        progress.unlogged.append(loss)
+        progress.unlogged_measures.append(measures)
         if self.history.intervals.logs(step):
             values |= {f"grad_norm_{part}": norm for part, norm in outcome.part_norms.items()}
-            values |= {name: fmean(one[name] for one in progress.unlogged_measures) for name in outcome.measures}
+            values |= _over_steps(progress.unlogged_measures)
             self.history.log(values | {"loss": sum(progress.unlogged) / len(progress.unlogged)})
             progress.unlogged, progress.unlogged_measures = [], []
-        is_high = outcome.loss > self._alarming_loss
+        is_high = loss > self._alarming_loss
         if is_high and not self._loss_was_high:
-            text = f"Step {step} has a loss of {outcome.loss:.4g}, far worse than guessing."
+            text = f"Step {step} has a loss of {loss:.4g}, far worse than guessing."
             self._report(Note(f"{text} The weights may be diverging. ({outcome.name_suspects()})", warning=True))
         self._loss_was_high = is_high
+
+    def _count_updates(self, work: StepWork, applied: list[Outcome], skipped: list[Outcome]) -> None:
+        progress = self.progress
+        if not applied:
+            progress.idle_steps += 1
+            return
+        self._last_applied = work.updates[0]
+        self._before_skips = None
+        progress.updates += len(applied)
+        progress.further_updates += len(applied) - 1
+        progress.skipped_in_a_row = 0
+        for outcome in skipped:
+            text = f"Update {len(applied) + 1} of step {progress.step} is not finite, so the step ends without it."
+            self._report(Note(f"{text} ({outcome.name_suspects()})", warning=True))
 
     def _record_skipped(self, outcome: Outcome, values: dict[str, float]) -> None:
         """Logs a step that was not finite, and ends the run after `max_nonfinite_steps` of them in a row."""
@@ -147,13 +169,27 @@ class Loop:
             self._worth_saving = self._is_sound()
             raise error
 
-    def _evaluate_and_save(self, stop: StopRequest) -> None:
+    def _gives_up(self, work: StepWork) -> bool:
+        """Returns whether too many steps in a row had no signal. It raises if the run ends without ever having any."""
+        progress, last = self.progress, self.progress.step == self.plan.total_steps
+        gives_up = progress.without_signal_in_a_row >= self.finite_step.passes.stage.patience
+        if (gives_up or last) and work.without_signal and progress.steps_without_signal >= progress.sound_steps:
+            self._worth_saving = False
+            error = ConfigError(f"No step had a signal, so nothing was learned or saved. {work.without_signal}")
+            error.on_all_ranks = True
+            raise error
+        if gives_up and not last:
+            text = f"Stopping early: the last {progress.without_signal_in_a_row} steps had no signal."
+            self._report(Note(f"{text} {work.without_signal}", warning=True))
+        return gives_up
+
+    def _evaluate_and_save(self, stop: StopRequest, work: StepWork) -> None:
         """Does what is due after a step. It sets `progress.stopped_early`, and raises if a signal asks to stop."""
         settings, progress, history, step = self.config.output, self.progress, self.history, self.progress.step
         new_best = False
         if self.history.intervals.evaluates(step):
             new_best = history.compete(step, history.evaluate(step))
-        progress.stopped_early = history.out_of_patience and step < self.plan.total_steps
+        progress.stopped_early = (self._gives_up(work) or history.out_of_patience) and step < self.plan.total_steps
         last = progress.stopped_early or step == self.plan.total_steps
         if last and progress.updates == 0:
             raise NonFiniteError(f"No step was finite, so nothing was trained or saved. {self._advice}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seetune.config.schema import OutputSettings, RunConfig
-from seetune.config.stages import StageSettings
+from seetune.config.stages.base import StageSettings
 from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Reporter, Working
@@ -67,6 +67,12 @@ class Run:
     @property
     def config(self) -> RunConfig:
         return self.start.config
+
+    @property
+    def keeps_features(self) -> bool:
+        """Whether a picture's features stay the same while the model trains, and a batch can bring them."""
+        making_parts = {"vision"} if self.family.vision.encodes_apart else {"vision", "projector"}
+        return self.family.decoder.packs and not making_parts & self.model_spec.selection.parts
 
     def planner(self, workload: Workload) -> Planner:
         config, ranks, device = self.config, self.ranks.count, spec_of(self.ranks.device)

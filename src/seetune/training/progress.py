@@ -15,7 +15,13 @@ class Progress:
     """The starts of `train` that led to these weights."""
     step: int = 0
     updates: int = 0
-    """The steps that were applied, not skipped."""
+    """The optimizer's updates. A step that is skipped has none."""
+    further_updates: int = 0
+    """Those of them that were not the first of their step."""
+    idle_steps: int = 0
+    """The steps that had nothing to learn from, and so made no update."""
+    steps_without_signal: int = 0
+    without_signal_in_a_row: int = 0
     skipped_in_a_row: int = 0
     safe_kernel: bool = False
     loss_scale: float = 2.0**16
@@ -42,3 +48,8 @@ class Progress:
     """The digest of the rows and settings of the history's evaluations, less those marked `outdated`."""
     stopped_early: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def sound_steps(self) -> int:
+        """The steps that were not skipped for a value that is not finite, or for broken media."""
+        return self.updates - self.further_updates + self.idle_steps

@@ -120,6 +120,7 @@ def _facts(run: Run, plan: Plan, fitter: MemoryFitter, kernel: str) -> dict[str,
         "Runs on": f"{counted(run.ranks.count, 'rank')}, {planner.device.name}, in {run.precision}",
         "Engine": run.sharding.describe(run.ranks.count),
         "Steps": f"{plan.total_steps:,} of {step} each, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}",
+        **run.stage.facts(plan.step_size),
         **({"Augment": summary(run.corpus)} if config.data.augment else {}),
         "Packs": packs if run.family.decoder.packs else "one row at a time, with the model's own attention and head",
         "Memory": f"{needs} {gigabytes(fitter.budget)} per device, {recomputed}",
@@ -253,14 +254,14 @@ def train_results(progress: Progress, steps_per_epoch: int, waited: float) -> di
     seconds = max(progress.seconds, 1e-9)
     return {
         "epoch": progress.step / steps_per_epoch,
-        "train_loss": progress.loss_sum / max(progress.updates, 1),
+        "train_loss": progress.loss_sum / max(progress.sound_steps, 1),
         "train_runtime": round(seconds, 3),
         "train_samples_per_second": round(progress.rows / seconds, 3),
         "train_steps_per_second": round(progress.step / seconds, 3),
         "train_tokens_per_second": round(progress.tokens / seconds, 3),
         "num_input_tokens_seen": progress.tokens,
         "data_wait_seconds": round(waited, 3),
-        "skipped_steps": progress.step - progress.updates,
+        "skipped_steps": progress.step - progress.sound_steps,
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from seetune.config.stages import StageSettings
+from seetune.config.stages.base import StageSettings
 from seetune.core.batch import Batch
 from seetune.core.cache import cache_folder
 from seetune.core.device import is_gpu

@@ -1,7 +1,8 @@
 """One rank's whole run. `train` lists its phases in their order, and `loop.py` has the steps."""
 
 import shlex
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,7 @@ from seetune.training.stages import make_stage
 from seetune.training.stages.base import Setup, open_feed
 from seetune.training.start import Start, find_start, protect_files
 from seetune.training.step import FiniteStep, Passes
+from seetune.training.step_source import StepSource
 
 
 def run_rank(config: RunConfig, notes: list[Note], folder: Path, ranks: Ranks, watchdog: Reporter) -> None:
@@ -145,9 +147,14 @@ def train(run: Run) -> None:
             return
 
     features = _feature_cache(run, plan, progress.run_id, sources)
-    with open_feed(run.stage, run.corpus, run.family, ranks, report, progress.broken_rows, features) as feed:
+    with ExitStack() as held:
+        feed = held.enter_context(
+            open_feed(run.stage, run.corpus, run.family, ranks, report, progress.broken_rows, features)
+        )
+
         # Load. The stage sees the weights of the start, and only then are the checkpoint's put in.
-        weights, passes = _set_up_and_load(run, sources, feed, fitter.choice.pack_tokens, plan.used_rows(), progress)
+        used = plan.used_rows()
+        weights, passes = _set_up_and_load(run, sources, feed, fitter.choice.pack_tokens, used, progress, held)
         if checkpoint:
             StateStore(passes.engine, ranks, [0], report).load(checkpoint)
             report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
@@ -160,19 +167,18 @@ def train(run: Run) -> None:
         store = StateStore(passes.engine, ranks, writers, report)
         identity = stored_identity(config, plan, run.corpus)
         record = run.start.record_of_run(sources, description)
-        rows = ranks.leader_only(lambda: records.known_rows(run, plan.used_rows()))
+        rows = ranks.leader_only(lambda: records.known_rows(run, used))
         saver = Saver(run.output, config.output, weights, store, identity, record, rows, progress, plan, checkpoint)
 
         # Train.
         pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], memory.pack_tokens)
-        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.scoring, run.sizes, pack_tokens)
+        evaluator = _evaluator(run, passes.runner, feed, pack_tokens)
         intervals = Intervals(config.output, plan.steps_per_epoch, plan.total_steps)
         history = History(progress, config.output, intervals, run.best_metric, evaluator, report)
         history.choose_again(saver)
         step = FiniteStep(passes, config.schedule.seed, progress)
-        results = _train_and_save(
-            run, Loop(config, plan, memory.pack_tokens, feed, run.augmenter, step, history, saver)
-        )
+        source = StepSource(plan, memory, feed, run.augmenter, passes.runner, run.keeps_features)
+        results = _train_and_save(run, Loop(config, source, step, history, saver))
 
         # Score the saved model.
         _score_result(run, saver, history, results)
@@ -186,14 +192,21 @@ def evaluate_only(run: Run) -> None:
     sources = run.start.sources(run.ranks, run.report)
     largest_pack = config.hardware.pack_tokens if run.family.decoder.packs else 1
     pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], largest_pack)
-    with open_feed(run.stage, run.corpus, run.family, run.ranks, run.report, broken_rows=[]) as feed:
-        _, passes = _set_up_and_load(run, sources, feed, pack_tokens, run.corpus.train[:0], progress=None)
-        evaluator = Evaluator(passes.runner, feed, run.stage.batch_loss, config, run.scoring, run.sizes, pack_tokens)
+    with ExitStack() as held:
+        feed = held.enter_context(open_feed(run.stage, run.corpus, run.family, run.ranks, run.report, broken_rows=[]))
+        _, passes = _set_up_and_load(run, sources, feed, pack_tokens, run.corpus.train[:0], None, held)
+        evaluator = _evaluator(run, passes.runner, feed, pack_tokens)
         run.ranks.leader_only(lambda: output.remove(SCORE_RECORDS))
         evaluated, scored = evaluate_held_out(evaluator, run.best_metric, 0) if config.output.do_eval else ({}, None)
         predicted = records.judge(evaluator, output, None, scored)
     run.ranks.leader_only(lambda: records.write_results(output, eval=evaluated, predict=predicted))
     run.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
+
+
+def _evaluator(run: Run, runner: Runner, feed: StepLoader, pack_tokens: int) -> Evaluator:
+    stage = run.stage.in_evaluation()
+    feed = feed if stage is run.stage else replace(feed, weight=stage.weight)
+    return Evaluator(runner, feed, stage.batch_loss, run.config, run.scoring, run.sizes, pack_tokens)
 
 
 def _read_model(
@@ -210,8 +223,7 @@ def _read_model(
 def _feature_cache(run: Run, plan: Plan, run_id: str, sources: TrainingSources) -> FeatureCache | None:
     """Returns a cache of image features, if the vision encoder is frozen and some image comes up again."""
     config, corpus, parts = run.config, run.corpus, run.model_spec.selection.parts
-    cached_parts = {"vision"} if run.family.vision.encodes_apart else {"vision", "projector"}
-    if cached_parts & parts or not run.family.decoder.packs or not config.hardware.feature_cache_size:
+    if not (run.keeps_features and config.hardware.feature_cache_size):
         return None
     evaluates_media_again = config.output.evaluates_again and corpus.patches[corpus.held_out()].any()
     if not (config.stage.needs_reference or evaluates_media_again or plan.repeats_media()):
@@ -221,7 +233,13 @@ def _feature_cache(run: Run, plan: Plan, run_id: str, sources: TrainingSources) 
 
 
 def _set_up_and_load(
-    run: Run, sources: TrainingSources, feed: StepLoader, pack_tokens: int, used: np.ndarray, progress: Progress | None
+    run: Run,
+    sources: TrainingSources,
+    feed: StepLoader,
+    pack_tokens: int,
+    used: np.ndarray,
+    progress: Progress | None,
+    held: ExitStack,
 ) -> tuple[TrainableModel, Passes]:
     """Sets the stage up, and loads the model as late as the stage allows, so that another can use the memory first."""
     load = cache(partial(_load, run, progress is not None and progress.safe_kernel, feed.loader.cache))
@@ -233,9 +251,8 @@ def _set_up_and_load(
     if run.config.output.do_train or run.config.output.do_eval:  # answers alone need no loss
         ids = np.concatenate([used, np.unique(run.corpus.held_out())])
         run_id = progress.run_id if progress else None
-        run.stage.setup(
-            Setup(run.start, sources, run.family, run.precision, feed, run.sizes, ids, run.output, run_id, load_policy)
-        )
+        model = run.family, run.model_spec, run.precision
+        run.stage.setup(Setup(run.start, sources, *model, feed, run.sizes, ids, run.output, run_id, load_policy, held))
     return load()
 
 

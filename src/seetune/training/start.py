@@ -10,7 +10,6 @@ from seetune.config.dialects.dataset_info import with_datasets
 from seetune.config.model_record import ModelRecord, keys_at_default, read_record
 from seetune.config.rules import local_inputs
 from seetune.config.schema import ModelSettings, RunConfig
-from seetune.config.stages import ReferenceSettings
 from seetune.core import files
 from seetune.core.device import spec_of
 from seetune.core.errors import ConfigError, model_named_by
@@ -88,8 +87,9 @@ class Start:
             raise
 
 
-def reference_model(reference: ReferenceSettings, model: ModelSettings) -> ModelSettings | None:
+def reference_model(config: RunConfig, model: ModelSettings) -> ModelSettings | None:
     """Returns the settings of the reference model, or None if that is the model as it starts to train."""
+    reference = config.reference
     if reference.changed("ref_model", "ref_model_adapters", "ref_model_quantization_bit"):
         names = {
             "model_name_or_path": reference.ref_model or model.model_name_or_path,
@@ -98,7 +98,7 @@ def reference_model(reference: ReferenceSettings, model: ModelSettings) -> Model
             "quantization_bit": reference.ref_model_quantization_bit,
         }
         return model.model_copy(update=names)
-    if model.adapter_name_or_path and not model.create_new_adapter:
+    if model.adapter_name_or_path and not (model.create_new_adapter or config.stage.reference_keeps_adapter):
         return model.model_copy(update={"adapter_name_or_path": model.adapter_name_or_path[:-1]})
     return None
 
@@ -117,7 +117,7 @@ def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks
     earlier = record.source if record else None
     model = ranks.leader_only(lambda: pinned(asked.model, earlier) if earlier else pinned_for_its_adapters(asked.model))
     chosen = _with_precision(asked.with_model(model), checkpoint, ranks)
-    reference = reference_model(asked.reference, model) if asked.stage.needs_reference else None
+    reference = reference_model(asked, model) if asked.stage.needs_reference else None
     if reference:
         own = reference
         if own.model_name_or_path != model.model_name_or_path:

@@ -91,15 +91,23 @@ class FiniteStep:
     progress: Progress
     updating: bool = False
     """True from the moment that the weights may change until `mark_counted`. They cannot be saved then."""
+    _applied: int = 0
+    """The updates of the current step so far."""
 
-    def step(self, step: int, batches: StepBatches, rate_factor: float) -> Outcome:
-        outcome = self._with_safe_kernel(step, batches, rate_factor)
+    def step(self, step: int, updates: Sequence[StepBatches], rate_factor: float) -> list[Outcome]:
+        """Makes the step's updates in turn, up to the first that is not finite."""
+        outcomes = []
+        for batches in updates:
+            outcomes.append(self._with_safe_kernel(step, batches, rate_factor))
+            if not outcomes[-1].finite:
+                break
+            self._applied += 1
         self.passes.runner.store_features(step)  # the last attempt's, not those of a kernel that has failed
-        return outcome
+        return outcomes
 
     def mark_counted(self) -> None:
         """Notes that `progress` includes the last step, so that it fits the weights again."""
-        self.updating = False
+        self.updating, self._applied = False, 0
 
     def _with_safe_kernel(self, step: int, batches: StepBatches, rate_factor: float) -> Outcome:
         """If the step is not finite, tries the safe attention kernel, and keeps that if it helps."""
@@ -139,16 +147,17 @@ class FiniteStep:
     def _attempt(self, step: int, batches: StepBatches, rate_factor: float, loss_scale: float) -> Outcome:
         """Accumulates the gradient, adds up the ranks' losses, and updates the weights if both are finite."""
         passes, engine, ranks = self.passes, self.passes.engine, self.passes.engine.ranks
-        # Dropout depends on these three alone, so a retry or a resume draws the same and there is no state to save.
-        torch.manual_seed(int(np.random.SeedSequence([self.seed, step, ranks.rank]).generate_state(1)[0]))
+        # Dropout depends on these alone, so a retry or a resume draws the same and there is no state to save.
+        seeds = np.random.SeedSequence([self.seed, step, ranks.rank]).generate_state(self._applied + 1)
+        torch.manual_seed(int(seeds[-1]))
         own = passes.accumulate("training", step, batches.batches, batches.divisor, loss_scale)
 
         passes.runner.report(Working("updating the weights", step, batches.rows[ranks.rank]))
         losses, not_finite, totals = zip(*ranks.gather(own), strict=True)
         loss = sum(losses)
-        self.updating = math.isfinite(loss)
+        self.updating = bool(self._applied) or math.isfinite(loss)
         grad_norm = engine.step(rate_factor, loss_scale, allowed=math.isfinite(loss))
-        self.updating = math.isfinite(loss) and math.isfinite(grad_norm)
+        self.updating = bool(self._applied) or (math.isfinite(loss) and math.isfinite(grad_norm))
 
         by_rank = not_finite if any(not_finite) else batches.rows
         suspects = {rank: list(rows) for rank, rows in enumerate(by_rank) if rows}

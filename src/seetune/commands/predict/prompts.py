@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from seetune.commands.predict.inputs import NO_QUESTION, Input
 from seetune.config.schema import RunConfig
-from seetune.config.stages import RowKind
+from seetune.config.stages.base import RowKind
 from seetune.core.conversation import Conversation, Turn, Warn
 from seetune.core.errors import BadRow
 from seetune.core.example import TokenSequence

@@ -15,7 +15,7 @@ from seetune.config.dialects.data_files import REGISTRY, find_files, has_trainin
 from seetune.config.dialects.dataset_names import DatasetName, parse_name
 from seetune.config.dialects.stage_names import ENTRY_KEYS, check_entry
 from seetune.config.schema import RunConfig
-from seetune.config.stages import StageSettings
+from seetune.config.stages.base import StageSettings
 from seetune.config.values import Encoding, Word
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seetune.config.dialects.reading import Reading, Refusal
-from seetune.config.stages import StageSettings
+from seetune.config.stages.base import StageSettings
 from seetune.config.values import as_type
 from seetune.core.errors import ConfigError
 

@@ -1,6 +1,6 @@
 """Decodes the next step's media in the background while this step computes, and expands them one pack at a time."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from seetune.config.schema import DataSettings, MediaSettings
-from seetune.core.batch import Batch
+from seetune.core.batch import Batch, Drawing
 from seetune.core.device import is_gpu
 from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Alive, Note, Reporter
@@ -68,7 +68,9 @@ class _PendingPack:
     keep: set[Identity] = field(default_factory=set)
     """The media whose features a later step needs."""
     decoding: dict[Identity, Future[Shelved | BadRow]] = field(default_factory=dict)
-    """The media that are missing here are to come from the cache."""
+    """The media that are missing here are to come from the cache, or from `held`."""
+    held: Mapping[Identity, Shelved] = field(default_factory=dict)
+    """Features that an earlier pass of the same step has made."""
 
 
 @dataclass
@@ -83,6 +85,10 @@ class LoadedPack:
     """Rows whose media broke only now. They are missing from the batch; nothing takes their place."""
     ready: Batch | None = None
     """With the vision encoder's inputs, if they were made ahead. It is handed out once."""
+
+
+def _broken_midway(failures: list[Problem]) -> DataError:
+    return DataError(f"Media failed to decode in the middle of a step.\n{describe(failures)}\nFix them.")
 
 
 class Loader:
@@ -102,7 +108,7 @@ class Loader:
         cache: FeatureCache | None = None,
         with_mean_log_probs: bool = False,
     ) -> None:
-        self.example_of, self._family, self._report, self.cache = example_of, family, report, cache
+        self.example_of, self.family, self._report, self.cache = example_of, family, report, cache
         self._timeout = media.media_timeout
         self.with_mean_log_probs = with_mean_log_probs
         self._pin = is_gpu(device)  # so that it can fetch a batch while the host goes on
@@ -113,10 +119,32 @@ class Loader:
         self._warned = False
 
     def load_soon(
-        self, packs: Sequence[Pack], policy: CachePolicy | None, alter: Alteration | None = None
+        self,
+        packs: Sequence[Pack],
+        policy: CachePolicy | None,
+        alter: Alteration | None = None,
+        ahead: int = PACKS_AHEAD,
     ) -> Future[list[LoadedPack]]:
         """Queues one step's packs. Steps are loaded in the order of these calls."""
-        return self._collator.submit(self._load, packs, policy, alter)
+        return self._collator.submit(self._load, packs, policy, alter, ahead)
+
+    def load_now(
+        self,
+        examples: list[Example],
+        drawing: Drawing | None,
+        decoded: LoadedPack | None = None,
+        features: Mapping[Identity, Shelved] | None = None,
+    ) -> LoadedPack:
+        """Packs examples that were made during their step. Media are decoded unless the last two have them."""
+        media = {item.identity: item for example in examples for item in example.media}
+        held = {identity: features[identity] for identity in media if features and identity in features}
+        pending = _PendingPack(examples, media, self._shelf(), held=held)
+        if decoded:
+            pending = replace(pending, shelf=decoded.pending.shelf, decoding=decoded.pending.decoding)
+        loaded = self._collate(self._start_decoding(pending, held))
+        if loaded.failures:
+            raise _broken_midway(loaded.failures)
+        return replace(loaded, outline=replace(loaded.outline, drawing=drawing))
 
     def complete(self, loaded: LoadedPack, policy: CachePolicy | None) -> LoadedPack:
         """Settles which features come from the cache, now that the step before has written its own."""
@@ -136,6 +164,8 @@ class Loader:
         """Returns the whole batch, with its pixels and cached features. It is the same at every call."""
         batch = loaded.ready or self._with_pixels(loaded)
         loaded.ready = None
+        if held := loaded.pending.held:
+            return replace(batch, cached=torch.cat([held[media.identity]() for media in batch.media[batch.fresh :]]))
         names = {media.identity: loaded.pending.names[media.identity] for media in batch.media[batch.fresh :]}
         if self.cache is None or not names:
             return batch
@@ -147,8 +177,13 @@ class Loader:
         # The cache has been emptied during the step.
         again = self._collate(self._start_decoding(loaded.pending, cached))
         if again.outline.rows != batch.rows:
-            raise DataError(f"Media failed to decode in the middle of a step.\n{describe(again.failures)}\nFix them.")
+            raise _broken_midway(again.failures)
         return self.expand(again)
+
+    def resized(self, loaded: LoadedPack, media: Media) -> Shelved | BadRow:
+        """Returns one of the pack's media. One that was expected from the cache is decoded now."""
+        only = replace(loaded.pending, media={media.identity: media})
+        return self._start_decoding(only, ()).decoding[media.identity].result()
 
     def expand_soon(self, loaded: LoadedPack) -> Future[Batch]:
         return self._packer.submit(self.expand, loaded)
@@ -157,13 +192,18 @@ class Loader:
         for pool in (self._collator, self._packer, self._decoders, self._expanders):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, packs: Sequence[Pack], policy: CachePolicy | None, alter: Alteration | None) -> list[LoadedPack]:
-        shelf = Shelf(partial(setattr, self, "_spill_error"))
+    def _shelf(self) -> Shelf:
+        return Shelf(partial(setattr, self, "_spill_error"))
+
+    def _load(
+        self, packs: Sequence[Pack], policy: CachePolicy | None, alter: Alteration | None, ahead: int
+    ) -> list[LoadedPack]:
+        shelf = self._shelf()
         started = [self._plan_decoding(pack, policy, alter, shelf) for pack in packs]
         step = []
         for number, pending in enumerate(started):
             loaded = self._collate(pending)
-            step.append(replace(loaded, ready=self._with_pixels(loaded)) if number < PACKS_AHEAD else loaded)
+            step.append(replace(loaded, ready=self._with_pixels(loaded)) if number < ahead else loaded)
         return step
 
     def _plan_decoding(
@@ -190,7 +230,7 @@ class Loader:
     def _start_decoding(self, pending: _PendingPack, cached: Collection[Identity]) -> _PendingPack:
         def shelved(media: Media) -> Shelved | BadRow:
             try:
-                return pending.shelf.put(self._family.vision.resized(media, decode(media, self._timeout)))
+                return pending.shelf.put(self.family.vision.resized(media, decode(media, self._timeout)))
             except BadRow as bad:  # a copy, since its traceback would keep the whole step alive in a cycle
                 return BadRow(bad.kind, bad.message)
 
@@ -212,7 +252,7 @@ class Loader:
                 shelved += results
                 examples.append(example)
         with host_memory_explained("packing", (example.origin for example in examples)):
-            batch, fresh = outline(examples, shelved, self._family)
+            batch, fresh = outline(examples, shelved, self.family)
         keep_as = [pending.names[m.identity] if m.identity in pending.keep else "" for m in batch.media[: batch.fresh]]
         batch = replace(batch, keep_as=tuple(keep_as), wants_mean_log_probs=self.with_mean_log_probs)
         return LoadedPack(pending, batch, fresh, failures)
@@ -220,9 +260,9 @@ class Loader:
     def _with_pixels(self, loaded: LoadedPack) -> Batch:
         def expanded(media: Media, shelved: Shelved) -> Tensor:
             self._report(Alive())
-            return self._family.vision.expanded(media, shelved())
+            return self.family.vision.expanded(media, shelved())
 
         with host_memory_explained("packing the media", loaded.outline.rows):
             pixels = list(self._expanders.map(expanded, loaded.outline.media, loaded.fresh))
-            batch = with_pixels(loaded.outline, pixels, self._family)
+            batch = with_pixels(loaded.outline, pixels, self.family)
             return batch.map(Tensor.pin_memory) if self._pin else batch

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,7 +16,7 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.core.findings import Problem, describe
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Layout, Pack
-from seetune.data.batching.loader import Alteration, LoadedPack, Loader
+from seetune.data.batching.loader import PACKS_AHEAD, Alteration, LoadedPack, Loader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 
@@ -55,16 +56,32 @@ class StepLoader:
 
         `alterations` has one for each layout. Without them, the examples are loaded as they are.
         """
+        for loaded, totals in self.load_packs(layouts, alterations, PACKS_AHEAD):
+            yield replace(totals, batches=self.lazily(loaded))
+
+    def lazily(self, loaded: list[LoadedPack]) -> Sequence[Batch]:
+        return _LazyBatches(loaded, self)
+
+    def load_packs(
+        self,
+        layouts: Iterable[tuple[Layout, CachePolicy | None]],
+        alterations: Iterable[Alteration | None] | None,
+        ahead: int,
+    ) -> Iterator[tuple[list[LoadedPack], StepBatches]]:
+        """Yields each step's packs, of which `ahead` are expanded already, and its totals without any batches."""
+        load_soon = partial(self.loader.load_soon, ahead=ahead)
         own = ((layout[self.ranks.rank], policy) for layout, policy in layouts)
         altered = zip(own, alterations or repeat(None), strict=False)
-        queued = ((packs, policy, self.loader.load_soon(packs, policy, alter)) for (packs, policy), alter in altered)
+        queued = ((packs, policy, load_soon(packs, policy, alter)) for (packs, policy), alter in altered)
         current = next(queued, None)
         while current:
             following = next(queued, None)
             yield self._agreed(*current)
             current = following
 
-    def _agreed(self, packs: list[Pack], policy: CachePolicy | None, loading: Future[list[LoadedPack]]) -> StepBatches:
+    def _agreed(
+        self, packs: list[Pack], policy: CachePolicy | None, loading: Future[list[LoadedPack]]
+    ) -> tuple[list[LoadedPack], StepBatches]:
         step = policy.step if policy else None
         loaded: list[LoadedPack] = []
 
@@ -80,7 +97,7 @@ class StepLoader:
 
         weights, tokens, rows, failures = zip(*self.ranks.together(own_totals), strict=True)
         self.handle_failures(list(chain.from_iterable(failures)))
-        return StepBatches(_LazyBatches(loaded, self), sum(weights), sum(tokens), list(rows))
+        return loaded, StepBatches((), sum(weights), sum(tokens), list(rows))
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The versions of a row: its one answer, or a preference pair as LLaMA-Factory, TRL, ms-swift or RLHF-V writes it."""
 
-from seetune.config.stages import RowKind
+from seetune.config.stages.base import RowKind
 from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats.columns import Row

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from seetune.config.model_record import ModelRecord
-from seetune.config.schema import SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
-from seetune.config.stages import ALWAYS_MEASURED
+from seetune.config.schema import SECTION_OF, SECTIONS, ModelSettings, RunConfig
+from seetune.config.stages.base import ALWAYS_COMPARED, ALWAYS_MEASURED
 from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
@@ -53,8 +53,9 @@ _ONLY_START = ("overwrite_output_dir", "resume_from_checkpoint", "force_resume")
 def identity(config: RunConfig, plan: Plan, corpus: Corpus) -> dict[str, Any]:
     """Returns all that decides the updates. A resume with any of it changed would not be the same run."""
     found: dict[str, Any] = {}
-    for name in ("model", "prompt", "media", "rows", "data", "tuning", *STAGES, "reference", "optimizer", "schedule"):
-        found |= config.sections[name].model_dump(mode="json", exclude=FREE_TO_CHANGE)
+    stages, free = (ALWAYS_COMPARED, config.stage.name), {*FREE_TO_CHANGE, *config.stage.free_keys}
+    for name in ("model", "prompt", "media", "rows", "data", "tuning", *stages, "reference", "optimizer", "schedule"):
+        found |= config.sections[name].model_dump(mode="json", exclude=free)
     found |= config.hardware.model_dump(include={"bf16", "fp16", "pure_bf16"})
     if config.data.augment:
         found[FIXED_ROWS] = int(corpus.column("fixed")[corpus.train].sum())  # box_frame may change it, and no token

@@ -1,15 +1,16 @@
 """The training methods. `base.Stage` says how to add one."""
 
 from seetune.config.schema import OptimizerSettings
-from seetune.config.stages import StageSettings
-from seetune.training.stages import dpo, sft
+from seetune.config.stages.base import StageSettings
+from seetune.training.stages import dpo, grpo, sft
 from seetune.training.stages.base import Stage
 
 REGISTRY: dict[str, type[Stage]] = {
     "sft": sft.Supervised,
     "dpo": dpo.Preference,
+    "grpo": grpo.Grpo,
 }
-"""Each stage by the `name` of its settings in `config/stages.py`."""
+"""Each stage by the `name` of its settings in `config/stages`."""
 
 
 def make_stage(settings: StageSettings, optimizer: OptimizerSettings) -> Stage:

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from seetune.config.schema import TuningSettings
-from seetune.config.stages import StageSettings
+from seetune.config.stages.base import StageSettings
 from seetune.core.batch import Batch, Prediction
 from seetune.core.errors import ConfigError, model_named_by
 from seetune.core.events import Reporter
@@ -29,10 +29,14 @@ from seetune.families.base import Family
 from seetune.inference.loading import load_runner, read_family
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family
+from seetune.model.adapter_use import adapter_off, is_start_without_adapter
+from seetune.model.loading import ModelSpec
 from seetune.model.pinning import TrainingSources
 from seetune.model.precision import Precision
 from seetune.model.source import settings_for
 from seetune.training.start import Start
+from seetune.training.step_rows import Scorer
+from seetune.training.step_source import StepSource, StepWork
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Setup:
     start: Start
     sources: TrainingSources
     family: Family
+    model_spec: ModelSpec
     precision: Precision
     feed: StepLoader
     sizes: Sizes
@@ -55,6 +60,8 @@ class Setup:
 
     The model then stays in memory. So load, use and free any other model before this is called.
     """
+    until_the_end: ExitStack
+    """Closes what is put on it when the run ends."""
 
     def load(self, source: ModelSource, key: str) -> Runner:
         """Loads another model with the same vocabulary. Refusals name `key`, the setting that chose it."""
@@ -72,28 +79,45 @@ class Setup:
                     raise ConfigError(f"{family.source} must take packed rows, as the model does.", key)
             return load_runner(model, family, config, self.precision, ranks, report)
 
+    def scorer(self, source: ModelSource, key: str) -> Scorer:
+        """Loads another model, which stays in memory beside the one that trains."""
+        runner, config, feed = self.load(source, key), self.start.config, self.feed
+        loader = Loader(feed.corpus.example, runner.family, config.media, config.data, feed.ranks.device, feed.report)
+        return Scorer(runner, replace(feed, loader=self.until_the_end.enter_context(closing(loader))))
+
+    def reference(self) -> Scorer:
+        """Returns the reference model, for a stage that runs it in every step."""
+        if self.sources.reference or not is_start_without_adapter(self.model_spec):
+            return self.scorer(self.sources.reference or self.sources.start, "ref_model")
+        policy, _ = self.load_policy()
+        return Scorer(policy, switched=partial(adapter_off, policy.module))
+
 
 class Stage(ABC):
     """A training method: the loss of a batch, and what that loss needs beside the model's output.
 
     To add one:
 
-    1. In `config/stages.py`, add a subclass of `StageSettings` with its `name` and its keys.
+    1. In a new file of `config/stages`, add a subclass of `StageSettings` with its `name` and its keys.
     2. In a new file of this folder, add a subclass of `Stage`, and annotate `settings` with that class. Write `loss`
        and `weight`. For a loss per target, extend `sft.Supervised` and write only `target_losses`.
     3. Add it to `REGISTRY` in this folder's `__init__.py`.
 
     The loss of a step is the sum of `loss` over all batches of all ranks, divided by the sum of `weight`. The update
     is then the same under every engine, number of ranks and packing, as long as each row adds a term of its own to
-    both sums. So never take a mean over a batch. A stage calls neither other ranks nor `backward`.
+    both sums. So never take a mean over a batch. Neither method calls other ranks or `backward`.
+
+    A stage that samples, or that needs a value of the whole step before its first batch, also writes `steps`.
     """
 
-    measure_names: ClassVar[tuple[str, ...]] = ()
+    measure_names: tuple[str, ...] = ()
     """The measures that `loss` returns. They are logged, drawn and evaluated, and can choose the best checkpoint."""
     needs_mean_log_probs: ClassVar[bool] = False
     """Whether `loss` reads `Prediction.mean_log_probs`, which is None otherwise."""
     row_name: ClassVar[str] = "row"
     """What messages call one row."""
+    patience: float = math.inf
+    """So many steps in a row without a signal end the run."""
 
     def __init__(self, settings: StageSettings, loss_average: Literal["token", "sample"]) -> None:
         self.settings = settings
@@ -129,6 +153,21 @@ class Stage(ABC):
         a stage that adds `extras` lists that key in its settings' `refused_keys`.
         """
         return corpus.example(example_id)
+
+    def steps(self, source: StepSource, steps: range) -> Iterator[StepWork]:
+        """Yields the work of each step. It is asked for the next only when the weights have been updated.
+
+        All ranks run it together. What it does lies outside a step's retries, so those use the same batches.
+        """
+        return map(StepWork.of, source.batches(steps))
+
+    def in_evaluation(self) -> "Stage":
+        """Returns the stage whose loss a run's own evaluations report."""
+        return self
+
+    def facts(self, step_size: int) -> dict[str, str]:
+        """Returns its lines of the overview that a run shows before step 1, by their headings."""
+        return {}
 
     def without_setup(self) -> "Stage":
         """Returns the stage whose loss `seetune eval` reports. That command does not call `setup`."""

@@ -1,7 +1,6 @@
 """Preference tuning: the losses of a pair of answers, as LLaMA-Factory defines them."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from seetune.config.schema import TuningSettings
-from seetune.config.stages import PreferenceSettings
+from seetune.config.stages.dpo import PreferenceSettings
 from seetune.core.batch import Batch, Prediction
 from seetune.core.example import Example
 from seetune.data.corpus import Corpus
@@ -35,7 +34,7 @@ class Preference(Stage):
     """The stage that makes the chosen answer of each pair likelier than the rejected one."""
 
     settings: PreferenceSettings
-    measure_names: ClassVar[tuple[str, ...]] = (
+    measure_names: tuple[str, ...] = (
         "rewards/chosen",
         "rewards/rejected",
         "rewards/margins",

@@ -65,7 +65,7 @@ def _keys(run: Setup) -> dict[int, str]:
     """Returns what stands for the run and the reference model in the stored file, by its format."""
     asked, source = run.start.asked, run.sources.reference or run.sources.start
     return {
-        1: format1.reference_key(run.run_id, reference_model(asked.reference, asked.model) or asked.model),
+        1: format1.reference_key(run.run_id, reference_model(asked, asked.model) or asked.model),
         2: digest_of([run.run_id, source.fingerprint(), str(run.precision)]),
     }
 

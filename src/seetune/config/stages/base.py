@@ -1,0 +1,89 @@
+"""What the settings of all stages have in common, and the keys that several of them share."""
+
+from typing import ClassVar, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from seetune.config.section import Section
+from seetune.config.values import Bits, Names, Text
+
+RowKind = Literal["answer", "pair", "prompt", "question"]
+"""What a row holds: one answer to learn, a chosen and a rejected answer, a prompt that may have a solution, or only
+what is asked."""
+STAGE_COLUMNS = ("chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag")
+"""The columns that say how good an answer is."""
+ALWAYS_MEASURED = ("pref_loss", "pref_beta")
+"""The stored digest of a run's evaluations holds these keys, whatever its stage."""
+
+ALWAYS_COMPARED = "dpo"
+"""The stored digest of a run's settings holds this stage's keys, whatever its own stage is."""
+
+
+class ReferenceSettings(Section):
+    """Reference model. These keys are for a stage that compares the trained model with another one."""
+
+    ref_model: Text | None = None
+    """The folder or hub name of the reference model. If it is unset, the reference is `model_name_or_path` without
+    the adapter that is trained. With `stage: grpo`, it is the model as it starts to train, with all its adapters."""
+    ref_model_adapters: Names = ()
+    """The LoRA adapters to apply to the reference model."""
+    ref_model_quantization_bit: Bits = None
+    """Loads the reference model in 4 or 8 bits."""
+
+
+class StageSettings(Section):
+    """The settings of a stage. This base class is supervised fine-tuning, which has no keys of its own."""
+
+    name: ClassVar[str] = "sft"
+    """The value of the key `stage`."""
+    row_kind: ClassVar[RowKind] = "answer"
+    measure_labels: ClassVar[dict[str, str]] = {}
+    """The titles of its measures in the report. A measure without one is shown by its name."""
+    free_keys: ClassVar[tuple[str, ...]] = ()
+    """Its keys that change no update, and so may differ on a resume."""
+    reference_keeps_adapter: ClassVar[bool] = False
+    """Whether an adapter that is trained further is part of the reference model, as it was at the start."""
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.row_kind == "pair" else 1
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @property
+    def completion_tokens(self) -> int:
+        """The most tokens of a completion that it samples in place of a row's answer, or 0 if it samples none."""
+        return 0
+
+    @classmethod
+    def evaluation_keys(cls) -> tuple[str, ...]:
+        """Returns its keys that `seetune eval` reads. If one changes on a resume, earlier evaluations are outdated."""
+        return tuple(cls.model_fields)
+
+    def refused_keys(self) -> dict[str, str]:
+        """Returns the keys, of any section, that must stay at their default, each with its error message."""
+        return {}
+
+    def idle_keys(self) -> dict[str, str]:
+        """Returns the keys, of any section, that have no effect, each with the reason that follows "because"."""
+        return {}
+
+
+class PreferenceKeys(Section):
+    """The keys of the stages that compare a row's likelihood with that under a reference model."""
+
+    pref_beta: PositiveFloat = 0.1
+    """The scale of the rewards. For `orpo`, it is the weight of the odds ratio."""
+    pref_ftx: NonNegativeFloat = 0
+    """The weight of an added supervised loss on the chosen, or good, answers."""
+
+
+class RolloutKeys(Section):
+    """The keys of the stages that train on the model's own samples."""
+
+    max_completion_length: PositiveInt = 512
+    """The largest number of tokens in a completion that is sampled for training."""
+    rollout_temperature: PositiveFloat = 1
+    """The temperature at which those completions are sampled and learned. In training, `temperature` sets it."""

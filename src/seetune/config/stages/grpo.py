@@ -1,0 +1,112 @@
+"""The settings of `stage: grpo`."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from seetune.config.stages.base import ReferenceSettings, RolloutKeys, StageSettings
+from seetune.config.values import Names, Numbers, Word
+
+LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo"]
+SamplerCorrection = Literal["none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+EPSILON, GSPO_EPSILONS, CISPO_CAP = 0.2, (3e-4, 4e-4), 5.0
+MOST_GENERATIONS, MOST_ITERATIONS = 1024, 100
+
+
+class GrpoSettings(StageSettings, RolloutKeys):
+    """Learning from rewards. With `stage: grpo`, the model samples answers, and learns from those that score higher."""
+
+    name = "grpo"
+    row_kind = "prompt"
+    free_keys = ("reward_timeout", "max_steps_without_signal")
+    reference_keeps_adapter = True
+    measure_labels: ClassVar[dict[str, str]] = {}
+
+    reward_funcs: Names = ()
+    """The rewards: built-in names, or your own functions as `file.py:name`."""
+    reward_weights: Numbers = ()
+    """The weight of each reward. If it is unset, all weigh 1."""
+    reward_style: Annotated[Literal["auto", "trl", "swift", "easyr1", "verl", "plain"], Word] = "auto"
+    """The tool whose way of calling your functions expect. `auto` tells it from each function's signature."""
+    reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = 60
+    """The number of seconds that one call of a reward may take before the run ends."""
+    num_generations: Annotated[int, Field(ge=2, le=MOST_GENERATIONS)] = 8
+    """The number of completions for each prompt. The batch size counts prompts, not completions."""
+    loss_type: Annotated[LossType, Word] = "dapo"
+    """The loss: `dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo` or `rloo`."""
+    scale_rewards: Annotated[Literal["group", "batch", "none"], Word] = "group"
+    """Divides each advantage by the standard deviation of the rewards in its `group`, or in the whole `batch` of the
+    step, or by `none`."""
+    multi_objective_aggregation: Annotated[Literal["sum_then_normalize", "normalize_then_sum"], Word] = (
+        "sum_then_normalize"
+    )
+    """With `normalize_then_sum`, each reward is standardized in its group before they are added, as in GDPO."""
+    beta: NonNegativeFloat = 0
+    """The weight of the KL divergence from the reference model. With 0, there is no reference model."""
+    use_bias_correction_kl: bool = True
+    """Multiplies the KL term by the probability ratio, so that its gradient is that of KL(policy, reference)."""
+    num_iterations: Annotated[int, Field(ge=1, le=MOST_ITERATIONS)] = 1
+    """The number of updates that a step makes from its completions."""
+    importance_sampling_level: Annotated[Literal["token", "sequence"], Word] = "token"
+    """With `sequence`, all tokens of a completion have the geometric mean of their probability ratios, as in `gspo`."""
+    epsilon: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The probability ratio is clipped this far below 1. If it is unset, it is 0.2, or 0.0003 for `gspo`."""
+    epsilon_high: PositiveFloat | None = None
+    """The ratio is clipped this far above 1. If it is unset, it is `epsilon`, or 0.0004 for `gspo`. For `cispo`, it is
+    the largest ratio itself, and 5 if it is unset."""
+    delta: Annotated[float, Field(gt=1)] | None = None
+    """The largest ratio for a completion with a negative advantage. If it is unset, there is none."""
+    mask_truncated_completions: bool = False
+    """Leaves the completions that reach `max_completion_length` out of the loss. Their rewards still count."""
+    sampler_correction: Annotated[SamplerCorrection, Word] = "none"
+    """Weighs each `token` or `sequence` by the trainer's probability over the sampler's, which differ by rounding. A
+    weight above `sampler_correction_cap` is lowered to it with `truncate`, and becomes 0 with `mask`."""
+    sampler_correction_cap: Annotated[float, Field(gt=1)] = 2
+    """The largest weight of `sampler_correction`."""
+    max_steps_without_signal: PositiveInt = 50
+    """The run stops after this many steps in a row in which the completions of each prompt had equal rewards."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.beta > 0
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.max_completion_length
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """The smallest and the largest probability ratio that still has a gradient in the advantage's direction."""
+        if self.loss_type == "cispo":
+            return 0, self.epsilon_high or CISPO_CAP
+        is_preset = self.loss_type == "gspo" and self.epsilon is None
+        below, above = GSPO_EPSILONS if is_preset else (self.epsilon or EPSILON,) * 2
+        return 1 - below, 1 + (self.epsilon_high or above)
+
+    @classmethod
+    def evaluation_keys(cls) -> tuple[str, ...]:
+        return ()
+
+    def refused_keys(self) -> dict[str, str]:
+        return {
+            key: f"{key} does not go with stage: grpo, which learns only the completions that it samples. Remove it."
+            for key in ("packing", "train_on_prompt")
+        }
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"loss_average": "loss_type decides what weighs the same"}
+        if not self.beta:
+            idle |= dict.fromkeys((*ReferenceSettings.model_fields, "use_bias_correction_kl"), "beta is 0")
+        if self.sampler_correction == "none":
+            idle["sampler_correction_cap"] = "sampler_correction is none"
+        if self.loss_type == "cispo":
+            idle |= dict.fromkeys(("epsilon", "delta"), "cispo only caps the ratio, at epsilon_high")
+        if self.loss_type == "rloo":
+            keys = "scale_rewards", "multi_objective_aggregation", "importance_sampling_level", "use_bias_correction_kl"
+            idle |= dict.fromkeys(keys, "loss_type is rloo")
+        elif self.multi_objective_aggregation == "normalize_then_sum":
+            idle["scale_rewards"] = "normalize_then_sum scales the rewards itself"
+        if self.num_iterations == 1:
+            keys = "epsilon", "epsilon_high", "delta", "importance_sampling_level"
+            idle |= dict.fromkeys(keys, "with num_iterations: 1 the probability ratio is always 1")
+        return idle

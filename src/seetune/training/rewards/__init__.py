@@ -1,0 +1,1 @@
+"""Reward functions, and the advantages and measures that follow from their values."""

@@ -1,0 +1,87 @@
+"""Completions that the model samples during a step, and the examples that they become."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from seetune.config.schema import GenerationSettings
+from seetune.config.stages.base import RolloutKeys
+from seetune.core.batch import Drawing
+from seetune.core.conversation import Origin
+from seetune.core.events import Working
+from seetune.core.example import Example, TokenSequence
+from seetune.core.memory import out_of_memory_explained
+from seetune.families.base import Family
+from seetune.inference.generation import Completion, Request, Sampling, prompt_of
+from seetune.inference.slots import Slots
+from seetune.training.step_rows import PlacedRow, StepRows
+
+
+@dataclass(frozen=True)
+class Group:
+    """The completions of one row's prompt."""
+
+    row: PlacedRow
+    prompt: TokenSequence
+    completions: list[Completion]
+
+    def example(self, completion: Completion, extras: Mapping[str, np.ndarray]) -> Example:
+        """Returns the prompt with the very tokens that were drawn. Only those are targets."""
+        prompt = self.prompt
+        ids = np.append(prompt.input_ids, np.array(completion.token_ids, dtype=prompt.input_ids.dtype))
+        learned = np.arange(len(ids)) >= len(prompt)
+        return Example.of(TokenSequence(prompt.origin, ids, learned, prompt.media, len(prompt), extras))
+
+
+def drawing_of(family: Family, temperature: float) -> Drawing:
+    """Bans every token that marks media. The model would take a drawn one for the place of a picture."""
+    vocabulary = family.config.get_text_config().vocab_size
+    banned = sorted(token for token in family.vision.media_ids if token < vocabulary)
+    return Drawing(temperature, torch.tensor(banned, dtype=torch.long))
+
+
+def sample(rows: StepRows, settings: RolloutKeys, count: int) -> list[Group]:
+    """Draws `count` completions for each of this rank's rows. All ranks call it together.
+
+    A completion's random numbers follow from the seed, the step, its row's place and its own number. So they are the
+    same for any number of ranks, and a resume needs no state.
+    """
+    policy, step, seed = rows.policy, rows.step, rows.feed.corpus.config.schedule.seed
+    # The temperature is the drawing's. No setting of the checkpoint, or of evaluation, may narrow the choice.
+    plain = GenerationSettings(
+        do_sample=True, temperature=1, top_p=1, top_k=0, max_new_tokens=settings.max_completion_length
+    )
+    prompts = [prompt_of(row.example.sequences[0], policy.family) for row in rows.rows]
+    requests = [
+        Request(prompt, Sampling(plain, int(own), with_log_probs=True))
+        for row, prompt in zip(rows.rows, prompts, strict=True)
+        for own in np.random.SeedSequence([seed, step, row.place]).generate_state(count, np.uint64)
+    ]
+
+    def show(origins: tuple[Origin, ...], done: int) -> None:
+        policy.report(Working("sampling", step, origins))
+
+    drawing = drawing_of(policy.family, settings.rollout_temperature)
+    fix = "Lower memory_budget, max_completion_length or image_max_pixels."
+    with out_of_memory_explained("sampling", policy.ranks.rank, fix):
+        slots = Slots(max(len(requests), 1))
+        drawn = policy.generate(requests, rows.media, slots, rows.memory.pack_tokens, show, drawing)
+    policy.store_features(step)
+    return [
+        Group(row, prompt, drawn[number * count : (number + 1) * count])
+        for number, (row, prompt) in enumerate(zip(rows.rows, prompts, strict=True))
+    ]
+
+
+def completion_measures(completions: list[Completion]) -> dict[str, float]:
+    """Takes those of all ranks."""
+    lengths = [len(one.token_ids) for one in completions]
+    return {
+        "completions/mean_length": fmean(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": fmean(one.finish_reason == "length" for one in completions),
+        "entropy": sum(sum(one.entropies or ()) for one in completions) / sum(lengths),
+    }
