@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from torch import Tensor
 
-from seetune.config.schema import TuningSettings
+from seetune.config.schema import ModelSettings, RunConfig, TuningSettings
 from seetune.config.stages.base import StageSettings
 from seetune.core.batch import Batch, Prediction
 from seetune.core.errors import ConfigError, model_named_by
@@ -34,7 +34,7 @@ from seetune.model.loading import ModelSpec
 from seetune.model.pinning import TrainingSources
 from seetune.model.precision import Precision
 from seetune.model.source import settings_for
-from seetune.training.start import Start
+from seetune.training.start import Start, reference_model
 from seetune.training.step_rows import Scorer
 from seetune.training.step_source import StepSource, StepWork
 
@@ -93,6 +93,12 @@ class Setup:
         return Scorer(policy, switched=partial(adapter_off, policy.module))
 
 
+def held_reference(config: RunConfig, trained: ModelSpec) -> dict[str, ModelSettings]:
+    """Returns the model that `Setup.reference` loads, if it loads one, as `Stage.other_models` names it."""
+    other = reference_model(config, config.model)
+    return {"ref_model": other or trained.settings} if other or not is_start_without_adapter(trained) else {}
+
+
 class Stage(ABC):
     """A training method: the loss of a batch, and what that loss needs beside the model's output.
 
@@ -145,6 +151,14 @@ class Stage(ABC):
 
         It is called at each start of a run, also on a resume.
         """
+
+    def other_models(self, config: RunConfig, trained: ModelSpec) -> dict[str, ModelSettings]:
+        """Returns the models that stay in memory beside the one that trains, each by the key that chooses it.
+
+        The memory planner counts their weights, which are whole on every rank, and a pass without gradients. It asks
+        before `setup`, and so does `seetune estimate`.
+        """
+        return {}
 
     def example(self, corpus: Corpus, example_id: int) -> Example:
         """Returns an example as it is to be batched. Override it to add `extras`, but leave the tokens as they are.

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seetune.config.schema import ModelSettings, RunConfig
 from seetune.config.stages.base import StageSettings
 from seetune.config.stages.grpo import GrpoSettings
 from seetune.core.batch import Batch, Prediction
@@ -17,11 +18,12 @@ from seetune.core.example import Example
 from seetune.core.findings import counted
 from seetune.data.batching.step_loader import StepBatches
 from seetune.inference.generation import Completion
+from seetune.model.loading import ModelSpec
 from seetune.training.rewards.advantages import advantages, has_signal, leave_one_out
 from seetune.training.rewards.scoring import Rewards
 from seetune.training.rewards.step import ConstantRewards, RewardedStep, reward_step
 from seetune.training.rollouts import Group, completion_measures, drawing_of, sample
-from seetune.training.stages.base import Setup, Stage
+from seetune.training.stages.base import Setup, Stage, held_reference
 from seetune.training.stages.sft import Supervised
 from seetune.training.step_rows import Scorer, StepRows
 from seetune.training.step_source import StepSource, StepWork
@@ -53,6 +55,9 @@ class Grpo(Stage):
         self._rewards = run.until_the_end.enter_context(closing(rewards))
         if self.settings.needs_reference and run.run_id:
             self._reference = run.reference()
+
+    def other_models(self, config: RunConfig, trained: ModelSpec) -> dict[str, ModelSettings]:
+        return held_reference(config, trained) if self.settings.needs_reference else {}
 
     def weight(self, batch: Batch) -> float:
         return self._divisor(len(batch.rows), len(batch.targets))
