@@ -19,6 +19,12 @@ def is_on(line: Line, other: Line, step: int) -> bool:
     return start_of(line, step) == start_of(other, step)
 
 
+def shared_steps(line: Line, other: Line, most: int) -> int:
+    """Returns the last step, up to `most`, after which both had the same weights."""
+    ends = (0, most, *(after for _, after in (*line, *other) if after < most))
+    return max(step for step in ends if is_on(line, other, step))
+
+
 def line_of(run: dict[str, Any]) -> Line:
     """Reads the line from the contents of run.json. Format 1 knows only the run's id."""
     if "line" in run:

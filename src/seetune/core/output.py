@@ -1,5 +1,6 @@
 """The one owner of all writes to a run's or an export's folder."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -118,11 +119,21 @@ class OutputFolder:
         self.write(name, files.json_bytes(value))
 
     def append(self, name: str, content: bytes) -> None:
-        if GROWING not in self._ledger.get(name, []):
-            self._make_way(name)
-            self._note({name: [GROWING]})
-        with files.writing(self.path / name), (self.path / name).open("ab") as file:
-            file.write(content)
+        """Adds all of the content or none of it, so that a full disk leaves no half line in the file."""
+        path = self._growing(name)
+        with files.writing(path):
+            size = path.stat().st_size if path.exists() else 0
+            try:
+                with path.open("ab") as file:
+                    file.write(content)
+            except OSError:
+                with suppress(OSError):
+                    os.truncate(path, size)
+                raise
+
+    def truncate(self, name: str, size: int) -> None:
+        with files.writing(self.path / name):
+            os.truncate(self._growing(name), size)
 
     def remove(self, patterns: Iterable[str]) -> None:
         names = [path.name for path in files.matching(self.path, tuple(patterns)) if not self.is_foreign(path.name)]
@@ -173,6 +184,12 @@ class OutputFolder:
                 (self.path / name).parent.mkdir(exist_ok=True)
                 (self.staging / name).replace(self.path / name)
         self._note({name: [] for name in {*old, *new, *present}})
+
+    def _growing(self, name: str) -> Path:
+        if GROWING not in self._ledger.get(name, []):
+            self._make_way(name)
+            self._note({name: [GROWING]})
+        return self.path / name
 
     def _make_way(self, name: str) -> None:
         if self.is_foreign(name):

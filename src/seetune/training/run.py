@@ -47,6 +47,7 @@ from seetune.training import records
 from seetune.training.checkpoints.resume import command_digest, stored_identity
 from seetune.training.checkpoints.save import Saver
 from seetune.training.checkpoints.state import StateStore
+from seetune.training.completion_log import CompletionLog
 from seetune.training.engines import start_engine
 from seetune.training.engines.optimizer import OptimizerRecipe
 from seetune.training.engines.sharding import choose_sharding
@@ -147,9 +148,11 @@ def train(run: Run) -> None:
             return
 
     features = _feature_cache(run, plan, progress.run_id, sources)
+    completions = CompletionLog(run)
     with ExitStack() as held:
+        logged = broadcast([report, completions])
         feed = held.enter_context(
-            open_feed(run.stage, run.corpus, run.family, ranks, report, progress.broken_rows, features)
+            open_feed(run.stage, run.corpus, run.family, ranks, logged, progress.broken_rows, features)
         )
 
         # Load. The stage sees the weights of the start, and only then are the checkpoint's put in.
@@ -161,6 +164,7 @@ def train(run: Run) -> None:
 
         # Rehearse the heaviest pack until a memory plan fits, and then show what will run.
         memory = fitter.settle(partial(rehearse, run, plan, passes, feed), passes.engine.clear_gradients)
+        ranks.leader_only(lambda: completions.begin(progress))
         description, writers = records.announce(run, plan, fitter, progress, passes.engine)
 
         # Gather what every checkpoint keeps.

@@ -174,6 +174,8 @@ def _names_written(config: RunConfig, family: Family, output: OutputFolder) -> l
         names += ["config.json", "model.safetensors.index.json"]
     if config.stage.needs_reference:
         names.append(files.REFERENCE_FILE)
+    if config.stage.logs_completions:
+        names.append(files.COMPLETIONS_FILE)
     if config.output.do_predict:
         names.append(files.EVALUATION_FILE)
     # Only the tokenizer and the processor know what their files are called.

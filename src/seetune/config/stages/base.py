@@ -57,6 +57,11 @@ class StageSettings(Section):
         """The most tokens of a completion that it samples in place of a row's answer, or 0 if it samples none."""
         return 0
 
+    @property
+    def logs_completions(self) -> bool:
+        """Whether the run keeps its rewarded completions in the output folder."""
+        return False
+
     @classmethod
     def evaluation_keys(cls) -> tuple[str, ...]:
         """Returns its keys that `seetune eval` reads. If one changes on a resume, earlier evaluations are outdated."""

@@ -18,7 +18,7 @@ class GrpoSettings(StageSettings, RolloutKeys):
 
     name = "grpo"
     row_kind = "prompt"
-    free_keys = ("reward_timeout", "max_steps_without_signal")
+    free_keys = ("reward_timeout", "max_steps_without_signal", "log_completions")
     reference_keeps_adapter = True
     measure_labels: ClassVar[dict[str, str]] = {}
 
@@ -65,6 +65,8 @@ class GrpoSettings(StageSettings, RolloutKeys):
     """The largest weight of `sampler_correction`."""
     max_steps_without_signal: PositiveInt = 50
     """The run stops after this many steps in a row in which the completions of each prompt had equal rewards."""
+    log_completions: bool = True
+    """Writes every completion with its rewards to `completions.jsonl`, and keeps a few groups for the report."""
 
     @property
     def needs_reference(self) -> bool:
@@ -73,6 +75,10 @@ class GrpoSettings(StageSettings, RolloutKeys):
     @property
     def completion_tokens(self) -> int:
         return self.max_completion_length
+
+    @property
+    def logs_completions(self) -> bool:
+        return self.log_completions
 
     @property
     def clip_range(self) -> tuple[float, float]:
