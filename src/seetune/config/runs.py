@@ -113,7 +113,8 @@ def _opened(source: ConfigSource, overrides: Mapping[str, Any], with_data: WithD
     written = merge(source, {})
     _refuse_swift(written)
     if trains(written):
-        return _from_folder(Path(str(written["output_dir"])).expanduser(), given, with_data, fallback=_flat(written)[0])
+        as_trained, _ = _flat(written, for_answers=False)
+        return _from_folder(Path(str(written["output_dir"])).expanduser(), given, with_data, fallback=as_trained)
     return _from_settings(written, given, with_data)
 
 
@@ -156,9 +157,10 @@ def trains(written: Mapping[str, Any]) -> bool:
     return bool(written.get("output_dir") and written.get("dataset") and trains)
 
 
-def _flat(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Note]]:
+def _flat(settings: Mapping[str, Any], for_answers: bool = True) -> tuple[dict[str, Any], list[Note]]:
     # Only `export` pushes, and it reads those keys itself.
-    config, notes = resolve({**settings, **dict.fromkeys((*HUB_KEYS, "deepspeed"))}, needs_data=False, find_data=False)
+    settings = {**settings, **dict.fromkeys((*HUB_KEYS, "deepspeed"))}
+    config, notes = resolve(settings, needs_data=False, find_data=False, for_answers=for_answers)
     return _changed(config.flat() | config.model.secrets), notes
 
 
@@ -348,7 +350,7 @@ def _resolved(settings: dict[str, Any], with_data: WithData, started_in: Path = 
     if with_data is True and not (settings.get("eval_dataset") or settings.get("val_size")):
         raise ConfigError("The run has no held-out rows. Name some, such as eval_dataset=test.jsonl.")
     # Training rows alone are refused unless do_train is on.
-    config, notes = resolve(settings | {"do_train": with_data == "all"}, needs_data=bool(with_data))
+    config, notes = resolve(settings | {"do_train": with_data == "all"}, needs_data=bool(with_data), for_answers=True)
     config = config.with_changes(do_train=False)
     if (dtype := config.generation.infer_dtype) != "auto":
         config = config.with_changes(**dict.fromkeys(_PRECISION_KEYS, False) | _PRECISIONS[dtype])

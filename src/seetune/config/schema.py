@@ -319,7 +319,7 @@ class OptimizerSettings(Section):
     """The optimizer. `sgd` is plain SGD, the names with `8bit` are bitsandbytes' 8-bit AdamW, and all others are
     PyTorch's fused AdamW."""
     learning_rate: NonNegativeFloat = 5e-5
-    """The peak learning rate."""
+    """The peak learning rate. With `stage: grpo`, the default is 1e-5 for LoRA and 1e-6 for full tuning."""
     vision_learning_rate: NonNegativeFloat | None = None
     """The learning rate of the vision encoder. If it is unset, it is `learning_rate`."""
     projector_learning_rate: NonNegativeFloat | None = None
@@ -558,7 +558,8 @@ class GenerationSettings(Section):
     """Samples the answers. If it is unset, decoding is greedy unless `temperature`, `top_p` or `top_k` is set."""
     temperature: NonNegativeFloat | None = None
     """The sampling temperature. The value 0 means greedy decoding. If it is unset, sampling uses 0.95. `top_p` and
-    `top_k` apply too, even if they are unset."""
+    `top_k` apply too, even if they are unset. In a training file of a stage that samples, it sets
+    `rollout_temperature`, and applies to answers only with `do_sample: true`."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     """Samples from the most likely tokens whose probabilities add up to this value. If it is unset, sampling uses
     0.7."""
@@ -657,6 +658,10 @@ class RunConfig(BaseModel):
         sections = dict(_ALL_SECTIONS.model_validate({name: {} for name in SECTIONS} | _by_section(values)))
         stages = {name: sections.pop(name) for name in STAGES}
         config = cls(**sections, stages=stages)
+        if "learning_rate" not in values:  # it stays unset, so that a resume takes the default of the run's time
+            optimizer = dict(config.optimizer) | {"learning_rate": config.default_of("learning_rate")}
+            sections["optimizer"] = OptimizerSettings.model_construct(config.optimizer.model_fields_set, **optimizer)
+            config = cls(**sections, stages=stages)
         shared = (key for key in values if len(_SECTIONS_OF[key]) > 1)
         return config.with_changes(**{key: getattr(config.sections[SECTION_OF[key]], key) for key in shared})
 
@@ -675,7 +680,14 @@ class RunConfig(BaseModel):
     def changed(self, *keys: str) -> list[str]:
         """Returns those of the keys, of any section, whose value is not the default."""
         sections = self.sections
-        return [key for key in keys if sections[SECTION_OF[key]].changed(key)]
+        return [key for key in keys if getattr(sections[SECTION_OF[key]], key) != self.default_of(key)]
+
+    def default_of(self, key: str) -> Any:
+        default = SECTIONS[SECTION_OF[key]].model_fields[key].default
+        if key != "learning_rate":
+            return default
+        with_lora = self.tuning.uses_lora and self.tuning.train_language != "full"
+        return self.stage.learning_rates.get("lora" if with_lora else "full", default)
 
     def with_model(self, model: ModelSettings) -> "RunConfig":
         return self.model_copy(update={"model": model})

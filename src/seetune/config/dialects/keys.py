@@ -36,6 +36,7 @@ OTHER_VALUES = {
     "export_device": {"cuda*": "auto", "gpu": "auto"},
     "flash_attn": {"true": "auto", "false": "auto", "flash_attention_2": "fa2", "flash_attention_3": "fa3"},
     "infer_dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"},
+    "top_k": {"-1": "0"},
 }
 """By key, the patterns of values that mean one of ours."""
 ZERO_IS_UNSET = ("save_total_limit", "eval_steps")

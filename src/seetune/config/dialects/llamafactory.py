@@ -13,6 +13,7 @@ from seetune.config.dialects.deepspeed_json import take_deepspeed
 from seetune.config.dialects.keys import KNOWN_KEYS, NOTED, OTHER_VALUES, REFUSED, RENAMED, ZERO_IS_UNSET
 from seetune.config.dialects.other_tools import refuse_other_tools
 from seetune.config.dialects.reading import Reading, comparable, lowered
+from seetune.config.dialects.sampling import with_rollout_keys
 from seetune.config.dialects.scripts import SCRIPT_FLAGS, SCRIPTS, read_script
 from seetune.config.dialects.swift import read_swift
 from seetune.config.dialects.swift_variables import unread_variables
@@ -34,15 +35,21 @@ LARGEST_OLD_SIDE = 4096
 
 
 def resolve(
-    settings: Mapping[str, Any], needs_data: bool = True, find_data: bool = True, ranks: int | None = None
+    settings: Mapping[str, Any],
+    needs_data: bool = True,
+    find_data: bool = True,
+    ranks: int | None = None,
+    for_answers: bool = False,
 ) -> tuple[RunConfig, list[Note]]:
     """Returns the checked settings and the notes about them. Each key is honoured, noted or refused.
 
     One error lists all keys that are refused by themselves, and a second one all that contradict each other.
+    `for_answers` is for the commands that run a trained model, to which `temperature` is that of their answers.
     """
     reading = _read_dialect(settings, ranks)
     _translate(reading)
     config = with_earlier_tokens(_validated(reading))
+    config, on_sampling = (config, []) if for_answers else with_rollout_keys(config)
     if find_data:
         config = with_validation_splits(config)
     if broken_rules := list(contradictions(config, needs_data)):
@@ -55,7 +62,7 @@ def resolve(
             if needs_data:
                 raise
             on_data = [Note(f"The data cannot be measured. {error}", warning=True)]
-    return config, [*reading.notes, *on_data, *idle_settings(config)]
+    return config, [*reading.notes, *on_sampling, *on_data, *idle_settings(config)]
 
 
 def _read_dialect(given: Mapping[str, Any], ranks: int | None) -> Reading:

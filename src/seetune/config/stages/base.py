@@ -43,6 +43,8 @@ class StageSettings(Section):
     """Its keys that change no update, and so may differ on a resume."""
     reference_keeps_adapter: ClassVar[bool] = False
     """Whether an adapter that is trained further is part of the reference model, as it was at the start."""
+    learning_rates: ClassVar[dict[str, float]] = {}
+    """Its own defaults of `learning_rate`, for `lora` and for `full` tuning."""
 
     @property
     def sequences_per_row(self) -> int:

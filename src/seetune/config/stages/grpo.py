@@ -20,6 +20,7 @@ class GrpoSettings(StageSettings, RolloutKeys):
     row_kind = "prompt"
     free_keys = ("reward_timeout", "max_steps_without_signal", "log_completions")
     reference_keeps_adapter = True
+    learning_rates: ClassVar[dict[str, float]] = {"lora": 1e-5, "full": 1e-6}
     measure_labels: ClassVar[dict[str, str]] = {}
 
     reward_funcs: Names = ()
