@@ -9,7 +9,10 @@ from seetune.metrics.functions import listed
 
 INPUT_KEYS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "dataset_dir", "media_dir")
 """The keys that name what a finished run needs again."""
-_MODEL_KEYS = {"model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters"}
+_MODEL_KEYS = {
+    *("model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters"),
+    *("teacher_model", "teacher_adapters"),
+}
 PATH_KEYS = {
     *INPUT_KEYS,
     *_MODEL_KEYS,

@@ -1,6 +1,6 @@
 """What the settings of all stages have in common, and the keys that several of them share."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -31,16 +31,35 @@ class ReferenceSettings(Section):
     """Loads the reference model in 4 or 8 bits."""
 
 
+class ReferenceRole(NamedTuple):
+    """What messages call the model that a stage compares the trained one with, and the keys that choose it."""
+
+    name: str
+    model: str
+    adapters: str
+    bits: str
+
+    @property
+    def keys(self) -> tuple[str, str, str]:
+        return self.model, self.adapters, self.bits
+
+
+REFERENCE = ReferenceRole("the reference model", "ref_model", "ref_model_adapters", "ref_model_quantization_bit")
+
+
 class StageSettings(Section):
     """The settings of a stage. This base class is supervised fine-tuning, which has no keys of its own."""
 
     name: ClassVar[str] = "sft"
     """The value of the key `stage`."""
     row_kind: ClassVar[RowKind] = "answer"
+    """A stage whose rows depend on a key makes this a property."""
     measure_labels: ClassVar[dict[str, str]] = {}
     """The titles of its measures in the report. A measure without one is shown by its name."""
     free_keys: ClassVar[tuple[str, ...]] = ()
     """Its keys that change no update, and so may differ on a resume."""
+    reference_role: ClassVar[ReferenceRole] = REFERENCE
+    """If it `needs_reference`, that model is pinned, recorded and compared on a resume, whatever its role is."""
     reference_keeps_adapter: ClassVar[bool] = False
     """Whether an adapter that is trained further is part of the reference model, as it was at the start."""
     learning_rates: ClassVar[dict[str, float]] = {}
@@ -93,4 +112,5 @@ class RolloutKeys(Section):
     max_completion_length: PositiveInt = 512
     """The largest number of tokens in a completion that is sampled for training."""
     rollout_temperature: PositiveFloat = 1
-    """The temperature at which those completions are sampled and learned. In training, `temperature` sets it."""
+    """The temperature at which those completions are sampled and learned. In training, `temperature` sets it. With
+    `stage: distill`, it divides the logits of both models, also on the rows' own answers."""

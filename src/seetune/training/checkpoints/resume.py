@@ -36,7 +36,7 @@ FREE_TO_CHANGE = {
 }
 NAME_WEIGHTS = {
     *("model_name_or_path", "model_revision", "model_hub", "adapter_name_or_path", "adapter_folder"),
-    *("ref_model", "ref_model_adapters"),
+    *("ref_model", "ref_model_adapters", "teacher_model", "teacher_adapters"),
 }
 """The weights themselves are compared, so these may change. Only format 1 has nothing but the names."""
 THE_DATA = "the data"
