@@ -267,7 +267,7 @@ class TestPairsInFiles:
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        *(({"stage": stage}, f"stage: {stage} is refused") for stage in ("pt", "rm", "kto", "ppo")),
+        *(({"stage": stage}, f"stage: {stage} is refused") for stage in ("rm", "ppo")),
         ({"pref_loss": "kto_pair"}, "pref_loss: 'kto_pair' is not allowed"),
         ({"packing": True}, "packing does not go with stage: dpo"),
         ({"pref_loss": "hinge", "dpo_label_smoothing": 0.1}, "dpo_label_smoothing is for pref_loss: sigmoid"),

@@ -221,7 +221,7 @@ class DataSettings(Section):
     """The share of each data set when they are interleaved."""
     packing: bool = False
     """Counts the batch size in packs of `cutoff_len` tokens, not in rows. Without `cutoff_len`, a pack holds 2,048
-    tokens or the longest row. Rows never attend to each other."""
+    tokens or the longest row. Rows never attend to each other. With `stage: pt`, it is on unless it is set."""
     group_by_media: bool = False
     """Puts rows that start with the same image or video into the same step, so that their common prefix is computed
     once."""
@@ -662,6 +662,8 @@ class RunConfig(BaseModel):
             optimizer = dict(config.optimizer) | {"learning_rate": config.default_of("learning_rate")}
             sections["optimizer"] = OptimizerSettings.model_construct(config.optimizer.model_fields_set, **optimizer)
             config = cls(**sections, stages=stages)
+        if "packing" not in values and config.default_of("packing"):
+            config = config.with_changes(packing=True)
         shared = (key for key in values if len(_SECTIONS_OF[key]) > 1)
         return config.with_changes(**{key: getattr(config.sections[SECTION_OF[key]], key) for key in shared})
 
@@ -684,6 +686,8 @@ class RunConfig(BaseModel):
 
     def default_of(self, key: str) -> Any:
         default = SECTIONS[SECTION_OF[key]].model_fields[key].default
+        if key == "packing":
+            return self.stage.packs_by_default and not self.data.group_by_media
         if key != "learning_rate":
             return default
         with_lora = self.tuning.uses_lora and self.tuning.train_language != "full"

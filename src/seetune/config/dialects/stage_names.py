@@ -12,7 +12,7 @@ from seetune.config.values import as_type
 from seetune.core.errors import ConfigError
 
 KEYS_OF_MISSING_STAGES = """
-    kto_chosen_weight kto_rejected_weight ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards
+    ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards
     reward_model reward_model_adapters reward_model_quantization_bit reward_model_type"""
 """LLaMA-Factory's keys for stages that seetune does not have."""
 REFUSED_KEYS = {

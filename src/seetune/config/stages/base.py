@@ -7,9 +7,9 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from seetune.config.section import Section
 from seetune.config.values import Bits, Names, Text
 
-RowKind = Literal["answer", "pair", "prompt", "question"]
-"""What a row holds: one answer to learn, a chosen and a rejected answer, a prompt that may have a solution, or only
-what is asked."""
+RowKind = Literal["answer", "pair", "tagged", "prompt", "text", "question"]
+"""What a row holds: one answer to learn, a chosen and a rejected answer, one answer that is marked as good or bad, a
+prompt that may have a solution, a text without turns, or only what is asked."""
 STAGE_COLUMNS = ("chosen", "rejected", "rejected_images", "rejected_videos", "kto_tag")
 """The columns that say how good an answer is."""
 ALWAYS_MEASURED = ("pref_loss", "pref_beta")
@@ -62,6 +62,8 @@ class StageSettings(Section):
     """If it `needs_reference`, that model is pinned, recorded and compared on a resume, whatever its role is."""
     reference_keeps_adapter: ClassVar[bool] = False
     """Whether an adapter that is trained further is part of the reference model, as it was at the start."""
+    packs_by_default: ClassVar[bool] = False
+    """Whether `packing` is on unless it is set."""
     learning_rates: ClassVar[dict[str, float]] = {}
     """Its own defaults of `learning_rate`, for `lora` and for `full` tuning."""
 

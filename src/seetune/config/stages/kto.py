@@ -1,0 +1,45 @@
+"""The settings of `stage: kto`."""
+
+from typing import ClassVar
+
+from pydantic import NonNegativeFloat
+
+from seetune.config.stages.base import PreferenceKeys, StageSettings
+
+
+class KtoSettings(StageSettings, PreferenceKeys):
+    """Good and bad answers. With `stage: kto`, the model learns from single answers that are marked as one of these."""
+
+    name = "kto"
+    row_kind = "tagged"
+    measure_labels: ClassVar[dict[str, str]] = {
+        "rewards/chosen": "Reward of the good answers",
+        "rewards/rejected": "Reward of the bad answers",
+        "rewards/margins": "Reward margin",
+        "kl": "Baseline (KL estimate)",
+    }
+
+    kto_chosen_weight: NonNegativeFloat = 1
+    """The weight of the loss of a good answer. Raise it if there are fewer good answers than bad ones."""
+    kto_rejected_weight: NonNegativeFloat = 1
+    """The weight of the loss of a bad answer. Raise it if there are fewer bad answers than good ones."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+    def refused_keys(self) -> dict[str, str]:
+        refused = {
+            key: f"{key} does not go with stage: kto, in which a step is a number of marked answers. Remove it."
+            for key in ("packing", "train_on_prompt")
+        }
+        refused["augment"] = (
+            "augment does not go with stage: kto, whose reference model scores each row once, on its unchanged "
+            "pictures. Remove it."
+        )
+        if not (self.kto_chosen_weight or self.kto_rejected_weight):
+            refused["kto_chosen_weight"] = "kto_chosen_weight and kto_rejected_weight are both 0. Raise one of them."
+        return refused
+
+    def idle_keys(self) -> dict[str, str]:
+        return {"loss_average": "every row weighs the same", "mask_history": "only a row's last answer is learned"}
