@@ -5,7 +5,7 @@ import that file here. `stage: NAME` is then allowed, and the keys are checked, 
 resume.
 """
 
-from seetune.config.stages import distill, dpo, grpo  # noqa: F401
+from seetune.config.stages import distill, dpo, grpo, kto, pt  # noqa: F401
 from seetune.config.stages.base import StageSettings
 
 ORDER = ("sft", "dpo", "kto", "grpo", "distill", "pt")
