@@ -76,7 +76,8 @@ def _marked(shown: ShownRow, role: str) -> Text:
     if role:
         place += f", {role}"
     text = Text()
-    text.append(f"{place}: {len(shown.labels)} tokens, {learned} learned, in ⟦ ⟧\n", "bold")
+    use = "which are the prompt; only completions are learned" if shown.is_prompt else f"{learned} learned, in ⟦ ⟧"
+    text.append(f"{place}: {len(shown.labels)} tokens, {use}\n", "bold")
     if shown.media:
         text.append(f"media: {', '.join(shown.media)}\n", "dim")
     if shown.augmented:
@@ -84,6 +85,10 @@ def _marked(shown: ShownRow, role: str) -> Text:
     for span, is_learned in shown.spans:
         span = _SLOT_RUN.sub(lambda run: f"{run[1]} x{len(run[0]) // len(run[1])} ", span)
         text.append(f"⟦{span}⟧" if is_learned else span, "bold green" if is_learned else None)
+    if shown.is_prompt:
+        text.append(
+            "\nno solution" if shown.solution is None else f"\nsolution, not learned: {shown.solution!r}", "cyan"
+        )
     return text.append("".join(f"\nsaved {picture}" for picture in shown.pictures) + "\n", "dim")
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from itertools import chain, count, groupby
 from pathlib import Path
@@ -21,6 +22,7 @@ from seetune.data.augmenter import Augmenter
 from seetune.data.bad_rows import admit
 from seetune.data.batching.collation import decode
 from seetune.families.base import Family
+from seetune.inference.generation import prompt_of
 from seetune.reporting.console import own_console
 
 _FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "msyh.ttc", "DejaVuSans.ttf", "arial.ttf")
@@ -63,8 +65,10 @@ def _shown_row(example: Example, family: Family, folder: str | os.PathLike[str] 
         pictures = []
         if folder is not None and sequence.media != last_media:
             pictures = _save_pictures(sequence, Path(folder), timeout)
-        shown.append(_shown(sequence, family, pictures))
+        shown.append(_shown(prompt_of(sequence, family) if example.written else sequence, family, pictures))
         last_media = sequence.media
+    if written := example.written:
+        return replace(shown[0], is_prompt=True, solution=written.solution)
     return row_of(shown)
 
 

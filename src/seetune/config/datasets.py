@@ -32,6 +32,7 @@ def _columns(value: Any) -> Any:
     value = parsed(value)
     if not isinstance(value, dict):
         raise ValueError("write each column with its field, as in {prompt: q, response: a}")
+    value = {"response" if as_word(column) == "solution" else column: field for column, field in value.items()}
     for column, field in value.items():
         if as_word(column) not in COLUMNS and as_word(field) in COLUMNS:
             raise ValueError(f"the column comes first and then its field, as in {{{field}: {column}}}")

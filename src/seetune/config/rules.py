@@ -35,6 +35,11 @@ def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
         yield "dataset is missing. Give a name from dataset_info.json, or the path of a data file."
     yield from _about_tuning(config.tuning, config.model)
     yield from _about_data(data, config.rows)
+    if config.rows.cutoff_len and config.rows.cutoff_len <= (room := config.stage.reserved_tokens):
+        yield (
+            f"cutoff_len: {config.rows.cutoff_len} counts a prompt with its completion, and max_completion_length is "
+            f"{room}, so no prompt fits. Raise or remove cutoff_len, or lower max_completion_length."
+        )
     yield from _about_hardware(config.hardware, needs_data)
     yield from _about_few_bits(config, needs_data)
     refused = config.stage.refused_keys()

@@ -1,9 +1,9 @@
 """One row of data, free of its file format and of any model."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from seetune.core.change import Change
 
@@ -171,6 +171,23 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Written:
+    """A row as its file has it, for reward functions."""
+
+    fields: Mapping[str, Any]
+    """All its columns, by their own names. Media are the paths of their files."""
+    prompt: str | list[dict[str, Any]]
+    """As TRL gives it: the text of a row that has one plain prompt, and else the messages before the last answer."""
+    solution: Any
+    """What the answer is checked against, or None if the row has nothing of that kind.
+
+    It has its field's type. In an `Example`, its boxes are as the model writes them.
+    """
+    digest: int = 0
+    """Of the fields, with the media known by their content."""
+
+
+@dataclass(frozen=True)
 class Conversation:
     """The turns of one row, with what else the row says about them."""
 
@@ -184,6 +201,8 @@ class Conversation:
     """The value of the field that `split_by` names."""
     variants: tuple["Conversation", ...] = ()
     """The same row with other answers or media, for a stage that compares them. They have no variants themselves."""
+    written: Written | None = None
+    """Only a row that is read as a prompt has it. Its last turn is then its solution, or stands in for one."""
 
     @property
     def versions(self) -> tuple["Conversation", ...]:

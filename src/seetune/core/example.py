@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from seetune.core.conversation import Box, Origin, Visual
+from seetune.core.conversation import Box, Origin, Visual, Written
 from seetune.core.results import Detection
 
 if TYPE_CHECKING:
@@ -113,25 +113,16 @@ class TokenSequence:
 
 
 @dataclass(frozen=True)
-class Written:
-    """A row as its file has it, for reward functions."""
-
-    fields: Mapping[str, Any]
-    """All its columns, by their own names. Media are the paths of their files."""
-    prompt: str | list[dict[str, Any]]
-    """As TRL gives it: the text of a row that has one plain prompt, and else the messages before the last answer."""
-    solution: Any
-    """What the answer is checked against, or None if the row has nothing of that kind."""
-
-
-@dataclass(frozen=True)
 class Example:
     """One row as sequences of tokens. They always stay in one batch, so that a loss can compare them."""
 
     sequences: tuple[TokenSequence, ...]
     """The row's own conversation, and then its variants."""
     label: np.ndarray
-    """The tokens of the first sequence's last answer, with its end token. They are whole even if that was cut."""
+    """The tokens of the first sequence's last answer, with its end token. They are whole even if that was cut.
+
+    A prompt without a solution has none.
+    """
     accepted: tuple[str, ...] = ()
     """Answers that are as right as the label."""
     objects: tuple[Detection, ...] | None = None

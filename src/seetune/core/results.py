@@ -64,6 +64,10 @@ class ShownRow:
     """What `augment` has done to the row's pictures in the epoch that is shown, if anything."""
     media: list[str] = field(default_factory=list, compare=False)
     """The file or URL of each picture and video. A video that is a list of frames is named by its first."""
+    is_prompt: bool = False
+    """Whether the model learns from its own completions of this text, and from none of its tokens."""
+    solution: Any = None
+    """What a prompt's completions are checked against, if it has anything."""
 
 
 def row_of(sequences: list[ShownRow]) -> ShownRow:

@@ -15,6 +15,7 @@ from seetune.core.findings import counted
 from seetune.data import encoding
 from seetune.data.corpus import Corpus
 from seetune.data.moved_boxes import LostBox, at_widest, followed
+from seetune.data.prompts import encode_row, needed_length
 from seetune.data.random_changes import changes
 from seetune.families.base import Family
 
@@ -25,7 +26,7 @@ class Augmenter:
     def __init__(self, corpus: Corpus, family: Family) -> None:
         self._corpus, self._family = corpus, family
         self._strengths, self._seed = corpus.config.data.augment, corpus.config.order_seed
-        self._settings = corpus.config.rows
+        self._settings, self._room = corpus.config.rows, corpus.config.stage.reserved_tokens
         self._limit = encoding.limit_of(family, self._settings)
         self._content, self._fixed, self._full_lengths = map(corpus.column, ("content", "fixed", "full_length"))
 
@@ -67,9 +68,9 @@ class Augmenter:
         family = self._family
         try:
             renderings = list(map(family.renderer.render, versions))
-            if self._full_lengths[example_id] <= self._limit < max(encoding.length_of(*one) for one in renderings):
+            if self._full_lengths[example_id] <= self._limit < needed_length(renderings, self._room):
                 return None
-            moved = encoding.encode_versions(versions, renderings, family, self._settings, lambda *_: None)
+            moved = encode_row(versions, renderings, family, self._settings, self._room, lambda *_: None)
         except BadRow:
             return None
         tokens = sum(map(len, moved.sequences)) - encoding.tokens_in_common(moved, family)

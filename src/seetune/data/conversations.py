@@ -17,10 +17,12 @@ from seetune.data.formats.listed_media import place_all_media
 from seetune.data.formats.media_options import media_options
 from seetune.data.formats.message import Message, Piece, Slot
 from seetune.data.formats.objects import place_objects
+from seetune.data.formats.prompt_rows import read_prompt
 from seetune.data.formats.unread import account_for_unread
 from seetune.data.formats.versions import read_versions
 from seetune.data.media.finder import MediaFinder
 from seetune.data.media.visuals import Measurer
+from seetune.data.written_rows import written_row
 
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 10_000
@@ -37,17 +39,20 @@ def to_conversation(
     settings: RowSettings = _PLAIN,
     split_field: str | None = None,
     ledger: Ledger | None = None,
+    reads_columns: bool = False,
 ) -> Conversation:
     """Reads a record. The `ledger` learns what became of each field."""
     row = Row(record, spec, ledger or Ledger())
     layout = Layout(row, settings, _is_table(origin.file))
     group = _group(row, split_field)
-    versions = read_versions(layout, row_kind, warn)
+    asked = read_prompt(layout) if row_kind == "prompt" else None
+    versions = {"": asked.messages} if asked else read_versions(layout, row_kind, warn)
     measurer = Measurer(finder)
     conversations = []
 
     def warn_of_media(kind: str, message: str) -> None:
-        if not (kind == "placeholder_added" and layout.asks_prompt):  # the key is seldom typed with its tag
+        # The key prompt is seldom typed with its tag, and TRL's prompts never have one.
+        if not (kind == "placeholder_added" and (layout.asks_prompt or asked)):
             warn(kind, message)
 
     for media_prefix, messages in versions.items():
@@ -57,12 +62,19 @@ def to_conversation(
         place_all_media(row, messages, media_prefix, measurer.count_pages, warn_of_media)
         turns = place_objects(_measured(row, messages, measurer), row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
-    account_for_unread(row, versions[""], layout.in_table, warn)
+    account_for_unread(row, versions[""], layout.in_table, warn, reads_columns)
     if layout.lacks_question:
         if not any(isinstance(part, Slot) for one in versions[""] for part in one.parts):
-            raise BadRow("empty_question", f"the row has an answer but no question among {row.listing()}")
+            lack = "the row has an answer but no question"
+            fix = "; add prompt or messages, or name your own under columns, as in {prompt: ...}" if asked else ""
+            raise BadRow("empty_question", f"{'no prompt is' if asked else lack} among {row.listing()}{fix}")
         warn("no_question", "the row shows its media and asks nothing; fill in its question, or set the key prompt")
     own, *variants = conversations
+    if asked:
+        turns = [*own.turns[:-1], replace(own.turns[-1], given=asked.prefill)]
+        return replace(
+            own, turns=tuple(turns), written=written_row(row, asked, finder, layout.holds_messages("prompt"))
+        )
     return replace(own, variants=tuple(variants)) if variants else own
 
 

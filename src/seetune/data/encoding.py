@@ -1,6 +1,6 @@
 """A `Conversation` to an `Example`: what is learned, and what is cut if the row is too long."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import chain
@@ -49,7 +49,9 @@ def encode(
         if action in ("stop", "skip"):
             refusal = BadRow if action == "stop" else LeftOut
             raise refusal("overlong", f"{excess}; {_fix(settings)}, or for training set on_overlong to trim or shrink")
-        if action == "shrink" and (shrunk := _shrink(conversation, family, limit - spare)):
+        if action == "shrink" and (
+            shrunk := shrink(conversation, family, lambda one: length_of(*one) <= limit - spare)
+        ):
             opening, exchanges = shrunk
             last_answer = exchanges[-1].answer
             warn("shrunk", f"{excess}, so its media were scaled down")
@@ -143,13 +145,13 @@ def _fix(settings: RowSettings) -> str:
     return "raise cutoff_len" if settings.cutoff_len else "shorten it or lower image_max_pixels"
 
 
-def _shrink(conversation: Conversation, family: Family, limit: int) -> Rendering | None:
+def shrink(conversation: Conversation, family: Family, fits: Callable[[Rendering], bool]) -> Rendering | None:
     """Returns the most detailed rendering that fits, or none if the text alone is too long."""
-    if length_of(*family.renderer.render(conversation, SHRINK_FACTOR**SHRINK_ATTEMPTS)) > limit:
+    if not fits(family.renderer.render(conversation, SHRINK_FACTOR**SHRINK_ATTEMPTS)):
         return None
     details = (SHRINK_FACTOR**attempt for attempt in range(1, SHRINK_ATTEMPTS + 1))
     renderings = (family.renderer.render(conversation, detail) for detail in details)
-    return next(rendering for rendering in renderings if length_of(*rendering) <= limit)
+    return next(filter(fits, renderings))
 
 
 def _trim(

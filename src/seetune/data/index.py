@@ -31,9 +31,10 @@ SCHEMA = pa.schema(
         ("patches", pa.int32()),
         ("videos", pa.int32()),
         ("targets", pa.int32()),
+        ("label_tokens", pa.int32()),  # 0 for a prompt without a solution
         # Of the tokens, and the media's shapes and content. It is equal on machines that keep the files elsewhere.
         ("digest", pa.uint64()),
-        ("uncut_digest", pa.uint64()),  # a cut can make different rows equal, and equal ones different
+        ("uncut_digest", pa.uint64()),  # a cut can make rows equal or different; a prompt's columns do not count
         ("content", pa.uint64()),  # of the row as written, for any model and settings; 0 if it could not be read
         ("place", pa.uint64()),  # the same, with the paths of its media for their content
         ("asked", pa.uint64()),  # as content, but without the last answer; 0 for a preference pair
@@ -49,6 +50,7 @@ SCHEMA = pa.schema(
         ("label", pa.large_binary()),
         ("accepted", pa.list_(pa.large_string())),
         ("objects", pa.large_string()),
+        ("written", pa.large_binary()),  # for a prompt, what rewards get of its row
         ("system", pa.large_string()),  # the row's own system prompt
         ("question", pa.large_string()),  # in a row with only one
         ("whole", pa.large_binary()),  # for a row that was cut or shrunk, its entry for evaluation
@@ -116,8 +118,11 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
         ids = b"".join(one.input_ids.tobytes() for one in sequences)
         learned = b"".join(one.learned.tobytes() for one in sequences)
         identities = repr([item.identity for one in sequences for item in one.media]).encode()
-        digest = xxhash.xxh3_64_intdigest(ids + learned + identities)
         whole = to_record_batch([entry.whole]) if entry.whole else None
+        written = example.written if example else None
+        # A prompt's sequence may have only the start of its solution.
+        solution = example.label.tobytes() if example and written else b""
+        digest = xxhash.xxh3_64_intdigest(ids + learned + identities + solution)
         uncut = _computed_media(entry.whole.example) if entry.whole and entry.whole.example else media
         rows.append(
             {
@@ -128,14 +133,15 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "media_tokens": sum(item.tokens for item in media),
                 "patches": sum(item.patches for item in media),
                 "videos": sum(item.source.kind == "video" for item in media),
-                "digest": digest,
-                "uncut_digest": whole["digest"][0].as_py() if whole and whole["length"][0].as_py() else digest,
+                "digest": xxhash.xxh3_64_intdigest(f"{digest} {written.digest}".encode()) if written else digest,
+                "uncut_digest": whole["uncut_digest"][0].as_py() if whole and whole["length"][0].as_py() else digest,
                 "content": entry.content,
                 "place": entry.place,
                 "asked": entry.asked,
                 "group": 0 if entry.group is None else xxhash.xxh3_64_intdigest(ascii(entry.group).encode()),
                 "pictures": [picture_id(digest) for item in uncut for digest in item.source.digests],
                 "targets": learned.count(1),
+                "label_tokens": len(example.label) if example else 0,
                 "first_media": xxhash.xxh3_64_intdigest(repr(media[0].identity).encode()) if media else 0,
                 "prefix": xxhash.xxh3_64_intdigest(ids[: 4 * entry.prefix_tokens]),
                 "prefix_tokens": entry.prefix_tokens,
@@ -146,6 +152,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "label": example.label.tobytes() if example else b"",
                 "accepted": example.accepted if example else (),
                 "objects": json.dumps(example.objects) if example and example.objects is not None else None,
+                "written": pickle.dumps(written) if written else None,
                 "system": entry.system,
                 "question": entry.question,
                 "whole": whole.serialize().to_pybytes() if whole else None,
@@ -249,11 +256,15 @@ class Index:
         label = np.frombuffer(self._value("label", position), dtype=np.int32)
         stored = self._value("objects", position)
         objects = None if stored is None else tuple(json.loads(stored))
-        return Example(tuple(sequences), label, tuple(self._value("accepted", position)), objects)
+        accepted, written = tuple(self._value("accepted", position)), self._unpickled("written", position)
+        return Example(tuple(sequences), label, accepted, objects, written)
 
     def versions(self, position: int) -> Sequence[Conversation]:
-        stored = self._value("versions", position)
-        return _ConversationReader(io.BytesIO(stored)).load() if stored else ()
+        return self._unpickled("versions", position) or ()
+
+    def _unpickled(self, name: str, position: int) -> Any:
+        stored = self._value(name, position)
+        return _ConversationReader(io.BytesIO(stored)).load() if stored else None
 
     def problems(self) -> Iterator[tuple[int, list[Problem]]]:
         """Yields the positions that have findings, each with its findings."""

@@ -42,7 +42,8 @@ from seetune.data.labels.rows import LabelledRow
 from seetune.data.labels.sets import open_labels
 from seetune.data.media.addresses import without_secrets_in
 from seetune.data.media.finder import NEVER_CURRENT, MediaFinder, look_at
-from seetune.data.moved_boxes import at_widest, has_boxes, why_fixed
+from seetune.data.moved_boxes import at_widest, has_boxes, why_fields_fix, why_fixed, without_stale_fields
+from seetune.data.prompts import encode_row, needed_length, require_room
 from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.records import Source, open_sources
 from seetune.families.base import Family
@@ -60,6 +61,7 @@ _worker_encode: Callable[[Chunk], pa.RecordBatch]
 
 def open_index(spec: DatasetSpec, family: Family, config: RunConfig, report: Reporter, not_before: float) -> Index:
     """Opens the index. The first rank to come builds it, if it is missing, outdated or older than `not_before`."""
+    require_room(family, config.rows, config.stage.reserved_tokens)
     sources = _sources_of(spec, config, report)
     # num_samples draws from all rows, and max_samples then applies to the draw.
     limit = None if spec.num_samples or spec.share < 1 else config.data.max_samples
@@ -120,8 +122,8 @@ def _conversation(
         raise record
     if isinstance(record, LabelledRow):
         record = record.as_row(finder)
-    row_kind, split_field = config.stage.row_kind, config.data.split_field
-    return to_conversation(record, origin, spec, finder, finder.warn, row_kind, config.rows, split_field, ledger)
+    how = config.stage.row_kind, config.rows, config.data.split_field, ledger, config.stage.reads_columns
+    return to_conversation(record, origin, spec, finder, finder.warn, *how)
 
 
 def _digests(sources: list[Source]) -> list[list[str]]:
@@ -144,7 +146,7 @@ def _key(encoder: "_Encoder", limit: int | None) -> str:
             "settings": [section.model_dump(mode="json", exclude=FETCHING_KEYS) for section in sections],
             "group": config.data.split_field,
             "moves pictures": encoder.moves_pictures,
-            "row_kind": config.stage.row_kind,
+            "stage": (config.stage.row_kind, config.stage.reserved_tokens, config.stage.reads_columns),
             "tags": placeholder_tags(),
             "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
             "sources": [(source.files, source.media_roots, source.basis) for source in encoder.sources],
@@ -222,10 +224,12 @@ class _Encoder:
             entry.system, entry.question = own_system(read), only_question(read)
             versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
             renderings = list(map(family.renderer.render, versions))
-            entry.full_length = max(encoding.length_of(*rendering) for rendering in renderings)
-            if self.moves_pictures and (reason := why_fixed(arranged, versions, settings.box_frame)):
+            entry.full_length = needed_length(renderings, self.config.stage.reserved_tokens)
+            if self.moves_pictures and (reason := self._why_fixed(arranged, versions, ledger)):
                 entry.fixed = True
                 warn("not_moved", f"augment does not flip, crop, scale or rotate this row, since {reason}")
+            elif self.moves_pictures and has_boxes(versions):
+                versions = [without_stale_fields(one, ledger) for one in versions]
             entry.findings = list(warnings)
             uncut = replace(entry) if entry.full_length > encoding.limit_of(family, settings) else None
             self._encode(entry, versions, renderings, settings)
@@ -243,6 +247,10 @@ class _Encoder:
         entry.looked_at, entry.fields = finder.looked_at, ledger.summary()
         return entry
 
+    def _why_fixed(self, arranged: list[Conversation], versions: list[Conversation], ledger: Ledger) -> str:
+        reason = why_fixed(arranged, versions, self.config.rows.box_frame)
+        return reason or (why_fields_fix(versions[0], ledger) if self.config.stage.reads_columns else "")
+
     def _encode(
         self, entry: Entry, versions: list[Conversation], renderings: list[encoding.Rendering], settings: RowSettings
     ) -> None:
@@ -253,7 +261,7 @@ class _Encoder:
             findings.append(("warning", kind, message))
 
         try:
-            entry.example = encoding.encode_versions(versions, renderings, family, settings, warn)
+            entry.example = encode_row(versions, renderings, family, settings, self.config.stage.reserved_tokens, warn)
         except BadRow as bad:
             entry.findings = [_finding(bad)]
         else:

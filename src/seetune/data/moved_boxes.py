@@ -1,5 +1,6 @@
 """How the boxes and points of a row follow a change of its pictures, and which rows have some that cannot."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,6 +9,8 @@ from itertools import product
 from seetune.core.change import Change
 from seetune.core.conversation import Box, Content, Conversation, ObjectList, Visual
 from seetune.data.coordinates import coordinates_in
+from seetune.data.formats.fields import Ledger, plain_path
+from seetune.data.formats.media_names import medium_of
 
 Point = tuple[float, float]
 LEAST_VISIBLE = 0.3
@@ -51,6 +54,32 @@ def why_fixed(arranged: Sequence[Conversation], versions: Sequence[Conversation]
     has_plain_boxes = any(one.turns != other.turns for one, other in zip(arranged, versions, strict=True))
     if has_plain_boxes and len({visual.width / visual.height for visual in visuals}) > 1:
         return "nothing says which of its pictures a box is on; put the box into objects, with an image_id"
+    return ""
+
+
+def without_stale_fields(conversation: Conversation, ledger: Ledger) -> Conversation:
+    """Takes the fields that its boxes were read from out of a prompt's row, since only the solution follows."""
+    if conversation.written is None:
+        return conversation
+    sources = {plain_path(path) for column in ("objects", "messages", "exchanges") for path in ledger.read_as(column)}
+    fields = {name: value for name, value in conversation.written.fields.items() if plain_path(name) not in sources}
+    return replace(conversation, written=replace(conversation.written, fields=fields))
+
+
+def why_fields_fix(conversation: Conversation, ledger: Ledger) -> str:
+    """Returns why a prompt's pictures must not move, if a reward could read of places in them that would not follow."""
+    written = without_stale_fields(conversation, ledger).written
+    shown = {file for item in _content([conversation]) if isinstance(item, Visual) for file in item.files}
+    if not (written and shown):
+        return ""
+    for name, value in {"prompt": written.prompt, **written.fields}.items():
+        text = value if isinstance(value, str) else json.dumps({name: value}, default=len, skipkeys=True)
+        has_places = any(coordinates_in(text)) or _OTHER_NOTATIONS.search(text)
+        if has_places or (medium_of(value) and value not in shown):
+            return (
+                f"a reward may read places in its field '{name:.100}', which would not follow; put them into objects, "
+                "or list that field in ignore_columns"
+            )
     return ""
 
 

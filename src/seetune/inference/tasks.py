@@ -62,6 +62,11 @@ def task_of(corpus: Corpus, ids: np.ndarray, family: Family, trained: Task | Non
     """
     ids = np.unique(ids)
     drawn = np.random.default_rng(0).permutation(ids)[:ROWS_LOOKED_AT]
+    ids = ids[corpus.column("label_tokens")[ids] > 0]
+    if not len(ids):  # prompts without solutions
+        system, question = (_shared(corpus, column, drawn) for column in ("system", "question"))
+        return Task(question=question, system=system, class_lists=corpus.class_lists)
+    drawn = np.random.default_rng(0).permutation(ids)[:ROWS_LOOKED_AT]
     examples = [corpus.example(example_id) for example_id in drawn.tolist()]
     labels = [family.renderer.without_thought(label_of(example, family)) for example in examples]
     boxes = [true_boxes(example, label, family) for example, label in zip(examples, labels, strict=True)]

@@ -24,11 +24,13 @@ def traits_of(corpus: Corpus, family: Family, earlier: Sequence[Path]) -> dict[s
     drawn = np.random.default_rng(0).permutation(ids)[:ROWS_LOOKED_AT].tolist()
     sequences = (corpus.example(example_id).sequences[0] for example_id in drawn)
     answers = (family.renderer.text_of(one.input_ids[one.answer_start :].tolist()).strip() for one in sequences)
+    room = corpus.config.stage.reserved_tokens  # a solution's thought is not learned, and its length does not count
+    lengths = corpus.column("answer_start") + room if room else corpus.column("length")
     records = filter(None, map(read_record, earlier))
     return {
         "video": bool(corpus.column("videos")[ids].any()) or any(map(saw_video, records)),
-        "always_thinks": all(family.renderer.without_thought(answer) != answer for answer in answers),
-        "longest_row": int(corpus.column("length")[ids].max(initial=0)),
+        "always_thinks": not room and all(family.renderer.without_thought(answer) != answer for answer in answers),
+        "longest_row": int(lengths[ids].max(initial=0)),
     }
 
 

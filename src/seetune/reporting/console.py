@@ -197,7 +197,10 @@ def _fields_of(account: Account) -> list[RenderableType]:
         return path if rows == account.read else f"{path} ({counted(rows, 'row')})"
 
     lines = {
-        "Read": "; ".join(f"{', '.join(paths)} as {column}" for column, paths in account.fields.items()),
+        "Read": "; ".join(
+            f"{', '.join(paths)} {'' if column.startswith('for ') else 'as '}{column}"
+            for column, paths in account.fields.items()
+        ),
         "Ignored": ", ".join(named(path, rows) for path, rows in account.ignored.items()),
         "Left out": ", ".join(account.left_out),
     }

@@ -64,7 +64,7 @@ class Prompter:
         if settings.prompt is None and not asks(one.record, one.origin, one.spec):
             raise BadRow("empty_question", f"the row asks nothing, and {NO_QUESTION}")
         read, ledger = self._read(one, warn)
-        turns = [*read.turns[:-1], OPEN_ANSWER]
+        turns = [*read.turns[:-1], replace(OPEN_ANSWER, given=read.turns[-1].given)]
         has_own_question = PROMPT_KEY not in ledger.read_as("prompt")
         if not (has_own_question or ledger.media):
             raise BadRow("missing_media", "the row has neither a question nor a picture; fill in one of them")
@@ -87,7 +87,8 @@ class Prompter:
 
         def read(kind: RowKind) -> tuple[Conversation, Ledger]:
             settings, ledger = self.config.rows, Ledger(self.config.rows.ignore_columns)
-            return to_conversation(one.record, one.origin, one.spec, finder, warn, kind, settings, None, ledger), ledger
+            how = kind, settings, None, ledger, self.config.stage.reads_columns
+            return to_conversation(one.record, one.origin, one.spec, finder, warn, *how), ledger
 
         try:
             return read(self.config.stage.row_kind)

@@ -81,8 +81,18 @@ class StageSettings(Section):
         return 0
 
     @property
+    def reserved_tokens(self) -> int:
+        """The room that each row leaves for a completion, in place of its last answer."""
+        return self.completion_tokens if self.row_kind == "prompt" else 0
+
+    @property
     def logs_completions(self) -> bool:
         """Whether the run keeps its rewarded completions in the output folder."""
+        return False
+
+    @property
+    def reads_columns(self) -> bool:
+        """Whether the user's own functions get each row's columns, so that none of them is known to be unused."""
         return False
 
     @classmethod

@@ -56,7 +56,7 @@ class DistillSettings(StageSettings, RolloutKeys):
 
     @classmethod
     def evaluation_keys(cls) -> tuple[str, ...]:
-        return ()  # `seetune eval` runs no teacher
+        return "distill_on_policy", "max_completion_length"  # they decide how rows are read; `eval` runs no teacher
 
     def refused_keys(self) -> dict[str, str]:
         if not self.distill_on_policy:

@@ -82,6 +82,10 @@ class GrpoSettings(StageSettings, RolloutKeys):
         return self.log_completions
 
     @property
+    def reads_columns(self) -> bool:
+        return any(":" in name for name in self.reward_funcs)
+
+    @property
     def clip_range(self) -> tuple[float, float]:
         """The smallest and the largest probability ratio that still has a gradient in the advantage's direction."""
         if self.loss_type == "cispo":

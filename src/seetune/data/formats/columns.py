@@ -103,6 +103,10 @@ class Row:
         written = self.fields.find(name)
         return written is not None and written not in self._taken
 
+    def reserve(self, names: list[str]) -> None:
+        """Keeps those fields from being taken for a column by their names."""
+        self._taken += tuple(names)
+
     def has(self, column: str) -> bool:
         return bool(self.paths(column))
 

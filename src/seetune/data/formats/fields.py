@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from seetune.core.errors import BadRow
 from seetune.data.formats.message import is_blank, unquoted
 
-IGNORED, LEFT_OUT, SEEN = "ignored", "ignore_columns", "seen"
+IGNORED, LEFT_OUT, SEEN, FOR_REWARDS = "ignored", "ignore_columns", "seen", "for the rewards"
 """The uses of a field that are no column. A field is only seen if it is blank, or if its row fails before its turn."""
 
 
@@ -47,7 +47,10 @@ class Ledger:
     def summary(self) -> tuple[tuple[str, str], ...]:
         """Of a row that has failed too, whose own fields exist although some were not reached."""
         own = self.objects[0].unread if self.objects else ()
-        return (*self.uses, *((name, SEEN) for name in own if (name, IGNORED) not in self.uses))
+        return (
+            *self.uses,
+            *((name, SEEN) for name in own if {(name, IGNORED), (name, FOR_REWARDS)}.isdisjoint(self.uses)),
+        )
 
 
 class Place(NamedTuple):

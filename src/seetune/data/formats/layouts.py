@@ -27,6 +27,8 @@ class Layout:
         """The cells of a table are text, whatever they held."""
         self.row, self._settings, self.in_table = row, settings, in_table
         self.lacks_question = self.asks_prompt = False
+        self.lists_turns = False
+        """Whether the row has its turns as a list."""
         self._reads_answer = True
 
     def finished(self, messages: list[Message]) -> list[Message]:
@@ -55,12 +57,12 @@ class Layout:
             messages = self._listed("messages")
         elif row.has("exchanges") and not flat:  # the Cauldron
             messages = self._listed("exchanges")
-        elif self._holds_messages("prompt"):  # TRL
+        elif self.holds_messages("prompt"):  # TRL
             messages = self._listed("prompt")
         else:
             return [*self._listed("history"), self._question(), *self._answer(answered)]
         ends_in_answer = bool(messages) and messages[-1].role == "assistant"
-        if ends_in_answer and not row.has("messages") and self._holds_messages("response"):
+        if ends_in_answer and not row.has("messages") and self.holds_messages("response"):
             return messages + self._answer()
         if ends_in_answer and "response" in row.mapped:
             return messages[:-1] + self._answer()
@@ -74,15 +76,39 @@ class Layout:
         messages = self.turns(answered=False)
         return messages[:-1] if messages and messages[-1].role == "assistant" else messages
 
+    def with_prefill(self) -> tuple[list[Message], str]:
+        """The turns without any answer that stands in a field of its own, and the start of the answer to come.
+
+        Only TRL's `prompt` has such a start. Any other list of messages ends with a whole answer.
+        """
+        self._reads_answer = False
+        if "messages" in self.row.mapped or not self.holds_messages("prompt"):
+            return self.turns(answered=False), ""
+        messages = self._listed("prompt")
+        begun = messages.pop().parts if messages[-1].role == "assistant" else []
+        if self.holds_messages("response") and begun:  # its completion goes on with a turn of its own
+            return [*messages, Message("assistant", begun), *self.last_answer()], ""
+        if not all(isinstance(part, str) for part in begun):
+            raise BadRow("turn_order", "the prompt ends with the start of an answer, which must be text; rewrite it")
+        return messages, "".join(map(str, begun))
+
+    def last_answer(self) -> list[Message]:
+        """The one that stands in a field of its own. It is empty if the row has none."""
+        self._reads_answer = True
+        return self._answer(answered=False)
+
+    def are_messages(self, value: Any) -> bool:
+        return are_messages(value, self.row.spec.tags)
+
     def read(self, items: list[Any], place: Place) -> list[Message]:
         return read_messages(items, self.row.spec.tags, place, self._settings.train_on_prompt)
 
-    def answer(self, value: Any, place: Place) -> list[Message]:
-        """Text, an object or a list, which may hold messages."""
+    def answer(self, value: Any, place: Place, spelled: bool = True) -> list[Message]:
+        """Text, an object or a list, which may hold messages. Unless `spelled`, text holds them only beside others."""
         if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
             return [read_answer(value, place)]
         # Text that spells messages is learned as text, unless the row's other turns are messages too.
-        spelled = place.column != "response" or self.row.has("messages") or self._holds_messages("prompt")
+        spelled = spelled or self.row.has("messages") or self.holds_messages("prompt")
         parsed = unquoted(value, "an answer", strict=False) if spelled else value
         if are_messages(parsed, self.row.spec.tags):
             return self.read(as_list(parsed, "an answer"), place)
@@ -108,9 +134,9 @@ class Layout:
                 f"no answer is among the filled fields {row.listing()}; add one, or name its field under columns, as "
                 "in {response: ...}",
             )
-        return self.answer(row["response"], row.place("response"))
+        return self.answer(row["response"], row.place("response"), spelled=False)
 
-    def _holds_messages(self, column: str) -> bool:
+    def holds_messages(self, column: str) -> bool:
         if not self.row.has(column):
             return False
         path = self.row.paths(column)[0]
@@ -123,6 +149,7 @@ class Layout:
         """Messages, or questions that each stand with their answer."""
         if not self.row.has(column):
             return []
+        self.lists_turns = True
         items, place = as_list(self.row[column], column), self.row.place(column)
         first = unquoted(items[0], column, strict=False) if items else None
         if has_role(first, self.row.spec.tags) or (column == "messages" and keys_of(first).isdisjoint(_ANSWERING)):

@@ -60,7 +60,7 @@ def read_slot(kind: MediaKind, source: Any, place: Place) -> Slot:
     if not isinstance(source, dict):
         return Slot(kind, source)
     fields = Fields(source, f"the {kind}", place, strict=True)
-    if (name := fields.find(*_SOURCES)) is None:
+    if (name := fields.find(*_SOURCES, kind)) is None:
         raise BadRow("invalid_media", f"media must be a path, a URL or bytes, not {source!r:.60}")
     if name.casefold() != "path":
         place.ledger.media.append(fields.take("path"))  # what the file was called before it was embedded

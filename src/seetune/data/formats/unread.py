@@ -9,7 +9,7 @@ from typing import Any
 from seetune.core.conversation import Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats.columns import Row
-from seetune.data.formats.fields import IGNORED, LEFT_OUT, Ledger, last_name, plain_path
+from seetune.data.formats.fields import FOR_REWARDS, IGNORED, LEFT_OUT, Ledger, last_name, plain_path
 from seetune.data.formats.media_names import Files, Medium, is_url, medium_of
 from seetune.data.formats.message import Message, is_blank, text_of, unquoted
 from seetune.data.formats.options import Options, as_options, as_shown, choice_of
@@ -23,24 +23,37 @@ _MARKED_NAME = re.compile(r"(.{0,100})([A-Ja-j1-9])\W{0,2}")
 _NUMBER = re.compile(r"[-+.0-9eE]+")
 
 
-def account_for_unread(row: Row, messages: list[Message], in_table: bool, warn: Warn) -> None:
+def account_for_unread(row: Row, messages: list[Message], in_table: bool, warn: Warn, for_rewards: bool) -> None:
+    """With `for_rewards`, the user's functions may read any field, so what seems to be missing only gets a warning."""
     ledger = row.ledger
     ignored = list(ledger.passed_over)
     for fields in ledger.objects:
         for name, whole in fields.unread.items():
             for path, value in _unclaimed(ledger, fields.prefix + name, whole):
                 ignored.append((path, value))
-                ledger.note(path, IGNORED)
+                ledger.note(path, FOR_REWARDS if for_rewards and not fields.strict else IGNORED)
                 if fields.strict and name.casefold() not in _BOOKKEEPING:
                     warn("unused_setting", f"'{path:.100}' has no effect here; remove it, or list it in ignore_columns")
     if not ignored:
         return
     values = [one for path, whole in ignored for one in _within(ledger, path, whole)]
+    if for_rewards:
+        _warn_of_unshown(ledger, values, messages, warn)
+        return
     _refuse_media(ledger, values)
     choice = choice_of(row, messages, in_table)
     _refuse_options(values, messages, choice)
     if isinstance(choice, str) and not ledger.read_as("options"):
         _refuse_option_fields([path for path, _ in values])
+
+
+def _warn_of_unshown(ledger: Ledger, values: list[tuple[str, Any]], messages: list[Message], warn: Warn) -> None:
+    try:
+        if not ledger.media:
+            _refuse_media(ledger, values)
+        _refuse_options(values, messages, choice=None)
+    except BadRow as bad:
+        warn(bad.kind, f"only the rewards get this: {bad.message.partition(', or set ignore_columns')[0]}")
 
 
 def _is_left_out(ledger: Ledger, path: str) -> bool:

@@ -20,11 +20,11 @@ def read_versions(layout: Layout, kind: RowKind, warn: Warn) -> dict[str, list[M
     if any(map(layout.row.has, ("chosen", *_REJECTED))):
         raise BadRow("preference_pair", "the row is a preference pair; set stage: dpo, or keep one answer")
     messages = layout.finished(layout.turns())
-    _refuse_bad_answer(layout.row)
+    refuse_bad_answer(layout.row)
     return {"": messages}
 
 
-def _refuse_bad_answer(row: Row) -> None:
+def refuse_bad_answer(row: Row) -> None:
     """Sets for KTO mark each answer as good or bad. TRL and ms-swift call that mark `label`."""
     paths = row.paths("kto_tag")
     if not paths and row.fields.find("label") in row.fields.unread:

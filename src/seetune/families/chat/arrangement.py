@@ -43,12 +43,14 @@ class Arranger:
             turns[number] = replace(turn, content=self._written(turn.role, content, warn))
             if turn.role == "assistant":
                 turns[number] = self.thinking.with_block(turns[number], thought, number < last_question, warn)
+        if conversation.written:  # a prompt is the same whether or not its solution has a thought
+            turns[-1] = replace(turns[-1], given=self.thinking.before_answer(conversation.turns[-1].given))
 
         if system and self.framing.takes_system:
             turns.insert(0, Turn("system", system))
         elif system:
             turns[0] = replace(turns[0], content=(*system, self.framing.after_system, *turns[0].content))
-        return Conversation(conversation.origin, tuple(turns), accepted=conversation.accepted)
+        return replace(conversation, turns=tuple(turns), tools=(), group=None, variants=())
 
     def _tool_format(self) -> QwenTools | TemplateTools:
         if self.tools is None:

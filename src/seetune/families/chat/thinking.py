@@ -33,6 +33,13 @@ class Thinking:
             return thought, (rest, *content[1:])
         return None, content
 
+    def before_answer(self, prefill: str) -> str:
+        """Returns what a prompt has after the assistant's header, if the row starts the answer with `prefill`."""
+        has_mark = any(mark.strip() in prefill for mark in (self.marks.start, self.marks.end))
+        if not self.active or has_mark or (self.enabled and not prefill):
+            return prefill
+        return self.marks.empty + prefill
+
     def with_block(self, answer: Turn, thought: str | None, is_history: bool, warn: Warn) -> Turn:
         if not self.active:
             return answer
