@@ -27,7 +27,7 @@ from seetune.cli.main import app
 from seetune.commands.digits import write_digits
 from seetune.config.dialects.arguments import split_arguments
 from seetune.config.dialects.json_schema import json_schema
-from seetune.config.dialects.keys import NOTED, REFUSED, RENAMED, TRANSLATED
+from seetune.config.dialects.keys import NOTED, NOTED_PREFIXES, REFUSED, RENAMED, TRANSLATED, why_noted
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.schema import SECTIONS
 
@@ -79,12 +79,12 @@ def key_reference():
             lines += ["", f"## {heading.removesuffix('.')}", "", text]
             lines += ["", "| Key | Default | Meaning |", "|---|---|---|"]
             lines += [f"| `{key}` | {default_of(f)} | {meaning_of(f)} |" for key, f in section.model_fields.items()]
-    lines += ["", "## Other spellings", "", "These keys of LLaMA-Factory and transformers set one of the keys above."]
+    lines += ["", "## Other spellings", "", "These keys of other trainers set one of the keys above."]
     lines += ["", "| Key | Meaning |", "|---|---|"]
     lines += [f"| `{key}` | {meaning} |" for key, meaning in TRANSLATED.items()]
     lines += [f"| `{old}` | Another name for `{new}`. |" for old, new in RENAMED.items()]
     lines += ["", "## Accepted with a note", "", "These keys have no effect in seetune, and the run says so."]
-    lines += ["", *by_reason(NOTED)]
+    lines += ["", *by_reason(NOTED | {f"{prefix}*": why_noted(prefix) for prefix in NOTED_PREFIXES})]
     lines += ["", "## Refused unless switched off", "", "These keys ask for something that seetune does not do."]
     lines += ["", *by_reason({key: refusal.reason for key, refusal in REFUSED.items()})]
     return "\n".join(lines) + "\n"

@@ -133,13 +133,28 @@ def test_rlhf_learns_from_pairs(checkpoint):
     assert log_of("out")[0]["loss"] == pytest.approx(0.6931, abs=1e-3)
 
 
+@pytest.mark.full
+def test_rlhf_learns_from_rewards_and_its_stored_settings_resume(checkpoint):
+    Path("even.py").write_text("def even(completion_ids, **_):\n    return [ids[0] % 2 for ids in completion_ids]\n")
+    flags = """--rlhf_type grpo --reward_funcs even.py:even --dataset b.json --per_device_train_batch_size 8
+        --num_generations 4 --max_completion_length 3 --num_iterations 2 --max_steps 4 --save_steps 2 --top_k -1
+        --use_vllm true --vllm_mode colocate --use_cpu true --report_to none --output_dir out"""
+    done = command("rlhf", "--model", checkpoint("qwen2_5_vl"), *flags.split())
+    assert done.returncode == 0, done.stderr
+    assert "4 for each prompt, so 8 in a step, of up to 3 tokens at temperature 0.9" in " ".join(done.stderr.split())
+    assert json_of("out", "trainer_state.json")["global_step"] == 2
+    weights = saved("out")
+    seetune.train("out/seetune_config.yaml", resume_from_checkpoint="out/checkpoint-1")
+    assert all(tensor.equal(weights[name]) for name, tensor in saved("out").items())
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
         ("infer --adapters run", "seetune chat RUN"),
         ("deploy --model run --api_key secret", "put the key into SEETUNE_API_KEY"),
         ("serve model_name_or_path=run --api-key secret", "put the key into SEETUNE_API_KEY"),
-        ("pt --model m", "does not pre-train"),
+        ("rollout --model m", "needs no server"),
         ("export --adapters run --merge_lora true", "takes the folder of a run"),
         ("eval --model run --eval_dataset gsm8k", "takes the folder of a run"),
     ],

@@ -32,6 +32,20 @@ def test_the_tool_is_named_in_place_of_hints(tool, keys, hint):
     assert "Did you mean" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("tool", "arguments", "hint"),
+    [
+        ("verl", "algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=5", "rollout.n is num_generations"),
+        ("EasyR1", "data.max_response_length=9 worker.rollout.n=5", "max_response_length is max_completion_length"),
+    ],
+)
+def test_nested_settings_for_rewards_are_named_with_their_keys(tool, arguments, hint):
+    with pytest.raises(ConfigError, match=f"^These are settings for {tool}.*stage: grpo") as raised:
+        resolve(merge(*split_arguments(arguments.split())))
+    assert hint in str(raised.value)
+    assert "learning_rate" not in str(raised.value)
+
+
 def test_one_stray_key_is_a_slip():
     with pytest.raises(ConfigError, match=r"^Unknown key 'num_epochs'\. Did you mean 'num_train_epochs'"):
         resolved(num_epochs=2)

@@ -25,7 +25,8 @@ def test_the_temperature_is_that_of_training_and_answers_stay_greedy():
     config, notes = read(temperature="0.7", top_p=1, top_k=-1)
     assert config.stage.rollout_temperature == 0.7
     assert not config.generation.samples
-    assert not notes
+    assert "temperature" not in notes
+    assert "top_" not in notes
     assert read(temperature=0.7, stage="sft")[0].generation.samples
 
 

@@ -79,8 +79,20 @@ SWITCHES = """
     export_legacy_format use_galore use_apollo use_badam use_adam_mini use_muon adafactor use_dft_loss use_asft_loss
     use_eaft_loss use_llama_pro shift_attn train_from_scratch pissa_init fp8 split_special_tokens
     group_by_length sortish_sampler auto_find_batch_size full_determinism save_on_each_node use_mca use_kt
-    use_megatron_bridge use_hyper_parallel"""
+    use_megatron_bridge use_hyper_parallel
+    dynamic_sample normalize_advantages seq_kd sync_ref_model use_adaptive_entropy"""
 ON_AND_OFF = dict.fromkeys(SWITCHES.split(), (True, False)) | {
+    "entropy_coef": (0.01, 0.0),
+    "generation_kwargs": ({"num_beams": 2}, {}),
+    "max_tool_calling_iterations": (3, None),
+    "min_p": (0.1, 0.0),
+    "model_init_kwargs": ({"dtype": "float16"}, {}),
+    "off_policy_mask_threshold": (0, None),
+    "reward_clip_range": ([0, 1], None),
+    "reward_model_name_or_path": ("org/judge", None),
+    "teacher_model_init_kwargs": ({"dtype": "float16"}, None),
+    "teacher_model_revision": ("v2", "main"),
+    "top_entropy_quantile": (0.2, 1.0),
     "pref_bco_weight": (0.5, 0.0),
     "ld_alpha": (0.5, 1.0),
     "export_quantization_bit": (4, None),

@@ -17,6 +17,9 @@ from seetune.config.dialects.swift_variables import READ
 from seetune.config.schema import SECTION_OF
 from seetune.core.processes import FAILURE_FOLDER
 
+GRPO = "--rlhf_type grpo --reward_funcs accuracy format"
+GKD = "--rlhf_type gkd --teacher_model qwen3_vl"
+
 
 @pytest.fixture(autouse=True)
 def in_a_folder_with_data(tmp_path, monkeypatch):
@@ -116,6 +119,39 @@ def test_the_defaults_are_ms_swifts():
             "--rlhf_type dpo --beta 0.3 --loss_type ipo --rpo_alpha 0.5",
             {"stage": "dpo", "pref_beta": 0.3, "pref_loss": "ipo", "pref_ftx": 0.5, "mask_history": True},
         ),
+        ("--rlhf_type orpo", {"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.1, "lora_dropout": 0}),
+        ("--rlhf_type simpo", {"pref_loss": "simpo", "pref_beta": 2, "simpo_gamma": 1, "pref_ftx": 1}),
+        ("--rlhf_type simpo --cpo_alpha 0 --beta 3", {"pref_beta": 3, "pref_ftx": 0}),
+        ("--rlhf_type dpo --pref_loss simpo", {"pref_beta": 0.1, "simpo_gamma": 0.5, "pref_ftx": 0}),
+        (
+            "--rlhf_type kto --loss_type kto --beta 0.2 --desirable_weight 2 --undesirable_weight 3",
+            {"stage": "kto", "pref_beta": 0.2, "kto_chosen_weight": 2, "kto_rejected_weight": 3, "lora_dropout": 0},
+        ),
+        (GKD, {"stage": "distill", "distill_beta": 0.5, "distill_on_policy": 0.5, "rollout_temperature": 0.9}),
+        (f"{GKD} --beta 0 --lmbda 0 --max_length 99", {"distill_beta": 0, "distill_on_policy": 0, "cutoff_len": 99}),
+        (f"{GKD} --lmbda 1 --max_length 99 --num_generations 1", {"cutoff_len": 611, "lora_dropout": 0}),
+        ("--rlhf_type gkd --teacher_model org/teacher", {"model_hub": "modelscope"}),
+        (f"{GRPO} --reward_weights 1 0.5", {"reward_funcs": ["accuracy", "format"], "reward_weights": [1, 0.5]}),
+        (f"{GRPO} --top_p 1.0 --top_k -1", {"rollout_temperature": 0.9, "temperature": None, "top_k": None}),
+        (f"{GRPO} --temperature 1.0 --beta 0", {"rollout_temperature": 1, "temperature": None, "beta": 0}),
+        (f"{GRPO} --max_length 99 --max_completion_length 20", {"cutoff_len": 119, "on_overlong": "trim"}),
+        (f"{GRPO} --max_length 99 --truncation_strategy delete", {"cutoff_len": 611, "on_overlong": "skip"}),
+        (f"{GRPO} --max_completion_length 20 --max_new_tokens 30", {"max_completion_length": 30}),
+        (f"{GRPO} --overlong_filter true --loss_type dapo", {"mask_truncated_completions": True, "loss_type": "dapo"}),
+        (f"{GRPO} --scale_rewards gdpo", {"multi_objective_aggregation": "normalize_then_sum"}),
+        (f"{GRPO} --scale_rewards false", {"scale_rewards": "none"}),
+        (f"{GRPO} --importance_sampling_level sequence_token", {"importance_sampling_level": "sequence"}),
+        (f"{GRPO} --advantage_estimator rloo --kl_in_reward true", {"loss_type": "rloo", "beta": 0.04}),
+        (f"{GRPO} --rollout_importance_sampling_mode token_mask", {"sampler_correction": "token_mask"}),
+        (f"{GRPO} --enable_thinking false --vllm_server_port 1 2", {"enable_thinking": False}),
+        (
+            f"{GRPO} --num_iterations 4 --max_steps 10 --warmup_steps 0.5 --val_dataset b.json",
+            {"max_steps": 3, "warmup_steps": 0.5, "save_steps": 125, "eval_steps": 125, "logging_steps": 2},
+        ),
+        (
+            "--stage pt --use_chat_template false --loss_scale all --max_length 99 --truncation_strategy split",
+            {"stage": "pt", "cutoff_len": 99, "on_overlong": None, "packing": False, "train_on_prompt": False},
+        ),
     ],
 )
 def test_what_a_flag_means(flags, meant):
@@ -132,7 +168,23 @@ def test_what_a_flag_means(flags, meant):
         ("--max_length 99 --packing true --packing_length 200", "--packing_length 200 is refused"),
         ("--loss_scale hermes", "--loss_scale hermes is refused"),
         ("--loss_type infonce", "--loss_type infonce is refused"),
-        ("--rlhf_type grpo", "--rlhf_type grpo is refused"),
+        ("--rlhf_type ppo --kl_coef 0.1", "^--rlhf_type ppo is refused: to learn from rewards, use grpo"),
+        ("--rlhf_type cpo", "--rlhf_type cpo is refused: simpo and orpo"),
+        ("--rlhf_type kto --stage dpo", "--rlhf_type means stage: kto, but stage is dpo"),
+        ("--rlhf_type kto --loss_type apo_zero_unpaired", "--loss_type apo_zero_unpaired is refused"),
+        ("--rlhf_type gkd --beta 2", "--beta: '2' is not allowed"),
+        ("--rlhf_type gkd --lmbda 2", "--lmbda: '2' is not allowed"),
+        (f"{GRPO} --top_k 50 --top_p 0.9", "top_p: 0.9 is refused.*\ntop_k: 50 is refused"),
+        (f"{GRPO} --stop_words Observation:", "--stop_words Observation: is refused"),
+        (f"{GRPO} --reward_model a b", "--reward_model a b is refused: rewards come from functions"),
+        (f"{GRPO} --teacher_model qwen3_vl", "--teacher_model qwen3_vl is refused.*--rlhf_type gkd"),
+        (f"{GRPO} --advantage_estimator reinforce_plus_plus", "reinforce_plus_plus is refused"),
+        (f"{GRPO} --advantage_estimator rloo --loss_type dapo", "means loss_type: rloo, but loss_type is dapo"),
+        (f"{GRPO} --advantage_estimator rloo --kl_in_reward false", "--kl_in_reward false is refused"),
+        (f"{GRPO} --kl_in_reward true", "--kl_in_reward true is refused"),
+        (f"{GRPO} --num_generations many", "--num_generations: 'many' is not allowed"),
+        ("--stage pt --use_chat_template true", "--use_chat_template true is refused"),
+        ("--stage pt --loss_scale last_round", "--loss_scale last_round is refused"),
         ("--torch_dtype int8", "--torch_dtype int8 is refused"),
         ("--split_dataset_ratio 1", "--split_dataset_ratio: '1' is not allowed"),
         ("--system missing.txt", "--system: cannot read missing.txt"),
@@ -154,6 +206,35 @@ def test_what_a_flag_means(flags, meant):
 def test_a_mistake_is_named_by_the_users_own_flag(flags, message):
     with pytest.raises(ConfigError, match=message):
         read(flags)
+
+
+def test_the_defaults_of_grpo_are_ms_swifts():
+    flat, _ = read(GRPO)
+    assert_has(flat, loss_type="grpo", beta=0.04, use_bias_correction_kl=False, rollout_temperature=0.9)
+    assert_has(flat, learning_rate=1e-4, lora_dropout=0.05, dataloader_drop_last=True, mask_history=True)
+
+
+@pytest.mark.parametrize("flags", [GRPO, f"{GRPO} --beta 0", GKD, "--rlhf_type kto", "--rlhf_type simpo", "--stage pt"])
+def test_no_default_of_a_stage_is_noted_as_idle_and_the_stored_run_reads_the_same(flags):
+    config, notes = resolve(settings_of(flags))
+    assert [note.text for note in notes if "no effect" in note.text] == []
+    assert resolve(config.flat())[0].flat() == config.flat()
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "prompts", "is_exact"),
+    [
+        ("--per_device_train_batch_size 16", 1, 2, True),
+        ("--per_device_train_batch_size 2 --gradient_accumulation_steps 6 --num_generations 4", 4, 3, True),
+        ("--per_device_train_batch_size 2", 4, 1, False),
+        ("--per_device_train_batch_size 12", 2, 2, False),
+    ],
+)
+def test_a_batch_of_completions_becomes_one_of_prompts(flags, ranks, prompts, is_exact):
+    config, notes = resolve(settings_of(f"{GRPO} {flags}"), ranks=ranks)
+    assert_has(config.flat(), per_device_train_batch_size=prompts, gradient_accumulation_steps=1)
+    (note,) = [note for note in notes if note.text.startswith("In ms-swift, an update has")]
+    assert note.warning != is_exact
 
 
 def test_no_flag_has_two_meanings():
@@ -186,7 +267,14 @@ ON_AND_OFF = {
     "optimizer": ("muon", "default"),
     "loss_weights": ("0.5", "None"),
     "max_epochs": ("2", "None"),
-    "ref_model_revision": ("v2", "None"),
+    **dict.fromkeys(("ref_model_revision", "teacher_model_revision"), ("v2", "None")),
+    **dict.fromkeys(("multi_turn_scheduler", "gym_env", "teacher_model_server"), ("own", "None")),
+    "use_gym_env": ("true", "false"),
+    "gkd_logits_topk": ("64", "None"),
+    "chord_sft_dataset": ("b.json", "[]"),
+    "advantage_reweight": ("rlsd", "None"),
+    "sdar_loss_coef": ("0.1", "0.0"),
+    "off_policy_sequence_mask_delta": ("0", "None"),
 }
 """What ms-swift offers and seetune does not. It is kept apart from the table that the code reads."""
 
@@ -255,6 +343,7 @@ class TestVariables:
         flags = "--per_device_train_batch_size 2 --gradient_accumulation_steps 3"
         assert_has(read(flags)[0], per_device_train_batch_size=1, gradient_accumulation_steps=3)
         assert_has(read("--per_device_train_batch_size 16")[0], gradient_accumulation_steps=8)
+        assert_has(read(f"{GRPO} --per_device_train_batch_size 32")[0], per_device_train_batch_size=2)
         os.environ["NPROC_PER_NODE"] = "2"
         assert_has(read(flags)[0], per_device_train_batch_size=2, gradient_accumulation_steps=3)
 

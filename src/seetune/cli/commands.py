@@ -44,8 +44,7 @@ INSTEAD_OF = {
     "web-ui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
     "app": "Use `seetune chat RUN --image PATH`.",
     "sample": "For sampled answers to your rows, run `seetune eval RUN eval_dataset=FILE do_sample=true`.",
-    "pt": "It does not pre-train. `seetune sft` learns answers, and with `--loss_scale all` their prompts too.",
-    "rollout": "It trains on given answers, with `seetune sft`, or on pairs of them, with `seetune rlhf`.",
+    "rollout": "It needs no server: `seetune rlhf --rlhf_type grpo` samples with the model that it trains.",
 }
 """The advice for each command of LLaMA-Factory or ms-swift that seetune does not have."""
 
@@ -108,8 +107,16 @@ def train(settings: Settings = None) -> None:
 @app.command(context_settings=TAKES_SETTINGS)
 @harmless_output()
 def rlhf(settings: Settings = None) -> None:
-    """Train on pairs, with the flags of ms-swift's `swift rlhf --rlhf_type dpo`."""
-    _train(escaped({"rlhf_type": "dpo"} | merge(*split_arguments(settings or []))), {})
+    """Train on pairs, rewards or a teacher, with the flags of ms-swift's `swift rlhf`."""
+    given = merge(*split_arguments(settings or []))
+    _train(escaped(given if given.get("stage") else {"rlhf_type": "dpo"} | given), {})
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def pt(settings: Settings = None) -> None:
+    """Train on plain texts, with the flags of ms-swift's `swift pt`."""
+    _train(escaped({"stage": "pt"} | merge(*split_arguments(settings or []))), {})
 
 
 def _train(config: ConfigSource, overrides: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from seetune.core.files import CONFIG_FILE
 from seetune.core.text import Undecodable, read_text
 
 MAX_FILE_BYTES = 1_000_000
-TAKE_SEVERAL = ("lora_target_modules", "report_to")
+TAKE_SEVERAL = ("lora_target_modules", "report_to", "reward_funcs", "reward_weights")
 """Flags whose values follow each other with spaces between, as argparse has them."""
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None

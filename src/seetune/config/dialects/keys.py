@@ -1,9 +1,9 @@
-"""LLaMA-Factory's and transformers' keys that are not in our schema: renamed, noted or refused.
+"""LLaMA-Factory's, TRL's and transformers' keys that are not in our schema: renamed, noted or refused.
 
 A key that enters the schema is no longer noted or refused, even if these tables still list it.
 """
 
-from seetune.config.dialects import stage_names
+from seetune.config.dialects import stage_names, trl
 from seetune.config.dialects.reading import Refusal
 from seetune.config.schema import SECTION_OF
 
@@ -17,6 +17,7 @@ RENAMED = {
     "swanlab_project": "project",
     "swanlab_run_name": "run_name",
     "swanlab_logdir": "logging_dir",
+    **trl.RENAMED,
 }
 
 TRANSLATED = {
@@ -30,6 +31,8 @@ TRANSLATED = {
     "neat_packing": "Sets `packing`, in which rows never attend to each other.",
     "train_sampling_strategy": "The value `sequential` sets `disable_shuffling`. Grouping by length is refused.",
     "hub_strategy": "A push is always as with `end`. `every_save` gets a note, and pushing checkpoints is refused.",
+    **stage_names.TRANSLATED,
+    **trl.TRANSLATED,
 }
 
 OTHER_VALUES = {
@@ -43,6 +46,7 @@ ZERO_IS_UNSET = ("save_total_limit", "eval_steps")
 """For these keys, transformers' trainer takes zero and any number below it as unset."""
 
 _NOTED = {
+    **trl.NOTED,
     "a model's own code is never run": "trust_remote_code",
     "the planner recomputes as few layers as memory allows; memory_budget and recompute_layers steer it": """
         gradient_checkpointing disable_gradient_checkpointing""",
@@ -84,7 +88,7 @@ _NOTED = {
     "sound is not read": "use_audio_in_video audio_sampling_rate",
     "each rank quantizes onto its own device": "quantization_device_map",
     "it belongs to a feature that is switched off": f"""
-        {stage_names.KEYS_OF_MISSING_STAGES}
+        {stage_names.KEYS_OF_MISSING_STAGES} {trl.OF_MISSING_FEATURES}
         loraplus_lr_embedding pissa_iter pissa_convert module_dropout oft_rank oft_block_size oft_target
         export_quantization_dataset export_quantization_nsamples export_quantization_maxlen
         galore_target galore_rank galore_update_interval galore_scale galore_proj_type galore_layerwise
@@ -96,10 +100,13 @@ _NOTED = {
 }
 NOTED = {key: reason for reason, keys in _NOTED.items() for key in keys.split() if key not in SECTION_OF}
 """These keys are accepted with a note, because they cannot change the trained weights."""
+NOTED_PREFIXES = ("vllm_", "sglang_")
+"""Any other key that starts so is noted as `use_vllm` is. Each release of the other tools adds some."""
 
 
 _REFUSED = {
     **stage_names.REFUSED_KEYS,
+    **trl.REFUSED,
     Refusal("remove the key; export with `--format gguf` and gguf_type, or quantize an export with llm-compressor"): """
         export_legacy_format export_quantization_bit""",
     Refusal("this optimizer is not supported; use optim: adamw_torch or sgd"): """
@@ -129,3 +136,7 @@ REFUSED = {key: refusal for refusal, keys in _REFUSED.items() for key in keys.sp
 """These keys would change the result in a way that seetune does not offer."""
 
 KNOWN_KEYS = frozenset({*SECTION_OF, *RENAMED, *TRANSLATED, *NOTED, *REFUSED})
+
+
+def why_noted(key: str) -> str | None:
+    return NOTED.get(key) or (NOTED["use_vllm"] if key.startswith(NOTED_PREFIXES) else None)

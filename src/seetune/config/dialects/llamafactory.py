@@ -7,16 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from seetune.config.dialects import swift_flags
+from seetune.config.dialects import stage_names, swift_flags
 from seetune.config.dialects.dataset_info import with_datasets, with_validation_splits
 from seetune.config.dialects.deepspeed_json import take_deepspeed
-from seetune.config.dialects.keys import KNOWN_KEYS, NOTED, OTHER_VALUES, REFUSED, RENAMED, ZERO_IS_UNSET
+from seetune.config.dialects.keys import KNOWN_KEYS, NOTED, OTHER_VALUES, REFUSED, RENAMED, ZERO_IS_UNSET, why_noted
 from seetune.config.dialects.other_tools import refuse_other_tools
 from seetune.config.dialects.reading import Reading, comparable, lowered
 from seetune.config.dialects.sampling import with_rollout_keys
 from seetune.config.dialects.scripts import SCRIPT_FLAGS, SCRIPTS, read_script
 from seetune.config.dialects.swift import read_swift
 from seetune.config.dialects.swift_variables import unread_variables
+from seetune.config.dialects.trl import take_trl_keys
 from seetune.config.model_record import with_earlier_tokens
 from seetune.config.rules import contradictions, idle_settings, no_effect
 from seetune.config.schema import SECTION_OF, STAGES, THINKING_TEMPLATES, RunConfig
@@ -49,7 +50,9 @@ def resolve(
     reading = _read_dialect(settings, ranks)
     _translate(reading)
     config = with_earlier_tokens(_validated(reading))
-    config, on_sampling = (config, []) if for_answers else with_rollout_keys(config)
+    if not for_answers:
+        config, on_sampling = with_rollout_keys(config)
+        reading.notes += [*on_sampling, *stage_names.notes_on_rewards(config)]
     if find_data:
         config = with_validation_splits(config)
     if broken_rules := list(contradictions(config, needs_data)):
@@ -62,7 +65,7 @@ def resolve(
             if needs_data:
                 raise
             on_data = [Note(f"The data cannot be measured. {error}", warning=True)]
-    return config, [*reading.notes, *on_sampling, *on_data, *idle_settings(config)]
+    return config, [*reading.notes, *on_data, *idle_settings(config)]
 
 
 def _read_dialect(given: Mapping[str, Any], ranks: int | None) -> Reading:
@@ -78,10 +81,14 @@ def _translate(reading: Reading) -> None:
     """Turns LLaMA-Factory's and transformers' keys and values into those of the schema."""
     if lowered(reading.settings.get("template")).replace("-", "_") in THINKING_TEMPLATES:
         reading.settings.setdefault("enable_thinking", True)  # null is a choice of its own
-    reading.refusals += [_unknown(key, reading.flags) for key in reading.settings if key not in KNOWN_KEYS]
+    unknown = [key for key in reading.settings if key not in KNOWN_KEYS and not why_noted(key)]
+    reading.refusals += [_unknown(key, reading.flags) for key in unknown]
     reading.settings = {key: value for key, value in reading.settings.items() if value is not None}
+    stage_names.take_stage(reading)
+    stage_names.take_stage_keys(reading)
     _take_foreign_keys(reading)
     _take_old_keys(reading)
+    take_trl_keys(reading, of_prompts=stage_names.sampled_share(reading) == 1)
     _take_hub_strategy(reading)
     _take_freeze_keys(reading)
     if "dataset" not in reading.settings and (_switch(reading, "do_eval") or _switch(reading, "do_predict")):
@@ -140,7 +147,7 @@ def _switch(reading: Reading, key: str) -> bool | None:
 
 
 def _take_foreign_keys(reading: Reading) -> None:
-    reading.notes += no_effect({key: NOTED[key] for key in reading.settings if key in NOTED})
+    reading.notes += no_effect({key: reason for key in reading.settings if (reason := why_noted(key))})
     for key, value in reading.settings.items():
         if key in REFUSED and REFUSED[key].applies_to(value):
             reading.refusals.append(f"{key}: {value} is refused: {REFUSED[key].reason}.")

@@ -23,6 +23,16 @@ class Tool:
 
 
 _SHARED = {"model", "data_path", "freeze_llm", "max_length", "lora_r", "lora_target_modules", "lora_enable"}
+_AS_GRPO = "Write them in seetune's keys, with stage: grpo. Your reward function runs as it is."
+_PROMPTS_OF_A_STEP = "per_device_train_batch_size times the number of ranks"
+_VERL_DATA = {
+    "data.train_files": "dataset",
+    "data.val_files": "eval_dataset",
+    "data.max_prompt_length": "max_prompt_length",
+    "data.max_response_length": "max_completion_length",
+    "trainer.total_epochs": "num_train_epochs",
+    "trainer.save_freq": "save_steps",
+}
 TOOLS = (
     Tool(
         "Axolotl",
@@ -78,7 +88,13 @@ TOOLS = (
             "lora_r": "lora_rank",
             "lora_target_modules": "lora_target",
             "max_length": "cutoff_len",
+            "dataset_config": "part of dataset, as in hf::ORG/NAME:CONFIG",
+            "dtype": "bf16: true, fp16: true or, for float32, bf16: false",
+            "load_in_4bit": "quantization_bit: 4",
+            "lora_modules_to_save": "additional_target",
         },
+        "Name the method as `stage`, and write the data and the model in seetune's keys. The fields of GRPOConfig, "
+        "KTOConfig and DistillationConfig are read, but the batch size counts prompts.",
     ),
     Tool(
         "a Megatron trainer",
@@ -86,6 +102,43 @@ TOOLS = (
         expert_model_parallel_size recompute_granularity lr_warmup_fraction no_save_optim mcore_model""",
         {},
         "It reads those of `swift sft`, and of `llamafactory-cli train` without Megatron.",
+    ),
+    Tool(
+        "verl",
+        "actor_rollout_ref data algorithm trainer critic custom_reward_function",
+        {
+            **_VERL_DATA,
+            "data.train_batch_size": _PROMPTS_OF_A_STEP,
+            "actor_rollout_ref.model.path": "model_name_or_path",
+            "actor_rollout_ref.actor.optim.lr": "learning_rate",
+            "actor_rollout_ref.actor.kl_loss_coef": "beta",
+            "actor_rollout_ref.actor.clip_ratio_low": "epsilon",
+            "actor_rollout_ref.actor.clip_ratio_high": "epsilon_high",
+            "actor_rollout_ref.actor.ppo_epochs": "num_iterations",
+            "actor_rollout_ref.rollout.n": "num_generations",
+            "actor_rollout_ref.rollout.temperature": "temperature",
+            "custom_reward_function.path": "reward_funcs, as FILE.py:compute_score",
+        },
+        _AS_GRPO,
+    ),
+    Tool(
+        "EasyR1",
+        "worker data algorithm trainer",
+        {
+            **_VERL_DATA,
+            "data.rollout_batch_size": _PROMPTS_OF_A_STEP,
+            "data.prompt_key": "columns.prompt",
+            "data.answer_key": "columns.response",
+            "data.max_pixels": "image_max_pixels",
+            "data.min_pixels": "image_min_pixels",
+            "algorithm.kl_coef": "beta",
+            "worker.actor.model.model_path": "model_name_or_path",
+            "worker.actor.optim.lr": "learning_rate",
+            "worker.rollout.n": "num_generations",
+            "worker.rollout.temperature": "temperature",
+            "worker.reward.reward_function": "reward_funcs",
+        },
+        _AS_GRPO,
     ),
     Tool(
         "ms-swift 2",
@@ -107,8 +160,13 @@ def refuse_other_tools(settings: Mapping[str, Any]) -> None:
     alone = "dataset" not in settings and any(key in ENOUGH_ALONE for key in signs(tool))
     if len(signs(tool)) < 2 and not alone:
         return
-    renames = "".join(f"\n  {key} is {own}" for key, own in tool.ours.items() if key in settings)
+    renames = "".join(f"\n  {key} is {own}" for key, own in tool.ours.items() if _has(settings, key))
     raise ConfigError(
         f"These are settings for {tool.name} (they have {', '.join(signs(tool)[:3])}), which seetune does not read. "
         f"{tool.advice}{' Here,' if renames else ''}{renames}"
     )
+
+
+def _has(settings: Any, dotted_key: str) -> bool:
+    key, _, rest = dotted_key.partition(".")
+    return isinstance(settings, Mapping) and key in settings and (not rest or _has(settings[key], rest))

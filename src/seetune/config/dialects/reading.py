@@ -38,7 +38,7 @@ class Reading:
 
     def default(self, **values: Any) -> None:
         """Sets the keys that are not set yet. A key of ours that is given beside the tool's flags wins."""
-        self.settings = values | self.settings
+        self.settings |= values | self.settings
 
     def put(self, flag: str, key: str, value: Any) -> None:
         """Sets the key that a flag stands for. It is an error if the key is set already."""
@@ -75,7 +75,11 @@ class Reading:
 
     def refuse(self, flag: str, value: Any, reason: str) -> None:
         shown = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
-        self.refusals.append(f"--{flag} {shown} is refused: {reason}.")
+        self.refusals.append(f"{self.named(flag)}{'' if self.flags else ':'} {shown} is refused: {reason}.")
+
+    def named(self, key: str) -> str:
+        """Returns the key as the user knows it: as a flag, if the settings are a tool's flags."""
+        return f"--{key}" if self.flags else key
 
 
 def lowered(value: Any) -> str:

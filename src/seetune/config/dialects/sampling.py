@@ -19,12 +19,14 @@ def with_rollout_keys(config: RunConfig) -> tuple[RunConfig, list[Note]]:
     config, notes = _with_temperature(config, stage)
     if not config.stage.completion_tokens:
         return config, notes
-    for key, uncut in WHOLE_VOCABULARY.items():
-        if (value := getattr(generation, key)) not in (None, uncut):
-            raise ConfigError(
-                f"{key}: {value} is refused with stage: {config.stage.name}: {WHY_UNCUT}. Remove the key; a lower "
-                "temperature also makes rare tokens rarer."
-            )
+    cuts = [
+        f"{key}: {value} is refused with stage: {config.stage.name}: {WHY_UNCUT}. Remove the key; a lower temperature "
+        "also makes rare tokens rarer."
+        for key, uncut in WHOLE_VOCABULARY.items()
+        if (value := getattr(generation, key)) not in (None, uncut)
+    ]
+    if cuts:
+        raise ConfigError("\n".join(cuts))
     if not generation.do_sample:
         config = config.with_changes(**dict.fromkeys(WHOLE_VOCABULARY))
     if given := config.changed(*_ONLY_FOR_ANSWERS):

@@ -1,4 +1,4 @@
-"""Translates the command line of ms-swift's `swift sft`, with its defaults, to our keys."""
+"""Translates the command line of ms-swift's training commands, with their defaults, to our keys."""
 
 import math
 import os
@@ -11,16 +11,17 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from seetune.config.dialects import swift_flags
+from seetune.config.dialects import swift_flags, swift_stages
 from seetune.config.dialects.reading import Reading
-from seetune.config.dialects.stage_names import swift_uses_dropout, take_swift_stage
 from seetune.config.dialects.swift_data import take_data
 from seetune.config.dialects.swift_media import model_type_of, take_media
 from seetune.config.dialects.swift_variables import READ, in_file, take_variables
 from seetune.config.schema import STAGES
-from seetune.config.values import Names, as_switch, as_type, as_word
+from seetune.config.stages.base import StageSettings
+from seetune.config.values import Names, as_switch, as_type
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.findings import counted
 from seetune.core.hubs import SWITCHED_ON
 from seetune.core.processes import FAILURE_FOLDER, is_rank
 from seetune.core.text import Undecodable, read_text
@@ -72,11 +73,10 @@ def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
     """Translates ms-swift's flags. An estimate gives `ranks`; a run takes their number from its environment."""
     reading = Reading({key: value for key, value in given.items() if value is not None}, flags=swift_flags.FLAGS)
     reading.notes.append(Note("--model: the flags are read as those of ms-swift, with its defaults and variables."))
-    _take_listed_flags(reading)
+    _take_listed_flags(reading, kept=swift_stages.take_swift_stage(reading))
     variables = take_variables(reading)
     use_hf = reading.switch("use_hf", False) or variables.get("USE_HF", "").lower() in SWITCHED_ON
     _take_model(reading, use_hf)
-    take_swift_stage(reading)
     _take_tuner(reading)
     _take_prompts(reading)
     take_data(reading, use_hf)
@@ -85,6 +85,7 @@ def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
     if not use_hf and as_switch("--push_to_hub", reading.settings.get("push_to_hub", False)):
         reading.refuse("push_to_hub", "true", swift_flags.NO_PUSH_TO_MODELSCOPE)
     reading.default(**DEFAULTS)
+    swift_stages.take_step_counts(reading)
     # Finding the model type may ask a hub, which is not worth the wait for flags that are refused anyway.
     model_type = "" if reading.refusals else model_type_of(reading.settings)
     take_media(reading, variables, model_type)
@@ -93,9 +94,9 @@ def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
     return reading
 
 
-def _take_listed_flags(reading: Reading) -> None:
+def _take_listed_flags(reading: Reading, kept: set[str]) -> None:
     # A key of the chosen stage keeps its own meaning, whatever ms-swift means by a flag of that name.
-    own = STAGES.get(as_word(reading.settings.get("stage")), STAGES["sft"]).model_fields
+    own = {*STAGES.get(reading.settings.get("stage", ""), StageSettings).model_fields, *kept}
     for flag in [flag for flag in reading.settings if flag in swift_flags.REFUSED and flag not in own]:
         value, refusal = reading.settings.pop(flag), swift_flags.REFUSED[flag]
         if refusal.applies_to(value):
@@ -108,8 +109,9 @@ def _take_listed_flags(reading: Reading) -> None:
 
 def _take_model(reading: Reading, use_hf: bool) -> None:
     settings = reading.settings
-    names = [settings["model_name_or_path"], *as_type("--adapters", Names, settings.get("adapter_name_or_path", ()))]
-    names += [settings.get("ref_model", "."), *as_type("--ref_adapters", Names, settings.get("ref_model_adapters", ()))]
+    names = [settings.get(key, ".") for key in ("model_name_or_path", "ref_model", "teacher_model")]
+    for key in ("adapter_name_or_path", "ref_model_adapters", "teacher_adapters"):
+        names += as_type(reading.written_as.get(key, f"--{key}"), Names, settings.get(key, ()))
     if not all(Path(str(name)).expanduser().is_dir() for name in names):
         reading.default(model_hub="huggingface" if use_hf else "modelscope")
     reading.rename("hub_token", "hf_hub_token" if use_hf else "ms_hub_token")
@@ -134,7 +136,7 @@ def _take_tuner(reading: Reading) -> None:
     with_lora = tuner not in ("full", "freeze")
     reading.default(finetuning_type="lora" if with_lora else "full", learning_rate=1e-4 if with_lora else 1e-5)
     if with_lora:
-        drops_out = tuner != "lora_llm" and swift_uses_dropout(reading.settings.get("stage"))
+        drops_out = tuner != "lora_llm" and swift_stages.uses_dropout(reading)
         reading.default(lora_alpha=32, lora_dropout=0.05 if drops_out else 0)
     if tuner == "lora_llm":
         reading.default(train_vision="full", train_projector="full", train_language="lora")
@@ -191,8 +193,16 @@ def _take_step_size(reading: Reading, ranks: int | None, variables: Mapping[str,
     # rank on each, which must not widen the step.
     unasked = ranks > 1 and FAILURE_FOLDER in variables and not named
     reading.default(gradient_accumulation_steps=math.ceil(STEP_ROWS / batch / (1 if unasked else ranks)))
-    if unasked:
-        rows = batch * count("gradient_accumulation_steps", reading.settings)
+    rows = batch * count("gradient_accumulation_steps", reading.settings) * (1 if unasked else ranks)
+    if (group := swift_stages.batch_items_per_row(reading)) > 1:
+        each = math.ceil(rows / group / ranks)
+        reading.settings |= {"per_device_train_batch_size": each, "gradient_accumulation_steps": 1}
+        text = (
+            f"In ms-swift, an update has {counted(rows, 'completion')}. Here each rank takes "
+            f"{counted(each, 'prompt')} with all {group} completions, which makes {each * ranks * group:,}."
+        )
+        reading.notes.append(Note(text, warning=each * ranks * group != rows))
+    elif unasked:
         each = math.ceil(rows / ranks)
         reading.settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": each}
         text = f"Without NPROC_PER_NODE a step has {rows} rows in ms-swift. Here each of {ranks} GPUs takes {each}."
@@ -217,7 +227,7 @@ def _take_output(reading: Reading) -> None:
         settings["metric_for_best_model"] = "accuracy"
     if str(settings.get("predict_with_generate")).lower() in SWITCHED_ON and "eval_strategy" in settings:
         settings.setdefault("metric_for_best_model", "rouge-l")
-    if settings.keys() & {"top_p", "top_k"}:
+    if settings.keys() & {"top_p", "top_k"} and not swift_stages.has_rollout_keys(reading):
         settings.setdefault("temperature", 0)
 
 

@@ -8,6 +8,7 @@ from seetune.config.datasets import COMPRESSIONS, DATA_SUFFIXES
 from seetune.config.dialects.dataset_names import DatasetName, parse_name
 from seetune.config.dialects.reading import Reading
 from seetune.config.dialects.stage_names import SWIFT_COLUMNS
+from seetune.config.dialects.swift_stages import drops_long_rows
 from seetune.config.values import Fraction, Names, Options, as_switch, as_type
 from seetune.core.events import Note
 
@@ -118,7 +119,7 @@ def _take_length(reading: Reading) -> None:
         reading.refuse("packing_length", length, "a pack is as long as --max_length; give that flag alone")
     elif limit is None:
         reading.notes.append(Note("--packing: packs are shorter than in ms-swift unless --max_length is set.", True))
-    if limit is None:
+    if limit is None or not drops_long_rows(reading):
         reading.note_idle({"truncation_strategy": "without --max_length nothing is cut"})
         return
     strategies = {"delete": "skip", "right": "trim"}

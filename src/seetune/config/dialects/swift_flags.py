@@ -1,6 +1,6 @@
 """The flags of ms-swift's training commands, as of its release 4: renamed, translated, noted or refused."""
 
-from seetune.config.dialects import stage_names
+from seetune.config.dialects import swift_stages
 from seetune.config.dialects.reading import OFF, Refusal
 
 SIGN = "model"
@@ -29,30 +29,31 @@ RENAMED = {
     "swanlab_token": "swanlab_api_key",
     "swanlab_exp_name": "run_name",
     "ref_adapters": "ref_model_adapters",
-    **stage_names.SWIFT_RENAMED,
+    **swift_stages.RENAMED,
 }
 TRANSLATED = {
     *("tuner_type", "target_modules", "modules_to_save", "torch_dtype", "attn_impl", "fsdp", "use_hf", "hub_token"),
     *("system", "new_special_tokens", "loss_scale", "disable_ignore_empty_think", "norm_bbox", "max_pixels"),
     *("max_model_len", "packing_length", "truncation_strategy", "strict", "columns", "split_dataset_ratio"),
     *("stopping_strategy", "dataset_shuffle", "train_dataloader_shuffle", "add_version", "model_kwargs", "env"),
-    *stage_names.SWIFT_TRANSLATED,
+    *swift_stages.TRANSLATED,
 }
 LISTS = {
     *("dataset", "val_dataset", "cached_dataset", "cached_val_dataset", "interleave_prob", "custom_dataset_info"),
     *("adapters", "ref_adapters", "target_modules", "target_parameters", "modules_to_save", "new_special_tokens"),
     *("freeze_parameters", "trainable_parameters", "galore_target_modules", "reft_layers", "report_to", "label_names"),
     *("model_name", "model_author", "external_plugins", "custom_register_path", "callbacks", "stop_words"),
-    *("eval_dataset", "loss_type", "loss_weights", "reward_funcs", "reward_weights", "include_for_metrics"),
+    *("eval_dataset", "include_for_metrics", *swift_stages.LISTS.split()),
 }
 """These flags take several values, with spaces between them."""
 
 _NOTED = {
+    **swift_stages.NOTED,
     "the checkpoint's own config and chat template are used": """
         model_type ref_model_type template template_backend local_repo_path check_model""",
     "seetune has its own fast path and memory handling": """
         experts_impl vit_gradient_checkpointing use_logits_to_keep device_map max_memory tuner_backend use_swift_lora
-        sequence_parallel_size deepspeed_autotp_size zero_hpz_partition_size ds3_gather_for_generation
+        sequence_parallel_size deepspeed_autotp_size zero_hpz_partition_size
         is_binary_loss_scale enable_npu_model_patch""",
     "rows are always packed, and never see each other": """
         padding_free padding_side packing_num_proc packing_strategy packing_cache group_by_length""",
@@ -72,7 +73,7 @@ _NOTED = {
     "nobody is notified": """
         swanlab_notification_method swanlab_webhook_url swanlab_secret swanlab_sender_email swanlab_receiver_email
         swanlab_smtp_server swanlab_smtp_port swanlab_email_language""",
-    "it belongs to a feature that is switched off": """
+    "it belongs to a feature that is switched off": f"""
         num_labels problem_type mrl_dims hqq_axis ray_exp_name device_groups lisa_step_interval
         eval_dataset_args eval_limit eval_generation_config extra_eval_args
         lora_ga_batch_size lora_ga_iters lora_ga_max_length lora_ga_direction lora_ga_scale lora_ga_stable_gamma
@@ -84,15 +85,16 @@ _NOTED = {
         galore_target_modules galore_update_proj_gap galore_optim_per_parameter galore_with_embedding
         galore_quantization galore_proj_quant galore_proj_bits galore_proj_group_size galore_cos_threshold
         galore_gamma_proj galore_queue_size
-        max_completion_length discopop_tau cpo_alpha desirable_weight undesirable_weight""",
+        {swift_stages.OF_MISSING_FEATURES}""",
 }
 NOTED = {flag: reason for reason, flags in _NOTED.items() for flag in flags.split()}
 
 _ON = ("true", "1")
 _REFUSED = {
+    **swift_stages.REFUSED,
     Refusal("models learn to write answers, and get no other head", ("causal_lm",)): "task_type",
-    Refusal("rows are written with the model's chat template; remove the flag", _ON): """
-        use_chat_template add_non_thinking_prefix""",
+    Refusal("rows are written with the model's chat template; remove the flag", _ON): "add_non_thinking_prefix",
+    Refusal("rows are written with the chat template; `seetune pt` learns plain texts", _ON): "use_chat_template",
     Refusal("tools are written as the model's template says; remove the flag", ("hermes", "qwen3_5")): "agent_template",
     Refusal("ms-swift's plug-ins cannot run here; remove the flag"): "external_plugins custom_register_path callbacks",
     Refusal("name the data files themselves under --dataset and --val_dataset"): """
