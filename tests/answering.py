@@ -1,6 +1,8 @@
 """`Runner.generate` on an architecture's toy, and the stock `generate` that it must agree with."""
 
-from dataclasses import dataclass, field
+import json
+import shutil
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from seetune.config.dialects.llamafactory import resolve
 from seetune.config.schema import GenerationSettings
 from seetune.core.device import CPU
 from seetune.core.events import ignore
-from seetune.data.batching.collation import decode
+from seetune.data.batching.collation import collate, decode
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.inference.answering_check import for_answers
@@ -21,6 +23,7 @@ from seetune.inference.loading import load_runner, read_family
 from seetune.inference.media_supply import HeldMedia
 from seetune.inference.slots import Slots
 from seetune.model.precision import Precision
+from seetune.training.rollouts import Group, drawing_of
 
 LENGTHS = (9, 2, 20, 5, 1, 7)
 """Of the answers, in turn. So rows leave at different times, and one answer is longer than the toys' windows."""
@@ -36,6 +39,21 @@ def greedy(prompts):
     lengths = (LENGTHS[number % len(LENGTHS)] for number in range(len(prompts)))
     samplings = (Sampling(GenerationSettings(max_new_tokens=length), 0, with_log_probs=True) for length in lengths)
     return list(map(Request, prompts, samplings))
+
+
+def with_generation_config(name, folder, **keys):
+    """A copy of the toy."""
+    model = shutil.copytree(folder_of(name), folder / "model")
+    (model / "generation_config.json").write_text(json.dumps(keys))
+    return str(model)
+
+
+def drawn(toy, count, temperature, at_once, longest, pack_tokens=10**6, **keys):
+    """So many completions for each of the toy's prompts in turn."""
+    settings = GenerationSettings(max_new_tokens=longest, **keys)
+    prompts = [prompt for prompt in toy.prompts for _ in range(count)]
+    requests = [Request(prompt, Sampling(settings, seed, with_log_probs=True)) for seed, prompt in enumerate(prompts)]
+    return toy.answers(requests, at_once, pack_tokens=pack_tokens, drawing=drawing_of(toy.runner.family, temperature))
 
 
 class Toy:
@@ -69,11 +87,37 @@ class Toy:
             **self.stock_prompt(number),
             prefix_allowed_tokens_fn=lambda _, so_far: [tokens[len(so_far) - start]],
             max_new_tokens=len(tokens),
+            eos_token_id=None,
             do_sample=False,
             output_logits=True,
             return_dict_in_generate=True,
         )
         return torch.cat(output.logits).log_softmax(1)
+
+    def stock_distribution(self, model, number, tokens, temperature):
+        """As `stock_log_softmax`, at that temperature and without the tokens that mark media."""
+        scores = self.stock_log_softmax(model, number, tokens) / temperature
+        scores[:, [token for token in self.runner.family.vision.media_ids if token < scores.shape[1]]] = -torch.inf
+        return scores.log_softmax(1)
+
+    def trainers_log_probs(self, number, completion, temperature):
+        prompt, family = self.prompts[number], self.runner.family
+        example = Group(None, prompt, []).example(completion, {})
+        batch = collate([example], [self.pixels[media.identity] for media in prompt.media], family)
+        batch = replace(batch, drawing=drawing_of(family, temperature)).to(self.runner.ranks.device)
+        return self.runner.forward(batch).log_probs.tolist()
+
+    def assert_drawn_as_scored(self, model, completions, temperature, tolerance=1e-4):
+        """The trainer and `model`, which takes each alone, give the sampler's log-probabilities and entropies."""
+        for place, one in enumerate(completions):
+            number = place * len(self.prompts) // len(completions)
+            wanted = self.stock_distribution(model, number, one.token_ids, temperature)
+            log_probs = wanted.gather(1, torch.tensor(one.token_ids)[:, None])[:, 0].tolist()
+            entropies = torch.special.entr(wanted.exp()).sum(1).tolist()
+            assert one.log_probs == pytest.approx(log_probs, abs=tolerance), f"row {number}"
+            assert one.entropies == pytest.approx(entropies, abs=tolerance), f"row {number}"
+            trainers = self.trainers_log_probs(number, one, temperature)
+            assert one.log_probs == pytest.approx(trainers, abs=tolerance), f"row {number}"
 
     def assert_stock_answers(self, model, requests, answers, tolerance=2e-4):
         """The same tokens with the same log-probabilities as `model` gives for each row alone."""

@@ -17,7 +17,7 @@ from seetune.inference.constraints import Constraints, restrict
 from seetune.inference.generation import Choice, Completion, Progress, Request, completion_of
 from seetune.inference.media_supply import MediaSupply
 from seetune.inference.rows import Row, batch_of, with_media
-from seetune.inference.sampling import NO_TOKEN, Sampler, choices_of, choose, penalize
+from seetune.inference.sampling import NO_TOKEN, Sampler, choices_of, choose, draw, penalize
 from seetune.inference.slots import Slots, Tokens
 from seetune.model.kv_cache import Joining
 
@@ -35,9 +35,10 @@ class Engine:
     constraints: Constraints
     slots: Slots
     pack_tokens: int
-    """The most tokens that join in one pass, unless one row has more."""
+    """The most tokens that join in one pass, unless one row has more. Rows with the very same prompt join together."""
     on_progress: Progress
     drawing: Drawing | None = None
+    """If given, it alone shapes the choice. Of a request's settings, only `max_new_tokens` then counts."""
     finished: dict[int, Completion] = field(default_factory=dict)
     """By the numbers that their requests were added under."""
     undrawn: list[Origin] = field(default_factory=list)
@@ -91,19 +92,27 @@ class Engine:
         """Gives the free slots to the rows that have waited longest."""
         taken, room = {row.place.slot for row in self._running}, self.pack_tokens
         joining: list[Row] = []
-        while self._waiting and len(taken) < self.slots.count and room > 0:
+        while self._waiting and len(taken) < self.slots.count:
             number, request = self._waiting[0]
-            tokens, prompt_end = Tokens.of(request.sequence, self.family.vision), len(request.prompt)
-            slot, source, start = self.slots.place_for(tokens, request.first_read, taken)
-            room -= len(tokens) - start
-            if joining and room < 0:
+            before = joining[-1] if joining else None
+            if before and request.prompt is before.request.prompt and not (request.scored or before.request.scored):
+                tokens, held = before.tokens, self.slots.tokens[before.place.slot]
+                start = tokens.in_common(held, request.first_read)
+                place = Joining(self.slots.free(taken), before.place.slot, start, len(held), len(held), repeats=True)
+            elif room > 0:
+                tokens = Tokens.of(request.sequence, self.family.vision)
+                held = tokens.first(len(request.prompt))
+                place = Joining(*self.slots.place_for(tokens, request.first_read, taken), len(held), len(tokens))
+            else:
+                break
+            room -= place.end - place.start
+            if joining and room < 0 and not place.repeats:
                 break
             self._waiting.popleft()
-            taken.add(slot)
-            self.slots.tokens[slot] = tokens.first(prompt_end)
-            place = Joining(slot, source, start, prompt_end, len(tokens))
-            sampler = Sampler(request.sampling, request.begun)
-            joining.append(Row(number, request, tokens, place, sampler, self.constraints.start(request)))
+            taken.add(place.slot)
+            self.slots.tokens[place.slot] = held
+            constraint = None if self.drawing else self.constraints.start(request)
+            joining.append(Row(number, request, tokens, place, Sampler(request.sampling, request.begun), constraint))
         return joining
 
     def _hand_out_scores(self, joining: list[Row], prediction: Prediction) -> None:
@@ -117,22 +126,12 @@ class Engine:
 
     def _advance(self, rows: list[Row], logits: Tensor) -> None:
         """Gives each row its next token, and frees the slots of those that end with it."""
-        asked = any(row.request.sampling.with_log_probs for row in rows)
-        if self.drawing:
-            logits = self.drawing.applied(logits)
-            for row, entropy in zip(rows, torch.special.entr(logits.softmax(1)).sum(1).tolist(), strict=True):
-                row.entropies.append(entropy)
-        log_softmax = logits.log_softmax(1) if asked else None
-        tokens = choose(self._scores(rows, logits), [row.sampler for row in rows])
-        chosen, self._running = tokens.tolist(), []
+        choices = self._drawn(rows, logits, self.drawing) if self.drawing else self._chosen(rows, logits)
+        chosen, self._running = [choice.token for choice in choices], []
         if NO_TOKEN in chosen:
             self.undrawn.append(rows[chosen.index(NO_TOKEN)].sequence.origin)
             self._waiting.clear()
             return
-        if log_softmax is None:
-            choices = [Choice(token, 0.0) for token in chosen]
-        else:
-            choices = choices_of([row.request for row in rows], tokens, log_softmax)
         for row, token, choice in zip(rows, chosen, choices, strict=True):
             row.answer.append(token)
             row.log_probs.append(choice.log_prob)
@@ -147,6 +146,21 @@ class Engine:
             else:
                 self._running.append(row)
         self._running.sort(key=lambda row: row.place.slot)
+
+    def _drawn(self, rows: list[Row], logits: Tensor, drawing: Drawing) -> list[Choice]:
+        tokens, log_probs, entropies = draw(logits, drawing, [row.sampler for row in rows])
+        for row, entropy in zip(rows, entropies, strict=True):
+            row.entropies.append(entropy)
+        return list(map(Choice, tokens, log_probs))
+
+    def _chosen(self, rows: list[Row], logits: Tensor) -> list[Choice]:
+        asked = any(row.request.sampling.with_log_probs for row in rows)
+        log_softmax = logits.log_softmax(1) if asked else None
+        tokens = choose(self._scores(rows, logits), [row.sampler for row in rows])
+        chosen = tokens.tolist()
+        if log_softmax is None or NO_TOKEN in chosen:
+            return [Choice(token, 0.0) for token in chosen]
+        return choices_of([row.request for row in rows], tokens, log_softmax)
 
     def _scores(self, rows: list[Row], logits: Tensor) -> Tensor:
         """Applies the penalties and the schemas to the logits, in place."""

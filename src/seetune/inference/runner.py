@@ -25,6 +25,7 @@ from seetune.inference.generation import Completion, Progress, Request
 from seetune.inference.media_supply import MediaSupply
 from seetune.inference.sampling import require_drawn
 from seetune.inference.slots import Slots
+from seetune.inference.stock_drawing import StockDrawing
 from seetune.inference.stock_generation import StockGeneration, has_own_rules
 from seetune.model.packed import PackedModel
 
@@ -99,17 +100,22 @@ class Runner:
         """Answers the requests, as many at a time as there are `slots`. The ranks may bring any number of them.
 
         One pass reads at most `pack_tokens` of new prompts, or one prompt. If a row has no token to sample, all ranks
-        raise `NonFiniteError`.
+        raise `NonFiniteError`. With a `drawing`, every token is drawn from that distribution, whatever the settings or
+        the checkpoint say. Neighbours whose prompt is the same object then read it once.
         """
-        on_engine = all(self.runs_on_engine(request.sampling.settings) for request in requests)
+        drawing = drawing and drawing.to(self.ranks.device)
+        settings = (request.sampling.settings for request in requests)
+        on_engine = self.model.takes_cache if drawing else all(map(self.runs_on_engine, settings))
         if not (all(self.ranks.gather(on_engine)) if self.in_lockstep else on_engine):
             shared = self.family, self.stops, self.ranks, self.in_lockstep, media, self._constraints
             stock = StockGeneration(self.with_stock, *shared)
-            completions = stock.generate(requests, slots.count, on_progress)
+            completions = (StockDrawing(stock, drawing) if drawing else stock).generate(
+                requests, slots.count, on_progress
+            )
             self._end_together(stock.undrawn)
             return completions
         engine = self.engine(media, slots, pack_tokens, on_progress)
-        engine.drawing = drawing and drawing.to(self.ranks.device)
+        engine.drawing = drawing
         for number, request in enumerate(requests):
             engine.add(number, request)
         try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from seetune.core.batch import Drawing
 from seetune.core.conversation import Origin
 from seetune.core.errors import NonFiniteError
 from seetune.inference.generation import Choice, Request, Sampling, decoding_options
@@ -48,6 +49,24 @@ def choose(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
         below = shares[:, :-1] <= draws.to(scores.device, non_blocking=True) * shares[:, -1:]
         tokens[chosen] = below.sum(1).masked_fill_(shares[:, -1].isnan(), NO_TOKEN)
     return tokens
+
+
+def draw(logits: Tensor, drawing: Drawing, samplers: Sequence[Sampler]) -> tuple[list[int], list[float], list[float]]:
+    """Returns each row's token or `NO_TOKEN`, its log-probability, and the entropy of the row's distribution.
+
+    The samplers give only their random numbers, so nothing but the `Drawing` shapes that distribution.
+    """
+    log_softmax = drawing.applied(logits).log_softmax(1)
+    shares = log_softmax.exp()
+    running = shares.cumsum(1, dtype=torch.float64)
+    totals = running[:, -1:]
+    numbers = torch.tensor([[sampler.random.random()] for sampler in samplers], dtype=torch.float64)
+    tokens = torch.searchsorted(running, numbers.to(logits.device, non_blocking=True) * totals, right=True)
+    log_probs = log_softmax.gather(1, tokens.clamp_(max=logits.shape[1] - 1))
+    # Zero times minus infinity would be NaN.
+    entropies = -log_softmax.clamp_(min=torch.finfo().min).mul_(shares).sum(1, keepdim=True)
+    found = torch.cat([tokens.masked_fill_(totals.isnan(), NO_TOKEN).double(), log_probs, entropies], 1).T.tolist()
+    return list(map(int, found[0])), found[1], found[2]
 
 
 def choices_of(requests: Sequence[Request], tokens: Tensor, log_softmax: Tensor) -> list[Choice]:

@@ -13,7 +13,7 @@ from seetune.model.kv_cache import KeyValueCache
 TEXT = -1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tokens:
     """All that the model gets of a row. Where two rows are equal in this, so are their keys and values."""
 
@@ -73,9 +73,14 @@ class Slots:
     def clear(self) -> None:
         self.cache, self.tokens = KeyValueCache(self.count), {}
 
+    def free(self, taken: Collection[int]) -> int:
+        return next(slot for slot in range(self.count) if slot not in taken)
+
     def place_for(self, tokens: Tokens, limit: int, taken: Collection[int]) -> tuple[int, int, int]:
         """Returns a free slot, the slot that has most of the first `limit` tokens, and how many of them that has."""
-        common = {slot: tokens.in_common(held, limit) for slot, held in self.tokens.items()}
-        slot = next(slot for slot in range(self.count) if slot not in taken)
+        # The rows of one prompt hold the same object.
+        distinct = {held: tokens.in_common(held, limit) for held in set(self.tokens.values())}
+        common = {slot: distinct[held] for slot, held in self.tokens.items()}
+        slot = self.free(taken)
         source = max(common, key=lambda other: (common[other], other == slot), default=slot)
         return slot, source, common.get(source, 0)

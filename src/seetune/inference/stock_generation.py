@@ -62,20 +62,25 @@ class StockGeneration:
 
     def generate(self, requests: Sequence[Request], at_once: int, on_progress: Progress) -> list[Completion]:
         finished: dict[int, Completion] = {}
-        for numbers, stand_in in self._batches(requests, at_once):
+        for numbers, stand_in in self.batches(requests, at_once):
             own = [requests[number] for number in numbers]
             on_progress(tuple(request.prompt.origin for request in own), len(finished))
+            completions, undrawn = self._complete(own or [stand_in], self.inputs(own, stand_in))
             if own:
-                media = [item for request in own for item in request.prompt.media]
-                self.media.expect(media)
-                completions, undrawn = self._complete(own, list(map(self.media.pixels, media)))
                 finished |= zip(numbers, completions, strict=True)
                 self.undrawn.extend(undrawn)
-            else:
-                self._complete([stand_in], [blank_pixels(item, self.family.vision) for item in stand_in.prompt.media])
         return [finished[number] for number in range(len(requests))]
 
-    def _batches(self, requests: Sequence[Request], at_once: int) -> Iterator[tuple[list[int], Request]]:
+    def inputs(self, requests: Sequence[Request], stand_in: Request) -> dict[str, Tensor]:
+        """Returns the stock model's arguments on the device. Without requests, the stand-in gets blank pixels."""
+        prompts = [request.prompt for request in requests or [stand_in]]
+        media = [item for prompt in prompts for item in prompt.media]
+        if requests:
+            self.media.expect(media)
+        pixels = [self.media.pixels(item) if requests else blank_pixels(item, self.family.vision) for item in media]
+        return {name: value.to(self.ranks.device) for name, value in stock_inputs(prompts, pixels, self.family).items()}
+
+    def batches(self, requests: Sequence[Request], at_once: int) -> Iterator[tuple[list[int], Request]]:
         """Yields the numbers of each batch's requests, and a request like them for a rank that has none.
 
         Sharded ranks must call the vision encoder equally often, so all have the same kinds of media at one time. The
@@ -104,11 +109,9 @@ class StockGeneration:
         limit = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
         return settings.num_beams > 1 or len(request.prompt) + settings.max_new_tokens > limit
 
-    def _complete(self, requests: list[Request], pixels: list[Tensor]) -> tuple[list[Completion], list[Origin]]:
+    def _complete(self, requests: list[Request], inputs: dict[str, Tensor]) -> tuple[list[Completion], list[Origin]]:
         """Also returns the rows that had no token to sample."""
         family, sampling = self.family, requests[0].sampling
-        inputs = stock_inputs([request.prompt for request in requests], pixels, family)
-        inputs = {name: value.to(self.ranks.device) for name, value in inputs.items()}
         asked = [request.sampling.with_log_probs for request in requests]
         options = decoding_options(sampling.settings)
         drawn: list[Tensor] = []

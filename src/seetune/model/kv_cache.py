@@ -57,6 +57,8 @@ class Joining:
     prompt_end: int
     end: int
     """Beyond `prompt_end` lie tokens that are only scored. The answer takes their places."""
+    repeats: bool = False
+    """Whether the row that joins before it has the same prompt, and neither has tokens beyond that."""
 
 
 @dataclass

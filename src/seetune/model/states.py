@@ -1,7 +1,7 @@
 """Generation through the modules that carry a state along a row, such as convolutions and linear attention.
 
 A state cannot be cut back to a prefix. So the cache keeps these modules' inputs, and here alone a joining row goes
-through a shared prefix again, as it does in training.
+through a shared prefix again, as it does in training. Only a row that repeats a whole prompt takes over its state.
 """
 
 import copy
@@ -61,7 +61,7 @@ class _Apart:
         return Cache([DynamicLayer()] * (self._number + 1))
 
     def keep(self, slot: int, cache: Cache) -> None:
-        self._held[slot] = cache
+        self._held[slot] = copy.deepcopy(cache)  # several rows may start from it
 
     def step(self, forward: Forward, hidden: Tensor, own: CachedPass) -> Tensor:
         return torch.cat([forward(row[None], self._held[slot]) for row, slot in zip(hidden, own.running, strict=True)])
@@ -119,8 +119,10 @@ def _forward(module: Any, hidden_states: Tensor, *others: Any, segments: Segment
     if own.running:
         outputs.append(states.step(forward, tokens[: len(own.running)], own).transpose(0, 1))
     for row, whole in zip(own.joining, inputs, strict=True):
-        cache, whole = states.empty(), whole.transpose(0, 1)
-        outputs.append(forward(whole[:, : row.prompt_end], cache)[:, row.start :])
+        if not row.repeats:
+            cache, whole = states.empty(), whole.transpose(0, 1)
+            of_prompt = forward(whole[:, : row.prompt_end], cache)
+        outputs.append(of_prompt[:, row.start :])
         states.keep(row.slot, cache)
         if row.end > row.prompt_end:
             outputs.append(forward(whole[:, row.prompt_end :], copy.deepcopy(cache)))

@@ -50,10 +50,7 @@ def sample(rows: StepRows, settings: RolloutKeys, count: int) -> list[Group]:
     same for any number of ranks, and a resume needs no state.
     """
     policy, step, seed = rows.policy, rows.step, rows.feed.corpus.config.schedule.seed
-    # The temperature is the drawing's. No setting of the checkpoint, or of evaluation, may narrow the choice.
-    plain = GenerationSettings(
-        do_sample=True, temperature=1, top_p=1, top_k=0, max_new_tokens=settings.max_completion_length
-    )
+    plain = GenerationSettings(max_new_tokens=settings.max_completion_length)  # the drawing decides all else
     prompts = [prompt_of(row.example.sequences[0], policy.family) for row in rows.rows]
     requests = [
         Request(prompt, Sampling(plain, int(own), with_log_probs=True))
