@@ -36,6 +36,7 @@ VIDEO = {"dataset": "video.jsonl"}
 TWO_SETS = {"dataset": "rows.jsonl,few.jsonl"}
 FREEZE = {"finetuning_type": "freeze"}
 DPO = {"stage": "dpo", "dataset": "pairs.jsonl"}
+DISTILL = {"stage": "distill", "teacher_model": "tuned", "distill_on_policy": False}
 ALL_PARTS = {"train_vision": "lora", "train_projector": "lora"}
 ON_GPU = {"use_cpu": False}
 FLOAT32 = ON_GPU | {"bf16": False}
@@ -144,6 +145,13 @@ CASES = {
     "ref_model": Case(sees.weights, "tuned", **DPO),
     "ref_model_adapters": Case(sees.weights, "earlier", **DPO),
     "ref_model_quantization_bit": Case(sees.weights, 4, **DPO),
+    # Distillation
+    "teacher_model": Case(sees.weights, "experts", **DISTILL),
+    "teacher_adapters": Case(sees.weights, "earlier", **DISTILL),
+    "teacher_quantization_bit": Case(sees.weights, 4, **DISTILL),
+    "distill_beta": Case(sees.weights, 0, **DISTILL),
+    "distill_on_policy": Case(sees.weights, 0.5, **DISTILL, max_completion_length=4),
+    "sft_alpha": Case(sees.weights, 1, **DISTILL),
     # Optimizer
     "optim": Case(sees.weights, "sgd"),
     "learning_rate": Case(sees.weights, 0.01),

@@ -6,6 +6,7 @@ import numpy as np
 
 from seetune.commands.inputs import read_inputs
 from seetune.config.schema import RunConfig
+from seetune.core.device import CPU
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
 from seetune.core.events import Note, Working
 from seetune.core.findings import Problem
@@ -16,8 +17,11 @@ from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.duplicates import conflict_problems, duplicate_problems
 from seetune.data.media_check import decoding_problems
+from seetune.distributed.ranks import Ranks
 from seetune.reporting.console import own_console
 from seetune.training.planning import find_best_metric, make_plan, sizes_of
+from seetune.training.stages import make_stage
+from seetune.training.start import reference_model
 
 
 @system_failures_explained()
@@ -35,6 +39,10 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
     gain = 1.0
     try:
         require_rows(corpus)
+        if config.stage.needs_reference and (reference := reference_model(config, config.model)):
+            with own_console() as console:
+                stage = make_stage(config.stage, config.optimizer)
+                stage.check_reference(reference, family, corpus, Ranks(CPU), console)
         if config.output.do_train and config.train_sets:
             sizes = sizes_of(corpus, family, model_spec)
             make_plan(config, model_spec, corpus, sizes, ranks=1)

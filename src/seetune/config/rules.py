@@ -42,6 +42,9 @@ def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
         )
     yield from _about_hardware(config.hardware, needs_data)
     yield from _about_few_bits(config, needs_data)
+    role = config.stage.reference_role
+    if role.stands_alone and not config.changed(role.model):
+        yield f"{role.model} is missing. With stage: {config.stage.name}, give the folder or hub name of {role.name}."
     refused = config.stage.refused_keys()
     yield from (refused[key] for key in config.changed(*refused))
     yield from _about_output(config.output, evaluates=bool(data.val_size or data.eval_dataset) or not needs_data)
@@ -99,9 +102,10 @@ def _about_output(output: OutputSettings, evaluates: bool) -> Iterator[str]:
 
 def _about_few_bits(config: RunConfig, needs_data: bool) -> Iterator[str]:
     model, hardware = config.model, config.hardware
-    if needs_data and (model.quantization_bit or config.optimizer.eight_bit) and not find_spec("bitsandbytes"):
-        key = "quantization_bit" if model.quantization_bit else "optim"
-        yield f"{key} needs bitsandbytes. Run `pip install 'seetune[bitsandbytes]'`."
+    keys = config.changed("quantization_bit", *[config.stage.reference_role.bits] * config.stage.needs_reference)
+    keys += ["optim"] * config.optimizer.eight_bit
+    if needs_data and keys and not find_spec("bitsandbytes"):
+        yield f"{keys[0]} needs bitsandbytes. Run `pip install 'seetune[bitsandbytes]'`."
     if config.optimizer.eight_bit and hardware.zero_stage:
         yield f"optim: {config.optimizer.optim} cannot be sharded. Use adamw_torch, or zero_stage 0."
     if model.quantization_bit is None:
@@ -191,12 +195,12 @@ def output_folder(config: RunConfig) -> Path:
 
 def local_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
     """Yields the models and data files on this machine that the settings name, each with its key."""
-    model, reference = config.model, config.reference
+    model, settings, role = config.model, config.flat(), config.stage.reference_role
     named = {
         "model_name_or_path": [model.model_name_or_path],
         "adapter_name_or_path": [f"{name}/{model.adapter_folder or ''}" for name in model.adapter_name_or_path],
-        "ref_model": [reference.ref_model] if reference.ref_model else [],
-        "ref_model_adapters": list(reference.ref_model_adapters),
+        role.model: [settings[role.model]] if settings[role.model] else [],
+        role.adapters: settings[role.adapters],
         "dataset": [file for spec in config.train_sets for file in spec.inputs],
         "eval_dataset": [file for spec in config.eval_sets for file in spec.inputs],
     }

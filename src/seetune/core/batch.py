@@ -79,6 +79,21 @@ class Drawing:
         return replace(self, banned=self.banned.to(target, non_blocking=True))
 
 
+@dataclass(frozen=True)
+class Teaching:
+    """What a teacher makes of a batch's targets, on the device, and how the student is compared with that."""
+
+    states: Tensor
+    """One for each target."""
+    head: Callable[[Tensor], Tensor]
+    """Turns some of the states into the teacher's logits, in float32."""
+    vocabulary: int
+    """So many tokens are compared. Either head may have further rows."""
+    beta: float
+    """0 is KL(teacher, student), 1 is KL(student, teacher), and between them is the generalized Jensen-Shannon."""
+    temperature: float
+
+
 class Prediction(NamedTuple):
     """What the model makes of a batch."""
 
@@ -96,6 +111,8 @@ class Prediction(NamedTuple):
     """In generation: for each of the batch's fresh media, what a later batch can bring as `cached`."""
     margins: Tensor | None = None
     """Without gradients: for each target, the probability of the likeliest token less its own."""
+    divergences: Tensor | None = None
+    """If the batch has a `teaching`: at each target's position, the divergence from the teacher."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +151,7 @@ class Batch:
     """In generation: for each row, the position whose next token is to be chosen."""
     drawing: Drawing | None = None
     """If the targets were sampled: the distribution under which they are scored."""
+    teaching: Teaching | None = None
 
     @property
     def tokens(self) -> int:

@@ -53,7 +53,7 @@ class Runner:
         scored = []
         for host_batch in batches:
             with self.on_device(host_batch, phase, step, between_steps=True) as batch:
-                scored.append((self.forward(batch), replace(batch, encoder_inputs={}, cached=None)))
+                scored.append((self.forward(batch), replace(batch, encoder_inputs={}, cached=None, teaching=None)))
         synchronize(self.ranks.device)  # the features must have reached the host
         if self.ranks.count > 1:
             self.report(Working("waiting for the other ranks' loss", step))

@@ -90,10 +90,17 @@ def _through_shaping(by_logits: Tensor, damping: Tensor | float | None) -> Tenso
     return by_logits if damping is None else by_logits.mul_(damping)
 
 
-def _slope(log_softmax: Tensor, targets: Tensor) -> Tensor:
+def target_slope(log_softmax: Tensor, targets: Tensor) -> Tensor:
     """Returns the derivative of each target's log-probability by its logits. Overwrites its argument."""
     slope = log_softmax.exp_().neg_()
     return slope.scatter_add_(1, targets[:, None], slope.new_ones(len(targets), 1))
+
+
+def add_head_gradient(by_weight: Tensor, by_logits: Tensor, hidden: Tensor) -> None:
+    if by_weight.dtype == hidden.dtype:
+        by_weight.addmm_(by_logits.T, hidden)
+    else:
+        by_weight += by_logits.T @ hidden
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -128,7 +135,7 @@ class _ChunkedHead(torch.autograd.Function):
                 ctx.last = log_softmax, damping
             elif hidden_trains:
                 by_hidden[rows] = product(
-                    _through_shaping(_slope(log_softmax, targets[rows]), damping).to(head.dtype), head
+                    _through_shaping(target_slope(log_softmax, targets[rows]), damping).to(head.dtype), head
                 )
             del log_softmax, damping
         if ctx.again:
@@ -155,14 +162,12 @@ class _ChunkedHead(torch.autograd.Function):
         for rows in reversed(ctx.chunks):
             log_softmax, damping = ctx.last or _log_softmax(hidden[rows], head, ctx.shaping)
             ctx.last = None
-            by_logits = _slope(log_softmax, targets[rows]).mul_(upstream[rows])
+            by_logits = target_slope(log_softmax, targets[rows]).mul_(upstream[rows])
             if of_means is not None:
                 by_logits.add_(of_means[rows] / len(head)).scatter_add_(1, targets[rows, None], -of_means[rows])
             by_logits = _through_shaping(by_logits, damping).to(head.dtype)
             by_hidden[rows] = product(by_logits, head)
-            if by_weight is not None and by_weight.dtype == head.dtype:
-                by_weight.addmm_(by_logits.T, hidden[rows])
-            elif by_weight is not None:
-                by_weight += by_logits.T @ hidden[rows]
+            if by_weight is not None:
+                add_head_gradient(by_weight, by_logits, hidden[rows])
             del log_softmax, damping, by_logits
         return by_hidden, by_weight, None, None, None, None

@@ -18,6 +18,7 @@ from seetune.families.own_forward import StockDecoder, dummy_row
 from seetune.families.row_by_row import carries_state
 from seetune.model import attention, experts, linear_attention, states
 from seetune.model.checkpointing import offload_inputs, split_mlps
+from seetune.model.divergence import predict_taught
 from seetune.model.float16 import widen_vision
 from seetune.model.fused import fuse
 from seetune.model.gpu_kernels import operations_with
@@ -186,8 +187,7 @@ class PackedModel(nn.Module):
 
     def forward(self, batch: Batch | Callable[[Any], Tensor]) -> Any:
         """Predicts a batch's targets, or runs work on the stock model. Engines gather the weights here for both."""
-        lowered = self.compute_dtype != torch.float32
-        with torch.autocast(self.device.type, self.compute_dtype, enabled=lowered, cache_enabled=False):
+        with self._autocast():
             if not isinstance(batch, Batch):
                 return self._with_stock_attention(batch)
             if batch.answering is not None:
@@ -197,16 +197,30 @@ class PackedModel(nn.Module):
         balance = experts.balance_loss(routings, self.family.decoder.expert_shares) if routings else 0.0
         return prediction._replace(penalty=self._balance_weight * balance + self._touch_seldom_used())
 
+    @torch.no_grad()
+    def before_head(self, batch: Batch) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Returns a state for each target, and what turns some of those into logits. It gathers no sharded weights."""
+        decoder = self.family.decoder
+        self.eval()
+        with self._autocast():
+            if isinstance(decoder, StockDecoder):
+                return decoder.logits(self.stock, batch, [None]), Tensor.float
+            features, _ = self._features(batch, bool(batch.fresh))
+            return self._for_head(decoder.forward(self.stock, batch, features), batch.predictors), self._logits
+
+    def _autocast(self) -> torch.autocast:
+        lowered = self.compute_dtype != torch.float32
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=lowered, cache_enabled=False)
+
     def _touch_seldom_used(self) -> Tensor | float:
         """Returns zero, by way of the trained weights that only some media reach. So they always have a gradient."""
         weights = map(self.stock.get_parameter, self._seldom_used)
         return sum((weight.flatten()[:0].sum() for weight in weights if weight.numel()), 0.0)
 
     def _predict(self, batch: Batch) -> Prediction:
-        decoder, with_means = self.family.decoder, batch.wants_mean_log_probs
+        decoder = self.family.decoder
         if isinstance(decoder, StockDecoder):
-            logits = decoder.logits(self.stock, batch, self._dummy_passes(batch, decoder))
-            return from_logits(logits, batch.targets, with_means, batch.drawing)
+            return self._from_logits(decoder.logits(self.stock, batch, self._dummy_passes(batch, decoder)), batch)
         features, fresh = self._features(batch, bool(batch.fresh) or self._always_encode)
         if self._collect and any(batch.keep_as):
             self._collect(batch, list(fresh))
@@ -217,8 +231,15 @@ class PackedModel(nn.Module):
         hidden, cap = self._for_head(hidden, batch.predictors), self.family.decoder.logit_cap
         targets, with_means = batch.targets, batch.wants_mean_log_probs
         if self._head_has_adapter:
-            return from_logits(self._logits(hidden), targets, with_means, batch.drawing)
+            return self._from_logits(self._logits(hidden), batch)
+        if batch.teaching:
+            return predict_taught(hidden, self.head_weight(), batch, self._chunk_logits, cap)
         return predict(hidden, self.head_weight(), targets, self._chunk_logits, with_means, cap, batch.drawing)
+
+    def _from_logits(self, logits: Tensor, batch: Batch) -> Prediction:
+        if batch.teaching:
+            return predict_taught(logits, None, batch, self._chunk_logits)
+        return from_logits(logits, batch.targets, batch.wants_mean_log_probs, batch.drawing)
 
     @property
     def _head_has_adapter(self) -> bool:

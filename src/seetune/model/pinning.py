@@ -82,9 +82,9 @@ class TrainingSources:
     reference: ModelSource | None
     """None if there is no reference model, or if it is the model that trains, as it starts."""
 
-    def changes_since(self, record: ModelRecord) -> list[str]:
+    def changes_since(self, record: ModelRecord, reference_name: str) -> list[str]:
         """Returns a line for each difference from the models in the record."""
-        models = ("the model", record.source, self.start), ("the reference model", record.reference, self.reference)
+        models = ("the model", record.source, self.start), (reference_name, record.reference, self.reference)
         changes = [
             f"  {name}: {difference.text}"
             for name, then, now in models
@@ -92,5 +92,5 @@ class TrainingSources:
             for difference in then.differences(now)
         ]
         if record.source and (record.reference is None) != (self.reference is None):
-            changes.append("  the reference model: only one of the two runs has one of its own")
+            changes.append(f"  {reference_name}: only one of the two runs has one of its own")
         return changes

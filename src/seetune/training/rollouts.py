@@ -19,6 +19,9 @@ from seetune.inference.generation import Completion, Request, Sampling, prompt_o
 from seetune.inference.slots import Slots
 from seetune.training.step_rows import PlacedRow, StepRows
 
+GAP_MEASURES = ("sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max")
+"""How far the trainer's log-probability of a token is from the sampler's."""
+
 
 @dataclass(frozen=True)
 class Group:
@@ -43,7 +46,7 @@ def drawing_of(family: Family, temperature: float) -> Drawing:
     return Drawing(temperature, torch.tensor(banned, dtype=torch.long))
 
 
-def sample(rows: StepRows, settings: RolloutKeys, count: int) -> list[Group]:
+def sample(rows: StepRows, settings: RolloutKeys, count: int, drawing: Drawing | None = None) -> list[Group]:
     """Draws `count` completions for each of this rank's rows. All ranks call it together.
 
     A completion's random numbers follow from the seed, the step, its row's place and its own number. So they are the
@@ -61,7 +64,7 @@ def sample(rows: StepRows, settings: RolloutKeys, count: int) -> list[Group]:
     def show(origins: tuple[Origin, ...], done: int) -> None:
         policy.report(Working("sampling", step, origins))
 
-    drawing = drawing_of(policy.family, settings.rollout_temperature)
+    drawing = drawing or drawing_of(policy.family, settings.rollout_temperature)
     fix = "Lower memory_budget, max_completion_length or image_max_pixels."
     with out_of_memory_explained("sampling", policy.ranks.rank, fix):
         slots = Slots(max(len(requests), 1))

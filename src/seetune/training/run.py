@@ -103,6 +103,10 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
     admit(corpus, report)
     family, model_spec = with_video(family, model_spec, corpus, ranks, report)
 
+    stage = make_stage(config.stage, config.optimizer)
+    if start.reference:
+        stage.check_reference(start.reference, family, corpus, ranks, report)
+
     precision = training_precision(config.hardware, spec_of(ranks.device), report)
     sharding = choose_sharding(config.hardware, ranks.count, report)
     check_machine(sharding.engine, ranks.count, ranks.device, report)
@@ -120,7 +124,7 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
         corpus=corpus,
         augmenter=Augmenter(corpus, family),
         sizes=sizes_of(corpus, family, model_spec),
-        stage=make_stage(config.stage, config.optimizer),
+        stage=stage,
         scoring=Scoring(task_of(corpus, corpus.train, family) if trains else trained, metrics, metric),
         best_metric=best_metric,
         precision=precision,

@@ -77,30 +77,41 @@ class Start:
     def _reference_source(self, ranks: Ranks, report: Reporter) -> ModelSource | None:
         if self.reference is None:
             return None
+        stage = self.config.stage
         try:
-            with model_named_by("ref_model"):
-                return identified(self.reference, ranks, report, self.asked.model.model_revision)
+            with model_named_by(stage.reference_role.model):
+                return identified(self.reference, ranks, report, _reference_revision(self.asked))
         except ConfigError:
             same = self.record and self.record.settings.get("ref_model") == self.config.reference.ref_model
-            if self.record and same:  # its scores are kept, so a resume can do without it
+            runs_in_steps = stage.completion_tokens or stage.reference_role.stands_alone
+            if self.record and same and not runs_in_steps:  # its scores are kept, so a resume can do without it
                 return self.record.reference
             raise
 
 
 def reference_model(config: RunConfig, model: ModelSettings) -> ModelSettings | None:
     """Returns the settings of the reference model, or None if that is the model as it starts to train."""
-    reference = config.reference
-    if reference.changed("ref_model", "ref_model_adapters", "ref_model_quantization_bit"):
+    role, settings = config.stage.reference_role, config.flat()
+    if config.changed(role.model, role.adapters, role.bits):
         names = {
-            "model_name_or_path": reference.ref_model or model.model_name_or_path,
-            "adapter_name_or_path": reference.ref_model_adapters,
+            "model_name_or_path": settings[role.model] or model.model_name_or_path,
+            "adapter_name_or_path": tuple(settings[role.adapters]),
             "adapter_folder": None,
-            "quantization_bit": reference.ref_model_quantization_bit,
+            "quantization_bit": settings[role.bits],
         }
+        if names["model_name_or_path"] != model.model_name_or_path:
+            names["model_revision"] = _reference_revision(config)
         return model.model_copy(update=names)
     if model.adapter_name_or_path and not (model.create_new_adapter or config.stage.reference_keeps_adapter):
         return model.model_copy(update={"adapter_name_or_path": model.adapter_name_or_path[:-1]})
     return None
+
+
+def _reference_revision(asked: RunConfig) -> str:
+    """A revision of the model means nothing in the repository of an unrelated one."""
+    role = asked.stage.reference_role
+    is_unrelated = role.stands_alone and asked.flat()[role.model] != asked.model.model_name_or_path
+    return "main" if is_unrelated else asked.model.model_revision
 
 
 def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks: Ranks, report: Reporter) -> Start:
@@ -120,8 +131,6 @@ def find_start(config: RunConfig, notes: list[Note], output: OutputFolder, ranks
     reference = reference_model(asked, model) if asked.stage.needs_reference else None
     if reference:
         own = reference
-        if own.model_name_or_path != model.model_name_or_path:
-            own = own.model_copy(update={"model_revision": asked.model.model_revision})
         reference = ranks.leader_only(lambda: pinned(own, record.reference if record else None))
     return Start(asked, chosen, reference, checkpoint, record, digest_ahead(model), notes)
 

@@ -161,4 +161,5 @@ class FiniteStep:
 
         by_rank = not_finite if any(not_finite) else batches.rows
         suspects = {rank: list(rows) for rank, rows in enumerate(by_rank) if rows}
-        return Outcome(loss, grad_norm, engine.part_norms, means(totals), suspects)
+        measures = means({name: total for name, total in one.items() if total[1]} for one in totals)  # of this step
+        return Outcome(loss, grad_norm, engine.part_norms, measures, suspects)

@@ -38,10 +38,8 @@ class ReferenceRole(NamedTuple):
     model: str
     adapters: str
     bits: str
-
-    @property
-    def keys(self) -> tuple[str, str, str]:
-        return self.model, self.adapters, self.bits
+    stands_alone: bool = False
+    """Whether it is no version of the trained model. It must then be named, and may be of another family."""
 
 
 REFERENCE = ReferenceRole("the reference model", "ref_model", "ref_model_adapters", "ref_model_quantization_bit")

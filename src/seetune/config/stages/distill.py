@@ -24,7 +24,9 @@ class DistillSettings(StageSettings, RolloutKeys):
     """Distillation. With `stage: distill`, the model learns a teacher's probabilities for every token."""
 
     name = "distill"
-    reference_role = ReferenceRole("the teacher", "teacher_model", "teacher_adapters", "teacher_quantization_bit")
+    reference_role = ReferenceRole(
+        "the teacher", "teacher_model", "teacher_adapters", "teacher_quantization_bit", stands_alone=True
+    )
     measure_labels: ClassVar[dict[str, str]] = {}
 
     teacher_model: Text | None = None

@@ -44,6 +44,8 @@ class StepLoader:
     report: Reporter
     broken_rows: list[str]
     """The rows whose media have failed to decode so far. Further ones are appended to this list."""
+    completed: Callable[[Batch, LoadedPack], Batch] = field(default=lambda batch, _: batch)
+    """Adds to a batch just before its pass. All ranks call it together, in the thread that runs the model."""
     waited: float = field(default=0.0, init=False)
     """The seconds that this rank has waited for its data so far."""
 
@@ -140,7 +142,7 @@ class _LazyBatches(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return _LazyBatches(self.packs[index], self.feed)
-        return self.feed.loader.expand_soon(self.packs[index]).result()
+        return self.feed.completed(self.feed.loader.expand_soon(self.packs[index]).result(), self.packs[index])
 
     def __iter__(self) -> Iterator[Batch]:
         upcoming: Future[Batch] | None = None
@@ -148,4 +150,4 @@ class _LazyBatches(Sequence[Batch]):
             with self.feed.waiting():
                 batch = (upcoming or self.feed.loader.expand_soon(pack)).result()
             upcoming = self.feed.loader.expand_soon(self.packs[number]) if number < len(self) else None
-            yield batch
+            yield self.feed.completed(batch, pack)

@@ -153,7 +153,7 @@ class Resume:
         if is_format_1 and self.config.data.group_by_media and (self.was_ungrouped or format1.regroups(corpus)):
             changes.append("  group_by_media: pictures are now grouped by their content, which gives another order")
         if self.record:
-            changes += sources.changes_since(self.record)
+            changes += sources.changes_since(self.record, self.config.stage.reference_role.name)
         return changes
 
     def _new_rows(self) -> str:

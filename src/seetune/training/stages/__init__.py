@@ -2,13 +2,14 @@
 
 from seetune.config.schema import OptimizerSettings
 from seetune.config.stages.base import StageSettings
-from seetune.training.stages import dpo, grpo, sft
+from seetune.training.stages import distill, dpo, grpo, sft
 from seetune.training.stages.base import Stage
 
 REGISTRY: dict[str, type[Stage]] = {
     "sft": sft.Supervised,
     "dpo": dpo.Preference,
     "grpo": grpo.Grpo,
+    "distill": distill.Distill,
 }
 """Each stage by the `name` of its settings in `config/stages`."""
 

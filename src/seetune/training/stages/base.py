@@ -21,7 +21,7 @@ from seetune.core.output import OutputFolder
 from seetune.core.source import ModelSource
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.load_balancing import Sizes
-from seetune.data.batching.loader import Loader
+from seetune.data.batching.loader import LoadedPack, Loader
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
@@ -37,6 +37,27 @@ from seetune.model.source import settings_for
 from seetune.training.start import Start, reference_model
 from seetune.training.step_rows import Scorer
 from seetune.training.step_source import StepSource, StepWork
+
+
+def read_other_family(
+    model: ModelSettings, key: str, trained: Family, config: RunConfig, ranks: Ranks, report: Reporter
+) -> Family:
+    """Returns the family of a model that is to score the trained one's examples. It reads no weights."""
+    with model_named_by(key):
+        family = read_family(model, config, report)
+        fewer, more = sorted((one.tokenizer.get_vocab() for one in (family, trained)), key=len)
+        if config.stage.reference_role.stands_alone:  # its stage compares the rows, and leaves further tokens out
+            if not fewer.items() <= more.items():
+                raise ConfigError(f"{family.source} has another vocabulary than the model. Both need the same.", key)
+        elif family.name != trained.name or fewer != more:
+            raise ConfigError(f"{family.source} must be a {trained.name} with the model's own vocabulary.", key)
+        if trained.decoder.packs:  # both get the same packs
+            if "video" in trained.vision.kinds_in_run:
+                family = family.replaced(vision=family.vision.with_video())
+            family = checked_family(family, ranks, report, quietly=True)
+            if not family.decoder.packs:
+                raise ConfigError(f"{family.source} must take packed rows, as the model does.", key)
+    return family
 
 
 @dataclass(frozen=True)
@@ -67,16 +88,8 @@ class Setup:
         """Loads another model with the same vocabulary. Refusals name `key`, the setting that chose it."""
         config, ranks, report = self.start.config, self.feed.ranks, self.feed.report
         model = settings_for(source, config.model)
+        family = read_other_family(model, key, self.family, config, ranks, report)
         with model_named_by(key):
-            family = read_family(model, config, report)
-            if family.name != self.family.name or family.tokenizer.get_vocab() != self.family.tokenizer.get_vocab():
-                raise ConfigError(f"{family.source} must be a {self.family.name} with the model's own vocabulary.", key)
-            if self.family.decoder.packs:  # both get the same batches
-                if "video" in self.family.vision.kinds_in_run:
-                    family = family.replaced(vision=family.vision.with_video())
-                family = checked_family(family, ranks, report, quietly=True)
-                if not family.decoder.packs:
-                    raise ConfigError(f"{family.source} must take packed rows, as the model does.", key)
             return load_runner(model, family, config, self.precision, ranks, report)
 
     def scorer(self, source: ModelSource, key: str) -> Scorer:
@@ -88,7 +101,8 @@ class Setup:
     def reference(self) -> Scorer:
         """Returns the reference model, for a stage that runs it in every step."""
         if self.sources.reference or not is_start_without_adapter(self.model_spec):
-            return self.scorer(self.sources.reference or self.sources.start, "ref_model")
+            key = self.start.config.stage.reference_role.model
+            return self.scorer(self.sources.reference or self.sources.start, key)
         policy, _ = self.load_policy()
         return Scorer(policy, switched=partial(adapter_off, policy.module))
 
@@ -96,7 +110,8 @@ class Setup:
 def held_reference(config: RunConfig, trained: ModelSpec) -> dict[str, ModelSettings]:
     """Returns the model that `Setup.reference` loads, if it loads one, as `Stage.other_models` names it."""
     other = reference_model(config, config.model)
-    return {"ref_model": other or trained.settings} if other or not is_start_without_adapter(trained) else {}
+    key = config.stage.reference_role.model
+    return {key: other or trained.settings} if other or not is_start_without_adapter(trained) else {}
 
 
 class Stage(ABC):
@@ -146,6 +161,11 @@ class Stage(ABC):
         The batch is on the host, and may have no rows.
         """
 
+    def check_reference(  # noqa: B027
+        self, model: ModelSettings, family: Family, corpus: Corpus, ranks: Ranks, report: Reporter
+    ) -> None:
+        """Refuses a reference `model` that does not suit the rows. `check` asks, and a run before it loads any."""
+
     def setup(self, run: Setup) -> None:  # noqa: B027
         """Does the work that comes before step 1, such as running a reference model. All ranks call it.
 
@@ -167,6 +187,10 @@ class Stage(ABC):
         a stage that adds `extras` lists that key in its settings' `refused_keys`.
         """
         return corpus.example(example_id)
+
+    def completed(self, batch: Batch, loaded: LoadedPack) -> Batch:
+        """Returns the batch with what another model makes of it. All ranks call it together, just before its pass."""
+        return batch
 
     def steps(self, source: StepSource, steps: range) -> Iterator[StepWork]:
         """Yields the work of each step. It is asked for the next only when the weights have been updated.
@@ -197,7 +221,7 @@ class Stage(ABC):
 
     def batch_loss(self, prediction: Prediction, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns `loss` for any batch, also for the filler of a rank without rows. Do not override it."""
-        if batch.rows:
+        if batch.rows or prediction.divergences is not None:  # filler must reach the same of the two outputs
             loss, measures = self.loss(prediction, batch)
         else:  # the empty sum is zero, and still leads the backward pass through the model
             loss, measures = prediction.log_probs.sum(), dict.fromkeys(self.measure_names, prediction.log_probs)
@@ -224,4 +248,4 @@ def open_feed(
     media, data = corpus.config.media, corpus.config.data
     loader = Loader(example_of, family, media, data, ranks.device, report, cache, stage.needs_mean_log_probs)
     with closing(loader):
-        yield StepLoader(corpus, loader, stage.weight, ranks, report, broken_rows)
+        yield StepLoader(corpus, loader, stage.weight, ranks, report, broken_rows, stage.completed)

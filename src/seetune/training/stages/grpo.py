@@ -22,13 +22,12 @@ from seetune.model.loading import ModelSpec
 from seetune.training.rewards.advantages import advantages, has_signal, leave_one_out
 from seetune.training.rewards.scoring import Rewards
 from seetune.training.rewards.step import ConstantRewards, RewardedStep, reward_step
-from seetune.training.rollouts import Group, completion_measures, drawing_of, sample
+from seetune.training.rollouts import GAP_MEASURES, Group, completion_measures, drawing_of, sample
 from seetune.training.stages.base import Setup, Stage, held_reference
 from seetune.training.stages.sft import Supervised
 from seetune.training.step_rows import Scorer, StepRows
 from seetune.training.step_source import StepSource, StepWork
 
-GAP = "sampling/sampling_logp_difference"
 BY_COMPLETION = ("grpo", "gspo", "rloo")
 """With these losses each completion weighs the same, and with the others each token."""
 
@@ -48,7 +47,7 @@ class Grpo(Stage):
     def __init__(self, settings: GrpoSettings, loss_average: Literal["token", "sample"]) -> None:
         super().__init__(settings, loss_average)
         self.patience = settings.max_steps_without_signal
-        self.measure_names = ("clip_ratio/region_mean", f"{GAP}/mean", f"{GAP}/max", *["kl"] * bool(settings.beta))
+        self.measure_names = ("clip_ratio/region_mean", *GAP_MEASURES, *["kl"] * bool(settings.beta))
 
     def setup(self, run: Setup) -> None:
         rewards = Rewards(self.settings, run.feed.corpus, run.family)
@@ -90,7 +89,7 @@ class Grpo(Stage):
             raised = ratio.clamp(max=min(highest, settings.delta or highest))
             terms = -advantage * torch.where(advantage > 0, raised, ratio.clamp(lowest, settings.delta))
         clipped = ((advantage > 0) & (ratio > highest)) | ((advantage < 0) & (ratio < lowest))
-        measures = {"clip_ratio/region_mean": clipped.float(), f"{GAP}/mean": gap.abs(), f"{GAP}/max": gap.abs()}
+        measures = {"clip_ratio/region_mean": clipped.float()} | dict.fromkeys(GAP_MEASURES, gap.abs())
 
         if settings.sampler_correction != "none":
             level, way = settings.sampler_correction.split("_")
