@@ -60,6 +60,7 @@ def test_every_way_of_resuming_gives_the_file_of_an_unbroken_run(settings, tmp_p
     for folder in (tmp_path / "branch", run):
         seetune.train(settings | {"output_dir": folder, "resume_from_checkpoint": run / "checkpoint-2"})
         assert (folder / NAME).read_bytes() == whole
+        assert (folder / "seetune_groups.jsonl").read_bytes() == (killed / "seetune_groups.jsonl").read_bytes()
 
 
 def test_the_steps_of_another_run_never_stand_in_the_file(settings, tmp_path):
@@ -73,7 +74,7 @@ def test_the_steps_of_another_run_never_stand_in_the_file(settings, tmp_path):
     assert lines_of(seetune.train(settings | again).output_dir) == first[6:]
 
     seetune.train(settings | {"max_steps": 1, "overwrite_output_dir": True, "log_completions": False})
-    assert not list(run.glob("*.jsonl.*")) + list(run.glob(NAME))
+    assert [file.name for file in run.glob("*.jsonl*")] == ["trainer_log.jsonl"]
 
 
 def test_a_file_that_is_not_ours(settings, tmp_path):

@@ -46,7 +46,7 @@ def without_folders(message: str) -> str:
 
 def _metric_name_only(name: str) -> str:
     """Removes the folders from a metric's name. The slash of a measure such as rewards/margins stays."""
-    path = re.sub(r"rewards/[a-z]+$", "", name)
+    path = re.sub(r"rewards/([a-z]+|[^/]+/(mean|std))$", "", name)
     return name_only(path) + name.removeprefix(path)
 
 
@@ -73,6 +73,8 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
             shown[key] = ",".join(f"{name_only(place)}:{name}" for place, name in listed(settings[key]))
         elif settings[key]:
             shown[key] = hide(str(settings[key]))
+    if rewards := settings.get("reward_funcs"):
+        shown["reward_funcs"] = list(map(name_only, rewards))
     if best := settings.get("metric_for_best_model"):
         shown["metric_for_best_model"] = _metric_name_only(best)
     return shown

@@ -1,5 +1,6 @@
 """The model card of an export."""
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 import yaml
 
+from seetune.config.model_record import ModelRecord
 from seetune.core import VERSION
+from seetune.core.files import TRAINER_STATE, read_json
 from seetune.core.task import Task
 from seetune.reporting.evaluations import Evaluation, heading, whole_result
+from seetune.reporting.measures import stage_of, trend_of
 from seetune.reporting.scores import distinct_answers, score_table
 from seetune.reporting.usage import Interface, fenced, usage
 from seetune.reporting.verdict import verdict_of
@@ -34,6 +38,16 @@ def plain(value: object) -> str:
     return re.sub(r"([\\`*_<>\[\]|#&])", r"\\\1", " ".join(str(value).split()))
 
 
+def training_described(record: ModelRecord | None, folder: Path | None) -> str:
+    """Returns the sentences on how the model in that folder was trained. A run of an earlier release has none."""
+    if not (record and folder and "method" in record.run):
+        return ""
+    history = read_json(folder / TRAINER_STATE).get("log_history", [])
+    last_step = record.run.get("step", math.inf)
+    trend = trend_of(stage_of(record.settings), (entry for entry in history if entry["step"] <= last_step))
+    return f"It was trained by {plain(record.run['method'])}." + (f" {trend.sentence}" if trend else "")
+
+
 def model_card(
     name: str,
     base: str | None,
@@ -45,6 +59,7 @@ def model_card(
     evaluations: list[Evaluation],
     serving: Serving,
     licence: dict[str, str],
+    training: str = "",
 ) -> str:
     """Returns the text of the model card. It has no row and no folder of this machine, since cards get published."""
     pipeline = "text-generation" if interface.reads_only_text else "image-text-to-text"
@@ -75,7 +90,8 @@ def model_card(
         lines += [f"With {engine}:", "", *fenced(command, "sh"), ""]
     lines += [f"- {sentences}" for sentences in serving.notes]
     if parts:
-        lines += ["", "## Training", "", "| Part | Trained | Trainable parameters |", "|---|---|--:|"]
+        lines += ["", "## Training", "", *([training, ""] if training else [])]
+        lines += ["| Part | Trained | Trainable parameters |", "|---|---|--:|"]
         lines += [f"| {plain(part['part'])} | {plain(part['how'])} | {part['trainable']:,} |" for part in parts]
     for evaluation in evaluations:
         lines += ["", f"## Results on {plain(heading(evaluation))}", "", *_scores(evaluation)]

@@ -9,8 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from seetune.config.paths import entry_without_folders
+from seetune.config.stages.base import StageSettings
 from seetune.core.output import OutputFolder
-from seetune.reporting.log_file import stage_measures
+from seetune.reporting.measures import brief_measures
 
 WIDTH, HEIGHT = 400, 150
 MOST_POINTS = 400
@@ -91,18 +92,20 @@ def chart(title: str, curves: Mapping[str, Points], alarms: Sequence[int] = ()) 
     return Chart(title, drawn, levels, [(x(step), step) for step in x_ticks], sorted(set(map(x, alarms))))
 
 
-def draw_plots(output: OutputFolder, history: list[dict[str, Any]]) -> None:
-    """Writes a PNG file for each loss and each of the stage's measures, under LLaMA-Factory's names."""
+def draw_plots(output: OutputFolder, history: list[dict[str, Any]], stage: type[StageSettings]) -> None:
+    """Writes a PNG file for the loss, the main measure and each one of the log lines, under LLaMA-Factory's names."""
     entries = current_entries(history)
-    measures = stage_measures(entries)
+    measures = brief_measures(stage, entries)
     for metric in {name for entry in entries for name in entry}:
-        if metric in measures or re.fullmatch(r"(eval_.*)?loss", metric):
+        main = re.fullmatch(rf"(eval_.*)?(loss|{re.escape(stage.main_measure)})", metric)
+        if main or metric in measures:
             skipped = [entry["step"] for entry in entries if metric in entry and entry.get("skipped")]
             file_name = re.sub(r"[^\w.-]", "_", f"training_{metric}.png")
-            output.write(file_name, _drawn(metric, series(entries, metric), skipped))
+            label = f"evaluation {main[2]}" if main and main[1] else metric
+            output.write(file_name, _drawn(label, series(entries, metric), skipped))
 
 
-def _drawn(metric: str, points: Points, skipped: list[int]) -> bytes:
+def _drawn(label: str, points: Points, skipped: list[int]) -> bytes:
     from matplotlib.figure import Figure  # only here, since its import takes half a second
     from matplotlib.ticker import MaxNLocator
 
@@ -113,7 +116,8 @@ def _drawn(metric: str, points: Points, skipped: list[int]) -> bytes:
     if skipped:
         axes.vlines(skipped, 0, 1, transform=axes.get_xaxis_transform(), colors="tab:red", label="skipped: not finite")
         axes.legend()
-    axes.set(xlabel="step", ylabel="evaluation loss" if metric.startswith("eval_") else metric)
+    axes.set_xlabel("step")
+    axes.set_ylabel(label, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

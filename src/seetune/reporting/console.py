@@ -17,10 +17,11 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from seetune.config.stages.base import StageSettings
 from seetune.core.events import DataCounted, Event, Finished, Logged, Note, Planned, StepDone, Working
 from seetune.core.findings import Account, counted
 from seetune.core.terminal import outlet, printable
-from seetune.reporting.log_file import stage_measures
+from seetune.reporting.measures import brief_measures, stage_of
 
 SPEED_WINDOW = 20
 """The steps that speed and time left are averaged over."""
@@ -57,6 +58,7 @@ class ConsoleReporter:
         self._live = Live(console=self._console, transient=True, redirect_stdout=False, refresh_per_second=4)
         self._spinner = Spinner("dots", style="cyan")
         self._total_steps = self._last_logged = 0
+        self._stage = StageSettings
         self._counted_phase = ""
         self._recent: deque[tuple[float, int]] = deque(maxlen=SPEED_WINDOW + 1)
         self._last_line = time.monotonic()
@@ -78,7 +80,7 @@ class ConsoleReporter:
             case DataCounted():
                 self._console.print(accounts_table(event.accounts))
             case Planned():
-                self._total_steps = event.total_steps
+                self._total_steps, self._stage = event.total_steps, stage_of(event.settings)
                 self._recent.append((time.monotonic(), 0))
                 self._console.print(_parts_table(event), _named_lines(event.facts), "")
             case StepDone():
@@ -87,7 +89,7 @@ class ConsoleReporter:
                 # After a logged step, the log's own line is likely to follow.
                 follows_log = event.step > 1 and self._last_logged == event.step - 1
                 quiet_seconds = math.inf if follows_log else QUIET_SECONDS
-                self._show(self._step_bar(event, ""), self._step_line(event.step, event.loss), quiet_seconds)
+                self._show(self._step_bar(event, ""), self._line_of(event), quiet_seconds)
             case Logged(entry):
                 self._last_logged = entry["step"]
                 self._logged(entry)
@@ -129,8 +131,9 @@ class ConsoleReporter:
         if metrics:
             self._line(Text(f"step {entry['step']}/{self._total_steps}  {'  '.join(metrics)}"))
         elif not self._console.is_terminal:
-            measures = "".join(f"  {name} {entry[name]:.3f}" for name in stage_measures([entry]))
-            self._line(Text(self._step_line(entry["step"], entry["loss"]) + measures))
+            brief = brief_measures(self._stage, [entry])
+            measures = "".join(f"  {label} {entry[name]:.3f}" for name, label in brief.items())
+            self._line(Text(self._step_line(entry["step"], entry) + measures))
 
     def _pace(self, step: int) -> str:
         seconds = max(self._recent[-1][0] - self._recent[0][0], 1e-9)
@@ -138,11 +141,16 @@ class ConsoleReporter:
         left = seconds / max(len(self._recent) - 1, 1) * (self._total_steps - step)
         return f"{tokens / seconds:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
 
-    def _step_line(self, step: int, loss: float) -> str:
-        return f"step {step}/{self._total_steps}  loss {loss:.4f}  {self._pace(step)}"
+    def _step_line(self, step: int, values: Mapping[str, Any]) -> str:
+        name = self._stage.main_measure
+        value = f"{values[name]:.4f}" if name in values else "none"
+        return f"step {step}/{self._total_steps}  {name} {value}  {self._pace(step)}"
+
+    def _line_of(self, event: StepDone) -> str:
+        return self._step_line(event.step, event.measures | {"loss": event.loss})
 
     def _step_bar(self, event: StepDone, status: str) -> Table:
-        text = Text.assemble(self._step_line(event.step, event.loss), (f"  {status}", "cyan"))
+        text = Text.assemble(self._line_of(event), (f"  {status}", "cyan"))
         return _bar(event.step, self._total_steps, text)
 
 

@@ -141,19 +141,19 @@ def _shown(row: dict[str, Any], kind: str, data_sets: list[str]) -> ShownAnswers
         base=Answer(**row["base"]) if "base" in row else None,
         pictures=row["pictures"],
         trained_on=bool(row.get("trained_on")),
-        outlines=_outlines(tuned) if has_its_picture else [],
+        outlines=outlines_of(tuned.picture_size, tuned.label_boxes, tuned.boxes) if has_its_picture else [],
         fields=fields,
         data_sets=[tuned.dataset, *data_sets],
     )
 
 
-def _outlines(answer: Answer) -> list[Outline]:
-    if not (size := answer.picture_size):
+def outlines_of(size: list[int] | None, true: list[Detection] | None, found: list[Detection] | None) -> list[Outline]:
+    if not size:
         return []
 
     def outline(kind: str, box: Detection) -> Outline:
         corners = (round(100 * value / size[number % 2], 2) for number, value in enumerate(box["bbox"]))
         return Outline(kind, box["label"], *corners)
 
-    true = [outline("ignored" if "ignored" in box else "true", box) for box in (answer.label_boxes or [])[:MOST_BOXES]]
-    return true + [outline("found", box) for box in (answer.boxes or [])[:MOST_BOXES]]
+    labelled = [outline("ignored" if "ignored" in box else "true", box) for box in (true or [])[:MOST_BOXES]]
+    return labelled + [outline("found", box) for box in (found or [])[:MOST_BOXES]]

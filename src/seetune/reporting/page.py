@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from itertools import count, pairwise
 from pathlib import Path
@@ -13,16 +14,20 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from seetune.config.model_record import read_record
 from seetune.config.paths import name_only, shareable, without_folders
+from seetune.config.stages.base import StageSettings
 from seetune.core import VERSION, files
 from seetune.core.lineage import is_on, line_of
 from seetune.core.parts import PARTS
 from seetune.reporting.charts import HEIGHT, WIDTH, Chart, Points, chart, current_entries, series
 from seetune.reporting.evaluations import current_evaluations, data_described, heading, served_evaluations, whole_result
 from seetune.reporting.gallery import gallery_of
+from seetune.reporting.groups import shown_groups
 from seetune.reporting.labels import metric_label, metric_value
 from seetune.reporting.log_file import THEIR_NAMES, stage_measures
+from seetune.reporting.measures import labelled, stage_of, time_shares, trend_of
 from seetune.reporting.places import path_in, place_of
 from seetune.reporting.scores import detail_tables, distinct_answers, score_table, served_table
+from seetune.reporting.step_lines import steps_in_common
 from seetune.reporting.verdict import verdict_of
 
 REPORT_FILE = "report.html"
@@ -60,7 +65,7 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         path = _beside(path)
     files.check_writable(path.parent, "--to")
     entries, run, settings = _history(folder), _run_record(folder), _run_settings(folder)
-    own_result = _holds_its_result(folder)
+    own_result, stage, records = _holds_its_result(folder), stage_of(settings), _records_of(folder)
     page = _PAGES.get_template("page.html.jinja").render(
         name=folder.resolve().name,
         version=VERSION,
@@ -70,9 +75,12 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         last_step=max((entry["step"] for entry in entries), default=0),
         finished=own_result,
         earlier_result=bool(run) and not own_result,
-        charts=_charts(entries),
+        charts=_charts(entries, stage),
+        trend=trend_of(stage, entries),
+        time_shares=time_shares(entries),
+        groups=shown_groups(records, steps_in_common(records, line_of(run), run.get("step", sys.maxsize))),
         skipped=[entry for entry in entries if entry.get("skipped")],
-        accounts=files.read_json(_records_of(folder) / files.ACCOUNTS_FILE),
+        accounts=files.read_json(records / files.ACCOUNTS_FILE),
         evaluations=current_evaluations(folder),
         served_evaluations=served_evaluations(folder),
         settings=yaml.safe_dump(shareable(settings), allow_unicode=True, sort_keys=False) if settings else "",
@@ -155,7 +163,8 @@ def _shortened(text: str, longest: int = LONGEST_TEXT) -> str:
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters]\n{text[-half:]}"
 
 
-def _charts(log: list[dict[str, Any]]) -> list[Chart]:
+def _charts(log: list[dict[str, Any]], stage: type[StageSettings]) -> list[Chart]:
+    """The first is that of the stage's main measure."""
     entries = [entry for entry in current_entries(log) if not entry.get("skipped")]
     evaluated = list(dict.fromkeys(key for entry in entries for key in entry if key.startswith("eval_")))
 
@@ -168,14 +177,22 @@ def _charts(log: list[dict[str, Any]]) -> list[Chart]:
         return curves
 
     measures = stage_measures(entries)
+    main, labels = stage.main_measure, labelled(stage.measure_labels, measures)
+    labels = {main: metric_label(main)} | labels | {name: metric_label(name) for name in measures if name not in labels}
+    by_title: dict[str, dict[str, Points]] = defaultdict(dict)
+    for name, label in labels.items():
+        title, _, curve = label.partition(": ")
+        if label:
+            by_title[title] |= {curve: series(entries, name)} if curve else with_evaluation(name)
+    by_title.setdefault("Loss", {"training": series(entries, "loss")})  # the evaluation's is then of another kind
+    skipped = [entry["step"] for entry in log if entry.get("skipped")]
     charts = [
-        chart("Loss", with_evaluation("loss"), [entry["step"] for entry in log if entry.get("skipped")]),
-        *(chart(metric_label(name), with_evaluation(name)) for name in measures),
+        *(chart(title, curves, () if number else skipped) for number, (title, curves) in enumerate(by_title.items())),
         chart("Gradient norm", {part: series(entries, f"grad_norm_{part}") for part in PARTS}),
         chart("Learning rate", {"": series(entries, "learning_rate")}),
         chart("Tokens a second", {"": _speeds(entries)}),
     ]
-    drawn_already = tuple(f"_{name}" for name in ("loss", *measures))
+    drawn_already = tuple(f"_{name}" for name in labels)
     for key in evaluated:
         points = series(entries, key)
         if len(points) > 1 and not key.endswith(drawn_already):

@@ -37,7 +37,9 @@ def with_download(card: str, name: str, folder: str) -> str:
     return card.partition(_DOWNLOAD)[0] + _DOWNLOAD + "\n".join(fenced(shlex.join(command), "sh")) + "\n"
 
 
-def run_card(name: str, source: ModelSource, loading: Loading, task: Task, licence: dict[str, Any]) -> str:
+def run_card(
+    name: str, source: ModelSource, loading: Loading, task: Task, licence: dict[str, Any], training: str
+) -> str:
     """Returns the card of an adapter or of a fully trained model."""
     base = model_name_only(source.base)
     about: dict[str, Any] = {
@@ -53,7 +55,8 @@ def run_card(name: str, source: ModelSource, loading: Loading, task: Task, licen
         keys = {"model_name_or_path": base, "adapter_name_or_path": name} | loading.keys
     what = "A LoRA adapter for" if loading.is_adapter else "Fine-tuned from"
     lines = ["---", yaml.safe_dump(about | licence).strip(), "---", "", f"# {plain(repository.partition('/')[2])}", ""]
-    lines += [f"{what} {plain(base)}, made with seetune {VERSION}. The base model's licence applies.", "", "## Use", ""]
+    lines += [f"{what} {plain(base)}, made with seetune {VERSION}. The base model's licence applies."]
+    lines += [*([training] if training else []), "", "## Use", ""]
     lines += [*question_of(task), "seetune writes prompts and prepares pictures as in training:", ""]
     words = [f"{key}={value}" for key, value in keys.items() if value is not None]
     lines += fenced(shlex.join(["seetune", "chat", *words]), "sh")

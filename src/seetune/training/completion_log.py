@@ -1,13 +1,16 @@
-"""completions.jsonl, which has a line for each rewarded completion."""
+"""The files of a run's rewarded completions: completions.jsonl with all of them, and a few groups for the report."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import islice
 
 from seetune.core.errors import ResourceError
 from seetune.core.events import Event, Note, Sampled, Working
-from seetune.core.files import COMPLETIONS_FILE
+from seetune.core.files import COMPLETIONS_FILE, GROUPS_FILE
+from seetune.data.batching.plan import Plan
 from seetune.reporting.step_lines import lines_up_to, step_lines, steps_in_common
+from seetune.training.kept_groups import kept_groups
 from seetune.training.planning import Run
 from seetune.training.progress import Progress
 
@@ -15,17 +18,18 @@ LINES_AT_ONCE = 1000
 
 
 class CompletionLog:
-    """A reporter that writes the file, on the rank that has called `begin`. A full disk does not end the run."""
+    """A reporter that writes both, on the rank that has called `begin`. A full disk does not end the run."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._output = run, run.output
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self._run, self._plan, self._output = run, plan, run.output
         self._writes = self._has_failed = False
 
     def begin(self, progress: Progress) -> None:
         """Leaves only the steps that led to the present weights. Call it while run.json is still the last start's."""
         self._writes = self._run.config.stage.logs_completions
-        with self._failure_noted(COMPLETIONS_FILE):
-            self._keep_steps(COMPLETIONS_FILE, progress)
+        for name in (COMPLETIONS_FILE, GROUPS_FILE):
+            with self._failure_noted(name):
+                self._keep_steps(name, progress)
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Sampled) and self._writes:
@@ -36,6 +40,9 @@ class CompletionLog:
             )
             with self._failure_noted(COMPLETIONS_FILE):
                 self._output.append(COMPLETIONS_FILE, step_lines(event.step, entries))
+            if groups := kept_groups(event, self._run, self._plan):
+                with self._failure_noted(GROUPS_FILE):
+                    self._output.append(GROUPS_FILE, step_lines(event.step, map(asdict, groups)))
 
     def _keep_steps(self, name: str, progress: Progress) -> None:
         output, checkpoint = self._output, self._run.start.checkpoint

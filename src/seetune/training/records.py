@@ -30,6 +30,7 @@ from seetune.metrics import table
 from seetune.model.adapters import adapted_layer, is_adapter_weight
 from seetune.model.source import identify
 from seetune.reporting.evaluations import add_evaluation
+from seetune.reporting.measures import trend_of
 from seetune.reporting.scores import task_described
 from seetune.training.checkpoints.resume import stored_identity
 from seetune.training.checkpoints.save import Saver
@@ -67,6 +68,7 @@ def announce(
         "memory_budget_bytes": round(fitter.budget),
         "frugal": memory.offload_activations,
         "total_steps": plan.total_steps,
+        "method": config.stage.method,
         "facts": facts,
         "parts": [asdict(part) for part in parts],
         "traits": ranks.leader_only(lambda: traits_of(run.corpus, run.family, run.start.earlier_folders())),
@@ -249,10 +251,10 @@ def _write_accounts(run: Run, broken_rows: list[str]) -> None:
     run.output.write_json(files.ACCOUNTS_FILE, accounts)
 
 
-def train_results(progress: Progress, steps_per_epoch: int, waited: float) -> dict[str, Any]:
+def train_results(run: Run, progress: Progress, steps_per_epoch: int, waited: float) -> dict[str, Any]:
     """Returns the content of train_results.json. `waited` is the longest that a rank has waited for data."""
     seconds = max(progress.seconds, 1e-9)
-    return {
+    results = {
         "epoch": progress.step / steps_per_epoch,
         "train_loss": progress.loss_sum / max(progress.sound_steps, 1),
         "train_runtime": round(seconds, 3),
@@ -263,6 +265,10 @@ def train_results(progress: Progress, steps_per_epoch: int, waited: float) -> di
         "data_wait_seconds": round(waited, 3),
         "skipped_steps": progress.step - progress.sound_steps,
     }
+    if trend := trend_of(type(run.config.stage), progress.history):
+        name = f"train_{trend.name}"
+        results |= {name: trend.mean, f"{name}_start": trend.start, f"{name}_end": trend.end}
+    return results
 
 
 def write_results(output: OutputFolder, **phases: dict[str, Any]) -> None:

@@ -152,7 +152,7 @@ def train(run: Run) -> None:
             return
 
     features = _feature_cache(run, plan, progress.run_id, sources)
-    completions = CompletionLog(run)
+    completions = CompletionLog(run, plan)
     with ExitStack() as held:
         logged = broadcast([report, completions])
         feed = held.enter_context(
@@ -285,7 +285,7 @@ def _train_and_save(run: Run, loop: Loop) -> dict[str, Any]:
         loop.run(stop)
         loop.saver.final()
         waited = max(run.ranks.gather(loop.feed.waited - waited_before))
-        results = records.train_results(loop.progress, loop.plan.steps_per_epoch, waited)
+        results = records.train_results(run, loop.progress, loop.plan.steps_per_epoch, waited)
         records.write_training_results(run, loop.saver, train=results)
         stopped_by = max(run.ranks.gather(stop.signal_number))
     if stopped_by and run.corpus.evaluation:
@@ -304,7 +304,9 @@ def _score_result(run: Run, saver: Saver, history: History, trained: dict[str, A
         predicted = records.judge(history.evaluator, run.output, saver.rows, history.answers.get(history.final_step))
     elif run.corpus.evaluation:
         command = shlex.join(["seetune", "eval", str(run.output.path)])
-        run.report(Note(f"A falling loss does not show that the model has learned. To find out, run: {command}"))
+        measure = run.config.stage.main_measure
+        sign = "A falling loss" if measure == "loss" else f"A rising {measure} on the training rows"
+        run.report(Note(f"{sign} does not show that the model has learned. To find out, run: {command}"))
     records.write_training_results(run, saver, train=trained, eval=evaluated, predict=predicted)
 
 
@@ -314,7 +316,7 @@ def _finish(run: Run, progress: Progress, features: FeatureCache | None) -> None
 
     def write() -> None:
         if settings.plot_loss:
-            draw_plots(run.output, progress.history)
+            draw_plots(run.output, progress.history, type(run.config.stage))
         finished = {"step": progress.step, "asked": command_digest(run.config, run.corpus)}
         run.output.write_json(RUN_FILE, read_json(run.output.path / RUN_FILE) | {"finished": finished})
         write_report(run.output.path)

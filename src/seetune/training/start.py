@@ -179,12 +179,13 @@ def _names_written(config: RunConfig, family: Family, output: OutputFolder) -> l
         return list(files.SCORE_RECORDS)
     names = [*files.RUN_RECORDS, *files.RESULT_RECORDS, *files.WEIGHT_FILES, *read_manifest(output.path)]
     names += [MANIFEST, files.MODEL_FILE, files.ROWS_FILE, files.ADAPTER_CONFIG, "generation_config.json"]
+    names.append(f"training_*{config.stage.main_measure}.png")
     if not config.tuning.uses_lora:
         names += ["config.json", "model.safetensors.index.json"]
     if config.stage.needs_reference:
         names.append(files.REFERENCE_FILE)
     if config.stage.logs_completions:
-        names.append(files.COMPLETIONS_FILE)
+        names += [files.COMPLETIONS_FILE, files.GROUPS_FILE]
     if config.output.do_predict:
         names.append(files.EVALUATION_FILE)
     # Only the tokenizer and the processor know what their files are called.

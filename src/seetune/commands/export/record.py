@@ -20,7 +20,7 @@ from seetune.inference.generation import SAMPLING_DEFAULTS, decoding_options
 from seetune.inference.records import PROMPT_KEYS, answering_settings
 from seetune.inference.tasks import trained_task
 from seetune.inference.traits import saw_video
-from seetune.reporting.card import Serving, model_card
+from seetune.reporting.card import Serving, model_card, training_described
 from seetune.reporting.evaluations import Evaluation, current_evaluations
 from seetune.reporting.usage import Interface
 
@@ -82,8 +82,9 @@ def write_card(
     if result.format == "gguf":
         interface = replace(interface, served_as=served_name(result.folder))
     serving = Serving(engines.commands(Path(name)), [*notes, *engines.notes()])
+    training = training_described(run.record, run.folder)
     card = model_card(
-        name, base, family.name, task, interface, result.dtype, parts, evaluations, serving, licence_of(run)
+        name, base, family.name, task, interface, result.dtype, parts, evaluations, serving, licence_of(run), training
     )
     write_text(staging / "README.md", card)
 

@@ -20,6 +20,7 @@ from seetune.core.task import Task
 from seetune.families.side_files import remove_local_paths
 from seetune.inference.loading import read_family
 from seetune.inference.tasks import trained_task
+from seetune.reporting.card import training_described
 from seetune.reporting.run_card import Loading, run_card
 
 _QUANTIZATION = ("quantization_bit", "quantization_type", "double_quantization")
@@ -34,7 +35,8 @@ def describe_run(folder: Path, scratch: Path, name: str, of_base: Mapping[str, A
     _clean_configs(folder, scratch, source, report)
     _write_record(scratch, run, source)
     copy_licence_files(run, scratch, report)
-    return run_card(name, source, _loading(folder, run), trained_task(run.record) or Task(), licence_of(run))
+    task, training = trained_task(run.record) or Task(), training_described(run.record, folder)
+    return run_card(name, source, _loading(folder, run), task, licence_of(run), training)
 
 
 def _clean_configs(folder: Path, scratch: Path, source: ModelSource, report: Reporter) -> None:

@@ -53,7 +53,14 @@ class StageSettings(Section):
     row_kind: ClassVar[RowKind] = "answer"
     """A stage whose rows depend on a key makes this a property."""
     measure_labels: ClassVar[dict[str, str]] = {}
-    """The titles of its measures in the report. A measure without one is shown by its name."""
+    """The titles of its measures in the report. A measure without one is shown by its name.
+
+    Measures share a chart if their titles are equal up to a colon. A `*` stands for a part that varies among runs.
+    """
+    main_measure: ClassVar[str] = "loss"
+    """The measure that shows its progress. Any other than the loss is better if it is larger."""
+    brief_labels: ClassVar[dict[str, str]] = {}
+    """The few measures that log lines and plots show beside it, with short names. Without any, they show all."""
     free_keys: ClassVar[tuple[str, ...]] = ()
     """Its keys that change no update, and so may differ on a resume."""
     reference_role: ClassVar[ReferenceRole] = REFERENCE
@@ -64,6 +71,11 @@ class StageSettings(Section):
     """Whether `packing` is on unless it is set."""
     learning_rates: ClassVar[dict[str, float]] = {}
     """Its own defaults of `learning_rate`, for `lora` and for `full` tuning."""
+
+    @property
+    def method(self) -> str:
+        """What follows "It was trained by" on the model card. It names no folder."""
+        return "supervised fine-tuning" if self.name == "sft" else f"the stage {self.name}"
 
     @property
     def sequences_per_row(self) -> int:

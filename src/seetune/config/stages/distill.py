@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, TypeAdapter, ValidationError, WithJsonSchema
 
+from seetune.config.paths import model_name_only
 from seetune.config.stages.base import ReferenceRole, ReferenceSettings, RolloutKeys, RowKind, StageSettings
 from seetune.config.values import Bits, Names, Text
 
@@ -43,6 +44,12 @@ class DistillSettings(StageSettings, RolloutKeys):
     between 0 and 1 is the share of the steps that sample."""
     sft_alpha: NonNegativeFloat = 0
     """The weight of an added supervised loss, in the steps that learn on the rows' own answers."""
+
+    @property
+    def method(self) -> str:
+        whose = {0.0: "the rows'", 1.0: "its own"}.get(self.distill_on_policy, "its own and the rows'")
+        teacher = model_name_only(self.teacher_model) if self.teacher_model else "a teacher"
+        return f"distillation from {teacher}, on {whose} answers"
 
     @property
     def row_kind(self) -> RowKind:  # type: ignore[override]

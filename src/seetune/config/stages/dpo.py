@@ -29,6 +29,10 @@ class PreferenceSettings(StageSettings, PreferenceKeys):
     """The share of pairs whose labels are assumed to be swapped. It needs `pref_loss: sigmoid`."""
 
     @property
+    def method(self) -> str:
+        return f"preference tuning with the {'DPO' if self.pref_loss == 'sigmoid' else self.pref_loss} loss"
+
+    @property
     def needs_reference(self) -> bool:
         return self.pref_loss not in ("orpo", "simpo")
 

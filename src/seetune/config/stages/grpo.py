@@ -21,7 +21,31 @@ class GrpoSettings(StageSettings, RolloutKeys):
     free_keys = ("reward_timeout", "max_steps_without_signal", "log_completions")
     reference_keeps_adapter = True
     learning_rates: ClassVar[dict[str, float]] = {"lora": 1e-5, "full": 1e-6}
-    measure_labels: ClassVar[dict[str, str]] = {}
+    main_measure = "reward"
+    measure_labels: ClassVar[dict[str, str]] = {
+        "reward": "Reward",
+        "rewards/*/mean": "Reward from *",
+        "reward_std": "Spread of the rewards: total",
+        "rewards/*/std": "Spread of the rewards: *",
+        "completions/mean_length": "Tokens in a completion: mean",
+        "completions/max_length": "Tokens in a completion: most",
+        "completions/clipped_ratio": "Share of completions cut off",
+        "frac_reward_zero_std": "Share without signal: of all groups",
+        "frac_reward_all_lowest": "Share without signal: all lowest",
+        "frac_reward_all_highest": "Share without signal: all highest",
+        "entropy": "Entropy",
+        "kl": "KL from the reference model",
+        "sampling/sampling_logp_difference/mean": "Sampler's gap to the trainer: mean",
+        "sampling/sampling_logp_difference/max": "Sampler's gap to the trainer: largest",
+        "clip_ratio/region_mean": "Share of tokens clipped",
+        "seconds/*": "Seconds in a step: *",
+    }
+    brief_labels: ClassVar[dict[str, str]] = {
+        "rewards/*/mean": "*",
+        "completions/mean_length": "length",
+        "frac_reward_zero_std": "no_signal",
+        "kl": "kl",
+    }
 
     reward_funcs: Names = ()
     """The rewards: built-in names, or your own functions as `file.py:name`."""
@@ -68,6 +92,12 @@ class GrpoSettings(StageSettings, RolloutKeys):
     """The run stops after this many steps in a row in which the completions of each prompt had equal rewards."""
     log_completions: bool = True
     """Writes every completion with its rewards to `completions.jsonl`, and keeps a few groups for the report."""
+
+    @property
+    def method(self) -> str:
+        names = ", ".join(entry.rpartition(":")[2] for entry in self.reward_funcs)
+        rewards = "rewards" if len(self.reward_funcs) > 1 else "reward"
+        return f"reinforcement learning (GRPO with the {self.loss_type} loss) from the {rewards} {names}"
 
     @property
     def needs_reference(self) -> bool:

@@ -25,6 +25,10 @@ class KtoSettings(StageSettings, PreferenceKeys):
     """The weight of the loss of a bad answer. Raise it if there are fewer bad answers than good ones."""
 
     @property
+    def method(self) -> str:
+        return "KTO, on answers that are marked as good or bad"
+
+    @property
     def needs_reference(self) -> bool:
         return True
 

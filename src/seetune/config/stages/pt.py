@@ -16,6 +16,10 @@ class PretrainingSettings(StageSettings):
     packs_by_default = True
     measure_labels: ClassVar[dict[str, str]] = {"perplexity": "Perplexity"}
 
+    @property
+    def method(self) -> str:
+        return "continued pre-training on plain texts"
+
     def refused_keys(self) -> dict[str, str]:
         refused = {
             key: f"{key} does not go with stage: pt, whose texts have no question to answer. Remove it."
