@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from seetune import ConfigError
+from seetune.commands.compare.runs import StoredRun
+from seetune.commands.compare.settings import differing_settings
 from seetune.config.dialects.arguments import merge
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord, keys_at_default
@@ -105,6 +107,12 @@ def test_the_default_rate_follows_the_stage(settings, rate, is_default):
     config, _ = read(**settings)
     assert config.optimizer.learning_rate == rate
     assert ("learning_rate" in keys_at_default(config)) == is_default
+
+
+def test_a_comparison_lists_the_keys_of_the_stage_that_change_the_weights():
+    settings = [read(**changes)[0].flat() for changes in ({}, {"temperature": 2, "beta": 1, "reward_timeout": 5})]
+    runs = [StoredRun("run", Path("run"), ModelRecord(settings=one), []) for one in settings]
+    assert differing_settings(runs) == {"rollout_temperature": [1, 2], "beta": [0, 1]}
 
 
 def test_a_resume_keeps_the_default_rate_of_the_runs_time():

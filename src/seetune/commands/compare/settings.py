@@ -8,7 +8,7 @@ import numpy as np
 from seetune.commands.compare.runs import StoredRun
 from seetune.config.paths import PATH_KEYS
 from seetune.config.runs import absolute
-from seetune.config.schema import FETCHING_KEYS, SECTION_OF, SECTIONS
+from seetune.config.schema import FETCHING_KEYS, SECTION_OF, SECTIONS, STAGES
 from seetune.core.files import EXPORT_FILE
 from seetune.data.known_rows import read_known_rows
 
@@ -19,6 +19,7 @@ _TRIVIA = {
     *("cache_dir", "overwrite_cache", "dataloader_num_workers", "preprocessing_num_workers", "print_param_status"),
     *("memory_budget", "pack_tokens", "recompute_layers", "feature_cache_size", "per_device_eval_batch_size"),
     *("stall_timeout", "eval_on_each_dataset", *FETCHING_KEYS),
+    *(key for stage in STAGES.values() for key in stage.free_keys),
 } - {"load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_steps"}
 """They change neither the weights nor the answers."""
 _FIELDS = {key: SECTIONS[section].model_fields[key] for key, section in SECTION_OF.items()}
