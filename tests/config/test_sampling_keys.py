@@ -78,14 +78,15 @@ def test_a_stored_file_takes_another_temperature():
     assert read(read()[0].flat(), temperature="0.5")[0].stage.rollout_temperature == 0.5
 
 
+@pytest.mark.parametrize("stage", [{}, {"stage": "distill", "teacher_model": "t"}], ids=["grpo", "distill"])
 @pytest.mark.parametrize("with_data", [False, True])
-def test_a_trained_model_answers_greedily_unless_its_command_says_otherwise(with_data, tmp_path, monkeypatch):
+def test_a_trained_model_answers_greedily_unless_its_command_says_otherwise(with_data, stage, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rows.jsonl").touch()
     Path("out").mkdir()
     Path("out/adapter_model.safetensors").touch()
     Path("out", files.ADAPTER_CONFIG).write_text(json.dumps({"base_model_name_or_path": "m"}))
-    training = GRPO | {"temperature": 0.7, "output_dir": "out", "val_size": 1}
+    training = GRPO | stage | {"temperature": 0.7, "output_dir": "out", "val_size": 1}
     assert not open_run(training, {}, with_data).config.generation.samples
     for source in (training, {"model_name_or_path": "m", "stage": "grpo", "eval_dataset": "rows.jsonl"}):
         generation = open_run(source, {"temperature": "0.3", "top_p": "0.5"}, with_data).config.generation

@@ -25,7 +25,7 @@ _HUB_KEYS = "hub_model_id hub_private_repo hub_revision hub_token hub_overwrite 
 _TRACKER_KEYS = "run_name project logging_dir swanlab_workspace swanlab_mode"
 
 
-def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
+def contradictions(config: RunConfig, needs_data: bool, for_answers: bool = False) -> Iterator[str]:
     """Yields an error message for each rule that the settings break.
 
     Without `needs_data`, as for an estimate, neither the data nor optional packages have to be there.
@@ -43,7 +43,7 @@ def contradictions(config: RunConfig, needs_data: bool) -> Iterator[str]:
     yield from _about_hardware(config.hardware, needs_data)
     yield from _about_few_bits(config, needs_data)
     role = config.stage.reference_role
-    if role.stands_alone and not config.changed(role.model):
+    if role.stands_alone and not config.changed(role.model) and not for_answers:
         yield f"{role.model} is missing. With stage: {config.stage.name}, give the folder or hub name of {role.name}."
     refused = config.stage.refused_keys()
     yield from (refused[key] for key in config.changed(*refused))

@@ -55,7 +55,7 @@ def resolve(
         reading.notes += [*on_sampling, *stage_names.notes_on_rewards(config)]
     if find_data:
         config = with_validation_splits(config)
-    if broken_rules := list(contradictions(config, needs_data)):
+    if broken_rules := list(contradictions(config, needs_data, for_answers)):
         raise ConfigError("\n".join(broken_rules))
     on_data: list[Note] = []
     if find_data:

@@ -25,6 +25,9 @@ LISTS = """
     reward_model reward_adapters reward_model_type reward_model_revision reward_template reward_model_plugin
     vllm_server_base_url vllm_server_host vllm_server_port vllm_server_group_port"""
 NOTED = {
+    "the cosine reward is not built in, and a reward of your own gets its options from reward_function_kwargs": """
+        cosine_min_len_value_wrong cosine_max_len_value_wrong cosine_min_len_value_correct
+        cosine_max_len_value_correct cosine_max_len""",
     "the built-in rewards have no options; for other values, write the reward as a function": """
         repetition_n_grams repetition_max_penalty soft_max_length soft_cache_length""",
     "seetune samples with its own engine, on the weights that it trains": """
@@ -38,8 +41,7 @@ OF_MISSING_FEATURES = """
     discopop_tau center_rewards_coefficient reward_adapters reward_model_revision reward_template reward_model_plugin
     num_ppo_epochs whiten_rewards kl_coef cliprange vf_coef cliprange_value gamma lam num_mini_batches
     local_rollout_forward_batch_size num_sample_generations missing_eos_penalty
-    cosine_min_len_value_wrong cosine_max_len_value_wrong cosine_min_len_value_correct cosine_max_len_value_correct
-    cosine_max_len chord_sft_per_device_train_batch_size chord_enable_phi_function chord_mu_warmup_steps
+    chord_sft_per_device_train_batch_size chord_enable_phi_function chord_mu_warmup_steps
     chord_mu_decay_steps chord_mu_peak chord_mu_valley max_turns completion_length_limit_scope tau_pos tau_neg
     teacher_kl_coef teacher_tag_key rlsd_lambda rlsd_reweight_clip_range rlsd_lambda_warmup_steps
     rlsd_lambda_decay_steps rlsd_negative_only sdar_gate_beta real_tau
