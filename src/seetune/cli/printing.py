@@ -15,6 +15,7 @@ from seetune.core.results import (
     EstimateResult,
     EvalResult,
     ShownRow,
+    TriedReward,
     sequences_of,
 )
 from seetune.reporting.console import accounts_table, plain_console, plain_table
@@ -45,6 +46,10 @@ def print_check(result: CheckResult) -> None:
         console.print(f"Augmented: {result.augment}.\n")
     if result.group_by_media_gain > 1.05:
         console.print(f"group_by_media: true would compute {result.group_by_media_gain:g} times fewer tokens.\n")
+    if result.rewards:
+        console.print(_tried_rewards(result.rewards), "")
+    for warning in filter(None, (one.warning for one in result.rewards)):
+        console.print(Text(warning, STYLES["warning"]), "", soft_wrap=True)
     for severity in ("warning", "error"):
         found = [problem for problem in result.problems if problem.severity == severity and problem.row]
         if found:
@@ -53,6 +58,14 @@ def print_check(result: CheckResult) -> None:
     if not result.refusal:
         ready = f"Ready to train: {result.rows_kept:,} of {result.rows_read:,} rows are kept."
         console.print(Text(ready, "bold green"))
+
+
+def _tried_rewards(rewards: list[TriedReward]) -> Table:
+    table = Table("Reward", "Called as", "Rows", "Own solution", "Empty answer", box=None, pad_edge=False)
+    for one in rewards:
+        means = ("-" if mean is None else f"{mean:.3g}" for mean in (one.solution, one.empty))
+        table.add_row(Text(one.name), one.style, str(one.rows), *means)
+    return table
 
 
 def _bars(bins: dict[int, int]) -> Table:

@@ -1,6 +1,7 @@
 """One pass over the data for everything that `check` reports."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from seetune.reporting.console import own_console
 from seetune.training.planning import find_best_metric, make_plan, sizes_of
 from seetune.training.stages import make_stage
 from seetune.training.start import reference_model
+from seetune.training.stages.base import Trial
 
 
 @system_failures_explained()
@@ -36,7 +38,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         problems += [*found.values(), *duplicate_problems(corpus, console), *conflict_problems(corpus, console)]
 
     refusal = refusal_of_rows([problem for problem in problems if problem.severity == "error"], corpus)
-    gain = 1.0
+    gain, rewards = 1.0, []
     try:
         require_rows(corpus)
         if config.stage.needs_reference and (reference := reference_model(config, config.model)):
@@ -45,9 +47,13 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
                 stage.check_reference(reference, family, corpus, Ranks(CPU), console)
         if config.output.do_train and config.train_sets:
             sizes = sizes_of(corpus, family, model_spec)
-            make_plan(config, model_spec, corpus, sizes, ranks=1)
+            plan = make_plan(config, model_spec, corpus, sizes, ranks=1)
             find_best_metric(config.output, config.stage, corpus, family)
             gain = _gain_of_grouping(config, corpus.train, sizes)
+            with own_console() as console, ExitStack() as held:
+                trial = Trial(corpus, family, plan, console, held, thorough=True)
+                rewards = make_stage(config.stage, config.optimizer).try_out(trial)
+            problems += [Problem(config_name, 0, "warning", "reward", one.warning) for one in rewards if one.warning]
     except (ConfigError, DataError) as error:
         if refusal is None:  # else it only follows from the bad rows
             refusal = str(error)
@@ -65,6 +71,7 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
         cutoff_that_fits=int(np.max(full_lengths, initial=0)),
         group_by_media_gain=round(gain, 2),
         augment=summary(corpus),
+        rewards=rewards,
     )
 
 

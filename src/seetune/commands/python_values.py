@@ -9,7 +9,7 @@ from PIL.Image import Image
 from seetune.config.dialects.arguments import ConfigSource, key_of, merge
 from seetune.config.stored_yaml import escaped
 from seetune.core.errors import DataError
-from seetune.metrics.functions import as_written
+from seetune.metrics.functions import FUNCTION_KEYS, as_written
 
 Medium = str | os.PathLike[str] | bytes | Image
 Files = Medium | Sequence[Medium]
@@ -19,7 +19,7 @@ Given = TypeVar("Given", bound=ConfigSource)
 def with_rows_stored(settings: Given) -> Given | dict[str, Any]:
     """Replaces rows in memory by the paths of their copies in the cache. Their text is never interpolated.
 
-    Functions that are given as `custom_metric` get names too.
+    Functions that are given as `custom_metric` or `reward_funcs` get names too.
     """
     if not isinstance(settings, Mapping):
         return settings
@@ -28,8 +28,8 @@ def with_rows_stored(settings: Given) -> Given | dict[str, Any]:
         key = key_of(written)
         items = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
         is_named = isinstance(given, os.PathLike) or all(isinstance(item, str | int | float | None) for item in items)
-        if key == "custom_metric":
-            stored[written] = as_written(given)
+        if key in FUNCTION_KEYS:
+            stored[written] = as_written(key, given)
         if key in ("dataset", "eval_dataset") and not is_named:
             from seetune.data.in_memory import as_paths  # only here, since its imports take a while
 

@@ -17,6 +17,7 @@ PATH_KEYS = {
     *INPUT_KEYS,
     *_MODEL_KEYS,
     *("cache_dir", "output_dir", "resume_from_checkpoint", "custom_metric", "logging_dir", "export_dir"),
+    *("reward_funcs", "external_plugins"),
 }
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w+|@[0-9a-f]{40}/.+)?(//.+)?")
 # A folder's name may hold single spaces. The last part of the path is kept.

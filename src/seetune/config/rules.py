@@ -45,6 +45,8 @@ def contradictions(config: RunConfig, needs_data: bool, for_answers: bool = Fals
     role = config.stage.reference_role
     if role.stands_alone and not config.changed(role.model) and not for_answers:
         yield f"{role.model} is missing. With stage: {config.stage.name}, give the folder or hub name of {role.name}."
+    if needs_data and config.output.do_train and not for_answers:
+        yield from config.stage.faults_in_training()
     refused = config.stage.refused_keys()
     yield from (refused[key] for key in config.changed(*refused))
     yield from _about_output(config.output, evaluates=bool(data.val_size or data.eval_dataset) or not needs_data)

@@ -19,6 +19,20 @@ class TrainResult:
 
 
 @dataclass(frozen=True)
+class TriedReward:
+    """What a reward has given to some rows' own solutions, and to an empty answer."""
+
+    name: str
+    style: str
+    """`built-in`, or the way in which it is called, as `reward_style` names it."""
+    rows: int
+    solution: float | None
+    empty: float | None
+    """Both are means. None stands for a reward that applied to none of those rows."""
+    warning: str = ""
+
+
+@dataclass(frozen=True)
 class CheckResult:
     """What `check` found in the settings and the data."""
 
@@ -38,6 +52,7 @@ class CheckResult:
     """How many times fewer tokens would be computed with that key."""
     augment: str = ""
     """What `augment` changes, and in how many rows."""
+    rewards: list[TriedReward] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from seetune.core.errors import ConfigError
 from seetune.metrics.attempts import Attempt, Measured, mean_of
-from seetune.metrics.functions import listed, loaded
+from seetune.metrics.functions import METRICS, listed, loaded
 from seetune.metrics.table import OF_TEXT
 
 SET_PARAMETERS = ("answers", "predictions")
@@ -94,7 +94,7 @@ def own_metrics(written: str | None, larger_is_better: Callable[[str], bool]) ->
             )
         taken.append(name)
         try:
-            function = load(place).get(name)
+            function = load(METRICS, place).get(name)
         except Exception as error:  # it is the user's code
             raise ConfigError(f"custom_metric: cannot load {place}: {type(error).__name__}: {error}") from None
         if not callable(function):

@@ -149,6 +149,25 @@ def mean_iou(attempt: Attempt) -> float | None:
     return float(overlap[linear_sum_assignment(overlap, maximize=True)].sum() / boxes)
 
 
+def share_of_hits(attempt: Attempt) -> float:
+    """Matches the centres of the found boxes to true boxes that hold them. A missing or spare one lowers the share.
+
+    Where all true boxes have one class, a found one need not name it.
+    """
+    from scipy.optimize import linear_sum_assignment  # only here, since its import takes a while
+
+    found, true = attempt.boxes or (), [box for box in attempt.true_boxes if box.get("ignored") != "crowd"]
+    if not (boxes := max(len(found) + attempt.malformed_boxes, len(true))):
+        return 1.0
+    said, meant = ([class_key(box["label"]) for box in own] for own in (found, true))
+    is_one_class = len(set(meant)) == 1
+    alike = [[other in ("", one) or (is_one_class and not one) for other in meant] for one in said]
+    centres, corners = corners_of(found).reshape(-1, 2, 2).mean(axis=1)[:, None], corners_of(true)
+    inside = ((corners[:, :2] <= centres) & (centres <= corners[:, 2:])).all(axis=2)
+    hits = inside * np.reshape(alike, inside.shape)
+    return float(hits[linear_sum_assignment(hits, maximize=True)].sum() / boxes)
+
+
 def details(attempts: Sequence[Attempt]) -> dict[str, Any]:
     """Returns the scores of each class at IoU 0.5, the most frequent first."""
     classes = []

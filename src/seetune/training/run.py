@@ -61,7 +61,7 @@ from seetune.training.rehearsal import rehearse
 from seetune.training.schedule import Intervals
 from seetune.training.signals import StopRequest, stopped
 from seetune.training.stages import make_stage
-from seetune.training.stages.base import Setup, open_feed
+from seetune.training.stages.base import Setup, Trial, open_feed
 from seetune.training.start import Start, find_start, protect_files
 from seetune.training.step import FiniteStep, Passes
 from seetune.training.step_source import StepSource
@@ -154,6 +154,10 @@ def train(run: Run) -> None:
     features = _feature_cache(run, plan, progress.run_id, sources)
     completions = CompletionLog(run, plan)
     with ExitStack() as held:
+        trial = Trial(run.corpus, run.family, plan, report, held, thorough=False)
+        for tried in ranks.together(lambda: run.stage.try_out(trial))[0]:
+            if tried.warning:
+                report(Note(tried.warning, warning=True))
         logged = broadcast([report, completions])
         feed = held.enter_context(
             open_feed(run.stage, run.corpus, run.family, ranks, logged, progress.broken_rows, features)

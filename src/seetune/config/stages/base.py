@@ -1,6 +1,7 @@
 """What the settings of all stages have in common, and the keys that several of them share."""
 
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -109,6 +110,14 @@ class StageSettings(Section):
     def evaluation_keys(cls) -> tuple[str, ...]:
         """Returns its keys that `seetune eval` reads. If one changes on a resume, earlier evaluations are outdated."""
         return tuple(cls.model_fields)
+
+    def faults_in_training(self) -> Iterator[str]:
+        """Yields an error message for each of its rules that only a run which trains must keep."""
+        yield from ()
+
+    def compared_as(self) -> dict[str, Any]:
+        """Returns what a resume compares in the place of some keys' values, such as the content of a file."""
+        return {}
 
     def refused_keys(self) -> dict[str, str]:
         """Returns the keys, of any section, that must stay at their default, each with its error message."""

@@ -1,11 +1,14 @@
 """The settings of `stage: grpo`."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonPositiveFloat, PositiveFloat, PositiveInt
 
+from seetune.config.reward_names import Entries, faults_of, name_of
 from seetune.config.stages.base import ReferenceSettings, RolloutKeys, StageSettings
-from seetune.config.values import Names, Numbers, Word
+from seetune.config.values import Numbers, Options, Word
+from seetune.metrics.functions import REWARDS, function_digest, place_and_name
 
 LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo"]
 SamplerCorrection = Literal["none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
@@ -47,7 +50,7 @@ class GrpoSettings(StageSettings, RolloutKeys):
         "kl": "kl",
     }
 
-    reward_funcs: Names = ()
+    reward_funcs: Entries = ()
     """The rewards: built-in names, or your own functions as `file.py:name`."""
     reward_weights: Numbers = ()
     """The weight of each reward. If it is unset, all weigh 1."""
@@ -55,6 +58,18 @@ class GrpoSettings(StageSettings, RolloutKeys):
     """The tool whose way of calling your functions expect. `auto` tells it from each function's signature."""
     reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = 60
     """The number of seconds that one call of a reward may take before the run ends."""
+    reward_function_kwargs: Options = {}
+    """Further named arguments. Each of your functions gets those that it takes."""
+    external_plugins: Entries = ()
+    """Python files that register rewards in ms-swift's `orms`. `reward_funcs` can then use their names."""
+    soft_max_length: PositiveInt | None = None
+    """The number of tokens at which `soft_overlong` reaches -1. If it is unset, it is `max_completion_length`."""
+    soft_cache_length: PositiveInt | None = None
+    """`soft_overlong` starts to fall so many tokens earlier. If it is unset, that is a fifth of `soft_max_length`."""
+    repetition_n_grams: Annotated[int, Field(ge=1, le=100)] = 3
+    """The number of words in the runs that `repetition` counts."""
+    repetition_max_penalty: NonPositiveFloat = -1
+    """The value of `repetition` for a completion in which every run is a repeat."""
     num_generations: Annotated[int, Field(ge=2, le=MOST_GENERATIONS)] = 8
     """The number of completions for each prompt. The batch size counts prompts, not completions."""
     loss_type: Annotated[LossType, Word] = "dapo"
@@ -113,7 +128,21 @@ class GrpoSettings(StageSettings, RolloutKeys):
 
     @property
     def reads_columns(self) -> bool:
-        return any(":" in name for name in self.reward_funcs)
+        return self.runs_own_code
+
+    @property
+    def runs_own_code(self) -> bool:
+        return bool(self.external_plugins) or any(":" in name for name in self.reward_funcs)
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return self.reward_weights or (1.0,) * len(self.reward_funcs)
+
+    @property
+    def overlong_range(self) -> tuple[int, int]:
+        """The length at which `soft_overlong` is lowest, and the number of tokens over which it falls."""
+        longest = self.soft_max_length or self.max_completion_length
+        return longest, self.soft_cache_length or max(longest // 5, 1)
 
     @property
     def clip_range(self) -> tuple[float, float]:
@@ -128,6 +157,23 @@ class GrpoSettings(StageSettings, RolloutKeys):
     def evaluation_keys(cls) -> tuple[str, ...]:
         return ()
 
+    def faults_in_training(self) -> Iterator[str]:
+        yield from faults_of(self.reward_funcs, self.reward_weights, self.external_plugins)
+        longest, margin = self.overlong_range
+        if "soft_overlong" in self.reward_funcs and self.soft_cache_length and margin >= longest:
+            yield f"soft_cache_length: {margin} must be below {longest}, or giving up early would pay. Lower it."
+
+    def compared_as(self) -> dict[str, Any]:
+        def with_code(name: str, place: str, function: str = "") -> str:
+            code = place and function_digest(REWARDS, place, function)
+            return f"{name} (code {code[:12]})" if code else name
+
+        return {
+            "reward_funcs": [with_code(name_of(entry), *place_and_name(entry)) for entry in self.reward_funcs],
+            "reward_weights": list(self.weights),
+            "external_plugins": [with_code("plug-in", place) for place in self.external_plugins],
+        }
+
     def refused_keys(self) -> dict[str, str]:
         return {
             key: f"{key} does not go with stage: grpo, which learns only the completions that it samples. Remove it."
@@ -138,6 +184,15 @@ class GrpoSettings(StageSettings, RolloutKeys):
         idle = {"loss_average": "loss_type decides what weighs the same"}
         if not self.beta:
             idle |= dict.fromkeys((*ReferenceSettings.model_fields, "use_bias_correction_kl"), "beta is 0")
+        if not self.runs_own_code:
+            idle |= dict.fromkeys(
+                ("reward_style", "reward_timeout", "reward_function_kwargs"), "all rewards are built in"
+            )
+        if not self.external_plugins:  # their classes get all settings
+            of_rewards = {"soft_overlong": ("soft_max_length", "soft_cache_length")}
+            of_rewards["repetition"] = ("repetition_n_grams", "repetition_max_penalty")
+            for name in sorted(of_rewards.keys() - set(self.reward_funcs)):
+                idle |= dict.fromkeys(of_rewards[name], f"reward_funcs lacks {name}")
         if self.sampler_correction == "none":
             idle["sampler_correction_cap"] = "sampler_correction is none"
         if self.loss_type == "cispo":

@@ -56,6 +56,7 @@ def identity(config: RunConfig, plan: Plan, corpus: Corpus) -> dict[str, Any]:
     stages, free = (ALWAYS_COMPARED, config.stage.name), {*FREE_TO_CHANGE, *config.stage.free_keys}
     for name in ("model", "prompt", "media", "rows", "data", "tuning", *stages, "reference", "optimizer", "schedule"):
         found |= config.sections[name].model_dump(mode="json", exclude=free)
+    found |= config.stage.compared_as()
     found |= config.hardware.model_dump(include={"bf16", "fp16", "pure_bf16"})
     if config.data.augment:
         found[FIXED_ROWS] = int(corpus.column("fixed")[corpus.train].sum())  # box_frame may change it, and no token

@@ -18,10 +18,12 @@ from seetune.core.errors import ConfigError, model_named_by
 from seetune.core.events import Reporter
 from seetune.core.example import Example
 from seetune.core.output import OutputFolder
+from seetune.core.results import TriedReward
 from seetune.core.source import ModelSource
 from seetune.data.batching.feature_cache import FeatureCache
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.loader import LoadedPack, Loader
+from seetune.data.batching.plan import Plan
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
@@ -107,6 +109,19 @@ class Setup:
         return Scorer(policy, switched=partial(adapter_off, policy.module))
 
 
+@dataclass(frozen=True)
+class Trial:
+    """What `check` and a run offer a stage before any weights are loaded."""
+
+    corpus: Corpus
+    family: Family
+    plan: Plan
+    report: Reporter
+    until_the_end: ExitStack
+    thorough: bool
+    """True for `check`. A run should start soon."""
+
+
 def held_reference(config: RunConfig, trained: ModelSpec) -> dict[str, ModelSettings]:
     """Returns the model that `Setup.reference` loads, if it loads one, as `Stage.other_models` names it."""
     other = reference_model(config, config.model)
@@ -165,6 +180,9 @@ class Stage(ABC):
         self, model: ModelSettings, family: Family, corpus: Corpus, ranks: Ranks, report: Reporter
     ) -> None:
         """Refuses a reference `model` that does not suit the rows. `check` asks, and a run before it loads any."""
+    def try_out(self, trial: Trial) -> list[TriedReward]:
+        """Tries its rewards on a few rows, and raises their faults. It precedes `setup`, and calls no other rank."""
+        return []
 
     def setup(self, run: Setup) -> None:  # noqa: B027
         """Does the work that comes before step 1, such as running a reference model. All ranks call it.

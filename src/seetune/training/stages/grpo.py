@@ -14,8 +14,10 @@ from seetune.config.schema import ModelSettings, RunConfig
 from seetune.config.stages.base import StageSettings
 from seetune.config.stages.grpo import GrpoSettings
 from seetune.core.batch import Batch, Prediction
+from seetune.core.events import Working
 from seetune.core.example import Example
 from seetune.core.findings import counted
+from seetune.core.results import TriedReward
 from seetune.data.batching.step_loader import StepBatches
 from seetune.inference.generation import Completion
 from seetune.model.loading import ModelSpec
@@ -23,7 +25,8 @@ from seetune.training.rewards.advantages import advantages, has_signal, leave_on
 from seetune.training.rewards.scoring import Rewards
 from seetune.training.rewards.step import ConstantRewards, RewardedStep, reward_step
 from seetune.training.rollouts import GAP_MEASURES, Group, completion_measures, drawing_of, sample
-from seetune.training.stages.base import Setup, Stage, held_reference
+from seetune.training.rewards.trial import try_rewards
+from seetune.training.stages.base import Setup, Stage, Trial, held_reference
 from seetune.training.stages.sft import Supervised
 from seetune.training.step_rows import Scorer, StepRows
 from seetune.training.step_source import StepSource, StepWork
@@ -49,9 +52,14 @@ class Grpo(Stage):
         self.patience = settings.max_steps_without_signal
         self.measure_names = ("clip_ratio/region_mean", *GAP_MEASURES, *["kl"] * bool(settings.beta))
 
+    def try_out(self, trial: Trial) -> list[TriedReward]:
+        trial.report(Working("trying the rewards", slow=True))
+        rewards = Rewards(self.settings, trial.corpus, trial.family, trial.report, trial.plan)
+        self._rewards = trial.until_the_end.enter_context(closing(rewards))
+        group = self.settings.num_generations
+        return try_rewards(rewards, trial.corpus, trial.plan, group, trial.thorough, trial.report)
+
     def setup(self, run: Setup) -> None:
-        rewards = Rewards(self.settings, run.feed.corpus, run.family)
-        self._rewards = run.until_the_end.enter_context(closing(rewards))
         if self.settings.needs_reference and run.run_id:
             self._reference = run.reference()
 
