@@ -32,7 +32,16 @@ RIGHT = {
     "90": [r"90^\circ", "90°"],
     "2.5": ["2.5cm", "2.50 m"],
     r"\sqrt{2} + x": [r"\boxed{\sqrt{2}+x}"],
-    "B": ["B", "b", "(B)", "B.", "B. A red car", "I choose B", "The answer is (B).", "The answer is B. Its tail is red."],
+    "B": [
+        "B",
+        "b",
+        "(B)",
+        "B.",
+        "B. A red car",
+        "I choose B",
+        "The answer is (B).",
+        "The answer is B. Its tail is red.",
+    ],
     "A": ["A", "A. cat", "Option A is right"],
     "C. Paris": ["C", "Paris", "(C) Paris"],
     "cat": ["Cat.", "a cat", "This is a cat.", "<answer>The cat</answer>"],
@@ -79,6 +88,19 @@ def test_letters_that_are_classes_keep_their_case():
 @pytest.mark.parametrize("solutions", [("3", "7", "37"), ("A", "B", "I"), ANIMALS, ("yes", "no")])
 def test_no_answer_is_right_for_two_solutions(solutions):
     draw = random.Random(0)
-    pieces = [*solutions * 3, " ", " ", ", ", ". ", "\n", "<answer>", "</answer>", r"\boxed{", "}", "answer is ", "#### "]
+    pieces = [
+        *solutions * 3,
+        " ",
+        " ",
+        ", ",
+        ". ",
+        "\n",
+        "<answer>",
+        "</answer>",
+        r"\boxed{",
+        "}",
+        "answer is ",
+        "#### ",
+    ]
     texts = ["".join(draw.choices(pieces, k=draw.randint(1, 7))) for _ in range(1500)]
     assert max(sum(counts(text, one) for one in solutions) for text in texts) == 1

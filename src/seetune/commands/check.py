@@ -22,8 +22,8 @@ from seetune.distributed.ranks import Ranks
 from seetune.reporting.console import own_console
 from seetune.training.planning import find_best_metric, make_plan, sizes_of
 from seetune.training.stages import make_stage
-from seetune.training.start import reference_model
 from seetune.training.stages.base import Trial
+from seetune.training.start import reference_model
 
 
 @system_failures_explained()

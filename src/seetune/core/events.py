@@ -94,6 +94,8 @@ class Rewarded:
     reward: float | None
     """Their weighted sum."""
     advantage: float
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What the functions have given to `log_extra` for it."""
 
 
 @dataclass(frozen=True)

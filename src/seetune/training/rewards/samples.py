@@ -14,8 +14,10 @@ from seetune.training.rewards.built_in import END_THINK, THINK, Turn
 from seetune.training.rewards.calls import Sample
 
 SWIFT_DEFAULTS = {
-    "cosine_min_len_value_wrong": -0.5, "cosine_max_len_value_wrong": 0.0,
-    "cosine_min_len_value_correct": 1.0, "cosine_max_len_value_correct": 0.5,
+    "cosine_min_len_value_wrong": -0.5,
+    "cosine_max_len_value_wrong": 0.0,
+    "cosine_min_len_value_correct": 1.0,
+    "cosine_max_len_value_correct": 0.5,
 }
 
 

@@ -39,6 +39,9 @@ class Scores:
     columns: dict[str, list[Any]] = field(default_factory=dict)
     """What they have given to `log_extra`, with an entry for each completion."""
 
+    def extra_of(self, completion: int) -> dict[str, Any]:
+        return {name: values[completion] for name, values in self.columns.items()}
+
 
 class Rewards:
     """The functions of `reward_funcs`. The user's own run in a helper process, until `close`."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class SharedGroup(NamedTuple):
     example_id: int
     prompt_tokens: int
     completions: list[Completion]
+    extras: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,17 @@ class RewardedStep:
         def number(value: float) -> float | None:
             return None if math.isnan(value) else value
 
-        def rewarded(one: Completion, values: list[float], total: float, advantage: float) -> Rewarded:
+        def rewarded(
+            one: Completion, extra: dict[str, Any], values: list[float], total: float, advantage: float
+        ) -> Rewarded:
             by_name = dict(zip(self.names, map(number, values), strict=True))
-            return Rewarded(one.text, one.token_ids, one.finish_reason, by_name, number(total), advantage)
+            return Rewarded(one.text, one.token_ids, one.finish_reason, by_name, number(total), advantage, extra)
 
         tables = zip(self.groups, self.rewards.tolist(), self.total.tolist(), advantages.tolist(), strict=True)
         groups = (
-            RewardedGroup(group.origin, group.example_id, tuple(map(rewarded, group.completions, *numbers)))
+            RewardedGroup(
+                group.origin, group.example_id, tuple(map(rewarded, group.completions, group.extras, *numbers))
+            )
             for group, *numbers in tables
         )
         return Sampled(self.step, tuple(groups))
@@ -113,7 +118,13 @@ def reward_step(rows: StepRows, groups: list[Group], rewards: Rewards) -> Reward
         nothing = Scores(np.zeros((0, len(rewards.names))))
         scores = rewards.score(examples, completions, rows.step) if groups else nothing
         report(Working("waiting for the other ranks' rewards", rows.step))
-        return [SharedGroup(g.prompt.origin, g.row.example_id, len(g.prompt), g.completions) for g in groups], scores
+        extras = map(scores.extra_of, range(len(completions)))
+        return [
+            SharedGroup(
+                g.prompt.origin, g.row.example_id, len(g.prompt), g.completions, [next(extras) for _ in g.completions]
+            )
+            for g in groups
+        ], scores
 
     by_rank = ranks.together(score)
     shared = [group for theirs, _ in by_rank for group in theirs]

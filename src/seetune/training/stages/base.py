@@ -180,6 +180,7 @@ class Stage(ABC):
         self, model: ModelSettings, family: Family, corpus: Corpus, ranks: Ranks, report: Reporter
     ) -> None:
         """Refuses a reference `model` that does not suit the rows. `check` asks, and a run before it loads any."""
+
     def try_out(self, trial: Trial) -> list[TriedReward]:
         """Tries its rewards on a few rows, and raises their faults. It precedes `setup`, and calls no other rank."""
         return []

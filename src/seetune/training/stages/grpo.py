@@ -24,8 +24,8 @@ from seetune.model.loading import ModelSpec
 from seetune.training.rewards.advantages import advantages, has_signal, leave_one_out
 from seetune.training.rewards.scoring import Rewards
 from seetune.training.rewards.step import ConstantRewards, RewardedStep, reward_step
-from seetune.training.rollouts import GAP_MEASURES, Group, completion_measures, drawing_of, sample
 from seetune.training.rewards.trial import try_rewards
+from seetune.training.rollouts import GAP_MEASURES, Group, completion_measures, drawing_of, sample
 from seetune.training.stages.base import Setup, Stage, Trial, held_reference
 from seetune.training.stages.sft import Supervised
 from seetune.training.step_rows import Scorer, StepRows
