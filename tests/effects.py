@@ -47,6 +47,16 @@ EARLIER_RUNS = {
     "earlier/inside": {"seed": 1},
     "tuned": {"finetuning_type": "full", "learning_rate": 0.01, "num_train_epochs": 12},
 }
+REWARD_FILE = """
+import time
+
+def tokens(completions, modulus=7, **columns):
+    return [sum(ids) % modulus for ids in columns.get("completion_ids") or columns["response_token_ids"]]
+
+def is_text(completions, **columns):
+    time.sleep(1)
+    return [isinstance(one, str) for one in completions]
+"""
 COMMITS = {"main": "1" * 40, "other": "2" * 40}
 
 
@@ -98,6 +108,9 @@ def furnish(checkpoint):
     for folder, file in (("one", "rows"), ("two", "few")):
         Path(folder, "dataset_info.json").write_text(json.dumps({"named": {"file_name": f"../{file}.jsonl"}}))
     Path("metric.py").write_text("def length(answer, label):\n    return len(label)\n")
+    write_rows(Path("repeats.jsonl"), [chat("Again?", "so and so and so and so")])
+    Path("reward.py").write_text(REWARD_FILE)
+    Path("plugin.py").write_text(f"{REWARD_FILE}\norms = {{'format': tokens}}\n")
 
 
 def _make_earlier_runs(*named):
@@ -228,6 +241,12 @@ def accounts(settings):
     result = seetune.check(settings)
     assert result.refusal is None
     return [(one.kept, one.held_out, one.repeated) for one in result.datasets]
+
+
+def tried_rewards(settings):
+    """What the rewards give to the rows' solutions, and to an empty answer."""
+    result = seetune.check(settings, quick=True)
+    return result.rewards, result.refusal is None
 
 
 def is_refused(settings):

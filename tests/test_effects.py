@@ -47,6 +47,10 @@ CONTEST = EACH_STEP | SAVES | {"custom_metric": "metric.py:length"}
 NO_PROGRESS = CONTEST | {"metric_for_best_model": "length"}
 SWANLAB = {"use_swanlab": True}
 TAUGHT = {"model_name_or_path": "tuned", "max_new_tokens": 16}
+REWARDED = {"stage": "grpo", "reward_funcs": "reward.py:tokens", "max_completion_length": 6, "num_generations": 2}
+REWARDED_FOR_FORM = REWARDED | {"reward_funcs": "reward.py:is_text"}
+OVERLONG = REWARDED | {"reward_funcs": "soft_overlong", "max_completion_length": 16}
+REPEATS = REWARDED | {"reward_funcs": "repetition", "dataset": "repeats.jsonl"}
 SAMPLES = {"do_sample": True}
 
 CASES = {
@@ -241,6 +245,17 @@ CASES = {
     "repetition_penalty": Case(sees.answers, 5),
     "length_penalty": Case(sees.answers, -5, **TAUGHT, num_beams=4),
     "infer_dtype": Case(sees.exported, "bfloat16"),
+    # Rewards
+    "reward_funcs": Case(sees.tried_rewards, "accuracy", **OVERLONG),
+    "reward_weights": Case(sees.weights, -1, **REWARDED),
+    "reward_style": Case(sees.tried_rewards, "swift", **REWARDED_FOR_FORM),
+    "reward_timeout": Case(sees.tried_rewards, 0.1, **REWARDED_FOR_FORM),
+    "reward_function_kwargs": Case(sees.tried_rewards, {"modulus": 100}, **REWARDED),
+    "external_plugins": Case(sees.tried_rewards, "plugin.py", **REWARDED | {"reward_funcs": "format"}),
+    "soft_max_length": Case(sees.tried_rewards, 2, **OVERLONG),
+    "soft_cache_length": Case(sees.tried_rewards, 15, **OVERLONG),
+    "repetition_n_grams": Case(sees.tried_rewards, 2, **REPEATS),
+    "repetition_max_penalty": Case(sees.tried_rewards, -2, **REPEATS),
     # Export
     "export_dir": Case(sees.exported, "other"),
     "export_size": Case(sees.exported, 5e-5),

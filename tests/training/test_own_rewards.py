@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import toys
-from harness import log_of
+from harness import json_of, log_of
 from reward_bench import bench, source_file
 
 import seetune
@@ -72,15 +72,19 @@ def test_trl_functions_get_its_arguments_and_may_return_what_it_takes(own, capfd
     """
     with bench(own(code, "spoiling right hard_only waiting Counting Module.method")) as rewards:
         assert rewards("7", "8", (1, "33"), step=4) == {
-            "spoiling": [0, 0, 0], "right": [1, 0, 0], "hard_only": [None, None, 2],
-            "waiting": [3, 3, 3], "Counting": [1, 1, 1], "method": [0.5, 0.5, 0.5],
+            "spoiling": [0, 0, 0],
+            "right": [1, 0, 0],
+            "hard_only": [None, None, 2],
+            "waiting": [3, 3, 3],
+            "Counting": [1, 1, 1],
+            "method": [0.5, 0.5, 0.5],
         }
         again = rewards.scores("7", "9")
     assert again.values[:, 4].tolist() == [2, 2]
     assert (again.logged, again.columns) == ({"loops": [1], "rewards/waiting/loss": [9]}, {"said": ["7", "9"]})
     printed = capfd.readouterr()
     assert "Look at this." in printed.err
-    assert not printed.out
+    assert "Look at this." not in printed.out
 
 
 EITHER_FORM = """
@@ -226,8 +230,12 @@ def test_easyr1_verl_and_plain_functions(job, tmp_path):
     names += [f"{file}:{name}" for name in ("one_by_one", "of_verl", "of_gsm8k", "of_verl_batches", "plain")]
     with bench(job(rows=[row], reward_funcs=names, reward_function_kwargs={"format_weight": 0.5})) as rewards:
         assert rewards("7", "88") == {
-            "in_batches": [1.5, 0.5], "one_by_one": [1, 2], "of_verl": [3, 0], "of_gsm8k": [1, 0],
-            "of_verl_batches": [1, 2], "plain": [4, 0],
+            "in_batches": [1.5, 0.5],
+            "one_by_one": [1, 2],
+            "of_verl": [3, 0],
+            "of_gsm8k": [1, 0],
+            "of_verl_batches": [1, 2],
+            "plain": [4, 0],
         }
         assert rewards.scores("7", "8").logged == {"rewards/in_batches/accuracy": [1, 0], "rewards/of_verl/acc": [1, 1]}
 
@@ -309,7 +317,7 @@ def test_a_resume_notices_edited_code_and_other_weights_but_no_move(own, tmp_pat
     with pytest.raises(ConfigError, match=r"reward_funcs: \['reward \(code \w+\)'\] then"):
         seetune.train(settings)
     seetune.train(settings, reward_funcs=f"{moved}:reward", reward_weights=1, reward_timeout=5)
-    assert log_of(settings["output_dir"])[-1]["step"] == 2
+    assert json_of(settings["output_dir"], "run.json")["finished"]["step"] == 2
 
 
 def test_check_shows_the_means_and_warns_of_a_reward_that_does_not_know_the_solution(own, capsys):

@@ -31,7 +31,7 @@ _OTHER_VALUE = re.compile(
 """Signs that the number in a text is only a part of what it says."""
 _OPTION = re.compile(r"\(?([A-Z])(?:[.):]+(?:\s.*)?)?", re.DOTALL)
 _LETTER = re.compile(r"(?<![A-Za-z0-9'\u2019])(?![AI] (?!or\b|and\b|is\b)[a-z]|I['\u2019])[A-Z](?![A-Za-z0-9])")
-_FORMULA = re.compile(r"[\\^_=+*\[\]{}]|\([^ ()]*+,|\b[a-z]-[a-z]\b")
+_FORMULA = re.compile(r"[\\^_=+*\[\]{}]|\([^ (),]*+,|\b[a-z]-[a-z]\b")
 LONGEST_NUMBER = 100
 YES_OR_NO = ("yes", "no")
 

@@ -34,7 +34,8 @@ class CompletionLog:
     def __call__(self, event: Event) -> None:
         if isinstance(event, Sampled) and self._writes:
             entries = (
-                {"group": number, "file": group.origin.file, "row": group.origin.row} | vars(completion)
+                {"group": number, "file": group.origin.file, "row": group.origin.row}
+                | {name: value for name, value in vars(completion).items() if name != "extra" or value}
                 for number, group in enumerate(event.groups, 1)
                 for completion in group.completions
             )

@@ -28,8 +28,6 @@ NOTED = {
     "the cosine reward is not built in, and a reward of your own gets its options from reward_function_kwargs": """
         cosine_min_len_value_wrong cosine_max_len_value_wrong cosine_min_len_value_correct
         cosine_max_len_value_correct cosine_max_len""",
-    "the built-in rewards have no options; for other values, write the reward as a function": """
-        repetition_n_grams repetition_max_penalty soft_max_length soft_cache_length""",
     "seetune samples with its own engine, on the weights that it trains": """
         async_generate sleep_level move_model_batches offload_optimizer offload_model enable_flattened_weight_sync""",
     "the teacher is read from its own config, and the planner counts it": """
