@@ -94,6 +94,7 @@ def furnish(checkpoint):
         "fields": [{"question": "Q", "answer": "A", "better": "B"}],
         "masked": [chat("<image>Q", "A", images=["a.png"], mask="b.png")],
         "captions": [{"image": "a.png", "caption": "A cat."}],
+        "marked": [chat(f"Q{n}", "Answer" + "!" * n, label=n % 2 == 0) for n in range(6)],
         "pairs": [chat(f"Q{n}", "Good" + "!" * n, rejected_response="Bad one") for n in range(6)],
         "many": [chat(f"Q{n}", "A") for n in range(3000)],
     }

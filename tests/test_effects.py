@@ -37,6 +37,7 @@ TWO_SETS = {"dataset": "rows.jsonl,few.jsonl"}
 FREEZE = {"finetuning_type": "freeze"}
 DPO = {"stage": "dpo", "dataset": "pairs.jsonl"}
 DISTILL = {"stage": "distill", "teacher_model": "tuned", "distill_on_policy": False}
+KTO = {"stage": "kto", "dataset": "marked.jsonl"}
 ALL_PARTS = {"train_vision": "lora", "train_projector": "lora"}
 ON_GPU = {"use_cpu": False}
 FLOAT32 = ON_GPU | {"bf16": False}
@@ -146,6 +147,8 @@ CASES = {
     "pref_ftx": Case(sees.weights, 1, **DPO),
     "simpo_gamma": Case(sees.weights, 3, **DPO, pref_loss="simpo"),
     "dpo_label_smoothing": Case(sees.weights, 0.3, **DPO),
+    "kto_chosen_weight": Case(sees.weights, 3, **KTO),
+    "kto_rejected_weight": Case(sees.weights, 3, **KTO),
     "ref_model": Case(sees.weights, "tuned", **DPO),
     "ref_model_adapters": Case(sees.weights, "earlier", **DPO),
     "ref_model_quantization_bit": Case(sees.weights, 4, **DPO),

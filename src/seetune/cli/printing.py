@@ -144,7 +144,7 @@ def print_doctor(result: DoctorResult) -> None:
 
 def print_eval(result: EvalResult) -> None:
     console = plain_console(stderr=False)
-    title = f"On {rows_described(len(result.answers), result.trained_on)}"
+    title = f"On {rows_described(result.texts or len(result.answers), result.trained_on)}"
     tables = [score_table(result, title), *detail_tables(result.details)]
     if result.endpoint:
         tables.append(served_table(result, "On the same rows"))
@@ -155,6 +155,8 @@ def print_eval(result: EvalResult) -> None:
         console.print(shown)
         if table.note:
             console.print(Text(table.note, "dim"), soft_wrap=True)
+    if result.texts:
+        return
     console.print(f"\nThe task is {result.task}. {distinct_answers(result)}")
     console.print(Text(result.verdict, "bold green" if result.learned else "bold"), soft_wrap=True)
     causes = result.endpoint.causes.values() if result.endpoint else ()

@@ -69,7 +69,7 @@ def _shown_row(example: Example, family: Family, folder: str | os.PathLike[str] 
         last_media = sequence.media
     if written := example.written:
         return replace(shown[0], is_prompt=True, solution=written.solution)
-    return row_of(shown)
+    return replace(row_of(shown), kto_tag=example.good)
 
 
 def _shown(sequence: TokenSequence, family: Family, pictures: list[str]) -> ShownRow:

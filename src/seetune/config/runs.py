@@ -15,8 +15,9 @@ from seetune.config.model_record import ModelRecord, model_in, read_record
 from seetune.config.paths import INPUT_KEYS, with_subfolder
 from seetune.config.pushed_record import pushed_record
 from seetune.config.schema import FETCHING_KEYS, HUB_KEYS, SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
+from seetune.config.stages.base import StageSettings
 from seetune.config.stored_yaml import escaped
-from seetune.config.values import as_switch
+from seetune.config.values import as_switch, as_word
 from seetune.core import files
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
@@ -322,6 +323,8 @@ def _with_overrides(
         replaced = {*_PRECISION_KEYS, "infer_dtype"} - given.keys()
         stored = {key: value for key, value in stored.items() if key not in replaced}
     useful = _keys_read(with_data)
+    if not STAGES.get(as_word((stored | given).get("stage")), StageSettings)().has_answers:
+        useful = useful | {"stage"}  # its base model may need the template without roles
     unused = [key for key in given if key in SECTION_OF and key not in useful and key != "output_dir"]
     settings = {key: value for key, value in (stored | given).items() if key in useful or key not in SECTION_OF}
     if given.keys() & {"dataset", "eval_dataset"} and "folder_splits" not in given:

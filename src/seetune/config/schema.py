@@ -504,8 +504,8 @@ class OutputSettings(Section):
     """The metric that picks the best checkpoint. Every evaluation then measures it. With `eval_on_each_dataset`, write
     it as `<name>_<metric>`."""
     greater_is_better: bool | None = None
-    """Says whether a larger value of that metric is better. If it is unset, it is true for all metrics except `loss`
-    and `cer`."""
+    """Says whether a larger value of that metric is better. If it is unset, it is true for all metrics except `loss`,
+    `perplexity` and `cer`."""
     early_stopping_steps: PositiveInt | None = None
     """Stops the run after this many evaluations without a new best value."""
 
@@ -517,7 +517,7 @@ class OutputSettings(Section):
     def seeks_largest(self) -> bool:
         if self.greater_is_better is not None:
             return self.greater_is_better
-        smallest = ("loss", *(metric.name for metric in METRICS if not metric.larger_is_better))
+        smallest = ("loss", "perplexity", *(metric.name for metric in METRICS if not metric.larger_is_better))
         return not any(f"_{self.metric_for_best_model.lower()}".endswith(f"_{name}") for name in smallest)
 
     def is_best_largest(self, metric: str) -> bool:

@@ -108,7 +108,7 @@ class Prediction(NamedTuple):
     logits: Tensor | None = None
     """In generation: those at the batch's `answering` positions, in float32."""
     features: tuple[Tensor, ...] = ()
-    """In generation: for each of the batch's fresh media, what a later batch can bring as `cached`."""
+    """In generation, or on request: for each of the batch's fresh media, what a later batch can bring as `cached`."""
     margins: Tensor | None = None
     """Without gradients: for each target, the probability of the likeliest token less its own."""
     divergences: Tensor | None = None
@@ -147,6 +147,8 @@ class Batch:
     """For each of the fresh media, the name that its features are cached under, or nothing."""
     wants_mean_log_probs: bool = False
     """Whether its `Prediction` is to have `mean_log_probs`."""
+    wants_features: bool = False
+    """Whether its `Prediction` is to have `features`."""
     answering: Tensor | None = None
     """In generation: for each row, the position whose next token is to be chosen."""
     drawing: Drawing | None = None

@@ -203,6 +203,8 @@ class Conversation:
     """The same row with other answers or media, for a stage that compares them. They have no variants themselves."""
     written: Written | None = None
     """Only a row that is read as a prompt has it. Its last turn is then its solution, or stands in for one."""
+    good: bool | None = None
+    """For a row that is read with such a mark: whether its last answer is a good one."""
 
     @property
     def versions(self) -> tuple["Conversation", ...]:

@@ -121,7 +121,7 @@ class Example:
     label: np.ndarray
     """The tokens of the first sequence's last answer, with its end token. They are whole even if that was cut.
 
-    A prompt without a solution has none.
+    A prompt without a solution has none, and neither has a bad answer or a plain text.
     """
     accepted: tuple[str, ...] = ()
     """Answers that are as right as the label."""
@@ -129,6 +129,8 @@ class Example:
     """If the label has an object list, its exact boxes. The row then has one image."""
     written: Written | None = None
     """Only rows that are read as prompts have it."""
+    good: bool | None = None
+    """For a row that is read with such a mark: whether its last answer is a good one."""
 
     @classmethod
     def of(cls, sequence: TokenSequence) -> Example:

@@ -83,6 +83,8 @@ class ShownRow:
     """Whether the model learns from its own completions of this text, and from none of its tokens."""
     solution: Any = None
     """What a prompt's completions are checked against, if it has anything."""
+    kto_tag: bool | None = None
+    """With `stage: kto`, whether the answer is a good one."""
 
 
 def row_of(sequences: list[ShownRow]) -> ShownRow:
@@ -92,11 +94,14 @@ def row_of(sequences: list[ShownRow]) -> ShownRow:
 
 
 def sequences_of(shown: ShownRow) -> dict[str, ShownRow]:
-    """Returns the row's sequences by their roles. A row's only sequence has an empty role."""
+    """Returns the row's sequences by their roles. A row's only sequence has an empty role, unless it is marked."""
     sequences = [shown]
     while following := sequences[-1].rejected:
         sequences.append(following)
-    roles = {1: [""], 2: ["chosen", "rejected"]}.get(len(sequences), [f"answer {n + 1}" for n in range(len(sequences))])
+    only = {True: "good answer", False: "bad answer", None: ""}[shown.kto_tag]
+    roles = {1: [only], 2: ["chosen", "rejected"]}.get(
+        len(sequences), [f"answer {n + 1}" for n in range(len(sequences))]
+    )
     return dict(zip(roles, sequences, strict=True))
 
 
@@ -261,6 +266,8 @@ class EvalResult:
     served_answers: list[Answer] = field(default_factory=list)
     """Those answers, in the order of `answers`."""
     endpoint: EndpointResult | None = None
+    texts: int = 0
+    """With `stage: pt`, the number of texts that were scored. They ask nothing, so there are no answers."""
 
 
 @dataclass(frozen=True)

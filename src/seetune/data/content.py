@@ -23,6 +23,8 @@ def content_of(conversation: Conversation, media_by: Literal["digests", "files"]
 
 def question_of(conversation: Conversation) -> int:
     """Returns the hash of all that precedes the last answer. It is 0 for a row with two answers, or with none."""
+    if conversation.good is not None:  # good and bad answers to one question are meant to differ
+        return 0
     if len(conversation.versions) > 1 or (conversation.written and conversation.written.solution is None):
         return 0
     return content_of(replace(conversation, turns=conversation.turns[:-1]))

@@ -18,8 +18,9 @@ from seetune.data.formats.media_options import media_options
 from seetune.data.formats.message import Message, Piece, Slot
 from seetune.data.formats.objects import place_objects
 from seetune.data.formats.prompt_rows import read_prompt
+from seetune.data.formats.tags import is_good
 from seetune.data.formats.unread import account_for_unread
-from seetune.data.formats.versions import read_versions
+from seetune.data.formats.versions import is_pair, read_versions
 from seetune.data.media.finder import MediaFinder
 from seetune.data.media.visuals import Measurer
 from seetune.data.written_rows import written_row
@@ -46,6 +47,7 @@ def to_conversation(
     layout = Layout(row, settings, _is_table(origin.file))
     group = _group(row, split_field)
     asked = read_prompt(layout) if row_kind == "prompt" else None
+    good = is_good(row) if row_kind == "tagged" and not is_pair(row) else None
     versions = {"": asked.messages} if asked else read_versions(layout, row_kind, warn)
     measurer = Measurer(finder)
     conversations = []
@@ -56,12 +58,14 @@ def to_conversation(
             warn(kind, message)
 
     for media_prefix, messages in versions.items():
-        offered = tools.read_tools(row["tools"])
+        offered = () if row_kind == "text" else tools.read_tools(row["tools"])
         _check_order(messages)
         _check_text(messages, offered)
         place_all_media(row, messages, media_prefix, measurer.count_pages, warn_of_media)
-        turns = place_objects(_measured(row, messages, measurer), row)
-        conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group))
+        turns = _measured(row, messages, measurer)
+        if row_kind != "text" or row.ledger.media:  # a text without a picture has no boxes
+            turns = place_objects(turns, row)
+        conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group, good=good))
     account_for_unread(row, versions[""], layout.in_table, warn, reads_columns)
     if layout.lacks_question:
         if not any(isinstance(part, Slot) for one in versions[""] for part in one.parts):

@@ -80,14 +80,16 @@ class Corpus:
         specs, count = with_classes(config, trained, report), len(config.train_sets)
         self.class_lists = tuple(spec.labels.classes for spec in specs[:count] if spec.labels and spec.labels.classes)
         """What the labelled training sets are asked for."""
-        uncut = config.model_copy(update={"rows": for_evaluation(family, config.rows)}).with_changes(augment={})
+        whole = for_evaluation(family, config.rows) if config.stage.has_answers else config.rows  # texts are only split
+        uncut = config.model_copy(update={"rows": whole}).with_changes(augment={})
         indexes = [open_index(spec, family, config, report, not_before) for spec in specs[:count]]
         indexes += [open_index(spec, family, uncut, report, not_before) for spec in specs[count:]]
         starts = accumulate(map(len, indexes), initial=0)
         self._sets = [self._choose(*choice) for choice in zip(specs, indexes, starts, strict=False)]
         self._starts = [one.start for one in self._sets]
         self.lengths, self.patches = self.column("length"), self.column("patches")
-        self.sound_rows = sum(len(np.unique(one.ids)) for one in self._sets)
+        self._pieces = self.column("piece")
+        self.sound_rows = sum(self.count_rows(one.ids) for one in self._sets)
         self.accounts = tuple(one.account for one in self._sets)
         account_for_fields(list(zip(specs, indexes, self.accounts, strict=True)), config.rows, report)
 
@@ -111,6 +113,21 @@ class Corpus:
         """The evaluation rows, before any is left out for this machine's memory."""
         if family.vision.kinds:
             report_media_free(self.accounts, report)
+        bad = int(self.column("bad")[self.train].sum())
+        if config.output.do_train and len(self.train) and (text := config.stage.imbalance(len(self.train) - bad, bad)):
+            self.add_problems([Problem(self.origin(self.train[0]).file, 0, "warning", "imbalance", text)])
+
+    def count_rows(self, ids: np.ndarray) -> int:
+        """Counts each row once, however often it comes up and however many pieces it has."""
+        return len(self.first_pieces(ids))
+
+    def first_pieces(self, ids: np.ndarray) -> np.ndarray:
+        """Returns the sorted ids that stand for the rows. That of a split text is its first piece's."""
+        return np.unique(ids - self._pieces[ids])
+
+    def without_bad(self, ids: np.ndarray) -> np.ndarray:
+        """Returns those of the rows whose answer is not marked as bad."""
+        return ids[~self.column("bad")[ids]]
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([one.index.column(name) for one in self._sets])
@@ -228,20 +245,21 @@ class Corpus:
 
     def _choose(self, spec: DatasetSpec, index: Index, start: int) -> _Set:
         account = Account(spec.name, read=index.rows_in_files, kept=index.rows_in_files)
-        positions = np.arange(len(index))
-        if spec.num_samples and len(index):
+        count = len(index.firsts)
+        rows = np.arange(count)
+        if spec.num_samples and count:
             random = np.random.default_rng(self.config.order_seed)
-            repeats = random.choice(len(index), max(spec.num_samples - len(index), 0))
-            positions = np.concatenate([random.permutation(len(index))[: spec.num_samples], repeats])
-            account.drop("num_samples", len(index) - len(np.unique(positions)))
+            repeats = random.choice(count, max(spec.num_samples - count, 0))
+            rows = np.concatenate([random.permutation(count)[: spec.num_samples], repeats])
+            account.drop("num_samples", count - len(np.unique(rows)))
         if spec.share < 1:
-            drawn = np.random.default_rng(self.config.order_seed).permutation(positions)
-            positions = np.sort(drawn[: math.floor(round(len(drawn) * spec.share, 6))])
-            account.drop(f"only {spec.share:.0%} asked for", account.kept - len(np.unique(positions)))
-        positions = positions[: self.config.data.max_samples]
+            drawn = np.random.default_rng(self.config.order_seed).permutation(rows)
+            rows = np.sort(drawn[: math.floor(round(len(drawn) * spec.share, 6))])
+            account.drop(f"only {spec.share:.0%} asked for", account.kept - len(np.unique(rows)))
+        positions = index.with_pieces(rows[: self.config.data.max_samples])
         chosen = np.zeros(len(index), dtype=bool)
         chosen[positions] = True
-        account.drop("max_samples", account.kept - int(chosen.sum()))
+        account.drop("max_samples", account.kept - int(chosen[index.firsts].sum()))
         usable = index.column("length") > 0
         for position, found in index.problems():
             if chosen[position] and not usable[position]:
@@ -252,7 +270,7 @@ class Corpus:
         size, split_by = self.config.data.val_size, self.config.data.split_by
         if not size or not any(len(one.ids) for one in training):
             return []
-        ids = np.unique(np.concatenate([one.ids for one in training]))
+        ids = self.first_pieces(np.concatenate([one.ids for one in training]))
         count = int(size) if size >= 1 else math.ceil(size * len(ids))
         if count >= len(ids):
             raise DataError(f"val_size: {size:g} holds out all {len(ids):,} usable rows. Lower it.")
@@ -268,11 +286,12 @@ class Corpus:
         if (taken := int(held.sum())) != count:
             text = f"val_size holds out {counted(taken, 'row')}, not {count:,}, since rows that {why} stay on one side."
             report(Note(text, warning=not count / 2 <= taken <= 2 * count))
+        held = held[np.arange(len(held)) - self._pieces]  # a text's pieces follow its first
         groups = []
         for one in training:
             own = np.unique(one.ids[held[one.ids]])
             groups.append((one.index.name, own))
-            one.account.held_out = len(own)
+            one.account.held_out = self.count_rows(own)
             one.ids = one.ids[~held[one.ids]]
         return groups
 
@@ -301,7 +320,7 @@ class Corpus:
     def _drop_text_only(self, training: list[_Set]) -> None:
         for one in training:
             has_media = self.patches[one.ids] > 0
-            one.account.drop(TEXT_ONLY, len(np.unique(one.ids[~has_media])))
+            one.account.drop(TEXT_ONLY, self.count_rows(one.ids[~has_media]))
             one.ids = one.ids[has_media]
 
     def _mix(self, training: list[_Set]) -> np.ndarray:
@@ -313,9 +332,9 @@ class Corpus:
         epoch = mix([training[number].ids for number in filled], data.mix_strategy, shares, self.config.order_seed)
         all_uses = np.bincount(epoch, minlength=len(self.lengths))
         for one in training:
-            uses = all_uses[one.start : one.start + len(one.index)]
+            uses = all_uses[one.start + one.index.firsts]
             used = int(np.count_nonzero(uses))
-            one.account.drop(data.mix_strategy, len(np.unique(one.ids)) - used)
+            one.account.drop(data.mix_strategy, self.count_rows(one.ids) - used)
             one.account.repeated = int(uses.sum()) - used
         return epoch
 

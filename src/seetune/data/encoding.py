@@ -94,6 +94,9 @@ def encode_versions(
 
     All lose the same part of their prompt, and from its start, since they differ in the answers at the end.
     """
+    if (good := versions[0].good) is not None:  # a cut must spare the answer that the mark is about
+        example = encode(versions[0], renderings[0], family, settings.model_copy(update={"mask_history": True}), warn)
+        return replace(example, good=True) if good else Example(example.sequences, example.label[:0], good=False)
     if len(versions) == 1:
         return encode(versions[0], renderings[0], family, settings, warn)
     lengths = [length_of(*rendering) for rendering in renderings]

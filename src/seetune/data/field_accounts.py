@@ -34,7 +34,7 @@ def account_for_fields(
     for spec, index, account in sets:
         uses = index.field_uses()
         _fill(account, uses)
-        found.append(_Found({path for path, _ in uses}, len(index) == index.rows_in_files))
+        found.append(_Found({path for path, _ in uses}, len(index.firsts) == index.rows_in_files))
         if spec.registered:
             _require(spec.columns, found[-1:], f"The entry {spec.name} of dataset_info.json", report)
     by_path = [one for one, (spec, _, _) in zip(found, sets, strict=True) if not spec.registered]

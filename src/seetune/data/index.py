@@ -25,6 +25,7 @@ SCHEMA = pa.schema(
     [
         ("file", pa.int32()),
         ("row", pa.int64()),
+        ("piece", pa.int32()),  # a long text has an entry for each of its pieces, which count from 0
         ("length", pa.int32()),  # to compute, of all its sequences; 0 for a row that was left out
         ("full_length", pa.int32()),
         ("media_tokens", pa.int32()),
@@ -32,6 +33,8 @@ SCHEMA = pa.schema(
         ("videos", pa.int32()),
         ("targets", pa.int32()),
         ("label_tokens", pa.int32()),  # 0 for a prompt without a solution
+        ("marked", pa.bool_()),  # whether the row says if its answer is good
+        ("bad", pa.bool_()),
         # Of the tokens, and the media's shapes and content. It is equal on machines that keep the files elsewhere.
         ("digest", pa.uint64()),
         ("uncut_digest", pa.uint64()),  # a cut can make rows equal or different; a prompt's columns do not count
@@ -70,6 +73,7 @@ class Entry:
 
     file: int
     row: int
+    piece: int = 0
     example: Example | None = None
     content: int = 0
     place: int = 0
@@ -122,12 +126,18 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
         written = example.written if example else None
         # A prompt's sequence may have only the start of its solution.
         solution = example.label.tobytes() if example and written else b""
-        digest = xxhash.xxh3_64_intdigest(ids + learned + identities + solution)
+        good = example.good if example else None
+        # The ends of two texts are often alike, and are no repeated rows.
+        marks = f"{entry.content} {entry.piece}" * bool(entry.piece) + "bad" * (good is False)
+        digest = xxhash.xxh3_64_intdigest(ids + learned + identities + solution + marks.encode())
         uncut = _computed_media(entry.whole.example) if entry.whole and entry.whole.example else media
         rows.append(
             {
                 "file": entry.file,
                 "row": entry.row,
+                "piece": entry.piece,
+                "marked": good is not None,
+                "bad": good is False,
                 "length": len(learned) - entry.shared_tokens,
                 "full_length": entry.full_length,
                 "media_tokens": sum(item.tokens for item in media),
@@ -196,12 +206,19 @@ class Index:
         last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         self.rows_in_files = int(last.custom_metadata[b"rows_in_files"])
         """The number of rows, also of those beyond `max_samples`, which have no entry."""
+        self.firsts = np.flatnonzero(self._table["piece"].to_numpy() == 0)
+        """The position of each row. Those of a text's further pieces follow it."""
         self._whole: dict[int, int] = {}
         """For the positions that evaluation has taken uncut, their place in `_whole_table`."""
         self._whole_table = self._table.slice(0, 0)
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def with_pieces(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the positions of all entries of the rows with those numbers, in their order."""
+        counts = np.diff(self.firsts, append=len(self))[rows]
+        return np.repeat(self.firsts[rows] - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
 
     def column(self, name: str) -> np.ndarray:
         values = self._table[name].to_numpy()
@@ -257,7 +274,8 @@ class Index:
         stored = self._value("objects", position)
         objects = None if stored is None else tuple(json.loads(stored))
         accepted, written = tuple(self._value("accepted", position)), self._unpickled("written", position)
-        return Example(tuple(sequences), label, accepted, objects, written)
+        good = not self._value("bad", position) if self._value("marked", position) else None
+        return Example(tuple(sequences), label, accepted, objects, written, good)
 
     def versions(self, position: int) -> Sequence[Conversation]:
         return self._unpickled("versions", position) or ()

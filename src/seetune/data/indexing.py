@@ -23,7 +23,7 @@ from seetune.config.augment import MOVING
 from seetune.config.datasets import DatasetSpec
 from seetune.config.schema import FETCHING_KEYS, RowSettings, RunConfig
 from seetune.core.cache import cache_folder, cache_writing, unwritable, written_since
-from seetune.core.conversation import Conversation, Origin
+from seetune.core.conversation import Conversation, Origin, Warn
 from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
 from seetune.core.errors import BadRow, DataError, LeftOut, ResourceError
 from seetune.core.events import Alive, Event, Note, Reporter, Working
@@ -46,6 +46,7 @@ from seetune.data.moved_boxes import at_widest, has_boxes, why_fields_fix, why_f
 from seetune.data.prompts import encode_row, needed_length, require_room
 from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.records import Source, open_sources
+from seetune.data.texts import encode_text
 from seetune.families.base import Family
 
 CHUNK_ROWS = 256
@@ -112,7 +113,7 @@ def read_again(
 def _sources_of(spec: DatasetSpec, config: RunConfig, report: Reporter) -> list[Source]:
     if spec.labels:
         return open_labels(spec, spec.labels, config.rows, report)
-    return open_sources(spec, known_fields(spec), config.model, report)
+    return open_sources(spec, known_fields(spec), config.model, report, plain=not config.stage.has_answers)
 
 
 def _conversation(
@@ -202,12 +203,13 @@ class _Encoder:
     def __call__(self, chunk: Chunk, after_each_row: Callable[[], None]) -> pa.RecordBatch:
         entries = []
         for row in chunk:
-            entries.append(self._entry(*pickle.loads(row)))
+            entries += self._entries(*pickle.loads(row))
             after_each_row()
         return to_record_batch(entries)
 
-    def _entry(self, file_number: int, row: int, record: Any) -> Entry:
-        spec, family, settings = self.spec, self.family, self.config.rows
+    def _entries(self, file_number: int, row: int, record: Any) -> list[Entry]:
+        """Returns the row's entry, and for a long text those of its further pieces."""
+        spec, settings = self.spec, self.config.rows
         file = self.sources[file_number].name
         warnings: dict[tuple[Severity, str, str], None] = {}  # each once, though every variant of the row has it
 
@@ -215,29 +217,17 @@ class _Encoder:
             warnings["warning", kind, message] = None
 
         entry, ledger = Entry(file_number, row), Ledger(settings.ignore_columns)
+        further: list[Entry] = []
         finder = MediaFinder(self.sources[file_number].media_roots, self.config.media, warn, self.not_before)
         try:
             read = _conversation(record, Origin(spec.name, file, row), spec, self.config, finder, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
-            arranged = [family.renderer.arrange(one, warn) for one in read.versions]
-            entry.group, entry.asked = read.group, question_of(read)
-            entry.system, entry.question = own_system(read), only_question(read)
-            versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
-            renderings = list(map(family.renderer.render, versions))
-            entry.full_length = needed_length(renderings, self.config.stage.reserved_tokens)
-            if self.moves_pictures and (reason := self._why_fixed(arranged, versions, ledger)):
-                entry.fixed = True
-                warn("not_moved", f"augment does not flip, crop, scale or rotate this row, since {reason}")
-            elif self.moves_pictures and has_boxes(versions):
-                versions = [without_stale_fields(one, ledger) for one in versions]
-            entry.findings = list(warnings)
-            uncut = replace(entry) if entry.full_length > encoding.limit_of(family, settings) else None
-            self._encode(entry, versions, renderings, settings)
-            if uncut and entry.example:  # val_size may hold it out
-                self._encode(uncut, versions, renderings, encoding.for_evaluation(family, settings))
-                entry.whole = uncut
-            if self.moves_pictures and not entry.fixed and has_boxes(versions):
-                self._keep_versions(entry, versions, renderings)
+            entry.group = read.group
+            if self.config.stage.has_answers:
+                self._fill(entry, read, ledger, warn, warnings)
+            else:
+                further = self._split(entry, read, warn)
+                entry.findings = list(warnings)
         except BadRow as bad:
             entry.findings = [_finding(bad)]
             if bad.kind == UNREADABLE:  # the disk may have been at fault
@@ -245,7 +235,46 @@ class _Encoder:
         except MemoryError:
             raise ResourceError(f"Host memory ran out at {file} row {row}. {LESS_MEMORY}") from None
         entry.looked_at, entry.fields = finder.looked_at, ledger.summary()
-        return entry
+        return [entry, *further]
+
+    def _split(self, entry: Entry, text: Conversation, warn: Warn) -> list[Entry]:
+        """Gives the entry the first piece of its text, and returns an entry for each of the others."""
+        family, settings = self.family, self.config.rows
+        first, *others = encode_text(text, family, settings, warn)
+        entry.example, entry.full_length = first, len(first.sequences[0])
+        entry.prefix_tokens = encoding.prefix_length(first.sequences[0], family)
+        pieces = enumerate(others, start=1)
+        return [replace(entry, piece=n, example=one, full_length=len(one.sequences[0])) for n, one in pieces]
+
+    def _fill(
+        self,
+        entry: Entry,
+        read: Conversation,
+        ledger: Ledger,
+        warn: Warn,
+        warnings: Iterable[tuple[Severity, str, str]],
+    ) -> None:
+        """Encodes a conversation. `warnings` are those that `warn` has been given."""
+        family, settings = self.family, self.config.rows
+        arranged = [family.renderer.arrange(one, warn) for one in read.versions]
+        entry.asked = question_of(read)
+        entry.system, entry.question = own_system(read), only_question(read)
+        versions = [with_text_boxes(one, family, settings, warn) for one in arranged]
+        renderings = list(map(family.renderer.render, versions))
+        entry.full_length = needed_length(renderings, self.config.stage.reserved_tokens)
+        if self.moves_pictures and (reason := self._why_fixed(arranged, versions, ledger)):
+            entry.fixed = True
+            warn("not_moved", f"augment does not flip, crop, scale or rotate this row, since {reason}")
+        elif self.moves_pictures and has_boxes(versions):
+            versions = [without_stale_fields(one, ledger) for one in versions]
+        entry.findings = list(warnings)
+        uncut = replace(entry) if entry.full_length > encoding.limit_of(family, settings) else None
+        self._encode(entry, versions, renderings, settings)
+        if uncut and entry.example:  # val_size may hold it out
+            self._encode(uncut, versions, renderings, encoding.for_evaluation(family, settings))
+            entry.whole = uncut
+        if self.moves_pictures and not entry.fixed and has_boxes(versions):
+            self._keep_versions(entry, versions, renderings)
 
     def _why_fixed(self, arranged: list[Conversation], versions: list[Conversation], ledger: Ledger) -> str:
         reason = why_fixed(arranged, versions, self.config.rows.box_frame)
@@ -326,7 +355,7 @@ def _write(encoder: _Encoder, limit: int | None, writer: pa.ipc.RecordBatchFileW
     try:
         for batch in _encode_all(encoder, _chunks(islice(rows, limit)), report):
             writer.write_batch(batch)
-            done += len(batch)
+            done += batch["piece"].to_pylist().count(0)
             reached = batch["file"][-1].as_py(), batch["row"][-1].as_py()
             total = min(filter(None, (limit, tally.expected)), default=None)
             report(Working(f"indexing {name}", done=done, total=total))

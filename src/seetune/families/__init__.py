@@ -16,6 +16,7 @@ from seetune.core.events import Note, Reporter
 from seetune.core.files import GGUF_FILE, IS_GGUF
 from seetune.core.outside_code import forget_kernel_names, plain_linear_attention
 from seetune.families.base import Family, FamilySpec
+from seetune.families.chat.plain_template import prepare_for_texts
 from seetune.families.chat.processors import as_chat_processor
 from seetune.families.declared import DECLARED
 from seetune.families.generic import GenericFamily
@@ -79,6 +80,8 @@ def _load(source: str, config: RunConfig, report: Reporter, geometry_only: bool)
         if processor is None:
             loader = AutoProcessor if _takes_images(stored["model_type"]) else AutoTokenizer
             processor = as_chat_processor(loader.from_pretrained(source, **hub))
+    if processor.tokenizer is not None and not config.stage.has_answers:
+        prepare_for_texts(processor, model_config, report)
     forget_kernel_names(model_config)
     forget_quantization(model_config)
     parts = source, model_config, processor, config, report

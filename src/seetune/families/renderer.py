@@ -91,6 +91,10 @@ class Renderer:
         start = self.framing.opening or self.framing.frames["user"].header
         if not self._tokenizer_starts or start.startswith(self._bos):
             return False
+        return self._writes_bos
+
+    @cached_property
+    def _writes_bos(self) -> bool:
         return bool(self.tokenizer("a").input_ids[0] == self.tokenizer.bos_token_id)
 
     def _refuse_unwritable(self, settings: PromptSettings, rows: RowSettings) -> None:
@@ -158,14 +162,25 @@ class Renderer:
         if self.fixed_prompt:
             conversation = self.fixed_prompt.fitted(conversation, warn)
         arranged = self.arranger(conversation, warn)
-        for item in (item for turn in arranged.turns for item in turn.content):
+        self._warn_of_spelled_tokens(arranged, warn)
+        return self._vision.with_captions(arranged)
+
+    def _warn_of_spelled_tokens(self, row: Conversation, warn: Warn) -> None:
+        for item in (item for turn in row.turns for item in turn.content):
             text = item.text if isinstance(item, Label) else item
             if isinstance(item, ObjectList):
                 text = " ".join(one.label for one in item.objects)
             if isinstance(text, str) and (token := self._writer.first_protected(text)):
                 warn("spelled_token", f"{token} is a role or media token of this model, so here it stays plain text")
                 break
-        return self._vision.with_captions(arranged)
+
+    def render_text(self, row: Conversation, warn: Warn) -> tuple[Passage, Passage]:
+        """Returns the start token, if the tokenizer writes one, and a row's only turn with the end token."""
+        self._warn_of_spelled_tokens(row, warn)
+        (turn,) = self._vision.with_captions(row).turns
+        text = self._passage([self._writer.lead, *turn.content], self._measurer([turn.content], detail=1), detail=1)
+        end = self.stop_id if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
+        return Passage([self.tokenizer.bos_token_id] * self._writes_bos), replace(text, ids=[*text.ids, end])
 
     def render(self, conversation: Conversation, detail: float = 1.0) -> tuple[Passage, list[Exchange]]:
         """Returns an arranged row's opening and exchanges. `detail` below 1 scales the media's area down."""
@@ -173,6 +188,15 @@ class Renderer:
         opening, space = self._started(opening)
         runs = [opening, *(run for step in steps for run in (step.prompt, step.answer))]
         runs[1] = [space, *runs[1]]
+        measure = self._measurer(runs, detail)
+        first, *rest = (self._passage(run, measure, detail) for run in runs)
+        return first, [
+            Exchange(prompt, answer, step.learn, step.ends_answer)
+            for step, prompt, answer in zip(steps, rest[::2], rest[1::2], strict=True)
+        ]
+
+    def _measurer(self, runs: Iterable[Iterable[Item]], detail: float) -> Callable[[Visual], tuple[Media, str]]:
+        """Returns a function that takes the row's media in their order, and gives each one's size and markup."""
         media = (item.visual if isinstance(item, Placed) else item for run in runs for item in run)
         counts = Counter(item.kind for item in media if isinstance(item, Visual))
         seen: Counter[str] = Counter()
@@ -181,11 +205,7 @@ class Renderer:
             seen[visual.kind] += 1
             return self._vision.measure_in_row(visual, detail, seen[visual.kind] - 1, counts[visual.kind])
 
-        first, *rest = (self._passage(run, measure, detail) for run in runs)
-        return first, [
-            Exchange(prompt, answer, step.learn, step.ends_answer)
-            for step, prompt, answer in zip(steps, rest[::2], rest[1::2], strict=True)
-        ]
+        return measure
 
     def prompt_text(self, arranged: Conversation) -> str:
         """Returns a row of plain text up to its last answer, before it becomes tokens."""

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from seetune.core.task import Task
 from seetune.data.batching.collation import outline
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.load_balancing import Sizes, spread
-from seetune.data.batching.loader import decoder_pool
+from seetune.data.batching.loader import Alteration, decoder_pool
 from seetune.data.batching.step_loader import StepBatches, StepLoader
 from seetune.inference.generation import Completion, Request, Sampling, prompt_of, seed_of
 from seetune.inference.media_supply import StreamedMedia
@@ -51,6 +52,7 @@ def metric_name(group: str, metric: str) -> str:
 
 def totals_of(measures: list[dict[str, Tensor]]) -> Totals:
     joined = {name: torch.cat([one[name] for one in measures]) for name in measures[0]}
+    joined = {name: values[~values.isnan()] for name, values in joined.items()}
     return {
         name: (float(values.max()), 1) if is_maximum(name) and len(values) else (float(values.sum()), len(values))
         for name, values in joined.items()
@@ -63,6 +65,7 @@ def is_maximum(measure: str) -> bool:
 
 
 def means(totals: Iterable[Totals]) -> dict[str, float]:
+    """Returns the mean of each measure that has any value."""
     parts: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for one in totals:
         for name, part in one.items():
@@ -70,7 +73,7 @@ def means(totals: Iterable[Totals]) -> dict[str, float]:
     for name in filter(is_maximum, parts):
         parts[name] = [max(parts[name], key=lambda part: (part[1], part[0]))]
     sums = {name: (sum(total for total, _ in own), sum(count for _, count in own)) for name, own in parts.items()}
-    return {name: total / count if count else math.nan for name, (total, count) in sums.items()}
+    return {name: total / count for name, (total, count) in sums.items() if count}
 
 
 RowLosses = dict[Origin, dict[str, float]]
@@ -125,12 +128,18 @@ def measure(
 
 
 def in_rounds(
-    feed: StepLoader, ids: np.ndarray, sizes: Sizes, pack_tokens: int, use: CachePolicy | None
+    feed: StepLoader,
+    ids: np.ndarray,
+    sizes: Sizes,
+    pack_tokens: int,
+    use: CachePolicy | None,
+    alter: Alteration | None = None,
 ) -> Iterator[StepBatches]:
     """Yields this rank's batches of the rows, a few rows at a time."""
     at_once = ROWS_PER_RANK * feed.ranks.count
     rounds = (ids[start : start + at_once] for start in range(0, len(ids), at_once))
-    return feed.load_steps((spread(some, sizes, feed.ranks.count, pack_tokens), use) for some in rounds)
+    layouts = ((spread(some, sizes, feed.ranks.count, pack_tokens), use) for some in rounds)
+    return feed.load_steps(layouts, repeat(alter))
 
 
 def evaluation_pack_tokens(config: RunConfig, lengths: np.ndarray, limit: int | None) -> int:
@@ -154,11 +163,20 @@ class Evaluator:
     """Whether another model will be given the same pictures, and may have the same vision encoder."""
     has_control: bool = False
     """Whether `shuffled` will be called."""
+    derived: Callable[[Mapping[str, float]], dict[str, float]] = lambda means: {}
+    set_loss: Callable[["Evaluator", np.ndarray, CachePolicy], dict[str, float]] = lambda *_: {}
+    """These two are the stage's methods of the same names."""
+
+    def loss_of_set(self, ids: np.ndarray, step: int) -> dict[str, float]:
+        return self.set_loss(self, ids, CachePolicy(step, PURPOSE, lambda _: self.config.output.evaluates_again))
 
     def evaluate(self, ids: np.ndarray, step: int = 0, *, with_loss: bool, with_answers: bool) -> Scored:
+        """Scores the rows, but for those whose answer is marked as bad. Texts get only their loss."""
+        ids = self.feed.corpus.without_bad(ids)
         losses = self._losses(ids, step, lambda _: self.config.output.evaluates_again) if with_loss else None
-        if not with_answers:
-            return Scored(_mean_loss(losses or []))
+        if not (with_answers and self.config.stage.has_answers and len(ids)):
+            measured = _mean_loss(losses or [])
+            return Scored(measured | self.derived(measured))
         task = self._task(ids)
         answers, _ = self._answers(ids, step, task, scored=False, needed_later=lambda _: False)
         return self._with_scores(task, answers, losses)
@@ -168,6 +186,8 @@ class Evaluator:
 
         The loss comes from the pass that reads the prompt, so its last bits differ from those of `evaluate`.
         """
+        if not self.config.stage.has_answers:
+            return self.evaluate(ids, with_loss=True, with_answers=False)
         config, corpus, task = self.config, self.feed.corpus, self._task(ids)
         needs_only_targets = config.stage.sequences_per_row == 1 and not self.feed.loader.with_mean_log_probs
         on_engine = self.runner.runs_on_engine(config.generation)

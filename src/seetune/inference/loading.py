@@ -15,6 +15,7 @@ from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.families import load_family
 from seetune.families.base import Family
+from seetune.families.chat.plain_template import require_roles
 from seetune.inference.answering_check import for_answers
 from seetune.inference.constraints import vocabulary_of
 from seetune.inference.generation import seeded
@@ -40,6 +41,8 @@ def read_model(config: RunConfig, ranks: Ranks, report: Reporter) -> tuple[Famil
     """Returns the model's family, once it has proved itself, and what is to train. It reads no weights."""
     report(Working("reading the model's config and tokenizer", slow=True))
     family = checked_family(load_family(config, report), ranks, report)
+    if config.output.do_train and config.stage.has_answers:
+        require_roles(family.processor)
     return family, training_spec(config, family, report)
 
 

@@ -63,10 +63,12 @@ def evaluation_of(
     corpus: Corpus,
     drawn: bool = False,
     shared: SharedPictures | None = None,
+    texts: Sequence[int] = (),
 ) -> Evaluation:
     """Returns an evaluation as it is stored. Its rows are worst first, and those of the report have their pictures.
 
-    `models` are `tuned` and perhaps `base`. Rows that were `drawn` are only some of the data set's.
+    `models` are `tuned` and perhaps `base`. Rows that were `drawn` are only some of the data set's. `texts` are
+    rows that have a loss, but no answer.
     """
     config, answers = model.config, {name: scored.answers for name, scored in models.items()}
     ids = sorted(answers["tuned"], key=lambda example_id: goodness(answers["tuned"][example_id].scores))
@@ -83,6 +85,7 @@ def evaluation_of(
     shared = shared or shared_pictures(corpus, np.array(ids, dtype=np.int64), model.rows.pictures)
     sets = config.eval_sets or config.train_sets
     split = "" if config.eval_sets else SPLIT
+    scored = np.array([*ids, *texts], dtype=np.int64)
     source, tuned = model.source.fingerprint(), answers["tuned"]
     places = sorted(
         (tuned[i].dataset, tuned[i].file, tuned[i].row, own) for i, own in zip(ids, content.tolist(), strict=True)
@@ -98,10 +101,11 @@ def evaluation_of(
         "data": split + ", ".join(name_only(spec.name) for spec in sets),
         "row_settings": row_settings(config.flat()),
         "data_files": digest_of([split, sorted(str(Path(file).resolve()) for spec in sets for file in spec.files)]),
-        "rows_digest": digest_of(np.sort(content).tolist()),
-        "trained_on": model.rows.count_trained(corpus, np.array(ids, dtype=np.int64)),
+        "rows_digest": digest_of(np.sort(corpus.column("content")[scored]).tolist()),
+        "trained_on": model.rows.count_trained(corpus, scored),
         "shared_pictures": list(map(name_only, shared.names)),
-        "metrics": {name: scored.metrics for name, scored in models.items()},
+        "metrics": {name: one.metrics for name, one in models.items()},
+        **({"texts": len(texts)} if texts else {}),
         **judgement,
         "rows": rows,
     }

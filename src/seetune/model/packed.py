@@ -224,8 +224,8 @@ class PackedModel(nn.Module):
         features, fresh = self._features(batch, bool(batch.fresh) or self._always_encode)
         if self._collect and any(batch.keep_as):
             self._collect(batch, list(fresh))
-        del fresh  # the vision encoder's output need not outlive the projector
-        return self._scores(decoder.forward(self.stock, batch, features), batch)
+        fresh = fresh if batch.wants_features else ()  # the vision encoder's output need not outlive the projector
+        return self._scores(decoder.forward(self.stock, batch, features), batch)._replace(features=fresh)
 
     def _scores(self, hidden: Tensor, batch: Batch) -> Prediction:
         hidden, cap = self._for_head(hidden, batch.predictors), self.family.decoder.logit_cap

@@ -158,6 +158,7 @@ def result_of(evaluation: Evaluation, with_base: bool) -> EvalResult:
         served=measured_metrics(evaluation, "served"),
         served_answers=[Answer(**row["served"]) for row in rows if "served" in row],
         endpoint=endpoint,
+        texts=evaluation.get("texts", 0),
         **{name: evaluation[name] for name in as_stored if name in evaluation},
     )
 
@@ -194,7 +195,7 @@ def data_described(evaluation: Evaluation) -> str:
 
 
 def heading(evaluation: Evaluation) -> str:
-    described = rows_described(len(evaluation["rows"]), evaluation.get("trained_on"))
+    described = rows_described(evaluation.get("texts", len(evaluation["rows"])), evaluation.get("trained_on"))
     shared = len(evaluation.get("shared_pictures", ()))
     if shared and not evaluation.get("trained_on"):
         described += f", with {counted(shared, 'picture')} that the model was trained on"

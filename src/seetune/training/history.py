@@ -33,9 +33,11 @@ def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> tupl
     found: dict[str, float] = {}
     scored = None
     for group, ids in groups.items():
-        scored = evaluator.evaluate(ids, step, with_loss=True, with_answers=with_answers)
-        shown = (name for name in scored.metrics if name != TEACHER_FORCED or shows_accuracy)
-        found |= {metric_name(group, name): scored.metrics[name] for name in shown}
+        of_set = evaluator.loss_of_set(ids, step)
+        scored = evaluator.evaluate(ids, step, with_loss=shows_accuracy or not of_set, with_answers=with_answers)
+        metrics = scored.metrics | of_set
+        shown = (name for name in metrics if name != TEACHER_FORCED or shows_accuracy)
+        found |= {metric_name(group, name): metrics[name] for name in shown}
     if best_metric not in found and is_own(evaluator.scoring.best_metric, own_names(settings.custom_metric)):
         raise ConfigError(f"metric_for_best_model: this run has no '{best_metric}'. It reports: {', '.join(found)}.")
     return found, scored if with_answers and len(groups) == 1 else None

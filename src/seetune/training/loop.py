@@ -128,7 +128,8 @@ class Loop:
         progress.unlogged_measures.append(measures)
         if self.history.intervals.logs(step):
             values |= {f"grad_norm_{part}": norm for part, norm in outcome.part_norms.items()}
-            values |= _over_steps(progress.unlogged_measures)
+            logged = _over_steps(progress.unlogged_measures)
+            values |= logged | self.finite_step.passes.stage.derived(logged)
             self.history.log(values | {"loss": sum(progress.unlogged) / len(progress.unlogged)})
             progress.unlogged, progress.unlogged_measures = [], []
         is_high = loss > self._alarming_loss

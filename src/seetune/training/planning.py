@@ -164,7 +164,8 @@ def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpu
     It refuses one that is needed and that the run lacks.
     """
     own = own_names(output.custom_metric)
-    metrics = ("loss", TEACHER_FORCED, *REGISTRY[stage.name].measure_names, *BY_NAME, *own)
+    of_stage = *REGISTRY[stage.name].measure_names, *REGISTRY[stage.name].derived_names
+    metrics = ("loss", TEACHER_FORCED, *of_stage, *(BY_NAME if stage.has_answers else ()), *own)
     names = {metric_name(group, metric): (group, metric) for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")
     wanted = f"eval_{written}"

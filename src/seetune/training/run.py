@@ -112,7 +112,7 @@ def read_run(asked: RunConfig, notes: list[Note], output: OutputFolder, ranks: R
     check_machine(sharding.engine, ranks.count, ranks.device, report)
     if sharding.gathers_layers and ranks.count > 1:
         family = for_lockstep(family, sharding.engine != "deepspeed", ranks, report)
-    trains = config.output.do_train and len(corpus.train)
+    trains = config.output.do_train and len(corpus.train) and config.stage.has_answers
     best_metric, metric = find_best_metric(config.output, config.stage, corpus, family)
     return Run(
         start=start,
@@ -218,7 +218,8 @@ def evaluate_only(run: Run) -> None:
 def _evaluator(run: Run, runner: Runner, feed: StepLoader, pack_tokens: int) -> Evaluator:
     stage = run.stage.in_evaluation()
     feed = feed if stage is run.stage else replace(feed, weight=stage.weight)
-    return Evaluator(runner, feed, stage.batch_loss, run.config, run.scoring, run.sizes, pack_tokens)
+    evaluator = Evaluator(runner, feed, stage.batch_loss, run.config, run.scoring, run.sizes, pack_tokens)
+    return replace(evaluator, derived=stage.derived, set_loss=run.stage.set_loss)
 
 
 def _read_model(
@@ -306,7 +307,7 @@ def _score_result(run: Run, saver: Saver, history: History, trained: dict[str, A
         if settings.load_best_model_at_end and saver.progress.best_step is not None:
             saver.store.load(run.ranks.leader_only(saver.best_checkpoint))
         predicted = records.judge(history.evaluator, run.output, saver.rows, history.answers.get(history.final_step))
-    elif run.corpus.evaluation:
+    elif run.corpus.evaluation and run.config.stage.has_answers:
         command = shlex.join(["seetune", "eval", str(run.output.path)])
         measure = run.config.stage.main_measure
         sign = "A falling loss" if measure == "loss" else f"A rising {measure} on the training rows"

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from seetune.core.batch import Batch, Drawing
+from seetune.core.batch import Batch, Drawing, Prediction
 from seetune.core.events import Working
 from seetune.core.example import Example
 from seetune.data.batching.collation import SHORTEST_SHARED
@@ -84,13 +84,21 @@ class StepRows:
         packs = self.packs(examples)
         batches = self.batches([[examples[number] for number in pack] for pack in packs], drawing, scorer.feed)
         with scorer.switched():
-            scored = scorer.runner.score(batches, phase, None)
+            scored = [self._scored(scorer, batch, phase) for batch in batches]
         found: dict[int, list[np.ndarray]] = {}
         for pack, (prediction, batch) in zip(packs, scored, strict=True):
             values, sequences = prediction.log_probs.cpu().numpy(), batch.target_sequences.cpu().numpy()
             by_sequence = (values[sequences == number] for number in range(len(batch.sequence_rows)))
             found |= {number: [next(by_sequence) for _ in examples[number].sequences] for number in pack}
         return list(chain.from_iterable(found[number] for number in range(len(examples))))
+
+    def _scored(self, scorer: Scorer, batch: Batch, phase: str) -> tuple[Prediction, Batch]:
+        """Runs one batch, and keeps the features that it has had to make for the step's later passes."""
+        keeps = self.keeps_features and not scorer.feed
+        ((prediction, on_device),) = scorer.runner.score([replace(batch, wants_features=keeps)], phase, None)
+        for media, features in zip(batch.media, prediction.features, strict=False):
+            self.media.keep(media, features)
+        return prediction._replace(features=()), on_device
 
 
 def sizes_of_made(examples: Sequence[Example], shares: bool) -> Sizes:

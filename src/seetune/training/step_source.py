@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 
@@ -55,14 +56,16 @@ class StepSource:
         layouts = ((self.plan.layout(step, self.memory.pack_tokens), self._cache_policy(step)) for step in steps)
         return self.feed.load_steps(layouts, self._augmentations(steps))
 
-    def rows(self, steps: range) -> Iterator[StepRows]:
+    def rows(self, steps: range, by_cost: bool = False) -> Iterator[StepRows]:
         """Yields this rank's rows of each step, for a stage that makes its examples from them.
 
-        Each rank gets an equal number, since what a row costs is not known before the model has run on it.
+        Unless `by_cost`, each rank gets an equal number, since what a row costs is not known before it is sampled.
         """
         feed, rank = self.feed, self.feed.ranks.rank
 
         def shares(step: int) -> list[list[int]]:
+            if by_cost:
+                return [list(chain(*packs)) for packs in self.plan.layout(step, self.memory.pack_tokens)]
             return [share.tolist() for share in np.array_split(self.plan.rows(step), feed.ranks.count)]
 
         layouts = (([[share] for share in shares(step)], self._cache_policy(step)) for step in steps)

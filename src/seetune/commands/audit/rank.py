@@ -1,5 +1,6 @@
 """One rank's part of `audit`: the tuned model answers every labelled row, as in `eval`."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from seetune.commands.audit.conflicts import conflicting
 from seetune.commands.audit.record import write_audit
 from seetune.commands.audit.suspects import cautions, suspect_of
-from seetune.commands.evaluate.preparing import Prepared, claimed, prepare
-from seetune.commands.evaluate.rows import trained_rows
+from seetune.commands.evaluate.preparing import NO_ANSWERS, Prepared, claimed, prepare
+from seetune.commands.evaluate.rows import good_rows, trained_rows
 from seetune.config.runs import OpenedRun
-from seetune.core.errors import DataError
+from seetune.core.errors import ConfigError, DataError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.files import AUDIT_FILE
 from seetune.core.findings import counted
@@ -23,7 +24,11 @@ from seetune.inference.evaluation import Evaluator
 
 def audit_run(run: OpenedRun, folder: Path, ranks: Ranks, watchdog: Reporter) -> None:
     with claimed(folder, AUDIT_FILE, run, ranks, watchdog) as (output, report):
-        prepared = prepare(run, _all_rows, with_base=False, with_loss=True, ranks=ranks, report=report)
+        if not run.config.stage.has_answers:
+            raise ConfigError(NO_ANSWERS)
+        prepared = prepare(
+            run, partial(_all_rows, report=report), with_base=False, with_loss=True, ranks=ranks, report=report
+        )
         answers: dict[int, Answer] = {}
 
         def answer(_: str, evaluator: Evaluator) -> None:
@@ -35,8 +40,8 @@ def audit_run(run: OpenedRun, folder: Path, ranks: Ranks, watchdog: Reporter) ->
         ranks.leader_only(lambda: _rank_and_store(prepared, answers, output))
 
 
-def _all_rows(_: OpenedRun, corpus: Corpus) -> tuple[np.ndarray, bool]:
-    if not len(ids := corpus.kept()):
+def _all_rows(_: OpenedRun, corpus: Corpus, report: Reporter) -> tuple[np.ndarray, bool]:
+    if not len(ids := good_rows(corpus, corpus.kept(), report)):
         raise DataError("No labelled row is left to audit. Name some, such as dataset=rows.jsonl.")
     return ids, False
 

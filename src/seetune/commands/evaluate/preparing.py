@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,7 @@ from seetune.training.planning import sizes_of
 from seetune.training.stages import make_stage
 from seetune.training.stages.base import open_feed
 
+NO_ANSWERS = "With stage: pt, the rows are texts that ask nothing. To read them as questions, add stage=sft."
 RowChoice = Callable[[OpenedRun, Corpus], tuple[np.ndarray, bool]]
 """Returns the ids of the rows to answer, and whether they are only some of all."""
 
@@ -66,7 +67,7 @@ class Prepared:
                     runner, feed, stage.batch_loss, config, self.scoring, sizes, pack_tokens, is_followed, has_control
                 )
                 with heap_kept(ranks.device):
-                    work(name, evaluator)
+                    work(name, replace(evaluator, derived=stage.derived))
 
         self.models.run_each(with_runner)
 

@@ -3,11 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-from seetune.commands.evaluate.preparing import claimed, prepare
+from seetune.commands.evaluate.preparing import NO_ANSWERS, claimed, prepare
 from seetune.commands.evaluate.rows import chosen_rows, pictures_seen_in_training, trained_rows
 from seetune.commands.evaluate.served.endpoint import Endpoint
 from seetune.config.runs import OpenedRun
 from seetune.core.digests import digest_of
+from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working
 from seetune.core.files import EVALUATION_FILE
 from seetune.core.findings import counted
@@ -33,6 +34,8 @@ def evaluate_run(
 ) -> None:
     with claimed(folder, EVALUATION_FILE, run, ranks, watchdog) as (output, report):
         served = None
+        if not run.config.stage.has_answers and (endpoint or not with_loss):
+            raise ConfigError(f"{NO_ANSWERS} Only their loss can be measured, so remove --endpoint and --no-loss.")
         if endpoint:
             # The OpenAI client takes a second to import.
             from seetune.commands.evaluate.served.run import ServedModel, find_server
@@ -48,7 +51,7 @@ def evaluate_run(
         shuffled: dict[int, Answer] = {}
 
         def evaluate(name: str, evaluator: Evaluator) -> None:
-            report(Note(f"Evaluating the {name} model on {counted(len(ids), 'row')}."))
+            report(Note(f"Evaluating the {name} model on {counted(corpus.count_rows(ids), 'row')}."))
             scored[name] = evaluator.evaluate_once(ids, with_loss)
             if evaluator.has_control:
                 shuffled.update(evaluator.shuffled(scored[name]))
@@ -60,7 +63,8 @@ def evaluate_run(
         judgement = ranks.leader_only(lambda: prepared.scoring.judged(scored, shuffled, corpus, evaluated.rows))
 
         def store() -> None:
-            evaluation = evaluation_of(evaluated, scored, judgement, corpus, prepared.drawn, shared)
+            texts = [] if run.config.stage.has_answers else corpus.first_pieces(ids).tolist()
+            evaluation = evaluation_of(evaluated, scored, judgement, corpus, prepared.drawn, shared, texts)
             if served:
                 add_served(output, evaluation, served.beside(evaluation, scored["tuned"], prepared))
             else:
@@ -68,7 +72,7 @@ def evaluate_run(
 
         ranks.leader_only(store)
         page = ranks.leader_only(lambda: write_report(folder))
-        if run.folder:
+        if run.folder and scored["tuned"].answers:
             report(Note(f"The answers, worst first, are in {page}."))
 
 

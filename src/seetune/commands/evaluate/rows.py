@@ -9,7 +9,7 @@ from seetune.config.runs import OpenedRun
 from seetune.core.device import spec_of
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter
-from seetune.core.findings import describe
+from seetune.core.findings import counted, describe
 from seetune.data.corpus import Corpus
 from seetune.data.duplicates import SharedPictures, shared_pictures
 from seetune.data.known_rows import KnownRows, read_known_rows, trained_in
@@ -28,16 +28,25 @@ from seetune.training.memory.planner import Planner
 def chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Reporter) -> tuple[np.ndarray, bool]:
     """Returns their ids, and whether they are only some of all."""
     ids = _held_out_in_training(run, corpus, report) if run.uses_own_split else corpus.held_out()
+    ids = good_rows(corpus, ids, report)
     if not len(ids):
         raise DataError("No held-out row is left to evaluate on. Name some, such as eval_dataset=test.jsonl.")
     drawn = rows is not None and rows < len(ids)
     ids = np.sort(np.random.default_rng(run.config.schedule.seed).permutation(ids)[:rows])
-    seen = trained_rows(run).count_trained(corpus, ids)
+    seen = trained_rows(run).count_trained(corpus, corpus.first_pieces(ids))
     if seen is None and run.record:
         report(Note("It is not known whether the model was trained on these rows."))
     elif seen:
         report(Note(f"The model was trained on {seen:,} of these rows, so its scores are too good.", warning=True))
     return ids, drawn
+
+
+def good_rows(corpus: Corpus, ids: np.ndarray, report: Reporter) -> np.ndarray:
+    """Returns the rows without those whose answer is marked as bad, which is nothing to score a model against."""
+    good = corpus.without_bad(ids)
+    if len(good) < len(ids):
+        report(Note(f"Leaving out {counted(len(ids) - len(good), 'row')} whose answer is marked as bad."))
+    return good
 
 
 def rows_that_fit(

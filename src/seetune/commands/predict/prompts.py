@@ -91,7 +91,7 @@ class Prompter:
             return to_conversation(one.record, one.origin, one.spec, finder, warn, *how), ledger
 
         try:
-            return read(self.config.stage.row_kind)
+            return read(self.config.stage.row_kind if self.config.stage.has_answers else "answer")
         except BadRow:
             if NEVER_CURRENT.keys() <= finder.looked_at.keys():  # a download or a video would take its time again
                 raise

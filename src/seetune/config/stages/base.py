@@ -83,6 +83,11 @@ class StageSettings(Section):
         return 2 if self.row_kind == "pair" else 1
 
     @property
+    def has_answers(self) -> bool:
+        """Whether its rows ask something, so that a model can be scored on generated answers."""
+        return self.row_kind != "text"
+
+    @property
     def needs_reference(self) -> bool:
         return False
 
@@ -118,6 +123,10 @@ class StageSettings(Section):
     def compared_as(self) -> dict[str, Any]:
         """Returns what a resume compares in the place of some keys' values, such as the content of a file."""
         return {}
+
+    def imbalance(self, good: int, bad: int) -> str:
+        """Returns a warning if so many good and bad answers do not suit its settings, and else nothing."""
+        return ""
 
     def refused_keys(self) -> dict[str, str]:
         """Returns the keys, of any section, that must stay at their default, each with its error message."""

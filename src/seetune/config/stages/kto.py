@@ -5,6 +5,10 @@ from typing import ClassVar
 from pydantic import NonNegativeFloat
 
 from seetune.config.stages.base import PreferenceKeys, StageSettings
+from seetune.core.findings import counted
+
+MOST_LEAD = 4 / 3
+"""The good answers together should outweigh the bad ones by at most this factor, as TRL advises."""
 
 
 class KtoSettings(StageSettings, PreferenceKeys):
@@ -32,6 +36,17 @@ class KtoSettings(StageSettings, PreferenceKeys):
     def needs_reference(self) -> bool:
         return True
 
+    def imbalance(self, good: int, bad: int) -> str:
+        found = f"the training rows have {counted(good, 'good answer')} and {counted(bad, 'bad one')}"
+        if not (good and bad):
+            return f"{found}, but KTO needs both; check their marks" + ", or set stage: sft" * bool(good)
+        chosen, rejected = self.kto_chosen_weight, self.kto_rejected_weight
+        if good == bad or 0.99 * rejected * bad <= chosen * good <= 1.01 * MOST_LEAD * rejected * bad:
+            return ""
+        key, even = ("chosen", rejected * bad / good) if good < bad else ("rejected", chosen * good / bad / MOST_LEAD)
+        fix = f"set kto_{key}_weight between {even:.3g} and {even * MOST_LEAD:.3g}" if even else "raise the weight of 0"
+        return f"{found}; together the good ones should weigh 1 to 1.33 times as much as the bad ones, so {fix}"
+
     def refused_keys(self) -> dict[str, str]:
         refused = {
             key: f"{key} does not go with stage: kto, in which a step is a number of marked answers. Remove it."
@@ -46,4 +61,4 @@ class KtoSettings(StageSettings, PreferenceKeys):
         return refused
 
     def idle_keys(self) -> dict[str, str]:
-        return {"loss_average": "every row weighs the same", "mask_history": "only a row's last answer is learned"}
+        return {"loss_average": "every row weighs the same"}

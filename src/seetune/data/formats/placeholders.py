@@ -107,8 +107,8 @@ def place_media(
         holders = prompts
     elif tags_in(messages) == len(listed):
         holders = messages
-    elif tags_in(prompts):
-        raise _mismatch(kind, f"{tag} placeholder", tags_in(prompts), len(listed))
+    elif tags := tags_in(prompts or messages):
+        raise _mismatch(kind, f"{tag} placeholder", tags, len(listed))
     elif not (kind == "image" and _place_numbered_images(messages, listed, numbers)):
         _first_question(messages).parts[:0] = listed
         warn("placeholder_added", f"the text has no {tag}, so the {kind}s go before the first question")

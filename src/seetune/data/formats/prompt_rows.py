@@ -10,7 +10,7 @@ from seetune.data.formats.fields import plain_path, values_at
 from seetune.data.formats.layouts import Layout
 from seetune.data.formats.message import Message, Slot, as_json, text_of
 from seetune.data.formats.options import INDEX_COLUMNS
-from seetune.data.formats.versions import refuse_bad_answer
+from seetune.data.formats.tags import refuse_bad_answer
 
 SOLUTION_FIELDS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
 """In this order, since a set with both `answer` and `solution` has the worked steps in the latter."""

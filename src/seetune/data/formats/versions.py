@@ -6,6 +6,8 @@ from seetune.core.errors import BadRow
 from seetune.data.formats.columns import Row
 from seetune.data.formats.layouts import Layout
 from seetune.data.formats.message import Message
+from seetune.data.formats.tags import refuse_bad_answer
+from seetune.data.formats.text_rows import read_text
 
 _REJECTED = ("rejected", "rejected_images", "rejected_videos")
 
@@ -17,25 +19,28 @@ def read_versions(layout: Layout, kind: RowKind, warn: Warn) -> dict[str, list[M
     if kind == "pair":
         chosen, rejected = _both_sides(layout, warn)
         return {"": chosen, "rejected_": rejected}
-    if any(map(layout.row.has, ("chosen", *_REJECTED))):
-        raise BadRow("preference_pair", "the row is a preference pair; set stage: dpo, or keep one answer")
+    if kind == "text":
+        return {"": [read_text(layout)]}
+    if is_pair(layout.row):
+        fix = "give each answer its own row, with label: true or false" if kind == "tagged" else "keep one answer"
+        raise BadRow("preference_pair", f"the row is a preference pair; set stage: dpo, or {fix}")
+    if kind == "tagged":
+        return {"": _with_mark(layout)}
     messages = layout.finished(layout.turns())
     refuse_bad_answer(layout.row)
     return {"": messages}
 
 
-def refuse_bad_answer(row: Row) -> None:
-    """Sets for KTO mark each answer as good or bad. TRL and ms-swift call that mark `label`."""
-    paths = row.paths("kto_tag")
-    if not paths and row.fields.find("label") in row.fields.unread:
-        paths = ["label"] if str(row.peek("label")).strip().casefold() in ("true", "false") else []
-    if paths and str(row.take(paths[0], "kto_tag")).strip().casefold() not in ("true", "1", "1.0", "yes"):
-        name = row.written(paths[0])
-        raise BadRow(
-            "bad_answer",
-            f"the field '{name}' is not true, which in sets for KTO marks a bad answer (kto_tag); remove such rows or "
-            f"set on_bad_row: skip, or else set ignore_columns: {name}",
-        )
+def is_pair(row: Row) -> bool:
+    return any(map(row.has, ("chosen", *_REJECTED)))
+
+
+def _with_mark(layout: Layout) -> list[Message]:
+    """The mark is about the last answer, so the earlier ones are not learned."""
+    messages = layout.finished(layout.turns())
+    for message in messages[:-1]:
+        message.learn = False
+    return messages
 
 
 def _both_sides(layout: Layout, warn: Warn) -> tuple[list[Message], list[Message]]:
@@ -44,7 +49,8 @@ def _both_sides(layout: Layout, warn: Warn) -> tuple[list[Message], list[Message
         raise BadRow(
             "not_a_pair",
             f"stage: dpo needs a rejected answer, and none is among the filled fields {layout.row.listing()}; "
-            "add chosen and rejected, or name your own under columns",
+            "add chosen and rejected, name your own under columns, or for answers that are marked as good or bad "
+            "set stage: kto",
         )
     chosen, rejected = (layout.finished(_side(layout, side, warn)) for side in ("chosen", "rejected"))
     for one, other in zip(chosen[:-1], rejected[:-1], strict=False):

@@ -15,6 +15,7 @@ from seetune.core.errors import BadRow
 from seetune.data.sources.arrow import arrow_rows, parquet_rows
 from seetune.data.sources.json_files import json_lines, json_rows, kept_rows
 from seetune.data.sources.limits import UNREADABLE
+from seetune.data.sources.plain_text import text_lines
 from seetune.data.sources.tables import csv_rows
 from seetune.data.sources.text_file import TextFile
 
@@ -28,11 +29,11 @@ DAMAGE = (OSError, ValueError, ArithmeticError, EOFError, csv.Error, zlib.error,
 
 
 def read_records(
-    file: str, known_fields: Collection[str], encoding: str = "utf-8", sheet: str | None = None
+    file: str, known_fields: Collection[str], encoding: str = "utf-8", sheet: str | None = None, plain: bool = False
 ) -> Iterator[tuple[Any, float]]:
     """Each row's record, or a `BadRow` in its place, with the share of the file read so far. Blank lines give none."""
     try:
-        for record, share in _records(Path(file), known_fields, encoding, sheet):
+        for record, share in _records(Path(file), known_fields, encoding, sheet, plain):
             for row in record if _is_pack(record) else [record]:
                 yield row, share
     except (BadRow, *DAMAGE) as error:
@@ -40,12 +41,13 @@ def read_records(
 
 
 def _records(
-    path: Path, known_fields: Collection[str], encoding: str, sheet: str | None
+    path: Path, known_fields: Collection[str], encoding: str, sheet: str | None, plain: bool
 ) -> Iterator[tuple[Any, float]]:
     suffix, compression = file_type(path.name)
     if suffix in _OF_TEXT:
+        read = text_lines if plain and suffix == ".txt" else _OF_TEXT[suffix]
         with closing(TextFile(path, compression, "utf-8" if suffix == KEPT_ROWS else encoding)) as text:
-            yield from ((record, text.share_read) for record in _OF_TEXT[suffix](text, known_fields))
+            yield from ((record, text.share_read) for record in read(text, known_fields))
     elif suffix == ".parquet":
         yield from parquet_rows(path)
     elif suffix == ".arrow":

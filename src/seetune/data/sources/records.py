@@ -32,8 +32,13 @@ class Source:
     """What the records depend on besides the files and the settings."""
 
 
-def open_sources(spec: DatasetSpec, known: Collection[str], access: ModelSettings, report: Reporter) -> list[Source]:
-    """Returns a source for each file. A line of a table with one of the `known` fields is its header."""
+def open_sources(
+    spec: DatasetSpec, known: Collection[str], access: ModelSettings, report: Reporter, plain: bool = False
+) -> list[Source]:
+    """Returns a source for each file. A line of a table with one of the `known` fields is its header.
+
+    If the rows are `plain` texts, a .txt file is no table, but has one text on each line.
+    """
     if spec.hub:
         report(Working(f"fetching {spec.hub.repository}", slow=True))
         return [_from_hub(spec, spec.hub, access)]
@@ -41,7 +46,7 @@ def open_sources(spec: DatasetSpec, known: Collection[str], access: ModelSetting
     for file in spec.files:
         if file_type(file)[0] == ".xlsx" and spec.sheet is None:
             _name_other_sheets(file, known, report)
-        records = partial(read_records, file, known, spec.encoding, spec.sheet)
+        records = partial(read_records, file, known, spec.encoding, spec.sheet, plain)
         sources.append(Source(file, (str(Path(file).resolve()),), records, roots_for(Path(file).parent, spec)))
     return first_rows(sources, spec.first_rows)
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from seetune.core.example import Example
 from seetune.core.output import OutputFolder
 from seetune.core.results import TriedReward
 from seetune.core.source import ModelSource
-from seetune.data.batching.feature_cache import FeatureCache
+from seetune.data.batching.feature_cache import CachePolicy, FeatureCache
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.loader import LoadedPack, Loader
 from seetune.data.batching.plan import Plan
@@ -28,6 +28,7 @@ from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
+from seetune.inference.evaluation import Evaluator
 from seetune.inference.loading import load_runner, read_family
 from seetune.inference.runner import Runner
 from seetune.inference.self_check import checked_family
@@ -148,6 +149,8 @@ class Stage(ABC):
 
     measure_names: tuple[str, ...] = ()
     """The measures that `loss` returns. They are logged, drawn and evaluated, and can choose the best checkpoint."""
+    derived_names: ClassVar[tuple[str, ...]] = ()
+    """The measures that `derived` may return."""
     needs_mean_log_probs: ClassVar[bool] = False
     """Whether `loss` reads `Prediction.mean_log_probs`, which is None otherwise."""
     row_name: ClassVar[str] = "row"
@@ -164,9 +167,10 @@ class Stage(ABC):
     def loss(self, prediction: Prediction, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the batch's summed loss as a scalar, and a 1-D tensor for each of `measure_names`.
 
-        A measure has one value per target, sequence or row, and its mean over the step is logged. The prediction has
-        one value per target, which `batch.per_sequence` sums by sequence. The batch is on the device and has at least
-        one row. This also runs without gradients, for `eval_loss`. Do not wait for the device, as `.item()` does.
+        A measure has one value per target, sequence or row, and its mean over the step is logged. It is NaN where it
+        does not apply. The prediction has one value per target, which `batch.per_sequence` sums by sequence. The batch
+        is on the device and has at least one row. This also runs without gradients, for `eval_loss`. Do not wait for
+        the device, as `.item()` does.
         """
 
     @abstractmethod
@@ -217,6 +221,14 @@ class Stage(ABC):
         All ranks run it together. What it does lies outside a step's retries, so those use the same batches.
         """
         return map(StepWork.of, source.batches(steps))
+
+    def derived(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Returns the measures that follow from the means of the others. In an evaluation, these include `loss`."""
+        return {}
+
+    def set_loss(self, evaluator: Evaluator, ids: np.ndarray, policy: CachePolicy) -> dict[str, float]:
+        """Returns the `loss` and the measures of held-out rows, if a row's own depend on the other rows of its set."""
+        return {}
 
     def in_evaluation(self) -> "Stage":
         """Returns the stage whose loss a run's own evaluations report."""

@@ -2,9 +2,9 @@
 
 import gc
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -18,7 +18,8 @@ from seetune.core.files import FORMAT_VERSION, REFERENCE_FILE
 from seetune.core.findings import counted
 from seetune.core.source import ModelSource
 from seetune.data.batching.feature_cache import CachePolicy
-from seetune.data.batching.loader import Loader
+from seetune.data.batching.load_balancing import Sizes
+from seetune.data.batching.loader import Alteration, Loader
 from seetune.data.batching.step_loader import StepLoader
 from seetune.data.corpus import Corpus
 from seetune.inference.evaluation import in_rounds
@@ -30,7 +31,29 @@ from seetune.training.start import reference_model
 PHASE = "running the reference model"
 
 
-def reference_scores(run: Setup, row_name: str) -> np.ndarray:
+@dataclass(frozen=True)
+class Sequences:
+    """The sequences that are scored for each row. The arrays are by example id."""
+
+    per_row: int
+    sizes: Sizes
+    digests: np.ndarray
+    alter: Alteration | None = None
+    """Adds those that the index does not hold."""
+
+    def scores(
+        self, runner: Runner, feed: StepLoader, ids: np.ndarray, pack_tokens: int, policy: CachePolicy, phase: str
+    ) -> Iterator[dict[Origin, list[float]]]:
+        """Runs the model on those rows. After each round, every rank gets the log-probabilities of all its rows."""
+        for step in in_rounds(feed, ids, self.sizes, pack_tokens, policy, self.alter):
+            own: dict[Origin, list[float]] = {}
+            for prediction, batch in runner.score(step.batches, phase, policy.step):
+                by_row = batch.per_sequence(prediction.log_probs).view(-1, self.per_row)
+                own.update(zip(batch.rows, by_row.tolist(), strict=True))
+            yield {origin: row for rank in runner.ranks.gather(own) for origin, row in rank.items()}
+
+
+def reference_scores(run: Setup, row_name: str, sequences: Sequences | None = None) -> np.ndarray:
     """Returns the scores by example id and sequence, from an earlier start of the same run if it has left them.
 
     They are NaN for a row that the run does not use, or whose media fail to decode.
@@ -39,20 +62,20 @@ def reference_scores(run: Setup, row_name: str) -> np.ndarray:
     folders = [run.output.path] if run.run_id else []
     if run.run_id and start.checkpoint:
         folders.append(start.checkpoint.folder.parent)
-    sequences = start.config.stage.sequences_per_row
+    sequences = sequences or Sequences(start.config.stage.sequences_per_row, run.sizes, feed.corpus.column("digest"))
     scores = feed.ranks.leader_only(lambda: _read(folders, feed.corpus, keys, sequences))
     missing = run.ids[np.isnan(scores[run.ids, 0])]
     if not len(missing):
         feed.report(Note(f"The reference log-probabilities of {counted(len(run.ids), row_name)} are ready."))
     elif run.sources.reference:
-        scores[missing] = _score_with_other_model(run, run.sources.reference, missing)
+        scores[missing] = _score_with_other_model(run, run.sources.reference, sequences, missing)
         gc.collect()  # that model has reference cycles, and the one that trains needs its memory
     else:
         runner, pack_tokens = run.load_policy()
-        scores[missing] = _score(run, runner, feed, missing, pack_tokens)
+        scores[missing] = _score(sequences, runner, feed, missing, pack_tokens)
 
     def write() -> None:
-        file, digests = io.BytesIO(), feed.corpus.column("digest")
+        file, digests = io.BytesIO(), sequences.digests
         np.savez(file, format_version=FORMAT_VERSION, key=keys[FORMAT_VERSION], log_probs=scores, digests=digests)
         run.output.write(REFERENCE_FILE, file.getvalue())
 
@@ -70,7 +93,7 @@ def _keys(run: Setup) -> dict[int, str]:
     }
 
 
-def _score_with_other_model(run: Setup, source: ModelSource, ids: np.ndarray) -> np.ndarray:
+def _score_with_other_model(run: Setup, source: ModelSource, sequences: Sequences, ids: np.ndarray) -> np.ndarray:
     config, feed = run.start.config, run.feed
     if not config.reference.changed("ref_model", "ref_model_adapters"):
         feed.report(Note("As in LLaMA-Factory, the reference lacks the adapter that trains. See ref_model_adapters."))
@@ -78,21 +101,15 @@ def _score_with_other_model(run: Setup, source: ModelSource, ids: np.ndarray) ->
     # Its family may prepare pixels in another way, and it must not use the features of the model that trains.
     loader = Loader(feed.corpus.example, runner.family, config.media, config.data, feed.ranks.device, feed.report)
     with closing(loader):
-        return _score(run, runner, replace(feed, loader=loader), ids, int(run.sizes.tokens[ids].max()))
+        return _score(sequences, runner, replace(feed, loader=loader), ids, int(sequences.sizes.tokens[ids].max()))
 
 
-def _score(run: Setup, runner: Runner, feed: StepLoader, ids: np.ndarray, pack_tokens: int) -> np.ndarray:
+def _score(sequences: Sequences, runner: Runner, feed: StepLoader, ids: np.ndarray, pack_tokens: int) -> np.ndarray:
     """Runs the model on those rows. Every rank gets all scores."""
-    sequences = run.start.config.stage.sequences_per_row
     trains = set(feed.corpus.train.tolist())
     policy = CachePolicy(0, "training", trains.__contains__)
     scores: dict[Origin, list[float]] = {}
-    for step in in_rounds(feed, ids, run.sizes, pack_tokens, policy):
-        own: dict[Origin, list[float]] = {}
-        for prediction, batch in runner.score(step.batches, PHASE, policy.step):
-            by_row = batch.per_sequence(prediction.log_probs).view(-1, sequences)
-            own.update(zip(batch.rows, by_row.tolist(), strict=True))
-        found = {origin: row for rank in runner.ranks.gather(own) for origin, row in rank.items()}
+    for found in sequences.scores(runner, feed, ids, pack_tokens, policy, PHASE):
         if broken := [origin for origin, row in found.items() if not np.isfinite(row).all()]:
             raise NonFiniteError(
                 f"The reference model's log-probabilities are not finite for {name_rows(broken)}. Look at those "
@@ -100,13 +117,14 @@ def _score(run: Setup, runner: Runner, feed: StepLoader, ids: np.ndarray, pack_t
             )
         scores |= found
         runner.report(Working(PHASE, done=len(scores), total=len(ids)))
-    return np.array([scores.get(feed.corpus.origin(i), [np.nan] * sequences) for i in ids.tolist()], dtype=np.float32)
+    unscored = [np.nan] * sequences.per_row
+    return np.array([scores.get(feed.corpus.origin(i), unscored) for i in ids.tolist()], dtype=np.float32)
 
 
-def _read(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str], sequences: int) -> np.ndarray:
+def _read(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str], sequences: Sequences) -> np.ndarray:
     """Returns the first stored scores with the right key. They are NaN for a row that is not the scored one."""
-    digests = corpus.column("digest")
-    scores = np.full((len(digests), sequences), np.nan, dtype=np.float32)
+    digests = sequences.digests
+    scores = np.full((len(digests), sequences.per_row), np.nan, dtype=np.float32)
     for folder in folders:
         with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(folder / REFERENCE_FILE) as file:
             if str(file["key"]) == keys[int(file["format_version"])]:
