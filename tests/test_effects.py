@@ -251,6 +251,7 @@ CASES = {
     # Rewards
     "reward_funcs": Case(sees.tried_rewards, "accuracy", **OVERLONG),
     "reward_weights": Case(sees.weights, -1, **REWARDED),
+    "log_completions": Case(sees.files, False, **REWARDED),
     "reward_style": Case(sees.tried_rewards, "swift", **REWARDED_FOR_FORM),
     "reward_timeout": Case(sees.tried_rewards, 0.1, **REWARDED_FOR_FORM),
     "reward_function_kwargs": Case(sees.tried_rewards, {"modulus": 100}, **REWARDED),

@@ -74,8 +74,6 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
             shown[key] = ",".join(f"{name_only(place)}:{name}" for place, name in listed(settings[key]))
         elif settings[key]:
             shown[key] = hide(str(settings[key]))
-    if rewards := settings.get("reward_funcs"):
-        shown["reward_funcs"] = list(map(name_only, rewards))
     if best := settings.get("metric_for_best_model"):
         shown["metric_for_best_model"] = _metric_name_only(best)
     return shown

@@ -19,6 +19,17 @@ ALWAYS_MEASURED = ("pref_loss", "pref_beta")
 ALWAYS_COMPARED = "dpo"
 """The stored digest of a run's settings holds this stage's keys, whatever its own stage is."""
 
+ROLLOUT_LABELS = {
+    "completions/mean_length": "Tokens in a completion: mean",
+    "completions/max_length": "Tokens in a completion: most",
+    "completions/clipped_ratio": "Share of completions cut off",
+    "entropy": "Entropy",
+    "sampling/sampling_logp_difference/mean": "Sampler's gap to the trainer: mean",
+    "sampling/sampling_logp_difference/max": "Sampler's gap to the trainer: largest",
+    "seconds/*": "Seconds in a step: *",
+}
+"""The `measure_labels` of every stage that samples."""
+
 
 class ReferenceSettings(Section):
     """Reference model. These keys are for a stage that compares the trained model with another one."""

@@ -6,7 +6,14 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, TypeAdapter, ValidationError, WithJsonSchema
 
 from seetune.config.paths import model_name_only
-from seetune.config.stages.base import ReferenceRole, ReferenceSettings, RolloutKeys, RowKind, StageSettings
+from seetune.config.stages.base import (
+    ROLLOUT_LABELS,
+    ReferenceRole,
+    ReferenceSettings,
+    RolloutKeys,
+    RowKind,
+    StageSettings,
+)
 from seetune.config.values import Bits, Names, Text
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -28,7 +35,8 @@ class DistillSettings(StageSettings, RolloutKeys):
     reference_role = ReferenceRole(
         "the teacher", "teacher_model", "teacher_adapters", "teacher_quantization_bit", stands_alone=True
     )
-    measure_labels: ClassVar[dict[str, str]] = {}
+    measure_labels: ClassVar[dict[str, str]] = ROLLOUT_LABELS
+    brief_labels: ClassVar[dict[str, str]] = {"completions/mean_length": "length", "entropy": "entropy"}
 
     teacher_model: Text | None = None
     """The folder or hub name of the teacher. It must give the rows the same tokens and media sizes as the model."""

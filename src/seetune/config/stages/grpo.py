@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonPositiveFloat, PositiveFloat, PositiveInt
 
 from seetune.config.reward_names import Entries, faults_of, name_of
-from seetune.config.stages.base import ReferenceSettings, RolloutKeys, StageSettings
+from seetune.config.stages.base import ROLLOUT_LABELS, ReferenceSettings, RolloutKeys, StageSettings
 from seetune.config.values import Numbers, Options, Word
 from seetune.metrics.functions import REWARDS, function_digest, place_and_name
 
@@ -30,18 +30,12 @@ class GrpoSettings(StageSettings, RolloutKeys):
         "rewards/*/mean": "Reward from *",
         "reward_std": "Spread of the rewards: total",
         "rewards/*/std": "Spread of the rewards: *",
-        "completions/mean_length": "Tokens in a completion: mean",
-        "completions/max_length": "Tokens in a completion: most",
-        "completions/clipped_ratio": "Share of completions cut off",
         "frac_reward_zero_std": "Share without signal: of all groups",
         "frac_reward_all_lowest": "Share without signal: all lowest",
         "frac_reward_all_highest": "Share without signal: all highest",
-        "entropy": "Entropy",
         "kl": "KL from the reference model",
-        "sampling/sampling_logp_difference/mean": "Sampler's gap to the trainer: mean",
-        "sampling/sampling_logp_difference/max": "Sampler's gap to the trainer: largest",
         "clip_ratio/region_mean": "Share of tokens clipped",
-        "seconds/*": "Seconds in a step: *",
+        **ROLLOUT_LABELS,
     }
     brief_labels: ClassVar[dict[str, str]] = {
         "rewards/*/mean": "*",
@@ -110,7 +104,7 @@ class GrpoSettings(StageSettings, RolloutKeys):
 
     @property
     def method(self) -> str:
-        names = ", ".join(entry.rpartition(":")[2] for entry in self.reward_funcs)
+        names = ", ".join(map(name_of, self.reward_funcs))
         rewards = "rewards" if len(self.reward_funcs) > 1 else "reward"
         return f"reinforcement learning (GRPO with the {self.loss_type} loss) from the {rewards} {names}"
 
