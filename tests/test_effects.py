@@ -69,6 +69,7 @@ CASES = {
     "create_new_adapter": Case(sees.weights, True, **ADAPTER),
     "template": Case(sees.fed, "qwen3_vl", model_name_or_path="qwen3"),
     "default_system": Case(sees.fed, "Be brief."),
+    "format_prompt": Case(sees.fed, "{{ content }} Think.", stage="grpo", reward_funcs="accuracy"),
     "strip_text": Case(sees.fed, True),
     "enable_thinking": Case(sees.fed, True, **THINKS),
     "preserve_thinking": Case(sees.fed, True, **THINKS),

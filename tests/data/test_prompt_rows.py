@@ -203,6 +203,18 @@ def test_a_prompt_may_have_tools_and_video_and_its_solution_may_be_a_call(prompt
     assert third.video_grid_thw
 
 
+def test_format_prompt_wraps_the_last_question_around_its_media(prompts, picture, tmp_path):
+    (tmp_path / "math.jinja").write_text("Solve: {{ content | trim }} Use \\boxed{}.\n")
+    parts = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "{{ 1 + 1 }} "}]}]
+    rows = [{"problem": "<image>{{ 1 + 1 }} ", "images": [picture]}, {"prompt": parts, "image": picture}]
+    tagged, typed = seetune.show(prompts(rows, format_prompt=str(tmp_path / "math.jinja")))
+    (wanted,) = seetune.show(prompts([{"prompt": "Solve: <image>{{ 1 + 1 }} Use \\boxed{}.", "image": picture}]))
+    assert tagged.text == typed.text == wanted.text
+    for template, fault in (("gone.jinja", "no file"), ("{{ question }}", "only variable"), ("{{ 1 }}", "leaves")):
+        with pytest.raises(ConfigError, match=f"format_prompt.*{fault}"):
+            resolve(prompts(rows, format_prompt=template))
+
+
 def test_show_marks_nothing_as_learned(prompts):
     settings = prompts([{"prompt": "Q", "solution": [1, 2]}, {"prompt": "R"}])
     assert {label for row in seetune.show(settings) for label in row.labels} == {-100}

@@ -12,6 +12,7 @@ from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.dataset_info import names_files
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.model_record import ModelRecord, model_in, read_record
+from seetune.config.own_code import CODE_KEYS, is_own_code, names_code, with_whole_paths
 from seetune.config.paths import INPUT_KEYS, with_subfolder
 from seetune.config.pushed_record import pushed_record
 from seetune.config.schema import FETCHING_KEYS, HUB_KEYS, SECTION_OF, SECTIONS, STAGES, ModelSettings, RunConfig
@@ -45,8 +46,9 @@ _EVALUATING_KEYS = {
 """The keys that `eval` reads. The others only concern training."""
 _AS_TRAINED = (_keys_of("prompt", "media") | {"box_frame"}) - {"template", *FETCHING_KEYS}
 """The keys that are taken from the model's record if a YAML file leaves them open."""
+NOT_RUN = "Code that a folder names is not run."
 _NOT_FROM_A_FOLDER = {
-    "custom_metric": "Code that a folder names is not run.",
+    "custom_metric": NOT_RUN,
     "allow_media_hosts": "Hosts that a folder names are not contacted.",
     "use_cpu": "",
     "memory_budget": "",
@@ -276,6 +278,16 @@ def _stored_settings(
         stated = settings.pop(key, None)
         if stated and reason and with_data and key in _keys_read(with_data) and key not in given:
             notes.append(Note(f"{reason} For the run's {key}, give that key again."))
+    if names_code(settings) and not is_own_code(settings, started_in):
+        dropped = [key for key in CODE_KEYS if settings.pop(key, None) and key not in given]
+        if with_data is True:
+            notes += [Note(f"{NOT_RUN} For the run's {key}, give that key again.") for key in dropped]
+    settings |= {key: with_whole_paths(settings[key], started_in) for key in CODE_KEYS if settings.get(key)}
+    if "reward_weights" in settings:  # they go with as many rewards as the run had
+        rewards = given.get("reward_funcs", settings.get("reward_funcs"))
+        count = len(_flat({"model_name_or_path": str(folder), "reward_funcs": rewards})[0].get("reward_funcs", ()))
+        if count != len(settings["reward_weights"]):
+            del settings["reward_weights"]
     return settings, notes
 
 
@@ -352,6 +364,12 @@ def _with_overrides(
 def _resolved(settings: dict[str, Any], with_data: WithData, started_in: Path = Path()) -> tuple[RunConfig, list[Note]]:
     if with_data is True and not (settings.get("eval_dataset") or settings.get("val_size")):
         raise ConfigError("The run has no held-out rows. Name some, such as eval_dataset=test.jsonl.")
+    if with_data == "all" and getattr(STAGES.get(str(settings.get("stage"))), "main_measure", "loss") != "loss":
+        raise ConfigError(
+            f"audit looks for wrong answers by their loss, and a model of stage: {settings['stage']} has not learned "
+            "the rows' solutions. Run `seetune eval`, whose report has the lowest rewards first. If the rows have "
+            "whole answers, add stage=sft to audit those."
+        )
     # Training rows alone are refused unless do_train is on.
     config, notes = resolve(settings | {"do_train": with_data == "all"}, needs_data=bool(with_data), for_answers=True)
     config = config.with_changes(do_train=False)

@@ -502,7 +502,7 @@ class OutputSettings(Section):
     """Saves the weights of the best checkpoint as the result."""
     metric_for_best_model: str = "loss"
     """The metric that picks the best checkpoint. Every evaluation then measures it. With `eval_on_each_dataset`, write
-    it as `<name>_<metric>`."""
+    it as `<name>_<metric>`. With `stage: grpo`, it is `reward` if it is unset."""
     greater_is_better: bool | None = None
     """Says whether a larger value of that metric is better. If it is unset, it is true for all metrics except `loss`,
     `perplexity` and `cer`."""
@@ -553,7 +553,7 @@ class GenerationSettings(Section):
     """Generated answers. These keys decide how the model generates an answer."""
 
     max_new_tokens: PositiveInt = 1024
-    """The largest number of tokens in an answer."""
+    """The largest number of tokens in an answer. With `stage: grpo`, it is `max_completion_length` if it is unset."""
     do_sample: bool | None = None
     """Samples the answers. If it is unset, decoding is greedy unless `temperature`, `top_p` or `top_k` is set."""
     temperature: NonNegativeFloat | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from seetune.config.datasets import CSV_SUFFIXES, DatasetSpec, file_type
 from seetune.config.schema import RowSettings
-from seetune.config.stages.base import RowKind
+from seetune.config.stages.base import RowKind, StageSettings
 from seetune.core.conversation import Content, Conversation, MediaKind, Origin, Turn, Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
@@ -27,7 +27,7 @@ from seetune.data.written_rows import written_row
 
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 10_000
-_PLAIN = RowSettings()
+_PLAIN, _SUPERVISED = RowSettings(), StageSettings()
 
 
 def to_conversation(
@@ -40,13 +40,13 @@ def to_conversation(
     settings: RowSettings = _PLAIN,
     split_field: str | None = None,
     ledger: Ledger | None = None,
-    reads_columns: bool = False,
+    stage: StageSettings = _SUPERVISED,
 ) -> Conversation:
     """Reads a record. The `ledger` learns what became of each field."""
     row = Row(record, spec, ledger or Ledger())
     layout = Layout(row, settings, _is_table(origin.file))
     group = _group(row, split_field)
-    asked = read_prompt(layout) if row_kind == "prompt" else None
+    asked = read_prompt(layout, stage.question_format) if row_kind == "prompt" else None
     good = is_good(row) if row_kind == "tagged" and not is_pair(row) else None
     versions = {"": asked.messages} if asked else read_versions(layout, row_kind, warn)
     measurer = Measurer(finder)
@@ -66,7 +66,7 @@ def to_conversation(
         if row_kind != "text" or row.ledger.media:  # a text without a picture has no boxes
             turns = place_objects(turns, row)
         conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group, good=good))
-    account_for_unread(row, versions[""], layout.in_table, warn, reads_columns)
+    account_for_unread(row, versions[""], layout.in_table, warn, stage.reads_columns)
     if layout.lacks_question:
         if not any(isinstance(part, Slot) for one in versions[""] for part in one.parts):
             lack = "the row has an answer but no question"
@@ -77,7 +77,9 @@ def to_conversation(
     if asked:
         turns = [*own.turns[:-1], replace(own.turns[-1], given=asked.prefill)]
         return replace(
-            own, turns=tuple(turns), written=written_row(row, asked, finder, layout.holds_messages("prompt"))
+            own,
+            turns=tuple(turns),
+            written=written_row(row, asked, finder, layout.holds_messages("prompt") and not stage.question_format),
         )
     return replace(own, variants=tuple(variants)) if variants else own
 

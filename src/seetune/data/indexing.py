@@ -123,7 +123,7 @@ def _conversation(
         raise record
     if isinstance(record, LabelledRow):
         record = record.as_row(finder)
-    how = config.stage.row_kind, config.rows, config.data.split_field, ledger, config.stage.reads_columns
+    how = config.stage.row_kind, config.rows, config.data.split_field, ledger, config.stage
     return to_conversation(record, origin, spec, finder, finder.warn, *how)
 
 
@@ -148,6 +148,7 @@ def _key(encoder: "_Encoder", limit: int | None) -> str:
             "group": config.data.split_field,
             "moves pictures": encoder.moves_pictures,
             "stage": (config.stage.row_kind, config.stage.reserved_tokens, config.stage.reads_columns),
+            "question format": config.stage.question_format,
             "tags": placeholder_tags(),
             "data set": encoder.spec.model_dump(exclude={"name", "num_samples", "share"}),
             "sources": [(source.files, source.media_roots, source.basis) for source in encoder.sources],

@@ -89,6 +89,15 @@ class _Loss(NamedTuple):
     rows: RowLosses
 
 
+class _Answered(NamedTuple):
+    """What was made of some rows, by example id."""
+
+    answers: dict[int, Answer]
+    losses: dict[int, _Loss]
+    completions: dict[int, Completion]
+    """Only of answers that have rewards, since a control gives them to other rows."""
+
+
 def _mean_loss(parts: list[_Loss]) -> dict[str, float]:
     loss, divisor = sum(part.total for part in parts), sum(part.divisor for part in parts)
     return {"loss": loss / divisor if divisor else math.nan} | means(one for part in parts for one in part.totals)
@@ -178,8 +187,8 @@ class Evaluator:
             measured = _mean_loss(losses or [])
             return Scored(measured | self.derived(measured))
         task = self._task(ids)
-        answers, _ = self._answers(ids, step, task, scored=False, needed_later=lambda _: False)
-        return self._with_scores(task, answers, losses)
+        answered = self._answers(ids, step, task, scored=False, needed_later=lambda _: False)
+        return self._with_scores(task, answered, losses, step)
 
     def evaluate_once(self, ids: np.ndarray, with_loss: bool) -> Scored:
         """As `evaluate` with answers, for a model that is not evaluated again. Nothing is computed twice.
@@ -202,10 +211,10 @@ class Evaluator:
             return on_engine or any(map(used_again, corpus.example(example_id).media))
 
         losses = self._losses(ids, 0, needed_after_loss) if with_loss and not scored else None
-        answers, by_row = self._answers(ids, 0, task, scored, used_again)
+        answered = self._answers(ids, 0, task, scored, used_again)
         if scored:
-            losses = [by_row[one] for one in ids.tolist() if one in by_row]
-        return self._with_scores(task, answers, losses)
+            losses = [answered.losses[one] for one in ids.tolist() if one in answered.losses]
+        return self._with_scores(task, answered, losses, 0)
 
     def shuffled(self, tuned: Scored) -> dict[int, Answer]:
         """Returns the model's answers to the same rows with other rows' pictures, if there are any others."""
@@ -213,21 +222,38 @@ class Evaluator:
         shuffle = Shuffle(map(self._prompt, answers), self.config.schedule.seed)
         if not shuffle:
             return {}
-        known = {prompt_key(self._prompt(one), family): answer for one, answer in answers.items()}
+        known = {prompt_key(self._prompt(one), family): one for one in answers}
         wanted = {one: known.get(prompt_key(shuffle(self._prompt(one)), family)) for one in answers}
-        missing = np.array([one for one, answer in wanted.items() if answer is None], dtype=np.int64)
+        missing = np.array([one for one, other in wanted.items() if other is None], dtype=np.int64)
         uses = Counter(hash(media.identity) for one in missing.tolist() for media in shuffle(self._prompt(one)).media)
-        fresh, _ = self._answers(missing, 0, tuned.task, False, lambda media: uses[hash(media.identity)] > 1, shuffle)
-        return fresh | {one: said_to(answers[one], answer) for one, answer in wanted.items() if answer}
+        fresh = self._answers(missing, 0, tuned.task, False, lambda media: uses[hash(media.identity)] > 1, shuffle)
+        others = {one: other for one, other in wanted.items() if other is not None}
+        found = fresh.answers | {one: said_to(answers[one], answers[other]) for one, other in others.items()}
+        if not self.scoring.rewarder:
+            return found
+        said = fresh.completions | {one: tuned.completions[other] for one, other in others.items()}
+        return self._rewarded(found, said, tuned.step)
+
+    def _rewarded(self, answers: dict[int, Answer], said: dict[int, Completion], step: int) -> dict[int, Answer]:
+        """Each rank rewards a share, and a reward's fault is raised on all of them."""
+        if not self.scoring.rewarder:
+            return answers
+        ranks = self.runner.ranks
+        self.runner.report(Working("computing the rewards", slow=True, between_steps=True))
+        own = {key: answers[key] for key in list(answers)[ranks.rank :: ranks.count]}
+        shares = ranks.together(partial(self.scoring.rewarded, own, said, step))
+        return answers | {key: answer for share in shares for key, answer in share.items()}
 
     def _task(self, ids: np.ndarray) -> Task:
         return task_of(self.feed.corpus, ids, self.runner.family, self.scoring.trained)
 
-    def _with_scores(self, task: Task, answers: dict[int, Answer], losses: list[_Loss] | None) -> Scored:
+    def _with_scores(self, task: Task, answered: _Answered, losses: list[_Loss] | None, step: int) -> Scored:
+        answers = self._rewarded(answered.answers, answered.completions, step)
         of_rows: dict[Origin, Any] = {origin: own for part in losses or () for origin, own in part.rows.items()}
         answers = {one: replace(own, **of_rows.get(self.feed.corpus.origin(one), {})) for one, own in answers.items()}
         self.runner.report(Working("scoring the answers", slow=True, between_steps=True))
         scored = self.scoring.scored(task, answers, self.runner.ranks)
+        scored = replace(scored, completions=answered.completions, step=step)
         return scored if losses is None else replace(scored, metrics=_mean_loss(losses) | scored.metrics)
 
     def _losses(self, ids: np.ndarray, step: int, needed_later: Callable[[int], bool]) -> list[_Loss]:
@@ -246,7 +272,7 @@ class Evaluator:
         scored: bool,
         needed_later: Callable[[Media], bool],
         shuffle: Shuffle | None = None,
-    ) -> tuple[dict[int, Answer], dict[int, _Loss]]:
+    ) -> _Answered:
         """Returns the answers by example id, in file order, and their rows' losses if they are `scored`, on every rank.
 
         A row with broken media has neither.
@@ -254,6 +280,7 @@ class Evaluator:
         runner, ranks, config = self.runner, self.runner.ranks, self.config
         answers: dict[int, Answer] = {}
         losses: dict[int, _Loss] = {}
+        said: dict[int, Completion] = {}
         policy = CachePolicy(step, PURPOSE, lambda _: False)
         slots, phase = Slots(0), "answering with shuffled pictures" if shuffle else "answering"
 
@@ -276,10 +303,11 @@ class Evaluator:
                 failures = [_failure(request.sequence, media) for request in requests]
                 self.feed.handle_failures([one for theirs in ranks.gather(failures) for one in theirs if one])
                 sound = {i: one for i, one, failure in zip(own, completions, failures, strict=True) if not failure}
-                for their_answers, their_losses in ranks.together(partial(self._read, sound, task)):
-                    answers |= their_answers
-                    losses |= their_losses
-        return dict(sorted(answers.items())), losses
+                for theirs in ranks.together(partial(self._read, sound, task)):
+                    answers |= theirs.answers
+                    losses |= theirs.losses
+                    said |= theirs.completions
+        return _Answered(dict(sorted(answers.items())), losses, said)
 
     def _prompt(self, example_id: int) -> TokenSequence:
         return prompt_of(self.feed.corpus.example(example_id).sequences[0], self.runner.family)
@@ -315,7 +343,7 @@ class Evaluator:
             yield rows[np.arange(len(rows)) // in_turn % ranks.count == ranks.rank].tolist(), at_once
             start += len(rows)
 
-    def _read(self, completions: dict[int, Completion], task: Task) -> tuple[dict[int, Answer], dict[int, _Loss]]:
+    def _read(self, completions: dict[int, Completion], task: Task) -> _Answered:
         family, answers, losses = self.runner.family, {}, {}
         for example_id, completion in completions.items():
             example = self.feed.loader.example_of(example_id)  # with the stage's extras
@@ -325,7 +353,7 @@ class Evaluator:
                 loss, measures = _measured(self.batch_loss, completion.scores, batch)
                 own = _row_losses(completion.scores, batch)
                 losses[example_id] = _Loss(loss, self.feed.weight(batch), [totals_of([measures])], own)
-        return answers, losses
+        return _Answered(answers, losses, completions if self.scoring.rewarder else {})
 
 
 def _failure(sequence: TokenSequence, media: StreamedMedia) -> Problem | None:

@@ -23,7 +23,7 @@ from seetune.inference.scoring import Scored
 from seetune.inference.shuffling import pictures_id
 from seetune.inference.thumbnails import thumbnails
 from seetune.metrics.functions import own_names
-from seetune.metrics.table import goodness
+from seetune.metrics.table import REWARD, goodness
 from seetune.reporting.evaluations import SPLIT, Evaluation
 from seetune.reporting.gallery import shown_places
 
@@ -41,6 +41,15 @@ def answering_settings(config: RunConfig) -> dict[str, Any]:
     prompt = config.prompt.model_dump(mode="json", include=set(PROMPT_KEYS))
     media = config.media.model_dump(mode="json", exclude=FETCHING_KEYS)
     return prompt | media | config.generation.model_dump(mode="json", exclude={"max_new_tokens", "infer_dtype"})
+
+
+def rewards_digest(config: RunConfig) -> str:
+    """Is equal for settings that give an answer the same rewards, wherever their files lie. It is empty without any."""
+    stage = config.stage
+    if stage.main_measure != "reward":
+        return ""
+    settings = stage.model_dump(mode="json", include={*stage.evaluation_keys()} - {*stage.free_keys})
+    return digest_of(settings | stage.compared_as())
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,7 @@ def evaluation_of(
         "settings": answering_settings(config),
         "max_new_tokens": config.generation.max_new_tokens,
         "custom_metric": ",".join(own_names(config.output.custom_metric)),
+        **({"rewards": rewards_digest(config)} if REWARD.name in models["tuned"].metrics else {}),
         "conditions": model.conditions and digest_of([model.conditions, source, places]),
         "changed": list(model.changed),
         "drawn": drawn,

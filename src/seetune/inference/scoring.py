@@ -1,11 +1,12 @@
 """From generated tokens to scored answers, and to the controls that they are set against."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,10 +23,31 @@ from seetune.families.base import Family
 from seetune.inference.generation import Completion, prompt_of
 from seetune.inference.shuffling import pictures_id
 from seetune.inference.tasks import label_of, picture_of, true_boxes
-from seetune.metrics.attempts import Attempt, Measured, attempt_of
+from seetune.metrics.attempts import Attempt, Measured, among, attempt_of, rewards_among
 from seetune.metrics.custom import OwnMetric
-from seetune.metrics.table import BY_NAME, OF_BOXES, Metric, measured, metrics_for, row_scores, summary
+from seetune.metrics.table import (
+    BY_NAME,
+    OF_BOXES,
+    REWARD,
+    Metric,
+    labelled_places,
+    measured,
+    measured_rewards,
+    metrics_for,
+    row_scores,
+    summary,
+)
 from seetune.metrics.verdict import Contest
+
+
+class Rewarder(Protocol):
+    """What a stage scores answers with."""
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    def __call__(self, completions: Mapping[int, Completion], step: int) -> dict[int, dict[str, float]]:
+        """Returns the scores that apply to each answer, by its row's example id. It calls no other rank."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +60,9 @@ class Scored:
     task: Task = field(default_factory=Task)
     measures: dict[str, Measured] = field(default_factory=dict)
     """Only on the first rank, which alone scores, so that the ranks agree even if the user's function is random."""
+    completions: Mapping[int, Completion] = field(default_factory=dict)
+    """The answers as they were generated, if they have rewards."""
+    step: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +74,19 @@ class Scoring:
     own: Sequence[OwnMetric] = ()
     best_metric: str = ""
     """It is measured whatever the task is, since it picks the best checkpoint."""
+    rewarder: Rewarder | None = None
+
+    def rewarded(self, answers: dict[int, Answer], said: Mapping[int, Completion], step: int) -> dict[int, Answer]:
+        """Returns the answers with the rewards of what was `said`, in place of any that they had."""
+        if self.rewarder is None:
+            return answers
+        rewards = self.rewarder({key: said[key] for key in answers}, step)
+
+        def scores(key: int) -> dict[str, float]:
+            own = answers[key].scores
+            return {name: own[name] for name in own.keys() - rewards_among(own)} | rewards[key]
+
+        return {key: replace(answer, scores=scores(key)) for key, answer in answers.items()}
 
     def metrics(self, task: Task) -> list[Metric]:
         extra = [BY_NAME[self.best_metric]] if self.best_metric in BY_NAME else []
@@ -82,26 +120,63 @@ class Scoring:
         measures = {name: one.measures for name, one in models.items() if one.answers.keys() == tuned.answers.keys()}
         from_training = self.trained.constant if self.trained and _is_alike(self.trained, task) else None
         constant = from_training or task.constant
-        assert constant is not None
-        always = [_said_always(constant, *row) for row in zip(attempts, answers, strict=True)]
-        measures["constant"] = self._measured(task, answers, always, is_control=True)
+        chosen = {}
+        if candidates := self._constants(tuned, constant, "training" if from_training else "evaluation"):
+            source, constant, measures["constant"] = max(candidates, key=lambda one: _mean_reward(one[2]))
+            chosen = {"constant_answer": constant.text, "constant_from": source}
         if shuffled:
             others = [attempt_of(shuffled.get(key, answer)) for key, answer in tuned.answers.items()]
             measures["shuffled"] = self._measured(task, answers, others, is_control=True)
         groups = groups_of_rows(corpus, tuned.answers)
-        chosen = {"constant_answer": constant.text, "constant_from": "training" if from_training else "evaluation"}
         trained_on = known.count_trained(corpus, np.array(list(tuned.answers))) if known else None
-        return Contest(task, attempts, groups, measures, trained_on, from_training is not None).judged() | chosen
+        is_from_training = chosen.get("constant_from") == "training"
+        return Contest(task, attempts, groups, measures, trained_on, is_from_training).judged() | chosen
+
+    def _constants(
+        self, tuned: Scored, label: ConstantAnswer | None, source: str
+    ) -> list[tuple[str, ConstantAnswer, dict[str, Measured]]]:
+        """Scores the answers that may be best if given to every row, and says where each is from.
+
+        A bare label may earn little of a reward that asks for a form, so the model's commonest answer is tried too.
+        """
+        answers = list(tuned.answers.values())
+        tried = [(source, label, Completion([], label.text, "stop"))] if label else []
+        if self.rewarder:
+            commonest = Counter(answer.predict for answer in answers).most_common(1)[0][0]
+            key = next(key for key, answer in tuned.answers.items() if answer.predict == commonest)
+            tried.append(("answers", _as_constant(tuned.answers[key]), tuned.completions[key]))
+        found = []
+        for name, constant, completion in tried:
+            rewarded = self.rewarded(tuned.answers, dict.fromkeys(tuned.answers, completion), tuned.step)
+            always = [_said_always(constant, attempt_of(answer), answer) for answer in rewarded.values()]
+            found.append((name, constant, self._measured(tuned.task, answers, always, is_control=True)))
+        return found
 
     def _measured(
         self, task: Task, answers: Sequence[Answer], attempts: Sequence[Attempt], is_control: bool = False
     ) -> dict[str, Measured]:
         """The user's function may have no score for a control, as a correlation has none for a constant answer."""
-        measures = measured(attempts, task, self.metrics(task))
-        for own in self.own:
+        measures = measured_rewards(attempts) if self.rewarder else {}
+        measures |= measured(attempts, task, self.metrics(task))
+        places = labelled_places(attempts)
+        origins = [Origin(one.dataset, one.file, one.row) for one in answers]
+        for own in self.own if places else ():
             with suppress(ConfigError) if is_control else nullcontext():
-                measures |= own.measure(attempts, [Origin(one.dataset, one.file, one.row) for one in answers])
+                found = own.measure([attempts[place] for place in places], [origins[place] for place in places])
+                measures |= {name: among(one, places, len(attempts)) for name, one in found.items()}
         return measures
+
+
+def _mean_reward(measures: Mapping[str, Measured]) -> float:
+    return summary({name: one for name, one in measures.items() if name == REWARD.name}).get(REWARD.name, -math.inf)
+
+
+def _as_constant(answer: Answer) -> ConstantAnswer:
+    size = answer.picture_size or [1, 1]
+    boxes = [
+        {**box, "bbox": [value / size[n % 2] for n, value in enumerate(box["bbox"])]} for box in answer.boxes or ()
+    ]
+    return ConstantAnswer(text=attempt_of(answer).text, boxes=boxes)
 
 
 def groups_of_rows(corpus: Corpus, ids: Iterable[int]) -> list[Hashable]:

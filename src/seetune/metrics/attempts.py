@@ -1,6 +1,6 @@
 """What a metric reads, and what it makes of a set of rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +19,21 @@ class Attempt(NamedTuple):
     """Those in `text`, if boxes are scored."""
     true_boxes: Sequence[Detection] = ()
     malformed_boxes: int = 0
+    has_label: bool = True
+    """False for a prompt without a solution."""
+    rewards: Mapping[str, float] = {}
+    """The weighted `reward`, and each function's under the name that its mean is logged by."""
+
+
+def rewards_among(scores: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if name == "reward" or name.startswith("rewards/")}
 
 
 def attempt_of(answer: Answer) -> Attempt:
     text, *right = answer.without_thoughts or (answer.predict, answer.label, *answer.accepted)
     stopped = bool(answer.scores.get("stop_rate", 1))
-    return Attempt(text, right, stopped, answer.boxes, answer.label_boxes or (), answer.malformed_boxes)
+    boxes = answer.boxes, answer.label_boxes or (), answer.malformed_boxes
+    return Attempt(text, right, stopped, *boxes, bool(answer.label), rewards_among(answer.scores))
 
 
 Total = Callable[[np.ndarray], np.ndarray]
@@ -44,6 +53,12 @@ class Measured(NamedTuple):
     @property
     def value(self) -> float:
         return float(self.total(np.ones((1, len(self.rows))))[0])
+
+
+def among(part: Measured, places: Sequence[int], count: int) -> Measured:
+    """Returns what was measured on the rows at those places as a measure of all `count` rows."""
+    own = dict(zip(places, part.rows, strict=True))
+    return Measured([own.get(place) for place in range(count)], lambda weights: part.total(weights[:, places]))
 
 
 def divided(above: np.ndarray, below: np.ndarray, otherwise: float = np.nan) -> np.ndarray:

@@ -2,14 +2,14 @@
 
 import math
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from seetune.core.task import Task
 from seetune.metrics import classes, detection, fields, short_answers, text
-from seetune.metrics.attempts import Attempt, Measured, mean_of
+from seetune.metrics.attempts import Attempt, Measured, among, mean_of
 from seetune.metrics.box_overlap import best_box_iou
 
 Measure = Callable[[Sequence[Attempt], Task], Measured]
@@ -88,7 +88,8 @@ OF_JSON = (
     Metric("all_fields_right", "All fields right", _mean(fields.all_fields_right), ".1%"),
     Metric("valid_json", "Valid JSON", _mean(fields.valid_json), ".1%"),
 )
-METRICS = (*OF_TEXT, *OF_SHORT_ANSWERS, *OF_CLASSES, *OF_BOXES, *OF_JSON)
+REWARD = Metric("reward", "Reward", _mean(lambda attempt: attempt.rewards.get("reward")))
+METRICS = (REWARD, *OF_TEXT, *OF_SHORT_ANSWERS, *OF_CLASSES, *OF_BOXES, *OF_JSON)
 BY_NAME = {metric.name: metric for metric in METRICS}
 
 
@@ -101,14 +102,32 @@ def metrics_for(task: Task) -> tuple[Metric, ...]:
     }[task.kind]
 
 
-def main_metric(task: Task) -> str:
+def main_metric(task: Task, measured_names: Collection[str] = ()) -> str:
     """Returns the name of the metric by which a model is set against its controls."""
+    if REWARD.name in measured_names:
+        return REWARD.name
     return "rouge-l" if task.kind == "text" and not task.short_answers else metrics_for(task)[0].name
 
 
 def measured(attempts: Sequence[Attempt], task: Task, metrics: Sequence[Metric] = ()) -> dict[str, Measured]:
-    """Measures those metrics, or else the task's."""
-    return {metric.name: metric.measure(attempts, task) for metric in metrics or metrics_for(task)}
+    """Measures those metrics, or else the task's. Those that need a label leave out the rows without one."""
+    found, places = {}, labelled_places(attempts)
+    labelled = [attempts[place] for place in places]
+    for metric in metrics or metrics_for(task):
+        if metric in (REWARD, STOPS) or len(labelled) == len(attempts):
+            found[metric.name] = metric.measure(attempts, task)
+        elif labelled:
+            found[metric.name] = among(metric.measure(labelled, task), places, len(attempts))
+    return found
+
+
+def labelled_places(attempts: Sequence[Attempt]) -> list[int]:
+    return [place for place, attempt in enumerate(attempts) if attempt.has_label]
+
+
+def measured_rewards(attempts: Sequence[Attempt]) -> dict[str, Measured]:
+    names = dict.fromkeys(name for attempt in attempts for name in attempt.rewards)
+    return {name: mean_of([attempt.rewards.get(name) for attempt in attempts]) for name in names}
 
 
 def summary(measures: Mapping[str, Measured]) -> dict[str, float]:
@@ -123,6 +142,7 @@ def row_scores(measures: Mapping[str, Measured], row: int) -> dict[str, float]:
 
 def details_of(attempts: Sequence[Attempt], task: Task) -> dict[str, Any]:
     """Returns the scores of each class or field, and for classes how they were confused."""
+    attempts = [attempt for attempt in attempts if attempt.has_label]
     if task.kind == "classes":
         return classes.details(attempts, task.classes)
     if task.kind == "boxes":
@@ -132,7 +152,7 @@ def details_of(attempts: Sequence[Attempt], task: Task) -> dict[str, Any]:
 
 def goodness(scores: Mapping[str, float]) -> tuple[float, ...]:
     """Returns a key that sorts the answers of one task from the worst to the best."""
-    names = ("box_f1", "class_accuracy", "field_f1", "all_fields_right", "vqa_accuracy")
+    names = (REWARD.name, "box_f1", "class_accuracy", "field_f1", "all_fields_right", "vqa_accuracy")
     by_task = [scores[name] for name in names if name in scores]
     overlap = scores.get("box_iou", scores.get("rouge-l", 100) / 100)
     return by_task[0] if by_task else overlap, overlap, scores.get("exact_match", 0), -scores.get("cer", 0)

@@ -40,7 +40,7 @@ class Contest:
         for (model, name), values in draws.items():
             if interval := interval_of(values):
                 intervals[model][name] = interval
-        main = main_metric(self.task)
+        main = self._main
         leads = {
             model: interval_of(draws["tuned", main] - draws[model, main])
             for model in scores
@@ -72,6 +72,10 @@ class Contest:
         }
 
     @property
+    def _main(self) -> str:
+        return main_metric(self.task, self.measures["tuned"])
+
+    @property
     def _has_enough_rows(self) -> bool:
         return len(set(self.groups)) >= FEWEST_GROUPS
 
@@ -91,7 +95,7 @@ class Contest:
 
     @property
     def _score_name(self) -> str:
-        label = BY_NAME[main_metric(self.task)].label
+        label = BY_NAME[self._main].label
         return label if label[1].isupper() else label[0].lower() + label[1:]
 
     def _sameness(self) -> list[str]:

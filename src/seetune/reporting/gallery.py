@@ -99,6 +99,8 @@ class Gallery:
         return all(max(Image.open(file).size) < SMALL_SIDE for file in files)
 
     def is_right(self, answer: Answer) -> bool:
+        if self.metric == "reward":  # no value of it means right
+            return bool(answer.scores.get("exact_match")) or answer.scores.get("rewards/accuracy/mean") == 1
         full_marks = 100 if self.metric == "rouge-l" else 1
         return bool(answer.scores.get("exact_match")) or answer.scores.get(self.metric) == full_marks
 

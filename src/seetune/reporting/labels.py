@@ -12,6 +12,8 @@ _SHARES = ("accuracy", "accuracies")
 
 
 def metric_label(name: str) -> str:
+    if name.startswith("rewards/") and name.endswith("/mean"):
+        return LABELS["rewards/*/mean"].replace("*", name.removeprefix("rewards/").removesuffix("/mean"))
     return BY_NAME[name].label if name in BY_NAME else LABELS.get(name, name)
 
 

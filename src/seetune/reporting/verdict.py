@@ -49,10 +49,11 @@ def verdict_of(evaluation: Evaluation) -> Verdict | None:
     metric, by_model = evaluation["main_metric"], evaluation["metrics"] | evaluation["controls"]
     scores = {model: by_model[model][metric] for model in MEANINGS if metric in by_model.get(model, ())}
     intervals = {model: evaluation["intervals"].get(model, {}).get(metric, ()) for model in scores}
-    top = ticks(0, max([0, *scores.values(), *(end for ends in intervals.values() for end in ends)]))[-1]
+    values = [0, *scores.values(), *(end for ends in intervals.values() for end in ends)]
+    bottom, top = min(values), ticks(0, max(values))[-1]  # a reward may be negative
 
     def length(value: float) -> float:
-        return round(100 * value / top, 1)
+        return round(100 * (value - bottom) / (top - bottom), 1)
 
     def bar(model: str) -> Bar:
         score, ends = scores[model], intervals[model]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from seetune.config.schema import OutputSettings
+from seetune.config.schema import OutputSettings, RunConfig
 from seetune.core.errors import ConfigError
 from seetune.core.events import Logged, Note, Reporter
 from seetune.core.manifest import damage
@@ -18,8 +18,9 @@ from seetune.training.progress import Progress
 from seetune.training.schedule import Intervals
 
 
-def generates_answers(settings: OutputSettings, scoring: Scoring) -> bool:
-    return settings.predict_with_generate or bool(scoring.own) or scoring.best_metric in BY_NAME
+def generates_answers(config: RunConfig, scoring: Scoring) -> bool:
+    is_asked_for = config.output.predict_with_generate or config.stage.main_measure != "loss"
+    return is_asked_for or bool(scoring.own) or scoring.best_metric in BY_NAME
 
 
 def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> tuple[dict[str, float], Scored | None]:
@@ -28,13 +29,14 @@ def evaluate_held_out(evaluator: Evaluator, best_metric: str, step: int) -> tupl
     If there is one set and it was answered, its answers come too.
     """
     settings, groups = evaluator.config.output, evaluator.feed.corpus.evaluation
-    with_answers = generates_answers(settings, evaluator.scoring)
+    with_answers = generates_answers(evaluator.config, evaluator.scoring)
     shows_accuracy = settings.compute_accuracy or best_metric.endswith(TEACHER_FORCED)
     found: dict[str, float] = {}
     scored = None
     for group, ids in groups.items():
         of_set = evaluator.loss_of_set(ids, step)
-        scored = evaluator.evaluate(ids, step, with_loss=shows_accuracy or not of_set, with_answers=with_answers)
+        with_loss = evaluator.config.stage.main_measure == "loss" and (shows_accuracy or not of_set)
+        scored = evaluator.evaluate(ids, step, with_loss=with_loss, with_answers=with_answers)
         metrics = scored.metrics | of_set
         shown = (name for name in metrics if name != TEACHER_FORCED or shows_accuracy)
         found |= {metric_name(group, name): metrics[name] for name in shown}

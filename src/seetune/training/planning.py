@@ -23,7 +23,7 @@ from seetune.inference.scoring import Scoring
 from seetune.inference.tasks import label_of, true_boxes
 from seetune.metrics.fields import fields_of
 from seetune.metrics.functions import is_own, own_names
-from seetune.metrics.table import BOX_IOU, BY_NAME, OF_BOXES, OF_JSON
+from seetune.metrics.table import BOX_IOU, BY_NAME, OF_BOXES, OF_JSON, REWARD, STOPS
 from seetune.model.head import CHUNK_LOGITS
 from seetune.model.loading import ModelSpec
 from seetune.model.precision import Precision
@@ -165,29 +165,40 @@ def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpu
     """
     own = own_names(output.custom_metric)
     of_stage = *REGISTRY[stage.name].measure_names, *REGISTRY[stage.name].derived_names
-    metrics = ("loss", TEACHER_FORCED, *of_stage, *(BY_NAME if stage.has_answers else ()), *own)
+    of_loss = ("loss", TEACHER_FORCED, *of_stage) if stage.main_measure == "loss" else ()
+    of_answers = [name for name in BY_NAME if stage.has_answers and (name != REWARD.name or not of_loss)]
+    metrics = (*of_loss, *of_answers, *own)
     names = {metric_name(group, metric): (group, metric) for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")
     wanted = f"eval_{written}"
-    if written == "accuracy" and "accuracy" not in metrics:  # LLaMA-Factory's name, unless it is the user's metric
+    if (
+        written == "accuracy" and of_loss and "accuracy" not in metrics
+    ):  # LLaMA-Factory's name, unless it is the user's metric
         wanted = f"eval_{TEACHER_FORCED}"
     for group in corpus.evaluation:  # the keys of a function's mapping are known only once it has run
-        if is_own(metric := wanted.removeprefix(metric_name(group, "") + "_"), own):
+        metric = wanted.removeprefix(metric_name(group, "") + "_")
+        if is_own(metric, own) or (not of_loss and metric.startswith("rewards/")):  # so are the names of rewards
             names.setdefault(wanted, (group, metric))
     if wanted in names:
         group, metric = names[wanted]
         if metric not in own:
             _require_labels_for(metric, corpus, corpus.evaluation[group], family)
         return wanted, metric
-    if output.load_best_model_at_end or output.early_stopping_steps or output.changed("metric_for_best_model"):
+    if (
+        output.load_best_model_at_end
+        or output.early_stopping_steps
+        or output.metric_for_best_model != stage.main_measure
+    ):
         raise ConfigError(
             f"metric_for_best_model: this run has no '{wanted}'.{did_you_mean(wanted, names)} "
             f"It can report: {', '.join(names) or 'nothing, without rows to evaluate on'}."
         )
-    return next(iter(names), wanted), "loss"
+    return next(iter(names), wanted), stage.main_measure
 
 
 def _require_labels_for(metric: str, corpus: Corpus, ids: np.ndarray, family: Family) -> None:
+    if BY_NAME.get(metric) not in (None, REWARD, STOPS) and not corpus.column("label_tokens")[ids].any():
+        raise ConfigError(f"metric_for_best_model: {metric} needs evaluation rows with a solution. Use reward.")
     labelled = ((example, label_of(example, family)) for example in map(corpus.example, ids.tolist()))
     if BY_NAME.get(metric) in (*OF_BOXES, BOX_IOU) and not any(true_boxes(*row, family) for row in labelled):
         raise ConfigError(f"metric_for_best_model: {metric} needs evaluation rows with a box in their answer.")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from seetune.config.model_record import read_record
+from seetune.config.own_code import remember_as_own
 from seetune.config.schema import RunConfig
 from seetune.core.device import heap_kept, spec_of
 from seetune.core.digests import digest_of
@@ -184,7 +185,7 @@ def train(run: Run) -> None:
 
         # Train.
         pack_tokens = evaluation_pack_tokens(config, run.sizes.tokens[run.corpus.held_out()], memory.pack_tokens)
-        evaluator = _evaluator(run, passes.runner, feed, pack_tokens)
+        evaluator = _evaluator(run, passes.runner, feed, pack_tokens, held)
         intervals = Intervals(config.output, plan.steps_per_epoch, plan.total_steps)
         history = History(progress, config.output, intervals, run.best_metric, evaluator, report)
         history.choose_again(saver)
@@ -207,7 +208,7 @@ def evaluate_only(run: Run) -> None:
     with ExitStack() as held:
         feed = held.enter_context(open_feed(run.stage, run.corpus, run.family, run.ranks, run.report, broken_rows=[]))
         _, passes = _set_up_and_load(run, sources, feed, pack_tokens, run.corpus.train[:0], None, held)
-        evaluator = _evaluator(run, passes.runner, feed, pack_tokens)
+        evaluator = _evaluator(run, passes.runner, feed, pack_tokens, held)
         run.ranks.leader_only(lambda: output.remove(SCORE_RECORDS))
         evaluated, scored = evaluate_held_out(evaluator, run.best_metric, 0) if config.output.do_eval else ({}, None)
         predicted = records.judge(evaluator, output, None, scored)
@@ -215,10 +216,16 @@ def evaluate_only(run: Run) -> None:
     run.report(Note(", ".join(f"{name} is {value:.4f}" for name, value in (evaluated | predicted).items())))
 
 
-def _evaluator(run: Run, runner: Runner, feed: StepLoader, pack_tokens: int) -> Evaluator:
+def _evaluator(run: Run, runner: Runner, feed: StepLoader, pack_tokens: int, held: ExitStack) -> Evaluator:
+    scoring = replace(run.scoring, rewarder=run.stage.rewarder(run.corpus, run.family, run.report, held))
+    if scoring.rewarder:
+        remember_as_own(run.config.flat())
+        if scoring.best_metric.startswith("rewards/") and scoring.best_metric not in scoring.rewarder.names:
+            names = ", ".join(scoring.rewarder.names)
+            raise ConfigError(f"metric_for_best_model: this run has no '{run.best_metric}'. Its rewards are: {names}.")
     stage = run.stage.in_evaluation()
     feed = feed if stage is run.stage else replace(feed, weight=stage.weight)
-    evaluator = Evaluator(runner, feed, stage.batch_loss, run.config, run.scoring, run.sizes, pack_tokens)
+    evaluator = Evaluator(runner, feed, stage.batch_loss, run.config, scoring, run.sizes, pack_tokens)
     return replace(evaluator, derived=stage.derived, set_loss=run.stage.set_loss)
 
 
@@ -303,7 +310,7 @@ def _score_result(run: Run, saver: Saver, history: History, trained: dict[str, A
     evaluates = settings.do_eval and bool(run.corpus.evaluation)
     evaluated = history.final_evaluation() if evaluates else {}
     predicted = {}
-    if settings.do_predict or (evaluates and generates_answers(settings, run.scoring)):
+    if settings.do_predict or (evaluates and generates_answers(run.config, run.scoring)):
         if settings.load_best_model_at_end and saver.progress.best_step is not None:
             saver.store.load(run.ranks.leader_only(saver.best_checkpoint))
         predicted = records.judge(history.evaluator, run.output, saver.rows, history.answers.get(history.final_step))

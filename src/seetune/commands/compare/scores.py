@@ -16,9 +16,11 @@ from seetune.metrics.table import (
     BY_NAME,
     METRICS,
     OF_BOXES,
+    REWARD,
     goodness,
     main_metric,
     measured,
+    measured_rewards,
     metrics_for,
     row_scores,
     summary,
@@ -39,7 +41,12 @@ class Scores:
         # `eval` adds the metric that has picked a run's best checkpoint.
         stored = [one for one in METRICS if all(one.name in own["metrics"]["tuned"] for own in common.evaluations)]
         metrics = list(dict.fromkeys([*metrics_for(self._task), *(one for one in stored if one not in OF_BOXES)]))
-        self._measures = [measured(own, self._task, metrics) for own in attempts]
+        self._rewards = {one.get("rewards") for one in common.evaluations}
+        same_rewards = len(self._rewards) == 1 and None not in self._rewards
+        metrics = [one for one in metrics if one is not REWARD or self._rewards == {None}]
+        self._measures = [
+            (measured_rewards(own) if same_rewards else {}) | measured(own, self._task, metrics) for own in attempts
+        ]
         groups = [row.get("pictures_id") or int(row["content"], 16) for row in common.rows[0]]  # as in `eval`
         self._has_enough_rows = len(set(groups)) >= FEWEST_GROUPS
         values = list(map(summary, self._measures))
@@ -56,13 +63,13 @@ class Scores:
             lead = interval_of(own - draws[0])
             verdict: Literal["better", "worse", "not told apart"] = "not told apart"
             if lead and self._has_enough_rows and (lead[0] > 0 or lead[1] < 0):
-                verdict = "better" if (lead[0] > 0) == BY_NAME[name].larger_is_better else "worse"
+                verdict = "better" if (lead[0] > 0) == BY_NAME.get(name, REWARD).larger_is_better else "worse"
             scores.append(ComparedScore(value, interval_of(own), value - values[0], lead, verdict))
         return scores
 
     def verdicts(self, names: Sequence[str]) -> Iterator[str]:
         """Yields a sentence for each run after the first. It rests on the task's main metric alone."""
-        metric = BY_NAME[main_metric(self._task)]
+        metric = BY_NAME[main_metric(self._task, self.by_metric)]
         if metric.name not in self.by_metric:
             return
         first, *others = self.by_metric[metric.name]
@@ -74,6 +81,11 @@ class Scores:
             yield f"{opening} {metric.label} is {own}, against {theirs}."
 
     def warnings(self) -> Iterator[str]:
+        if len(self._rewards) > 1:
+            yield (
+                "The rewards are not compared, since the runs were not evaluated with the same. To compare them, give "
+                "`seetune eval` the same stage, reward_funcs and max_completion_length for each run."
+            )
         if not self._has_enough_rows:
             yield (
                 f"With fewer than {FEWEST_GROUPS} different pictures or questions, any difference can be chance. These "

@@ -1,7 +1,7 @@
 """What `eval` and `audit` do on each rank before a model answers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -130,6 +130,20 @@ def _base_is_optional() -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(f"{error}\nOr leave the base model out, with --no-base.") from None
+
+
+def with_rewards(prepared: Prepared, until_the_end: ExitStack) -> Prepared:
+    """Loads the functions with which the run's stage scores answers, if it has any."""
+    config, family = prepared.run.config, prepared.models.named["tuned"][1]
+    stage = make_stage(config.stage, config.optimizer)
+    try:
+        rewarder = stage.rewarder(prepared.corpus, family, prepared.models.report, until_the_end)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{error}\nTo evaluate, name the rewards where they are now, as in reward_funcs=rewards.py:my_reward, or "
+            "go without them with reward_funcs=null."
+        ) from None
+    return replace(prepared, scoring=replace(prepared.scoring, rewarder=rewarder))
 
 
 def _claim(output: OutputFolder, name: str, run: OpenedRun) -> None:

@@ -1,9 +1,10 @@
 """One rank's part of `eval`: the tuned model and the base model on the same rows."""
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from seetune.commands.evaluate.preparing import NO_ANSWERS, claimed, prepare
+from seetune.commands.evaluate.preparing import NO_ANSWERS, claimed, prepare, with_rewards
 from seetune.commands.evaluate.rows import chosen_rows, pictures_seen_in_training, trained_rows
 from seetune.commands.evaluate.served.endpoint import Endpoint
 from seetune.config.runs import OpenedRun
@@ -16,7 +17,7 @@ from seetune.core.results import Answer
 from seetune.core.source import ModelSource
 from seetune.distributed.ranks import Ranks
 from seetune.inference.evaluation import Evaluator
-from seetune.inference.records import Evaluated, answering_settings, evaluation_of
+from seetune.inference.records import Evaluated, answering_settings, evaluation_of, rewards_digest
 from seetune.inference.scoring import Scored
 from seetune.reporting.evaluations import add_evaluation, add_served
 from seetune.reporting.page import write_report
@@ -32,7 +33,8 @@ def evaluate_run(
     ranks: Ranks,
     watchdog: Reporter,
 ) -> None:
-    with claimed(folder, EVALUATION_FILE, run, ranks, watchdog) as (output, report):
+    with_loss = with_loss and run.config.stage.main_measure == "loss"
+    with claimed(folder, EVALUATION_FILE, run, ranks, watchdog) as (output, report), ExitStack() as held:
         served = None
         if not run.config.stage.has_answers and (endpoint or not with_loss):
             raise ConfigError(f"{NO_ANSWERS} Only their loss can be measured, so remove --endpoint and --no-loss.")
@@ -42,6 +44,7 @@ def evaluate_run(
 
             served = ServedModel(endpoint, ranks.leader_only(partial(find_server, endpoint, run, report)), report)
         prepared = prepare(run, partial(chosen_rows, rows=rows, report=report), with_base, with_loss, ranks, report)
+        prepared = with_rewards(prepared, held)
         run, source, corpus, ids = prepared.run, prepared.source, prepared.corpus, prepared.ids
         shared = pictures_seen_in_training(run, corpus, ids)
         shared.announce(report, EVALUATION_FILE)
@@ -81,7 +84,7 @@ def _scoring_settings(run: OpenedRun) -> list[object]:
     config, flat = run.config, run.config.flat()
     own = {key: flat[key] for key in ("seed", "loss_average", "task", "stage", *config.stage.evaluation_keys())}
     sections = [one.model_dump(mode="json") for one in (config.prompt, config.rows, run.base) if one]
-    return [answering_settings(config), own, sections]
+    return [answering_settings(config), own, sections, *filter(None, [rewards_digest(config)])]
 
 
 def _changed_keys(run: OpenedRun, source: ModelSource) -> list[str]:

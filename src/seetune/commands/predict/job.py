@@ -9,7 +9,8 @@ from typing import Any, get_args
 from seetune.config.dialects.arguments import ConfigSource, key_of
 from seetune.config.dialects.data_files import matches_of
 from seetune.config.label_files import entries_of
-from seetune.config.runs import OpenedRun, open_run
+from seetune.config.own_code import CODE_KEYS
+from seetune.config.runs import NOT_RUN, OpenedRun, open_run
 from seetune.config.schema import SECTION_OF
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import as_word
@@ -25,7 +26,7 @@ _ONLY_FOR_EVAL = {
     *("on_bad_row", "max_bad_share", "max_samples", "on_overlong", "train_on_prompt", "loss_average"),
     *("custom_metric", "memory_budget", "feature_cache_size", "preprocessing_num_workers", "overwrite_cache"),
     *("split_by", "eval_on_each_dataset", "mix_strategy", "group_by_media", "augment", "disable_shuffling"),
-    *("data_seed", "dataloader_drop_last"),
+    *("data_seed", "dataloader_drop_last", *CODE_KEYS, "reward_weights", "reward_style", "reward_timeout"),
 }
 """Rows are opened as `eval` opens them, so nothing else would say that these keys do nothing here."""
 
@@ -69,7 +70,7 @@ def _with_rows(source: ConfigSource, inputs: Sequence[str], given: dict[str, Any
         run = open_run(source, given | escaped({"eval_dataset": list(inputs)}), with_data=True)
     except ConfigError as error:
         raise ConfigError(str(error).replace("eval_dataset: ", "--input: ")) from None
-    notes = [note for note in run.notes if "custom_metric" not in note.text]
+    notes = [note for note in run.notes if not note.text.startswith(NOT_RUN)]
     if idle := sorted(given.keys() & _ONLY_FOR_EVAL & SECTION_OF.keys()):
         notes.append(Note(f"{', '.join(idle)}: no effect on this command."))
     for spec in run.config.eval_sets:

@@ -84,10 +84,13 @@ class Prompter:
     def _read(self, one: Input, warn: Warn) -> tuple[Conversation, Ledger]:
         """Reads a row with its answer if it has a sound one, since that may hold some of its boxes and pictures."""
         finder = MediaFinder(one.media_roots, self.config.media, warn)
+        stage = self.config.stage
+        if stage.question_format and not (self.prompt_is_given or asks(one.record, one.origin, one.spec)):
+            stage = self.config.with_changes(format_prompt=None).stage  # training's question has been through it
 
         def read(kind: RowKind) -> tuple[Conversation, Ledger]:
             settings, ledger = self.config.rows, Ledger(self.config.rows.ignore_columns)
-            how = kind, settings, None, ledger, self.config.stage.reads_columns
+            how = kind, settings, None, ledger, stage
             return to_conversation(one.record, one.origin, one.spec, finder, warn, *how), ledger
 
         try:

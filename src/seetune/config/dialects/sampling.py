@@ -29,9 +29,15 @@ def with_rollout_keys(config: RunConfig) -> tuple[RunConfig, list[Note]]:
         raise ConfigError("\n".join(cuts))
     if not generation.do_sample:
         config = config.with_changes(**dict.fromkeys(WHOLE_VOCABULARY))
-    if given := config.changed(*_ONLY_FOR_ANSWERS):
+    as_in_training = "max_new_tokens" if generation.max_new_tokens == stage.max_completion_length else ""
+    if given := [key for key in config.changed(*_ONLY_FOR_ANSWERS) if key != as_in_training]:
         text = "only for evaluation. Training samples with temperature and max_completion_length alone."
         notes.append(Note(f"{', '.join(given)}: {text}"))
+    if config.stage.main_measure != "loss":
+        if "metric_for_best_model" not in config.output.model_fields_set:
+            config = config.with_changes(metric_for_best_model=config.stage.main_measure)
+        if "max_new_tokens" not in generation.model_fields_set:  # a longer answer has never had a reward
+            config = config.with_changes(max_new_tokens=stage.max_completion_length)
     return config, notes
 
 

@@ -70,7 +70,10 @@ class StageSettings(Section):
     Measures share a chart if their titles are equal up to a colon. A `*` stands for a part that varies among runs.
     """
     main_measure: ClassVar[str] = "loss"
-    """The measure that shows its progress. Any other than the loss is better if it is larger."""
+    """The measure that shows its progress. Any other than the loss is better if it is larger.
+
+    For a `reward`, each evaluation generates answers, and measures no loss.
+    """
     brief_labels: ClassVar[dict[str, str]] = {}
     """The few measures that log lines and plots show beside it, with short names. Without any, they show all."""
     free_keys: ClassVar[tuple[str, ...]] = ()
@@ -111,6 +114,11 @@ class StageSettings(Section):
     def reserved_tokens(self) -> int:
         """The room that each row leaves for a completion, in place of its last answer."""
         return self.completion_tokens if self.row_kind == "prompt" else 0
+
+    @property
+    def question_format(self) -> str | None:
+        """The template that each prompt's last question goes through."""
+        return None
 
     @property
     def logs_completions(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonPositiveFloat, PositiveFloat, PositiveInt
 
+from seetune.config.question_format import QuestionFormat
 from seetune.config.reward_names import Entries, faults_of, name_of
 from seetune.config.stages.base import ROLLOUT_LABELS, ReferenceSettings, RolloutKeys, StageSettings
 from seetune.config.values import Numbers, Options, Word
@@ -64,6 +65,8 @@ class GrpoSettings(StageSettings, RolloutKeys):
     """The number of words in the runs that `repetition` counts."""
     repetition_max_penalty: NonPositiveFloat = -1
     """The value of `repetition` for a completion in which every run is a repeat."""
+    format_prompt: QuestionFormat | None = None
+    """A Jinja file or template that each row's last question goes through, as `content`. A run stores its text."""
     num_generations: Annotated[int, Field(ge=2, le=MOST_GENERATIONS)] = 8
     """The number of completions for each prompt. The batch size counts prompts, not completions."""
     loss_type: Annotated[LossType, Word] = "dapo"
@@ -139,6 +142,10 @@ class GrpoSettings(StageSettings, RolloutKeys):
         return longest, self.soft_cache_length or max(longest // 5, 1)
 
     @property
+    def question_format(self) -> str | None:
+        return self.format_prompt
+
+    @property
     def clip_range(self) -> tuple[float, float]:
         """The smallest and the largest probability ratio that still has a gradient in the advantage's direction."""
         if self.loss_type == "cispo":
@@ -149,7 +156,8 @@ class GrpoSettings(StageSettings, RolloutKeys):
 
     @classmethod
     def evaluation_keys(cls) -> tuple[str, ...]:
-        return ()
+        of_rewards = (key for key in cls.model_fields if key.startswith(("reward_", "soft_", "repetition_")))
+        return "max_completion_length", "format_prompt", "external_plugins", *of_rewards
 
     def faults_in_training(self) -> Iterator[str]:
         yield from faults_of(self.reward_funcs, self.reward_weights, self.external_plugins)
@@ -175,7 +183,7 @@ class GrpoSettings(StageSettings, RolloutKeys):
         }
 
     def idle_keys(self) -> dict[str, str]:
-        idle = {"loss_average": "loss_type decides what weighs the same"}
+        idle = {"loss_average": "loss_type decides what weighs the same", "compute_accuracy": "no solution is learned"}
         if not self.beta:
             idle |= dict.fromkeys((*ReferenceSettings.model_fields, "use_bias_correction_kl"), "beta is 0")
         if not self.runs_own_code:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from seetune.config.question_format import template_of
 from seetune.core.conversation import Call
 from seetune.core.errors import BadRow
 from seetune.data.formats.columns import Row
 from seetune.data.formats.fields import plain_path, values_at
 from seetune.data.formats.layouts import Layout
-from seetune.data.formats.message import Message, Slot, as_json, text_of
+from seetune.data.formats.message import Message, Piece, Slot, as_json, text_of
 from seetune.data.formats.options import INDEX_COLUMNS
 from seetune.data.formats.tags import refuse_bad_answer
 
@@ -16,6 +17,8 @@ SOLUTION_FIELDS = ("reward_model.ground_truth", "ground_truth", "answer", "solut
 """In this order, since a set with both `answer` and `solution` has the worked steps in the latter."""
 AS_LABEL = ""
 """Stands for a solution that only the model's family can write, such as a call of a tool."""
+_MEDIUM = "\ud800"
+"""Half of a character, which no row's text may have."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Asked:
     """The start of the answer, which belongs to the prompt."""
 
 
-def read_prompt(layout: Layout) -> Asked:
+def read_prompt(layout: Layout, question_format: str | None) -> Asked:
     row = layout.row
     if not row.fields.declares("question"):  # beside a finished prompt, a and b are numbers for a reward
         row.reserve([name for name in row.fields.values if len(name) == 1 and name.islower()])
@@ -40,8 +43,11 @@ def read_prompt(layout: Layout) -> Asked:
     messages += answers if is_solved else [Message("assistant", ["..."])]
     as_read = list(messages[-1].parts)
     messages = layout.finished(messages)
-    if all(one.role == "system" for one in messages[:-1]):
+    if not any(one.role == "user" for one in messages):
         raise BadRow("empty_question", "the row's messages ask nothing; add a user's message")
+    if question_format:
+        question = next(one for one in reversed(messages) if one.role == "user")
+        question.parts = _formatted(question.parts, question_format)
     if not is_solved:
         value = None
     elif any(isinstance(part, Call | Slot) for part in as_read):
@@ -50,6 +56,16 @@ def read_prompt(layout: Layout) -> Asked:
         value = text_of(messages[-1:])
     is_plain = len(messages) == 2 and not layout.lists_turns and all(isinstance(p, str) for p in messages[0].parts)
     return Asked(messages, text_of(messages[:1]) if is_plain else list(map(_as_dict, messages[:-1])), value, prefill)
+
+
+def _formatted(parts: list[Piece], template: str) -> list[Piece]:
+    """Media keep their places in the text."""
+    media = [part for part in parts if not isinstance(part, str)]
+    content = "".join(part if isinstance(part, str) else _MEDIUM for part in parts)
+    first, *texts = template_of(template).render(content=content).split(_MEDIUM)
+    if len(texts) != len(media):
+        raise BadRow("placeholder_count", "format_prompt repeats or drops the question's media; use content once")
+    return [first, *(part for pair in zip(media, texts, strict=True) for part in pair)]
 
 
 def _solution(layout: Layout, last: Message | None) -> tuple[list[Message], Any]:

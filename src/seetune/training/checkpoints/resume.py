@@ -20,6 +20,7 @@ from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.data.known_rows import read_known_rows
 from seetune.distributed.ranks import Ranks
+from seetune.inference.records import rewards_digest
 from seetune.metrics.functions import code_digest
 from seetune.model.pinning import TrainingSources
 from seetune.training.checkpoints import format1
@@ -82,7 +83,10 @@ def evaluation_digest(config: RunConfig, corpus: Corpus) -> str:
     """Returns the digest of the rows and settings that decide what an evaluation reports."""
     settings = config.flat()
     rows = {name: corpus.digest(ids) for name, ids in corpus.evaluation.items()}
-    measure = {key: settings[key] for key in (*MEASURE_KEYS, *config.stage.evaluation_keys())}
+    rewards = rewards_digest(config)
+    measure = {key: settings[key] for key in (*MEASURE_KEYS, *(() if rewards else config.stage.evaluation_keys()))}
+    if rewards:
+        measure["rewards"] = rewards
     accepted = [corpus.example(example_id).accepted for example_id in corpus.held_out().tolist()]
     if any(accepted):
         measure["accepted"] = accepted

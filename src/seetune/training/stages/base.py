@@ -31,6 +31,7 @@ from seetune.families.base import Family
 from seetune.inference.evaluation import Evaluator
 from seetune.inference.loading import load_runner, read_family
 from seetune.inference.runner import Runner
+from seetune.inference.scoring import Rewarder
 from seetune.inference.self_check import checked_family
 from seetune.model.adapter_use import adapter_off, is_start_without_adapter
 from seetune.model.loading import ModelSpec
@@ -233,6 +234,13 @@ class Stage(ABC):
     def in_evaluation(self) -> "Stage":
         """Returns the stage whose loss a run's own evaluations report."""
         return self
+
+    def rewarder(self, corpus: Corpus, family: Family, report: Reporter, held: ExitStack) -> Rewarder | None:
+        """Returns what gives an evaluation's answers their rewards, for a stage whose `main_measure` is that.
+
+        `seetune eval` calls it too, and then neither `try_out` nor `setup` has run. `held` closes what is put on it.
+        """
+        return None
 
     def facts(self, step_size: int) -> dict[str, str]:
         """Returns its lines of the overview that a run shows before step 1, by their headings."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Literal
 
@@ -14,14 +14,18 @@ from seetune.config.schema import ModelSettings, RunConfig
 from seetune.config.stages.base import StageSettings
 from seetune.config.stages.grpo import GrpoSettings
 from seetune.core.batch import Batch, Prediction
-from seetune.core.events import Working
+from seetune.core.errors import ConfigError
+from seetune.core.events import Reporter, Working
 from seetune.core.example import Example
 from seetune.core.findings import counted
 from seetune.core.results import TriedReward
 from seetune.data.batching.step_loader import StepBatches
+from seetune.data.corpus import Corpus
+from seetune.families.base import Family
 from seetune.inference.generation import Completion
 from seetune.model.loading import ModelSpec
 from seetune.training.rewards.advantages import advantages, has_signal, leave_one_out
+from seetune.training.rewards.evaluation import AnswerRewards
 from seetune.training.rewards.scoring import Rewards
 from seetune.training.rewards.step import ConstantRewards, RewardedStep, reward_step
 from seetune.training.rewards.trial import try_rewards
@@ -195,6 +199,16 @@ class Grpo(Stage):
             "Rewards": " + ".join(name if weight == 1 else f"{weight:g} x {name}" for name, weight in weighted),
             "Loss": f"{settings.loss_type}{divergence}, {counted(settings.num_iterations, 'update')} in a step",
         }
+
+    def rewarder(self, corpus: Corpus, family: Family, report: Reporter, held: ExitStack) -> AnswerRewards | None:
+        if not self.settings.reward_funcs:  # `eval` then has only the task's metrics
+            return None
+        if not hasattr(self, "_rewards"):  # nothing trains
+            if faults := "\n".join(self.settings.faults_in_training()):
+                raise ConfigError(faults)
+            self._rewards = held.enter_context(closing(Rewards(self.settings, corpus, family, report)))
+        in_a_step = corpus.config.schedule.per_device_train_batch_size * self.settings.num_generations
+        return AnswerRewards(self._rewards, corpus, family, in_a_step)
 
     def in_evaluation(self) -> Stage:
         return Supervised(StageSettings(), "token")

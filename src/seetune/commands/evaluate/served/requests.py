@@ -9,6 +9,7 @@ from typing import Any
 from seetune.commands.evaluate.served.media_parts import MediaWriter, Part
 from seetune.config.schema import GenerationSettings
 from seetune.core.conversation import Box, Call, Content, Conversation, Label, ObjectList, Thought, Turn, Visual
+from seetune.core.errors import BadRow
 from seetune.families.vision import Vision
 from seetune.inference.generation import decoding_options
 
@@ -30,6 +31,10 @@ def decoding_of(settings: GenerationSettings, seed: int) -> dict[str, Any]:
 
 def question_of(row: Conversation, media: MediaWriter) -> dict[str, Any]:
     """Returns the messages before the row's last answer, and its tools. Raises `BadRow`."""
+    if row.turns[-1].given:
+        raise BadRow(
+            "turn_order", "the prompt ends with the start of an answer, which the OpenAI API cannot go on with"
+        )
     messages: list[Message] = []
     for turn in row.turns[:-1]:
         message = _message(turn, media, len(messages))

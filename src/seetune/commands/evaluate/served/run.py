@@ -21,7 +21,9 @@ from seetune.core.events import Note, Reporter, Working
 from seetune.core.findings import counted
 from seetune.core.results import EndpointResult
 from seetune.distributed.ranks import Ranks
+from seetune.inference.generation import Completion
 from seetune.inference.scoring import Scored, groups_of_rows
+from seetune.metrics.attempts import attempt_of
 from seetune.metrics.table import main_metric
 from seetune.reporting.evaluations import Evaluation, place_of_row
 
@@ -59,6 +61,12 @@ class ServedModel:
             raise DataError("The run has answered no row. Run `seetune check` on the rows.")
         replies = {one: asked.replies[one] for one in own if one in asked.replies}
         said = {one: served_answer(replies.get(one), own[one], corpus.example(one), family) for one in own}
+        texts = {
+            one: Completion([], it.predict, "stop" if attempt_of(it).stopped else "length") for one, it in said.items()
+        }
+        # An equal answer gets equal rewards, also from a function that reads its tokens.
+        texts |= {one: it for one, it in tuned.completions.items() if it.text == said[one].predict and one in replies}
+        said = prepared.scoring.rewarded(said, texts, tuned.step)
         served = prepared.scoring.scored(tuned.task, said, Ranks(prepared.models.ranks.device))
         is_json = tuned.task.kind == "json" or bool(prepared.run.config.generation.json_schema)
         equal = {one for one in replies if are_equal(own[one], said[one], is_json)}
@@ -84,7 +92,7 @@ class ServedModel:
         )
         groups = groups_of_rows(corpus, own)
         result = with_differences(result, tuned.measures, served.measures, groups)
-        result = with_verdict(result, tuned.metrics, main_metric(tuned.task), groups)
+        result = with_verdict(result, tuned.metrics, main_metric(tuned.task, tuned.metrics), groups)
         added = {
             (answer.dataset, answer.file, answer.row): {
                 "served": asdict(answer),
