@@ -134,6 +134,26 @@ def test_rlhf_learns_from_pairs(checkpoint):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("arguments", "rows", "stage"),
+    [
+        ("pt --truncation_strategy split", [{"messages": [{"role": "assistant", "content": "A text."}]}], "pt"),
+        ("rlhf --rlhf_type kto", [chat("Well?", "Yes.", label=True), chat("So?", "No.", label=False)], "kto"),
+        ("rlhf --rlhf_type gkd --teacher_model {} --max_new_tokens 2", [chat("Well?", "Yes.")], "distill"),
+    ],
+    ids=["pt", "kto", "gkd"],
+)
+def test_each_stage_trains_on_its_own_rows(checkpoint, arguments, rows, stage):
+    write_rows(Path("a.jsonl"), rows)
+    model = checkpoint("qwen2_5_vl")
+    flags = "--dataset a.jsonl --strict true --max_length 99 --use_cpu true --max_steps 1 --report_to none"
+    done = command(*arguments.format(model).split(), "--model", model, "--output_dir", "out", *flags.split())
+    assert done.returncode == 0, done.stderr
+    assert merge("out/seetune_config.yaml", {})["stage"] == stage
+    assert json_of("out", "trainer_state.json")["global_step"] == 1
+
+
+@pytest.mark.full
 def test_rlhf_learns_from_rewards_and_its_stored_settings_resume(checkpoint):
     Path("even.py").write_text("def even(completion_ids, **_):\n    return [ids[0] % 2 for ids in completion_ids]\n")
     flags = """--rlhf_type grpo --reward_funcs even.py:even --dataset b.json --per_device_train_batch_size 8

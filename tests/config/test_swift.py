@@ -119,6 +119,7 @@ def test_the_defaults_are_ms_swifts():
             "--rlhf_type dpo --beta 0.3 --loss_type ipo --rpo_alpha 0.5",
             {"stage": "dpo", "pref_beta": 0.3, "pref_loss": "ipo", "pref_ftx": 0.5, "mask_history": True},
         ),
+        ("--stage dpo --beta 0.3", {"pref_beta": 0.3, "mask_history": False}),
         ("--rlhf_type orpo", {"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.1, "lora_dropout": 0}),
         ("--rlhf_type simpo", {"pref_loss": "simpo", "pref_beta": 2, "simpo_gamma": 1, "pref_ftx": 1}),
         ("--rlhf_type simpo --cpo_alpha 0 --beta 3", {"pref_beta": 3, "pref_ftx": 0}),

@@ -109,7 +109,7 @@ def train(settings: Settings = None) -> None:
 def rlhf(settings: Settings = None) -> None:
     """Train on pairs, rewards or a teacher, with the flags of ms-swift's `swift rlhf`."""
     given = merge(*split_arguments(settings or []))
-    _train(escaped(given if given.get("stage") else {"rlhf_type": "dpo"} | given), {})
+    _train(escaped({"rlhf_type": given.get("stage") or "dpo"} | given), {})
 
 
 @app.command(context_settings=TAKES_SETTINGS)

@@ -61,8 +61,9 @@ _IN_UPDATES = ("max_steps", "warmup_steps", "logging_steps", "save_steps", "eval
 def take_swift_stage(reading: Reading) -> set[str]:
     """Sets the stage with ms-swift's defaults for it. Returns the flags that keep their name and meaning under it."""
     settings = reading.settings
+    is_rlhf = "rlhf_type" in settings  # beside `swift sft`'s flags, `--stage dpo` keeps our own defaults
     stage = stage_names.take_stage(reading)
-    if stage == "dpo":
+    if stage == "dpo" and is_rlhf:
         _take_pairs(reading)
     elif stage == "grpo":
         _take_grpo(reading)
