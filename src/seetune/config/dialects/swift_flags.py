@@ -96,7 +96,8 @@ _REFUSED = {
     Refusal("rows are written with the model's chat template; remove the flag", _ON): "add_non_thinking_prefix",
     Refusal("rows are written with the chat template; `seetune pt` learns plain texts", _ON): "use_chat_template",
     Refusal("tools are written as the model's template says; remove the flag", ("hermes", "qwen3_5")): "agent_template",
-    Refusal("ms-swift's plug-ins cannot run here; remove the flag"): "external_plugins custom_register_path callbacks",
+    Refusal("ms-swift's plug-ins cannot run here; remove the flag"): "custom_register_path callbacks",
+    Refusal("a plug-in can only add rewards, for --rlhf_type grpo; remove the flag"): "external_plugins",
     Refusal("name the data files themselves under --dataset and --val_dataset"): """
         cached_dataset cached_val_dataset custom_dataset_info""",
     Refusal("args.json is not read; give its flags on the command line"): "load_args load_data_args",
