@@ -130,6 +130,21 @@ def test_the_report_of_a_checkpoint_ends_at_its_step(trained, tmp_path):
     assert steps_shown(seetune.report(trained[0] / "checkpoint-2", tmp_path / "page.html")) == ["1", "2"]
 
 
+def test_prompts_without_solutions_and_steps_without_signal(checkpoint, tmp_path):
+    settings = settings_in(tmp_path, checkpoint("qwen2_5_vl"))
+    rows = toys.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Any", "easy": 1}, {"prompt": "Other", "easy": 0}])
+    (tmp_path / "rewards.py").write_text(
+        "def own(completions, completion_ids, easy, **_):\n"
+        "    return [sure or ids[0] % 2 for sure, ids in zip(easy, completion_ids)]"
+    )
+    settings |= {"reward_funcs": f"{tmp_path}/rewards.py:own", "per_device_train_batch_size": 1, "max_steps": 2}
+    run = seetune.train(settings, eval_dataset=rows, max_new_tokens=1, plot_loss=False).output_dir
+    page = (run / "report.html").read_text()
+    assert page.count(">no signal<") == 1
+    assert re.search(r"Reward<span>.* training .* evaluation ", page)
+    assert not re.search("<small>(Label|Solution)<|score bad", page)
+
+
 def test_a_run_that_died_with_one_reward_and_markup_as_its_answer(checkpoint, tmp_path):
     settings = settings_in(tmp_path, checkpoint("qwen2_5_vl")) | {"reward_funcs": f"{tmp_path}/rewards.py:fifths"}
     with faults.in_step_of(5, lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
