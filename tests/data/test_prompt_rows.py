@@ -118,6 +118,12 @@ def test_columns_keep_their_types_and_embedded_pictures_become_files(prompts, pi
     assert (account.fields["solution"], account.ignored) == (["reward_model.ground_truth"], {})
 
 
+def test_only_the_field_that_shows_a_picture_becomes_its_path(prompts, picture):
+    row = {"prompt": "Q", "image": "a.png", "id": "a.png", "solution": "a.png"}
+    (example,) = examples(prompts([row], augment="hflip"))
+    assert (example.written.fields, example.written.solution) == (row | {"image": picture}, "a.png")
+
+
 def test_a_picture_that_is_not_shown_is_refused_unless_a_function_may_read_it(prompts, picture):
     rows = [{"prompt": "Q", "image": picture, "mask": "m.png"}, {"prompt": "R", "scan": picture}]
     assert [(one.row, one.severity, one.kind) for one in opened(prompts(rows))[1].problems()] == [
@@ -129,8 +135,13 @@ def test_a_picture_that_is_not_shown_is_refused_unless_a_function_may_read_it(pr
 
 def test_rows_without_a_prompt_and_bad_answers_are_named(prompts):
     rows = [{"text": "Q"}, {"messages": [{"role": "system", "content": "S"}]}]
-    rows += [{"prompt": "Q", "completion": "A", "label": False}]
-    assert kinds(prompts(rows)) == [(1, "empty_question"), (2, "empty_question"), (3, "bad_answer")]
+    rows += [{"prompt": "Q", "completion": "A", "label": False}, {"prompt": [{"role": "usr", "content": "Q"}]}]
+    assert kinds(prompts(rows)) == [
+        (1, "empty_question"),
+        (2, "empty_question"),
+        (3, "bad_answer"),
+        (4, "unknown_role"),
+    ]
     with pytest.raises(DataError, match=r"no prompt is among \['text'\].*\{prompt: \.\.\.\}"):
         seetune.show(prompts(rows))
 

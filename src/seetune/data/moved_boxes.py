@@ -10,7 +10,7 @@ from seetune.core.change import Change
 from seetune.core.conversation import Box, Content, Conversation, ObjectList, Visual
 from seetune.data.coordinates import coordinates_in
 from seetune.data.formats.fields import Ledger, plain_path
-from seetune.data.formats.media_names import medium_of
+from seetune.data.formats.media_names import Files, medium_of
 
 Point = tuple[float, float]
 LEAST_VISIBLE = 0.3
@@ -72,10 +72,11 @@ def why_fields_fix(conversation: Conversation, ledger: Ledger) -> str:
     shown = {file for item in _content([conversation]) if isinstance(item, Visual) for file in item.files}
     if not (written and shown):
         return ""
+    files = Files([*shown, *ledger.media])
     for name, value in {"prompt": written.prompt, **written.fields}.items():
         text = value if isinstance(value, str) else json.dumps({name: value}, default=len, skipkeys=True)
         has_places = any(coordinates_in(text)) or _OTHER_NOTATIONS.search(text)
-        if has_places or (medium_of(value) and value not in shown):
+        if has_places or (medium_of(value) and value not in files):
             return (
                 f"a reward may read places in its field '{name:.100}', which would not follow; put them into objects, "
                 "or list that field in ignore_columns"

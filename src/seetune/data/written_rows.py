@@ -23,17 +23,20 @@ LONGEST_BYTES = 1024
 def written_row(row: Row, asked: Asked, finder: MediaFinder, lists_prompt: bool) -> Written:
     """Call it once the row's media are measured. With `lists_prompt`, its field `prompt` holds the messages."""
     fed = {source for source in row.ledger.media if isinstance(source, str | bytes)}
+    not_shown = {*map(plain_path, (*row.fields.unread, *row.ledger.read_as("solution"))), "solution"}
 
-    def file_of(value: Any) -> File | None:
+    def file_of(value: Any, path: str) -> File | None:
+        # An id or a solution that repeats a picture's name stays as it is.
+        is_medium = plain_path(path).partition(".")[0] not in not_shown or plain_path(path) in row.ledger.mapped
         is_wrapped = isinstance(value, dict) and value.keys() in ({"bytes", "path"}, {"bytes"})
         source = unwrapped(value) if is_wrapped else value
-        if isinstance(source, str | bytes) and (source in fed or _is_embedded(source, is_wrapped)):
+        if isinstance(source, str | bytes) and ((is_medium and source in fed) or _is_embedded(source, is_wrapped)):
             with suppress(BadRow):  # a folder of frames keeps its name
                 return finder.find(source, lambda _: None)
         return None
 
     def plain(value: Any, path: str, named: Callable[[File], str]) -> Any:
-        if file := file_of(value):
+        if file := file_of(value, path):
             return named(file)
         if isinstance(value, dict):
             paths = {name: f"{path}.{name}" if path else str(name) for name in value}
@@ -51,7 +54,7 @@ def written_row(row: Row, asked: Asked, finder: MediaFinder, lists_prompt: bool)
     fields = plain(record, "", lambda file: file.path)
     own = fields.get("prompt") if lists_prompt else None
     prompt = own if isinstance(own, list) else asked.prompt
-    solution = plain(asked.solution, "", lambda file: file.path)
+    solution = plain(asked.solution, "solution", lambda file: file.path)
     return Written(fields, prompt, solution, xxhash.xxh3_64_intdigest(by_content.encode()))
 
 

@@ -143,7 +143,11 @@ class Layout:
         value = self.row.peek(path)
         if path not in ("instruction", "question"):  # these may quote a conversation, to have it judged
             value = unquoted(value, column, strict=False)
-        return isinstance(value, list) and are_messages(value, self.row.spec.tags)
+        if not isinstance(value, list):
+            return False
+        # A prompt is no JSON to learn, so a faulty message in it is named as one.
+        has_roles = column == "prompt" and isinstance(self.row.peek(path), list) and "role" in keys_of(value[0])
+        return has_roles or are_messages(value, self.row.spec.tags)
 
     def _listed(self, column: str) -> list[Message]:
         """Messages, or questions that each stand with their answer."""
