@@ -117,6 +117,23 @@ def test_a_control_is_rewarded_by_the_row_that_it_is_given_to(run, tmp_path):
     assert result.other_intervals["shuffled"]["reward"] == result.intervals["reward"]
 
 
+def test_a_reward_that_fails_on_a_bare_solution_leaves_the_models_own_answer_as_the_constant(run, tmp_path):
+    (tmp_path / "picky.py").write_text(
+        "def picky(completions, **_):\n    return [1 / (text not in ('a', 'b')) for text in completions]\n"
+    )
+    assert seetune.eval(run, base=False, reward_funcs=f"{tmp_path}/picky.py:picky").controls["constant"]["reward"] == 1
+    assert json_of(run, "evaluation.json")["constant_from"] == "answers"
+
+
+@pytest.mark.full
+def test_a_reward_that_fails_in_an_evaluation_names_the_row_and_loses_no_step(own, tmp_path):
+    settings = own(save_steps=100)
+    (tmp_path / "rewards.py").write_text(REWARDS.replace("/ 100 + own", "/ 100 + 1 / (own - 2)"))
+    with pytest.raises(ConfigError, match=r"low raised ZeroDivisionError.*test\.jsonl row 3"):
+        seetune.train(settings)
+    assert Path(settings["output_dir"], "checkpoint-1").is_dir()
+
+
 def test_compare_takes_the_reward_only_from_runs_that_have_the_same(trained, run):
     same = seetune.compare(trained["output_dir"], run)
     assert same.scores.keys() >= {*EACH, "exact_match"}

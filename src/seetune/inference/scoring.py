@@ -84,7 +84,7 @@ class Scoring:
 
         def scores(key: int) -> dict[str, float]:
             own = answers[key].scores
-            return {name: own[name] for name in own.keys() - rewards_among(own)} | rewards[key]
+            return {name: own[name] for name in own if name not in rewards_among(own)} | rewards[key]
 
         return {key: replace(answer, scores=scores(key)) for key, answer in answers.items()}
 
@@ -147,7 +147,10 @@ class Scoring:
             tried.append(("answers", _as_constant(tuned.answers[key]), tuned.completions[key]))
         found = []
         for name, constant, completion in tried:
-            rewarded = self.rewarded(tuned.answers, dict.fromkeys(tuned.answers, completion), tuned.step)
+            try:
+                rewarded = self.rewarded(tuned.answers, dict.fromkeys(tuned.answers, completion), tuned.step)
+            except ConfigError:  # the user's function need not cope with an answer that the model has not given
+                continue
             always = [_said_always(constant, attempt_of(answer), answer) for answer in rewarded.values()]
             found.append((name, constant, self._measured(tuned.task, answers, always, is_control=True)))
         return found

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from seetune.core.findings import counted
@@ -71,9 +72,9 @@ class Contest:
             "details": details_of(self.attempts, self.task),
         }
 
-    @property
+    @cached_property
     def _main(self) -> str:
-        return main_metric(self.task, self.measures["tuned"])
+        return main_metric(self.task, summary(self.measures["tuned"]))
 
     @property
     def _has_enough_rows(self) -> bool:
