@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from answering import Toy, Work, greedy, rows_of
+from answering import Toy, Work, drawn, greedy, rows_of, with_generation_config
 from architectures import folder_of, rows, runs, stock
 from cards import CUDA, need_modern, on_the_host
 from factors import tiers
+from harness import json_of
 
 import seetune
 from seetune.config.schema import GenerationSettings
@@ -15,10 +16,10 @@ pytestmark = pytest.mark.gpu
 UNLIKE = ("qwen2_5_vl", "qwen3_5", "qwen3_vl_moe", "gemma3", "smolvlm", "lfm2_vl", "gemma2_text")
 
 
-def on_the_gpu(name, folder, dtype):
+def on_the_gpu(name, folder, dtype, **keys):
     with on_the_host():
         data, _ = rows_of(name), folder_of(name)
-    return Toy(name, data, folder, CUDA, dtype)
+    return Toy(name, data, folder, CUDA, dtype, **keys)
 
 
 @pytest.mark.parametrize("name", tiers(quick=["qwen2_5_vl"], full=UNLIKE))
@@ -56,6 +57,32 @@ def test_a_sampled_answer_does_not_depend_on_its_neighbours(tmp_path):
     alone = toy.answers(requests, at_once=1)
     assert len({answer.text for answer in alone}) > 2
     assert toy.answers(requests[::-1], at_once=3) == alone[::-1]
+
+
+@pytest.mark.parametrize("name", tiers(quick=["qwen2_5_vl"], full=["qwen3_5", "paligemma"]))
+def test_drawn_completions_have_the_trainers_log_probabilities(name, tmp_path):
+    with on_the_host():
+        model = with_generation_config(name, tmp_path, eos_token_id=list(range(0, 1500, 3)))
+    toy = on_the_gpu(name, tmp_path, torch.float32, model_name_or_path=model)
+    toy.prompts = toy.prompts[:2]
+    completions = drawn(toy, count=3, temperature=2.5, at_once=6, longest=4)
+    assert len({len(one.token_ids) for one in completions}) > 1
+    for number, one in enumerate(completions):
+        assert one.log_probs == pytest.approx(toy.trainers_log_probs(number // 3, one, 2.5), abs=2e-3)
+
+
+def test_grpo_learns_from_what_it_has_sampled_in_bfloat16(job, tmp_path):
+    need_modern()
+    with on_the_host():
+        data = rows.single_image_rows()[:2]
+    (tmp_path / "odd.py").write_text("def odd(completion_ids, **_):\n    return [sum(c) % 2 for c in completion_ids]\n")
+    own = {"stage": "grpo", "reward_funcs": f"{tmp_path}/odd.py:odd", "num_generations": 4, "max_completion_length": 3}
+    own |= {"temperature": 2.5, "beta": 0.1, "max_steps": 2, "logging_steps": 1, "bf16": True}
+    output = seetune.train(job(rows=data, **runs.with_lora() | own)).output_dir
+    steps = [line for line in json_of(output, "trainer_state.json")["log_history"] if "grad_norm" in line]
+    assert len(steps) == 2
+    assert all(step["grad_norm"] > 0 and step["sampling/sampling_logp_difference/mean"] < 0.05 for step in steps)
+    assert steps[1]["kl"] > 0
 
 
 def test_eval_and_chat_encode_each_picture_once(job):

@@ -12,6 +12,7 @@ from architectures import TRAINED, folder_of, rows, runs, stock
 from factors import tiers
 from ranks import ENGINES, train_on
 from torch.nn.modules.module import register_module_forward_pre_hook
+from watching import before_pass
 
 import seetune
 from seetune.core.errors import NonFiniteError
@@ -103,7 +104,27 @@ def test_every_layer_reads_a_groups_prompt_once(name, tmp_path):
 
     with register_module_forward_pre_hook(note):
         drawn(toy, count=4, temperature=1, at_once=4, longest=1, pack_tokens=1)
-    assert len(toy.prompts[0]) <= max(read.values()) <= len(toy.prompts[0]) + 3
+    assert max(read.values()) == len(toy.prompts[0])
+
+
+@pytest.mark.parametrize("name", tiers(quick=["qwen3_5"], full=["gemma3", "llama4", "lfm2_vl"]))
+def test_completions_share_their_work_while_they_are_equal(name, tmp_path):
+    toy = Toy(name, rows.single_image_rows()[:1], tmp_path)
+    with Work() as work:
+        completions = drawn(toy, count=8, temperature=0.25, at_once=8, longest=6)
+    beginnings = [{tuple(one[:end]) for one in tokens_of(completions) if len(one) > end} for end in range(1, 6)]
+    assert work.tokens == [len(toy.prompts[0]), *map(len, beginnings)]
+    assert work.tokens[1] < work.tokens[-1]
+    toy.assert_drawn_as_scored(stock.load(name), completions, temperature=0.25, tolerance=1e-3)
+
+
+def test_attention_spans_no_slot_whose_completion_has_ended(tmp_path):
+    model = with_generation_config(ON_ENGINE, tmp_path, eos_token_id=OFTEN)
+    toy, running = Toy(ON_ENGINE, rows.single_image_rows()[:2], tmp_path, model_name_or_path=model), []
+    with before_pass(lambda _, batch: running.append(batch.segments.cache.running)):
+        drawn(toy, count=4, temperature=3, at_once=8, longest=12)
+    assert len(set(map(len, running))) > 4
+    assert all(slots == list(range(len(slots))) for slots in running)
 
 
 @pytest.mark.full

@@ -1,10 +1,10 @@
 """Continuous batching on the training path. Each pass gives every running row a token, and reads those that join."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 
 import torch
 from torch import Tensor
@@ -35,10 +35,13 @@ class Engine:
     constraints: Constraints
     slots: Slots
     pack_tokens: int
-    """The most tokens that join in one pass, unless one row has more. Rows with the very same prompt join together."""
+    """The most tokens that join in one pass, unless one row has more."""
     on_progress: Progress
     drawing: Drawing | None = None
-    """If given, it alone shapes the choice. Of a request's settings, only `max_new_tokens` then counts."""
+    """If given, it alone shapes the choice. Of a request's settings, only `max_new_tokens` then counts.
+
+    Neighbours whose prompt is the same object then share one slot, and all work, for as long as they draw alike.
+    """
     finished: dict[int, Completion] = field(default_factory=dict)
     """By the numbers that their requests were added under."""
     undrawn: list[Origin] = field(default_factory=list)
@@ -62,8 +65,9 @@ class Engine:
         """Makes one pass, or returns False if there is no work. Sharded ranks go on until none of them has any."""
         if self._waiting and not self._running:
             self._expect_media()
-        running, joining = self._running, self._admit()
-        rows = [*running, *joining]
+        admitted = self._admit()
+        rows = [*self._running, *admitted]
+        running, joining = ([same[0] for same in _by_slot(some)] for some in (self._running, admitted))
         has_work, encodes = bool(rows), False
         if self.in_lockstep:
             needs = self.ranks.gather((has_work, any(row.slots_to_fill() for row in joining)))
@@ -82,7 +86,27 @@ class Engine:
             self._hand_out_scores(joining, prediction)
             assert prediction.logits is not None
             self._advance(rows, prediction.logits)
+        if self.drawing:
+            self._rearrange()
         return True
+
+    def _rearrange(self) -> None:
+        """Parts the rows that have drawn unlike tokens, and leaves no gap, since attention spans all slots in use."""
+        branches = defaultdict(list)
+        for row in self._running:
+            branches[row.place.slot, row.answer[-1]].append(row)
+        free, moving = set(range(len(branches))), []
+        for (slot, _), rows in branches.items():
+            if slot in free:
+                free.remove(slot)
+            else:
+                moving.append(rows)
+        if moving:
+            self.slots.copy([rows[0].place.slot for rows in moving], sorted(free), self.ranks.device)
+            for rows, slot in zip(moving, sorted(free), strict=True):
+                for row in rows:
+                    row.place = replace(row.place, slot=slot)
+            self._running.sort(key=lambda row: row.place.slot)
 
     def _expect_media(self) -> None:
         upcoming = islice(self._waiting, self.slots.count)
@@ -92,25 +116,20 @@ class Engine:
         """Gives the free slots to the rows that have waited longest."""
         taken, room = {row.place.slot for row in self._running}, self.pack_tokens
         joining: list[Row] = []
-        while self._waiting and len(taken) < self.slots.count:
+        while self._waiting and len(self._running) + len(joining) < self.slots.count:
             number, request = self._waiting[0]
-            before = joining[-1] if joining else None
-            if before and request.prompt is before.request.prompt and not (request.scored or before.request.scored):
-                tokens, held = before.tokens, self.slots.tokens[before.place.slot]
-                start = tokens.in_common(held, request.first_read)
-                place = Joining(self.slots.free(taken), before.place.slot, start, len(held), len(held), repeats=True)
-            elif room > 0:
-                tokens = Tokens.of(request.sequence, self.family.vision)
-                held = tokens.first(len(request.prompt))
-                place = Joining(*self.slots.place_for(tokens, request.first_read, taken), len(held), len(tokens))
+            if self.drawing and joining and request.prompt is joining[-1].request.prompt:
+                tokens, place = joining[-1].tokens, joining[-1].place
             else:
-                break
-            room -= place.end - place.start
-            if joining and room < 0 and not place.repeats:
-                break
+                tokens, prompt_end = Tokens.of(request.sequence, self.family.vision), len(request.prompt)
+                slot, source, start = self.slots.place_for(tokens, request.first_read, taken)
+                room -= len(tokens) - start
+                if joining and room < 0:
+                    break
+                taken.add(slot)
+                self.slots.tokens[slot] = tokens.first(prompt_end)
+                place = Joining(slot, source, start, prompt_end, len(tokens))
             self._waiting.popleft()
-            taken.add(place.slot)
-            self.slots.tokens[place.slot] = held
             constraint = None if self.drawing else self.constraints.start(request)
             joining.append(Row(number, request, tokens, place, Sampler(request.sampling, request.begun), constraint))
         return joining
@@ -148,7 +167,8 @@ class Engine:
         self._running.sort(key=lambda row: row.place.slot)
 
     def _drawn(self, rows: list[Row], logits: Tensor, drawing: Drawing) -> list[Choice]:
-        tokens, log_probs, entropies = draw(logits, drawing, [row.sampler for row in rows])
+        samplers = [[row.sampler for row in same] for same in _by_slot(rows)]
+        tokens, log_probs, entropies = draw(logits, drawing, samplers)
         for row, entropy in zip(rows, entropies, strict=True):
             row.entropies.append(entropy)
         return list(map(Choice, tokens, log_probs))
@@ -175,9 +195,14 @@ class Engine:
         return restrict(logits, [row.constraint for row in rows])
 
     def _finish(self, row: Row) -> None:
-        slot = row.place.slot
-        self.slots.tokens[slot] = self.slots.tokens[slot].followed_by(row.answer[:-1])
+        if not self.drawing:  # other rows may go on in its slot
+            slot = row.place.slot
+            self.slots.tokens[slot] = self.slots.tokens[slot].followed_by(row.answer[:-1])
         log_probs = row.log_probs if row.request.sampling.with_log_probs else None
         completion = completion_of(row.answer, self.stops, self.family, log_probs, row.scores)
         completion = replace(completion, entropies=row.entropies or None)
         self.finished[row.number] = row.constraint.judged(completion) if row.constraint else completion
+
+
+def _by_slot(rows: list[Row]) -> list[list[Row]]:
+    return [list(same) for _, same in groupby(rows, lambda row: row.place.slot)]

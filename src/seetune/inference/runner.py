@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -28,6 +28,7 @@ from seetune.inference.slots import Slots
 from seetune.inference.stock_drawing import StockDrawing
 from seetune.inference.stock_generation import StockGeneration, has_own_rules
 from seetune.model.packed import PackedModel
+from seetune.model.unchanging import unchanging_weights
 
 T = TypeVar("T")
 
@@ -119,8 +120,9 @@ class Runner:
         for number, request in enumerate(requests):
             engine.add(number, request)
         try:
-            while engine.step():
-                pass
+            with unchanging_weights() if drawing and not self.in_lockstep else nullcontext():
+                while engine.step():
+                    pass
             self._end_together(engine.undrawn)
         except BaseException:
             slots.clear()  # only some layers may have written their keys

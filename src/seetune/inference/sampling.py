@@ -51,22 +51,29 @@ def choose(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     return tokens
 
 
-def draw(logits: Tensor, drawing: Drawing, samplers: Sequence[Sampler]) -> tuple[list[int], list[float], list[float]]:
-    """Returns each row's token or `NO_TOKEN`, its log-probability, and the entropy of the row's distribution.
+def draw(
+    logits: Tensor, drawing: Drawing, samplers: Sequence[Sequence[Sampler]]
+) -> tuple[list[int], list[float], list[float]]:
+    """Takes the samplers that draw from each row. They give only their random numbers, and none of their limits.
 
-    The samplers give only their random numbers, so nothing but the `Drawing` shapes that distribution.
+    Returns for each sampler in turn its token or `NO_TOKEN`, that token's log-probability, and its row's entropy.
     """
     log_softmax = drawing.applied(logits).log_softmax(1)
     shares = log_softmax.exp()
     running = shares.cumsum(1, dtype=torch.float64)
     totals = running[:, -1:]
-    numbers = torch.tensor([[sampler.random.random()] for sampler in samplers], dtype=torch.float64)
-    tokens = torch.searchsorted(running, numbers.to(logits.device, non_blocking=True) * totals, right=True)
-    log_probs = log_softmax.gather(1, tokens.clamp_(max=logits.shape[1] - 1))
+    counts = np.array([len(own) for own in samplers])
+    is_used = np.arange(counts.max()) < counts[:, None]
+    numbers = np.zeros(is_used.shape)
+    numbers[is_used] = [sampler.random.random() for own in samplers for sampler in own]
+    wanted = torch.from_numpy(numbers).to(logits.device, non_blocking=True) * totals
+    tokens = torch.searchsorted(running, wanted, right=True).clamp_(max=logits.shape[1] - 1)
+    log_probs = log_softmax.gather(1, tokens)
     # Zero times minus infinity would be NaN.
     entropies = -log_softmax.clamp_(min=torch.finfo().min).mul_(shares).sum(1, keepdim=True)
-    found = torch.cat([tokens.masked_fill_(totals.isnan(), NO_TOKEN).double(), log_probs, entropies], 1).T.tolist()
-    return list(map(int, found[0])), found[1], found[2]
+    tokens.masked_fill_(totals.isnan(), NO_TOKEN)
+    found = torch.stack([one.double().expand_as(tokens) for one in (tokens, log_probs, entropies)]).cpu().numpy()
+    return found[0, is_used].astype(int).tolist(), found[1, is_used].tolist(), found[2, is_used].tolist()
 
 
 def choices_of(requests: Sequence[Request], tokens: Tensor, log_softmax: Tensor) -> list[Choice]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 
 from seetune.core.example import TokenSequence
 from seetune.families.vision import Vision
@@ -73,14 +74,16 @@ class Slots:
     def clear(self) -> None:
         self.cache, self.tokens = KeyValueCache(self.count), {}
 
-    def free(self, taken: Collection[int]) -> int:
-        return next(slot for slot in range(self.count) if slot not in taken)
+    def copy(self, sources: list[int], targets: list[int], device: torch.device) -> None:
+        """Each of the `targets` takes over what its source holds."""
+        self.cache.copy_slots(sources, targets, device)
+        self.tokens |= {target: self.tokens[source] for source, target in zip(sources, targets, strict=True)}
 
     def place_for(self, tokens: Tokens, limit: int, taken: Collection[int]) -> tuple[int, int, int]:
         """Returns a free slot, the slot that has most of the first `limit` tokens, and how many of them that has."""
-        # The rows of one prompt hold the same object.
+        # Slots that were copied hold the same object.
         distinct = {held: tokens.in_common(held, limit) for held in set(self.tokens.values())}
         common = {slot: distinct[held] for slot, held in self.tokens.items()}
-        slot = self.free(taken)
+        slot = next(slot for slot in range(self.count) if slot not in taken)
         source = max(common, key=lambda other: (common[other], other == slot), default=slot)
         return slot, source, common.get(source, 0)

@@ -7,7 +7,7 @@ copies its cache for each completion, and drops the rows that have ended.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -77,12 +77,10 @@ class StockDrawing:
     ) -> None:
         """Has the arguments that `generate` gives. A sharded rank without rows goes on with one that is not used."""
         output = model._prefill(input_ids, generation_config, arguments)
-        rows = [row for group in groups for row in group]
-        places = [place for place, group in enumerate(groups) for _ in group]
         while True:
-            if rows:
-                self._advance(rows, output.logits[places, -1])
-            going = [(row, place) for row, place in zip(rows, places, strict=True) if not self._has_ended(row)]
+            if groups:
+                self._advance(groups, output.logits[:, -1])
+            going = [(row, place) for place, group in enumerate(groups) for row in group if not self._has_ended(row)]
             rows, places = [row for row, _ in going], [place for _, place in going]
             if not (any(self.stock.ranks.gather(bool(rows))) if self.stock.in_lockstep else rows):
                 return
@@ -90,13 +88,13 @@ class StockDrawing:
             arguments = model._update_model_kwargs_for_generation(output, arguments, is_encoder_decoder=False)
             if (kept := places or [0]) != list(range(len(input_ids))):
                 input_ids, arguments = _of_rows(input_ids.new_tensor(kept), input_ids, arguments)
-            input_ids, places = torch.cat([input_ids, tokens], 1), list(range(len(rows)))
+            input_ids, groups = torch.cat([input_ids, tokens], 1), [[row] for row in rows]
             inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **arguments)
             output = model(**inputs, return_dict=True)
 
-    def _advance(self, rows: list[_Row], logits: Tensor) -> None:
-        drawn = draw(logits, self.drawing, [row.sampler for row in rows])
-        for row, token, log_prob, entropy in zip(rows, *drawn, strict=True):
+    def _advance(self, groups: list[list[_Row]], logits: Tensor) -> None:
+        drawn = draw(logits, self.drawing, [[row.sampler for row in group] for group in groups])
+        for row, token, log_prob, entropy in zip(chain(*groups), *drawn, strict=True):
             row.tokens.append(token)
             row.log_probs.append(log_prob)
             row.entropies.append(entropy)

@@ -29,6 +29,8 @@ _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 # torch 2.11 takes fewer key heads without being asked.
 _SHARED_KEYS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 WIDEST_FLASH_HEAD = 256
+CPU_KEY_BLOCK = 512
+"""torch's kernel for a CPU takes so many keys at a time. With fewer, it skips no score of a causal segment."""
 _NOT_FOR_ATTENTION = ("position_ids", "use_cache", "logits_to_keep", "return_dict")
 """What models hand down to attention, although it has done its work by then."""
 
@@ -87,7 +89,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: 
             shared = k.shape[2] - q.shape[2] if causal else 0
             if segments.window and segments.window < k.shape[2]:
                 outputs.append(in_window(attend, q, k, v, causal, segments.window))
-            elif shared > q.shape[2]:
+            elif shared > q.shape[2] or (shared and q.is_cpu and k.shape[2] <= CPU_KEY_BLOCK):
                 outputs.append(attend(q, k, v, attn_mask=visible_keys(q.shape[2], k.shape[2], q.device)))
             elif shared:  # a mask would cost more than a few empty queries do
                 outputs.append(attend(pad(q, (0, 0, shared, 0)), k, v, is_causal=True)[:, :, shared:])

@@ -1,6 +1,7 @@
 """The norm, the rotary embedding and an MLP's gate in torch's own operations, with few passes over their tensors.
 
-Each keeps for the backward pass what its GPU kernel keeps, so that a memory plan holds for both.
+Each keeps for the backward pass what its GPU kernel keeps, so that a memory plan holds for both. Without
+gradients they go around autograd, whose bookkeeping takes longer than their work on the few tokens of generation.
 """
 
 from collections.abc import Callable
@@ -14,18 +15,24 @@ Activation = Literal["silu", "gelu"]
 """GELU is the approximation by tanh."""
 
 
+def _normalized(hidden: Tensor, weight: Tensor, epsilon: float, rounds_last: bool) -> tuple[Tensor, Tensor]:
+    """Also returns the factor of each row."""
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = length.square_().div_(weight.shape[0]).add_(epsilon).rsqrt_()
+    if rounds_last:
+        return (hidden * scale).mul_(weight).to(hidden.dtype), scale
+    normal = (hidden * scale).to(hidden.dtype)
+    return normal.mul_(weight) if weight.dtype == normal.dtype else normal * weight, scale
+
+
 class _Normalize(torch.autograd.Function):
     """It keeps its input alone, where autograd would also keep the normalized copy."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float, rounds_last: bool) -> Tensor:
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        normal, scale = _normalized(hidden, weight, epsilon, rounds_last)
         ctx.save_for_backward(hidden, weight, scale)
-        if rounds_last:
-            return (hidden * scale).mul_(weight).to(hidden.dtype)
-        normal = (hidden * scale).to(hidden.dtype)
-        return normal.mul_(weight) if weight.dtype == normal.dtype else normal * weight
+        return normal
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
@@ -41,7 +48,8 @@ class _Normalize(torch.autograd.Function):
 
 def normalize(hidden: Tensor, weight: Tensor, epsilon: float, offset: float, rounds_last: bool) -> Tensor:
     """RMS norm, times `offset + weight`. Llama rounds to the input's type before that product, and Gemma after."""
-    return _Normalize.apply(hidden, offset + weight.float() if offset else weight, epsilon, rounds_last)
+    arguments = hidden, offset + weight.float() if offset else weight, epsilon, rounds_last
+    return _Normalize.apply(*arguments) if torch.is_grad_enabled() else _normalized(*arguments)[0]
 
 
 class _Rotate(torch.autograd.Function):
@@ -62,15 +70,18 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     width = cos.shape[-1]
     if width < heads.shape[-1]:
         return torch.cat([_rotated(heads[..., :width], cos, sin, direction), heads[..., width:]], dim=-1)
-    rotated, half = heads * cos, width // 2
-    rotated[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-direction)
-    rotated[..., half:].addcmul_(heads[..., :half], sin[..., :half], value=direction)
+    rotated = heads * cos
+    (first, second), (left, right), sin = rotated.chunk(2, -1), heads.chunk(2, -1), sin[..., : width // 2]
+    first.addcmul_(right, sin, value=-direction)
+    second.addcmul_(left, sin, value=direction)
     return rotated.to(heads.dtype)
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotates [tokens, heads, width] by tables of [tokens, width or less], whose two halves are equal."""
     cos, sin = cos[:, None], sin[:, None]
+    if not torch.is_grad_enabled():
+        return _rotated(query, cos, sin, 1), _rotated(key, cos, sin, 1)
     return _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
 
 
@@ -99,7 +110,7 @@ class _Gate(torch.autograd.Function):
 
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    return _Gate.apply(gate, up, activation)
+    return _Gate.apply(gate, up, activation) if torch.is_grad_enabled() else _activated(gate, activation).mul_(up)
 
 
 def gated_with_adapters(

@@ -13,6 +13,7 @@ from seetune.core.batch import Segments
 from seetune.model.elementwise import Activation, Operations, gated_with_adapters
 from seetune.model.products import THIN
 from seetune.model.projections import Projection, have_one_scale, plain_linear, project, projection_of
+from seetune.model.unchanging import once_while_unchanging
 
 Rotary = tuple[Tensor, Tensor]
 ACTIVATIONS: dict[str, Activation] = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu"}
@@ -20,6 +21,7 @@ ALIGNMENT = 8
 """cuBLAS keeps its fastest kernels for matrices whose rows are a multiple of this."""
 
 
+@once_while_unchanging
 def _projections(*layers: Any) -> list[Projection] | None:
     """Returns their tensors, if computing with those is the same as calling the layers."""
     found = []

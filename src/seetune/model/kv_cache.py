@@ -46,6 +46,14 @@ class KeyValueCache:
                 self.tensors[name][:, :, : held.shape[2]] = held
         return self.tensors[name]
 
+    def copy_slots(self, sources: list[int], targets: list[int], device: torch.device) -> None:
+        read, written = torch.tensor([sources, targets]).to(device, non_blocking=True)
+        for tensor in self.tensors.values():
+            tensor.index_copy_(0, written, tensor.index_select(0, read))
+        for states in self.states.values():
+            for source, target in zip(sources, targets, strict=True):
+                states.copy_slot(source, target)
+
 
 @dataclass(frozen=True)
 class Joining:
@@ -57,8 +65,6 @@ class Joining:
     prompt_end: int
     end: int
     """Beyond `prompt_end` lie tokens that are only scored. The answer takes their places."""
-    repeats: bool = False
-    """Whether the row that joins before it has the same prompt, and neither has tokens beyond that."""
 
 
 @dataclass

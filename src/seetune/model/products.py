@@ -49,7 +49,7 @@ def suits_onednn(left: Tensor, columns: int) -> bool:
 
 def product(left: Tensor, right: Tensor, added: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """Returns `added + scale * left @ right`, without a gradient. `added` is a bias, or a matrix to overwrite."""
-    is_update = added is not None and (scale != 1 or len(right) <= THIN)  # torch makes that in place
+    is_update = added is not None and (scale != 1 or right.shape[0] <= THIN)  # torch makes that in place
     if not is_update and suits_onednn(left, right.shape[1]):
         result = onednn_product(left, right, added)
         return result if scale == 1 else result.mul_(scale)
@@ -57,7 +57,7 @@ def product(left: Tensor, right: Tensor, added: Tensor | None = None, scale: flo
         return added.addmm(left, right, alpha=scale) if added.ndim == 1 else added.addmm_(left, right, alpha=scale)
     if scale == 1:
         return left.mm(right)
-    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+    return left.new_empty(left.shape[0], right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
 
 
 def product_in_any_layout(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
@@ -65,5 +65,5 @@ def product_in_any_layout(left: Tensor, right: Tensor, scale: float = 1.0) -> Te
     if suits_onednn(left, right.shape[1]):  # it copies a left operand that is transposed
         turns = not left.is_contiguous() and right.numel() < left.numel()
     else:
-        turns = left.is_cpu and right.shape[1] <= THIN < len(left)
+        turns = left.is_cpu and right.shape[1] <= THIN < left.shape[0]
     return product(right.T, left.T, scale=scale).T if turns else product(left, right, scale=scale)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from seetune.model.products import product, product_in_any_layout, suits_onednn
+from seetune.model.unchanging import once_while_unchanging
 
 
 class Projection(NamedTuple):
@@ -24,6 +25,7 @@ class Projection(NamedTuple):
     scale: float | None = None
 
 
+@once_while_unchanging
 def projection_of(layer: Any) -> Projection | None:
     """Takes a plain layer, or a LoRA layer on a plain one. Returns None where its tensors do not say all it does."""
     if not isinstance(layer, PeftLinear):
@@ -59,6 +61,19 @@ def _sum_of(large: list[tuple[Tensor, Tensor]], thin: tuple[Tensor, Tensor], sca
     return total
 
 
+def _projected(rows: Tensor, down: Tensor | None, scale: float, *tensors: Any) -> list[Any]:
+    """What `_Project` computes."""
+    narrow: Any = None if down is None else product_in_any_layout(rows, down.T, scale)
+    outputs, start = [narrow], 0
+    for weight, bias, up in zip(tensors[0::3], tensors[1::3], tensors[2::3], strict=True):
+        if up is None:
+            outputs.append(product(rows, weight.T, bias))
+        else:
+            own = narrow[:, start : (start := start + up.shape[1])]
+            outputs.append(_sum_of([(rows, weight.T)], (own, up.T), 1.0, bias))
+    return outputs
+
+
 class _Project(torch.autograd.Function):
     """Takes the rows, all adapters' `down` as one matrix, their scale, and each layer's weight, bias and `up`.
 
@@ -68,15 +83,8 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, down: Tensor | None, scale: float, *tensors: Any) -> tuple[Any, ...]:
-        weights, biases, ups = tensors[0::3], tensors[1::3], tensors[2::3]
-        narrow: Any = None if down is None else product_in_any_layout(rows, down.T, scale)
-        outputs, start = [], 0
-        for weight, bias, up in zip(weights, biases, ups, strict=True):
-            if up is None:
-                outputs.append(product(rows, weight.T, bias))
-            else:
-                own = narrow[:, start : (start := start + up.shape[1])]
-                outputs.append(_sum_of([(rows, weight.T)], (own, up.T), 1.0, bias))
+        weights, ups = tensors[0::3], tensors[2::3]
+        narrow, *outputs = _projected(rows, down, scale, *tensors)
         needs = ctx.needs_input_grad
         ctx.scale = scale
         ctx.set_materialize_grads(False)  # zeros for the narrow rows would cost a launch
@@ -133,12 +141,11 @@ class _CastAdapters(torch.autograd.Function):
         return None, *wide
 
 
-def _adapters(projections: Sequence[Projection], dtype: torch.dtype) -> tuple[Tensor | None, float, list[Any]]:
-    """Returns all `down` as one matrix, their scale, and each layer's `up`."""
+@once_while_unchanging
+def _adapters(dtype: torch.dtype, *projections: Projection) -> tuple[Tensor | None, float, list[Any]]:
+    """Returns all `down` as one matrix, their scale, and each layer's `up`. One of the layers must have an adapter."""
     adapted: list[Any] = [one for one in projections if one.up is not None]
     downs, ups = [one.down for one in adapted], [one.up for one in adapted]
-    if not adapted:
-        return None, 1.0, [None] * len(projections)
     if any(tensor.dtype != dtype for tensor in (*downs, *ups)):
         down, *ups = _CastAdapters.apply(dtype, *downs, *ups)
     else:
@@ -156,11 +163,12 @@ def project(rows: Tensor, projections: Sequence[Projection], adds_adapters: bool
     def cast(tensor: Any) -> Any:
         return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
-    down, scale, ups = _adapters(projections, dtype)
+    is_adapted = any(one.up is not None for one in projections)
+    down, scale, ups = _adapters(dtype, *projections) if is_adapted else (None, 1.0, [None] * len(projections))
     tensors = []
     for one, up in zip(projections, ups, strict=True):
         tensors += [cast(one.weight), cast(one.bias), up if adds_adapters else None]
-    narrow, *outputs = _Project.apply(cast(rows), down, scale, *tensors)
+    narrow, *outputs = (_Project.apply if torch.is_grad_enabled() else _projected)(cast(rows), down, scale, *tensors)
     return outputs if adds_adapters else [*outputs, narrow, *ups]
 
 

@@ -1,7 +1,7 @@
 """Generation through the modules that carry a state along a row, such as convolutions and linear attention.
 
 A state cannot be cut back to a prefix. So the cache keeps these modules' inputs, and here alone a joining row goes
-through a shared prefix again, as it does in training. Only a row that repeats a whole prompt takes over its state.
+through a shared prefix again, as it does in training.
 """
 
 import copy
@@ -40,6 +40,10 @@ class _Stacked:
                     self._held[name] = state.new_zeros(self._slots, *state.shape[1:])
                 self._held[name][slots] = state[0] if isinstance(slots, int) else state
 
+    def copy_slot(self, source: int, target: int) -> None:
+        for held in self._held.values():
+            held[target] = held[source]
+
     def step(self, forward: Forward, hidden: Tensor, own: CachedPass) -> Tensor:
         cache = self.empty()
         cache.update_conv_state(self._held["convolution"][own.slots], self._number)
@@ -61,7 +65,10 @@ class _Apart:
         return Cache([DynamicLayer()] * (self._number + 1))
 
     def keep(self, slot: int, cache: Cache) -> None:
-        self._held[slot] = copy.deepcopy(cache)  # several rows may start from it
+        self._held[slot] = cache
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self._held[target] = copy.deepcopy(self._held[source])
 
     def step(self, forward: Forward, hidden: Tensor, own: CachedPass) -> Tensor:
         return torch.cat([forward(row[None], self._held[slot]) for row, slot in zip(hidden, own.running, strict=True)])
@@ -119,10 +126,8 @@ def _forward(module: Any, hidden_states: Tensor, *others: Any, segments: Segment
     if own.running:
         outputs.append(states.step(forward, tokens[: len(own.running)], own).transpose(0, 1))
     for row, whole in zip(own.joining, inputs, strict=True):
-        if not row.repeats:
-            cache, whole = states.empty(), whole.transpose(0, 1)
-            of_prompt = forward(whole[:, : row.prompt_end], cache)
-        outputs.append(of_prompt[:, row.start :])
+        cache, whole = states.empty(), whole.transpose(0, 1)
+        outputs.append(forward(whole[:, : row.prompt_end], cache)[:, row.start :])
         states.keep(row.slot, cache)
         if row.end > row.prompt_end:
             outputs.append(forward(whole[:, row.prompt_end :], copy.deepcopy(cache)))
