@@ -14,11 +14,14 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from counting import counting
 from peft.tuners.lora import LoraLayer
+from torch.nn.utils.rnn import pad_sequence
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from transformers import PreTrainedModel
 
@@ -80,7 +83,7 @@ def same_adapters(layer, name, _):
 
 def run_seetune(settings, probe):
     import seetune
-    from seetune.training.stages import reference
+    from seetune.training.stages import grpo, reference
     from seetune.training.step import FiniteStep
 
     def timed(*arguments, score=reference._score):
@@ -93,6 +96,7 @@ def run_seetune(settings, probe):
     if settings.pop("without_onednn", False):
         torch.backends.mkldnn.enabled = False
     probe.before(FiniteStep, "step")
+    probe.before(grpo.Grpo, "steps")  # its step starts with the sampling
     seetune.train(settings)
 
 
@@ -161,10 +165,32 @@ def run_trl(settings, probe):
     model, processor, lora, rows = load_model(settings)
     table = Dataset.from_list(rows).cast_column("images", List(Image()))
     trainer, arguments = (trl.DPOTrainer, trl.DPOConfig) if "chosen" in rows[0] else (trl.SFTTrainer, trl.SFTConfig)
+    if "completions" in settings:
+        trainer, arguments = replaying_grpo(Path(settings.pop("completions"))), trl.GRPOConfig
+        processor.tokenizer.padding_side = "left"  # as it demands; else it gives shorter prompts the wrong positions
     watch_trainer(probe)
     trainer(
         model, args=arguments(**settings), train_dataset=table, processing_class=processor, peft_config=lora
     ).train()
+
+
+def replaying_grpo(drawn):
+    """TRL's trainer decodes and draws each token as always. But it goes on with the token that is in that file."""
+    from token_reward import token_reward
+    from trl import GRPOTrainer
+
+    class Replaying(GRPOTrainer):
+        def _generate_single_turn(self, *arguments, **options):
+            step = self.state.global_step + 1
+            lines = [one for one in map(json.loads, drawn.read_bytes().splitlines()) if one["step"] == step]
+            wanted = [one["token_ids"] for one in sorted(lines, key=lambda one: one["row"])]
+            columns, draw = iter(pad_sequence(list(map(torch.tensor, wanted)))), torch.multinomial
+            with patch("torch.multinomial", lambda *a, **k: draw(*a, **k).copy_(next(columns)[:, None])):
+                generated = super()._generate_single_turn(*arguments, **options)
+            assert generated[0] == wanted, "these are other completions"
+            return generated
+
+    return partial(Replaying, reward_funcs=token_reward)
 
 
 def run_plain(settings, probe):
