@@ -101,6 +101,9 @@ def recording_on_host(found):
     with ExitStack() as stack:
 
         def begin(stock):
+            if held:  # the old tensors of a second model have been recorded, so they are freed
+                _own_copies(stock)
+                return
             gc.collect()
             stack.enter_context(profile)
             stack.enter_context(patch.object(torch.autograd.profiler, "profile", _blind_profile))
@@ -120,6 +123,8 @@ def recording_on_gpu(found):
     with ExitStack() as stack:
 
         def begin(stock):
+            if held:  # a second model
+                return
             gc.collect()
             torch.cuda.reset_peak_memory_stats()
             stack.enter_context(patch.object(torch.cuda, "reset_peak_memory_stats", lambda *_: None))

@@ -112,8 +112,16 @@ def print_estimate(result: EstimateResult) -> None:
     table.add_column()
     table.add_column(justify="right")
     for name, size in result.bytes.items():
-        table.add_row(f" {name.title()}", gigabytes(size), style="bold" if name == "total" else None)
+        table.add_row(
+            f" {name.replace('_', ' ').capitalize()}", gigabytes(size), style="bold" if name == "total" else None
+        )
     console.print(Text(f"On each of {counted(result.gpus, 'device')}", "bold"), table, "")
+    if result.completions_at_once:
+        console.print(
+            f"Sampling takes the place of gradients and activations. It draws "
+            f"{counted(result.completions_at_once, 'completion')} at once, with {gigabytes(result.key_value_bytes)} of "
+            "keys and values."
+        )
     disk = f", and {gigabytes(result.disk_bytes)} for the whole run" if result.disk_bytes else ""
     console.print(f"Disk: {gigabytes(result.checkpoint_bytes)} per checkpoint{disk}.")
     budget = f"the {gigabytes(result.budget_bytes)} that tensors may use"

@@ -28,14 +28,17 @@ from seetune.model.precision import training_precision
 from seetune.reporting.console import own_console
 from seetune.training.engines.sharding import choose_sharding
 from seetune.training.memory.disk import disk_need
-from seetune.training.memory.fitter import UNTRACED, RowLimits, workload_of
+from seetune.training.memory.fitter import UNTRACED, RowLimits, beside_the_model, workload_of
 from seetune.training.memory.planner import GB, Planner, Workload
-from seetune.training.planning import find_best_metric, make_plan, sizes_of
+from seetune.training.memory.prompts import Prompts, plain_tokens
+from seetune.training.planning import find_best_metric, make_plan, other_models, sizes_of
+from seetune.training.stages import make_stage
 
 ASSUMED_GPU_MEMORY = 80
 PHOTO = (1920, 1080)
 MOST_ALTERNATIVES = 4
 MOST_GPUS = 256
+OF_SOME_STAGES = ("other_models", "sampling")
 
 
 def run_estimate(
@@ -75,14 +78,17 @@ def run_estimate(
             if limit:
                 beyond = counted(int((corpus.lengths[np.unique(corpus.train)] > limit).sum()), "row")
                 console(Note(f"train would fit by leaving out {beyond} of more than {limit:,} tokens."))
+        if not fits and (further := beside_the_model(planner)):
+            console(Note(further.strip()))
         alternatives = [] if fits else _alternatives(planner, budget)
     disk = disk_need(config, planner.model_spec, plan)
     stored = planner.model_spec.skeleton.state_dict(keep_vars=True).values()
+    needs = {name: size for name, size in asdict(choice.needs).items() if size or name not in OF_SOME_STAGES}
     return EstimateResult(
         parameters=sum(tensor.numel() for tensor in set(stored)),
         trainable_parameters=sum(planner.model_spec.trained_sizes().values()),
         fits=fits,
-        bytes=asdict(choice.needs) | {"total": choice.needs.total},
+        bytes=needs | {"total": choice.needs.total},
         least_bytes=planner.leanest().needs.total,
         budget_bytes=round(budget),
         gpus=gpus,
@@ -91,6 +97,8 @@ def run_estimate(
         checkpoint_bytes=disk.checkpoint,
         disk_bytes=disk.total if plan else None,
         alternatives=alternatives,
+        completions_at_once=choice.waves.slots if choice.waves else 0,
+        key_value_bytes=choice.waves.store_bytes if choice.waves else 0,
     )
 
 
@@ -100,7 +108,8 @@ def _planner(
     precision = training_precision(config.hardware, device, report)
     model_spec = training_spec(config, family, report)
     sharding = choose_sharding(config.hardware, gpus, report)
-    return Planner(config, family, model_spec, precision, sharding, gpus, device, workload)
+    others = other_models(make_stage(config.stage, config.optimizer), config, family, model_spec, Ranks(CPU))
+    return Planner(config, family, model_spec, precision, sharding, gpus, device, workload, others)
 
 
 def _machine(
@@ -135,6 +144,8 @@ def _can_measure_data(config: RunConfig, report: Reporter) -> bool:
 def _assumed_workload(config: RunConfig, family: Family, report: Reporter) -> Workload:
     schedule = config.schedule
     length = config.rows.cutoff_len or USUAL_ROW_TOKENS
+    if config.stage.completion_tokens:
+        return _assumed_prompts(config, family, report)
     report(Note(f"Each row is assumed to have {length:,} tokens: a large photo, and an answer. cutoff_len sets that."))
     rows = partial(_assumed_example, family, length, config.stage.sequences_per_row)
     length *= len(rows(0).sequences)
@@ -146,21 +157,35 @@ def _assumed_workload(config: RunConfig, family: Family, report: Reporter) -> Wo
     return Workload(length, per_rank, heaviest)
 
 
+def _assumed_prompts(config: RunConfig, family: Family, report: Reporter) -> Workload:
+    cutoff, schedule = config.rows.cutoff_len, config.schedule
+    length = max(cutoff - config.stage.completion_tokens, 1) if cutoff else USUAL_ROW_TOKENS
+    report(Note(f"Each prompt is assumed to have {length:,} tokens, with a large photo. cutoff_len sets that."))
+
+    def row(number: int) -> Example:
+        return Example.of(replace(_assumed_example(family, length, 1, number).sequences[0], answer_start=length))
+
+    ids = np.arange(schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps)
+    # The prompts are alike, so their lengths alone tell the heaviest.
+    return Workload.sampled(Prompts(config, family, row, ids, np.full_like(ids, length), 0 * ids, 0 * ids), None)
+
+
 def _assumed_example(family: Family, length: int, sequences: int, number: int) -> Example:
     """Returns a row of random tokens, with the largest photo that it has room for."""
     sizes = (family.vision.measure(Visual("image", (str(number),), *PHOTO), 0.8**shrunk)[0] for shrunk in range(30))
     media = [item for item in sizes if item.tokens + 2 <= length][:1] if family.vision.kinds else []
     slots = sum(item.tokens for item in media)
-    input_ids = np.random.default_rng(number).choice(sorted({*range(64)} - family.vision.media_ids), length)
+    input_ids = plain_tokens(family, (length,), number)
     input_ids[1 : 1 + slots] = getattr(family.config, "image_token_id", None) or min(family.vision.slot_ids, default=0)
     own = TokenSequence(Origin("", "an assumed row", number + 1), input_ids, np.arange(length) > slots, tuple(media))
     variant = replace(own, input_ids=np.where(own.learned, own.input_ids[0], own.input_ids))
     return replace(Example.of(own), sequences=(own, *[variant] * (sequences - 1)))
 
 
-def _changes(config: RunConfig, device: DeviceSpec, gpus: int) -> Iterator[tuple[float, dict[str, Any]]]:
+def _changes(asked: Planner) -> Iterator[tuple[float, dict[str, Any]]]:
     """Yields changes that save memory, each with a rough factor on the time of a step, which only orders them."""
-    hardware, tuning = config.hardware, config.tuning
+    device, gpus, stage = asked.device, asked.ranks, asked.config.stage
+    hardware, tuning = asked.config.hardware, asked.config.tuning
     in_float32 = training_precision(hardware, device, ignore).compute.itemsize == 4
     half = {"bf16" if device.has_bf16 else "fp16": True} if in_float32 and device.is_gpu else {}
     sharded = [(1 + 0.05 * stage, {"zero_stage": stage}) for stage in range(hardware.zero_stage + 1, 4) if gpus > 1]
@@ -173,14 +198,19 @@ def _changes(config: RunConfig, device: DeviceSpec, gpus: int) -> Iterator[tuple
     lora = {f"train_{part}": "lora" for part, mode in tuning.modes.items() if mode == "full"}
     # Training less is no longer the run that was asked for, so it comes after all that leave the run as it is.
     training: list[tuple[float, dict[str, Any]]] = [(1.0, {}), (10.0, lora), (13.0, lora | {"quantization_bit": 4})]
-    for (slower, held), (further, trained) in product(holding, training):
-        yield slower * further, half | held | trained
+    beside: list[tuple[float, dict[str, Any]]] = [(1.0, {})]
+    if asked.others:
+        beside.append((5.0, {stage.reference_role.bits: 4}))
+    if stage.completion_tokens >= 4:
+        beside += [(10.0 * part, {"max_completion_length": stage.completion_tokens // part}) for part in (2, 4)]
+    for (slower, held), (further, trained), (still, sampled) in product(holding, training, beside):
+        yield slower * further * still, half | held | trained | sampled
 
 
 def _alternatives(asked: Planner, budget: float) -> list[Alternative]:
     """Returns the fastest changes with which the run fits or, if there are none, the number of GPUs that it needs."""
     gpus, settings = asked.ranks, asked.config.flat()
-    fastest_first = sorted(_changes(asked.config, asked.device, gpus), key=lambda found: found[0])
+    fastest_first = sorted(_changes(asked), key=lambda found: found[0])
     candidates = [
         {key: value for key, value in changes.items() if settings[key] != value} for _, changes in fastest_first
     ]
@@ -188,8 +218,8 @@ def _alternatives(asked: Planner, budget: float) -> list[Alternative]:
     for changes in filter(None, candidates):
         if len(found) == MOST_ALTERNATIVES:
             break
-        if any(one.settings.items() <= changes.items() for one in found):
-            continue  # fewer changes are enough
+        if any(_includes(changes, one.settings) for one in found):
+            continue  # fewer or smaller changes are enough
         if alternative := _if_it_fits(asked, changes, gpus, budget):
             found.append(alternative)
     while not found and gpus * 2 <= MOST_GPUS:
@@ -199,11 +229,19 @@ def _alternatives(asked: Planner, budget: float) -> list[Alternative]:
     return found
 
 
+def _includes(changes: dict[str, Any], others: dict[str, Any]) -> bool:
+    """Takes changes in their order, in which shorter completions come later."""
+    return all(key in changes and (key == "max_completion_length" or changes[key] == others[key]) for key in others)
+
+
 def _if_it_fits(asked: Planner, changes: dict[str, Any], gpus: int, budget: float) -> Alternative | None:
     settings = asked.config.flat() | {"dataset": None, "eval_dataset": None} | changes
     try:
         config, _ = resolve(settings, needs_data=False)
-        planner = _planner(config, asked.family, gpus, asked.device, asked.workload, ignore)
+        workload = asked.workload
+        if workload.prompts:
+            workload = Workload.sampled(replace(workload.prompts, config=config), workload.answered)
+        planner = _planner(config, asked.family, gpus, asked.device, workload, ignore)
     except ConfigError:
         return None
     if planner.fixed.total > budget or planner.leanest().needs.total > budget:

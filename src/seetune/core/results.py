@@ -124,7 +124,11 @@ class EstimateResult:
     trainable_parameters: int
     fits: bool
     bytes: dict[str, int]
-    """Per device: `weights`, `gradients`, `optimizer`, `activations` and `total`, as `train` would plan it."""
+    """Per device: `weights`, `gradients`, `optimizer`, `activations` and `total`, as `train` would plan it.
+
+    A stage that holds a reference model or a teacher also has `other_models`. One that samples has `sampling`, which
+    takes the place of the gradients and the activations, so that the total counts only the larger side.
+    """
     least_bytes: int
     """The total of the leanest plan."""
     budget_bytes: int
@@ -136,6 +140,10 @@ class EstimateResult:
     """For the result and all checkpoints. None without the data, which decides the number of steps."""
     alternatives: list[Alternative]
     """If it does not fit: the nearest settings that do, fastest first."""
+    completions_at_once: int = 0
+    """So many are sampled together on each device, if the stage samples."""
+    key_value_bytes: int = 0
+    """The part of `sampling` that holds their keys and values."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -45,6 +45,15 @@ class Runner:
     in_lockstep: bool = False
     """Whether the weights are sharded, so that all ranks must call each layer together."""
     cache: FeatureCache | None = None
+    gather: Callable[[], AbstractContextManager[nn.Module]] | None = None
+    """A training engine's `gathered`."""
+
+    @contextmanager
+    def gathered(self) -> Iterator["Runner"]:
+        """Gives a runner that has all weights at hand, so that its passes wait for no other rank."""
+        assert self.gather
+        with self.gather() as module:
+            yield replace(self, module=module, in_lockstep=False)
 
     def score(self, batches: Sequence[Batch], phase: str, step: int | None = None) -> list[tuple[Prediction, Batch]]:
         """Returns the log-probabilities of each batch's targets, and that batch on the device, without its pixels.

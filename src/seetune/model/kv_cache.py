@@ -55,6 +55,12 @@ class KeyValueCache:
                 states.copy_slot(source, target)
 
 
+def most_capacity(tokens: int) -> int:
+    """Returns the largest capacity that rows of up to that many tokens can lead to."""
+    outgrown = _rounded_up(tokens, CAPACITY_STEP) - CAPACITY_STEP
+    return _rounded_up(max(tokens, GROWTH * outgrown), CAPACITY_STEP)
+
+
 @dataclass(frozen=True)
 class Joining:
     """A row whose prompt a pass reads. Its first `start` tokens are in the slot `source` already."""

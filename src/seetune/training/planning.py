@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,29 +10,31 @@ import numpy as np
 from seetune.config.schema import OutputSettings, RunConfig
 from seetune.config.stages.base import StageSettings
 from seetune.core.device import spec_of
-from seetune.core.errors import ConfigError, did_you_mean
-from seetune.core.events import Reporter, Working
+from seetune.core.errors import ConfigError, did_you_mean, model_named_by
+from seetune.core.events import Reporter, Working, ignore
 from seetune.core.output import OutputFolder
 from seetune.data.augmenter import Augmenter
 from seetune.data.batching.load_balancing import Sizes
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
+from seetune.families import load_family
 from seetune.families.base import Family
 from seetune.inference.evaluation import TEACHER_FORCED, metric_name
 from seetune.inference.scoring import Scoring
+from seetune.inference.self_check import checked_family
 from seetune.inference.tasks import label_of, true_boxes
 from seetune.metrics.fields import fields_of
 from seetune.metrics.functions import is_own, own_names
 from seetune.metrics.table import BOX_IOU, BY_NAME, OF_BOXES, OF_JSON, REWARD, STOPS
 from seetune.model.head import CHUNK_LOGITS
-from seetune.model.loading import ModelSpec
+from seetune.model.loading import ModelSpec, inference_spec
 from seetune.model.precision import Precision
 from seetune.training.checkpoints.resume import Resume, differences, evaluation_digest, identity
 from seetune.training.engines.sharding import Sharding
 from seetune.training.memory.disk import check_disk, disk_need
 from seetune.training.memory.fitter import MemoryFitter, RowLimits, budget_of, lowest, single_rows, workload_of
-from seetune.training.memory.planner import Planner, Workload
+from seetune.training.memory.planner import OtherModel, Planner, Workload
 from seetune.training.progress import Progress
 from seetune.training.schedule import rate_schedule
 from seetune.training.stages import REGISTRY
@@ -76,7 +79,14 @@ class Run:
 
     def planner(self, workload: Workload) -> Planner:
         config, ranks, device = self.config, self.ranks.count, spec_of(self.ranks.device)
-        return Planner(config, self.family, self.model_spec, self.precision, self.sharding, ranks, device, workload)
+        model = self.family, self.model_spec, self.precision
+        return Planner(config, *model, self.sharding, ranks, device, workload, self._others)
+
+    @cached_property
+    def _others(self) -> tuple[OtherModel, ...]:
+        if not self.config.output.do_train:
+            return ()
+        return other_models(self.stage, self.start.asked, self.family, self.model_spec, self.ranks)
 
     def resume(self, plan: Plan) -> Resume | None:
         """Returns the checkpoint to go on from, beside this run's settings and plan, or None for a new run."""
@@ -87,6 +97,21 @@ class Run:
         return Resume(
             start.checkpoint, start.record, self.config, self.corpus, plan, self.ranks, self.report, was_ungrouped
         )
+
+
+def other_models(
+    stage: Stage, config: RunConfig, family: Family, trained: ModelSpec, ranks: Ranks
+) -> tuple[OtherModel, ...]:
+    """Reads the configs of the models that the stage holds beside the one that trains."""
+    others = []
+    for key, settings in stage.other_models(config, trained).items():
+        with model_named_by(key):
+            own = family
+            if settings.model_name_or_path != config.model.model_name_or_path:
+                own = load_family(config.with_model(settings), ignore, geometry_only=family.tokenizer is None)
+                own = checked_family(own, ranks, ignore, quietly=True)
+            others.append(OtherModel(own, inference_spec(settings, config.prompt, own)))
+    return tuple(others)
 
 
 def plan_training(run: Run) -> tuple[Plan, MemoryFitter, Progress]:

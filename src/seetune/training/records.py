@@ -36,6 +36,7 @@ from seetune.training.checkpoints.resume import stored_identity
 from seetune.training.checkpoints.save import Saver
 from seetune.training.engines.base import Engine
 from seetune.training.memory.fitter import MemoryFitter
+from seetune.training.memory.waves import Waves
 from seetune.training.planning import Run
 from seetune.training.progress import Progress
 
@@ -123,10 +124,19 @@ def _facts(run: Run, plan: Plan, fitter: MemoryFitter, kernel: str) -> dict[str,
         "Engine": run.sharding.describe(run.ranks.count),
         "Steps": f"{plan.total_steps:,} of {step} each, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}",
         **run.stage.facts(plan.step_size),
+        **({"Sampling": _sampling(memory.waves, run.sharding.gathers_layers)} if memory.waves else {}),
         **({"Augment": summary(run.corpus)} if config.data.augment else {}),
         "Packs": packs if run.family.decoder.packs else "one row at a time, with the model's own attention and head",
         "Memory": f"{needs} {gigabytes(fitter.budget)} per device, {recomputed}",
     }
+
+
+def _sampling(waves: Waves, sharded: bool) -> str:
+    text = f"up to {counted(waves.slots, 'completion')} at once on each rank"
+    text += f", with at most {gigabytes(waves.store_bytes)} of keys and values"
+    if sharded:
+        text += ", weights gathered once" if waves.gathered else ", in lockstep on sharded weights, which is slow"
+    return text
 
 
 def _differences(run: Run) -> list[str]:

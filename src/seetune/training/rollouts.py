@@ -1,6 +1,7 @@
 """Completions that the model samples during a step, and the examples that they become."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -46,11 +47,14 @@ def drawing_of(family: Family, temperature: float) -> Drawing:
     return Drawing(temperature, torch.tensor(banned, dtype=torch.long))
 
 
-def sample(rows: StepRows, settings: RolloutKeys, count: int, drawing: Drawing | None = None) -> list[Group]:
+def sample(
+    rows: StepRows, settings: RolloutKeys, count: int, drawing: Drawing | None = None, capacity: int = 0
+) -> list[Group]:
     """Draws `count` completions for each of this rank's rows. All ranks call it together.
 
     A completion's random numbers follow from the seed, the step, its row's place and its own number. So they are the
-    same for any number of ranks, and a resume needs no state.
+    same for any number of ranks, and a resume needs no state. With a `capacity`, each slot starts with room for so many
+    tokens.
     """
     policy, step, seed = rows.policy, rows.step, rows.feed.corpus.config.schedule.seed
     plain = GenerationSettings(max_new_tokens=settings.max_completion_length)  # the drawing decides all else
@@ -66,9 +70,16 @@ def sample(rows: StepRows, settings: RolloutKeys, count: int, drawing: Drawing |
 
     drawing = drawing or drawing_of(policy.family, settings.rollout_temperature)
     fix = "Lower memory_budget, max_completion_length or image_max_pixels."
-    with out_of_memory_explained("sampling", policy.ranks.rank, fix):
-        slots = Slots(max(len(requests), 1))
-        drawn = policy.generate(requests, rows.media, slots, rows.memory.pack_tokens, show, drawing)
+    waves = rows.memory.waves
+    assert waves, "A stage that samples has completion_tokens in its settings."
+    with (
+        out_of_memory_explained("sampling", policy.ranks.rank, fix),
+        policy.gathered() if waves.gathered else nullcontext(policy) as sampler,
+    ):
+        slots = Slots(min(max(len(requests), 1), waves.slots))
+        slots.cache.reserve(capacity)
+        drawn = sampler.generate(requests, rows.media, slots, waves.prompt_tokens, show, drawing)
+        slots.clear()  # the training pass needs their memory, whoever still refers to them
     policy.store_features(step)
     return [
         Group(row, prompt, drawn[number * count : (number + 1) * count])

@@ -172,7 +172,9 @@ def train(run: Run) -> None:
             report(Note(f"Resuming from {checkpoint.folder}, after step {progress.step}."))
 
         # Rehearse the heaviest pack until a memory plan fits, and then show what will run.
-        memory = fitter.settle(partial(rehearse, run, plan, passes, feed), passes.engine.clear_gradients)
+        memory = fitter.settle(
+            partial(rehearse, run, plan, fitter.planner, passes, feed), passes.engine.clear_gradients
+        )
         ranks.leader_only(lambda: completions.begin(progress))
         description, writers = records.announce(run, plan, fitter, progress, passes.engine)
 
@@ -286,7 +288,7 @@ def _load(run: Run, safe_kernel: bool, features: FeatureCache | None) -> tuple[T
             run.model_spec, family, config, run.precision, ranks, report, safe_kernel, always_encode, collect
         )
         engine = start_engine(run.sharding, model, OptimizerRecipe(config.optimizer, family.part_of), ranks)
-    runner = Runner(engine.module, family, ranks, report, run.sharding.gathers_layers, features)
+    runner = Runner(engine.module, family, ranks, report, run.sharding.gathers_layers, features, engine.gathered)
     return weights, Passes(engine, run.stage, runner)
 
 

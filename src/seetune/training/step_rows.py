@@ -11,12 +11,12 @@ import numpy as np
 from seetune.core.batch import Batch, Drawing, Prediction
 from seetune.core.events import Working
 from seetune.core.example import Example
-from seetune.data.batching.collation import SHORTEST_SHARED
 from seetune.data.batching.load_balancing import Pack, Sizes, spread
 from seetune.data.batching.step_loader import StepBatches, StepLoader
 from seetune.data.batching.step_media import StepMedia
 from seetune.inference.runner import Runner
 from seetune.training.memory.planner import MemoryPlan
+from seetune.training.memory.prompts import further_tokens
 
 
 class PlacedRow(NamedTuple):
@@ -83,6 +83,8 @@ class StepRows:
         scorer = scorer or Scorer(self.policy)
         packs = self.packs(examples)
         batches = self.batches([[examples[number] for number in pack] for pack in packs], drawing, scorer.feed)
+        if scorer.runner is not self.policy:
+            scorer.runner.model.follow_plan((), self.memory.chunk_logits)
         with scorer.switched():
             scored = [self._scored(scorer, batch, phase) for batch in batches]
         found: dict[int, list[np.ndarray]] = {}
@@ -106,5 +108,6 @@ def sizes_of_made(examples: Sequence[Example], shares: bool) -> Sizes:
     numbers: dict[object, int] = {}
     rows = np.array([numbers.setdefault(example.origin, len(numbers) + 1) for example in examples], dtype=np.int64)
     tokens = np.array([sum(map(len, example.sequences)) for example in examples], dtype=np.int64)
-    prompts = np.array([example.sequences[0].answer_start for example in examples], dtype=np.int64)
-    return Sizes(tokens, tokens, rows * shares, rows, prompts * (prompts >= SHORTEST_SHARED))
+    prompts = (example.sequences[0].answer_start for example in examples)
+    further = [further_tokens(prompt, own - prompt) for prompt, own in zip(prompts, tokens.tolist(), strict=True)]
+    return Sizes(tokens, tokens, rows * shares, rows, tokens - np.array(further, dtype=np.int64))

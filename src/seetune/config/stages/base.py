@@ -84,6 +84,8 @@ class StageSettings(Section):
     """Whether an adapter that is trained further is part of the reference model, as it was at the start."""
     packs_by_default: ClassVar[bool] = False
     """Whether `packing` is on unless it is set."""
+    compares_logits: ClassVar[bool] = False
+    """Whether its loss takes all logits of the reference model, which then runs just before each pass."""
     learning_rates: ClassVar[dict[str, float]] = {}
     """Its own defaults of `learning_rate`, for `lora` and for `full` tuning."""
 
@@ -119,6 +121,11 @@ class StageSettings(Section):
     def question_format(self) -> str | None:
         """The template that each prompt's last question goes through."""
         return None
+
+    @property
+    def completions_per_row(self) -> int:
+        """How many it samples for each row, if it samples."""
+        return 1
 
     @property
     def logs_completions(self) -> bool:

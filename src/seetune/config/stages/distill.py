@@ -37,6 +37,7 @@ class DistillSettings(StageSettings, RolloutKeys):
     )
     measure_labels: ClassVar[dict[str, str]] = ROLLOUT_LABELS
     brief_labels: ClassVar[dict[str, str]] = {"completions/mean_length": "length", "entropy": "entropy"}
+    compares_logits = True
 
     teacher_model: Text | None = None
     """The folder or hub name of the teacher. It must give the rows the same tokens and media sizes as the model."""

@@ -146,6 +146,10 @@ class GrpoSettings(StageSettings, RolloutKeys):
         return self.format_prompt
 
     @property
+    def completions_per_row(self) -> int:
+        return self.num_generations
+
+    @property
     def clip_range(self) -> tuple[float, float]:
         """The smallest and the largest probability ratio that still has a gradient in the advantage's direction."""
         if self.loss_type == "cispo":

@@ -66,6 +66,13 @@ class Engine(ABC):
         """Ends a step without an update."""
         self.step(rate_factor=0, loss_scale=1, allowed=False)
 
+    def gathered(self) -> AbstractContextManager[nn.Module]:
+        """Gathers all weights once, for passes without gradients. Calls of the module that it gives need no other rank.
+
+        All ranks enter it together, and each leaves it alone. No gathered copy outlives it.
+        """
+        return nullcontext(self.module)
+
     @abstractmethod
     def read(self, name: str, key: str) -> Tensor:
         """Returns one tensor of the training state, whole and in full precision, however it is sharded."""

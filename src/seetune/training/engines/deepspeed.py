@@ -3,7 +3,8 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -69,6 +70,24 @@ def _gather_whole(model: nn.Module, blocks: list[nn.Module]) -> None:
     for block in blocks:
         if any(parameter.requires_grad for parameter in block.parameters()):
             change_input(block, with_gradient)
+
+
+@contextmanager
+def _without_its_hooks(model: nn.Module) -> Iterator[None]:
+    """Takes DeepSpeed's hooks off for a while. They would free each layer after use, and compare the ranks' calls."""
+    # Private. DeepSpeed has no switch for them, and to register them again would count each module twice.
+    tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
+    complete = [dict(table) for table in tables]
+    for table, hooks in zip(tables, complete, strict=True):
+        for number, hook in hooks.items():
+            if getattr(hook, "__module__", "").startswith("deepspeed."):
+                del table[number]
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, complete, strict=True):
+            table.clear()
+            table.update(hooks)
 
 
 def _accumulate(engine: Any, batch: Batch, loss: Callable[[Prediction], Tensor], factor: float, last: bool) -> Tensor:
@@ -173,6 +192,15 @@ class DeepSpeedZero(Engine):
         self._engine.step()
         self.part_norms = joined_norms(self.ranks.gather(self.part_norms), loss_scale)
         return self._norm()
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        if self._stage < 3:
+            yield self.module
+            return
+        self._zero.empty_partition_cache()  # a weight that is still being fetched ahead would be passed over
+        with deepspeed.zero.GatheredParameters(self.model.parameters()), _without_its_hooks(self.model):
+            yield self.model
 
     def read(self, name: str, key: str) -> Tensor:
         parameter = self._trained[name]

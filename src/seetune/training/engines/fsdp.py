@@ -1,6 +1,7 @@
 """PyTorch's FSDP2: stage 2 keeps a layer's weights gathered between forward and backward, and stage 3 does not."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,7 +44,9 @@ class FsdpEngine(NativeEngine):
             model.place(block, device)
             fully_shard(block, reshard_after_forward=self._stage == 3, **options)
         # A model that is not packed calls its own head, and may do so several times in a pass.
-        apart = Vocabulary(model, device, options).shards if self._stage == 3 and model.family.decoder.packs else None
+        is_apart = self._stage == 3 and model.family.decoder.packs
+        self._vocabulary = Vocabulary(model, device, options) if is_apart else None
+        apart = self._vocabulary.shards if self._vocabulary else None
         model.place(model, device)
         # The root holds what is left. It stays gathered through all chunks of the loss.
         self._root = fully_shard(model, reshard_after_forward=False, ignored_params=apart, **options)
@@ -53,6 +56,22 @@ class FsdpEngine(NativeEngine):
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
         self._root.set_requires_gradient_sync(last or not self._reduces_once)
         return nullcontext()
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        layers = [group for group in self._groups if group is not self._root]
+        try:
+            for layer in layers:
+                layer.set_reshard_after_forward(False, recurse=False)
+            for group in self._groups:
+                group.unshard()
+            with self._vocabulary.held() if self._vocabulary else nullcontext():
+                yield self.model
+        finally:
+            for layer in layers:
+                layer.set_reshard_after_forward(self._stage == 3, recurse=False)
+            for group in self._groups:
+                group.reshard()
 
     def read(self, name: str, key: str) -> Tensor:
         shard = super().read(name, key).to(self.ranks.device)

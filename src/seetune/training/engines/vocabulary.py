@@ -4,6 +4,8 @@ They are the largest tensors by far. FSDP2 would hold a second copy of one while
 of its gradient while it reduces that. It also cannot gather a tied weight for two places, or for our chunked loss.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -85,18 +87,38 @@ class Vocabulary:
         self._embedding = _ShardedWeight(model, embedding, device, options)
         self._head = self._embedding if head is embedding else _ShardedWeight(model, head, device, options)
         self.shards = {self._embedding.shard, self._head.shard}
-        self._in_batch = False
+        self._in_batch = self._is_held = False
         layers = model.family.decoder.layers(model.stock)
         model.register_forward_pre_hook(self._begin)
         layers[0].register_forward_pre_hook(self._before_layers, prepend=True)
         layers[-1].register_forward_hook(self._after_layers)
         model.register_forward_hook(self._end, always_call=True)
 
-    def _begin(self, _: nn.Module, arguments: tuple[Any, ...]) -> None:
-        self._in_batch = isinstance(arguments[0], Batch)
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps both weights gathered through any number of passes without gradients."""
+        self._is_held = True
+        try:
+            with torch.no_grad():
+                self._gather_both()
+            yield
+        finally:
+            self._is_held = False
+            self._end()
+
+    def _gather_both(self) -> None:
         self._embedding.gather()
-        if not self._in_batch and self._head is not self._embedding:  # generation needs both for every token
+        if self._head is not self._embedding:
             self._head.gather()
+
+    def _begin(self, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self._is_held:
+            return
+        self._in_batch = isinstance(arguments[0], Batch)
+        if self._in_batch:
+            self._embedding.gather()
+        else:  # generation needs both for every token
+            self._gather_both()
 
     def _before_layers(self, *_: Any) -> None:
         if self._in_batch:
@@ -108,5 +130,6 @@ class Vocabulary:
 
     def _end(self, *_: Any) -> None:
         self._in_batch = False  # a layer that is recomputed calls its hooks again
-        self._embedding.release()
-        self._head.release()
+        if not self._is_held:
+            self._embedding.release()
+            self._head.release()

@@ -23,6 +23,7 @@ from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
 from seetune.training.memory.footprint import Footprint
 from seetune.training.memory.planner import GB, MemoryPlan, Planner, Workload
+from seetune.training.memory.prompts import Prompts
 
 BEYOND_MEMORY = "beyond_memory"
 ESTIMATE_ERROR = 1.1
@@ -38,7 +39,27 @@ def workload_of(plan: Plan, corpus: Corpus, family: Family) -> Workload:
         packs = {tuple(plan.heaviest_pack(one, pack_tokens)) for one in measures if one[plan.epoch_ids].any()}
         return [[augmenter.longest(one, corpus.example(one)) for one in pack] for pack in packs]
 
-    return Workload(int(corpus.lengths[plan.epoch_ids].max()), plan.most_tokens_per_rank(), heaviest)
+    ids, stage = plan.epoch_ids, corpus.config.stage
+    answered = Workload(int(corpus.lengths[ids].max()), plan.most_tokens_per_rank(), heaviest)
+    if not stage.completion_tokens:
+        return answered
+    columns = (corpus.column(name)[ids] for name in ("answer_start", "patches", "first_media"))
+    prompts = Prompts(corpus.config, family, lambda one: augmenter.longest(one, corpus.example(one)), ids, *columns)
+    return Workload.sampled(prompts, None if stage.row_kind == "prompt" else answered)
+
+
+def beside_the_model(planner: Planner) -> str:
+    """Returns sentences on what only some stages need, and how to save it. Each has a space before it."""
+    text, stage = "", planner.config.stage
+    if planner.others:
+        role = stage.reference_role
+        text += (
+            f" The weights include {gigabytes(planner.fixed.other_models)} for {role.name}, which is whole on every "
+            f"rank, at any zero_stage. {role.bits}: 4 makes it smaller."
+        )
+    if stage.completion_tokens:
+        text += f" Completions are planned at max_completion_length: {stage.completion_tokens}, so lowering that helps."
+    return text
 
 
 def budget_of(hardware: HardwareSettings, ranks: Ranks) -> float:
@@ -74,9 +95,11 @@ class MemoryFitter:
             except ResourceError as error:
                 needs = self._traced_needs()
                 peak = math.inf
-                target = needs.total - needs.activations / 2
+                target = needs.total - needs.planned / 2
                 leaner = self._leaner(target)
                 if leaner is None:
+                    if further := beside_the_model(self.planner):
+                        raise ResourceError(f"{error}{further}") from None
                     raise
                 if self._ranks.count > 1:  # the others are inside a collective, so only a new start can reach them
                     if leaner.needs.total > target:  # the new start would leave out rows to meet such a budget
@@ -90,7 +113,7 @@ class MemoryFitter:
                 if peak <= self.budget:
                     return self.choice
                 needs = self._traced_needs()
-                target = needs.total - max(peak - self.budget, needs.activations / 10)
+                target = needs.total - max(peak - self.budget, needs.planned / 10)
             leaner = self._leaner(target)
             if leaner is None:
                 if self._is_given:
@@ -108,7 +131,8 @@ class MemoryFitter:
 
     def _leaner(self, target: float) -> MemoryPlan | None:
         plan = self.planner.fastest_within(target)
-        return plan if plan.needs.total < self.choice.needs.total else None
+        new, old = ((one.needs.total, one.needs.activations + one.needs.sampling) for one in (plan, self.choice))
+        return plan if new < old else None
 
     def _measure(self, work: Callable[[], None]) -> float:
         """Runs the work and returns the device's peak bytes, or 0 where they cannot be known."""
@@ -117,7 +141,7 @@ class MemoryFitter:
             return held + peak_during(work, device)
         # A host has no count of the tensors that exist already, so that part is known only for whole replicas.
         if self._is_given and sharding.engine == "torch" and sharding.stage < 2:
-            return fixed.weights + fixed.optimizer + peak_during(work, device)
+            return fixed.lasting + peak_during(work, device)
         work()
         return 0
 
@@ -128,7 +152,7 @@ class MemoryFitter:
             f"memory_budget: {self.budget / GB:.3g} GB is too little. Even the leanest plan needs {needed / GB:.3g} GB "
             f"per device, {self.planner.fixed.total / GB:.3g} of them for weights, gradients and optimizer, and the "
             f"rest for {rows}. Raise it, lower image_max_pixels, or set a lower cutoff_len. `seetune estimate` lists "
-            "the settings that fit."
+            f"the settings that fit.{beside_the_model(self.planner)}"
         )
 
 

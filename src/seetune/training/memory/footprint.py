@@ -27,10 +27,24 @@ class Footprint:
     gradients: int
     optimizer: int
     activations: int = 0
+    other_models: int = 0
+    """The weights of those that stay beside the one that trains."""
+    sampling: int = 0
+    """It ends before the training pass, so it takes the place of the gradients and the activations."""
+
+    @property
+    def lasting(self) -> int:
+        """What neither sampling nor training frees."""
+        return self.weights + self.optimizer + self.other_models
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations
+        return self.lasting + max(self.gradients + self.activations, self.sampling)
+
+    @property
+    def planned(self) -> int:
+        """The part of the total that depends on the plan."""
+        return self.total - self.lasting - self.gradients
 
 
 def footprint(
@@ -88,6 +102,21 @@ def footprint(
         gradients = trained * master * copies
         state = moments / ranks if stage else moments
     return Footprint(round(weights), round(gradients), round(state))
+
+
+def while_sampling(
+    fixed: Footprint, groups: list[Group], sharding: Sharding, ranks: int, precision: Precision
+) -> tuple[int, int | None]:
+    """Returns the gradients' bytes between steps, and what it adds to gather all weights, or None if all are whole."""
+    compute, master = precision.compute.itemsize, precision.master.itemsize
+    frozen, trained = sum(group.frozen_bytes for group in groups), sum(group.trained for group in groups)
+    has_buffers = sharding.engine == "deepspeed" or (sharding.stage < 2 and ranks > 1)
+    held = fixed.gradients if has_buffers else 0
+    if not sharding.gathers_layers:
+        return held, None
+    shards = frozen + trained * (compute if sharding.engine == "deepspeed" else master)
+    on_device = 0 if sharding.offload else shards / ranks
+    return held, max(round(on_device + frozen + trained * compute) - fixed.weights, 0)
 
 
 def _moment_bytes(optimizer: OptimizerSettings, master: int) -> float:

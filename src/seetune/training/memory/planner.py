@@ -7,8 +7,10 @@ from functools import cached_property
 from itertools import product
 from typing import Any, TypeVar
 
+import torch
+
 from seetune.config.schema import RunConfig
-from seetune.core.batch import Batch
+from seetune.core.batch import Batch, Drawing
 from seetune.core.device import DeviceSpec
 from seetune.core.digests import digest_of
 from seetune.core.example import Example, TokenSequence
@@ -18,14 +20,18 @@ from seetune.families.base import Family
 from seetune.model import linear_attention_check
 from seetune.model.attention import SAFE, fast_kernels
 from seetune.model.code import code_digest
+from seetune.model.divergence import SMALLER_CHUNKS
 from seetune.model.head import CHUNK_LOGITS
+from seetune.model.kv_cache import most_capacity
 from seetune.model.loading import ModelSpec
 from seetune.model.packed import blocks_of
 from seetune.model.precision import Precision
 from seetune.model.states import bytes_per_token
 from seetune.training.engines.sharding import Sharding
-from seetune.training.memory.footprint import Footprint, Group, footprint
-from seetune.training.memory.tracing import Stretch, Trace, Tracer
+from seetune.training.memory.footprint import Footprint, Group, footprint, while_sampling
+from seetune.training.memory.prompts import MadeUp, Prompts
+from seetune.training.memory.tracing import BYTES_PER_LOGIT, Stretch, Trace, Tracer
+from seetune.training.memory.waves import BYTES_PER_DRAWN_LOGIT, SamplingCosts, Waves
 
 T = TypeVar("T")
 
@@ -35,6 +41,8 @@ RECOMPUTE_COST = 0.4
 """Of a layer's forward and backward pass: a half with frozen weights, and a third with trained ones."""
 VALUES_PER_FEATURE, MOST_HEADS = 6, 128
 """For a bound: several times what a layer holds per input and output of its matrices, and more heads than any has."""
+PROMPTS_PER_PACK = 16
+"""A pack that is so many times as long as the prompt loses little by repeating it for the rest of its group."""
 _CHOOSING_KEYS = {"memory_budget", "pack_tokens", "recompute_layers"}
 """These choose among traces, and change none."""
 _UNTRACEABLE = (RuntimeError, AssertionError, LookupError, TypeError, ValueError, AttributeError)
@@ -50,6 +58,30 @@ class Workload:
     """The most tokens that one rank has in a step."""
     heaviest: Callable[[int], list[list[Example]]]
     """For a pack size, the packs that may need most memory."""
+    prompts: Prompts | None = None
+    """If the stage samples."""
+    answered: "Workload | None" = None
+    """That of the rows' own answers, if such a stage learns those in some steps."""
+
+    @classmethod
+    def sampled(cls, prompts: Prompts, answered: "Workload | None") -> "Workload":
+        """Returns that of a stage that samples."""
+        longest, per_rank = prompts.longest_sequence, prompts.most_tokens_per_rank()
+        if answered:
+            longest, per_rank = max(longest, answered.longest), max(per_rank, answered.per_rank)
+
+        def heaviest(pack_tokens: int) -> list[list[Example]]:
+            return _listed(prompts.trained_packs(pack_tokens)) + (answered.heaviest(pack_tokens) if answered else [])
+
+        return cls(longest, per_rank, heaviest, prompts, answered)
+
+
+@dataclass(frozen=True)
+class OtherModel:
+    """A model that stays in memory beside the one that trains. Each rank holds all of it."""
+
+    family: Family
+    model_spec: ModelSpec
 
 
 @dataclass(frozen=True)
@@ -65,6 +97,8 @@ class MemoryPlan:
     """If not, `needs` is only a bound."""
     offload_activations: bool = False
     """The last resort: MLPs run in pieces, and the inputs of the layers wait off the device."""
+    waves: Waves | None = None
+    """If the stage samples."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +113,9 @@ class Planner:
     ranks: int
     device: DeviceSpec
     workload: Workload
+    others: tuple[OtherModel, ...] = ()
     _traces: dict[tuple[int, bool], list[tuple[Trace, int]]] = field(default_factory=dict, init=False)
+    _forward_peaks: dict[tuple[int, bool], int] = field(default_factory=dict, init=False)
 
     @property
     def kernel(self) -> str:
@@ -102,7 +138,22 @@ class Planner:
     @cached_property
     def fixed(self) -> Footprint:
         """The memory of the weights, the gradients and the optimizer, which no plan changes."""
-        skeleton, config = self.model_spec.skeleton, self.config
+        rest, layers, vocabulary = self._groups
+        own = footprint(rest, layers, self.sharding, self.ranks, self.config.optimizer, self.precision, vocabulary)
+        return replace(own, other_models=sum(other.fixed.weights for other in self._other_planners))
+
+    @cached_property
+    def _other_planners(self) -> list["Planner"]:
+        whole, precision = Sharding("torch", 0, False), replace(self.precision, master=self.precision.compute)
+        return [
+            Planner(self.config, other.family, other.model_spec, precision, whole, 1, self.device, self.workload)
+            for other in self.others
+        ]
+
+    @cached_property
+    def _groups(self) -> tuple[Group, list[Group], list[Group]]:
+        """The parameters outside the layers, those of each layer, and the first ones that are gathered apart."""
+        skeleton = self.model_spec.skeleton
         trained, quantized = self.model_spec.trained_sizes(), self.model_spec.quantized
         compute = self.precision.compute.itemsize
         sizes = {
@@ -119,8 +170,7 @@ class Planner:
         rest = group([name for name in names if not name.startswith(self._layer_paths)])
         words = {skeleton.get_input_embeddings().weight, skeleton.get_output_embeddings().weight}
         apart = [group([name]) for name, weight in skeleton.named_parameters() if weight in words]
-        vocabulary = apart if self._vocabulary_apart else []
-        return footprint(rest, layers, self.sharding, self.ranks, config.optimizer, self.precision, vocabulary)
+        return rest, layers, apart if self._vocabulary_apart else []
 
     @cached_property
     def _layer_paths(self) -> tuple[str, ...]:
@@ -145,10 +195,26 @@ class Planner:
 
     def plainly_within(self, budget: float) -> MemoryPlan | None:
         """Returns the fastest plan if even a generous bound fits. That spares a small run the seconds of tracing."""
-        pack_tokens, skeleton = self._pack_sizes()[0], self.model_spec.skeleton
+        pack_tokens, prompts = self._pack_sizes()[0], self.workload.prompts
         packs = self.workload.heaviest(pack_tokens)
+        activations = max(planner._bound(packs, pack_tokens) for planner in (self, *self._other_planners))
+        recomputed = self.in_backward[: self.config.hardware.recompute_layers or 0]
+        plan = MemoryPlan(pack_tokens, recomputed, CHUNK_LOGITS, replace(self.fixed, activations=activations), False)
+        if prompts:
+            costs = self._sampling_costs(
+                prompts, lambda tokens: self._bound(_listed(prompts.read_packs(tokens)), tokens)
+            )
+            plan = self._with_waves(plan, prompts, costs, math.inf)
+        return plan if plan.needs.total <= budget else None
+
+    def _bound(self, packs: list[list[Example]], pack_tokens: int) -> int:
+        """Returns more bytes than a pass over any of the packs needs."""
+        skeleton = self.model_spec.skeleton
         tokens = max(sum(len(sequence) for example in pack for sequence in example.sequences) for pack in packs)
         patches = max(sum(media.patches for example in pack for media in example.media) for pack in packs)
+        if self.workload.prompts and self.family.decoder.packs:  # a group has its prompt once
+            tokens = min(tokens, max(pack_tokens, self.workload.longest))
+            patches = max(sum(media.patches for row in pack for media in row.sequences[0].media) for pack in packs)
         encoder_inputs = patches if self.family.vision.encodes_apart else max(patches, tokens)
         values = 2 * CHUNK_LOGITS
         for name, parameter in skeleton.named_parameters():
@@ -162,9 +228,7 @@ class Planner:
         if not self.family.decoder.packs:
             values += tokens**2 * len(self._layer_paths) * MOST_HEADS
             values += tokens * skeleton.get_output_embeddings().out_features * VALUES_PER_FEATURE
-        needs = replace(self.fixed, activations=4 * values)
-        recomputed = self.in_backward[: self.config.hardware.recompute_layers or 0]
-        return MemoryPlan(pack_tokens, recomputed, CHUNK_LOGITS, needs, traced=False) if needs.total <= budget else None
+        return 4 * values
 
     def fastest_within(self, budget: float) -> MemoryPlan:
         """Returns the fastest plan that fits or, if none does, the leanest. The caller compares its `needs`."""
@@ -179,13 +243,82 @@ class Planner:
             slowness = self._slowness(fitting.pack_tokens, fitting.recomputed)
             if best is None or slowness < self._slowness(best.pack_tokens, best.recomputed):
                 best = fitting
-        return best or self.leanest()
+        return self._sampled_within(best or self._leanest_training(), budget)
+
+    def _sampled_within(self, plan: MemoryPlan, budget: float) -> MemoryPlan:
+        if not (prompts := self.workload.prompts):
+            return plan
+        costs = self._sampling_costs(prompts, lambda tokens: self._forward_peak(tokens, reading=True))
+        return self._with_waves(plan, prompts, costs, budget)
+
+    def _with_waves(self, plan: MemoryPlan, prompts: Prompts, costs: SamplingCosts, budget: float) -> MemoryPlan:
+        at_once = self.config.hardware.pack_tokens or min(prompts.per_rank * prompts.longest, self.device.largest_pack)
+        most = Waves(prompts.per_rank * prompts.group_size, at_once if self.family.decoder.packs else 1, True)
+        waves = costs.fastest_within(budget - plan.needs.lasting, most, prompts.group_size)
+        return replace(plan, waves=waves, needs=replace(plan.needs, sampling=costs.of(waves)))
+
+    def _sampling_costs(self, prompts: Prompts, reading: Callable[[int], int]) -> SamplingCosts:
+        skeleton, (rest, layers, _) = self.model_spec.skeleton, self._groups
+        held, gathered = while_sampling(self.fixed, [rest, *layers], self.sharding, self.ranks, self.precision)
+        store = most_capacity(prompts.longest_sequence) * self._bytes_per_token
+        logits = skeleton.get_output_embeddings().out_features * BYTES_PER_DRAWN_LOGIT
+        # A row that joins copies one layer's keys and values of its prompt. One tensor that grows exists twice.
+        copied = max(prompts.longest * self._bytes_per_token, store // 2) // len(self.family.decoder.layers(skeleton))
+        if not self.family.decoder.packs:  # the stock model reads the prompt of every slot, and all in one pass
+            return SamplingCosts(held, gathered, store, copied + reading(1), logits, lambda _: 0)
+        return SamplingCosts(held, gathered, store, copied, logits, reading)
+
+    @cached_property
+    def _bytes_per_token(self) -> int:
+        skeleton = self.model_spec.skeleton
+        layers = self.family.decoder.layers(skeleton)
+        return bytes_per_token(skeleton.config.get_text_config(), layers, self.precision.compute)
+
+    def _forward_peak(self, pack_tokens: int, reading: bool = False) -> int:
+        """Returns the bytes of the heaviest pass without gradients, with logits for one token. It is 0 if unknown."""
+        key, prompts = (pack_tokens, reading), self.workload.prompts
+
+        def needs(batch: Batch) -> int:
+            first = replace(batch, predictors=batch.predictors[:1], targets=batch.targets[:1])
+            return self._tracer.forward_peak(first, CHUNK_LOGITS) + self._beside(batch)
+
+        if key not in self._forward_peaks:
+            read = _listed(prompts.read_packs(pack_tokens)) if prompts and reading else []
+            try:
+                peaks = [self._remembered(needs, pack, "read") for pack in read or self.workload.heaviest(pack_tokens)]
+            except _UNTRACEABLE:
+                if self.family.vision.encodes_apart:
+                    raise
+                peaks = [0]
+            self._forward_peaks[key] = max(peaks)
+        return self._forward_peaks[key]
+
+    def _beside_another(self, other: "Planner", trace: Trace, own: int, pack_tokens: int, chunk_logits: int) -> int:
+        """Returns the peak of a pack that another model runs on too. `own` is that of the trained model's pass."""
+        compute = self.precision.compute.itemsize
+        logits = min(trace.logits, chunk_logits) if self.family.decoder.packs else trace.logits
+        if not self.config.stage.compares_logits:
+            return max(own, other._forward_peak(pack_tokens) + logits * (BYTES_PER_LOGIT + compute))
+        # What lies before the other's head is kept through the pass, and both heads then make smaller chunks.
+        head = other.model_spec.skeleton.get_output_embeddings()
+        kept = trace.logits * head.in_features // head.out_features if self.family.decoder.packs else trace.logits
+        compared = min(trace.logits * SMALLER_CHUNKS, chunk_logits) * BYTES_PER_LOGIT
+        further = kept * compute + max(compared - logits * trace.bytes_per_logit, 0)
+        return max(own + further, other._forward_peak(pack_tokens))
+
+    def heaviest_made_up(self, plan: MemoryPlan) -> MadeUp:
+        """Returns the pack of made-up completions that needs most memory under the plan."""
+        assert self.workload.prompts
+        packs = self.workload.prompts.trained_packs(plan.pack_tokens)
+        if not (plan.traced and self.traceable):
+            return packs[0]
+        traces = self._traced(plan.pack_tokens, plan.offload_activations)[: len(packs)]
+        peaks = [more + trace.peak(plan.recomputed, plan.chunk_logits) for trace, more in traces]
+        return packs[peaks.index(max(peaks))]
 
     def without_gradients(self, chunk_logits: int) -> int:
         """Returns the bytes for the loss of the workload's heaviest pack, or for an answer to it."""
-        skeleton = self.model_spec.skeleton
-        layers = self.family.decoder.layers(skeleton)
-        per_token = bytes_per_token(skeleton.config.get_text_config(), layers, self.precision.compute)
+        per_token = self._bytes_per_token
 
         def needs(batch: Batch) -> int:
             return self._tracer.forward_peak(batch, chunk_logits) + self._beside(batch) + per_token * batch.tokens
@@ -199,6 +332,9 @@ class Planner:
             return self.fixed.total
 
     def leanest(self) -> MemoryPlan:
+        return self._sampled_within(self._leanest_training(), 0)
+
+    def _leanest_training(self) -> MemoryPlan:
         return min(self._plans(self._pack_sizes()[-1], last_resort=True), key=lambda plan: plan.needs.total)
 
     @cached_property
@@ -215,13 +351,16 @@ class Planner:
             return [1]
         if given := self.config.hardware.pack_tokens:
             return [given]
-        longest = self.workload.longest
-        largest = max(min(self.workload.per_rank, self.device.largest_pack), longest)
+        longest, useful = self.workload.longest, self.device.largest_pack
+        if prompts := self.workload.prompts:
+            useful = max(useful, min(prompts.group_tokens(prompts.longest), PROMPTS_PER_PACK * prompts.longest))
+        largest = max(min(self.workload.per_rank, useful), longest)
         return [*(largest >> halved for halved in range(math.ceil(math.log2(largest / longest)))), longest]
 
     def _slowness(self, pack_tokens: int, recomputed: list[int]) -> float:
         recomputing = RECOMPUTE_COST * len(recomputed) / max(len(self.in_backward), 1)
-        return (1 + recomputing) * (1 + self.device.pass_overhead / pack_tokens)
+        repeating = self.workload.prompts.repetition(pack_tokens) if self.workload.prompts else 1
+        return (1 + recomputing) * (1 + self.device.pass_overhead / pack_tokens) * repeating
 
     def _plans(self, pack_tokens: int, last_resort: bool) -> Iterator[MemoryPlan]:
         """Yields the fastest first. Smaller chunks of logits cost less time than a recomputed layer."""
@@ -240,7 +379,10 @@ class Planner:
             ways.append((layers, True))
         for (recomputed, offload), chunk in product(ways, chunks):
             traces = self._traced(pack_tokens, offload)
-            needs = replace(self.fixed, activations=max(more + trace.peak(recomputed, chunk) for trace, more in traces))
+            peaks = [more + trace.peak(recomputed, chunk) for trace, more in traces]
+            for other, (number, (trace, _)) in product(self._other_planners, enumerate(traces)):
+                peaks[number] = self._beside_another(other, trace, peaks[number], pack_tokens, chunk)
+            needs = replace(self.fixed, activations=max(peaks))
             yield MemoryPlan(pack_tokens, recomputed, chunk, needs, offload_activations=offload)
 
     def _traced(self, pack_tokens: int, offload: bool = False) -> list[tuple[Trace, int]]:
@@ -249,9 +391,10 @@ class Planner:
         if key not in self._traces:
 
             def trace(batch: Batch) -> tuple[Trace, int]:
-                return self._tracer.trace(batch, offload), self._beside(batch)
+                return self._tracer.trace(replace(batch, drawing=drawing), offload), self._beside(batch)
 
-            way = "offloaded" if offload else "trained"
+            drawing = Drawing(1, torch.zeros(0, dtype=torch.long)) if self.workload.prompts else None
+            way = ("offloaded" if offload else "trained") + (", as drawn" if drawing else "")
             self._traces[key] = [self._remembered(trace, pack, way) for pack in self.workload.heaviest(pack_tokens)]
         return self._traces[key]
 
@@ -296,6 +439,10 @@ class Planner:
         skeleton = self.model_spec.skeleton
         unpacked = max((skeleton.get_parameter(name).numel() for name in self.model_spec.quantized), default=0)
         return sum(sizes) + 2 * unpacked * self.precision.compute.itemsize
+
+
+def _listed(packs: list[MadeUp]) -> list[list[Example]]:
+    return [list(pack.values()) for pack in packs]
 
 
 def _described(sequence: TokenSequence) -> tuple[object, ...]:

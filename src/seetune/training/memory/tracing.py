@@ -29,7 +29,7 @@ from seetune.model.packed import Kernels, PackedModel
 from seetune.model.precision import Precision
 
 BYTES_PER_LOGIT = 8
-"""A chunk of logits and its log-softmax are alive together."""
+"""A chunk of logits and its log-softmax are alive together. Under a `Drawing`, so is a shaped copy."""
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Trace:
     recomputed: list[int]
     """The same if it is recomputed."""
     logits: int
+    bytes_per_logit: int
     offload: bool
     stretches: list[Stretch] = field(default_factory=list)
     second_forward: dict[int, int] = field(default_factory=dict)
@@ -61,7 +62,7 @@ class Trace:
         held = [self.recomputed[n] if n in recomputed_layers else kept for n, kept in enumerate(self.kept)]
         if self.offload:  # only the input of the layer that runs is on the device
             held = [0] * len(held)
-        fewer_logits = max(min(self.logits, CHUNK_LOGITS) - chunk_logits, 0) * BYTES_PER_LOGIT
+        fewer_logits = max(min(self.logits, CHUNK_LOGITS) - chunk_logits, 0) * self.bytes_per_logit
         peaks = []
         for stretch in self.stretches:
             in_head = stretch.level == len(held)
@@ -221,7 +222,9 @@ class Tracer:
 
     def trace(self, batch: Batch, offload: bool) -> Trace:
         model, meter, count = self._model, _Meter(self._keeps_indices), len(self._stands_for)
-        trace = Trace([0] * count, [0] * count, len(batch.targets) * len(model.head_weight()), offload, [Stretch(0)])
+        logits = len(batch.targets) * len(model.head_weight())
+        per_logit = BYTES_PER_LOGIT + (model.compute_dtype.itemsize if batch.drawing else 0)
+        trace = Trace([0] * count, [0] * count, logits, per_logit, offload, [Stretch(0)])
         split_mlps(model.blocks(), offload)
         model.follow_plan((), CHUNK_LOGITS)
         entered: dict[int, int] = {}
