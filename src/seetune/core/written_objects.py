@@ -13,8 +13,9 @@ _NUMBER = r"\s*+-?[\d.]++\s*+"
 # Also those with swapped corners, too few or too many numbers, or no end.
 _ATTEMPT = re.compile(rf"\({_NUMBER},{_NUMBER}\),\s*\({_NUMBER},{_NUMBER}\)?|\[{_NUMBER}(?:,{_NUMBER}){{2,}}\]?")
 _LOCATIONS = re.compile(r"(?:<loc\d{4}>){1,4}")
-_AFTER_LOCATIONS = re.compile(r"(?:\s|<seg\d+>)*+(.*?)[ ;]*$", re.MULTILINE)
-_REFERENCE = re.compile(r"(?:<ref>|<\|object_ref_start\|>)(.*?)(?:</ref>|<\|object_ref_end\|>)", re.DOTALL)
+_AFTER_LOCATIONS = re.compile(r"(?:\s|<seg\d+>)*+(.*)")
+_OPENS_REFERENCE = r"<ref>|<\|object_ref_start\|>"
+_REFERENCE = re.compile(rf"(?:{_OPENS_REFERENCE})((?:(?!{_OPENS_REFERENCE}).)*?)(?:</ref>|<\|object_ref_end\|>)", re.DOTALL)
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _FIELD = re.compile(rf"""["'](\w+)["']\s*:\s*({_STRING}|'[^']*+'|[\w.]+)""")
 _CLASS_KEY = re.compile(r"(label|class|category|name|type)(_name|_id)?", re.IGNORECASE)
@@ -77,7 +78,7 @@ def _located(text: str) -> list[WrittenObject]:
         values = [float(number) for number in re.findall(r"\d+", match[0])]
         is_sound = len(values) == 4 and values[0] < values[2] and values[1] < values[3]
         label = _AFTER_LOCATIONS.match(text[match.end() : end])
-        found.append(WrittenObject(values if is_sound else None, *match.span(), label[1] if label else ""))
+        found.append(WrittenObject(values if is_sound else None, *match.span(), label[1].rstrip(" ;") if label else ""))
     return found
 
 
@@ -102,7 +103,9 @@ def _classes(text: str, spans: list[tuple[int, int]]) -> list[str]:
     for number in range(1, len(named)):
         named[number] = named[number] or named[number - 1]
     without_fields = _blanked(_FIELD, text)  # a class may have braces
-    in_json = [_in_object(text, without_fields, span) for span in spans]
+    objects = [_object_around(without_fields, span) for span in spans]
+    of_object = {own: _class_of_object(text[own[0] : own[1]]) for own in set(objects) if own}  # one may hold many boxes
+    in_json = [of_object[own] if own else None for own in objects]
     # Among objects that name their class, one that is cut off before its own must not get its neighbour's.
     has_fields = any(in_json)
     return [
@@ -126,12 +129,17 @@ def _on_own_line(text: str, span: tuple[int, int], earliest: int) -> str:
     return "" if _PROSE.search(before) or _REFERENCE.search(before) else before
 
 
-def _in_object(text: str, without_fields: str, span: tuple[int, int]) -> str | None:
-    """From a field with a usual name, or else from all that hold text. The JSON need not be whole."""
+def _object_around(without_fields: str, span: tuple[int, int]) -> tuple[int, int] | None:
+    """Returns where the box's JSON object starts and ends. It need not be whole."""
     start, end = without_fields.rfind("{", 0, span[0]), without_fields.find("}", span[1])
     if start <= without_fields.rfind("}", 0, span[0]):
         return None
-    fields = _FIELD.findall(text[start : end if end >= 0 else None])
+    return start, end if end >= 0 else len(without_fields)
+
+
+def _class_of_object(text: str) -> str:
+    """From a field with a usual name, or else from all that hold text."""
+    fields = _FIELD.findall(text)
     values = [value for key, value in fields if _CLASS_KEY.fullmatch(key)]
     values = values or [value for _, value in fields if value[0] in "\"'" and not _ATTEMPT.search(value)]
     return " ".join(sorted(map(_unquoted, values)))

@@ -211,14 +211,17 @@ def _found_in(module: Mapping[str, Any], place: str, name: str) -> Any:
 
 
 def _registered(plugins: list[Mapping[str, Any]]) -> dict[str, Any]:
-    """Returns what the plug-ins have put into ms-swift's `orms`. Its own rewards give way to the built-in ones."""
+    """Returns what the plug-ins have put into ms-swift's `orms`. Its own rewards give way to the built-in ones.
+
+    Its `cosine` is left out too, since that reward's flags would not reach it.
+    """
     modules = [vars(sys.modules[name]) for name in ("swift.plugin.orm", "swift.rewards.orm") if name in sys.modules]
     tables = [one["orms"] for one in (*modules, *plugins) if isinstance(one.get("orms"), Mapping)]
     return {
         name: kind
         for table in tables
         for name, kind in table.items()
-        if name not in BUILT_IN_NAMES or not getattr(kind, "__module__", "").startswith("swift.")
+        if name not in (*BUILT_IN_NAMES, "cosine") or not getattr(kind, "__module__", "").startswith("swift.")
     }
 
 
