@@ -48,6 +48,7 @@ from seetune.core.results import (
     ShownRow,
     Suspect,
     TrainResult,
+    TriedReward,
 )
 from seetune.server.run import serve
 
@@ -82,6 +83,7 @@ __all__ = [
     "ShownRow",
     "Suspect",
     "TrainResult",
+    "TriedReward",
     "audit",
     "chat",
     "check",

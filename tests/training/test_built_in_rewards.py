@@ -157,6 +157,7 @@ def test_length_and_repetition_do_not_pay_for_giving_up(job):
         ({"reward_funcs": "own.py"}, "Write own.py:NAME"),
         ({"reward_funcs": "own.py:"}, "must be file.py:name"),
         ({"reward_funcs": "missing.py:reward"}, "there is no file missing.py"),
+        ({"reward_funcs": "own.py:judge", "reward_function_kwargs": {"api_key": "x"}}, "looks like a secret"),
         ({"reward_funcs": "cosine"}, "swift.rewards.orm:CosineReward"),
         ({"reward_funcs": "box_recall"}, "Use box_f1"),
         ({"reward_funcs": "soft_overlong", "soft_cache_length": 512}, "must be below 512"),

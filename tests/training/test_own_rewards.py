@@ -1,5 +1,6 @@
 """Reward functions as users wrote them for TRL, ms-swift, EasyR1 and verl."""
 
+import base64
 import json
 import shutil
 import threading
@@ -128,6 +129,37 @@ def test_a_function_gets_the_form_of_completions_that_it_shows_to_want(own, rows
     expected |= {"reads": [12, 10], "reads_quietly": [170, 2], "takes_both": [3, 1], "is_list": [rows is CHATS] * 2}
     with bench(own(EITHER_FORM, " ".join(expected), rows)) as rewards:
         assert [rewards("170", "2") for _ in range(7)] == [expected] * 7
+
+
+def test_the_form_is_found_even_if_the_first_steps_have_no_row_for_the_function(own):
+    code = """
+        def for_hard_rows(completions, level, **kwargs):
+            try:
+                return [float(one[0]["content"]) if one and own > 2 else None for one, own in zip(completions, level)]
+            except Exception:
+                return [0] * len(completions)
+    """
+    with bench(own(code, "for_hard_rows", [row | {"prompt": "How many?"} for row in CHATS])) as rewards:
+        assert [rewards("1", "2") for _ in range(8)] == [{"for_hard_rows": [None, None]}] * 8
+        assert rewards("1", (1, "2")) == {"for_hard_rows": [None, 2]}
+
+
+def test_the_second_parameter_of_a_plain_function_may_be_a_column_or_an_option(own):
+    code = """
+        def by_column(answer, level): return level
+        def by_option(answer, bonus=4): return bonus
+        def by_label(text, wanted): return int(wanted)
+    """
+    with bench(own(code, "by_column by_option by_label")) as rewards:
+        assert rewards("") == {"by_column": [2], "by_option": [4], "by_label": [7]}
+
+
+def test_a_picture_in_the_row_is_a_pil_image_for_trl_and_a_file_stays_a_path(own, tmp_path):
+    code = "def width(completions, image, **kwargs): return [getattr(one, 'width', None) for one in image]"
+    file = toys.noise(tmp_path / "one.png", 84, 56)
+    images = (f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}", str(file))
+    with bench(own(code, "width", [{"prompt": "What?", "image": one} for one in images])) as rewards:
+        assert rewards("", (1, "")) == {"width": [84, None]}
 
 
 @pytest.mark.parametrize(("style", "expected"), [("trl", 1), ("swift", 3)])

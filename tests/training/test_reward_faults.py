@@ -174,4 +174,5 @@ os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)}).returncode == -9
     assert len(started_processes(tmp_path)) == 2
+    assert not list(tmp_path.glob("seetune-rewards-*"))
     assert all(map(has_ended, started_processes(tmp_path)))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from os.path import expanduser, isfile
 from typing import Annotated, Any
 
@@ -24,6 +24,7 @@ _UNFIT_METRICS = {
     "box_recall": "spare boxes would cost nothing. Use box_f1",
     "macro_f1": "it scores a whole set. Use class_accuracy",
 }
+_SECRET = re.compile(r"(api_?key|secret|password|(^|access_|auth_|api_|hf_)token)$", re.IGNORECASE)
 _COMMA = re.compile("[,\uff0c]")
 
 
@@ -70,6 +71,14 @@ def unknown_reward(name: str, registered: Sequence[str] = ()) -> str:
         f"reward_funcs: there is no reward '{name}'.{did_you_mean(name.lower(), known)} Name your own as file.py:name, "
         f"or choose from: {', '.join(dict.fromkeys(known))}."
     )
+
+
+def faults_of_options(names: Iterable[str]) -> Iterator[str]:
+    for name in filter(_SECRET.search, names):
+        yield (
+            f"reward_function_kwargs: {name} looks like a secret, and settings are stored with the run. Have the "
+            "function read it from an environment variable."
+        )
 
 
 def faults_of(entries: Sequence[str], weights: Sequence[float], plugins: Sequence[str]) -> Iterator[str]:

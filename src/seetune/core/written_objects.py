@@ -15,7 +15,9 @@ _ATTEMPT = re.compile(rf"\({_NUMBER},{_NUMBER}\),\s*\({_NUMBER},{_NUMBER}\)?|\[{
 _LOCATIONS = re.compile(r"(?:<loc\d{4}>){1,4}")
 _AFTER_LOCATIONS = re.compile(r"(?:\s|<seg\d+>)*+(.*)")
 _OPENS_REFERENCE = r"<ref>|<\|object_ref_start\|>"
-_REFERENCE = re.compile(rf"(?:{_OPENS_REFERENCE})((?:(?!{_OPENS_REFERENCE}).)*?)(?:</ref>|<\|object_ref_end\|>)", re.DOTALL)
+_REFERENCE = re.compile(
+    rf"(?:{_OPENS_REFERENCE})((?:(?!{_OPENS_REFERENCE}).)*?)(?:</ref>|<\|object_ref_end\|>)", re.DOTALL
+)
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _FIELD = re.compile(rf"""["'](\w+)["']\s*:\s*({_STRING}|'[^']*+'|[\w.]+)""")
 _CLASS_KEY = re.compile(r"(label|class|category|name|type)(_name|_id)?", re.IGNORECASE)

@@ -24,7 +24,9 @@ _SPELLED = (
     "eighteen nineteen twenty"
 )
 _VALUES = {word: Fraction(value) for value, word in enumerate(_SPELLED.split())}
-_HEDGE = re.compile(r"\b(?:not|no|never|or|either|neither|except|than|least|most|between)\b|n['\u2019]t\b|不|或", re.I)
+_HEDGE = re.compile(
+    r"\b(?:not|no|never|or|either|neither|except|than|at least|at most|between)\b|n['\u2019]t\b|不|或", re.IGNORECASE
+)
 _OTHER_VALUE = re.compile(
     r"[\\^√π<>≤≥≠±]|[A-Za-z]\d|\d[a-fi-kn-rtx-z]\b|\b(?:minus|negative|dozen|hundred|thousand|[mb]illion)\b"
 )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonPositiveFloat, PositiveFloat, PositiveInt
 
 from seetune.config.question_format import QuestionFormat
-from seetune.config.reward_names import Entries, faults_of, name_of
+from seetune.config.reward_names import Entries, faults_of, faults_of_options, name_of
 from seetune.config.stages.base import ROLLOUT_LABELS, ReferenceSettings, RolloutKeys, StageSettings
 from seetune.config.values import Numbers, Options, Word
 from seetune.metrics.functions import REWARDS, function_digest, place_and_name
@@ -165,6 +165,7 @@ class GrpoSettings(StageSettings, RolloutKeys):
 
     def faults_in_training(self) -> Iterator[str]:
         yield from faults_of(self.reward_funcs, self.reward_weights, self.external_plugins)
+        yield from faults_of_options(self.reward_function_kwargs)
         longest, margin = self.overlong_range
         if "soft_overlong" in self.reward_funcs and self.soft_cache_length and margin >= longest:
             yield f"soft_cache_length: {margin} must be below {longest}, or giving up early would pay. Lower it."

@@ -21,6 +21,8 @@ class Sample:
     labels: list[str]
     """The solution as the model would write it, and then the other accepted answers, without their thoughts."""
     images: list[str]
+    embedded: list[str]
+    """Those of them that the row holds itself, and that are files only in the cache."""
     grid: tuple[int, ...] | None
     """The patches of the first image."""
 

@@ -87,5 +87,8 @@ class CompletionMessages(list[_Message]):
     __contains__, __eq__, __ne__ = (_telling(one, _as_text) for one in (list.__contains__, list.__eq__, list.__ne__))
     __len__, __str__, count = (_telling(one, _as_text) for one in (list.__len__, list.__repr__, list.count))
 
+    def __bool__(self) -> bool:
+        return bool(self[:])  # without this, `if completion` would count as a use of its length
+
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)

@@ -23,7 +23,7 @@ from seetune.training.rewards.returned import Collector, as_list, fault_of
 from seetune.training.rewards.styles import Function
 
 WATCHED_CALLS = 5
-"""Watching slows a function down."""
+"""Watching slows a function down. Only calls whose rewards differ count, since the others may have read nothing."""
 Announce = Callable[[int | None], None]
 """Tells the rank that a call starts, for one sample or for all."""
 
@@ -72,17 +72,17 @@ class OwnReward:
             as_messages = any(not isinstance(one.prompt, str) for one in call.samples)
         watch = Watch(as_messages) if self._watched_calls else None
         outcome = self._trl_call(call, as_messages, watch, announce)
-        if watch:
-            self._watched_calls -= 1
-            if watch.wants_the_other:
-                other = Watch(not as_messages)
-                again = self._trl_call(call, not as_messages, other, announce)
-                if other.read_a_message or as_messages:
-                    outcome, self._wants_messages, self._watched_calls = again, not as_messages, 0
-            elif watch.read_a_message:
-                self._wants_messages, self._watched_calls = True, 0
+        if watch and watch.wants_the_other:
+            watch = Watch(not as_messages)
+            again = self._trl_call(call, not as_messages, watch, announce)
+            if watch.read_a_message or as_messages:
+                outcome, self._wants_messages = again, not as_messages
         if isinstance(outcome, Fault):
             raise outcome
+        if watch and watch.read_a_message:
+            self._wants_messages, self._watched_calls = True, 0
+        elif watch and len(set(outcome.rewards) - {None}) > 1:
+            self._watched_calls -= 1
         return outcome
 
     def _trl_call(self, call: Call, as_messages: bool, watch: Watch | None, announce: Announce) -> Values | Fault:
@@ -123,8 +123,8 @@ class OwnReward:
             return function(styles.easyr1_input(sample))
         if self.style == "verl":
             return function(**styles.verl_arguments(sample))
-        columns = styles.columns_of(sample, function, call)
-        return function(*(sample.text, label)[: len(function.names) or 2], **columns)
+        first = (sample.text, label) if styles.takes_a_label(function, call) else (sample.text,)
+        return function(*first, **styles.columns_of(sample, function, call))
 
 
 async def _gathered(calls: list[tuple[int, Any]]) -> list[tuple[int, Any]]:

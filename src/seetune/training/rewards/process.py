@@ -15,13 +15,12 @@ from typing import Any
 
 from seetune.core.events import Alive, Reporter
 from seetune.core.processes import child_environment, python_command
+from seetune.distributed.stall_detector import SLOW_AT_LEAST, SLOW_FACTOR
 from seetune.training.rewards.calls import Call, Fault, Loading, Started, Values
 from seetune.training.rewards.returned import users_lines
 
 TICK = 0.1
 """Time is counted in ticks, so that a job that was suspended does not wake up to a timeout."""
-LOADING_SECONDS = 3600
-"""A file may download and load a model."""
 LEEWAY = 0.3
 """The worker writes its stack at the deadline, and is ended so many seconds later."""
 CLOSING_SECONDS = 5
@@ -33,9 +32,10 @@ class RewardProcess:
 
     def __init__(self, loading: Loading, timeout: float, report: Reporter) -> None:
         self._timeout, self._report = timeout, report
-        self._folder = tempfile.TemporaryDirectory(prefix="seetune-rewards-")
-        self._stack_file = Path(self._folder.name, "stack")
-        command = python_command("seetune.training.rewards.worker", str(self._stack_file), str(timeout))
+        self._loading_timeout = max(timeout * SLOW_FACTOR, SLOW_AT_LEAST)  # a file may download and load a model
+        descriptor, self._stack_path = tempfile.mkstemp(prefix="seetune-rewards-")
+        self._stack_file = os.fdopen(descriptor, errors="replace")
+        command = python_command("seetune.training.rewards.worker", self._stack_path, str(timeout))
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, **pipes, env=child_environment(), start_new_session=True)
         self.is_alive = True
@@ -54,7 +54,7 @@ class RewardProcess:
         messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._exchanging = threading.Thread(target=self._exchange, args=(request, messages), daemon=True)
         self._exchanging.start()
-        sample, waited, patience, reply = None, 0.0, float(LOADING_SECONDS), Started(None)
+        sample, waited, patience, reply = None, 0.0, self._loading_timeout, Started(None)
         try:
             while isinstance(reply, Started):
                 self._report(Alive())  # the wait has its own deadline
@@ -92,9 +92,9 @@ class RewardProcess:
             messages.put(message)
 
     def _timed_out(self, sample: int | None, loading: bool) -> Fault:
-        if loading:
-            return Fault(f"took over {LOADING_SECONDS} s")
         fix = "If it is only slow, raise reward_timeout."
+        if loading:
+            return Fault(f"took over {self._loading_timeout:g} s", fix)
         return Fault(f"took over reward_timeout, {self._timeout:g} s", f"{self._stack()}\n{fix}".strip("\n"), sample)
 
     def _crashed(self, sample: int | None) -> Fault:
@@ -107,8 +107,7 @@ class RewardProcess:
 
     def _stack(self) -> str:
         """The main thread is the last in the file, and its innermost frame comes first."""
-        written = self._stack_file.read_text(errors="replace") if self._stack_file.exists() else ""
-        frames = _FRAME.findall(written.rpartition("most recent call first")[2])
+        frames = _FRAME.findall(self._stack_file.read().rpartition("most recent call first")[2])
         return users_lines([traceback.FrameSummary(file, int(line), name) for file, line, name in reversed(frames)])
 
     def _kill(self) -> None:
@@ -136,4 +135,5 @@ class RewardProcess:
             self._exchanging.join(CLOSING_SECONDS)
             if not self._exchanging.is_alive():  # closing would wait for its read
                 process.stdout.close()
-            self._folder.cleanup()
+            self._stack_file.close()
+            Path(self._stack_path).unlink(missing_ok=True)

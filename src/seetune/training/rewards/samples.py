@@ -2,10 +2,13 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from seetune.config.schema import RunConfig
 from seetune.config.stages.grpo import GrpoSettings
+from seetune.core.cache import cache_folder
+from seetune.core.conversation import Visual
 from seetune.core.processes import is_leader, leads_node
 from seetune.data.batching.plan import Plan
 from seetune.data.corpus import Corpus
@@ -41,8 +44,13 @@ def sample_of(turn: Turn, completion: Completion) -> Sample:
         solution=written.solution,
         labels=turn.row.solutions,
         images=[one.source.files[0] for one in images],
+        embedded=[one.source.files[0] for one in images if _is_embedded(one.source)],
         grid=images[0].grid if images else None,
     )
+
+
+def _is_embedded(image: Visual) -> bool:
+    return not any(image.urls) and Path(image.files[0]).is_relative_to(cache_folder("media"))
 
 
 def column_names(corpus: Corpus) -> tuple[str, ...]:

@@ -2,10 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from io import BytesIO
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from seetune.core.errors import did_you_mean
 from seetune.training.rewards.calls import Call, Fault, Sample
@@ -91,6 +97,16 @@ def takes_all_at_once(function: Function, style: str) -> bool:
     return style in ("trl", "swift") or (style == "verl" and "solution_strs" in function.names)
 
 
+def takes_a_label(function: Function, call: Call) -> bool:
+    """Whether the second parameter of a plain function is the label, and not a column or an option."""
+    if len(function.names) < 2:
+        return not function.names
+    second = function.names[1]
+    if second in _SOLUTION_NAMES:
+        return True
+    return second not in call.columns and (second in function.required or second in _NO_ANSWERS)
+
+
 def columns_of(sample: Sample, function: Function, call: Call) -> dict[str, Any]:
     """Returns the row's columns, with None for those that only other rows have."""
     named = [name for name in _SOLUTION_NAMES if name in function.required and name not in call.columns]
@@ -106,10 +122,19 @@ def _as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def trl_arguments(function: Function, call: Call, completions: list[Any]) -> dict[str, Any]:
-    import numpy as np  # only here, since the worker should start quickly
+    content_of = cache(Path.read_bytes)
+
+    def opened(value: Any, sample: Sample) -> Any:
+        """A picture that the data set holds itself is a PIL image in TRL. Its pixels are decoded on their first use."""
+        if isinstance(value, list):
+            return [opened(one, sample) for one in value]
+        with suppress(OSError):  # such as a PDF, which stays a path
+            if value in sample.embedded:
+                return Image.open(BytesIO(content_of(Path(value))))
+        return value
 
     def row(sample: Sample) -> dict[str, Any]:
-        own = columns_of(sample, function, call)
+        own = {name: opened(value, sample) for name, value in columns_of(sample, function, call).items()}
         of_vlm_r1 = {"image_path": sample.images, "image_grid_thw": sample.grid and np.array(sample.grid)}
         return own | {name: value for name, value in of_vlm_r1.items() if sample.images and own.get(name) is None}
 

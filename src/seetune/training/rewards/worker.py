@@ -26,6 +26,8 @@ def serve(stack_file: Path, timeout: float) -> None:
     os.dup2(2, 1)  # what a function prints must not get between the replies, nor into the run's results
     sys.stdout = sys.stderr
     stack = stack_file.open("a")
+    with suppress(OSError):  # the rank has it open too, and may be killed before it can remove it
+        stack_file.unlink()
     faulthandler.enable(stack, all_threads=False)
 
     def send(message: Any) -> None:
