@@ -39,11 +39,13 @@ def qwen_teacher(family="qwen2_5_vl", spare_rows=30, template=toys.QWEN_TEMPLATE
     return str(shared.made_once(f"teacher-{name}", make))
 
 
-def noting_samples(folder, rank=0):
+def noting_samples(folder, rank=0, evaluations=False):
     """Writes down the sampled tokens that each pass learns or evaluates, in the order of the passes."""
 
     def note(model, batch):
-        if batch.drawing and batch.answering is None and (loop_runs() or not model.training):
+        # An evaluation of a run that only samples has no drawing in its batches.
+        is_sampled = batch.drawing if model.training else evaluations and not batch.drawing
+        if is_sampled and batch.teaching and loop_runs():
             with Path(folder, f"samples-{rank}.jsonl").open("a") as file:
                 for number, origin in enumerate(batch.rows):
                     print(

@@ -154,7 +154,7 @@ CASES = {
     "ref_model_adapters": Case(sees.weights, "earlier", **DPO),
     "ref_model_quantization_bit": Case(sees.weights, 4, **DPO),
     # Distillation
-    "teacher_model": Case(sees.weights, "experts", **DISTILL),
+    "teacher_model": Case(sees.weights, "model", **DISTILL),
     "teacher_adapters": Case(sees.weights, "earlier", **DISTILL),
     "teacher_quantization_bit": Case(sees.weights, 4, **DISTILL),
     "distill_beta": Case(sees.weights, 0, **DISTILL),

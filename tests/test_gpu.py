@@ -12,6 +12,7 @@ from preferences import textbook
 from quantized import in_four_bits, stock_four_bits
 from reference import NF4, stock_quantized
 from simulated_cuda import CARDS, gpu
+from teaching import plain_loss, qwen_teacher
 from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import FAMILIES, KNOWN, alike_rows
 
@@ -133,6 +134,16 @@ def test_video(job, rows_with_video):
 def test_preference_pairs(job, pairs):
     settings = job(rows=pairs, stage="dpo", **modes("frozen", "full", "lora"))
     assert_matches_reference(settings, pairs, loss_of=textbook(settings), tolerance=HALF_TOLERANCE)
+
+
+def test_distillation(job, mixed_rows):
+    rows = mixed_rows[:4]
+    settings = job(rows=rows, stage="distill", teacher_model=qwen_teacher(), **modes("frozen", "full", "lora"))
+    off_policy = settings | {"distill_on_policy": False}
+    assert_matches_reference(off_policy, rows, loss_of=plain_loss(off_policy, rows), tolerance=HALF_TOLERANCE)
+    result = seetune.train(settings, max_completion_length=4, max_steps=1, val_size=1, overwrite_output_dir=True)
+    assert log_of(result.output_dir)[0]["sampling/sampling_logp_difference/max"] < 0.2
+    assert 0 < result.metrics["eval_loss"] < 10
 
 
 @pytest.mark.full

@@ -185,3 +185,20 @@ def test_a_saved_qwen3_processor_keeps_the_limit_per_frame(real, tmp_path):
         stock = transformers.AutoProcessor.from_pretrained(tmp_path / scope).video_processor
         assert stock([Image.new("RGB", (640, 360))] * 6, do_sample_frames=False)["video_grid_thw"].tolist() == [grid]
         assert list(corpus.example(0).media[0].grid) == grid
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("teacher", "with_box", "refusal"),
+    [
+        ("Qwen2.5-VL-7B-Instruct", True, None),
+        ("Qwen2-VL-7B-Instruct", False, None),
+        ("Qwen2-VL-7B-Instruct", True, "does not for 1 row"),
+        ("Qwen3-VL-4B-Instruct", False, "it sees the media at"),
+    ],
+)
+def test_which_published_models_can_teach_the_3b(real, job, mixed_rows, teacher, with_box, refusal):
+    boxed = toys.chat("<image>Where?", "<bbox>", images=mixed_rows[0]["images"], objects={"bbox": [[1, 2, 20, 25]]})
+    models = {"model_name_or_path": str(real("Qwen2.5-VL-3B-Instruct")), "teacher_model": str(real(teacher))}
+    found = seetune.check(job(rows=mixed_rows + [boxed] * with_box, stage="distill", **models)).refusal
+    assert refusal in found if refusal else found is None, found

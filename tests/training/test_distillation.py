@@ -109,10 +109,8 @@ def test_a_sibling_orders_the_rows_of_a_pack_in_its_own_way(distill, rows_with_v
 def test_tokens_that_only_the_teacher_knows_are_left_out(distill, mixed_rows, tmp_path):
     teacher, rows = qwen_teacher(tokens=("<tool_call>",)), mixed_rows[:4]
     with noting_samples(tmp_path):
-        result = seetune.train(
-            distill(rows=rows, teacher=teacher, max_completion_length=40, temperature=5, max_steps=1)
-        )
-    known = len(reference.processor_of(result.output_dir).tokenizer)
+        seetune.train(distill(rows=rows, teacher=teacher, max_completion_length=40, temperature=5, max_steps=1))
+    known = len(reference.processor_of(qwen_teacher()).tokenizer)
     assert max(max(tokens) for tokens in samples_in(tmp_path).values()) < known
 
 
@@ -164,6 +162,42 @@ def test_half_precision_stays_near_the_reference(distill, mixed_rows, precision)
         assert_exact(distill(rows=rows, **POLICY["off"], **ALL_FULL, **{precision: True}), rows, tolerance=5e-2)
 
 
+@pytest.mark.parametrize(
+    ("policy", "answers", "engine"),
+    tiers(
+        quick=[("on", False, "alone")],
+        full=[("on", True, "fsdp3"), ("on", False, "deepspeed3"), ("off", True, "alone"), ("mixed", True, "fsdp3")],
+    ),
+)
+def test_eval_loss_is_the_divergence_and_eval_needs_no_teacher(distill, mixed_rows, tmp_path, policy, answers, engine):
+    rows = mixed_rows[:3]
+    written = rows if answers else [row | {"messages": row["messages"][:-1]} for row in rows]
+    teacher = shutil.copytree(qwen_teacher(), tmp_path / "teacher")
+    settings = distill(rows=written, teacher=str(teacher), **POLICY[policy], max_steps=2, learning_rate=0.01)
+    settings |= {"eval_dataset": settings["dataset"], "eval_strategy": "steps", "eval_steps": 1}
+    settings |= {"save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
+    settings |= {"per_device_train_batch_size": 3}
+    samples = partial(samples_in, tmp_path, training=False)
+    noting = partial(noting_samples, tmp_path, evaluations=policy == "on")
+    if engine == "alone":
+        with noting():
+            seetune.train(settings)
+    else:
+        train_on(2, during=noting)(settings | ENGINES[engine])
+    base, output = settings["model_name_or_path"], Path(settings["output_dir"])
+    lines = [line for line in log_of(output) if "eval_loss" in line]
+    assert [name for name in lines[0] if name.startswith("eval_")] == ["eval_loss"]
+    assert len(samples()) == (3 if policy == "on" else 0)
+    model = reference.load(base, output / "checkpoint-2")
+    wanted = plain_loss(settings, rows, samples)(model, reference.processor_of(base), rows).item()
+    assert lines[1]["eval_loss"] == pytest.approx(wanted, rel=1e-5)
+    assert_identical(output, output / f"checkpoint-{min(lines, key=lambda line: line['eval_loss'])['current_steps']}")
+
+    shutil.rmtree(teacher)
+    tuned = seetune.eval(output, max_new_tokens=2, base=False).tuned
+    assert ("loss" in tuned, "exact_match" in tuned) == (policy != "on", answers)
+
+
 def test_a_resume_is_exact_and_needs_the_same_teacher(distill, tmp_path):
     teacher = shutil.copytree(qwen_teacher(), tmp_path / "teacher")
     settings = distill(teacher=str(teacher), **POLICY["mixed"], augment="hflip=0.5", lora_dropout=0.1, max_steps=3)
@@ -210,6 +244,18 @@ def test_the_teacher_is_needed_and_protected(distill, job):
         seetune.train(job(stage="distill"))
     with pytest.raises(ConfigError, match="which the run also starts from"):
         seetune.train(distill(output_dir=qwen_teacher()))
+
+
+@pytest.mark.full
+def test_the_teachers_adapter_must_lie_on_its_own_base(distill, job, tmp_path):
+    teacher = qwen_teacher()
+    adapter = str(seetune.train(job(model_name_or_path=teacher, output_dir=tmp_path / "tuned", max_steps=1)).output_dir)
+    settings = distill(teacher_adapters=adapter, max_steps=1, **POLICY["off"])
+    assert "name it as teacher_adapters" in seetune.check(distill(teacher=adapter)).refusal
+    assert "does not fit" in seetune.check(settings, teacher_model=settings["model_name_or_path"]).refusal
+    with faults.no_loading(), pytest.raises(ConfigError, match="teacher_model: .* was trained on another model"):
+        seetune.train(settings, teacher_model=changed_copy(teacher, tmp_path / "other", stir))
+    seetune.train(settings, teacher_model=str(shutil.copytree(teacher, tmp_path / "copy")))
 
 
 def spoil(name, weights):

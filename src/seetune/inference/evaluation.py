@@ -293,7 +293,7 @@ class Evaluator:
             media = StreamedMedia(
                 runner.family.vision, config.media.media_timeout, pool, runner.cache, policy, needed_later
             )
-            for own, at_once in self._rounds(np.unique(ids), scored):
+            for own, at_once in self.rounds(np.unique(ids), scored):
                 requests = [self._request(example_id, scored, shuffle) for example_id in own]
                 slots = slots if slots.count == at_once else Slots(at_once)
                 fix = "Lower per_device_eval_batch_size or max_new_tokens."
@@ -320,7 +320,7 @@ class Evaluator:
         thinks = renderer.marks.end.strip() in renderer.text_of(sequence.input_ids[len(prompt) :].tolist())
         return Request(shuffle(prompt) if shuffle else prompt, sampling, None, sequence if scored else None, thinks)
 
-    def _rounds(self, ids: np.ndarray, scored: bool) -> Iterator[tuple[list[int], int]]:
+    def rounds(self, ids: np.ndarray, scored: bool) -> Iterator[tuple[list[int], int]]:
         """Yields this rank's rows of each round, and how many of them are answered at once.
 
         Rows about one picture follow each other, so that they can share it. The longest come first, and very long ones

@@ -222,8 +222,10 @@ def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpu
 
 
 def _require_labels_for(metric: str, corpus: Corpus, ids: np.ndarray, family: Family) -> None:
-    if BY_NAME.get(metric) not in (None, REWARD, STOPS) and not corpus.column("label_tokens")[ids].any():
-        raise ConfigError(f"metric_for_best_model: {metric} needs evaluation rows with a solution. Use reward.")
+    needs_labels = metric == TEACHER_FORCED or BY_NAME.get(metric) not in (None, REWARD, STOPS)
+    if needs_labels and corpus.config.stage.row_kind == "prompt" and not corpus.column("label_tokens")[ids].any():
+        instead = corpus.config.stage.main_measure
+        raise ConfigError(f"metric_for_best_model: {metric} needs evaluation rows with a solution. Use {instead}.")
     labelled = ((example, label_of(example, family)) for example in map(corpus.example, ids.tolist()))
     if BY_NAME.get(metric) in (*OF_BOXES, BOX_IOU) and not any(true_boxes(*row, family) for row in labelled):
         raise ConfigError(f"metric_for_best_model: {metric} needs evaluation rows with a box in their answer.")

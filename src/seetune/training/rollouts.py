@@ -33,11 +33,14 @@ class Group:
     completions: list[Completion]
 
     def example(self, completion: Completion, extras: Mapping[str, np.ndarray]) -> Example:
-        """Returns the prompt with the very tokens that were drawn. Only those are targets."""
-        prompt = self.prompt
-        ids = np.append(prompt.input_ids, np.array(completion.token_ids, dtype=prompt.input_ids.dtype))
-        learned = np.arange(len(ids)) >= len(prompt)
-        return Example.of(TokenSequence(prompt.origin, ids, learned, prompt.media, len(prompt), extras))
+        return with_completion(self.prompt, completion, extras)
+
+
+def with_completion(prompt: TokenSequence, completion: Completion, extras: Mapping[str, np.ndarray]) -> Example:
+    """Returns the prompt with the very tokens that were drawn. Only those are targets."""
+    ids = np.append(prompt.input_ids, np.array(completion.token_ids, dtype=prompt.input_ids.dtype))
+    learned = np.arange(len(ids)) >= len(prompt)
+    return Example.of(TokenSequence(prompt.origin, ids, learned, prompt.media, len(prompt), extras))
 
 
 def drawing_of(family: Family, temperature: float) -> Drawing:

@@ -1,6 +1,9 @@
 """A teacher: the proof that it reads the rows as the student does, and its pass over each of the student's batches."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,11 +18,25 @@ from seetune.core.findings import counted
 from seetune.data.batching.loader import LoadedPack
 from seetune.data.corpus import Corpus
 from seetune.families.base import Family
+from seetune.training.rollouts import drawing_of
 from seetune.training.step_rows import Scorer
 
-KEY, PHASE = "teacher_model", "running the teacher"
+ROLE = DistillSettings.reference_role
+KEY, PHASE = ROLE.model, "running the teacher"
 FIX = "Choose a larger model of the student's own series, or train on the teacher's answers with stage: sft."
 SHOWN_TOKENS = 8
+
+
+@contextmanager
+def about_the_teacher() -> Iterator[None]:
+    """Makes the refusals of a model and of its adapters name the teacher's keys."""
+    try:
+        yield
+    except ConfigError as error:
+        text = str(error).replace("model_name_or_path", ROLE.model).replace("adapter_name_or_path", ROLE.adapters)
+        renamed = ConfigError(text)
+        renamed.on_all_ranks = error.on_all_ranks
+        raise renamed from None
 
 
 def require_same_rows(model: ModelSettings, teacher: Family, student: Family, corpus: Corpus, report: Reporter) -> None:
@@ -81,15 +98,17 @@ class Teacher:
     """The rows of the student's head."""
     settings: DistillSettings
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
         """The number of tokens that both heads have a row for, and that mean the same to both."""
         runner = self.scorer.runner
         known = {len(family.tokenizer) for family in (runner.family, self.student)}
         return min(self.student_rows, len(runner.model.head_weight()), *(known if len(known) > 1 else ()))
 
-    def readable(self, drawing: Drawing) -> Drawing:
-        """Also bans the tokens that the teacher has no row for, or takes for media."""
+    @cached_property
+    def drawing(self) -> Drawing:
+        """How the student samples. It also bans the tokens that the teacher has no row for, or takes for media."""
+        drawing = drawing_of(self.student, self.settings.rollout_temperature)
         media = (token for token in self.scorer.runner.family.vision.media_ids if token < self.student_rows)
         banned = {*drawing.banned.tolist(), *media, *range(self.vocabulary, self.student_rows)}
         return replace(drawing, banned=torch.tensor(sorted(banned), dtype=torch.long))

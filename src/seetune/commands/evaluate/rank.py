@@ -33,7 +33,7 @@ def evaluate_run(
     ranks: Ranks,
     watchdog: Reporter,
 ) -> None:
-    with_loss = with_loss and run.config.stage.main_measure == "loss"
+    with_loss = with_loss and run.config.stage.row_kind != "prompt"  # such a row has only a stand-in for its answer
     with claimed(folder, EVALUATION_FILE, run, ranks, watchdog) as (output, report), ExitStack() as held:
         served = None
         if not run.config.stage.has_answers and (endpoint or not with_loss):

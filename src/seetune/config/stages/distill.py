@@ -81,7 +81,7 @@ class DistillSettings(StageSettings, RolloutKeys):
             return {}
         return {
             key: f"{key} does not go with sampled answers. Remove it, or set distill_on_policy: false."
-            for key in ("packing", "train_on_prompt")
+            for key in ("packing", "train_on_prompt", *["compute_accuracy"] * (self.row_kind == "prompt"))
         }
 
     def idle_keys(self) -> dict[str, str]:

@@ -228,7 +228,7 @@ class Stage(ABC):
         return {}
 
     def set_loss(self, evaluator: Evaluator, ids: np.ndarray, policy: CachePolicy) -> dict[str, float]:
-        """Returns the `loss` and the measures of held-out rows, if a row's own depend on the other rows of its set."""
+        """Returns the `loss` and the measures of held-out rows, unless those are plain means over the rows' answers."""
         return {}
 
     def in_evaluation(self) -> "Stage":

@@ -17,17 +17,21 @@ from seetune.core.batch import Batch, Drawing, Prediction
 from seetune.core.events import Reporter, Working
 from seetune.core.example import Example
 from seetune.core.findings import counted
+from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.loader import LoadedPack
 from seetune.data.corpus import Corpus
 from seetune.distributed.ranks import Ranks
 from seetune.families.base import Family
-from seetune.model.loading import ModelSpec
-from seetune.training.rollouts import GAP_MEASURES, completion_measures, drawing_of, sample
+from seetune.inference.evaluation import Evaluator
+from seetune.model.loading import ModelSpec, inference_spec
+from seetune.model.source import check_adapters
+from seetune.training.rollouts import GAP_MEASURES, completion_measures, sample
+from seetune.training.sampled_evaluation import sampled_loss
 from seetune.training.stages.base import Setup, Stage, held_reference, read_other_family
 from seetune.training.stages.sft import Supervised
 from seetune.training.step_rows import StepRows
 from seetune.training.step_source import StepSource, StepWork
-from seetune.training.teacher import KEY, Teacher, require_same_rows
+from seetune.training.teacher import KEY, Teacher, about_the_teacher, require_same_rows
 
 
 class Distill(Supervised):
@@ -46,13 +50,21 @@ class Distill(Supervised):
     def check_reference(
         self, model: ModelSettings, family: Family, corpus: Corpus, ranks: Ranks, report: Reporter
     ) -> None:
-        teacher = read_other_family(model, KEY, family, corpus.config, ranks, report)
+        with about_the_teacher():
+            teacher = read_other_family(model, KEY, family, corpus.config, ranks, report)
+            inference_spec(model, corpus.config.prompt, teacher)  # it refuses adapters that do not fit
         require_same_rows(model, teacher, family, corpus, report)
 
     def other_models(self, config: RunConfig, trained: ModelSpec) -> dict[str, ModelSettings]:
         return held_reference(config, trained)
 
     def setup(self, run: Setup) -> None:
+        model, source, forced = run.start.reference, run.sources.reference, run.start.config.output.force_resume
+        assert model
+        assert source
+        fix, report = "To use it as it is, set force_resume: true.", run.feed.report
+        with about_the_teacher():
+            run.feed.ranks.leader_only(lambda: check_adapters(model, source, lambda _: forced, fix, report))
         rows = run.model_spec.skeleton.get_output_embeddings().out_features
         self._teacher = Teacher(run.reference(), run.family, rows, self.settings)
 
@@ -61,7 +73,7 @@ class Distill(Supervised):
 
     def target_losses(self, prediction: Prediction, batch: Batch) -> Tensor:
         assert prediction.divergences is not None
-        if batch.drawing or not self.settings.sft_alpha:
+        if batch.drawing or self.settings.row_kind == "prompt" or not self.settings.sft_alpha:
             return prediction.divergences
         return prediction.divergences - self.settings.sft_alpha * prediction.log_probs
 
@@ -84,7 +96,7 @@ class Distill(Supervised):
 
     def _on_samples(self, rows: StepRows) -> StepWork:
         started = time.monotonic()
-        drawing = self._teacher.readable(drawing_of(rows.policy.family, self.settings.rollout_temperature))
+        drawing = self._teacher.drawing
         drawn = [(group, group.completions[0]) for group in sample(rows, self.settings, 1, drawing)]
         seconds = {"seconds/sampling": time.monotonic() - started}
         examples = [group.example(one, {"sampled": np.array(one.log_probs, np.float32)}) for group, one in drawn]
@@ -116,6 +128,11 @@ class Distill(Supervised):
         stage = copy.copy(self)
         stage.measure_names = ()
         return stage
+
+    def set_loss(self, evaluator: Evaluator, ids: np.ndarray, policy: CachePolicy) -> dict[str, float]:
+        if self.settings.row_kind != "prompt":
+            return {}
+        return {"loss": sampled_loss(evaluator, ids, policy, self._teacher.drawing)}
 
     def without_setup(self) -> Stage:
         return Supervised(StageSettings(), self.loss_average)
