@@ -1,5 +1,6 @@
 """`make gpu-check`: every feature on CUDA, with toy models and no network. `make test` runs it on a simulated H100."""
 
+import feedback
 import pytest
 import reference
 import torch
@@ -144,6 +145,14 @@ def test_distillation(job, mixed_rows):
     result = seetune.train(settings, max_completion_length=4, max_steps=1, val_size=1, overwrite_output_dir=True)
     assert log_of(result.output_dir)[0]["sampling/sampling_logp_difference/max"] < 0.2
     assert 0 < result.metrics["eval_loss"] < 10
+
+
+@pytest.mark.full
+def test_good_and_bad_answers(job, mixed_rows):
+    rows = feedback.with_marks(mixed_rows)
+    settings = job(rows=rows, stage="kto", bf16=False, **modes("frozen", "full", "lora"))
+    settings["eval_dataset"] = settings["dataset"]
+    assert_matches_reference(settings, rows, loss_of=feedback.textbook(settings, rows), tolerance=HALF_TOLERANCE)
 
 
 @pytest.mark.full

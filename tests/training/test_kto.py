@@ -6,12 +6,12 @@ import shutil
 from pathlib import Path
 
 import faults
-import numpy as np
 import pytest
 import reference
 import torch
 import toys
 from factors import in_turn, tiers
+from feedback import textbook, with_marks
 from harness import (
     ALL_FULL,
     assert_identical,
@@ -24,7 +24,6 @@ from harness import (
     problems_of,
 )
 from measuring import measured_peak
-from preferences import said
 from ranks import ENGINES, train_on
 from toys import FAMILIES, chat
 from watching import watching
@@ -39,50 +38,7 @@ WEIGHTED = {"pref_beta": 0.3, "pref_ftx": 0.5, "kto_chosen_weight": 1.5, "kto_re
 
 @pytest.fixture
 def marked(mixed_rows):
-    """The answers begin alike, so that learning one makes the others likelier, and the baseline is above 0."""
-    rows = []
-    for number, row in enumerate(mixed_rows[:3] + mixed_rows[6:]):
-        *before, answer = row["messages"]
-        last = said("It is " + answer["content"].strip()[: 1 + number % 4] + ".")
-        rows.append(row | {"messages": [*before, last], "label": number % 3 != 1})
-    return rows
-
-
-def partners_of(rows, seed=42):
-    ring = np.random.default_rng(seed).permutation(len(rows)).tolist()
-    return {id(rows[own]): rows[before] for own, before in zip(ring, ring[-1:] + ring, strict=False)}
-
-
-def textbook(settings, all_rows, frozen=None):
-    """The loss of Ethayarajh et al. (2024), with one baseline for all rows of a step. It keeps what it measures."""
-    frozen, partners = frozen or reference.load(settings["model_name_or_path"]), partners_of(all_rows)
-    beta, ftx = settings.get("pref_beta", 0.1), settings.get("pref_ftx", 0)
-
-    def loss_of(model, processor, rows):
-        def scores(row, source):
-            joined = row | {"messages": row["messages"][:-1], "answer": source["messages"][-1]}
-            own, tokens = reference.answer_log_probs(model, processor, joined, "answer")
-            with torch.no_grad():
-                before, _ = reference.answer_log_probs(frozen, processor, joined, "answer")
-            return own - before, own / tokens
-
-        with torch.no_grad():
-            baseline = torch.stack([scores(row, partners[id(row)])[0] for row in rows]).mean().clamp(min=0)
-        losses, rewards = [], {"rewards/chosen": [], "rewards/rejected": []}
-        for row in rows:
-            gain, mean = scores(row, row)
-            rewards["rewards/chosen" if row["label"] else "rewards/rejected"].append(beta * gain.item())
-            if row["label"]:
-                losses.append(
-                    settings.get("kto_chosen_weight", 1) * (1 - (beta * (gain - baseline)).sigmoid()) - ftx * mean
-                )
-            else:
-                losses.append(settings.get("kto_rejected_weight", 1) * (1 - (beta * (baseline - gain)).sigmoid()))
-        loss_of.measures.append({"kl": baseline.item()} | {name: np.mean(own) for name, own in rewards.items() if own})
-        return torch.stack(losses).mean()
-
-    loss_of.measures = []
-    return loss_of
+    return with_marks(mixed_rows)
 
 
 def assert_is_the_textbook(settings, rows, frozen=None, **options):
@@ -213,6 +169,16 @@ def test_evaluation_has_one_baseline_and_scores_answers_only_against_good_ones(j
     assert [json.loads(line)["label"] for line in predictions] == labels
     evaluated = seetune.eval(output, max_new_tokens=2)
     assert sorted(answer.label for answer in evaluated.answers) == sorted(labels)
+
+
+@pytest.mark.full
+def test_a_run_that_only_evaluates_sets_an_adapter_against_its_base(job, marked, tmp_path):
+    settings = job(rows=marked, stage="kto", learning_rate=3e-3, max_steps=2)
+    trained = seetune.train(settings, eval_dataset=settings["dataset"])
+    settings |= {"eval_dataset": settings.pop("dataset"), "do_train": False, "do_eval": True}
+    again = seetune.train(settings, adapter_name_or_path=trained.output_dir, output_dir=tmp_path / "again")
+    assert again.metrics == pytest.approx({name: trained.metrics[name] for name in again.metrics}, rel=1e-4)
+    assert again.metrics["eval_rewards/margins"] != 0
 
 
 def test_an_evaluation_set_of_bad_answers_alone(job, marked, tmp_path):

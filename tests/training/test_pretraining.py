@@ -49,9 +49,9 @@ def texts(tmp_path):
 
 
 def end_of(tokenizer):
-    """The toys' tokenizers name no end token, so the one that ends an answer stands in."""
+    """Most toys' tokenizers name no end token, so the one that ends an answer stands in."""
     ends = "<|im_end|>", "<end_of_turn>", "<end_of_utterance>", "</s>"
-    return next(one for one in ends if one in tokenizer.get_vocab())
+    return tokenizer.eos_token or next(one for one in ends if one in tokenizer.get_vocab())
 
 
 def stock_loss(model, processor, rows):
@@ -59,6 +59,10 @@ def stock_loss(model, processor, rows):
     tokenizer, total, count = processor.tokenizer, 0, 0
     is_qwen = "<|vision_start|>" in tokenizer.get_vocab()
     slot = f"<|vision_start|>{processor.image_token}<|vision_end|>" if is_qwen else processor.image_token
+    if re.search(
+        rf"{re.escape(str(slot))}(\n|\\n)", processor.chat_template or ""
+    ):  # as LLaVA's and InternVL's write it
+        slot += "\n"
     end = end_of(tokenizer)
     for row in rows:
         text, images = row["messages"][0]["content"], [Image.open(path) for path in row.get("images", ())]
@@ -205,6 +209,14 @@ def test_a_vision_model_without_a_template(job, texts, checkpoint, tmp_path, fam
     settings = job(rows=texts, stage="pt", model_name_or_path=base, max_steps=1)
     wanted = stock_loss(reference.load(base), reference.processor_of(base), texts).item()
     assert seetune.train(settings).metrics["train_loss"] == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.full
+def test_a_pre_trained_model_is_scored_on_questions(job, tmp_path):
+    output = seetune.train(job(rows=TEXTS, stage="pt", max_steps=1)).output_dir
+    questions = toys.write_rows(tmp_path / "questions.jsonl", [chat("Q", "A"), chat("R", "B")])
+    evaluated = seetune.eval(output, stage="sft", eval_dataset=questions, max_new_tokens=2)
+    assert sorted(answer.label for answer in evaluated.answers) == ["A", "B"]
 
 
 class TestTextsInFiles:

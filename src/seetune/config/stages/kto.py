@@ -22,6 +22,7 @@ class KtoSettings(StageSettings, PreferenceKeys):
         "rewards/margins": "Reward margin",
         "kl": "Baseline (KL estimate)",
     }
+    brief_labels: ClassVar[dict[str, str]] = {name: name for name in measure_labels}
 
     kto_chosen_weight: NonNegativeFloat = 1
     """The weight of the loss of a good answer. Raise it if there are fewer good answers than bad ones."""
@@ -35,6 +36,10 @@ class KtoSettings(StageSettings, PreferenceKeys):
     @property
     def needs_reference(self) -> bool:
         return True
+
+    @classmethod
+    def evaluation_keys(cls) -> tuple[str, ...]:
+        return ()  # `seetune eval` reports the plain likelihood of the good answers
 
     def imbalance(self, good: int, bad: int) -> str:
         found = f"the training rows have {counted(good, 'good answer')} and {counted(bad, 'bad one')}"

@@ -170,6 +170,8 @@ class RowLimits:
         settings, ids = self.config.rows, self.corpus.train
         if settings.cutoff_len or settings.on_overlong == "stop":
             return None
+        if not self.config.stage.has_answers:  # a lower cutoff_len splits texts further, and loses nothing
+            return None
         if planner.plainly_within(self.budget) or planner.fastest_within(self.budget).needs.total <= self.budget:
             return None
         lengths = self.corpus.lengths[ids]

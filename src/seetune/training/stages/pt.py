@@ -16,7 +16,7 @@ class Pretraining(Supervised):
     """The supervised stage on rows whose tokens are all learned. `data/texts.py` makes these."""
 
     derived_names = ("perplexity",)
-    row_name = "text"
+    row_name = "piece"
 
     def __init__(self, settings: StageSettings, loss_average: Literal["token", "sample"]) -> None:
         super().__init__(settings, "token")  # else a text's weight would depend on where it is split
