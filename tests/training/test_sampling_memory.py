@@ -1,13 +1,15 @@
 """The estimate, the plan and the rehearsal of a stage that samples, or that holds another model."""
 
 import re
+import shutil
+from pathlib import Path
 
 import faults
 import pytest
 import torch
 import toys
 from factors import tiers
-from harness import ALL_FULL, assert_same_update, json_of, modes, saved
+from harness import ALL_FULL, assert_same_update, command, flags, json_of, modes, saved
 from measuring import measured_peak
 from sampling_runs import GRPO, drawn_tokens, rows_in_sampling, samples, sized_toy
 from toys import chat
@@ -66,7 +68,7 @@ def test_the_estimate_counts_a_teacher(job, mixed_rows, student, teacher, most, 
         "max_steps": 2,
     }
     estimated, peak = seetune.estimate(settings), measured_peak(settings)
-    print(f"{student} {on_policy}: {estimated.bytes['total'] / peak:.3f}", estimated.bytes)
+    print(f"{student} {on_policy}: {estimated.bytes['total'] / peak:.3f}")
     assert estimated.bytes["other_models"] == sum(4 * one.numel() for one in saved(sized_toy(*teacher)).values())
     assert 0.95 * peak < estimated.bytes["total"] < most * peak
 
@@ -195,3 +197,35 @@ def test_a_prompt_whose_completions_would_not_fit_is_left_out(grpo, capsys):
     least = seetune.estimate(grpo(rows=rows[:-1])).least_bytes
     seetune.train(grpo(rows=rows, memory_budget=1.5 * least / GB, max_steps=7, max_bad_share=0.1))
     assert re.search(r"Leaving out long rows.*row 21", capsys.readouterr().err, re.DOTALL)
+
+
+@pytest.mark.full
+def test_the_estimate_proposes_shorter_completions_and_prints_the_sampling(grpo):
+    settings = grpo(rows=[chat("Q", "A")], max_completion_length=1200, pack_tokens=1, recompute_layers=99)
+    budget = 0.8 * seetune.estimate(settings).least_bytes / GB
+    result = command("estimate", *flags(settings), f"memory_budget={budget}")
+    assert re.search(
+        r"Sampling +[\d.]+ GB.*at once.*does not fit.*\nmax_completion_length: 600", result.stdout, re.DOTALL
+    )
+
+
+class TestFromTheConfigAlone:
+    @pytest.mark.full
+    @pytest.mark.parametrize(("size", "kilobytes"), [("3B", 36), ("7B", 56)])
+    def test_the_keys_and_values_of_the_published_configs(self, reference_folder, size, kilobytes):
+        folder = reference_folder / "model-configs" / f"Qwen2.5-VL-{size}-Instruct"
+        sizes = {"cutoff_len": 512, "max_completion_length": 256, "per_device_train_batch_size": 2}
+        estimated = seetune.estimate(GRPO | sizes, model_name_or_path=folder, gpu_memory=80)
+        assert estimated.completions_at_once == 2 * 8
+        assert estimated.key_value_bytes == 2 * 8 * 512 * kilobytes * 1024
+
+    @pytest.mark.full
+    def test_what_does_not_fit_gets_a_smaller_reference(self, tmp_path):
+        shutil.copy(Path(sized_toy(256, 12), "config.json"), tmp_path)
+        settings = GRPO | ALL_FULL | {"model_name_or_path": tmp_path, "beta": 0.1, "per_device_train_batch_size": 1}
+        settings |= {"cutoff_len": 300, "max_completion_length": 256, "pack_tokens": 1, "recompute_layers": 99}
+        least = seetune.estimate(settings, gpu_memory=80).least_bytes
+        settings["memory_budget"] = 0.99 * least / GB
+        found = [one.settings for one in seetune.estimate(settings, gpu_memory=80).alternatives]
+        assert {"ref_model_quantization_bit": 4} in found
+        assert seetune.estimate(settings | {"ref_model_quantization_bit": 4}, gpu_memory=80).fits

@@ -106,7 +106,6 @@ def test_the_sampler_has_the_weights_of_the_last_update_and_of_a_checkpoint(shar
     assert_identical(settings["output_dir"], tmp_path / "resumed")
     name = "sampling/sampling_logp_difference/mean"
     gaps = [line[name] for line in log_of(settings["output_dir"]) if name in line]
-    print(gaps)
     assert len(gaps) == 3
     assert max(gaps[1:]) < 2 * gaps[0]
 

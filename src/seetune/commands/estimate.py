@@ -38,6 +38,7 @@ ASSUMED_GPU_MEMORY = 80
 PHOTO = (1920, 1080)
 MOST_ALTERNATIVES = 4
 MOST_GPUS = 256
+LENGTH_KEYS = ("max_completion_length", "cutoff_len")
 OF_SOME_STAGES = ("other_models", "sampling")
 
 
@@ -202,9 +203,16 @@ def _changes(asked: Planner) -> Iterator[tuple[float, dict[str, Any]]]:
     if asked.others:
         beside.append((5.0, {stage.reference_role.bits: 4}))
     if stage.completion_tokens >= 4:
-        beside += [(10.0 * part, {"max_completion_length": stage.completion_tokens // part}) for part in (2, 4)]
+        beside += [(10.0 * part, _shorter_completions(asked.config, part)) for part in (2, 4)]
     for (slower, held), (further, trained), (still, sampled) in product(holding, training, beside):
         yield slower * further * still, half | held | trained | sampled
+
+
+def _shorter_completions(config: RunConfig, part: int) -> dict[str, int]:
+    """Lowers `cutoff_len` by as much, or the prompts could take the room that is saved."""
+    tokens, cutoff = config.stage.completion_tokens, config.rows.cutoff_len
+    shorter = {"max_completion_length": tokens // part}
+    return shorter | {"cutoff_len": cutoff - tokens + tokens // part} if cutoff else shorter
 
 
 def _alternatives(asked: Planner, budget: float) -> list[Alternative]:
@@ -231,7 +239,7 @@ def _alternatives(asked: Planner, budget: float) -> list[Alternative]:
 
 def _includes(changes: dict[str, Any], others: dict[str, Any]) -> bool:
     """Takes changes in their order, in which shorter completions come later."""
-    return all(key in changes and (key == "max_completion_length" or changes[key] == others[key]) for key in others)
+    return all(key in changes and (key in LENGTH_KEYS or changes[key] == others[key]) for key in others)
 
 
 def _if_it_fits(asked: Planner, changes: dict[str, Any], gpus: int, budget: float) -> Alternative | None:

@@ -5,6 +5,7 @@ through a shared prefix again, as it does in training.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -94,6 +95,13 @@ def bytes_per_token(config: Any, layers: Iterable[nn.Module], dtype: torch.dtype
     stateful = [layer for layer in layers if any(map(carries_state, layer.children()))]
     attending = config.num_hidden_layers - sum(not hasattr(layer, "self_attn") for layer in stateful)
     return (attending * 2 * heads * width + len(stateful) * config.hidden_size) * dtype.itemsize
+
+
+def bytes_per_slot(layers: Iterable[nn.Module]) -> int:
+    """Returns what a slot's recurrent states take, in float32, however many tokens it has."""
+    shapes = ("num_v_heads", "head_k_dim", "head_v_dim"), ("num_heads", "head_dim", "ssm_state_size")
+    stateful = [module for layer in layers for module in layer.children() if carries_state(module)]
+    return 4 * sum(math.prod(getattr(module, name, 0) for name in shape) for module in stateful for shape in shapes)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from seetune.model.kv_cache import most_capacity
 from seetune.model.loading import ModelSpec
 from seetune.model.packed import blocks_of
 from seetune.model.precision import Precision
-from seetune.model.states import bytes_per_token
+from seetune.model.states import bytes_per_slot, bytes_per_token
 from seetune.training.engines.sharding import Sharding
 from seetune.training.memory.footprint import Footprint, Group, footprint, while_sampling
 from seetune.training.memory.prompts import MadeUp, Prompts
@@ -260,12 +260,15 @@ class Planner:
     def _sampling_costs(self, prompts: Prompts, reading: Callable[[int], int]) -> SamplingCosts:
         skeleton, (rest, layers, _) = self.model_spec.skeleton, self._groups
         held, gathered = while_sampling(self.fixed, [rest, *layers], self.sharding, self.ranks, self.precision)
-        store = most_capacity(prompts.longest_sequence) * self._bytes_per_token
+        # The sampler keeps the adapters joined, in the precision of its passes.
+        adapters = sum(size for name, size in self.model_spec.trained_sizes().items() if name.endswith(".lora"))
+        held += adapters * self.precision.compute.itemsize
+        language = self.family.decoder.layers(skeleton)
+        store = most_capacity(prompts.longest_sequence) * self._bytes_per_token + bytes_per_slot(language)
+        copied = store // (2 * len(language))  # one tensor exists twice while it grows, or while rows move in it
         logits = skeleton.get_output_embeddings().out_features * BYTES_PER_DRAWN_LOGIT
-        # A row that joins copies one layer's keys and values of its prompt. One tensor that grows exists twice.
-        copied = max(prompts.longest * self._bytes_per_token, store // 2) // len(self.family.decoder.layers(skeleton))
-        if not self.family.decoder.packs:  # the stock model reads the prompt of every slot, and all in one pass
-            return SamplingCosts(held, gathered, store, copied + reading(1), logits, lambda _: 0)
+        if not self.family.decoder.packs:  # the stock model reads the prompts of all groups in one pass
+            copied += reading(1) // prompts.group_size
         return SamplingCosts(held, gathered, store, copied, logits, reading)
 
     @cached_property

@@ -28,7 +28,7 @@ class SamplingCosts:
     """What sampling needs beside the weights and the optimizer, in bytes."""
 
     held: int
-    """The buffers that the engine keeps for gradients between steps."""
+    """What does not depend on the slots, such as the buffers that an engine keeps for gradients."""
     gathered: int | None
     """What it adds to have all weights at hand. It is None if they always are."""
     store_per_slot: int
