@@ -79,7 +79,8 @@ def contenders(folder, workload):
     yield Contender("seetune", "signal", "every group has signal", ours | {"dataset": every})
     if prefers_onednn():  # what is left of the lead on other processors
         yield Contender("seetune", "mkl", "without oneDNN", ours | {"without_onednn": True})
-        yield Contender("seetune", "signal", "both", ours | {"without_onednn": True, "dataset": every})
+        label = "without oneDNN, every group has signal"
+        yield Contender("seetune", "signal", label, ours | {"without_onednn": True, "dataset": every})
 
     # It samples for all prompts at once, and trains on its default of eight completions at a time.
     theirs = shared | {"model": model, "loaded_as": "float32", "lora": True, "shuffle_dataset": False}

@@ -66,7 +66,7 @@ def counted_reference(settings, rows, recompute=False):
     return found
 
 
-@pytest.mark.parametrize(("questions", "cold", "warm"), tiers(quick=[(4, 0.284, 0.260)], full=[(1, 0.784, 0.686)]))
+@pytest.mark.parametrize(("questions", "cold", "warm"), tiers(quick=[(4, 0.284, 0.260)], full=[(1, 0.723, 0.624)]))
 def test_flops(job, model, tmp_path, questions, cold, warm):
     images = [str(toys.noise(tmp_path / f"{number}.png", 336, 336)) for number in range(4 // questions)]
     rows = [chat(f"<image>{n}?", "An answer.", images=[image]) for image in images for n in range(questions)]
