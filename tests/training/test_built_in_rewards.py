@@ -109,9 +109,10 @@ def test_boxes_are_in_the_coordinates_of_the_family_and_other_rows_get_none(job,
     image = str(toys.noise(tmp_path / "one.png", 224, 112))
     boxed = chat("<image>Where?", "<bbox>", images=[image], objects={"ref": [], "bbox": [[56, 28, 112, 84]]})
     rows = [boxed, chat("<image>What?", "Noise.", images=[image]), chat("Why?", "Because.")]
+    rows += [chat("Where is it, without a picture?", "[0, 0, 10, 10]")]
     with bench(job(rows=rows, reward_funcs="box_iou", image_max_pixels=112 * 56)) as rewards:
-        answers = ["[28, 14, 56, 42]", "[56, 28, 112, 84]", (1, "Noise."), (2, "[1, 2, 3, 4]")]
-        assert rewards(*answers) == {"box_iou": [1, 0, None, None]}
+        answers = ["[28, 14, 56, 42]", "[56, 28, 112, 84]", (1, "Noise."), (2, "[1, 2, 3, 4]"), (3, "[0, 0, 5, 10]")]
+        assert rewards(*answers) == {"box_iou": [1, 0, None, None, 0.5]}
 
 
 def test_text_scores_do_not_pay_for_a_denial_or_several_answers(job):
@@ -162,7 +163,7 @@ def test_length_and_repetition_do_not_pay_for_giving_up(job):
         ({"reward_funcs": "box_recall"}, "Use box_f1"),
         ({"reward_funcs": "soft_overlong", "soft_cache_length": 512}, "must be below 512"),
         ({"reward_funcs": "accuracy"}, "accuracy needs a row that has a solution"),
-        ({"reward_funcs": "format,box_iou"}, "box_iou needs a row that has a picture"),
+        ({"reward_funcs": "format,box_iou"}, "box_iou needs a row that has a box"),
     ],
 )
 def test_what_cannot_work_is_refused(job, options, message):

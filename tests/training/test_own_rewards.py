@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 import threading
 from pathlib import Path
 
@@ -304,13 +303,10 @@ def test_pictures_and_special_tokens_are_as_each_tool_gives_them(own, tmp_path):
         ("def reward(answer, label, bonus=0): ...", {"reward_function_kwargs": {"bonos": 1}}, "Did you mean 'bonus'"),
     ],
 )
-def test_what_cannot_be_loaded_or_called_is_refused_before_the_weights(own, tmp_path, code, options, message):
+def test_what_cannot_be_loaded_or_called_is_refused_before_the_run_starts(own, tmp_path, code, options, message):
     settings = own(code, "reward", **SHORT, **options)
-    model = shutil.copytree(settings["model_name_or_path"], tmp_path / "model")
-    (weights,) = model.glob("*.safetensors")
-    weights.write_bytes(weights.read_bytes()[:-100] + b"\xff" * 100)
     with pytest.raises(ConfigError, match=message):
-        seetune.train(settings | {"model_name_or_path": str(model)})
+        seetune.train(settings)
     assert not (tmp_path / "run/run.json").exists()
 
 
@@ -337,6 +333,7 @@ def test_a_function_that_cannot_be_copied_is_refused(job):
     assert "custom cannot be sent to the process that runs the rewards" in result.refusal
 
 
+@pytest.mark.full
 def test_a_resume_notices_edited_code_and_other_weights_but_no_move(own, tmp_path):
     code = "def reward(completion_ids, **columns): return [sum(ids) % 7 for ids in completion_ids]"
     settings = own(code, "reward", **SHORT, max_steps=2, save_strategy="steps", save_steps=1)

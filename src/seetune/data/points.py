@@ -16,9 +16,9 @@ _SIDE = 1e-3
 """As a share of the picture. A box without area would count as malformed."""
 
 
-def points_as_boxes(text: str, scale: tuple[float, float]) -> str:
-    """Replaces each point by a tiny box around it. `scale` has the coordinates of the lower right corner."""
-    half = max(scale) * _SIDE / 2
+def points_as_boxes(text: str, largest: float) -> str:
+    """Replaces each point by a tiny box around it. `largest` is the largest coordinate on the picture."""
+    half = largest * _SIDE / 2
 
     def as_box(point: re.Match[str]) -> str:
         centre = [float(number) for number in point.groups() if number]

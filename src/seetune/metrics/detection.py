@@ -1,7 +1,7 @@
 """Precision, recall and average precision of boxes, with COCO's rules for matching them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,35 +137,34 @@ def mean_average_precision(attempts: Sequence[Attempt], thresholds: np.ndarray) 
     return Measured([None] * len(attempts), total)
 
 
-def mean_iou(attempt: Attempt) -> float | None:
-    """Returns the mean IoU of the best matching. A box that is missing, extra, malformed or of another class is 0."""
+def _best_matching(attempt: Attempt, fit: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> float | None:
+    """`fit` takes the corners of the found and the true boxes, and scores each pair. None if neither has any."""
     from scipy.optimize import linear_sum_assignment  # only here, since its import takes a while
 
     found, true = attempt.boxes or (), [box for box in attempt.true_boxes if box.get("ignored") != "crowd"]
     if not (boxes := max(len(found) + attempt.malformed_boxes, len(true))):
         return None
     alike = [[class_key(other["label"]) in ("", class_key(one["label"])) for other in true] for one in found]
-    overlap = overlaps(corners_of(found), corners_of(true)) * np.reshape(alike, (len(found), len(true)))
-    return float(overlap[linear_sum_assignment(overlap, maximize=True)].sum() / boxes)
+    scores = fit(corners_of(found), corners_of(true)) * np.reshape(alike, (len(found), len(true)))
+    return float(scores[linear_sum_assignment(scores, maximize=True)].sum() / boxes)
 
 
-def share_of_hits(attempt: Attempt) -> float:
-    """Matches the centres of the found boxes to true boxes that hold them. A missing or spare one lowers the share.
+def mean_iou(attempt: Attempt) -> float | None:
+    """Returns the mean IoU of the best matching. A box that is missing, extra, malformed or of another class is 0."""
+    return _best_matching(attempt, overlaps)
 
-    Where all true boxes have one class, a found one need not name it.
-    """
-    from scipy.optimize import linear_sum_assignment  # only here, since its import takes a while
 
-    found, true = attempt.boxes or (), [box for box in attempt.true_boxes if box.get("ignored") != "crowd"]
-    if not (boxes := max(len(found) + attempt.malformed_boxes, len(true))):
-        return 1.0
-    said, meant = ([class_key(box["label"]) for box in own] for own in (found, true))
-    is_one_class = len(set(meant)) == 1
-    alike = [[other in ("", one) or (is_one_class and not one) for other in meant] for one in said]
-    centres, corners = corners_of(found).reshape(-1, 2, 2).mean(axis=1)[:, None], corners_of(true)
-    inside = ((corners[:, :2] <= centres) & (centres <= corners[:, 2:])).all(axis=2)
-    hits = inside * np.reshape(alike, inside.shape)
-    return float(hits[linear_sum_assignment(hits, maximize=True)].sum() / boxes)
+def share_of_hits(attempt: Attempt) -> float | None:
+    """The same, with 1 for a centre that lies in a true box. If those have one class, a found box need not name it."""
+
+    def inside(found: np.ndarray, true: np.ndarray) -> np.ndarray:
+        centres = (found[:, None, :2] + found[:, None, 2:]) / 2
+        return ((true[:, :2] <= centres) & (centres <= true[:, 2:])).all(axis=2).astype(float)
+
+    classes = {class_key(box["label"]) for box in attempt.true_boxes}
+    implied = classes.pop() if len(classes) == 1 else ""
+    named = [box | {"label": box["label"] or implied} for box in attempt.boxes or ()]
+    return _best_matching(attempt._replace(boxes=named), inside)
 
 
 def details(attempts: Sequence[Attempt]) -> dict[str, Any]:

@@ -9,12 +9,13 @@ from seetune.config.stages.grpo import GrpoSettings
 from seetune.core.example import Example, Media
 from seetune.core.results import Detection
 from seetune.core.task import Task
+from seetune.core.written_objects import objects_in
 from seetune.data.corpus import Corpus
-from seetune.data.detections import read_boxes
+from seetune.data.detections import BoxReading, read_boxes
 from seetune.data.points import points_as_boxes
 from seetune.families.base import Family
 from seetune.inference.generation import Completion
-from seetune.inference.tasks import SHORT_WORDS, label_of, picture_of, task_of, true_boxes
+from seetune.inference.tasks import SHORT_WORDS, label_of, picture_of, task_of
 from seetune.metrics import detection, fields
 from seetune.metrics.attempts import Attempt
 from seetune.metrics.classes import distinct_classes
@@ -97,10 +98,25 @@ class Row:
     def picture(self) -> Media | None:
         return picture_of(self.example, self.judge.family)
 
+    def read_boxes(self, text: str) -> BoxReading:
+        """Without a picture, as in a row with a video, the numbers stay as they are written."""
+        if self.picture:
+            return read_boxes(text, self.picture, self.judge.family.vision)
+        written = objects_in(text)
+        boxes = [Detection(label=one.label, bbox=one.corners) for one in written if one.corners]
+        return BoxReading(boxes, len(written) - len(boxes))
+
     @cached_property
     def boxes(self) -> list[Detection]:
-        label = tagged_answers(self.solutions[0])[-1] if self.solutions else ""
-        return true_boxes(self.example, label, self.judge.family)
+        if self.example.objects is not None or not self.solutions:
+            return list(self.example.objects or ())
+        return self.read_boxes(tagged_answers(self.solutions[0])[-1]).detections
+
+    @property
+    def largest_coordinate(self) -> float:
+        if self.picture:
+            return max(self.judge.family.vision.box_scale(self.picture))
+        return max(value for box in self.boxes for value in box["bbox"])
 
     @cached_property
     def records(self) -> list[str]:
@@ -109,9 +125,9 @@ class Row:
 
     def asks_for_boxes(self) -> bool:
         """A row without boxes does so if it belongs to a set of boxes. Its right answer is then to give none."""
-        if not (self.picture and self.solutions):
-            return False
-        return bool(self.boxes) or self.example.objects is not None or self.judge.task.kind == "boxes"
+        if self.boxes or not (self.picture and self.solutions):
+            return bool(self.boxes)
+        return self.example.objects is not None or self.judge.task.kind == "boxes"
 
 
 @dataclass(frozen=True)
@@ -167,30 +183,21 @@ def _on_text(metric: str, scale: float = 1) -> BuiltIn:
 
 
 def _measured(metric: str, attempt: Attempt) -> float:
+    return _or_right(BY_NAME[metric].measure([attempt], Task()).rows[0])
+
+
+def _or_right(score: float | None) -> float:
     """A metric has no score where there was nothing to find and nothing was given, which is the right answer."""
-    (score,) = BY_NAME[metric].measure([attempt], Task()).rows
     return 1.0 if score is None else score
 
 
-def _boxes_of(text: str, row: Row) -> Attempt:
-    assert row.picture is not None
-    boxes, malformed = read_boxes(text, row.picture, row.judge.family.vision)
-    return Attempt(text, row.solutions, True, boxes, row.boxes, malformed)
-
-
-def _on_boxes(metric: str) -> BuiltIn:
+def _on_boxes(measure: Callable[[Attempt], float | None], with_points: bool = False) -> BuiltIn:
     def score(turn: Turn) -> float:
-        text = "\n".join(tagged_answers(turn.answer))  # the boxes of a second answer are spare ones
-        return _measured(metric, _boxes_of(text, turn.row)) if text else 0.0
+        row, text = turn.row, "\n".join(tagged_answers(turn.answer))  # the boxes of a second answer are spare ones
+        boxes, malformed = row.read_boxes(points_as_boxes(text, row.largest_coordinate) if with_points else text)
+        return _or_right(measure(Attempt(text, row.solutions, True, boxes, row.boxes, malformed))) if text else 0.0
 
-    return BuiltIn(score, Row.asks_for_boxes, "a picture, and a box in its solution")
-
-
-def _point_in_box(turn: Turn) -> float:
-    row, text = turn.row, "\n".join(tagged_answers(turn.answer))
-    assert row.picture is not None
-    as_boxes = points_as_boxes(text, row.judge.family.vision.box_scale(row.picture))
-    return detection.share_of_hits(_boxes_of(as_boxes, row)) if text else 0.0
+    return BuiltIn(score, Row.asks_for_boxes, "a box in its solution")
 
 
 def _on_json(metric: str) -> BuiltIn:
@@ -229,9 +236,9 @@ def _of_any_row(score: Callable[[Turn], float]) -> BuiltIn:
 BUILT_IN = {
     "accuracy": BuiltIn(_accuracy),
     "format": _of_any_row(_format),
-    "box_iou": _on_boxes("box_iou"),
-    "box_f1": _on_boxes("box_f1"),
-    "point_in_box": BuiltIn(_point_in_box, Row.asks_for_boxes, "a picture, and a box in its solution"),
+    "box_iou": _on_boxes(detection.mean_iou),
+    "box_f1": _on_boxes(lambda attempt: detection.f1([attempt]).rows[0]),
+    "point_in_box": _on_boxes(detection.share_of_hits, with_points=True),
     "anls": _on_text("anls"),
     "soft_overlong": _of_any_row(_soft_overlong),
     "repetition": _of_any_row(_repetition),

@@ -42,7 +42,11 @@ def try_rewards(
     stop = rewards.judge.family.stop_id
     empty = Completion([stop], "", "stop")
     completions = [one for row in rows for one in (_solution(row) or empty, *[empty] * (group - 1))]
-    values = rewards.score([row.example for row in rows for _ in range(group)], completions, step=0).values
+    try:
+        values = rewards.score([row.example for row in rows for _ in range(group)], completions, step=0).values
+    except ConfigError as error:
+        tried_on = "It was tried on a row's own solution and on empty answers, which the model may give too."
+        raise ConfigError(f"{error.reason}\n{tried_on}", error.key) from None
     by_row = values.reshape(len(rows), group, -1)
     solved = np.array([bool(row.solutions) for row in rows])
     tried = []
