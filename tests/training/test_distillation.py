@@ -100,7 +100,7 @@ def test_a_sibling_with_other_pixels_and_fewer_rows_teaches(distill, mixed_rows)
 
 
 @pytest.mark.full
-def test_a_sibling_orders_the_rows_of_a_pack_in_its_own_way(distill, rows_with_video):
+def test_a_sibling_gives_video_its_own_positions(distill, rows_with_video):
     settings = distill(rows=rows_with_video, teacher=qwen_teacher("qwen2_vl"), **POLICY["off"], **LORA)
     assert_exact(settings, rows_with_video)
 
@@ -242,6 +242,8 @@ def test_the_teacher_is_needed_and_protected(distill, job):
     assert seetune.check(distill()).refusal is None
     with pytest.raises(ConfigError, match="teacher_model is missing"):
         seetune.train(job(stage="distill"))
+    with pytest.raises(ConfigError, match="distill_on_policy: 2 is not allowed. .*less than or equal to 1"):
+        seetune.train(distill(distill_on_policy=2))
     with pytest.raises(ConfigError, match="which the run also starts from"):
         seetune.train(distill(output_dir=qwen_teacher()))
 

@@ -10,7 +10,7 @@ from seetune.config.dialects.reading import Reading, Refusal
 from seetune.config.dialects.trl import NO_REWARD_MODEL
 from seetune.config.schema import SECTION_OF, SECTIONS, STAGES, RunConfig
 from seetune.config.stages.base import StageSettings
-from seetune.config.stages.distill import Share
+from seetune.config.stages.distill import SwitchOrShare
 from seetune.config.stages.grpo import GrpoSettings, LossType
 from seetune.config.values import Names, as_type, as_word
 from seetune.core.errors import ConfigError
@@ -89,7 +89,7 @@ def sampled_share(reading: Reading) -> float:
     if stage != "distill":
         return stage == "grpo"
     name = reading.written_as.get("distill_on_policy", "distill_on_policy")
-    return as_type(name, bool | Share, reading.settings.get("distill_on_policy", True))
+    return as_type(name, SwitchOrShare, reading.settings.get("distill_on_policy", True))
 
 
 def take_stage_keys(reading: Reading) -> None:
