@@ -194,6 +194,36 @@ def _train_reference_once(model, base, steps, average, max_norm):
     return history
 
 
+def start_and_result(settings, run, load=reference.load):
+    """Trains with `run`. Returns the stock model as that started, ready to train, and the parameters that it saved."""
+    base, output = settings["model_name_or_path"], Path(settings["output_dir"])
+    chosen = {part: settings[f"train_{part}"] for part in PARTS}
+    if "lora" in chosen.values():
+        new_adapter = output.with_name("new_adapter.pt")
+        with keeping_new_adapter(new_adapter), patch.dict(os.environ, {NEW_ADAPTER: str(new_adapter)}):
+            run(settings)
+        model = load(base, output)
+        got = parameters(model)
+        _as_it_started(model, new_adapter, tied=model.config.tie_word_embeddings and chosen["language"] == "full")
+    else:
+        run(settings)
+        model, got = reference.load(base), parameters(reference.load(output))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = chosen[reference.part_of(name)] == "full"
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert {reference.part_of(name) for name in trained} == {part for part in PARTS if chosen[part] != "frozen"}
+    return model, got
+
+
+def assert_same_result(start, got, model, tolerance=1e-5):
+    """`model` is the reference after its training."""
+    wanted, trained = parameters(model), {name for name, one in model.named_parameters() if one.requires_grad}
+    assert [name for name in start.keys() - trained if not torch.equal(got[name], start[name])] == []
+    assert_same_update(
+        start, {name: got[name] for name in trained}, {name: wanted[name] for name in trained}, tolerance
+    )
+
+
 def assert_matches_reference(
     settings,
     rows,
@@ -211,21 +241,7 @@ def assert_matches_reference(
     settings = PLAIN_SGD | {"num_train_epochs": 1, "per_device_train_batch_size": step_rows} | settings
     base, output = settings["model_name_or_path"], Path(settings["output_dir"])
     chosen = {part: settings[f"train_{part}"] for part in PARTS}
-    if "lora" in chosen.values():
-        new_adapter = output.with_name("new_adapter.pt")
-        with keeping_new_adapter(new_adapter), patch.dict(os.environ, {NEW_ADAPTER: str(new_adapter)}):
-            run(settings)
-        model = load(base, output)
-        got = parameters(model)
-        _as_it_started(model, new_adapter, tied=model.config.tie_word_embeddings and chosen["language"] == "full")
-    else:
-        run(settings)
-        model, got = reference.load(base), parameters(reference.load(output))
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad = chosen[reference.part_of(name)] == "full"
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    assert {reference.part_of(name) for name in trained} == {part for part in PARTS if chosen[part] != "frozen"}
-
+    model, got = start_and_result(settings, run, load)
     rows = [row for row in rows if row.get("images") or row.get("videos") or chosen["language"] != "frozen"]
     steps = [rows[start : start + step_rows] for start in range(0, len(rows), step_rows)]
     steps = [step for number, step in enumerate(steps, start=1) if number not in leave_out]
@@ -237,11 +253,7 @@ def assert_matches_reference(
     else:
         history = _train_reference_once(model, base, steps, average, max_norm)
 
-    wanted = parameters(model)
-    assert [name for name in start.keys() - trained if not torch.equal(got[name], start[name])] == []
-    assert_same_update(
-        start, {name: got[name] for name in trained}, {name: wanted[name] for name in trained}, tolerance
-    )
+    assert_same_result(start, got, model, tolerance)
     lines = [line for line in log_of(output) if "loss" in line and not line.get("skipped")]
     assert [line["loss"] for line in lines] == pytest.approx([loss for loss, _ in history], rel=tolerance)
     assert [line["grad_norm"] for line in lines] == pytest.approx([norm for _, norm in history], rel=10 * tolerance)

@@ -201,8 +201,9 @@ def test_the_example_scripts_write_what_their_configs_read(checkpoint, tmp_path,
     runpy.run_path(ROOT / "examples/fashion_mnist.py")["main"](Path("saves/fashion-data"), Path())
     runpy.run_path(ROOT / "examples/receipts.py")["main"](Path("saves/receipts-data"))
     write_digits(Path("saves/demo/data"))
+    Path("examples").symlink_to(ROOT / "examples")
     runpy.run_path(ROOT / "examples/digit_pairs.py")["main"](Path("saves/demo/data"))
-    for name, rows in (("fashion_mnist", 40), ("receipts", 210), ("digit_pairs", 420)):
+    for name, rows in (("fashion_mnist", 40), ("receipts", 210), ("digit_pairs", 420), ("digit_rewards", 420)):
         result = seetune.check(ROOT / f"examples/{name}.yaml", model_name_or_path=checkpoint("smolvlm"), image_size=32)
         assert (result.refusal, result.rows_kept) == (None, rows)
 

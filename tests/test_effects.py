@@ -50,6 +50,9 @@ SWANLAB = {"use_swanlab": True}
 TAUGHT = {"model_name_or_path": "tuned", "max_new_tokens": 16}
 REWARDED = {"stage": "grpo", "reward_funcs": "reward.py:tokens", "max_completion_length": 6, "num_generations": 2}
 REWARDED_FOR_FORM = REWARDED | {"reward_funcs": "reward.py:is_text"}
+IN_FOURS = REWARDED | {"num_generations": 4}
+TWO_UPDATES = IN_FOURS | {"num_iterations": 2}
+SAMPLER_DIFFERS = IN_FOURS | {"lora_dropout": 0.5}
 OVERLONG = REWARDED | {"reward_funcs": "soft_overlong", "max_completion_length": 16}
 REPEATS = REWARDED | {"reward_funcs": "repetition", "dataset": "repeats.jsonl"}
 SAMPLES = {"do_sample": True}
@@ -251,6 +254,25 @@ CASES = {
     "infer_dtype": Case(sees.exported, "bfloat16"),
     # Rewards
     "reward_funcs": Case(sees.tried_rewards, "accuracy", **OVERLONG),
+    "num_generations": Case(sees.weights, 3, **REWARDED),
+    "max_completion_length": Case(sees.weights, 3, **REWARDED),
+    "rollout_temperature": Case(sees.weights, 0.5, **REWARDED),
+    "loss_type": Case(sees.weights, "cispo", **TWO_UPDATES),
+    "scale_rewards": Case(sees.weights, "none", **IN_FOURS),
+    "multi_objective_aggregation": Case(sees.weights, "normalize_then_sum", **IN_FOURS, scale_rewards="none"),
+    "beta": Case(sees.weights, 1, **IN_FOURS),
+    "use_bias_correction_kl": Case(sees.weights, False, **IN_FOURS, beta=1),
+    "num_iterations": Case(sees.weights, 2, **IN_FOURS),
+    "importance_sampling_level": Case(sees.weights, "sequence", **TWO_UPDATES),
+    "epsilon": Case(sees.weights, 0.9, **TWO_UPDATES),
+    "epsilon_high": Case(sees.weights, 5, **TWO_UPDATES),
+    "delta": Case(sees.weights, 1.01, **TWO_UPDATES),
+    "sampler_correction": Case(sees.weights, "token_truncate", **SAMPLER_DIFFERS),
+    "sampler_correction_cap": Case(sees.weights, 1.01, **SAMPLER_DIFFERS, sampler_correction="token_mask"),
+    "mask_truncated_completions": CoveredBy(
+        "test_grpo.py", "test_completions_that_are_all_cut_and_masked_are_explained"
+    ),
+    "max_steps_without_signal": CoveredBy("test_grpo.py", "test_a_run_whose_signal_has_ended_stops_and_is_saved"),
     "reward_weights": Case(sees.weights, -1, **REWARDED),
     "log_completions": Case(sees.files, False, **REWARDED),
     "reward_style": Case(sees.tried_rewards, "swift", **REWARDED_FOR_FORM),

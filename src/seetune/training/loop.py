@@ -22,8 +22,6 @@ from seetune.training.step import FiniteStep, Outcome
 from seetune.training.step_source import StepSource, StepWork
 
 ADVICE = "Lower learning_rate, and look at those rows with `seetune show`."
-IDLE = Outcome(0.0, 0.0, {}, {}, {})
-"""That of a step which has nothing to learn from."""
 
 
 def _over_steps(measures: list[dict[str, float]]) -> dict[str, float]:
@@ -109,7 +107,8 @@ class Loop:
     def _record(self, work: StepWork, outcomes: list[Outcome]) -> None:
         progress, step = self.progress, self.progress.step
         applied = [one for one in outcomes if one.finite]
-        outcome = applied[-1] if applied else outcomes[0] if outcomes else IDLE
+        idle = Outcome(0.0, 0.0, dict.fromkeys(self.finite_step.passes.engine.part_norms, 0.0), {}, {})
+        outcome = applied[-1] if applied else next(iter(outcomes), idle)
         loss = fmean(one.loss for one in applied or [outcome])
         measures = work.measures | _over_steps([one.measures for one in applied])
         progress.rows += work.rows

@@ -22,6 +22,8 @@ class Progress:
     """The steps that had nothing to learn from, and so made no update."""
     steps_without_signal: int = 0
     without_signal_in_a_row: int = 0
+    of_stage: dict[str, float] = field(default_factory=dict)
+    """What the stage's measures remember of earlier steps. No update depends on it."""
     skipped_in_a_row: int = 0
     safe_kernel: bool = False
     loss_scale: float = 2.0**16

@@ -192,7 +192,7 @@ def train(run: Run) -> None:
         history = History(progress, config.output, intervals, run.best_metric, evaluator, report)
         history.choose_again(saver)
         step = FiniteStep(passes, config.schedule.seed, progress)
-        source = StepSource(plan, memory, feed, run.augmenter, passes.runner, run.keeps_features)
+        source = StepSource(plan, memory, feed, run.augmenter, passes.runner, run.keeps_features, progress.of_stage)
         results = _train_and_save(run, Loop(config, source, step, history, saver))
 
         # Score the saved model.

@@ -50,6 +50,8 @@ class StepSource:
     policy: Runner
     keeps_features: bool
     """Whether the parts that make a picture's features are frozen, so that training can use those of another pass."""
+    remembered: dict[str, float]
+    """The stage may keep a few numbers here for its measures. Checkpoints hold them."""
 
     def batches(self, steps: range) -> Iterator[StepBatches]:
         """Yields the batches that the plan has for each step."""

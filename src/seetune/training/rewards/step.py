@@ -59,21 +59,20 @@ class RewardedStep:
     def tokens(self) -> int:
         return sum(group.prompt_tokens + len(one.token_ids) for group in self.groups for one in group.completions)
 
-    def measures(self) -> dict[str, float]:
-        """Returns those that have a value in this step, under TRL's names."""
+    def measures(self, remembered: dict[str, float]) -> dict[str, float]:
+        """Returns those that have a value in this step, under TRL's names. It keeps the run's range of rewards."""
         total, equal = self.total, ~varies(self.total)
-        means, rewarded = total.nanmean(1), total[total.isfinite()].tolist()
-        # Without any difference in the step, nothing tells whether its one reward is high or low.
-        lowest, highest = (min(rewarded), max(rewarded)) if len(set(rewarded)) > 1 else (math.nan, math.nan)
         found = {"reward": total.nanmean(), "reward_std": deviation(total, (0, 1))}
         for name, values in zip(self.names, self.rewards.unbind(-1), strict=True):
             found |= {f"rewards/{name}/mean": values.nanmean(), f"rewards/{name}/std": deviation(values, (0, 1))}
         found["frac_reward_zero_std"] = equal.double().mean()
-        if not math.isnan(lowest):
-            for name, extreme in (("lowest", lowest), ("highest", highest)):
-                found[f"frac_reward_all_{name}"] = (
-                    (equal & means.isclose(torch.tensor(extreme).double())).double().mean()
-                )
+        if seen := [*total[total.isfinite()].tolist(), *remembered.values()]:
+            lowest, highest = remembered["lowest_reward"], remembered["highest_reward"] = min(seen), max(seen)
+            if lowest == highest:  # a run that has seen one value only can go by nothing but its sign
+                lowest, highest = (math.nan, highest) if highest > 0 else (lowest, math.nan)
+            level = total.nan_to_num(-math.inf).amax(1)
+            found["frac_reward_all_lowest"] = (equal & (level == lowest)).double().mean()
+            found["frac_reward_all_highest"] = (equal & (level == highest)).double().mean()
         return self.logged | {name: float(value) for name, value in found.items() if value.isfinite()}
 
     def event(self, advantages: Tensor) -> Sampled:
@@ -118,13 +117,13 @@ def reward_step(rows: StepRows, groups: list[Group], rewards: Rewards) -> Reward
         nothing = Scores(np.zeros((0, len(rewards.names))))
         scores = rewards.score(examples, completions, rows.step) if groups else nothing
         report(Working("waiting for the other ranks' rewards", rows.step))
-        extras = map(scores.extra_of, range(len(completions)))
-        return [
-            SharedGroup(
-                g.prompt.origin, g.row.example_id, len(g.prompt), g.completions, [next(extras) for _ in g.completions]
+        extras, own = map(scores.extra_of, range(len(completions))), []
+        for group in groups:
+            of_group = [next(extras) for _ in group.completions]
+            own.append(
+                SharedGroup(group.prompt.origin, group.row.example_id, len(group.prompt), group.completions, of_group)
             )
-            for g in groups
-        ], scores
+        return own, scores
 
     by_rank = ranks.together(score)
     shared = [group for theirs, _ in by_rank for group in theirs]
@@ -153,6 +152,6 @@ class ConstantRewards:
         self._varied.update(varies(step.rewards).any(0).nonzero()[:, 0].tolist())
         if self._steps != STEPS_BEFORE_WARNING and (self._steps > STEPS_BEFORE_WARNING or step.step < self._last_step):
             return []
-        text = "has not varied among the completions of any prompt so far, so it teaches nothing. Some answers:"
-        constant = (number for number in range(len(step.names)) if number not in self._varied)
+        text = "has not varied among the completions of any prompt so far, so it teaches nothing.\nSome answers:"
+        constant = (number for number, weight in enumerate(step.weights) if weight and number not in self._varied)
         return [Note(f"The reward {step.names[n]} {text}\n{step.samples([n])}", warning=True) for n in constant]

@@ -127,7 +127,7 @@ class Grpo(Stage):
             seconds = {"seconds/sampling": sampled - started, "seconds/rewards": time.monotonic() - sampled}
             for note in constant.warnings(step):
                 rows.feed.report(note)
-            measures = step.measures() | completion_measures(step.completions) | seconds
+            measures = step.measures(source.remembered) | completion_measures(step.completions) | seconds
             updates, without_signal = self._updates(rows, groups, step)
             yield StepWork(updates, len(step.groups), step.tokens, measures, without_signal, "seconds/training")
 
