@@ -93,7 +93,8 @@ def test_one_row_for_each_rank(job, marked, engine):
     assert lines[1]["kl"] > 0.01
 
 
-@pytest.mark.parametrize("family", tiers(quick=["gemma3"], full=FAMILIES))
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(job, marked, family):
     assert_is_the_textbook(job(family, marked, stage="kto", **LORA), marked)
 

@@ -184,7 +184,7 @@ class Evaluator:
         ids = self.feed.corpus.without_bad(ids)
         losses = self._losses(ids, step, lambda _: self.config.output.evaluates_again) if with_loss else None
         if not (with_answers and self.config.stage.has_answers and len(ids)):
-            measured = _mean_loss(losses or [])
+            measured = {} if losses is None else _mean_loss(losses)
             return Scored(measured | self.derived(measured))
         task = self._task(ids)
         answered = self._answers(ids, step, task, scored=False, needed_later=lambda _: False)
