@@ -178,9 +178,12 @@ def test_the_python_examples_run(job, checkpoint, tmp_path, monkeypatch):
 def test_every_example_row_is_read(job, tmp_path):
     for name in ("tree.png", "photo.jpg", "seven.png", "train-0.png"):
         toys.noise(tmp_path / name, *((1920, 1080) if name == "photo.jpg" else (60, 60)))
+    stage_by_field = {"chosen": "dpo", "label": "kto", "text": "pt"}
     for row in map(json.loads, blocks("json")):
-        result = seetune.check(job(rows=[row], stage="dpo" if "chosen" in row else "sft"))
-        assert (result.problems, result.rows_kept) == ([], 1)
+        stage = next((stage for field, stage in stage_by_field.items() if field in row), "sft")
+        rows = [row, row | {"label": not row["label"]}] if stage == "kto" else [row]  # it needs both kinds
+        result = seetune.check(job(rows=rows, stage=stage))
+        assert (result.problems, result.rows_kept) == ([], len(rows))
 
 
 def test_the_troubleshooting_page_quotes_real_messages():
