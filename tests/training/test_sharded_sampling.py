@@ -112,19 +112,24 @@ def test_the_sampler_has_the_weights_of_the_last_update_and_of_a_checkpoint(shar
 
 @contextmanager
 def checking_shards(_rank):
+    """Looks at the first pass after sampling. From then on, DeepSpeed keeps some weights for their next use."""
+    sampled = [False]
+
     def require_shards(model, batch):
-        if model.training:
+        sampled.append(samples(batch))
+        if sampled[-2:] == [True, False]:
             layer = model.blocks()[-1]
             weight = max(layer.parameters(), key=lambda one: getattr(one, "ds_numel", one.numel()))
             assert hasattr(weight, "to_local") or not weight.numel()
 
     with before_pass(require_shards):
         yield
+    assert any(sampled)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
-def test_the_weights_are_sharded_again_before_the_training_pass(sharded, engine):
+def test_the_weights_are_sharded_again_when_sampling_ends(sharded, engine):
     settings = sharded(**ENGINES[engine], **modes("frozen", "frozen", "lora"), beta=0.1)
     assert "weights gathered once" in " ".join(train_on(2, during=checking_shards)(settings).split())
 
