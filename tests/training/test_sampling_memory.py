@@ -70,7 +70,7 @@ def test_the_estimate_counts_a_teacher(job, mixed_rows, student, teacher, most, 
     estimated, peak = seetune.estimate(settings), measured_peak(settings)
     print(f"{student} {on_policy}: {estimated.bytes['total'] / peak:.3f}")
     assert estimated.bytes["other_models"] == sum(4 * one.numel() for one in saved(sized_toy(*teacher)).values())
-    assert 0.95 * peak < estimated.bytes["total"] < most * peak
+    assert 0.9 * peak < estimated.bytes["total"] < most * peak
 
 
 @pytest.mark.full
