@@ -141,6 +141,17 @@ def test_a_single_row(job):
     assert last["kl"] > 0
 
 
+def test_a_file_that_is_named_twice_keeps_each_rows_own_reference(job, tmp_path):
+    """Its rows have other mismatched answers each time. Untrained, the model gains nothing on any of them."""
+    rows = [chat(f"Q{n}", "x" * n**2, label=n % 2 == 0) for n in range(1, 7)]
+    settings = job(rows=rows, stage="kto", per_device_train_batch_size=2, num_train_epochs=1, learning_rate=1e-12)
+    twice = [settings["dataset"]] * 2
+    result = seetune.train(settings, dataset=twice, eval_dataset=settings["dataset"])
+    lines = [line for line in log_of(result.output_dir) if "kl" in line]
+    assert [line["kl"] for line in lines] == pytest.approx([0] * 6, abs=1e-3)
+    assert result.metrics["eval_kl"] == pytest.approx(0, abs=1e-3)
+
+
 def test_a_row_that_fails_to_decode_is_left_out_but_lends_its_answer(job, marked, tmp_path):
     broken = toys.noise(tmp_path / "broken.png", 200, 200)
     broken.write_bytes(broken.read_bytes()[:2000])

@@ -88,11 +88,11 @@ class Kto(Stage):
         """The whole set has one baseline. Without gradients, one pass scores both sequences and their prompt once."""
         corpus, runner = evaluator.feed.corpus, evaluator.runner
         rounds = self._sequences.scores(runner, evaluator.feed, ids, evaluator.pack_tokens, policy, "evaluating")
-        found = {origin: row for some in rounds for origin, row in some.items()}
-        ids = np.array([one for one in ids.tolist() if corpus.origin(one) in found], dtype=np.int64)
+        found = {one: row for some in rounds for one, row in some.items()}
+        ids = np.array([one for one in ids.tolist() if one in found], dtype=np.int64)
         if not len(ids):
             return {"loss": math.nan}
-        scores = np.array([found[corpus.origin(one)] for one in ids.tolist()], dtype=np.float32)
+        scores = np.array([found[one] for one in ids.tolist()], dtype=np.float32)
         reference = self._reference[ids]
         baseline = np.full(len(ids), baseline_of((scores - reference)[:, MISMATCHED]))
         columns = scores[:, OWN], corpus.column("targets")[ids], reference[:, OWN], baseline, ~corpus.column("bad")[ids]

@@ -10,7 +10,6 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from seetune.core.conversation import Origin
 from seetune.core.digests import digest_of
 from seetune.core.errors import NonFiniteError
 from seetune.core.events import Note, Working, name_rows
@@ -43,14 +42,18 @@ class Sequences:
 
     def scores(
         self, runner: Runner, feed: StepLoader, ids: np.ndarray, pack_tokens: int, policy: CachePolicy, phase: str
-    ) -> Iterator[dict[Origin, list[float]]]:
-        """Runs the model on those rows. After each round, every rank gets the log-probabilities of all its rows."""
-        for step in in_rounds(feed, ids, self.sizes, pack_tokens, policy, self.alter):
-            own: dict[Origin, list[float]] = {}
-            for prediction, batch in runner.score(step.batches, phase, policy.step):
-                by_row = batch.per_sequence(prediction.log_probs).view(-1, self.per_row)
-                own.update(zip(batch.rows, by_row.tolist(), strict=True))
-            yield {origin: row for rank in runner.ranks.gather(own) for origin, row in rank.items()}
+    ) -> Iterator[dict[int, list[float]]]:
+        """Runs the model on those rows. After each round, every rank gets their log-probabilities by example id."""
+        # A batch names its rows by their origin, and a data set that is named twice has each origin twice.
+        sets = feed.corpus.set_numbers(ids)
+        for of_set in (ids[sets == number] for number in np.unique(sets)):
+            id_of = {feed.corpus.origin(one): one for one in of_set.tolist()}
+            for step in in_rounds(feed, of_set, self.sizes, pack_tokens, policy, self.alter):
+                own: dict[int, list[float]] = {}
+                for prediction, batch in runner.score(step.batches, phase, policy.step):
+                    by_row = batch.per_sequence(prediction.log_probs).view(-1, self.per_row)
+                    own.update(zip((id_of[origin] for origin in batch.rows), by_row.tolist(), strict=True))
+                yield {one: row for rank in runner.ranks.gather(own) for one, row in rank.items()}
 
 
 def reference_scores(run: Setup, row_name: str, sequences: Sequences | None = None) -> np.ndarray:
@@ -108,9 +111,9 @@ def _score(sequences: Sequences, runner: Runner, feed: StepLoader, ids: np.ndarr
     """Runs the model on those rows. Every rank gets all scores."""
     trains = set(feed.corpus.train.tolist())
     policy = CachePolicy(0, "training", trains.__contains__)
-    scores: dict[Origin, list[float]] = {}
+    scores: dict[int, list[float]] = {}
     for found in sequences.scores(runner, feed, ids, pack_tokens, policy, PHASE):
-        if broken := [origin for origin, row in found.items() if not np.isfinite(row).all()]:
+        if broken := [feed.corpus.origin(one) for one, row in found.items() if not np.isfinite(row).all()]:
             raise NonFiniteError(
                 f"The reference model's log-probabilities are not finite for {name_rows(broken)}. Look at those "
                 "rows with `seetune show`. If the run is in float16, try bf16: true, or bf16: false for float32."
@@ -118,7 +121,7 @@ def _score(sequences: Sequences, runner: Runner, feed: StepLoader, ids: np.ndarr
         scores |= found
         runner.report(Working(PHASE, done=len(scores), total=len(ids)))
     unscored = [np.nan] * sequences.per_row
-    return np.array([scores.get(feed.corpus.origin(i), unscored) for i in ids.tolist()], dtype=np.float32)
+    return np.array([scores.get(one, unscored) for one in ids.tolist()], dtype=np.float32)
 
 
 def _read(folders: Iterable[Path], corpus: Corpus, keys: dict[int, str], sequences: Sequences) -> np.ndarray:
