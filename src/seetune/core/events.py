@@ -150,6 +150,11 @@ def broadcast(reporters: Iterable[Reporter]) -> Reporter:
     return report
 
 
+def without_notes(report: Reporter) -> Reporter:
+    """Returns a reporter that passes on every event but a note."""
+    return lambda event: None if isinstance(event, Note) else report(event)
+
+
 def name_rows(rows: Iterable[Origin]) -> str:
     """Names the rows by file, as in "a.jsonl rows 1, 2"."""
     files: dict[str, set[int]] = defaultdict(set)

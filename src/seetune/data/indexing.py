@@ -26,7 +26,7 @@ from seetune.core.cache import cache_folder, cache_writing, unwritable, written_
 from seetune.core.conversation import Conversation, Origin, Warn
 from seetune.core.digests import READERS, digest_of, file_digest, remembered_digest
 from seetune.core.errors import BadRow, DataError, LeftOut, ResourceError
-from seetune.core.events import Alive, Event, Note, Reporter, Working
+from seetune.core.events import Alive, Reporter, Working, without_notes
 from seetune.core.files import replacing
 from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
@@ -93,12 +93,7 @@ def read_again(
     spec: DatasetSpec, config: RunConfig, positions: Collection[int], report: Reporter
 ) -> Iterator[tuple[int, Conversation | BadRow]]:
     """Yields the rows at those positions of the index as they were read, before a family has arranged them."""
-
-    def without_notes(event: Event) -> None:  # the index has given them
-        if not isinstance(event, Note):
-            report(event)
-
-    sources = _sources_of(spec, config, without_notes)
+    sources = _sources_of(spec, config, without_notes(report))  # the index has given them
     for position, (number, row, record) in enumerate(islice(_Rows(sources), max(positions) + 1)):
         report(Alive())
         if position in positions:

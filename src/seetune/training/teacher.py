@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from seetune.config.schema import ModelSettings
-from seetune.config.stages.distill import DistillSettings
+from seetune.config.stages.base import TEACHER
 from seetune.core.batch import Batch, Drawing, Teaching
 from seetune.core.errors import ConfigError, DataError, NonFiniteError
-from seetune.core.events import Event, Note, Reporter, Working, name_rows
+from seetune.core.events import Reporter, Working, name_rows, without_notes
 from seetune.core.example import Example
 from seetune.core.findings import counted
 from seetune.data.batching.loader import LoadedPack
@@ -21,8 +21,7 @@ from seetune.families.base import Family
 from seetune.training.rollouts import drawing_of
 from seetune.training.step_rows import Scorer
 
-ROLE = DistillSettings.reference_role
-KEY, PHASE = ROLE.model, "running the teacher"
+KEY, PHASE = TEACHER.model, "running the teacher"
 FIX = "Choose a larger model of the student's own series, or train on the teacher's answers with stage: sft."
 SHOWN_TOKENS = 8
 
@@ -33,7 +32,7 @@ def about_the_teacher() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        text = str(error).replace("model_name_or_path", ROLE.model).replace("adapter_name_or_path", ROLE.adapters)
+        text = str(error).replace("model_name_or_path", KEY).replace("adapter_name_or_path", TEACHER.adapters)
         renamed = ConfigError(text)
         renamed.on_all_ranks = error.on_all_ranks
         raise renamed from None
@@ -45,14 +44,10 @@ def require_same_rows(model: ModelSettings, teacher: Family, student: Family, co
         token = teacher.tokenizer.convert_ids_to_tokens(teacher.new_token_ids[0])
         raise ConfigError(f"{teacher.source} has never learned the added token {token}, so it cannot teach it.", KEY)
 
-    def without_notes(event: Event) -> None:  # the student's rows have given them
-        if not isinstance(event, Note):
-            report(event)
-
     report(Working("reading the data as the teacher does", slow=True))
     unsplit = corpus.config.with_changes(val_size=0, mix_strategy="concat", interleave_probs=())
-    try:
-        theirs = Corpus(unsplit, teacher, without_notes, language_trains=True)
+    try:  # the student's rows have given the notes
+        theirs = Corpus(unsplit, teacher, without_notes(report), language_trains=True)
     except (ConfigError, DataError) as error:
         raise ConfigError(f"{teacher.source} cannot read the rows as the student does: {error}", KEY) from None
     theirs.keep_whole(corpus.held_out())
@@ -96,7 +91,9 @@ class Teacher:
     student: Family
     student_rows: int
     """The rows of the student's head."""
-    settings: DistillSettings
+    beta: float
+    temperature: float
+    """These two are as a `Teaching` has them."""
 
     @cached_property
     def vocabulary(self) -> int:
@@ -108,14 +105,14 @@ class Teacher:
     @cached_property
     def drawing(self) -> Drawing:
         """How the student samples. It also bans the tokens that the teacher has no row for, or takes for media."""
-        drawing = drawing_of(self.student, self.settings.rollout_temperature)
+        drawing = drawing_of(self.student, self.temperature)
         media = (token for token in self.scorer.runner.family.vision.media_ids if token < self.student_rows)
         banned = {*drawing.banned.tolist(), *media, *range(self.vocabulary, self.student_rows)}
         return replace(drawing, banned=torch.tensor(sorted(banned), dtype=torch.long))
 
     def taught(self, batch: Batch, loaded: LoadedPack) -> Batch:
         """Returns the student's batch with its `teaching`. All ranks call it together."""
-        runner, feed, settings = self.scorer.runner, self.scorer.feed, self.settings
+        runner, feed = self.scorer.runner, self.scorer.feed
         assert feed
         examples = [example for example in loaded.pending.examples if example.origin in batch.rows]
         # Another processor may resize in another way, though to the same size.
@@ -131,7 +128,7 @@ class Teacher:
                 # One look finds a fault in any state, and in any row of the head.
                 if len(states) and not head(states.float().mean(0, keepdim=True).to(states.dtype)).isfinite().all():
                     raise _not_finite(batch, states.isfinite().all(1).cpu())
-            return Teaching(states, head, self.vocabulary, settings.distill_beta, settings.rollout_temperature)
+            return Teaching(states, head, self.vocabulary, self.beta, self.temperature)
 
         found: list[Teaching] = []
         runner.ranks.together(lambda: found.append(run()))

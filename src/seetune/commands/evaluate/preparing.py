@@ -34,7 +34,7 @@ from seetune.training.planning import sizes_of
 from seetune.training.stages import make_stage
 from seetune.training.stages.base import open_feed
 
-NO_ANSWERS = "With stage: pt, the rows are texts that ask nothing. To read them as questions, add stage=sft."
+NO_ANSWERS = "This stage's rows are texts that ask nothing. To read them as questions, add stage=sft."
 RowChoice = Callable[[OpenedRun, Corpus], tuple[np.ndarray, bool]]
 """Returns the ids of the rows to answer, and whether they are only some of all."""
 

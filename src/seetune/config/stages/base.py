@@ -55,6 +55,9 @@ class ReferenceRole(NamedTuple):
 
 
 REFERENCE = ReferenceRole("the reference model", "ref_model", "ref_model_adapters", "ref_model_quantization_bit")
+TEACHER = ReferenceRole(
+    "the teacher", "teacher_model", "teacher_adapters", "teacher_quantization_bit", stands_alone=True
+)
 
 
 class StageSettings(Section):

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, TypeAdapter, Vali
 from seetune.config.paths import model_name_only
 from seetune.config.stages.base import (
     ROLLOUT_LABELS,
-    ReferenceRole,
+    TEACHER,
     ReferenceSettings,
     RolloutKeys,
     RowKind,
@@ -32,9 +32,7 @@ class DistillSettings(StageSettings, RolloutKeys):
     """Distillation. With `stage: distill`, the model learns a teacher's probabilities for every token."""
 
     name = "distill"
-    reference_role = ReferenceRole(
-        "the teacher", "teacher_model", "teacher_adapters", "teacher_quantization_bit", stands_alone=True
-    )
+    reference_role = TEACHER
     measure_labels: ClassVar[dict[str, str]] = ROLLOUT_LABELS
     brief_labels: ClassVar[dict[str, str]] = {"completions/mean_length": "length", "entropy": "entropy"}
     compares_logits = True

@@ -15,7 +15,7 @@ def prepare_for_texts(processor: Any, model_config: Any, report: Reporter) -> No
     """Gives the processor that template if it needs one. `chat` and `export` then work, and continue a text."""
     fixed = fixed_prompt_of(processor)
     if fixed and fixed.sees_itself:
-        raise ConfigError("stage: pt does not suit this model, which sees a whole prompt at once. Use stage: sft.")
+        raise ConfigError("This model sees a whole prompt at once, so it cannot learn plain texts. Use stage: sft.")
     try:
         probe_framing(own_template_of(processor), processor.tokenizer.bos_token or "")
     except ConfigError:

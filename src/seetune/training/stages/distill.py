@@ -66,7 +66,8 @@ class Distill(Supervised):
         with about_the_teacher():
             run.feed.ranks.leader_only(lambda: check_adapters(model, source, lambda _: forced, fix, report))
         rows = run.model_spec.skeleton.get_output_embeddings().out_features
-        self._teacher = Teacher(run.reference(), run.family, rows, self.settings)
+        beta, temperature = self.settings.distill_beta, self.settings.rollout_temperature
+        self._teacher = Teacher(run.reference(), run.family, rows, beta, temperature)
 
     def completed(self, batch: Batch, loaded: LoadedPack) -> Batch:
         return self._teacher.taught(batch, loaded)
