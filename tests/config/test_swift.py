@@ -244,6 +244,13 @@ def test_no_flag_has_two_meanings():
     assert set(swift_flags.RENAMED.values()) <= {*SECTION_OF, *keys.TRANSLATED, *swift_flags.TRANSLATED}
 
 
+@pytest.mark.parametrize("kind", ["orpo", "simpo", "kto"])
+def test_rpo_alpha_adds_a_supervised_loss_only_to_dpo(kind):
+    flat, notes = read(f"--rlhf_type {kind} --rpo_alpha 0.5")
+    assert flat == read(f"--rlhf_type {kind}")[0]
+    assert "--rpo_alpha: no effect" in notes
+
+
 def test_a_noted_flag_is_named_and_changes_nothing():
     flat, notes = read(" ".join(f"--{flag} 1" for flag in swift_flags.NOTED))
     assert flat == read()[0]

@@ -62,6 +62,8 @@ def take_swift_stage(reading: Reading) -> set[str]:
     """Sets the stage with ms-swift's defaults for it. Returns the flags that keep their name and meaning under it."""
     settings = reading.settings
     is_rlhf = "rlhf_type" in settings  # beside `swift sft`'s flags, `--stage dpo` keeps our own defaults
+    if lowered(settings.get("rlhf_type", "dpo")) != "dpo":
+        reading.note_idle({"rpo_alpha": "--rlhf_type is not dpo"})
     stage = stage_names.take_stage(reading)
     if stage == "dpo" and is_rlhf:
         _take_pairs(reading)
@@ -95,7 +97,6 @@ def _take_pairs(reading: Reading) -> None:
     if reading.settings.get("pref_loss") == "simpo" and "pref_loss" in reading.written_as:
         _default(reading, "beta", "pref_beta", 2)
         reading.rename("cpo_alpha", "pref_ftx")
-        reading.note_idle({"rpo_alpha": "--cpo_alpha weighs the supervised loss of simpo"})
         reading.default(simpo_gamma=1, pref_ftx=1)
 
 
