@@ -23,6 +23,7 @@ from harness import (
 from PIL import Image
 from preferences import said
 from ranks import ENGINES, train_on
+from served import serving
 from tokenizers.processors import TemplateProcessing
 from toys import FAMILIES, chat
 
@@ -209,6 +210,36 @@ def test_a_vision_model_without_a_template(job, texts, checkpoint, tmp_path, fam
     settings = job(rows=texts, stage="pt", model_name_or_path=base, max_steps=1)
     wanted = stock_loss(reference.load(base), reference.processor_of(base), texts).item()
     assert seetune.train(settings).metrics["train_loss"] == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.full
+def test_a_pre_trained_base_model_is_served_converted_and_tuned_on_conversations(job, tmp_path):
+    base_model(base := tmp_path / "base", with_start=True)
+    output = seetune.train(job(rows=TEXTS, stage="pt", model_name_or_path=base, max_steps=1)).output_dir
+    with serving(output) as server:
+        client, asked = server.client(), [{"role": "user", "content": "Text 3:"}]
+        answer = client.chat.completions.create(model=client.models.list().data[0].id, messages=asked, max_tokens=4)
+    assert answer.choices[0].message.content.strip() == seetune.chat(output, "Text 3:", max_new_tokens=4)
+
+    converted = seetune.export(output, to=tmp_path / "converted", format="gguf").folder
+    assert b"Plain text without roles" in (converted / "model.gguf").read_bytes()
+
+    exported = seetune.export(output, to=tmp_path / "exported").folder
+    turns = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    (exported / "chat_template.jinja").write_text(turns + "{% if add_generation_prompt %}<s>assistant\n{% endif %}")
+    settings = job(rows=[chat("Q", "A")], model_name_or_path=exported, output_dir=tmp_path / "sft", max_steps=1)
+    assert next(seetune.show(settings)).text == "<s>user\nQ</s><s>assistant\nA</s>"
+    assert len(losses_of(seetune.train(settings))) == 1
+
+
+def test_eval_draws_whole_texts_and_compare_asks_for_no_second_evaluation(job):
+    settings = job(rows=TEXTS[4:], stage="pt", cutoff_len=CUTOFF, max_steps=1)
+    output = seetune.train(settings, eval_dataset=settings["dataset"]).output_dir
+    drawn, both = (seetune.eval(output, rows=rows, base=False) for rows in (1, 2))
+    compared = seetune.compare(output, output / ".." / output.name)
+    assert (compared.commands, "is on texts" in compared.warnings[0]) == ([], True)
+    assert (drawn.texts, both.texts) == (1, 2)
+    assert both.tuned == seetune.eval(output, base=False).tuned
 
 
 @pytest.mark.full

@@ -13,10 +13,17 @@ from seetune.core.findings import counted
 from seetune.core.results import CompareResult
 from seetune.reporting.evaluations import Evaluation
 
+NO_ANSWERS = (
+    "No answers can be compared, since the evaluation of {} is on texts, which ask nothing. `seetune eval` shows "
+    "each run's perplexity. For answers, give it stage=sft and an eval_dataset of questions."
+)
+
 
 def run_compare(given: Sequence[str | os.PathLike[str]], data: str | None) -> CompareResult:
     runs = [read_run(one) for one in given]
     names, settings, notes = [run.name for run in runs], differing_settings(runs), list(unseen_differences(runs))
+    if on_texts := [run.name for run in runs if run.only_texts]:
+        return CompareResult(names, settings, notes, [NO_ANSWERS.format(", ".join(on_texts))], [])
     choices = common_rows(runs, data)
     if not choices:
         advice = advice_for(runs, first_evaluation(runs, data))

@@ -22,6 +22,8 @@ class StoredRun:
     record: ModelRecord | None
     evaluations: list[Evaluation]
     """Those of its present weights whose rows are known by their content, newest first."""
+    only_texts: bool
+    """Whether it has been evaluated, but only on texts, which have a loss and no answers."""
 
     @property
     def has_model(self) -> bool:
@@ -47,7 +49,8 @@ def read_run(given: str | os.PathLike[str]) -> StoredRun:
     outdated = stored.exists() and results != folder and _is_older(stored, folder / files.EXPORT_FILE)
     evaluations = [] if outdated else current_evaluations(results)
     usable = [one for one in evaluations if one.get("task") and all("content" in row for row in one["rows"])]
-    return StoredRun(name, folder, read_record(folder), usable)
+    only_texts = not usable and any(one.get("texts") for one in evaluations)
+    return StoredRun(name, folder, read_record(folder), usable, only_texts)
 
 
 def _is_older(one: Path, other: Path) -> bool:

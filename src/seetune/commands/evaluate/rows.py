@@ -31,8 +31,11 @@ def chosen_rows(run: OpenedRun, corpus: Corpus, rows: int | None, report: Report
     ids = good_rows(corpus, ids, report)
     if not len(ids):
         raise DataError("No held-out row is left to evaluate on. Name some, such as eval_dataset=test.jsonl.")
-    drawn = rows is not None and rows < len(ids)
-    ids = np.sort(np.random.default_rng(run.config.schedule.seed).permutation(ids)[:rows])
+    pieces = corpus.column("piece")[ids]  # a split text is drawn whole
+    firsts = ids[pieces == 0]
+    drawn = rows is not None and rows < len(firsts)
+    firsts = np.random.default_rng(run.config.schedule.seed).permutation(firsts)[:rows]
+    ids = np.sort(np.concatenate([firsts, ids[(pieces > 0) & np.isin(ids - pieces, firsts)]]))
     seen = trained_rows(run).count_trained(corpus, corpus.first_pieces(ids))
     if seen is None and run.record:
         report(Note("It is not known whether the model was trained on these rows."))
