@@ -4,7 +4,7 @@ import json
 
 import pytest
 import reference
-from harness import log_of
+from harness import ROOT, log_of
 from toys import SMOLVLM
 from transformers import AutoProcessor
 
@@ -36,3 +36,14 @@ def test_its_tiles_and_template_are_the_stock_processors(job, mixed_rows):
     for ours, row in zip(shown, mixed_rows[:3], strict=True):
         inputs, labels = reference.encode(processor, row)
         assert (ours.input_ids, ours.labels) == (inputs["input_ids"][0].tolist(), labels[0].tolist())
+
+
+@pytest.mark.full
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_it_learns_the_digits_from_rewards_alone(digits, tmp_path, monkeypatch):
+    """The base model is right for 39%, and rewarding any digit gives 62%."""
+    monkeypatch.chdir(ROOT)
+    data = {"dataset": digits / "train.jsonl", "eval_dataset": digits / "test.jsonl"}
+    output = seetune.train("examples/digit_rewards.yaml", **data, output_dir=tmp_path, eval_on_start=False).output_dir
+    assert log_of(output)[-1]["eval_reward"] >= 0.75

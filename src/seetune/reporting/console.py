@@ -93,6 +93,8 @@ class ConsoleReporter:
             case Logged(entry):
                 self._last_logged = entry["step"]
                 self._logged(entry)
+                if self._last_step is None:  # an evaluation before the first step says nothing of the pace
+                    self._recent = deque([(time.monotonic(), 0)], self._recent.maxlen)
             case Finished(folder):
                 self.close()
                 if self._warnings:
