@@ -41,9 +41,14 @@ def test_its_tiles_and_template_are_the_stock_processors(job, mixed_rows):
 @pytest.mark.full
 @pytest.mark.long
 @pytest.mark.timeout(1200)
-def test_it_learns_the_digits_from_rewards_alone(digits, tmp_path, monkeypatch):
+def test_it_learns_the_digits_from_rewards_alone(tmp_path, monkeypatch):
     """The base model is right for 39%, and rewarding any digit gives 62%."""
     monkeypatch.chdir(ROOT)
-    data = {"dataset": digits / "train.jsonl", "eval_dataset": digits / "test.jsonl"}
-    output = seetune.train("examples/digit_rewards.yaml", **data, output_dir=tmp_path, eval_on_start=False).output_dir
+    write_digits(tmp_path)
+    paths = {
+        "dataset": tmp_path / "train.jsonl",
+        "eval_dataset": tmp_path / "test.jsonl",
+        "output_dir": tmp_path / "run",
+    }
+    output = seetune.train("examples/digit_rewards.yaml", **paths, eval_on_start=False).output_dir
     assert log_of(output)[-1]["eval_reward"] >= 0.75
