@@ -41,6 +41,13 @@ def test_a_class_counts_in_a_sentence_but_not_in_a_list(job):
     assert found == {key: [1, 0, 0, 0, 1] for key in ("accuracy", "class_accuracy")}
 
 
+@pytest.mark.parametrize("solution", ["5", "B", 1], ids=["text", "letter", "index"])
+def test_an_option_counts_by_its_letter_or_its_text_but_one_answer_chooses_no_two(job, solution):
+    with bench(job(rows=[{"question": "Sum?", "choices": [3, 5], "answer": solution}], reward_funcs="accuracy")) as of:
+        assert of("B", "5", "B. 5", "It is 5.", "The answer is (B).") == {"accuracy": [1] * 5}
+        assert of("A", "3", "A. 3", "A. 5", "A or B", "") == {"accuracy": [0] * 6}
+
+
 def test_format_wants_one_real_thought_and_one_answer(job):
     gamed = ["<think></think><answer>7</answer>", "<think> ... </think><answer>7</answer>", "<answer>7</answer>"]
     gamed += ["<think>Hm</think><answer> </answer>", f"{THOUGHTFUL}<answer>8</answer>", f"{THOUGHTFUL} Or 8."]

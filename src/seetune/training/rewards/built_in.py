@@ -19,7 +19,7 @@ from seetune.inference.tasks import SHORT_WORDS, label_of, picture_of, task_of
 from seetune.metrics import detection, fields
 from seetune.metrics.attempts import Attempt
 from seetune.metrics.classes import distinct_classes
-from seetune.metrics.final_answer import denies_alike, final_answers, is_right, only, tagged_answers
+from seetune.metrics.final_answer import denies_alike, final_answers, is_any_right, listed_options, only, tagged_answers
 from seetune.metrics.table import BY_NAME
 from seetune.metrics.text import words
 
@@ -69,23 +69,30 @@ class Row:
         return [self.judge.without_thought(text) or text for text in texts]
 
     @cached_property
-    def _after_header(self) -> str:
+    def _around_header(self) -> tuple[str, str]:
+        """The prompt since the answer before, and what follows the header of the open answer."""
         family, sequence = self.judge.family, self.example.sequences[0]
         framing, ids = family.renderer.framing, sequence.input_ids[: sequence.answer_start].tolist()
         prompt = family.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         headers = (framing.frames["assistant"].header.strip(), framing.generation_prompt.strip())
-        return next((prompt.rpartition(one)[2].lstrip() for one in headers if one and one in prompt), "")
+        header = next((one for one in headers if one and one in prompt), None)
+        before, after = prompt.split(header)[-2:] if header else (prompt, "")
+        return before, after.lstrip()
+
+    @cached_property
+    def options(self) -> dict[str, str]:
+        return listed_options(self._around_header[0])
 
     @property
     def has_empty_thought(self) -> bool:
         """Whether the prompt tells the model not to think."""
         empty = self.judge.family.renderer.marks.empty.strip()
-        return bool(empty) and self._after_header.startswith(empty)
+        return bool(empty) and self._around_header[1].startswith(empty)
 
     @cached_property
     def begun(self) -> str:
         """The start of the turn that the prompt has already, such as the mark that opens a thought."""
-        return self._after_header.removeprefix(self.judge.family.renderer.marks.empty.strip()).lstrip()
+        return self._around_header[1].removeprefix(self.judge.family.renderer.marks.empty.strip()).lstrip()
 
     def turn(self, completion: Completion) -> "Turn":
         space = ""
@@ -156,9 +163,9 @@ class BuiltIn:
 
 
 def _accuracy(turn: Turn) -> float:
-    said, classes = only(final_answers(turn.answer)), turn.row.judge.classes
-    is_whole = turn.answer in turn.row.solutions
-    return float(is_whole or any(is_right(said or "", final_answers(one)[-1], classes) for one in turn.row.solutions))
+    row, said = turn.row, only(final_answers(turn.answer)) or ""
+    solutions = [final_answers(one)[-1] for one in row.solutions]
+    return float(turn.answer in row.solutions or is_any_right(said, solutions, row.options, row.judge.classes))
 
 
 def _format(turn: Turn) -> float:
