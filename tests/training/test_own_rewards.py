@@ -153,6 +153,27 @@ def test_the_second_parameter_of_a_plain_function_may_be_a_column_or_an_option(o
         assert rewards("") == {"by_column": [2], "by_option": [4], "by_label": [7]}
 
 
+def test_a_class_keeps_its_own_defaults_and_is_made_with_the_options_that_it_takes(own):
+    code = """
+        class Weighted:
+            def __init__(self, beta=2, temperature=30, bonus=0):
+                self.total = beta + temperature + bonus
+
+            def __call__(self, answer, label):
+                return self.total
+    """
+    with bench(own(code, "Weighted", reward_function_kwargs={"bonus": 100})) as rewards:
+        assert rewards("") == {"Weighted": [132]}
+
+
+def test_a_file_imports_its_own_neighbour_and_not_one_of_the_working_directory(own, tmp_path, monkeypatch):
+    source_file(tmp_path / "bonuses.py", "BONUS = 1")
+    source_file(tmp_path / "elsewhere/bonuses.py", "BONUS = 2")
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    with bench(own("from bonuses import BONUS\ndef bonus(answer, label): return BONUS", "bonus")) as rewards:
+        assert rewards("") == {"bonus": [1]}
+
+
 def test_a_picture_in_the_row_is_a_pil_image_for_trl_and_a_file_stays_a_path(own, tmp_path):
     code = "def width(completions, image, **kwargs): return [getattr(one, 'width', None) for one in image]"
     file = toys.noise(tmp_path / "one.png", 84, 56)

@@ -149,11 +149,11 @@ def _copied(call: Call) -> Call:
 
 def load_rewards(request: Loading) -> dict[str, OwnReward]:
     """Returns the functions by their entries, less those that are built in."""
-    sys.path += [folder for folder in (*request.folders, "") if folder not in sys.path]
+    sys.path += [folder for folder in (*_folders_of_files(request), *request.folders, "") if folder not in sys.path]
     _loop()
     load = cache(_module)
     registered = _registered([load("external_plugins", place) for place in request.plugins])
-    rewards = {}
+    rewards, makers = {}, []
     for entry in request.entries:
         place, name = place_and_name(entry)
         module: Mapping[str, Any] = {}
@@ -167,26 +167,33 @@ def load_rewards(request: Loading) -> dict[str, OwnReward]:
             continue
         else:
             raise ConfigError(unknown_reward(entry, list(registered)))
+        is_of_swift = not place or styles.is_orm(found)
         if isinstance(found, type):
-            found = _explained(REWARDS, name, partial(_instance, found, request))
+            makers.append(maker := Function(found, {}, {}))
+            found = _explained(REWARDS, name, partial(_instance, maker, request, is_of_swift))
         function = Function(found, getattr(found, "__globals__", module), request.options)
-        style = "swift" if not place or styles.is_orm(found) else request.style
+        style = "swift" if is_of_swift else request.style
         try:
             rewards[entry] = OwnReward(name_of(entry), function, style)
         except Fault as fault:
             raise ConfigError(f"{name} {fault.what}. {fault.details}", REWARDS) from None
-    for option in request.options:
-        if not any(one.style == "swift" or one.function.takes(option) for one in rewards.values()):
-            hint = did_you_mean(option, (name for one in rewards.values() for name in one.function.names))
+    takers = [*makers, *(one.function for one in rewards.values())]
+    for option in () if any(one.style == "swift" for one in rewards.values()) else request.options:
+        if not any(one.takes(option) for one in takers):
+            hint = did_you_mean(option, (name for one in takers for name in one.names))
             raise ConfigError(f"reward_function_kwargs: no reward takes {option}.{hint or ' Remove it.'}")
     return rewards
 
 
+def _folders_of_files(request: Loading) -> list[str]:
+    """A file's neighbours come before the working directory, but after the libraries, since one may be math.py."""
+    places = (*request.plugins, *(place_and_name(entry)[0] for entry in request.entries))
+    return [str(Path(place).expanduser().absolute().parent) for place in places if place.endswith(".py")]
+
+
 def _module(key: str, place: str) -> Mapping[str, Any]:
-    if place.endswith(".py"):
-        if not (file := Path(place).expanduser()).is_file():
-            raise ConfigError(f"there is no file {place}. A path starts at the working directory, {Path.cwd()}.", key)
-        sys.path.append(str(file.absolute().parent))  # last, since one of its neighbours may be called math.py
+    if place.endswith(".py") and not Path(place).expanduser().is_file():
+        raise ConfigError(f"there is no file {place}. A path starts at the working directory, {Path.cwd()}.", key)
     return _explained(key, place, partial(loaded, REWARDS, place))
 
 
@@ -215,7 +222,8 @@ def _registered(plugins: list[Mapping[str, Any]]) -> dict[str, Any]:
 
     Its `cosine` is left out too, since that reward's flags would not reach it.
     """
-    modules = [vars(sys.modules[name]) for name in ("swift.plugin.orm", "swift.rewards.orm") if name in sys.modules]
+    places = (f"swift.{package}{module}" for package in ("plugin", "rewards") for module in ("", ".orm"))
+    modules = [vars(sys.modules[place]) for place in places if place in sys.modules]
     tables = [one["orms"] for one in (*modules, *plugins) if isinstance(one.get("orms"), Mapping)]
     return {
         name: kind
@@ -225,8 +233,13 @@ def _registered(plugins: list[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _instance(kind: type, request: Loading) -> Any:
-    """ms-swift gives a class its flags as `args`. Before its release 4, it gave those that the class names."""
-    flags, maker = request.arguments | request.options, Function(kind, {}, {})
+def _instance(maker: Function, request: Loading, is_of_swift: bool) -> Any:
+    """ms-swift gives a class its flags as `args`. Before its release 4, it gave those that the class names.
+
+    To any other class, a `beta` or a `model` is its own.
+    """
+    flags = request.arguments | request.options
+    if not is_of_swift:
+        return maker(**request.options, **({"args": SimpleNamespace(**flags)} if "args" in maker.required else {}))
     named = {name: flags[name] for name in maker.names if name in flags}
     return maker(**named, args=SimpleNamespace(**flags))

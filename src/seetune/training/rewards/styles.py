@@ -52,7 +52,7 @@ class Function:
     def takes(self, name: str) -> bool:
         return name in self.names or any(one.kind == one.VAR_KEYWORD for one in self._parameters)
 
-    def __call__(self, *first: Any, **offered: Any) -> Any:
+    def __call__(self, /, *first: Any, **offered: Any) -> Any:
         """Gives it those of the named arguments that it takes."""
         filled = self.names[: len(first)]
         offered = {name: value for name, value in {**offered, **self.options}.items() if name not in filled}
