@@ -13,6 +13,7 @@ from ranks import train_on
 
 import seetune
 from seetune.core.errors import ConfigError
+from seetune.reporting.gallery import gallery_of
 
 REWARDS = """
 def low(completion_ids, level, **_):
@@ -117,6 +118,14 @@ def test_a_control_is_rewarded_by_the_row_that_it_is_given_to(run, tmp_path):
     assert result.other_intervals["shuffled"]["reward"] == result.intervals["reward"]
 
 
+def test_a_row_that_no_reward_applies_to_is_neither_among_the_best_nor_the_worst(run, tmp_path):
+    (tmp_path / "some.py").write_text("def some(answer, level):\n    return None if level < 2 else level / 10\n")
+    seetune.eval(run, base=False, reward_funcs=f"{tmp_path}/some.py:some")
+    gallery = gallery_of(json_of(run, "evaluation.json"))
+    assert [[one.tuned.row for one in rows] for rows in (gallery.best, gallery.worst)] == [[6], [3, 4, 5]]
+    assert all(one.pictures for one in (*gallery.best, *gallery.worst))
+
+
 def test_a_reward_that_fails_on_a_bare_solution_leaves_the_models_own_answer_as_the_constant(run, tmp_path):
     (tmp_path / "picky.py").write_text(
         "def picky(completions, **_):\n    return [1 / (text not in ('a', 'b')) for text in completions]\n"
@@ -192,6 +201,17 @@ def test_rows_without_solutions_are_evaluated_and_only_eval_needs_the_rewards_fi
     said = [json.loads(line)["predict"] for line in (tmp_path / "said.jsonl").read_text().splitlines()]
     assert said == [answer.predict for answer in sorted(result.answers, key=lambda answer: answer.row)]
     assert seetune.chat(run, "Q", image=tmp_path / "0.png") == said[0]
+    seetune.export(run, to=tmp_path / "export")
+    exported = b"".join(file.read_bytes() for file in (tmp_path / "export").iterdir() if file.is_file())
+    assert not any(private in exported for private in (b"rewards.py", b"train.jsonl"))
+
+
+def test_a_run_stops_early_once_the_reward_no_longer_rises(own, tmp_path):
+    settings = own(max_steps=6, early_stopping_steps=2, reward_weights=[0.001, 1])
+    by_step = "plain = lambda prompts, trainer_state: [(0, 5, 4, 3, 9, 9)[trainer_state.global_step] for _ in prompts]"
+    (tmp_path / "rewards.py").write_text(f"{REWARDS}\n{by_step}")
+    seetune.train(settings)
+    assert [round(entry["eval_reward"]) for entry in evaluations(settings["output_dir"])] == [0, 5, 4, 3]
 
 
 @pytest.mark.parametrize(

@@ -80,10 +80,11 @@ def evaluation_of(
     rows that have a loss, but no answer.
     """
     config, answers = model.config, {name: scored.answers for name, scored in models.items()}
-    ids = sorted(answers["tuned"], key=lambda example_id: goodness(answers["tuned"][example_id].scores))
+    scores = {example_id: answer.scores for example_id, answer in answers["tuned"].items()}
+    ids = sorted(scores, key=lambda one: (REWARD.name not in scores[one], goodness(scores[one])))
     content = corpus.column("content")[ids]
     trained = np.isin(content, model.rows.trained).tolist()
-    shown = set().union(*shown_places(len(ids)))
+    shown = set().union(*shown_places([scores[one] for one in ids]))
     rows: list[dict[str, Any]] = []
     for number, example_id in enumerate(ids):
         example = corpus.example(example_id)

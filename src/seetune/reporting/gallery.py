@@ -3,6 +3,7 @@
 import base64
 import io
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -105,8 +106,12 @@ class Gallery:
         return bool(answer.scores.get("exact_match")) or answer.scores.get(self.metric) == full_marks
 
 
-def shown_places(rows: int) -> tuple[range, range]:
-    """Returns the places of the best and of the worst rows that are shown, among rows that are sorted worst first."""
+def shown_places(scores: Sequence[Mapping[str, float]]) -> tuple[range, range]:
+    """Returns the places of the best and of the worst rows that are shown, among rows that are sorted worst first.
+
+    A row that no reward applies to stands last. It is neither, unless all are like that.
+    """
+    rows = sum("reward" in own for own in scores) or len(scores)
     best = min(MOST_OF_THE_BEST, rows // 4)
     return range(rows - 1, rows - 1 - best, -1), range(min(rows, MOST_ROWS) - best)
 
@@ -116,7 +121,7 @@ def gallery_of(evaluation: Evaluation) -> Gallery:
     data_sets = keys.get("eval_dataset") or keys.get("dataset") or []
     if "task" in evaluation:
         kind, metric = evaluation["task"]["kind"], evaluation["main_metric"]
-        best, worst = shown_places(len(rows))
+        best, worst = shown_places([row["tuned"]["scores"] for row in rows])
     else:  # an earlier release kept the pictures of the worst rows alone
         kind, metric = "text", "box_iou" if "box_iou" in evaluation["metrics"]["tuned"] else "rouge-l"
         best, worst = range(0), range(min(len(rows), MOST_ROWS))
