@@ -25,7 +25,7 @@ from measuring import measured_peak
 from preferences import said, textbook
 from ranks import ENGINES, train_on
 from toys import FAMILIES, KNOWN, chat
-from watching import watching
+from watching import after_pass, watching
 
 import seetune
 
@@ -151,6 +151,20 @@ def test_the_guard_names_a_pair(job, pairs):
             job(rows=pairs, stage="dpo", per_device_train_batch_size=4, num_train_epochs=1)
         ).output_dir
     assert [[row["row"] for row in line["rows"]] for line in log_of(output) if line.get("skipped")] == [[2]]
+
+
+def test_a_held_out_pair_that_is_not_finite_shows_in_the_measures(job, pairs):
+    settings = job(rows=pairs[:3], stage="dpo", pref_loss="simpo", max_steps=1)
+    settings |= {"per_device_train_batch_size": 1, "disable_shuffling": True}
+
+    def spoil(model, batch, prediction):
+        if not model.training and 2 in [origin.row for origin in batch.rows]:
+            return prediction._replace(log_probs=faults.nan_loss(2)(model, batch, prediction.log_probs))
+        return None
+
+    with after_pass(spoil):
+        metrics = seetune.train(settings, eval_dataset=settings["dataset"]).metrics
+    assert all(math.isnan(metrics[name]) for name in ("eval_loss", "eval_rewards/margins"))
 
 
 @pytest.mark.full

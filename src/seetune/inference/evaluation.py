@@ -100,7 +100,12 @@ class _Answered(NamedTuple):
 
 def _mean_loss(parts: list[_Loss]) -> dict[str, float]:
     loss, divisor = sum(part.total for part in parts), sum(part.divisor for part in parts)
-    return {"loss": loss / divisor if divisor else math.nan} | means(one for part in parts for one in part.totals)
+    totals = [one for part in parts for one in part.totals]
+    found = {"loss": loss / divisor if divisor else math.nan} | means(totals)
+    if math.isfinite(loss):
+        return found
+    # A NaN may now be a broken row, and a mean of the others could make a broken model the best.
+    return found | {name: math.nan for one in totals for name in one if name != TEACHER_FORCED}
 
 
 def _measured(batch_loss: BatchLoss, prediction: Prediction, batch: Batch) -> tuple[float, dict[str, Tensor]]:
