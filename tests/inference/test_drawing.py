@@ -1,21 +1,22 @@
 """Sampling under a `Drawing`: the sampler, the trainer and the stock model agree on the distribution of each token."""
 
-import json
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from answering import Toy, Work, drawn, rows_of, with_generation_config
 from architectures import TRAINED, folder_of, rows, runs, stock
 from factors import tiers
 from ranks import ENGINES, train_on
+from sampling_runs import REWARD, drawn_tokens
 from torch.nn.modules.module import register_module_forward_pre_hook
 from watching import before_pass
 
 import seetune
 from seetune.core.errors import NonFiniteError
+from seetune.training.rollouts import drawing_of
 
 ON_ENGINE, ON_STOCK = "qwen2_5_vl", "paligemma"
 OFTEN = list(range(0, 1500, 5))
@@ -118,6 +119,19 @@ def test_completions_share_their_work_while_they_are_equal(name, tmp_path):
     toy.assert_drawn_as_scored(stock.load(name), completions, temperature=0.25, tolerance=1e-3)
 
 
+def test_the_empty_line_around_gemmas_pictures_can_be_drawn(tmp_path):
+    """A tokenizer may have runs of line breaks among its added tokens."""
+    folder = shutil.copytree(folder_of("gemma3"), tmp_path / "model")
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), stock.load("gemma3")
+    tokenizer.add_tokens(["\n\n"])
+    model.resize_token_embeddings(max(len(tokenizer), model.get_input_embeddings().num_embeddings), mean_resizing=False)
+    for part in (tokenizer, model):
+        part.save_pretrained(folder)
+    family = Toy("gemma3", rows.single_image_rows()[:1], tmp_path, model_name_or_path=str(folder)).runner.family
+    banned = tokenizer.convert_ids_to_tokens(drawing_of(family, 1).banned.tolist())
+    assert sorted(banned) == ["<end_of_image>", "<image_soft_token>", "<start_of_image>"]
+
+
 def test_attention_spans_no_slot_whose_completion_has_ended(tmp_path):
     model = with_generation_config(ON_ENGINE, tmp_path, eos_token_id=OFTEN)
     toy, running = Toy(ON_ENGINE, rows.single_image_rows()[:2], tmp_path, model_name_or_path=model), []
@@ -131,16 +145,11 @@ def test_attention_spans_no_slot_whose_completion_has_ended(tmp_path):
 @pytest.mark.parametrize(("name", "engine"), [("llama32_vision", "fsdp3"), (ON_STOCK, "deepspeed3")])
 def test_sharded_ranks_draw_what_one_rank_draws_with_the_stock_model(job, name, engine, tmp_path):
     """The ranks have other numbers of rows and of pictures, and their completions end at different times."""
-    (tmp_path / "odd.py").write_text("def odd(completion_ids, **_):\n    return [sum(c) % 2 for c in completion_ids]\n")
     own = {"model_name_or_path": with_generation_config(name, tmp_path, eos_token_id=OFTEN), "memory_budget": 4096}
-    own |= {"stage": "grpo", "reward_funcs": f"{tmp_path}/odd.py:odd", "num_generations": 3, "max_steps": 1}
+    own |= {"stage": "grpo", "reward_funcs": REWARD, "num_generations": 3, "max_steps": 1}
     own |= {"max_completion_length": 8, "gradient_accumulation_steps": 1}
     settings = job(rows=rows_of(name)[:3], **runs.with_lora() | own)
 
-    def sampled(folder):
-        lines = map(json.loads, Path(folder, "completions.jsonl").read_text().split("\n")[:-1])
-        return sorted((line["row"], line["token_ids"]) for line in lines)
-
     alone = seetune.train(settings, per_device_train_batch_size=4, output_dir=str(tmp_path / "alone"))
     train_on(2)(settings | ENGINES[engine] | {"per_device_train_batch_size": 2})
-    assert sampled(settings["output_dir"]) == sampled(alone.output_dir)
+    assert drawn_tokens(settings["output_dir"]) == drawn_tokens(alone.output_dir)

@@ -96,7 +96,9 @@ class ProcessorVision(Vision):
         if self.takes_video:
             markups.append(self.measure(PROBES["video"], 1)[1])
             self._markers |= Tags(tokenizer).in_media(markups[-1:])
-        in_markup = tokenizer.added_tokens_decoder.keys() & tokenizer.encode(markups[0], add_special_tokens=False)
+        # Gemma 3 sets a picture apart by an empty line. That is plain text, even if it is an added token.
+        added = {number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        in_markup = added.intersection(tokenizer.encode(markups[0], add_special_tokens=False))
         self.media_ids = self.slot_ids | in_markup | self._ids_of(self._markers)
         self._find_token_types()
 
