@@ -1,8 +1,9 @@
 """Rewards for a toy's random answers. They run in a process of their own, so this file imports nothing."""
 
 
-def scattered(completions, completion_ids, flat, **columns):
-    """In float32, the mean of equal values such as 100.1 is not that value."""
+def scattered(completions, completion_ids, flat=None, **columns):
+    """It varies in almost any group that is not `flat`. In float32, a mean of values of 100.1 is not that value."""
+    flat = flat or [False] * len(completions)
     return [100.1 if same else sum(ids) % 11 / 10 for ids, same in zip(completion_ids, flat, strict=True)]
 
 

@@ -11,7 +11,8 @@ import arbitrary_rewards
 import pytest
 import reference
 import torch
-from harness import PARTS, PLAIN_SGD, assert_same_result, log_of, parameters, processor_of, start_and_result
+from harness import PARTS, assert_same_result, log_of, parameters, processor_of, start_and_result
+from sampling_runs import GRPO, completions_of
 
 import seetune
 
@@ -25,14 +26,12 @@ MEDIA_TOKENS = (
 
 
 REWARDS = {arbitrary_rewards.scattered: 1, arbitrary_rewards.short: 0.5}
-SETTINGS = PLAIN_SGD | {
-    "stage": "grpo",
+SETTINGS = GRPO | {
     "reward_funcs": [f"{arbitrary_rewards.__file__}:{function.__name__}" for function in REWARDS],
     "reward_weights": list(REWARDS.values()),
     "num_generations": GROUP,
     "max_completion_length": LONGEST,
     "per_device_train_batch_size": STEP_PROMPTS,
-    "num_train_epochs": 1,
 }
 
 
@@ -53,10 +52,6 @@ def talkative(base, folder):
     shipped = {"eos_token_id": list(range(60, 110)), "do_sample": True, "top_k": 1, "repetition_penalty": 1.5}
     Path(folder, "generation_config.json").write_text(json.dumps(shipped))
     return str(folder)
-
-
-def completions_of(folder):
-    return [json.loads(line) for line in Path(folder, "completions.jsonl").read_text().splitlines()]
 
 
 def token_log_probs(model, processor, row, ids, temperature):

@@ -1,15 +1,16 @@
-"""Settings and hooks for tests of the memory and the ranks of a stage that samples."""
+"""Settings and hooks for tests of a stage that samples."""
 
 import json
 from contextlib import contextmanager
 from pathlib import Path
 
+import arbitrary_rewards
 import shared
 import toys
 from harness import PLAIN_SGD
 from watching import before_pass, loop_runs
 
-REWARD = f"{Path(__file__).with_name('scattered_reward.py')}:scattered"
+REWARD = f"{arbitrary_rewards.__file__}:scattered"
 GRPO = PLAIN_SGD | {"stage": "grpo", "reward_funcs": REWARD, "num_train_epochs": 1}
 
 
@@ -24,8 +25,12 @@ def sized_toy(width, layers, vocabulary=None):
     return str(shared.made_once(f"sized-{width}-{layers}-{vocabulary}", write))
 
 
+def completions_of(folder):
+    return list(map(json.loads, Path(folder, "completions.jsonl").read_bytes().splitlines()))
+
+
 def drawn_tokens(folder):
-    return [json.loads(line)["token_ids"] for line in Path(folder, "completions.jsonl").read_text().splitlines()]
+    return [line["token_ids"] for line in completions_of(folder)]
 
 
 def samples(batch):

@@ -7,6 +7,7 @@ from architectures import folder_of, rows, runs, stock
 from cards import CUDA, need_modern, on_the_host
 from factors import tiers
 from harness import json_of
+from sampling_runs import REWARD
 
 import seetune
 from seetune.config.schema import GenerationSettings
@@ -71,12 +72,11 @@ def test_drawn_completions_have_the_trainers_log_probabilities(name, tmp_path):
         assert one.log_probs == pytest.approx(toy.trainers_log_probs(number // 3, one, 2.5), abs=2e-3)
 
 
-def test_grpo_learns_from_what_it_has_sampled_in_bfloat16(job, tmp_path):
+def test_grpo_learns_from_what_it_has_sampled_in_bfloat16(job):
     need_modern()
     with on_the_host():
         data = rows.single_image_rows()[:2]
-    (tmp_path / "odd.py").write_text("def odd(completion_ids, **_):\n    return [sum(c) % 2 for c in completion_ids]\n")
-    own = {"stage": "grpo", "reward_funcs": f"{tmp_path}/odd.py:odd", "num_generations": 4, "max_completion_length": 3}
+    own = {"stage": "grpo", "reward_funcs": REWARD, "num_generations": 4, "max_completion_length": 3}
     own |= {"temperature": 2.5, "beta": 0.1, "max_steps": 2, "logging_steps": 1, "bf16": True}
     output = seetune.train(job(rows=data, **runs.with_lora() | own)).output_dir
     steps = [line for line in json_of(output, "trainer_state.json")["log_history"] if "grad_norm" in line]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import faults
@@ -14,9 +15,10 @@ import torch
 from factors import in_turn, tiers
 from harness import ALL_FULL, PLAIN_SGD, assert_identical, json_of, log_of, modes, saved
 from ranks import ENGINES, train_on
-from rewarding import GROUP, LONGEST, assert_matches_plain_grpo, completions_of
+from rewarding import GROUP, LONGEST, assert_matches_plain_grpo
+from sampling_runs import completions_of, drawn_tokens, samples
 from toys import chat
-from watching import watching
+from watching import after_pass, loop_runs, watching
 
 import seetune
 from seetune.config.stages.grpo import GrpoSettings
@@ -151,6 +153,32 @@ def test_each_family_and_part_gives_the_plain_update_with_a_reference(grpo, prom
     assert_matches_plain_grpo(grpo(family, rows, **modes(*parts), beta=0.5, temperature=1.3), rows)
 
 
+@pytest.mark.full
+def test_video_gives_the_plain_update(grpo, rows_with_video):
+    rows = [row | {"flat": False} for row in rows_with_video] * 2
+    assert_matches_plain_grpo(grpo(rows=rows, beta=0.5, **TWICE), rows)
+
+
+WAYS = {
+    "DoRA": {"use_dora": True},
+    "QLoRA": {"quantization_bit": 4},
+    "float16": {"fp16": True},
+    "augment": {"augment": "color"},
+    "experts": {"family": "qwen3_vl_moe", "lora_target": "experts"},
+    "compiled": {"torch_compile": True},
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", WAYS)
+def test_the_sampler_follows_the_adapter_and_the_reference_does_not(grpo, prompts, way):
+    settings = grpo(rows=prompts[2:5], **WAYS[way], beta=0.1, max_steps=2)
+    with torch.compiler.set_stance(force_backend="eager"):
+        lines = log_of(seetune.train(settings).output_dir)
+    assert lines[-1]["kl"] > max(100 * lines[0]["kl"], 1e-9)
+    assert max(line["sampling/sampling_logp_difference/max"] for line in lines) < (0.02 if way == "float16" else 1e-4)
+
+
 def test_small_packs_give_the_same_update(grpo, prompts):
     assert_matches_plain_grpo(grpo(pack_tokens=90, recompute_layers=2, **TWICE), prompts)
 
@@ -234,8 +262,7 @@ def test_two_ranks_draw_what_one_draws(grpo, tmp_path):
     settings = grpo(max_steps=2)
     train_on(2)(settings | ON_TWO)
     alone = seetune.train(settings, output_dir=tmp_path / "alone").output_dir
-    one, two = ([line["token_ids"] for line in completions_of(folder)] for folder in (alone, tmp_path / "run"))
-    assert one == two
+    assert drawn_tokens(alone) == drawn_tokens(tmp_path / "run")
 
 
 def test_a_row_that_comes_twice_draws_anew(grpo):
@@ -268,6 +295,14 @@ def test_a_reward_that_never_varies_is_named_with_some_answers(grpo, tmp_path, c
     assert "(own 0" in said.partition("The reward own has not varied")[2]
 
 
+def test_a_resume_remembers_that_a_reward_has_varied(grpo, tmp_path, capsys):
+    reward = reward_file(tmp_path, "sum(ids) % 3 if trainer_state.global_step < 1 else 2")
+    settings = grpo(**reward, max_steps=2, save_strategy="steps", save_steps=1)
+    first = seetune.train(settings).output_dir / "checkpoint-1"
+    seetune.train(settings, resume_from_checkpoint=first, output_dir=tmp_path / "resumed")
+    assert "has not varied" not in " ".join(capsys.readouterr().err.split())
+
+
 def test_completions_that_are_all_cut_and_masked_are_explained(grpo, checkpoint):
     keys = {"model_name_or_path": str(checkpoint("qwen2_5_vl")), "max_completion_length": 1, "max_steps": 1}
     with pytest.raises(seetune.ConfigError, match="Raise max_completion_length"):
@@ -280,6 +315,49 @@ def test_a_step_that_is_not_finite_is_skipped_whole(grpo, tmp_path):
     assert [bool(line.get("skipped")) for line in log_of(output)] == [False, True, False, False]
     assert all(tensor.isfinite().all() for tensor in saved(output).values())
     assert json_of(output, "train_results.json")["skipped_steps"] == 1
+
+
+def without_scores(row, spared_kernel, _rank=None):
+    """The sampler's logits are NaN for that row, in the rehearsal too."""
+
+    def spoil(model, batch, prediction):
+        if samples(batch) and model.kernel != spared_kernel:
+            for logits, origin in zip(prediction.logits, batch.rows, strict=False):
+                if origin.row == row:
+                    logits.fill_(torch.nan)
+
+    return after_pass(spoil)
+
+
+@pytest.mark.parametrize("engine", tiers(quick=["alone"], full=["fsdp3", "deepspeed3"]))
+def test_a_step_that_cannot_be_sampled_is_skipped_and_names_the_row(grpo, engine):
+    settings, fault = grpo(), partial(without_scores, 7, None)
+    if engine == "alone":
+        with fault():
+            seetune.train(settings)
+    else:
+        train_on(2, during=fault)(settings | ENGINES[engine] | ON_TWO)
+    lines, rank = log_of(settings["output_dir"]), int(engine != "alone")
+    assert [[(one["rank"], one["row"]) for one in line.get("rows", [])] for line in lines] == [[], [(rank, 7)], [], []]
+    assert {line["step"] for line in completions_of(settings["output_dir"])} == {1, 3, 4}
+    assert json_of(settings["output_dir"], "train_results.json")["skipped_steps"] == 1
+
+
+def test_sampling_that_fails_on_the_fast_kernel_goes_on_with_the_safe_one(grpo, prompts, capsys):
+    rows = prompts[2:5]
+    with without_scores(3, "plain"):
+        assert_matches_plain_grpo(grpo(rows=rows, per_device_train_batch_size=1), rows)
+    assert "Step 3 was not finite on the sdpa attention kernel" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_reference_that_is_not_finite_does_not_pass_for_a_reward_that_does_not_apply(grpo):
+    def spoil(model, batch, prediction):
+        if loop_runs() and not (model.training or samples(batch)) and 5 in [origin.row for origin in batch.rows]:
+            prediction.log_probs[0] = torch.nan
+
+    with after_pass(spoil):
+        output = seetune.train(grpo(loss_type="rloo", beta=0.1, max_steps=3)).output_dir
+    assert [bool(line.get("skipped")) for line in log_of(output)] == [False, True, False]
 
 
 def test_a_wrecked_model_that_cannot_sample_is_not_saved(grpo, tmp_path):

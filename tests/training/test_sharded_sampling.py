@@ -162,10 +162,11 @@ def failing(fault, rank):
 @pytest.mark.full
 @pytest.mark.parametrize("engine", ["fsdp3", "deepspeed3"])
 @pytest.mark.parametrize(
-    ("fault", "message"), [("memory", "rank 1 ran out of memory while sampling"), ("nan", "On rank 1: .* NaN")]
+    ("fault", "message"),
+    [("memory", "rank 1 ran out of memory while sampling"), ("nan", r"(?s)2 non-finite steps.*rank 1:")],
 )
 def test_an_error_while_one_rank_samples_ends_both(sharded, engine, fault, message):
-    running = start(sharded(**ENGINES[engine]), 2, partial(failing, fault))
+    running = start(sharded(**ENGINES[engine], max_nonfinite_steps=2), 2, partial(failing, fault))
     wanted = seetune.ResourceError if fault == "memory" else seetune.NonFiniteError
     assert running.finish(patience=100) == [wanted.exit_code] * 2
     assert re.search(message, running.output)

@@ -2,8 +2,12 @@
 
 import difflib
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from seetune.core.conversation import Origin
 
 
 class SeetuneError(Exception):
@@ -39,6 +43,8 @@ class NonFiniteError(SeetuneError):
 
     exit_code = 3
     on_all_ranks = True
+    undrawn: Mapping[int, Sequence["Origin"]] = {}
+    """By rank, the rows that had no token to sample, if that is the cause."""
 
 
 class RankError(SeetuneError):

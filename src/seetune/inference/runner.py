@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -141,7 +141,7 @@ class Runner:
     def _end_together(self, undrawn: list[Origin]) -> None:
         if self.ranks.count > 1:
             self.report(Working("waiting for the other ranks' answers", between_steps=True))
-        self.ranks.together(partial(require_drawn, undrawn))
+        require_drawn(self.ranks.gather(undrawn))
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Prediction:

@@ -88,14 +88,17 @@ def choices_of(requests: Sequence[Request], tokens: Tensor, log_softmax: Tensor)
     return [one._replace(most_likely=own[:count]) for one, own, count in zip(choices, best, counts, strict=True)]
 
 
-def require_drawn(undrawn: Sequence[Origin]) -> None:
-    """Takes the rows that have drawn `NO_TOKEN`, and raises if there is one."""
-    if undrawn:
-        raise NonFiniteError(
-            f"The model's scores are NaN or infinite for {undrawn[0]}, so no token can be sampled. If it runs in "
-            "float16, set bf16 to true for bfloat16, or to false for float32. Otherwise use an earlier checkpoint, "
-            "or raise a tiny temperature."
+def require_drawn(by_rank: Sequence[Sequence[Origin]]) -> None:
+    """Takes each rank's rows that have drawn `NO_TOKEN`, and raises if there is one."""
+    if undrawn := {rank: list(dict.fromkeys(rows)) for rank, rows in enumerate(by_rank) if rows}:
+        rank = min(undrawn)
+        error = NonFiniteError(
+            f"{f'On rank {rank}: ' if rank else ''}The model's scores are NaN or infinite for {undrawn[rank][0]}, so "
+            "no token can be sampled. If it runs in float16, set bf16 to true for bfloat16, or to false for float32. "
+            "Otherwise use an earlier checkpoint, or raise a tiny temperature."
         )
+        error.undrawn = undrawn
+        raise error
 
 
 def _warpers(temperature: float, top_k: int, top_p: float) -> LogitsProcessorList:

@@ -150,7 +150,7 @@ class Lane:
         assert self._engine
         self._engine.forget_ended()
         self._engine.step()
-        require_drawn(self._engine.undrawn)
+        require_drawn([self._engine.undrawn])
         self._deliver_finished()
 
     def _deliver_finished(self) -> None:

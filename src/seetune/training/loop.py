@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -79,11 +78,11 @@ class Loop:
         progress.stopped_early = False
         started = time.monotonic() - progress.seconds
         steps = range(progress.step + 1, plan.total_steps + 1)
-        for step, work in zip(steps, self._works(steps), strict=True):
+        for step, work in zip(steps, self.finite_step.works(self.source, steps), strict=True):
             before = time.monotonic()
-            outcomes = self.finite_step.step(step, work.updates, self._rate_factor(step))
+            outcomes = self.finite_step.step(step, work, self._rate_factor(step))
             if work.timed_as:
-                work.measures[work.timed_as] = time.monotonic() - before
+                work.measures[work.timed_as] = work.measures.get(work.timed_as, 0) + time.monotonic() - before
             if outcomes and not outcomes[0].finite and self._before_skips is None:
                 self._before_skips = copy.deepcopy(progress)
             progress.step = step
@@ -96,13 +95,6 @@ class Loop:
                 if self.history.out_of_patience:
                     self._report(Note(f"Stopping early: no new best since step {progress.best_step}."))
                 return
-
-    def _works(self, steps: range) -> Iterator[StepWork]:
-        try:
-            yield from self.finite_step.passes.stage.steps(self.source, steps)
-        except NonFiniteError:  # a stage that runs the model has found it, so the last update may have wrecked that
-            self._worth_saving = self._is_sound()
-            raise
 
     def _record(self, work: StepWork, outcomes: list[Outcome]) -> None:
         progress, step = self.progress, self.progress.step

@@ -1,6 +1,7 @@
 """Before step 1: proof that the heaviest batch fits, and that exactly the chosen parameters get a gradient."""
 
 from collections.abc import Set
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,7 @@ from seetune.config.stages.base import RolloutKeys, StageSettings
 from seetune.core.batch import Batch
 from seetune.core.cache import cache_folder
 from seetune.core.device import is_gpu
-from seetune.core.errors import ConfigError
+from seetune.core.errors import ConfigError, NonFiniteError
 from seetune.core.example import Example
 from seetune.core.memory import has_memory_limit
 from seetune.data.batching.load_balancing import Pack
@@ -93,7 +94,8 @@ def rehearse(run: Run, plan: Plan, planner: Planner, passes: Passes, feed: StepL
     if in_doubt and (fault := fault_with(memory.pack_tokens)):
         raise ConfigError(f"The rehearsal found {fault}")
     if prompts:
-        rehearse_sampling(run, prompts, passes.runner, feed, memory, memory_in_doubt)
+        with suppress(NonFiniteError):  # it is left to the step, which can try the safe kernel
+            rehearse_sampling(run, prompts, passes.runner, feed, memory, memory_in_doubt)
 
 
 def _gradient_fault(sizes: dict[str, float], trained: Set[str], selection: Selection, family: Family) -> str:

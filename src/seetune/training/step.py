@@ -1,7 +1,7 @@
 """One optimizer step: forward, backward and update. It is never applied if anything in it is not finite."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seetune.core.batch import Batch, Prediction
 from seetune.core.conversation import Origin
+from seetune.core.errors import NonFiniteError
 from seetune.core.events import Note, Working, name_rows
 from seetune.core.parts import Part
 from seetune.data.batching.step_loader import StepBatches
@@ -19,8 +20,10 @@ from seetune.model.attention import SAFE
 from seetune.training.engines.base import Engine
 from seetune.training.progress import Progress
 from seetune.training.stages.base import Stage
+from seetune.training.step_source import StepSource, StepWork
 
 STEPS_BEFORE_LARGER_SCALE = 2000
+Suspects = Mapping[int, Sequence[Origin]]
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Outcome:
     grad_norm: float
     part_norms: dict[Part, float]
     measures: dict[str, float]
-    suspects: dict[int, list[Origin]]
+    suspects: Suspects
     """By rank: the rows whose own loss was not finite or, if there are none, all rows of the step."""
 
     @property
@@ -76,7 +79,11 @@ class Outcome:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
     def name_suspects(self) -> str:
-        return "; ".join(f"rank {rank}: {name_rows(rows)}" for rank, rows in self.suspects.items())
+        return _named(self.suspects)
+
+
+def _named(suspects: Suspects) -> str:
+    return "; ".join(f"rank {rank}: {name_rows(rows)}" for rank, rows in suspects.items())
 
 
 @dataclass
@@ -94,10 +101,17 @@ class FiniteStep:
     _applied: int = 0
     """The updates of the current step so far."""
 
-    def step(self, step: int, updates: Sequence[StepBatches], rate_factor: float) -> list[Outcome]:
+    def works(self, source: StepSource, steps: range) -> Iterator[StepWork]:
+        """Yields the stage's work for each step. After one that cannot be sampled, the stage starts anew."""
+        while steps:
+            for work in self._until_undrawn(source, steps):
+                yield self._drawn_on_safe_kernel(source, steps[0], work) if work.undrawn else work
+                steps = steps[1:]
+
+    def step(self, step: int, work: StepWork, rate_factor: float) -> list[Outcome]:
         """Makes the step's updates in turn, up to the first that is not finite."""
-        outcomes = []
-        for batches in updates:
+        outcomes = [Outcome(math.nan, math.nan, {}, {}, work.undrawn)] if work.undrawn else []
+        for batches in work.updates:
             outcomes.append(self._with_safe_kernel(step, batches, rate_factor))
             if not outcomes[-1].finite:
                 break
@@ -108,6 +122,33 @@ class FiniteStep:
     def mark_counted(self) -> None:
         """Notes that `progress` includes the last step, so that it fits the weights again."""
         self.updating, self._applied = False, 0
+
+    def _until_undrawn(self, source: StepSource, steps: range) -> Iterator[StepWork]:
+        try:
+            yield from self.passes.stage.steps(source, steps)
+            return
+        except NonFiniteError as error:
+            if not (undrawn := error.undrawn):
+                raise
+        yield StepWork([], 0, 0, undrawn=undrawn)  # only now is the error freed, with the tensors of its frames
+
+    def _drawn_on_safe_kernel(self, source: StepSource, step: int, failed: StepWork) -> StepWork:
+        """Samples the step again on the safe attention kernel, and keeps that if it helps."""
+        model = self.passes.engine.model
+        if (fast := model.kernel) == SAFE:
+            return failed
+        model.use_kernel(SAFE)
+        (retried,) = self._until_undrawn(source, range(step, step + 1))
+        if retried.undrawn:
+            model.use_kernel(fast)
+            return failed
+        self._keep_safe_kernel(step, fast, failed.undrawn)
+        return retried
+
+    def _keep_safe_kernel(self, step: int, fast: str, suspects: Suspects) -> None:
+        self.progress.safe_kernel = True
+        text = f"Step {step} was not finite on the {fast} attention kernel, but is on the safe one, which stays on."
+        self.passes.runner.report(Note(f"{text} ({_named(suspects)})", warning=True))
 
     def _with_safe_kernel(self, step: int, batches: StepBatches, rate_factor: float) -> Outcome:
         """If the step is not finite, tries the safe attention kernel, and keeps that if it helps."""
@@ -121,9 +162,7 @@ class FiniteStep:
         if not retried.finite:
             model.use_kernel(fast)
             return outcome
-        self.progress.safe_kernel = True
-        text = f"Step {step} was not finite on the {fast} attention kernel, but is on the safe one, which stays on."
-        self.passes.runner.report(Note(f"{text} ({outcome.name_suspects()})", warning=True))
+        self._keep_safe_kernel(step, fast, outcome.suspects)
         return retried
 
     def _with_loss_scale(self, step: int, batches: StepBatches, rate_factor: float) -> Outcome:
@@ -161,5 +200,4 @@ class FiniteStep:
 
         by_rank = not_finite if any(not_finite) else batches.rows
         suspects = {rank: list(rows) for rank, rows in enumerate(by_rank) if rows}
-        measures = means({name: total for name, total in one.items() if total[1]} for one in totals)  # of this step
-        return Outcome(loss, grad_norm, engine.part_norms, measures, suspects)
+        return Outcome(loss, grad_norm, engine.part_norms, means(totals), suspects)

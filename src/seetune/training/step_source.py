@@ -1,12 +1,13 @@
 """What a stage takes each step's rows from, and what it hands the loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
 
+from seetune.core.conversation import Origin
 from seetune.data.augmenter import Augmenter
 from seetune.data.batching.feature_cache import CachePolicy
 from seetune.data.batching.loader import Alteration
@@ -31,7 +32,9 @@ class StepWork:
     without_signal: str = ""
     """If the step has nothing to learn from: why, and what to do if that goes on."""
     timed_as: str = ""
-    """The name under which the seconds of its updates are logged, if they are."""
+    """The measure that the seconds of its updates are added to, if they are logged."""
+    undrawn: Mapping[int, Sequence[Origin]] = field(default_factory=dict)
+    """By rank, the rows that had no token to sample. The step then counts as not finite."""
 
     @classmethod
     def of(cls, batches: StepBatches) -> "StepWork":

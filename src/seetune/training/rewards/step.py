@@ -66,7 +66,8 @@ class RewardedStep:
         for name, values in zip(self.names, self.rewards.unbind(-1), strict=True):
             found |= {f"rewards/{name}/mean": values.nanmean(), f"rewards/{name}/std": deviation(values, (0, 1))}
         found["frac_reward_zero_std"] = equal.double().mean()
-        if seen := [*total[total.isfinite()].tolist(), *remembered.values()]:
+        before = [remembered[name] for name in ("lowest_reward", "highest_reward") if name in remembered]
+        if seen := [*total[total.isfinite()].tolist(), *before]:
             lowest, highest = remembered["lowest_reward"], remembered["highest_reward"] = min(seen), max(seen)
             if lowest == highest:  # a run that has seen one value only can go by nothing but its sign
                 lowest, highest = (math.nan, highest) if highest > 0 else (lowest, math.nan)
@@ -74,6 +75,18 @@ class RewardedStep:
             found["frac_reward_all_lowest"] = (equal & (level == lowest)).double().mean()
             found["frac_reward_all_highest"] = (equal & (level == highest)).double().mean()
         return self.logged | {name: float(value) for name, value in found.items() if value.isfinite()}
+
+    def warnings(self, remembered: dict[str, float], is_last: bool) -> list[Note]:
+        """Names, once in a run, each function that has not varied within any group of the first steps."""
+        steps = remembered["rewarded_steps"] = remembered.get("rewarded_steps", 0) + 1
+        if steps > STEPS_BEFORE_WARNING:
+            return []
+        remembered |= {f"varied/{self.names[n]}": 1 for n in varies(self.rewards).any(0).nonzero()[:, 0].tolist()}
+        if steps < STEPS_BEFORE_WARNING and not is_last:
+            return []
+        text = "has not varied among the completions of any prompt so far, so it teaches nothing.\nSome answers:"
+        constant = (n for n, name in enumerate(self.names) if self.weights[n] and f"varied/{name}" not in remembered)
+        return [Note(f"The reward {self.names[n]} {text}\n{self.samples([n])}", warning=True) for n in constant]
 
     def event(self, advantages: Tensor) -> Sampled:
         def number(value: float) -> float | None:
@@ -138,20 +151,3 @@ def reward_step(rows: StepRows, groups: list[Group], rewards: Rewards) -> Reward
     means = {name: fmean(some) for name, some in logged.items() if some}
     own = slice(first, first + len(groups))
     return RewardedStep(rows.step, shared, own, values, rewards.names, tuple(rewards.weights), means)
-
-
-class ConstantRewards:
-    """A watch for the functions that give all completions of a prompt the same value, in each of the first steps."""
-
-    def __init__(self, last_step: int) -> None:
-        self._last_step, self._steps = last_step, 0
-        self._varied: set[int] = set()
-
-    def warnings(self, step: RewardedStep) -> list[Note]:
-        self._steps += 1
-        self._varied.update(varies(step.rewards).any(0).nonzero()[:, 0].tolist())
-        if self._steps != STEPS_BEFORE_WARNING and (self._steps > STEPS_BEFORE_WARNING or step.step < self._last_step):
-            return []
-        text = "has not varied among the completions of any prompt so far, so it teaches nothing.\nSome answers:"
-        constant = (number for number, weight in enumerate(step.weights) if weight and number not in self._varied)
-        return [Note(f"The reward {step.names[n]} {text}\n{step.samples([n])}", warning=True) for n in constant]

@@ -219,7 +219,8 @@ class Stage(ABC):
     def steps(self, source: StepSource, steps: range) -> Iterator[StepWork]:
         """Yields the work of each step. It is asked for the next only when the weights have been updated.
 
-        All ranks run it together. What it does lies outside a step's retries, so those use the same batches.
+        All ranks run it together. What it does lies outside the retries of an update, so those use the same batches.
+        As on a resume, it may be called for any range of steps: a step that cannot be sampled is asked for again.
         """
         return map(StepWork.of, source.batches(steps))
 

@@ -27,7 +27,7 @@ from seetune.model.loading import ModelSpec
 from seetune.training.rewards.advantages import advantages, has_signal, leave_one_out
 from seetune.training.rewards.evaluation import AnswerRewards
 from seetune.training.rewards.scoring import Rewards
-from seetune.training.rewards.step import ConstantRewards, RewardedStep, reward_step
+from seetune.training.rewards.step import RewardedStep, reward_step
 from seetune.training.rewards.trial import try_rewards
 from seetune.training.rollouts import GAP_MEASURES, Group, completion_measures, drawing_of, sample
 from seetune.training.stages.base import Setup, Stage, Trial, held_reference
@@ -110,12 +110,13 @@ class Grpo(Stage):
         if settings.beta:
             lead = log_probs - extras["reference"]
             measures["kl"] = (-lead).expm1() + lead
-            if settings.loss_type != "rloo":  # it has the divergence in its rewards
+            if settings.loss_type == "rloo":  # its rewards have the divergence, but take NaN for "does not apply"
+                terms = terms + 0 * extras["reference"]
+            else:
                 terms = terms + settings.beta * measures["kl"] * (drift.exp() if settings.use_bias_correction_kl else 1)
         return (terms / lengths if settings.loss_type in BY_COMPLETION else terms).sum(), measures
 
     def steps(self, source: StepSource, steps: range) -> Iterator[StepWork]:
-        constant = ConstantRewards(source.plan.total_steps)
         for rows in source.rows(steps):
             started = time.monotonic()
             groups = sample(rows, self.settings, self.settings.num_generations)
@@ -124,11 +125,13 @@ class Grpo(Stage):
             if step is None:
                 yield StepWork([], 0, 0)
                 continue
-            seconds = {"seconds/sampling": sampled - started, "seconds/rewards": time.monotonic() - sampled}
-            for note in constant.warnings(step):
+            rewarded = time.monotonic()
+            for note in step.warnings(source.remembered, is_last=rows.step == source.plan.total_steps):
                 rows.feed.report(note)
-            measures = step.measures(source.remembered) | completion_measures(step.completions) | seconds
+            measures = step.measures(source.remembered) | completion_measures(step.completions)
             updates, without_signal = self._updates(rows, groups, step)
+            measures |= {"seconds/sampling": sampled - started, "seconds/rewards": rewarded - sampled}
+            measures["seconds/training"] = time.monotonic() - rewarded  # so far, the passes that only score
             yield StepWork(updates, len(step.groups), step.tokens, measures, without_signal, "seconds/training")
 
     def _learns(self, completion: Completion) -> bool:
