@@ -192,7 +192,7 @@ def test_own_metrics_may_be_several_functions_and_may_score_the_whole_set(sees_c
     assert [result.tuned[name] for name in names] == [1, 1, 1, 0.25]
     assert (result.controls["constant"]["variety"], result.intervals["variety"]) == (pytest.approx(1 / 3), (1, 1))
     with pytest.raises(ConfigError, match="with a new name"):
-        seetune.eval(sees_colours, custom_metric=[lambda answer, label: 0, lambda answer, label: 1])
+        seetune.eval(sees_colours, custom_metric=[length, f"{__file__}:length"])
 
 
 def test_a_control_goes_without_an_own_score_that_it_cannot_have(sees_colours, tmp_path):

@@ -278,3 +278,15 @@ def test_a_teacher_that_fails_on_one_rank_ends_all(distill, tmp_path):
     running = start(distill(rows=rows, teacher=teacher, **POLICY["off"], **ENGINES["fsdp3"]), 2)
     assert running.finish() == [NonFiniteError.exit_code] * 2
     assert "the teacher's logits are not finite for" in running.output
+
+
+def test_check_warns_of_a_model_that_is_its_own_teacher(distill, checkpoint, capsys):
+    for teacher, warned in ((None, False), (str(checkpoint("qwen2_5_vl")), True)):
+        assert seetune.check(distill(teacher=teacher), quick=True).refusal is None
+        assert ("nothing to teach" in " ".join(capsys.readouterr().err.split())) == warned
+
+
+def test_eval_says_why_prompts_alone_give_no_verdict(distill):
+    rows = [{"prompt": f"Row {number}."} for number in range(6)]
+    output = seetune.train(distill("qwen2_5_vl", rows, val_size=2, max_steps=1, **POLICY["on"])).output_dir
+    assert any("No row has an answer" in one for one in seetune.eval(output, base=False, max_new_tokens=2).warnings)

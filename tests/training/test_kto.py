@@ -29,6 +29,7 @@ from toys import FAMILIES, chat
 from watching import watching
 
 import seetune
+from seetune.cli.printing import print_check
 from seetune.config.stages.kto import KtoSettings
 from seetune.training.stages.kto import Kto, baseline_of
 
@@ -314,10 +315,17 @@ class TestMarksInFiles:
             (8, 2, {"kto_rejected_weight": 3}, None),
         ],
     )
-    def test_check_warns_of_an_imbalance(self, job, good, bad, settings, advice):
+    def test_check_warns_of_an_imbalance(self, job, capsys, good, bad, settings, advice):
         rows = [chat(f"Q{n}", "A", label=n < good) for n in range(good + bad)]
-        problems = seetune.check(job(rows=rows, stage="kto", **settings)).problems
-        assert [(one.kind, advice in one.message) for one in problems] == [("imbalance", True)] * bool(advice)
+        result = seetune.check(job(rows=rows, stage="kto", **settings))
+        assert [(one.kind, advice in one.message) for one in result.problems] == [("imbalance", True)] * bool(advice)
+        print_check(result)
+        assert (advice or "Ready to train") in " ".join(capsys.readouterr().out.split())
+
+    def test_thumbs_are_marks(self, shown):
+        marks = ["up", "Thumbs Up", "👍", "like", "Down", "thumbs_down", "👎", "dislike"]
+        rows = shown(*(chat(f"Q{mark}", "A", label=mark) for mark in marks), stage="kto")
+        assert [row.kto_tag for row in rows] == [True] * 4 + [False] * 4
 
 
 @pytest.mark.parametrize(

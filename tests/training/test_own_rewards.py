@@ -402,3 +402,21 @@ def test_check_reports_a_fault_on_an_empty_answer(own):
     assert "share raised ZeroDivisionError" in result.refusal
     assert "for the completion ''" in result.refusal
     assert [one.message for one in result.problems if one.severity == "error"] == [result.refusal]
+
+
+def test_check_tries_a_late_row_whose_column_is_of_another_type(own):
+    rows = [{"prompt": f"Row {n}.", "solution": "a", "level": None if n == 21 else "easy"} for n in range(1, 33)]
+    code = "def by_level(answer, label, level): return len(level.strip())"
+    result = seetune.check(own(code, "by_level", rows, **SHORT, disable_shuffling=True))
+    assert "by_level raised AttributeError" in result.refusal
+    assert "row 21" in result.refusal
+
+
+def test_check_warns_of_a_reward_that_never_applies(own):
+    (problem,) = seetune.check(own("def forgot(answer, label): pass", "forgot", **SHORT)).problems
+    assert "forgot returned None for every row" in problem.message
+
+
+def test_a_metric_cannot_take_the_name_of_the_reward(own):
+    settings = own("def reward(answer, label): return 1", "reward", **SHORT)
+    assert "has a reward already" in seetune.check(settings, custom_metric=settings["reward_funcs"][0]).refusal

@@ -48,8 +48,9 @@ def print_check(result: CheckResult) -> None:
         console.print(f"group_by_media: true would compute {result.group_by_media_gain:g} times fewer tokens.\n")
     if result.rewards:
         console.print(_tried_rewards(result.rewards), "")
-    for warning in filter(None, (one.warning for one in result.rewards)):
-        console.print(Text(warning, STYLES["warning"]), "", soft_wrap=True)
+    for problem in result.problems:
+        if problem.severity == "warning" and not problem.row:
+            console.print(Text.assemble(("warning: ", STYLES["warning"]), problem.message, "\n"), soft_wrap=True)
     for severity in ("warning", "error"):
         found = [problem for problem in result.problems if problem.severity == severity and problem.row]
         if found:

@@ -18,6 +18,7 @@ from seetune.config.schema import (
 from seetune.config.stages.base import ReferenceSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.metrics.functions import own_names
 
 _LORA_KEYS = "lora_target lora_rank lora_alpha lora_dropout use_rslora use_dora loraplus_lr_ratio"
 _FREEZE_KEYS = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
@@ -49,6 +50,8 @@ def contradictions(config: RunConfig, needs_data: bool, for_answers: bool = Fals
         yield from config.stage.faults_in_training()
     refused = config.stage.refused_keys()
     yield from (refused[key] for key in config.changed(*refused))
+    if config.stage.main_measure != "loss" and config.stage.main_measure in own_names(config.output.custom_metric):
+        yield f"custom_metric: the run has a {config.stage.main_measure} already. Give your function another name."
     yield from _about_output(config.output, evaluates=bool(data.val_size or data.eval_dataset) or not needs_data)
 
 

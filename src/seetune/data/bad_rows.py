@@ -20,8 +20,11 @@ def admit(corpus: Corpus, report: Reporter) -> None:
     if errors:
         report(Note(f"Skipping {counted(len(errors), 'bad row')}.\n{describe(errors)}", warning=True))
     report(DataCounted(corpus.accounts))
-    if warnings:
-        report(Note(describe(warnings, WARNING_EXAMPLES), warning=True))
+    if of_rows := [problem for problem in warnings if problem.row]:
+        report(Note(describe(of_rows, WARNING_EXAMPLES), warning=True))
+    for problem in warnings:
+        if not problem.row:
+            report(Note(problem.message, warning=True))
     longest = corpus.full_lengths(with_evaluation=False).max(initial=0)
     if config.rows.cutoff_len and longest > config.rows.cutoff_len:
         report(Note(f"cutoff_len: {longest} would keep every row whole."))

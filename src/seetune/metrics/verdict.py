@@ -60,6 +60,8 @@ class Contest:
         learned = self._learned(controls, beaten)
         if learned is None and controls and not self._has_enough_rows:
             warnings.append(f"These rows are too few to show that the model has learned. {self._more_rows}")
+        if not any(attempt.has_label for attempt in self.attempts) and main not in scores["tuned"]:
+            warnings.append("No row has an answer to compare the model's with. Evaluate on rows that have answers.")
         return {
             "task": self.task.model_dump(mode="json", exclude={"constant"}),
             "main_metric": main,

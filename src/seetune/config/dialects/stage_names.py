@@ -145,7 +145,7 @@ def notes_on_rewards(config: RunConfig) -> Iterator[Note]:
     prompts = config.schedule.per_device_train_batch_size
     yield Note(
         f"per_device_train_batch_size counts prompts. TRL and ms-swift count completions, so {prompts:,} here is "
-        f"{prompts * stage.num_generations:,} there."
+        f"{prompts * stage.num_generations:,} there. Divide a value of theirs by num_generations."
     )
     if stage.loss_type == "dr_grpo" and stage.scale_rewards == "group" and "scale_rewards" not in stage.idle_keys():
         yield Note("loss_type: dr_grpo leaves scale_rewards at group, as in TRL. Its paper has scale_rewards: none.")

@@ -1,10 +1,12 @@
 """The mark that says whether a row's answer is good or bad, as sets for KTO have it."""
 
+import re
+
 from seetune.core.errors import BadRow
 from seetune.data.formats.columns import Row
 
-GOOD = ("true", "1", "1.0", "+1", "yes", "y", "t", "good", "desirable")
-BAD = ("false", "0", "0.0", "-1", "no", "n", "f", "bad", "undesirable")
+GOOD = ("true", "1", "1.0", "+1", "yes", "y", "t", "good", "desirable", "up", "like", "positive", "👍")
+BAD = ("false", "0", "0.0", "-1", "no", "n", "f", "bad", "undesirable", "down", "dislike", "negative", "👎")
 
 
 def is_good(row: Row) -> bool:
@@ -44,4 +46,4 @@ def refuse_bad_answer(row: Row) -> None:
 
 
 def _word(value: object) -> str:
-    return str(value).strip().casefold()
+    return re.sub("^thumbs?[ _-]?", "", str(value).strip().casefold())

@@ -84,6 +84,8 @@ class Saver:
         saved = f"The run up to step {progress.step} is saved in {folder}."
         if isinstance(error, DataError):
             saved += " To go on from there with other rows or media, set force_resume: true."
+        elif isinstance(error, ConfigError):
+            saved += " To go on from there with a changed function or setting, set force_resume: true."
         error.add_note(saved)
         if store.ranks.rank == 0:  # a rank that has saved alone has no console
             say(f"note: {saved}", stderr=True)
@@ -102,6 +104,9 @@ class Saver:
     def final(self) -> None:
         """Saves the result: the last weights or, with `load_best_model_at_end`, those of the best checkpoint."""
         from_best = self.settings.load_best_model_at_end and self.progress.best_step is not None
+        if from_best:
+            best = f"{self.progress.best_by}, {self.progress.best_metric:.4g}"
+            self.store.report(Note(f"The result is the model of step {self.progress.best_step}, which has {best}."))
         has_trained = self.resumed is None or self.progress.step > self.resumed.progress.step
         weights = self._weights(self.store) if has_trained and not from_best else None
         self.store.report(Working("saving", self.progress.step, slow=True, between_steps=True))

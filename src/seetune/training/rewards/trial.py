@@ -1,10 +1,11 @@
 """A first call of each reward, on some rows' own solutions and on an empty answer."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Sized
+from itertools import chain, islice
 
 import numpy as np
 
+from seetune.config.datasets import CSV_SUFFIXES, file_type
 from seetune.core.errors import ConfigError
 from seetune.core.events import Alive, Reporter
 from seetune.core.results import TriedReward
@@ -17,6 +18,8 @@ from seetune.training.rewards.scoring import Rewards
 
 ROWS_OF_CHECK, ROWS_OF_TRAINING = 8, 2
 """Of each data set. A reward may cost money for each call."""
+ODD_ROWS = 32
+"""`check` adds up to so many rows whose columns are missing, empty or of another type than in the rows before."""
 
 
 def try_rewards(
@@ -29,6 +32,8 @@ def try_rewards(
         return Row(corpus.example(example_id), rewards.judge)
 
     ids = list(_first_of_each_set(corpus, plan, ROWS_OF_CHECK if thorough else ROWS_OF_TRAINING))
+    if thorough and len(rewards.built_in) < len(rewards.entries):
+        ids += islice(_with_other_types(corpus, ids, report), ODD_ROWS)
     for name, reward in rewards.built_in.items():
         fitting = (one for one in chain(ids, map(int, corpus.train)) if reward.applies(row_of(one)))
         if (found := next(fitting, None)) is None:
@@ -46,6 +51,8 @@ def try_rewards(
         values = rewards.score([row.example for row in rows for _ in range(group)], completions, step=0).values
     except ConfigError as error:
         tried_on = "It was tried on a row's own solution and on empty answers, which the model may give too."
+        if any(file_type(row.example.origin.file)[0] in CSV_SUFFIXES for row in rows):
+            tried_on += " Every cell of a CSV file is text, even if it holds a number."
         raise ConfigError(f"{error.reason}\n{tried_on}", error.key) from None
     by_row = values.reshape(len(rows), group, -1)
     solved = np.array([bool(row.solutions) for row in rows])
@@ -57,6 +64,8 @@ def try_rewards(
         if compares and own is not None and rewards.weights[number] > 0:
             beside = _mean(by_row[solved, 1, number])
             warning = _not_higher(name, own, beside, rows[solved.argmax()]) if beside is not None else ""
+        if np.isnan(by_row[..., number]).all() and entry not in rewards.built_in:
+            warning = f"The reward {name} returned None for every row that it was tried on, so it may never apply."
         tried.append(TriedReward(name, rewards.styles[number], len(rows), own, nothing, warning))
     return tried
 
@@ -67,6 +76,22 @@ def _first_of_each_set(corpus: Corpus, plan: Plan, count: int) -> Iterator[int]:
     sets = corpus.set_numbers(ids)
     for number in np.unique(sets):
         yield from list(dict.fromkeys(ids[sets == number][: 2 * count].tolist()))[:count]
+
+
+def _with_other_types(corpus: Corpus, tried: list[int], report: Reporter) -> Iterator[int]:
+    """Those are the rows on which a function that works for the first ones is likely to fail."""
+
+    def types(example_id: int) -> frozenset[tuple[str, type, bool]]:
+        report(Alive())
+        written = corpus.example(example_id).written
+        fields = written.fields.items() if written else ()
+        return frozenset((name, type(one), isinstance(one, Sized) and not len(one)) for name, one in fields)
+
+    known = set(map(types, tried))
+    for example_id in corpus.kept().tolist():
+        if (own := types(example_id)) not in known:
+            known.add(own)
+            yield example_id
 
 
 def _solution(row: Row) -> Completion | None:
@@ -87,9 +112,11 @@ def _mean(values: np.ndarray) -> float | None:
 def _not_higher(name: str, own: float, empty: float, row: Row) -> str:
     if own > empty:
         return ""
+    written = row.example.written
+    solution = row.solutions[0] if written is None or written.solution is None else written.solution
     return (
         f"The reward {name} gives the rows' own solutions {own:.3g} on average, and an empty answer {empty:.3g}. One "
-        f"of them is {row.solutions[0][:100]!r}, in {row.example.origin}. That is as it should be if the reward judges "
+        f"of them is {solution!r:.100}, in {row.example.origin}. That is as it should be if the reward judges "
         "only form or length, or wants a form that the solutions lack. Otherwise it does not know a right answer."
     )
 

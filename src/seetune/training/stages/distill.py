@@ -14,7 +14,7 @@ from seetune.config.schema import ModelSettings, RunConfig, TuningSettings
 from seetune.config.stages.base import StageSettings
 from seetune.config.stages.distill import DistillSettings
 from seetune.core.batch import Batch, Drawing, Prediction
-from seetune.core.events import Reporter, Working
+from seetune.core.events import Note, Reporter, Working
 from seetune.core.example import Example
 from seetune.core.findings import counted
 from seetune.data.batching.feature_cache import CachePolicy
@@ -54,6 +54,10 @@ class Distill(Supervised):
             teacher = read_other_family(model, KEY, family, corpus.config, ranks, report)
             inference_spec(model, corpus.config.prompt, teacher)  # it refuses adapters that do not fit
         require_same_rows(model, teacher, family, corpus, report)
+        names = {"model_name_or_path", "adapter_name_or_path", "quantization_bit"}
+        if model.model_dump(include=names) == corpus.config.model.model_dump(include=names):
+            text = "teacher_model is the model that trains, so it has nothing to teach. Name a larger or a tuned model."
+            report(Note(text, warning=True))
 
     def other_models(self, config: RunConfig, trained: ModelSpec) -> dict[str, ModelSettings]:
         return held_reference(config, trained)

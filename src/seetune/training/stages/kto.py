@@ -143,6 +143,8 @@ class Kto(Stage):
         columns = scores[:, OWN], corpus.column("targets")[ids], reference[:, OWN], baseline, ~corpus.column("bad")[ids]
         loss, measures = self.row_losses(*map(torch.from_numpy, columns))
         found_means = means([totals_of([measures])])
+        if not loss.isfinite():  # a NaN is then a broken row, and the others' mean could make a broken model the best
+            found_means = dict.fromkeys(measures, math.nan)
         return {"loss": float(loss) / len(ids)} | found_means | self.derived(found_means)
 
     def derived(self, means: Mapping[str, float]) -> dict[str, float]:
