@@ -158,7 +158,7 @@ CASES = {
     "ref_model_quantization_bit": Case(sees.weights, 4, **DPO),
     # Distillation
     "teacher_model": Case(sees.weights, "model", **DISTILL),
-    "teacher_adapters": Case(sees.weights, "earlier", **DISTILL),
+    "teacher_adapters": Case(sees.weights, "earlier", **DISTILL | {"teacher_model": "model"}),
     "teacher_quantization_bit": Case(sees.weights, 4, **DISTILL),
     "distill_beta": Case(sees.weights, 0, **DISTILL),
     "distill_on_policy": Case(sees.weights, 0.5, **DISTILL, max_completion_length=4),

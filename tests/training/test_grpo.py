@@ -143,7 +143,7 @@ def test_an_adapter_trains_alike_on_ranks_without_pictures_signal_or_rows(grpo, 
     tiers(
         quick=[("smolvlm", ("frozen", "full", "lora")), ("qwen3_5", ("frozen", "frozen", "lora"))],
         full=in_turn(
-            ["qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "gemma3", "llava", "qwen2_5_vl"],
+            ["qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "llava", "qwen2_5_vl", "gemma3"],
             [("lora", "lora", "lora"), ("frozen", "lora", "lora"), ("frozen", "frozen", "full")],
         ),
     ),
