@@ -196,9 +196,8 @@ def find_best_metric(output: OutputSettings, stage: StageSettings, corpus: Corpu
     names = {metric_name(group, metric): (group, metric) for group in corpus.evaluation for metric in metrics}
     written = output.metric_for_best_model.removeprefix("eval_")
     wanted = f"eval_{written}"
-    if (
-        written == "accuracy" and of_loss and "accuracy" not in metrics
-    ):  # LLaMA-Factory's name, unless it is the user's metric
+    # LLaMA-Factory's name, unless it is the user's metric.
+    if written == "accuracy" and of_loss and "accuracy" not in metrics:
         wanted = f"eval_{TEACHER_FORCED}"
     for group in corpus.evaluation:  # the keys of a function's mapping are known only once it has run
         metric = wanted.removeprefix(metric_name(group, "") + "_")
