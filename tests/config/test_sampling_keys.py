@@ -112,7 +112,7 @@ def test_the_default_rate_follows_the_stage(settings, rate, is_default):
 
 def test_a_comparison_lists_the_keys_of_the_stage_that_change_the_weights():
     settings = [read(**changes)[0].flat() for changes in ({}, {"temperature": 2, "beta": 1, "reward_timeout": 5})]
-    runs = [StoredRun("run", Path("run"), ModelRecord(settings=one), []) for one in settings]
+    runs = [StoredRun("run", Path("run"), ModelRecord(settings=one), [], only_texts=False) for one in settings]
     assert differing_settings(runs) == {"rollout_temperature": [1, 2], "beta": [0, 1]}
 
 
