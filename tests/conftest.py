@@ -13,6 +13,7 @@ os.environ["HF_TOKEN_PATH"] = os.devnull
 os.environ["HF_TOKEN"] = os.environ["HUGGING_FACE_HUB_TOKEN"] = ""
 
 import gc
+import shutil
 import signal
 import sys
 import tempfile
@@ -210,6 +211,27 @@ def shown(job, tmp_path):
 
     toys.noise(tmp_path / "a.png", 112, 112)
     return lambda *rows, **settings: list(seetune.show(job(rows=rows, **settings)))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """It is not kept for the session, since Playwright's event loop would be in the way of other tests."""
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as launched:
+        yield launched
+
+
+@pytest.fixture
+def tab(browser):
+    """Opens an address in a new tab."""
+    import browsing
+
+    with browsing.watched(browser) as opening:
+        yield opening
 
 
 @pytest.fixture(scope="session")

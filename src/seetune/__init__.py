@@ -51,6 +51,7 @@ from seetune.core.results import (
     TriedReward,
 )
 from seetune.server.run import serve
+from seetune.server.ui.run import ui
 
 __all__ = [
     "Account",
@@ -99,4 +100,5 @@ __all__ = [
     "serve",
     "show",
     "train",
+    "ui",
 ]

@@ -7,11 +7,11 @@ from children import fork_server
 
 module = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv[1:3] else ""
 is_rank = module == "seetune" and "LOCAL_RANK" in os.environ
-checks_an_export = module.startswith(("seetune.inference.", "seetune.commands."))
+is_helper = module.startswith(("seetune.inference.", "seetune.commands.", "seetune.server.ui.worker"))
 
-if fork_server.FOLDER in os.environ and (checks_an_export or (is_rank and fork_server.FOR_RANKS in os.environ)):
+if fork_server.FOLDER in os.environ and (is_helper or (is_rank and fork_server.FOR_RANKS in os.environ)):
     fork_server.hand_over(module, sys.orig_argv[sys.orig_argv.index("-m") + 2 :])
-elif "SIMULATED_CARD" in os.environ and (checks_an_export or module == "seetune"):
+elif "SIMULATED_CARD" in os.environ and (is_helper or module == "seetune"):
     import simulated_cuda
 
     simulated_cuda.install()

@@ -402,9 +402,7 @@ class TestDuringTraining:
         assert capsys.readouterr().out.count("loaded") == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "instead"), [("webui", "seetune report"), ("webchat", "chat"), ("env", "seetune doctor")]
-)
+@pytest.mark.parametrize(("name", "instead"), [("webui", "seetune ui"), ("webchat", "chat"), ("env", "seetune doctor")])
 def test_llamafactorys_other_commands_say_what_to_use(name, instead):
     result = command(name, "some.yaml")
     assert (result.returncode, instead in result.stderr) == (2, True)

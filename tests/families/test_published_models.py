@@ -120,7 +120,7 @@ def test_the_tokenizer_splits_as_tiktoken_does(reference_folder, job, module):
     """Kimi's own ranks are not at hand, so both patterns run on Qwen's."""
     config = resolve(job())[0]
     ranks = PublishedFolder(str(reference_folder), config.model, config.prompt).read_ranks("qwen.tiktoken")
-    text = "I'LL paint 12345 camelCaseHTTP words:\r\n\n  这是一只猫，ok? ÉtéS 🙂 </end>   "  # noqa: RUF001
+    text = "I'LL paint 12345 camelCaseHTTP words:\r\n\n  这是一只猫，ok? ÉtéS 🙂 </end>   "
     # No other token takes part in encoding the text, and all of them would take seconds to load.
     kept = [token for token in sorted(ranks, key=ranks.get) if len(token) == 1 or token in text.encode()]
     ranks = {token: rank for rank, token in enumerate(kept)}

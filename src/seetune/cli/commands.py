@@ -27,6 +27,7 @@ from seetune.core.processes import is_leader, prints_results
 from seetune.core.results import ExportFormat
 from seetune.core.terminal import harmless_output, say
 from seetune.server.run import serve as run_server
+from seetune.server.ui.run import ui as run_ui
 
 VERIFIED = {
     "tensors": "Verified at level 1 of 3, tensors: the files read back, and every tensor is accounted for.",
@@ -34,14 +35,14 @@ VERIFIED = {
 }
 TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 INSTEAD_OF = {
-    "webui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
+    "webui": "Use `seetune ui`.",
     "webchat": "Use `seetune chat RUN --image PATH`.",
     "env": "Use `seetune doctor`.",
     "version": "Use `seetune --version`.",
     "help": "Use `seetune --help`.",
     "infer": "Use `seetune predict RUN --input PATH --to FILE`, or `seetune chat RUN`.",
     "merge-lora": "Run `seetune export RUN --to DIR`.",
-    "web-ui": "Write a YAML file for `seetune train`, and see its result with `seetune report RUN`.",
+    "web-ui": "Use `seetune ui`.",
     "app": "Use `seetune chat RUN --image PATH`.",
     "sample": "For sampled answers to your rows, run `seetune eval RUN eval_dataset=FILE do_sample=true`.",
     "rollout": "It needs no server: `seetune rlhf --rlhf_type grpo` samples with the model that it trains.",
@@ -364,6 +365,25 @@ def serve(
     options: dict[str, Any] = {"host": host, "port": port, "name": name, "base": base, "max_concurrent": max_concurrent}
     # LLaMA-Factory's server takes any name for its model, and its clients rely on that.
     run_server(source, **options, any_name=context.info_name == "api", on_ready=say, **overrides)
+
+
+@app.command()
+@harmless_output()
+def ui(
+    folder: Annotated[Path, typer.Argument(help="The folder with your data and your runs.")] = Path(),
+    port: Annotated[int | None, typer.Option(help="The default is 7860 or, if that is taken, a free one.")] = None,
+    allow: Annotated[
+        list[Path] | None, typer.Option(metavar="FOLDER", help="A further folder to use. Repeat it for more.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="The host name of a proxy that passes requests on.")
+    ] = None,
+) -> None:
+    """Open a local page to see the data, start and watch runs, and judge the answers.
+
+    Its address, with a token, goes to standard output. It reads and writes only under the folders that you name.
+    """
+    run_ui(folder, port=port, allow=allow or [], allow_host=allow_host or [])
 
 
 @app.command(context_settings=TAKES_SETTINGS)

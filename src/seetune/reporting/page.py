@@ -10,51 +10,27 @@ from typing import Any
 
 import xxhash
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from seetune.config.model_record import read_record
-from seetune.config.paths import name_only, shareable, without_folders
+from seetune.config.paths import shareable
 from seetune.config.stages.base import StageSettings
 from seetune.core import VERSION, files
 from seetune.core.lineage import is_on, line_of
 from seetune.core.parts import PARTS
-from seetune.reporting.charts import HEIGHT, WIDTH, Chart, Points, chart, current_entries, series
-from seetune.reporting.evaluations import current_evaluations, data_described, heading, served_evaluations, whole_result
-from seetune.reporting.gallery import gallery_of
+from seetune.reporting.charts import Chart, Points, chart, current_entries, series
+from seetune.reporting.evaluations import current_evaluations, served_evaluations
 from seetune.reporting.groups import shown_groups
-from seetune.reporting.labels import metric_label, metric_value
+from seetune.reporting.labels import metric_label
 from seetune.reporting.log_file import THEIR_NAMES, stage_measures
 from seetune.reporting.measures import labelled, stage_of, time_shares, trend_of
-from seetune.reporting.places import path_in, place_of
-from seetune.reporting.scores import detail_tables, distinct_answers, score_table, served_table
 from seetune.reporting.step_lines import steps_in_common
-from seetune.reporting.verdict import verdict_of
+from seetune.reporting.templates import templates
 
 REPORT_FILE = "report.html"
 SIGNATURE = b'<meta name="generator" content="seetune'
 CHECKSUM = b"<!-- checksum "
-MOST_LISTED = 50
-LONGEST_TEXT = 2000
 
-_PAGES = Environment(
-    loader=PackageLoader(__package__, "."),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_PAGES.filters |= {"label": metric_label, "shortened": lambda text, *most: _shortened(str(text), *most)}
-_PAGES.filters |= {"heading": heading, "name_only": name_only, "without_folders": without_folders}
-_PAGES.filters |= {"result": whole_result, "verdict": verdict_of, "gallery": gallery_of}
-_PAGES.filters |= {"data_described": data_described, "path_in": path_in, "place_of": place_of}
-_PAGES.globals |= {"score_table": score_table, "detail_tables": detail_tables, "distinct_answers": distinct_answers}
-_PAGES.globals |= {
-    "served_table": served_table,
-    "value_of": metric_value,
-    "width": WIDTH,
-    "height": HEIGHT,
-    "most": MOST_LISTED,
-}
+_PAGES = templates()
 _OUR_NAMES = {theirs: ours for ours, theirs in THEIR_NAMES.items()}
 
 
@@ -153,14 +129,6 @@ def _beside(path: Path) -> Path:
     """Returns the first name beside the path that is free or holds a report of ours."""
     names = (f"seetune-{path.name}" if n == 1 else f"seetune-{n}-{path.name}" for n in count(1))
     return next(other for other in map(path.with_name, names) if not _is_foreign(other))
-
-
-def _shortened(text: str, longest: int = LONGEST_TEXT) -> str:
-    """Cuts the middle out of a long text. The end stays, since that is a prompt's question."""
-    if len(text) <= longest:
-        return text
-    half = longest // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters]\n{text[-half:]}"
 
 
 def _charts(log: list[dict[str, Any]], stage: type[StageSettings]) -> list[Chart]:

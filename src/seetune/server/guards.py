@@ -22,31 +22,39 @@ class Guards:
     """
 
     def __init__(self, app: ASGIApp, key: str | None, own_host: str, open_paths: Collection[str]) -> None:
-        self._app, self._own_host, self._open_paths = app, own_host.lower(), open_paths
-        self._digest = _digest(key) if key else None
+        self._app, self._key, self._own_host, self._open_paths = app, key, own_host.lower(), open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._refusal(Headers(scope=scope), scope["path"])
         await (error.response() if error else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers, path: str) -> ApiError | None:
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+        if not is_own_origin(headers):
             return ApiError("Pages of other sites may not use this server.", code="foreign_origin", status=403)
-        if self._digest is None:
-            found = _HOST.fullmatch(host)
-            if found and (is_loopback(found[1] or found[2]) or found[2] == self._own_host):
+        if not self._key:
+            if is_loopback(host_name(headers)) or host_name(headers) == self._own_host:
                 return None
             text = f"Without a key, this server goes only by localhost. For other names, set {KEY_VARIABLES[0]}."
             return ApiError(text, code="foreign_host", status=403)
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        has_key = hmac.compare_digest(_digest(given.strip()), self._digest) and scheme.lower() == "bearer"
+        has_key = is_secret(given.strip(), self._key) and scheme.lower() == "bearer"
         if has_key or path in self._open_paths:
             return None
         text = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         return ApiError(text, code="invalid_api_key", status=401)
 
 
-def _digest(key: str) -> bytes:
-    """Digests are equally long, so comparing them does not tell the key's length."""
-    return hashlib.sha256(key.encode()).digest()
+def host_name(headers: Headers) -> str:
+    """Returns the Host without its port. It is empty if the header is malformed."""
+    found = _HOST.fullmatch(headers.get("host", "").lower())
+    return found[1] or found[2] if found else ""
+
+
+def is_own_origin(headers: Headers) -> bool:
+    host, origin = headers.get("host", "").lower(), headers.get("origin")
+    return origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
+
+
+def is_secret(given: str, secret: str) -> bool:
+    """Digests are equally long, so comparing them does not tell the secret's length."""
+    return hmac.compare_digest(*(hashlib.sha256(text.encode(errors="replace")).digest() for text in (given, secret)))

@@ -5,6 +5,7 @@ import re
 import socket
 from dataclasses import dataclass, field
 from ipaddress import ip_address
+from typing import Any
 
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
@@ -100,12 +101,16 @@ def listening_socket(options: Options) -> socket.socket:
             f"variable {KEY_VARIABLES[0]}, or listen on 127.0.0.1.",
             "--host",
         )
+    return bound(address, family)
+
+
+def bound(address: tuple[Any, ...], family: socket.AddressFamily = socket.AF_INET) -> socket.socket:
     try:
         return socket.create_server(address, family=family, backlog=1024)
     except OSError as error:
         raise ConfigError(
-            f"Cannot listen on {options.host}, port {options.port}: {os.strerror(error.errno or 0)}. Choose another "
-            "--host or --port. With --port 0, a free one is taken."
+            f"Cannot listen on {address[0]}, port {address[1]}: {os.strerror(error.errno or 0)}. Choose another "
+            "--port. With --port 0, a free one is taken."
         ) from None
 
 

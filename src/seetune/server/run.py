@@ -1,22 +1,18 @@
 """The function `serve`. It takes the port before it imports torch and loads the model, since those take long."""
 
-import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from seetune.commands.python_values import with_rows_stored
 from seetune.config.dialects.arguments import ConfigSource
 from seetune.config.runs import OpenedRun, open_run
-from seetune.core.errors import error_for, system_failures_explained
+from seetune.core.errors import system_failures_explained
 from seetune.core.events import Note
 from seetune.server.options import Options, listening_socket, read_options, url_of
-
-
-class _Signalled(BaseException):
-    """It is no `Exception`, which would count as the failure of one request."""
+from seetune.server.signals import ended_by_signals
 
 
 @system_failures_explained()
@@ -42,7 +38,7 @@ def serve(
     options = read_options(host, port, name, any_name, max_concurrent)
     opened = open_run(with_rows_stored(run), with_rows_stored(overrides))
     stop = stop or threading.Event()
-    with listening_socket(options) as listener, _ended_by_signals(stop):
+    with listening_socket(options) as listener, ended_by_signals(stop):
         _serve(opened, options, base, listener, on_ready, stop)
 
 
@@ -76,25 +72,3 @@ def _serve(
             if on_ready:
                 on_ready(url)
             service.scheduler.run(stop)
-
-
-@contextmanager
-def _ended_by_signals(stop: threading.Event) -> Iterator[None]:
-    """The handler raises, so that a long pass of the model ends after its next operation."""
-    received: list[int] = []
-
-    def end(number: int, _: Any) -> None:
-        received.append(number)
-        stop.set()  # in case a library swallows the exception
-        raise _Signalled
-
-    is_main = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-    try:
-        with suppress(_Signalled):
-            yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-    if received:
-        raise error_for(128 + received[0], f"The server has ended on {signal.Signals(received[0]).name}.")

@@ -126,18 +126,25 @@ def _read(path: Path) -> Mapping[Any, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is above the limit of 1 MB for a config file. Data goes under the key dataset.")
-        parsed = OmegaConf.create(read_text(path))
+        settings = parsed(read_text(path), str(path))
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except Undecodable:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OmegaConfBaseException, yaml.YAMLError, RecursionError, AssertionError) as error:
-        raise ConfigError(
-            f"{path} is not valid YAML: {error}\nWrite one 'key: value' per line, and start a title with '#'."
-        ) from None
-    settings = OmegaConf.to_container(parsed)
-    if not isinstance(parsed, DictConfig) or not isinstance(settings, dict):
-        raise ConfigError(f"{path} must hold 'key: value' lines, not a list.")
     if path.name == CONFIG_FILE:  # it may be somebody else's, and must not read this machine's environment
         return escaped(unescaped(settings))
+    return settings
+
+
+def parsed(text: str, name: str) -> dict[Any, Any]:
+    """Returns the settings in a config file's text, with its interpolations unresolved. Errors call it by `name`."""
+    try:
+        config = OmegaConf.create(text)
+    except (OmegaConfBaseException, yaml.YAMLError, RecursionError, AssertionError) as error:
+        raise ConfigError(
+            f"{name} is not valid YAML: {error}\nWrite one 'key: value' per line, and start a title with '#'."
+        ) from None
+    settings = OmegaConf.to_container(config)
+    if not isinstance(config, DictConfig) or not isinstance(settings, dict):
+        raise ConfigError(f"{name} must hold 'key: value' lines, not a list.")
     return settings
