@@ -52,5 +52,6 @@ def test_runs_are_found_in_a_folder_full_of_pictures_and_as_they_come(tmp_path):
 
 
 def test_only_a_trained_model_is_a_result():
-    assert has_result(TESTS / "format1/finished") and has_result(TESTS / "format2/finished")
+    assert has_result(TESTS / "format1/finished")
+    assert has_result(TESTS / "format2/finished")
     assert not has_result(TESTS / "format1/run")

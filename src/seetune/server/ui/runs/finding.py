@@ -36,10 +36,12 @@ def find_runs(folders: Folders) -> list[Path]:
 
 def is_run(folder: Path) -> bool:
     """Other tools have a run.json too."""
-    if os.path.isfile(folder / files.STATUS_FILE) or os.path.isdir(folder / RECORDS):
-        return True
     record = folder / files.RUN_FILE
-    return os.path.isfile(record) and files.read_json(record).keys() >= {"format_version", "run_id"}
+    with suppress(OSError):
+        if (folder / files.STATUS_FILE).is_file() or (folder / RECORDS).is_dir():
+            return True
+        return record.is_file() and files.read_json(record).keys() >= {"format_version", "run_id"}
+    return False
 
 
 def has_result(run: Path) -> bool:
@@ -88,11 +90,11 @@ def _inner_folders(folder: Path, is_root: bool) -> list[tuple[Path, bool]]:
 
 @lru_cache(2 * MOST_FOLDERS)
 def _read(folder: Path, changed: float, is_root: bool) -> list[tuple[Path, bool]]:
-    names = [name for name in USUAL_PLACES if os.path.isdir(folder / name)]
+    names = [name for name in USUAL_PLACES if (folder / name).is_dir()]
     found, file_count = [], 0
     with os.scandir(folder) as entries:
         for entry in islice(entries, MOST_ENTRIES):
-            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (it never raises)
             file_count += not is_folder
             if not is_root and (file_count > MOST_FILES or entry.name in _OF_AN_ENVIRONMENT):
                 break
@@ -100,4 +102,4 @@ def _read(folder: Path, changed: float, is_root: bool) -> list[tuple[Path, bool]
                 found.append(entry.name)
         else:
             names += found
-    return [(folder / name, os.path.islink(folder / name)) for name in sorted(set(names))]
+    return [(folder / name, (folder / name).is_symlink()) for name in sorted(set(names))]
