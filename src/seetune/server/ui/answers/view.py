@@ -2,11 +2,12 @@
 
 from starlette.responses import Response
 
+from seetune.server.ui.answers.layout import chosen_run, render_tab
 from seetune.server.ui.visit import Route, Visit
 
 
 def page(visit: Visit) -> Response:
-    return visit.render("answers/page.html.jinja")
+    return render_tab(visit, "answers/page.html.jinja", chosen_run(visit))
 
 
 ROUTES = [Route("page", "answers", page)]

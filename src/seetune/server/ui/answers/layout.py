@@ -1,0 +1,37 @@
+"""The run that the tabs of the Answers view are about, and the heading that they share."""
+
+from pathlib import Path
+from typing import Any
+
+from starlette.responses import Response
+
+from seetune.core.errors import ConfigError
+from seetune.reporting.words import _
+from seetune.server.ui.runs.finding import find_runs, has_result
+from seetune.server.ui.visit import Visit
+
+
+def run_with_result(visit: Visit) -> Path:
+    """Returns the run that a part or an action names."""
+    run = visit.path("run")
+    if not has_result(run):
+        raise ConfigError(_("{run} holds no trained model.", run=visit.folders.name_of(run)))
+    return run
+
+
+def chosen_run(visit: Visit) -> Path | None:
+    """Returns the run that the address names, or else the newest with a result. None if there is no such result."""
+    named = [visit.path("run")] if visit.get("run") else find_runs(visit.folders)
+    return next(filter(has_result, named), None)
+
+
+def render_tab(visit: Visit, template: str, run: Path | None, /, **values: Any) -> Response:
+    """Renders a template that extends the layout, with the run's name as `run`. Without a run, it says why."""
+    name_of, runs = visit.folders.name_of, find_runs(visit.folders)
+    finished = [name_of(one) for one in runs if has_result(one)]
+    if run:
+        return visit.render(template, run=name_of(run), finished=finished, **values)
+    named = visit.path("run") if visit.get("run") else next(iter(runs), None)
+    is_missing = named is not None and named not in runs
+    values = {"run": name_of(named) if named else "", "finished": finished, "is_missing": is_missing}
+    return visit.render("answers/no_result.html.jinja", 404 if is_missing else 200, **values)
