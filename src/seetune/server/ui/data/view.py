@@ -2,6 +2,7 @@
 
 from starlette.responses import Response
 
+from seetune.server.ui.data import choosing
 from seetune.server.ui.visit import Route, Visit
 
 
@@ -9,4 +10,4 @@ def page(visit: Visit) -> Response:
     return visit.render("data/page.html.jinja")
 
 
-ROUTES = [Route("page", "data", page)]
+ROUTES = [Route("page", "data", page), *choosing.ROUTES]
