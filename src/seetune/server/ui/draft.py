@@ -1,58 +1,72 @@
 """The settings that a tab's Data and Train views work on. They are YAML text, of which a field changes one key."""
 
 import re
-from typing import Any
+from typing import Any, get_args
 
-import yaml
 from starlette.responses import Response
 
-from seetune.config.dialects.arguments import key_of, merge, parsed
-from seetune.config.stored_yaml import escaped
+from seetune.config.dialects.arguments import key_of, merge
+from seetune.config.schema import SECTION_OF, SECTIONS
+from seetune.config.stored_yaml import escaped, unescaped
 from seetune.core.errors import ConfigError
 from seetune.server.ui.visit import Route, Visit
+from seetune.server.ui.yaml_text import as_spelled, changed, entries, in_one_line, written_in
 
-FIRST_DRAFT = "model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct\nval_size: 0.1\n"
-_PLAIN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e-?[0-9]+)?|true|false")
+FIRST_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUICK_START = {
+    "image_max_pixels": "image_max_pixels: 65536  # small pictures train fast",
+    "learning_rate": "learning_rate: 1e-3  # high, for a small model",
+}
+"""With these lines the first model learns within minutes on a CPU. Unlike `image_size`, no family refuses them."""
+FIRST_DRAFT = "\n".join(
+    [f"model_name_or_path: {FIRST_MODEL}", "val_size: 0.1", "", *QUICK_START.values(), "warmup_steps: 3", ""]
+)
+_PLAIN = re.compile(r"-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false")
+_KEY = re.compile(r"[a-z][a-z0-9_]*")
 
 
 def settings_of(draft: str) -> dict[str, Any]:
     """Returns the settings as a command would read them from a file with that text."""
-    return merge(parsed(draft, "The YAML"), {})
+    return merge(as_spelled(draft), {})
 
 
 def with_key(draft: str, key: str, value: Any) -> str:
-    """Returns the text with that key set, or without it for None. All other lines stay as they are."""
-    parsed(draft, "The YAML")
-    line = "" if value is None else _line(key, value)
-    root = yaml.compose(draft)
-    for name, node in root.value if root else ():
-        if key_of(name.value) == key:
-            written = draft[name.start_mark.index : node.end_mark.index].rstrip()
-            before, after = draft[: name.start_mark.index], draft[name.start_mark.index + len(written) :]
-            return before + line + after if line else before + after.partition("\n")[2]
-    return f"{draft.rstrip()}\n{line}".strip() + "\n"
+    """Returns the text with that key set, or without it for None. All other settings and the comments stay.
+
+    Text stays text, except that a typed number or truth value becomes one under a key that takes such values.
+    """
+    if not _KEY.fullmatch(key := key_of(key)):
+        raise ConfigError(f"{key!r:.80} is not the name of a setting.")
+    if isinstance(value, str) and _PLAIN.fullmatch(value) and not _takes_only_text(key):
+        return changed(draft, key, written_in(f"{key}: {value}")[key], value)
+    return changed(draft, key, escaped({key: value})[key])
 
 
-def _line(key: str, value: Any) -> str:
-    if isinstance(value, str) and _PLAIN.fullmatch(value):
-        return f"{key}: {value}"
-    return yaml.safe_dump(escaped({key: value}), allow_unicode=True, sort_keys=False, width=2**20).rstrip()
+def _takes_only_text(key: str) -> bool:
+    def has_numbers(kind: Any) -> bool:
+        return kind in (int, float, bool) or isinstance(kind, int) or any(map(has_numbers, get_args(kind)))
+
+    return key in SECTION_OF and not has_numbers(SECTIONS[SECTION_OF[key]].model_fields[key].annotation)
 
 
 def with_draft(visit: Visit, draft: str, go: str | None = None) -> Response:
     """Returns the answer that makes this the tab's draft, fills the fields from it, and perhaps goes to an address."""
     try:
-        written = parsed(draft, "The YAML")
-        values = {key_of(key): _as_typed(value) for key, value in written.items()}
+        written = unescaped(written_in(draft))
+        numbers = {one.key: one.plain for one in entries(draft) if type(written.get(one.key)) is float and one.plain}
+        values = {key: as_typed(value) for key, value in written.items()} | numbers  # 1e-3 stays 1e-3
     except ConfigError:  # it is being typed, and the fields keep what they have
         values = None
     return visit.render("templates/draft.html.jinja", draft=draft, values=values, go=go)
 
 
-def _as_typed(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_as_typed, value))
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+def as_typed(value: Any) -> str:
+    """Returns the value as it would be typed into a field."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(as_typed, value))
+    if isinstance(value, bool | dict):
+        return in_one_line(value)
+    return "" if value is None else str(value)
 
 
 def edit(visit: Visit) -> Response:
