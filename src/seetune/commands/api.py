@@ -23,6 +23,7 @@ from seetune.core.errors import ConfigError, DataError, system_failures_explaine
 from seetune.core.events import Reporter
 from seetune.core.files import EVALUATION_FILE, RUN_FILE, STATE_FILE, read_json
 from seetune.core.findings import Problem
+from seetune.core.folders import require_writable
 from seetune.core.imports import put_off_scipy, without_collections
 from seetune.core.processes import is_rank, prints_results
 from seetune.core.results import (
@@ -272,6 +273,8 @@ def _done_on_all_ranks(
     """
     with ExitStack() as scratch:
         named = merge(None, overrides).get("output_dir") or (opened.folder and results_folder(opened.folder))
+        if named:
+            require_writable(named, "output_dir")
         folder = Path(named or scratch.enter_context(tempfile.TemporaryDirectory())).expanduser()
         options = {"output_dir": str(folder)} | (options or {})
         _on_all_ranks(command, run, overrides, options, opened, partial(work, folder))
@@ -358,6 +361,7 @@ def export(
         unmerged = f" {AS_IT_IS}" if hub else ""
         raise ConfigError(f"export_dir is missing. Name the new folder with --to DIR.{unmerged}")
     folder = Path(named).expanduser()
+    require_writable(folder, "export_dir")
 
     from seetune.commands.export.run import run_export
     from seetune.commands.publish.run import checked_target, send

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from pydantic import BeforeValidator, WithJsonSchema
 
+from seetune.core.folders import require_readable
 from seetune.core.text import Undecodable, read_text
 
 MAX_BYTES = 1_000_000
@@ -65,6 +66,7 @@ def _schema_text(given: Any) -> str:
 
 
 def _read(path: Path) -> str:
+    require_readable(path, "json_schema")
     try:
         if not path.is_file():
             raise ValueError("there is no such file. Name a file that holds a JSON Schema")

@@ -13,6 +13,7 @@ from seetune.config.split_names import split_of
 from seetune.core.digests import file_stamp
 from seetune.core.errors import ConfigError
 from seetune.core.files import CONFIG_FILE, EXPORT_FILE, MODEL_FILE
+from seetune.core.folders import require_readable
 from seetune.core.text import decoded
 
 PICTURE_SUFFIXES = (
@@ -47,6 +48,7 @@ def spellings_of(line: str) -> list[PureWindowsPath]:
 
 def entries_of(folder: Path) -> tuple[list[str], list[str]]:
     """Returns the names of the sub-folders and of the files, less what macOS, Jupyter and git leave there."""
+    require_readable(folder)
     try:
         with os.scandir(folder) as found:
             shown = sorted((one.name, one.is_dir()) for one in found if not one.name.startswith((".", "__MACOSX")))
@@ -78,6 +80,7 @@ def files_in(part: Path, suffixes: tuple[str, ...], with_splits: bool = False) -
 
 def glance(file: Path, encoding: str) -> str:
     """Returns the text at the start of the file and at its end. It is empty if the file cannot be read."""
+    require_readable(file)
     if not file_stamp(file):
         return ""
     with suppress(OSError), file.open("rb") as stream:
@@ -127,6 +130,7 @@ def split_member(name: str) -> tuple[str, str]:
 
 def _is_shard(file: Path) -> bool:
     """Returns whether one of the first pictures lies beside another member of its key."""
+    require_readable(file)
     names: list[str] = []
     with suppress(OSError, ValueError, EOFError, tarfile.TarError), tarfile.open(file, "r:") as archive:
         names += (member.name for member in islice(archive, 100) if member.isfile())

@@ -11,6 +11,7 @@ from seetune.config.runs import trains
 from seetune.config.schema import HUB_KEYS, HubSettings
 from seetune.config.values import as_switch
 from seetune.core.errors import ConfigError, did_you_mean
+from seetune.core.folders import require_readable
 
 AS_IT_IS = "To push a folder as it is, run `seetune push FOLDER hub_model_id=NAME`."
 _READ = {*HUB_KEYS, "hf_hub_token", "use_hf"}
@@ -38,6 +39,7 @@ def for_export(run: ConfigSource, overrides: Mapping[str, Any]) -> tuple[HubSett
 
 
 def _is_config(path: Path) -> bool:
+    require_readable(path)
     return path.is_file() and path.suffix != ".gguf"
 
 

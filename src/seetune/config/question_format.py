@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
+from seetune.core.folders import require_readable
+
 if TYPE_CHECKING:
     from jinja2 import Template
 
@@ -26,6 +28,8 @@ def _template_text(given: Any) -> str:
     from jinja2 import TemplateError
 
     text = str(given)
+    if "{{" not in text:
+        require_readable(text, "format_prompt")
     try:
         text = (text if "{{" in text else Path(text).expanduser().read_text("utf-8-sig")).strip()
         has_question = _PROBE in template_of(text).render(content=_PROBE)

@@ -18,6 +18,7 @@ from seetune.config.schema import (
 from seetune.config.stages.base import ReferenceSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.folders import require_writable
 from seetune.metrics.functions import own_names
 
 _LORA_KEYS = "lora_target lora_rank lora_alpha lora_dropout use_rslora use_dora loraplus_lr_ratio"
@@ -193,6 +194,7 @@ def output_folder(config: RunConfig) -> Path:
     if config.output.output_dir is None:
         raise ConfigError("output_dir is missing. Name the folder for the result, such as output_dir: saves/my-run.")
     folder = Path(config.output.output_dir).expanduser()
+    require_writable(folder, "output_dir")
     if folder.resolve() in [path.resolve() for _, path in local_inputs(config)]:
         raise ConfigError(f"output_dir is {folder}, which the run also starts from. Choose another folder.")
     return folder

@@ -22,6 +22,7 @@ from seetune.config.values import as_switch, as_word
 from seetune.core import files
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.folders import may_read, require_readable
 from seetune.core.source import last_seen_at
 
 _PRECISION_KEYS = ("bf16", "fp16", "pure_bf16")
@@ -104,6 +105,7 @@ def _opened(source: ConfigSource, overrides: Mapping[str, Any], with_data: WithD
     given = merge(None, overrides)
     _refuse_swift(given)
     if not isinstance(source, Mapping | None):
+        require_readable(source)
         path = Path(source).expanduser()
         if path.is_dir():
             return _from_folder(path, given, with_data)
@@ -180,6 +182,7 @@ def _from_folder(
     folder: Path, given: dict[str, Any], with_data: WithData, fallback: Mapping[str, Any] | None = None
 ) -> OpenedRun:
     """Opens the model in a folder. `fallback` are its settings if it has no record of ours."""
+    require_readable(folder)
     adapter = files.read_json(folder / files.ADAPTER_CONFIG)
     require_weights(folder)
     record = read_record(folder)
@@ -190,7 +193,10 @@ def _from_folder(
         settings["model_name_or_path"] = adapter.get("base_model_name_or_path")
     if adapter and record and record.source and not given.get("model_name_or_path"):
         was_a_folder = Path(record.source.base).is_absolute()
+        if was_a_folder:
+            require_readable(settings["model_name_or_path"], "model_name_or_path")
         if was_a_folder and not Path(settings["model_name_or_path"]).expanduser().is_dir():
+            require_readable(record.source.base, "model_name_or_path")
             raise ConfigError(
                 f"{folder} was trained on {record.source.base}, which is gone. Add model_name_or_path=FOLDER with its "
                 "new place."
@@ -295,7 +301,8 @@ def _found_from(started_in: Path, value: Any) -> Any:
     if isinstance(value, list):
         return [_found_from(started_in, item) for item in value]
     moved = not os.path.isabs(value) and started_in.resolve() != Path.cwd()  # noqa: PTH117
-    return str(started_in / value) if moved and names_files(str(started_in / value)) else value
+    place = str(started_in / value)
+    return place if moved and may_read(place) and names_files(place) else value
 
 
 def absolute(value: Any, started_in: str) -> Any:
@@ -303,7 +310,7 @@ def absolute(value: Any, started_in: str) -> Any:
     if isinstance(value, list):
         return [absolute(item, started_in) for item in value]
     place = os.path.normpath(Path(started_in).absolute() / value) if isinstance(value, str) else None
-    return place if place and names_files(place) else value
+    return place if place and may_read(place) and names_files(place) else value
 
 
 def row_settings(flat: Mapping[str, Any], started_in: str = ".") -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from seetune.core.folders import may_read
+
 SPLIT_WORDS = {
     "train": "train|training|训练",
     "validation": "validation|valid|val|dev|验证",
@@ -39,6 +41,8 @@ def in_other_splits(path: Path) -> list[Path]:
 
     path = path.absolute()
     named = next((one for one in (path, *path.parents[:2]) if split_of(one.name)), path)
+    if not may_read(named.parent):
+        return []
     try:
         wanted = pattern(named)
         twins = [one for one in sorted(named.parent.iterdir()) if one != named and pattern(one) == wanted]

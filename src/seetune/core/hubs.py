@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Literal
 
 from seetune.core.errors import ConfigError
+from seetune.core.folders import require_readable
 from seetune.core.outside_code import preload_bitsandbytes
 
 OTHER_WEIGHTS = ["*.pt", "*.pth", "*.gguf", "*.onnx", "*.onnx_data"]
@@ -70,6 +71,7 @@ def model_source(
     name: str, hub: str | None, cache_dir: str | None, token: str | None, revision: str, with_weights: bool
 ) -> str:
     """Returns what transformers and PEFT are to load: a folder, or a name on the Hugging Face hub."""
+    require_readable(name, "model_name_or_path")  # a record may name it
     name = os.path.expanduser(name)  # noqa: PTH111 (or a hub name)
     if not uses_modelscope(hub) or Path(name).is_dir():
         return name

@@ -5,6 +5,7 @@ from seetune.core.events import DataCounted, Note, Reporter
 from seetune.core.findings import Problem, counted, describe
 from seetune.data.corpus import TEXT_ONLY, Corpus
 from seetune.data.formats.options import UNCLEAR_COUNT
+from seetune.data.media.finder import OUTSIDE
 from seetune.data.sources.limits import UNREADABLE
 
 WARNING_EXAMPLES = 3
@@ -43,6 +44,8 @@ def refusal_of_rows(errors: list[Problem], corpus: Corpus) -> str | None:
     found = f"{counted(len(errors), 'row')} cannot be used."
     if UNREADABLE in kinds:
         return f"{found} A file is not read to its end, so its later rows cannot be skipped."
+    if OUTSIDE in kinds:
+        return f"{found} Media outside the page's folders cannot be skipped, since the command line would use them."
     if UNCLEAR_COUNT in kinds:
         return f"{found} The other rows' answers may be off by one, so these cannot be skipped."
     if data.on_bad_row == "stop":

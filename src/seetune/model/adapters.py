@@ -27,6 +27,7 @@ from transformers.modeling_utils import load_state_dict
 from seetune.config.schema import ModelSettings, TuningSettings
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter
+from seetune.core.folders import require_readable
 from seetune.core.hubs import model_source
 from seetune.core.manifest import MANIFEST
 from seetune.core.outside_code import preload_bitsandbytes
@@ -102,6 +103,7 @@ def _unreadable(name: str, error: Exception) -> ConfigError:
 def adapter_folder(name: str, settings: ModelSettings) -> Path:
     """Returns the folder with the adapter's files. A hub name may end in `@` and a revision, and is fetched."""
     subfolder = settings.adapter_folder or ""
+    require_readable(Path(name, subfolder), "adapter_name_or_path")  # a record may name it
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser() / subfolder
     named, _, own_subfolder = name.partition("//")

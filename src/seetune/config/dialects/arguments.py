@@ -17,6 +17,7 @@ from seetune.config.schema import SECTION_OF, SECTIONS
 from seetune.config.stored_yaml import escaped, unescaped
 from seetune.core.errors import ConfigError
 from seetune.core.files import CONFIG_FILE
+from seetune.core.folders import require_readable
 from seetune.core.text import Undecodable, read_text
 
 MAX_FILE_BYTES = 1_000_000
@@ -123,6 +124,7 @@ def _spelled_alike(settings: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _read(path: Path) -> Mapping[Any, Any]:
+    require_readable(path)
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is above the limit of 1 MB for a config file. Data goes under the key dataset.")

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from seetune.config.label_files import entries_of, glance
 from seetune.config.split_names import split_of
 from seetune.core.errors import ConfigError
+from seetune.core.folders import is_in_sight, require_readable
 from seetune.core.text import read_text
 
 LISTS = ("classes.txt", "classnames.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -45,6 +46,8 @@ def is_yolo_file(file: Path, encoding: str) -> bool:
 
 
 def yolo_file_in(folder: Path, encoding: str) -> Path | None:
+    if not is_in_sight(folder):
+        return None
     files = [folder / name for name in entries_of(folder)[1] if name.lower().endswith((".yaml", ".yml"))]
     found = [file for file in files if file.stem == "data" or is_yolo_file(file, encoding)]
     usual = [file for file in found if file.stem in _USUAL_YAML]
@@ -54,6 +57,7 @@ def yolo_file_in(folder: Path, encoding: str) -> Path | None:
 
 
 def read_yolo_file(file: Path, encoding: str) -> YoloFile:
+    require_readable(file)
     try:
         # With this loader all values are text, so that the classes no and 007 keep their names.
         return YoloFile.model_validate(yaml.load(read_text(file, encoding), yaml.BaseLoader))
@@ -68,7 +72,9 @@ def read_yolo_file(file: Path, encoding: str) -> YoloFile:
 def listed_names(folders: Iterable[Path], encoding: str) -> dict[int, str]:
     """Returns the names of the first list in those folders. Lists that disagree are refused."""
     lists = {}
-    for file in (folder / name for folder in dict.fromkeys(folders) for name in LISTS if (folder / name).is_file()):
+    folders = filter(is_in_sight, dict.fromkeys(folders))
+    for file in (folder / name for folder in folders for name in LISTS if (folder / name).is_file()):
+        require_readable(file)
         try:
             lists[file] = [line.strip() for line in read_text(file, encoding).rstrip().split("\n")]
         except (OSError, ValueError) as error:
@@ -92,4 +98,7 @@ def found_from(bases: Iterable[Path], written: str) -> Path | None:
     # Without its split's own folder, train/images would be found as the images of all splits.
     last = next((n for n in range(len(steps))[-3:][::-1] if split_of(steps[n])), len(steps) - 1)
     ends = [base.joinpath(*steps[start:]) for start in range(last + 1) for base in bases]
-    return next((one for one in (*whole, *ends) if os.path.exists(one)), None)  # noqa: PTH110 (Path raises on long text)
+    tried = filter(is_in_sight, (*whole, *ends))
+    found = next((one for one in tried if os.path.exists(one)), None)  # noqa: PTH110 (Path raises on long text)
+    require_readable(found or bases[0] / path)
+    return found

@@ -15,6 +15,7 @@ from seetune.config.split_names import SPLIT_WORDS, is_named, split_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.files import read_json
+from seetune.core.folders import all_readable, require_readable
 
 REGISTRY = "dataset_info.json"
 NOT_DATA = (REGISTRY, "dataset_infos.json", "state.json", "dataset_dict.json")
@@ -151,10 +152,12 @@ def matches_of(pattern: Path) -> list[Path]:
         return [_existing(root / name, pattern) for name in names]
     if root is None or not re.search(r"[*?\[]", rest):
         return []
-    return [root / name for name in sorted(glob.glob(rest, root_dir=root, recursive=True))]  # noqa: PTH207
+    require_readable(root / re.sub(r"(?<![^/])\*\*(?![^/])", ".", rest))  # `**` may stand for no folder before a `..`
+    return all_readable(root / name for name in sorted(glob.glob(rest, root_dir=root, recursive=True)))  # noqa: PTH207
 
 
 def _existing(file: Path, pattern: Path) -> Path:
+    require_readable(file)
     if not os.path.exists(file):  # noqa: PTH110
         raise ConfigError(f"{pattern} includes {file.name}, which does not exist. Correct the range.")
     return file
@@ -186,7 +189,9 @@ def _is_data(file: Path, with_txt: bool = False) -> bool:
 
 def _own_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """Returns the data files that lie directly in the folder, and the files of a data type that do not count."""
+    require_readable(folder)
     typed = sorted(file for file in folder.iterdir() if file_type(file.name)[0] and not file.name.startswith("."))
+    all_readable(typed)
     files = _saved_files(folder)
     if files is None:
         files = [file for file in typed if _is_data(file)]
@@ -258,7 +263,8 @@ def _split_folders(folder: Path, split: str | None) -> list[Path]:
 
 def _metadata_below(folder: Path) -> list[Path]:
     """Returns the metadata files of an image folder, which may have one in each of its sub-folders."""
-    return sorted(file for suffix in ("jsonl", "csv", "parquet") for file in folder.glob(f"*/metadata.{suffix}"))
+    files = (file for suffix in ("jsonl", "csv", "parquet") for file in folder.glob(f"*/metadata.{suffix}"))
+    return all_readable(sorted(files))
 
 
 def _from_folder(folder: Path, split: str | None, to_evaluate: bool, aside: set[Path]) -> Found:

@@ -19,6 +19,7 @@ from seetune.config.stages.base import StageSettings
 from seetune.config.values import Encoding, Word
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note
+from seetune.core.folders import OutsideError, require_readable
 from seetune.core.hubs import uses_modelscope
 from seetune.core.text import Undecodable, read_text
 
@@ -103,12 +104,19 @@ def _find(key: Key, config: RunConfig) -> list[_Named]:
     registry_file = _registry_file(data.dataset_dir, config.model.hf_hub_token)
     try:
         registry = {} if data.dataset_dir == "ONLINE" else _read_registry(registry_file, data.encoding)
+    except OutsideError:
+        if not all(names_files(os.path.expanduser(name)) for name in names):  # noqa: PTH111
+            raise
+        registry = {}
     except Undecodable as error:
         # The encoding is then meant for those files, and the registry only happens to lie there.
         if not all(names_files(os.path.expanduser(name)) for name in names):  # noqa: PTH111
             raise ConfigError(f"{error}. An entry may have an encoding of its own.") from None
         registry = {}
-    return [_named(key, written, config, registry, registry_file) for written in names]
+    try:
+        return [_named(key, written, config, registry, registry_file) for written in names]
+    except OutsideError as error:
+        raise OutsideError(error.reason, key) from None
 
 
 def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], registry_file: Path) -> _Named:
@@ -130,6 +138,7 @@ def _named(key: Key, written: str, config: RunConfig, registry: dict[str, Any], 
         entry = {f"{hub}_hub_url": parsed.place for hub in ([parsed.hub] if parsed.hub else ["hf", "ms"])}
         written_out = entry | {"subset": parsed.subset, "columns": columns}
         return _registered(spec, name, split, written_out, registry_file, key, config.stage)
+    require_readable(path)
     if not is_there(path):
         raise ConfigError(f"{key}: {_not_found(key, whole, registry, registry_file)}")
     shown = path.stem + whole.removeprefix(name) if in_memory else whole
@@ -193,6 +202,7 @@ def _registry_file(folder: str, token: str | None) -> Path:
 
 
 def _read_registry(file: Path, encoding: str) -> dict[str, Any]:
+    require_readable(file, "dataset_dir")
     if not file.is_file():
         return {}
     try:
@@ -237,6 +247,8 @@ def _registered(
         entry = entry.model_copy(update={"split": split, "num_samples": None})
     check_entry(written, stage, place)
     own_roots = (str(registry_file.parent / Path(entry.data_path).expanduser()),) if entry.data_path else ()
+    for root in own_roots:
+        require_readable(root)
     update = {
         "media_roots": (*own_roots, *spec.media_roots),
         "registered": True,
@@ -246,6 +258,8 @@ def _registered(
         "num_samples": spec.num_samples or entry.num_samples,
     }
     if hub := _hub_source(entry):
+        for local in (hub.repository, hub.folder or ""):  # `datasets` also takes this machine's folders for them
+            require_readable(local)
         files = ("/".join(filter(None, (hub.repository, hub.subset, hub.folder, hub.split))),)
         return _Named(spec.model_copy(update=update | {"hub": hub, "files": files}), notes)
     path = _local_path(entry, registry_file, place)
@@ -263,6 +277,7 @@ def _local_path(entry: Entry, registry_file: Path, place: str) -> Path:
     if entry.subset or entry.folder:
         raise ConfigError(f"{place}: subset and folder are for hub sets. Give the whole path as file_name.")
     path = registry_file.parent / Path(entry.file_name).expanduser()
+    require_readable(path)
     if not is_there(path):
         raise ConfigError(f"{place}: {path} does not exist. file_name is relative to dataset_dir.")
     return path

@@ -10,6 +10,7 @@ from typing import Any
 from seetune.config.dialects.reading import Reading, lowered
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.folders import require_readable
 from seetune.core.text import Undecodable, read_text
 
 MEANS = {
@@ -112,6 +113,8 @@ def _parse(source: Any) -> Mapping[str, Any]:
     text = str(source).strip()
     if text in PRESETS:
         return {"zero_optimization": PRESETS[text]}
+    if not text.startswith("{"):
+        require_readable(text, "deepspeed")
     try:
         parsed = json.loads(text if text.startswith("{") else read_text(Path(text).expanduser()))
     except OSError as error:

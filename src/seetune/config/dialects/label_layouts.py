@@ -28,6 +28,7 @@ from seetune.config.side_files import holds_rows
 from seetune.config.split_names import in_other_splits, is_named, split_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
+from seetune.core.folders import OutsideError
 
 _NO_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations"}
 _ONLY_SPLITS = {"test", "val", "validation"}
@@ -122,7 +123,10 @@ def layout_of_folder(folder: Path, split: str | None, encoding: str) -> Layout |
 def _from_yaml(file: Path, encoding: str) -> Layout | None:
     """Returns None if the file names only the classes."""
     read = read_yolo_file(file, encoding)
-    bases = [found_from([file.parent], read.path) or file.parent, file.parent]
+    try:
+        bases = [found_from([file.parent], read.path) or file.parent, file.parent]
+    except OutsideError:  # it is often another machine's, and a split that is not found without it is refused
+        bases = [file.parent / read.path, file.parent]
     parts: dict[str, list[Path]] = defaultdict(list)
     notes = []
     for split in ("train", "val", "valid", "validation", "test"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from seetune.config.confinement import keep_inside
 from seetune.config.dialects import stage_names, swift_flags
 from seetune.config.dialects.dataset_info import with_datasets, with_validation_splits
 from seetune.config.dialects.deepspeed_json import take_deepspeed
@@ -49,7 +50,9 @@ def resolve(
     """
     reading = _read_dialect(settings, ranks)
     _translate(reading)
-    config = with_earlier_tokens(_validated(reading))
+    config = _validated(reading)
+    keep_inside(config)
+    config = with_earlier_tokens(config)
     if not for_answers:
         config, on_sampling = with_rollout_keys(config)
         reading.notes += [*on_sampling, *stage_names.notes_on_rewards(config)]

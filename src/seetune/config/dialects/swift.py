@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from seetune.config.confinement import keep_values_inside
 from seetune.config.dialects import swift_flags, swift_stages
 from seetune.config.dialects.reading import Reading
 from seetune.config.dialects.swift_data import take_data
@@ -22,6 +23,7 @@ from seetune.config.values import Names, as_switch, as_type
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note
 from seetune.core.findings import counted
+from seetune.core.folders import require_readable
 from seetune.core.hubs import SWITCHED_ON
 from seetune.core.processes import FAILURE_FOLDER, is_rank
 from seetune.core.text import Undecodable, read_text
@@ -51,7 +53,9 @@ def start_swift(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Note]]:
     """Sets ms-swift's variables and picks its folder, once for all ranks. Other dialects' settings stay unchanged."""
     if settings.get(swift_flags.SIGN) is None:
         return settings, []
+    keep_values_inside({"output_dir": settings.get("output_dir")})
     for name, value in in_file(settings).items():
+        require_readable(value, name)  # a variable may move a cache
         if name not in READ:  # those stay with these settings, and do not reach the process's next run
             os.environ.setdefault(name, value)
     parent = Path(str(settings.get("output_dir") or _default_folder(settings[swift_flags.SIGN]))).expanduser()
@@ -74,6 +78,7 @@ def read_swift(given: Mapping[str, Any], ranks: int | None) -> Reading:
     reading = Reading({key: value for key, value in given.items() if value is not None}, flags=swift_flags.FLAGS)
     reading.notes.append(Note("--model: the flags are read as those of ms-swift, with its defaults and variables."))
     _take_listed_flags(reading, kept=swift_stages.take_swift_stage(reading))
+    keep_values_inside(reading.settings)
     variables = take_variables(reading)
     use_hf = reading.switch("use_hf", False) or variables.get("USE_HF", "").lower() in SWITCHED_ON
     _take_model(reading, use_hf)
@@ -172,6 +177,7 @@ def _take_prompts(reading: Reading) -> None:
 
 
 def _text_in(flag: str, file: str) -> str:
+    require_readable(file, f"--{flag}")
     try:
         return read_text(Path(file).expanduser())
     except OSError as error:

@@ -11,6 +11,7 @@ from seetune.config.datasets import LabelSet
 from seetune.config.label_files import entries_of
 from seetune.config.split_names import split_of
 from seetune.core.errors import BadRow
+from seetune.core.folders import is_in_sight
 from seetune.data.labels.labelled import (
     INVALID_LABEL,
     Checked,
@@ -70,7 +71,8 @@ def _picture_folders(file: Path) -> list[Path]:
     """annotations/instances_val2017.json has its pictures in val2017 or images/val2017. Other sets use the others."""
     split = split_of(file.name)
     tops = [file.parent, file.parent.parent] if file.parent.name.lower() == "annotations" else [file.parent]
-    holders = [top / name for top in tops for name in ("", "images", "data", "JPEGImages") if (top / name).is_dir()]
+    places = (top / name for top in tops for name in ("", "images", "data", "JPEGImages"))
+    holders = [place for place in places if is_in_sight(place) and place.is_dir()]
     inner = [holder / name for holder in holders for name in entries_of(holder)[0]]
     own = [one for one in inner if file.stem.endswith(one.name)]
     own += [one for one in inner if split and split_of(one.name) == split]

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 
 from seetune.config.label_files import entries_of, is_picture
+from seetune.core.folders import is_in_sight
 from seetune.data.labels.labelled import LabelFile, Labelled, by_picture
 
 _PICTURE_FOLDERS = ("JPEGImages", "images", "Images", "imgs", "img")
@@ -49,7 +50,8 @@ def _folders_near(folder: Path) -> list[Path]:
         for one in (folder, *folder.parents[:2])
         for name in _PICTURE_FOLDERS
     ]
-    return [one for one in (folder, *twins, *(folder / name for name in _PICTURE_FOLDERS)) if one.is_dir()]
+    near = (folder, *twins, *(folder / name for name in _PICTURE_FOLDERS))
+    return [one for one in near if is_in_sight(one) and one.is_dir()]
 
 
 def likeliest(named_like: Iterable[str], written: str | None, file: Path) -> list[str]:

@@ -10,7 +10,7 @@ from seetune.data.formats.objects import TAGS
 from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.labels.boxes import as_objects, frame_of
 from seetune.data.labels.labelled import Labelled, Shape
-from seetune.data.media.finder import File, MediaFinder
+from seetune.data.media.finder import OUTSIDE, File, MediaFinder
 from seetune.data.media.images import read_header, read_orientation
 
 LONGEST_LIST = 300
@@ -99,7 +99,7 @@ class LabelledRow:
             try:
                 return place, finder.find(place, read_header)
             except BadRow as bad:
-                if bad.kind != "missing_media":
+                if bad.kind not in ("missing_media", OUTSIDE):
                     raise
                 missing = bad  # the last place is the plain name, whose message lists the usual folders
         raise missing or BadRow("missing_media", "the labels name no picture; add its name")

@@ -12,6 +12,7 @@ from seetune.config.datasets import DatasetSpec, LabelFormat, LabelSet
 from seetune.config.schema import RowSettings
 from seetune.core.errors import BadRow
 from seetune.core.events import Alive, Reporter, Working
+from seetune.core.folders import require_readable
 from seetune.core.remembering import remembered
 from seetune.core.task import ClassList
 from seetune.data.labels import (
@@ -90,6 +91,9 @@ def classes_in(labels: LabelSet, encoding: str, report: Reporter) -> ClassList:
 def _label_files(parts: Sequence[str], labels: LabelSet, encoding: str) -> list[LabelFile]:
     """Each once, since the lists of splits may overlap."""
     files = {(file.path, file.pictures): file for file in _listed(parts, labels, encoding)}
+    for file in files.values():
+        if file.has_text:
+            require_readable(file.path)
     if labels.held_out and [Path(part).name for part in parts] == ["trainval.txt"]:
         held_out = {os.path.abspath(file.path) for file in _listed(labels.held_out, labels, encoding)}  # noqa: PTH100
         return [file for file in files.values() if os.path.abspath(file.path) not in held_out]  # noqa: PTH100
@@ -97,6 +101,8 @@ def _label_files(parts: Sequence[str], labels: LabelSet, encoding: str) -> list[
 
 
 def _listed(parts: Sequence[str], labels: LabelSet, encoding: str) -> Iterable[LabelFile]:
+    for part in parts:
+        require_readable(part)
     reader = READERS[labels.format]
     files: Iterable[LabelFile]
     suffix, read = _FOR_ONE_PICTURE.get(labels.format, ("", None))

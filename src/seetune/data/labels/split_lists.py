@@ -7,12 +7,14 @@ from pathlib import Path, PureWindowsPath
 
 from seetune.config.label_files import spellings_of
 from seetune.core.errors import BadRow, DataError
+from seetune.core.folders import require_readable
 from seetune.core.text import read_text
 from seetune.data.labels.labelled import LabelFile
 
 
 def listed_in(listing: Path, encoding: str) -> list[str]:
     """Returns the lines of a list of one split's pictures."""
+    require_readable(listing)
     try:
         lines = [line.strip() for line in read_text(listing, encoding).split("\n")]
     except (OSError, ValueError) as error:

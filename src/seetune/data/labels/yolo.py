@@ -10,6 +10,7 @@ from seetune.config.dialects.class_names import found_from
 from seetune.config.label_files import PICTURE_SUFFIXES, entries_of, files_in, format_of
 from seetune.core.digests import file_stamp
 from seetune.core.errors import BadRow, LeftOut
+from seetune.core.folders import is_in_sight
 from seetune.data.labels.labelled import (
     INVALID_LABEL,
     Checked,
@@ -63,7 +64,8 @@ def _label_file(picture: Path) -> Path:
     for path in (beside, beside.absolute()):
         if images := next((one for one in path.parents if one.name.lower() in ("images", "jpegimages")), None):
             twins = [images.with_name(name) / path.relative_to(images) for name in _LABEL_FOLDERS]
-            return next(filter(file_stamp, (*twins, beside)), twins[0])
+            places = [*filter(is_in_sight, twins), beside]
+            return next(filter(file_stamp, places), places[0])
     return beside
 
 

@@ -5,15 +5,17 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from seetune.config.schema import MediaSettings
-from seetune.core.cache import written_since
+from seetune.core.cache import cache_place, written_since
 from seetune.core.conversation import Visual, Warn
 from seetune.core.digests import SMALL_BYTES, digest_of, file_digest, file_stamp, is_settled, remembered_digest
 from seetune.core.errors import BadRow
 from seetune.core.findings import counted
+from seetune.core.folders import may_read, readable_folders
 from seetune.data.formats.media_names import unwrapped
 from seetune.data.formats.message import as_text
 from seetune.data.media.addresses import ANY_HOST, without_secrets
@@ -47,6 +49,10 @@ class Sighting(NamedTuple):
 
 NEVER_CURRENT = {"": Sighting("retry", True, "retry")}
 """No file is like this. A time-out or a failed download may pass, so it must not stay in the index."""
+OUTSIDE = "outside_media"
+"""The kind of problem of a row whose media lie outside the local page's folders."""
+_NOT_LOOKED_AT = Sighting("outside", True, "outside")
+"""No file is like this either, so a command that may look there builds the index anew."""
 
 
 def look_at(path: str) -> Sighting:
@@ -95,12 +101,18 @@ def _folder_stamp(names: list[str] | None) -> str:
 
 def is_as_seen(path: str, seen: Sighting, read_touched: bool) -> bool:
     """A file with another stamp counts as changed, unless `read_touched` lets its content decide."""
+    if not may_read(path) and not _is_downloaded(path):
+        return seen == _NOT_LOOKED_AT
     if path.endswith("/"):
         return _folder_stamp(frame_names(path)) == seen.stamp
     same_stamp = file_stamp(path) == seen.stamp
     if same_stamp and seen.settled:
         return True
     return (same_stamp or read_touched) and look_at(path).digest == seen.digest
+
+
+def _is_downloaded(path: str) -> bool:
+    return os.path.normpath(path).startswith(f"{cache_place('media')}{os.sep}")
 
 
 def require_unchanged(source: Visual) -> None:
@@ -168,6 +180,8 @@ class MediaFinder:
         if not _is_path(source) or _may_hold_secrets(source):
             return []
         for path in self._candidates(source):
+            if self._is_outside(path):
+                continue
             if file_stamp(path):
                 break
             folder = f"{path.rstrip('/')}/"
@@ -224,8 +238,13 @@ class MediaFinder:
         self.looked_at[path] = look_at(path)._replace(settled=True)
         return path
 
+    def _is_outside(self, path: str) -> bool:
+        if not may_read(path):
+            self.looked_at[path] = _NOT_LOOKED_AT
+        return self.looked_at.get(path) is _NOT_LOOKED_AT
+
     def _first_found(self, candidates: list[str], written: str) -> str:
-        for path in candidates:
+        for path in filterfalse(self._is_outside, candidates):
             if path not in self.looked_at:
                 self.looked_at[path] = look_at(path)
             if self.looked_at[path].stamp:
@@ -233,10 +252,25 @@ class MediaFinder:
         if _may_hold_secrets(written):
             self.looked_at = dict(NEVER_CURRENT)  # the paths would put its secrets in the index
             raise BadRow("missing_media", f"{without_secrets(written)!r:.200}... is neither a file nor an http(s) URL")
-        if any(map(os.path.isdir, candidates)):
+        further_fix = self._about_outside(candidates)
+        if any(map(os.path.isdir, filter(may_read, candidates))):
             raise BadRow("invalid_media", f"{written!r:.200} is a folder; name its files, or list it under videos")
         tried = ", ".join(dict.fromkeys(map(os.path.normpath, candidates)))
-        raise BadRow("missing_media", f"{written!r:.200} was not found (tried {tried!r:.600}); {self._fix_for_missing}")
+        fix = self._fix_for_missing + further_fix
+        raise BadRow("missing_media", f"{written!r:.200} was not found (tried {tried!r:.600}); {fix}")
+
+    def _about_outside(self, candidates: list[str]) -> str:
+        """Refuses a file that is likely outside. If it is more likely missing, it returns a hint to add."""
+        folders = readable_folders()
+        outside = [path for path, seen in self.looked_at.items() if seen is _NOT_LOOKED_AT] if folders else []
+        if not (folders and outside):
+            return ""
+        link = next(filter(folders.link_out, outside), None)
+        refusal = folders.refusal(link or outside[0]).removesuffix(".")
+        searched = [os.path.dirname(path) for path in candidates if may_read(path)]  # noqa: PTH120
+        if link or not any(map(os.path.isdir, searched)):
+            raise BadRow(OUTSIDE, refusal)
+        return f". Another place was not tried: {refusal}"
 
 
 class PromptFinder(MediaFinder):

@@ -11,6 +11,7 @@ from seetune.config.datasets import DatasetSpec, HubSource, file_type
 from seetune.config.schema import ModelSettings
 from seetune.core.errors import DataError
 from seetune.core.events import Note, Reporter, Working
+from seetune.core.folders import require_readable
 from seetune.core.hubs import from_modelscope, import_extra
 from seetune.data.sources.arrow import rows_of
 from seetune.data.sources.files import read_records
@@ -44,6 +45,7 @@ def open_sources(
         return [_from_hub(spec, spec.hub, access)]
     sources = []
     for file in spec.files:
+        require_readable(file)
         if file_type(file)[0] == ".xlsx" and spec.sheet is None:
             _name_other_sheets(file, known, report)
         records = partial(read_records, file, known, spec.encoding, spec.sheet, plain)
