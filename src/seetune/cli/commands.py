@@ -324,6 +324,31 @@ def predict(
 
 
 @app.command(context_settings=TAKES_SETTINGS)
+@harmless_output()
+def correct(
+    right: Annotated[str, typer.Option("--answer", help="What the model should say, with boxes as it writes them.")],
+    run: Run = None,
+    file: Annotated[str | None, typer.Option(metavar="PATH", help="The row's file, as eval and audit name it.")] = None,
+    row: Annotated[int | None, typer.Option(min=1, help="The row's number in that file.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="A new question, instead of the one from training.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="A path or URL. Repeat it for more.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Instead of corrections in the run's folder.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+) -> None:
+    """Save the right answer to a row, or to a new picture, as a row of a new file.
+
+    Your own files are not changed. The new file's path goes to standard output.
+    """
+    source, overrides = split_arguments(run or [], options=("answer", "file", "row", "prompt", "image", "to"))
+    result = api.correct(source, answer=right, file=file, row=row, prompt=prompt, image=image or [], to=to, **overrides)
+    for warning in result.warnings:
+        say(f"warning: {warning}", stderr=True)
+    how = "in place of an earlier answer" if result.replaced else "a new one"
+    say(f"Saved as row {result.row:,} of {result.rows:,}, {how}. To train on it, add the file to dataset.", stderr=True)
+    say(json.dumps(asdict(result), default=str) if as_json else str(result.file))
+
+
+@app.command(context_settings=TAKES_SETTINGS)
 def chat(
     run: Run = None,
     image: Annotated[list[str] | None, typer.Option(help="A path or URL. Repeat it for more.")] = None,

@@ -30,6 +30,7 @@ from seetune.core.results import (
     AuditResult,
     CheckResult,
     CompareResult,
+    CorrectResult,
     DoctorResult,
     EstimateResult,
     EvalResult,
@@ -344,6 +345,38 @@ def predict(
 
 
 @system_failures_explained()
+def correct(
+    run: ConfigSource = None,
+    /,
+    *,
+    answer: str,
+    file: str | os.PathLike[str] | None = None,
+    row: int | None = None,
+    prompt: str | None = None,
+    image: Files = (),
+    to: str | os.PathLike[str] | None = None,
+    **overrides: Any,
+) -> CorrectResult:
+    """Saves the right answer to a question as a row of a new file. It loads no weights, and changes no data.
+
+    The question is that of a `row` in a `file` of the run's data, or else `prompt` with any `image`. Boxes in `answer`
+    are in the model's own coordinates. `to` is the folder for the rows, instead of `corrections` in the run's.
+    """
+    images = media_sources(image)
+    if (file is None) != (row is None) or (file is None) == (prompt is None and not images):
+        raise ConfigError("correct needs --file and --row for a row of the data, or else --prompt or --image.")
+    if not answer.strip():
+        raise DataError("The answer is empty. Write what the model should say.")
+    run, overrides = with_rows_stored(run), with_rows_stored(overrides)
+
+    from seetune.commands.correct.run import NewQuestion, run_correct
+    from seetune.commands.correct.sources import Place
+
+    asked = NewQuestion(prompt, images) if file is None or row is None else Place(os.fspath(file), row)
+    return run_correct(run, overrides, asked, answer.strip(), Path(to).expanduser() if to else None)
+
+
+@system_failures_explained()
 def export(
     run: ConfigSource = None,
     /,
@@ -408,13 +441,13 @@ class Chat:
 
         Media go where the prompt has `<image>` or `<video>`, or else before it.
         """
-        from seetune.commands.chat import Dialogue, read_question
+        from seetune.commands.chat import load_dialogue, read_question
         from seetune.reporting.console import own_console
 
         question = read_question(prompt, media_sources(image), media_sources(video), self._run.config.media)
         with own_console() as console:
             if self._dialogue is None:
-                self._dialogue = Dialogue(self._run, console)
+                self._dialogue = load_dialogue(self._run, console)
             console.close()
             return self._dialogue.ask(question, on_text)
 

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from itertools import count
 
+from torch import Tensor
+
 from seetune.config.datasets import DatasetSpec
 from seetune.config.runs import OpenedRun
-from seetune.config.schema import MediaSettings
+from seetune.config.schema import MediaSettings, RunConfig
 from seetune.core.conversation import Turn
 from seetune.core.errors import BadRow, DataError, system_failures_explained
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Media, TokenSequence
 from seetune.core.memory import out_of_memory_explained
+from seetune.core.task import Task
 from seetune.core.terminal import say
 from seetune.data.batching.collation import decode
 from seetune.data.box_frames import with_boxes_in_questions
@@ -28,6 +31,7 @@ from seetune.inference.generation import (
 )
 from seetune.inference.loading import load_to_answer, open_to_answer
 from seetune.inference.media_supply import HeldMedia
+from seetune.inference.runner import Runner
 from seetune.inference.slots import Slots
 
 
@@ -45,15 +49,25 @@ def read_question(text: str, images: Sequence[str], videos: Sequence[str], media
         raise DataError(bad.about("the prompt")) from None
 
 
+@system_failures_explained()
+def load_dialogue(run: OpenedRun, report: Reporter) -> "Dialogue":
+    """Loads the run's model onto one device."""
+    run, config, family, ranks = open_to_answer(run, report)
+    return Dialogue(load_to_answer(run, config, family, ranks, report), config)
+
+
+def opening_of(task: Task | None) -> list[Turn]:
+    """Returns the system turn that nearly all training rows had, which no setting holds."""
+    return [Turn("system", (task.system,))] if task and task.system else []
+
+
 class Dialogue:
     """A conversation with a model: its turns so far, and what the model has computed of them."""
 
-    @system_failures_explained()
-    def __init__(self, run: OpenedRun, report: Reporter) -> None:
-        """Loads the run's model onto one device."""
-        run, config, family, ranks = open_to_answer(run, report)
-        self._runner = load_to_answer(run, config, family, ranks, report)
-        self._family, self._config = self._runner.family, config
+    def __init__(self, runner: Runner, config: RunConfig, pixels: Callable[[Media], Tensor] | None = None) -> None:
+        """`pixels` decodes media that are no files."""
+        self._runner, self._family, self._config = runner, runner.family, config
+        self._pixels = pixels or self._from_file
         self._seeds = count(config.schedule.seed)
         """One for each answer, so that a question which is sampled twice can get two answers."""
         self._turns: list[Turn] = []
@@ -64,20 +78,7 @@ class Dialogue:
 
     def ask(self, question: Turn, on_text: Callable[[str], object] | None) -> str:
         """Returns the answer. A question that fails leaves the conversation as it was."""
-        try:
-            turns = with_boxes_in_questions([*self._turns, question], self._family, self._config.rows)
-            prompt = next_prompt(turns, self._family)
-            limit = longest_prompt(self._family, self._config.rows)
-            if len(prompt) > limit:
-                raise DataError(
-                    f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."
-                )
-            for media in prompt.media:
-                self._decode(media)
-        except BadRow as bad:
-            raise DataError(bad.about("the prompt")) from None
-        with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
-            answer = self._generate(prompt, on_text)
+        answer = self.answer(self.prompt([*self._turns, question]), on_text)
         if answer.finish_reason != "stop":
             if on_text and answer.text:
                 say(stderr=True)  # the streamed answer has left its line open
@@ -86,6 +87,26 @@ class Dialogue:
             self._runner.report(Note(f"The answer {why}.", warning=True))
         self._turns += [question, Turn("assistant", (answer.text,))]
         return answer.text
+
+    def prompt(self, turns: list[Turn]) -> TokenSequence:
+        """Returns the tokens up to the answer to those turns, and decodes their media."""
+        try:
+            prompt = next_prompt(with_boxes_in_questions(turns, self._family, self._config.rows), self._family)
+            limit = longest_prompt(self._family, self._config.rows)
+            if len(prompt) > limit:
+                raise DataError(
+                    f"The conversation has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten or clear it."
+                )
+            for media in prompt.media:
+                if media.identity not in self._media.held:
+                    self._media.held[media.identity] = self._pixels(media)
+        except BadRow as bad:
+            raise DataError(bad.about("the prompt")) from None
+        return prompt
+
+    def answer(self, prompt: TokenSequence, on_text: Callable[[str], object] | None) -> Completion:
+        with out_of_memory_explained("answering", 0, "Clear the conversation, or set quantization_bit=4."):
+            return self._generate(prompt, on_text)
 
     def _generate(self, prompt: TokenSequence, on_text: Callable[[str], object] | None) -> Completion:
         sampling = Sampling(self._config.generation, next(self._seeds))
@@ -109,7 +130,5 @@ class Dialogue:
         show(answer.text)  # beams are not streamed, and nor is a last character that lacks some of its bytes
         return answer
 
-    def _decode(self, media: Media) -> None:
-        if media.identity not in self._media.held:
-            frames = decode(media, self._config.media.media_timeout)
-            self._media.held[media.identity] = self._family.vision.pixels(media, frames)
+    def _from_file(self, media: Media) -> Tensor:
+        return self._family.vision.pixels(media, decode(media, self._config.media.media_timeout))

@@ -17,6 +17,7 @@ from seetune.config.section import Section
 from seetune.config.stages import stage_classes
 from seetune.config.stages.base import ReferenceSettings, StageSettings
 from seetune.config.values import Bits, Encoding, Fraction, Joined, Names, Options, PixelRange, Seed, Shares, Text, Word
+from seetune.core.conversation import BoxFrame
 from seetune.core.hubs import model_source
 from seetune.core.parts import PARTS, Mode, Part
 from seetune.metrics.table import METRICS
@@ -166,7 +167,7 @@ class RowSettings(Section):
     classes: Names = ()
     """The classes to keep from labelled pictures. Boxes of other classes are dropped, and so are pictures of other
     classes. If it is unset, all classes are kept."""
-    box_frame: Annotated[Literal["pixels", "fractions", "thousandths", "model"], Word] | None = None
+    box_frame: Annotated[BoxFrame, Word] | None = None
     """The unit of the box coordinates that rows have in plain text. They are converted to the model's own unit, unless
     the value is `model`."""
     cutoff_len: Annotated[int, Field(ge=2)] | None = None

@@ -9,6 +9,7 @@ from seetune.core.change import Change
 
 Role = Literal["system", "user", "assistant"]
 MediaKind = Literal["image", "video"]
+BoxFrame = Literal["pixels", "fractions", "thousandths", "model"]
 Levels = tuple[float, float]
 """The values that become black and white."""
 
@@ -205,6 +206,8 @@ class Conversation:
     """Only a row that is read as a prompt has it. Its last turn is then its solution, or stands in for one."""
     good: bool | None = None
     """For a row that is read with such a mark: whether its last answer is a good one."""
+    box_frame: BoxFrame | None = None
+    """The row's own, which wins over the key."""
 
     @property
     def versions(self) -> tuple["Conversation", ...]:

@@ -370,6 +370,20 @@ class PredictResult:
     """The answers that `max_new_tokens` has ended."""
 
 
+@dataclass(frozen=True)
+class CorrectResult:
+    """Where `correct` has saved a row."""
+
+    file: Path
+    row: int
+    """Its number in that file."""
+    rows: int
+    """All that the file has now."""
+    replaced: bool
+    """Whether it has taken the place of an earlier answer to the same question."""
+    warnings: list[str]
+
+
 ExportFormat = Literal["safetensors", "gguf"]
 Verified = Literal["tensors", "llama-server"]
 """With `tensors`, the files read back and account for every tensor. With `llama-server`, that server was compared

@@ -30,6 +30,8 @@ class _View(NamedTuple):
 
 def with_text_boxes(conversation: Conversation, family: Family, settings: RowSettings, warn: Warn) -> Conversation:
     """Takes an arranged row, in which thoughts and calls are text too. A system prompt's boxes are only examples."""
+    if conversation.box_frame:
+        settings = settings.model_copy(update={"box_frame": conversation.box_frame})
     texts = [item for turn in conversation.turns for item in turn.content if isinstance(item, str)]
     if settings.box_frame == "model" or not any(any(coordinates_in(text)) for text in (*texts, *conversation.accepted)):
         return conversation

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
 
 from seetune.config.datasets import CSV_SUFFIXES, DatasetSpec, file_type
 from seetune.config.schema import RowSettings
 from seetune.config.stages.base import RowKind, StageSettings
-from seetune.core.conversation import Content, Conversation, MediaKind, Origin, Turn, Warn
+from seetune.core.conversation import BoxFrame, Content, Conversation, MediaKind, Origin, Turn, Warn
 from seetune.core.errors import BadRow
 from seetune.data.formats import tools
 from seetune.data.formats.columns import Row
@@ -45,7 +45,7 @@ def to_conversation(
     """Reads a record. The `ledger` learns what became of each field."""
     row = Row(record, spec, ledger or Ledger())
     layout = Layout(row, settings, _is_table(origin.file))
-    group = _group(row, split_field)
+    group, frame = _group(row, split_field), _box_frame(row)
     asked = read_prompt(layout, stage.question_format) if row_kind == "prompt" else None
     good = is_good(row) if row_kind == "tagged" and not is_pair(row) else None
     versions = {"": asked.messages} if asked else read_versions(layout, row_kind, warn)
@@ -65,7 +65,8 @@ def to_conversation(
         turns = _measured(row, messages, measurer)
         if row_kind != "text" or row.ledger.media:  # a text without a picture has no boxes
             turns = place_objects(turns, row)
-        conversations.append(Conversation(origin, tuple(turns), offered, messages[-1].accepted, group, good=good))
+        accepted = messages[-1].accepted
+        conversations.append(Conversation(origin, tuple(turns), offered, accepted, group, good=good, box_frame=frame))
     account_for_unread(row, versions[""], layout.in_table, warn, stage.reads_columns)
     if layout.lacks_question:
         if not any(isinstance(part, Slot) for one in versions[""] for part in one.parts):
@@ -100,6 +101,16 @@ def _group(row: Row, field: str | None) -> str | None:
         return None
     # People type one patient as P01 and p01, or as 7 and 007. Joining too many rows is safe, and too few is not.
     return ",".join(str(value).strip().casefold().lstrip("0") for value in values)
+
+
+def _box_frame(row: Row) -> Any:
+    if not row.is_free("box_frame") or "box_frame" in row.ledger.left_out:
+        return None
+    frame, known = str(row.take("box_frame", "box_frame")).strip().casefold(), get_args(BoxFrame)
+    if frame not in known:
+        fix = f"use {', '.join(known)}, or list the field in ignore_columns"
+        raise BadRow("box_frame", f"has the box_frame {frame!r:.40}; {fix}", of_row=True)
+    return frame
 
 
 def _measured(row: Row, messages: list[Message], measurer: Measurer) -> list[Turn]:

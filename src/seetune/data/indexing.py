@@ -97,12 +97,28 @@ def read_again(
     for position, (number, row, record) in enumerate(islice(_Rows(sources), max(positions) + 1)):
         report(Alive())
         if position in positions:
-            origin, ledger = Origin(spec.name, sources[number].name, row), Ledger(config.rows.ignore_columns)
-            finder = MediaFinder(sources[number].media_roots, config.media, lambda *_: None)
             try:
-                yield position, _conversation(record, origin, spec, config, finder, ledger)
+                yield position, _read_quietly(record, sources[number], row, spec, config)
             except BadRow as bad:
                 yield position, bad
+
+
+def read_one(
+    spec: DatasetSpec, config: RunConfig, is_its_file: Callable[[str], bool], row: int, report: Reporter
+) -> Conversation | None:
+    """Returns the row of that number in one file, without an index. None if the data set has no such row."""
+    sources = [source for source in _sources_of(spec, config, without_notes(report)) if is_its_file(source.name)]
+    for number, own, record in _Rows(sources):
+        report(Alive())
+        if own == row:
+            return _read_quietly(record, sources[number], row, spec, config)
+    return None
+
+
+def _read_quietly(record: Any, source: Source, row: int, spec: DatasetSpec, config: RunConfig) -> Conversation:
+    origin, ledger = Origin(spec.name, source.name, row), Ledger(config.rows.ignore_columns)
+    finder = MediaFinder(source.media_roots, config.media, lambda *_: None)
+    return _conversation(record, origin, spec, config, finder, ledger)
 
 
 def _sources_of(spec: DatasetSpec, config: RunConfig, report: Reporter) -> list[Source]:
@@ -273,7 +289,7 @@ class _Encoder:
             self._keep_versions(entry, versions, renderings)
 
     def _why_fixed(self, arranged: list[Conversation], versions: list[Conversation], ledger: Ledger) -> str:
-        reason = why_fixed(arranged, versions, self.config.rows.box_frame)
+        reason = why_fixed(arranged, versions, arranged[0].box_frame or self.config.rows.box_frame)
         return reason or (why_fields_fix(versions[0], ledger) if self.config.stage.reads_columns else "")
 
     def _encode(

@@ -19,6 +19,7 @@ from seetune.config.stages.base import StageSettings
 from seetune.config.values import Encoding, Word
 from seetune.core.errors import ConfigError, did_you_mean
 from seetune.core.events import Note
+from seetune.core.files import CORRECTIONS_FILE
 from seetune.core.folders import OutsideError, require_readable
 from seetune.core.hubs import uses_modelscope
 from seetune.core.text import Undecodable, read_text
@@ -83,7 +84,9 @@ def with_datasets(config: RunConfig) -> tuple[RunConfig, list[Note]]:
 
 
 def _with_row_settings(spec: DatasetSpec, config: RunConfig) -> DatasetSpec:
-    """The rows that labels give have the usual names, so the key columns is for the run's other sets."""
+    """Corrections, and the rows that labels give, have the usual names. The key columns is for the other sets."""
+    if not spec.registered and {Path(file).name for file in spec.files} == {CORRECTIONS_FILE}:
+        return spec.model_copy(update={"columns": {}, "encoding": "utf-8"})
     if spec.labels is None:
         return spec
     labels = spec.labels.model_copy(update={"left_out": config.rows.ignore_columns})

@@ -30,7 +30,7 @@ class Asking:
 
     def question(self, has_class: bool = True, has_fields: bool = False) -> str:
         """Returns the default question, which the key `prompt` replaces."""
-        listed = _escaped(", ".join(self.classes))
+        listed = escaped_tags(", ".join(self.classes))
         is_short = len(listed) <= LONGEST_LIST
         if self.for_boxes:
             return f"Locate every object of these classes: {listed}." if is_short else "Locate and name every object."
@@ -68,7 +68,7 @@ class LabelledRow:
         own = fields.pop("question", None)
         default = asking.question(bool(labelled.classes), isinstance(labelled.answer, dict))
         # The key prompt is added later, as it is to any row that asks nothing.
-        question = _escaped(own) if isinstance(own, str) and own.strip() else "" if asking.prompt else default
+        question = escaped_tags(own) if isinstance(own, str) and own.strip() else "" if asking.prompt else default
         if question or tag not in (asking.prompt or ""):
             row["question"] = tag + question
         return fields | row, file
@@ -86,12 +86,12 @@ class LabelledRow:
                 )
             return {"answer": "<object-list>"}
         if kept := sorted({*labelled.classes} & {*asking.classes}):
-            return {"answer": _escaped(", ".join(kept))}
+            return {"answer": escaped_tags(", ".join(kept))}
         if labelled.classes:
             raise LeftOut("other_class", f"{name} is left out, since {labelled.classes[0]:.100} is not asked for")
         if not labelled.answer:
             raise LeftOut("unlabelled", f"{name} has not been labelled, and is left out")
-        return {"answer": _escaped(labelled.answer)}
+        return {"answer": escaped_tags(labelled.answer)}
 
     def _picture(self, finder: MediaFinder) -> tuple[str | bytes, File]:
         missing = None
@@ -117,10 +117,10 @@ class LabelledRow:
         return as_objects(shapes, frame, page, name, finder.warn)
 
 
-def _escaped(value: Any) -> Any:
+def escaped_tags(value: Any) -> Any:
     """A label that spells a tag stays text."""
     if isinstance(value, list):
-        return list(map(_escaped, value))
+        return list(map(escaped_tags, value))
     for tag in (*TAGS, *placeholder_tags().values()) if isinstance(value, str) else ():
         value = value.replace(tag, f"\\{tag}")
     return value

@@ -1,0 +1,1 @@
+"""`seetune correct`: right answers, saved as rows of a new file."""
