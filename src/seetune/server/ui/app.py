@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import ImmutableMultiDict
 from starlette.middleware import Middleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from seetune.core.errors import SeetuneError, system_failures_explained
@@ -36,20 +36,29 @@ def make_app(site: Site, hosts: Sequence[str]) -> Starlette:
         routing.Route(f"/{route.name}", _endpoint(site, route), methods=_METHODS[route.kind])
         for route in (first, *ROUTES, unknown)
     ]
-    return Starlette(routes=routes, middleware=[Middleware(Guards, site.token, hosts)])
+    app = Starlette(routes=routes, middleware=[Middleware(Guards, site.token, hosts)])
+    app.router.redirect_slashes = False  # a redirect would carry the token past a proxy's prefix
+    return app
 
 
 def _endpoint(site: Site, route: Route) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         is_form = request.headers.get("content-type", "").startswith(_FORM)
         most = limits.FORM_BYTES if is_form else limits.UPLOAD_BYTES
-        body = await _body(request, most)
-        given = _fields(request.scope["query_string"]) + (_fields(body) if is_form and body else [])
+        try:
+            body = await _body(request, most)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        form = body if is_form and body else b""
+        is_crowded = form.count(b"&") >= limits.FIELDS
+        given = _fields(request.scope["query_string"]) + ([] if is_crowded else _fields(form))
         visit = Visit(site, route.name, ImmutableMultiDict(given), b"" if is_form else body or b"")
         VISIT.set(visit)
         LANGUAGE.set(_language(visit.get("lang") or request.headers.get("accept-language", "")))
         if body is None:
             return _failure(visit, route, 413, _("This is above the limit of {n} MB.", n=most // 2**20))
+        if is_crowded:
+            return _failure(visit, route, 413, _("This has more than {n} fields.", n=f"{limits.FIELDS:,}"))
         return await run_in_threadpool(_answer, visit, route)
 
     return endpoint

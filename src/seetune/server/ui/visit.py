@@ -18,6 +18,7 @@ from seetune.core.findings import gigabytes
 from seetune.core.folders import Folders
 from seetune.reporting.templates import templates
 from seetune.reporting.words import LANGUAGE, LANGUAGES
+from seetune.server.ui.limits import UPLOAD_BYTES
 from seetune.server.ui.workers import Job, Workers
 
 
@@ -91,3 +92,4 @@ TEMPLATES = templates(PackageLoader(__package__, "."))
 TEMPLATES.filters |= {"gigabytes": gigabytes, "thousands": "{:,}".format}
 TEMPLATES.globals |= {"visit": VISIT.get, "link": lambda route, /, **given: VISIT.get().link(route, **given)}
 TEMPLATES.globals |= {"language": LANGUAGE.get, "languages": LANGUAGES, "version": VERSION}
+TEMPLATES.globals |= {"upload_bytes": UPLOAD_BYTES}

@@ -19,6 +19,9 @@ async function post(address, body = []) {
     body = new URLSearchParams(body);
     if (draft.text !== null) body.set("draft", draft.text);
   }
+  // A browser reads no answer before it has sent all, which the server does not wait for.
+  const tooLarge = document.getElementById("too-large");
+  if (body instanceof Blob && body.size > tooLarge.dataset.bytes) return tooLarge.content.cloneNode(true);
   let status = 0, text = "";
   try {
     const response = await fetch(url, { method: "POST", body });
