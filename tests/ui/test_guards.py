@@ -106,7 +106,7 @@ def test_odd_requests_are_refused_cleanly(tmp_path, capfd):
         start = f"POST /draft?token={ui.token} HTTP/1.1\r\nHost: localhost\r\n"
         form, piece = "Content-Type: application/x-www-form-urlencoded", b"100000\r\n" + b"a" * 2**20 + b"\r\n"
         assert [first_line(f"Content-Length: {n}") for n in ("x", -1, 10**18)] == ["400", "400", "413"]
-        assert first_line(f"{form}\r\nTransfer-Encoding: chunked", piece * 5) == "413"
+        assert first_line(f"{form}\r\nTransfer-Encoding: chunked", piece * 5 + b"0\r\n\r\n") == "413"
         assert first_line("Transfer-Encoding: chunked", piece * 65) == "413"
         assert first_line("Connection: Upgrade\r\nUpgrade: websocket") == "200"
         with socket.create_connection(("127.0.0.1", ui.port)) as leaving:
@@ -173,13 +173,16 @@ def test_every_page_works_under_a_proxys_prefix(ui, tab, rewrites_host):
     def passed_on(asked):
         body = asked.rfile.read(int(asked.headers["Content-Length"] or 0))
         headers = {name: value for name, value in asked.headers.items() if not (rewrites_host and name == "Host")}
-        answer = exchange(ui, asked.command, asked.path.removeprefix(prefix), headers, body)
+        answer = exchange(ui, asked.command, "/" + asked.path.removeprefix(prefix).removeprefix("/"), headers, body)
         tells_token = "token" in (asked.headers["Referer"] or "")
         seen.append((asked.path.startswith(f"{prefix}/"), answer.status < 400, tells_token))
         return answer.status, answer.getheaders(), answer.text.encode()
 
     with own_server(passed_on) as port:
-        page = tab(f"http://localhost:{port}{prefix}/?{urlsplit(ui.address).query}")
+        page = tab("about:blank")
+        page.goto(f"http://localhost:{port}{prefix}?{urlsplit(ui.address).query}", wait_until="commit")
+        page.wait_for_url(f"**{prefix}/?*")
+        seen.clear()
         for view in ("Data", "Runs", "Answers", "Train"):
             page.locator(".top nav").get_by_role("link", name=view).click()
             expect(page.locator(".top [aria-current]")).to_have_text(view)

@@ -65,15 +65,15 @@ def _endpoint(site: Site, route: Route) -> Callable[[Request], Awaitable[Respons
 
 
 async def _body(request: Request, most: int) -> bytes | None:
-    """Returns None as soon as the body is known to have more bytes than that."""
-    if int(request.headers.get("content-length", 0)) > most:
+    """Returns None if it has more bytes than that. A form is read on, since a proxy reads no answer while it sends."""
+    if int(request.headers.get("content-length", 0)) > limits.UPLOAD_BYTES:
         return None
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > most:
+        if len(body) > limits.UPLOAD_BYTES:
             return None
-    return bytes(body)
+    return bytes(body) if len(body) <= most else None
 
 
 def _fields(encoded: bytes) -> list[tuple[str, str]]:

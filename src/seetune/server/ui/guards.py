@@ -1,7 +1,9 @@
 """The checks that every request to the page passes before any route sees it, and the headers of every answer."""
 
+from base64 import b64encode
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from hashlib import sha256
 
 from starlette.datastructures import Headers, MutableHeaders, QueryParams
 from starlette.responses import HTMLResponse, Response
@@ -13,9 +15,11 @@ from seetune.server.options import is_loopback
 from seetune.server.ui.proxies import name_in
 from seetune.server.ui.visit import TEMPLATES
 
+_ONLY_INLINE_SCRIPT = TEMPLATES.get_template("templates/add_slash.js.jinja").render()
+_ITS_DIGEST = b64encode(sha256(_ONLY_INLINE_SCRIPT.encode()).digest()).decode()
 HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
-    "img-src 'self' data: blob:; connect-src 'self'; form-action 'self'; base-uri 'none'",
+    "Content-Security-Policy": f"default-src 'none'; script-src 'self' 'sha256-{_ITS_DIGEST}'; base-uri 'none'; "
+    "style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; connect-src 'self'; form-action 'self'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "strict-origin",  # the address holds the token
     "X-Content-Type-Options": "nosniff",
