@@ -16,6 +16,7 @@ from seetune.commands.api import (
     push,
     report,
     show,
+    stop,
     train,
 )
 from seetune.commands.demo import demo
@@ -103,6 +104,7 @@ __all__ = [
     "report",
     "serve",
     "show",
+    "stop",
     "train",
     "ui",
 ]

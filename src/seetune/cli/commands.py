@@ -127,6 +127,16 @@ def _train(config: ConfigSource, overrides: dict[str, Any]) -> None:
         say(json.dumps(result.metrics | ({"hub_url": result.hub_url} if result.hub_url else {})))
 
 
+@app.command()
+@harmless_output()
+def stop(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="The output folder of a run.", show_default=False)],
+    wait: Annotated[bool, typer.Option(help="Wait until it has saved.")] = True,
+) -> None:
+    """Make a run save its step and stop. Its own command resumes it."""
+    say(api.stop(folder, wait=wait))
+
+
 @app.command(context_settings=TAKES_SETTINGS)
 def check(
     settings: Settings = None,

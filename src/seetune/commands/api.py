@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from seetune.commands.evaluate.served.endpoint import Endpoint
 from seetune.commands.python_values import Files, input_paths, media_sources, merged_settings, with_rows_stored
+from seetune.commands.stop import stop_run
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift import start_swift
@@ -43,6 +44,7 @@ from seetune.core.results import (
 )
 from seetune.metrics.functions import for_other_processes
 from seetune.model.read_ahead import reading_ahead
+from seetune.reporting.status_file import StatusFile
 
 if TYPE_CHECKING:
     from seetune.commands.publish.repository import Repository
@@ -68,7 +70,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
         raise ConfigError("dataset is missing. Name the data to train on, or set do_train: false to only evaluate.")
     target = _push_target(run_config)
 
-    with reading_ahead(run_config.model):
+    with StatusFile(output, run_config) as status, reading_ahead(run_config.model):
         with without_collections():
             from seetune.distributed.launcher import launch
             from seetune.distributed.layout import node_layout
@@ -77,12 +79,12 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
         if layout := node_layout(run_config.hardware):
             launch(["train"], for_other_processes(settings | {"hub_token": None}), layout)  # no rank of ours pushes
         else:
-            with join(run_config.hardware) as (ranks, watchdog):
+            with join(run_config.hardware, status.end) as (ranks, watchdog):
                 with without_collections():
                     put_off_scipy()
                     from seetune.training.run import run_rank
 
-                run_rank(run_config, notes + starting_notes, output, ranks, watchdog)
+                run_rank(run_config, notes + starting_notes, output, ranks, watchdog, status)
     result = TrainResult(output, read_json(output / "all_results.json"))
     if not target or _was_another_nodes(output):
         return result
@@ -109,6 +111,15 @@ def _was_another_nodes(output: Path) -> bool:
         return False
     hosts = [rank["host"] for rank in read_json(output / RUN_FILE).get("ranks", ())]
     return not hosts or socket.gethostname() in set(hosts) - {hosts[0]}
+
+
+@system_failures_explained()
+def stop(run: str | os.PathLike[str], /, *, wait: bool = True) -> str:
+    """Makes the run in that output folder save its step and stop. Returns a sentence on how it has ended.
+
+    Without `wait`, it returns as soon as the run has been asked.
+    """
+    return stop_run(Path(run).expanduser(), wait)
 
 
 def check(config: ConfigSource = None, /, *, quick: bool = False, **overrides: Any) -> CheckResult:

@@ -129,7 +129,15 @@ class Finished:
     folder: Path
 
 
-Event = Note | Working | Alive | DataCounted | Planned | Sampled | StepDone | Logged | Finished
+@dataclass(frozen=True)
+class CalledOff:
+    """The run is asked to stop while it has no step to save. The watchdog then ends all ranks with this error."""
+
+    message: str
+    exit_code: int
+
+
+Event = Note | Working | Alive | DataCounted | Planned | Sampled | StepDone | Logged | Finished | CalledOff
 
 Reporter = Callable[[Event], None]
 """Observes events. It cannot steer the run."""

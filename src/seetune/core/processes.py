@@ -9,6 +9,8 @@ from pathlib import Path
 
 FAILURE_FOLDER = "SEETUNE_FAILURES"
 """Set for the ranks by our launcher, which prints the result or the failure itself, after everything else."""
+LAUNCHER = "SEETUNE_LAUNCHER"
+"""Set for the ranks by our launcher, to its process number."""
 STOP_SIGNALS = tuple(
     getattr(signal, name)
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGXCPU")

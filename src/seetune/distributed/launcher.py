@@ -13,7 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from seetune.config.stored_yaml import to_yaml
-from seetune.core.processes import FAILURE_FOLDER, STOP_SIGNALS, child_environment, python_command, usable_cores
+from seetune.core.processes import (
+    FAILURE_FOLDER,
+    LAUNCHER,
+    STOP_SIGNALS,
+    child_environment,
+    python_command,
+    usable_cores,
+)
 from seetune.core.terminal import harmless_output, say
 from seetune.distributed.heartbeats import Failure, Heartbeats
 from seetune.distributed.layout import NodeLayout, number
@@ -45,7 +52,8 @@ def run_ranks(arguments: list[str], layout: NodeLayout, variables: dict[str, str
     """Runs `seetune` with those arguments in each of this node's ranks."""
     with tempfile.TemporaryDirectory(prefix="seetune-") as name:
         threads = {"OMP_NUM_THREADS": str(max(usable_cores() // layout.per_node, 1))}
-        environment = threads | child_environment() | (variables or {}) | {FAILURE_FOLDER: name}
+        own = {FAILURE_FOLDER: name, LAUNCHER: str(os.getpid())}
+        environment = threads | child_environment() | (variables or {}) | own
         run = _run_elastic if "RDZV_ID" in os.environ else _run_fixed
         return run(python_command("seetune", *arguments), environment, layout, Path(name))
 

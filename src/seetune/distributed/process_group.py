@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -29,6 +29,9 @@ from seetune.distributed.watchdog import Watchdog, try_store
 
 NEVER = timedelta(days=7)
 """The watchdog keeps the deadlines. A group's own would blame the rank that waits."""
+
+LastWords = Callable[[SeetuneError], None]
+"""It gets the failure where this process may not live to see it raised."""
 
 _servers: dict[tuple[str, int], Any] = {}
 """The stores that this process hosts as rank 0. The process group needs its store until the process ends."""
@@ -61,15 +64,15 @@ def connect(host: str, port: int, patience: float) -> Any:
 
 
 @contextmanager
-def join(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
+def join(hardware: HardwareSettings, last_words: LastWords = lambda _: None) -> Iterator[tuple[Ranks, Reporter]]:
     """Yields the ranks, and the watchdog, which must hear all events."""
-    joining = _among_others(hardware) if is_rank() else _alone(hardware)
+    joining = (_among_others if is_rank() else _alone)(hardware, last_words)
     with harmless_output(), joining as joined:
         yield joined
 
 
 @contextmanager
-def _alone(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
+def _alone(hardware: HardwareSettings, last_words: LastWords) -> Iterator[tuple[Ranks, Reporter]]:
     """Runs as the only rank. A stall is raised in the caller, such as a notebook, or else ends the process."""
     ranks = Ranks(open_device(hardware.use_cpu, tf32=hardware.tf32))
     failures: list[Failure] = []
@@ -87,6 +90,7 @@ def _alone(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
         # A main thread that can be interrupted gets the time to save its last step.
         saving_time = max(hardware.stall_timeout * SLOW_FACTOR, SLOW_AT_LEAST)
         if not left.wait(3) and not (interrupted.is_set() and left.wait(saving_time)):
+            last_words(failure.error())
             _exit(failure, show=True)
 
     previous = signal.signal(signal.SIGUSR2, interrupt) if interruptible else None
@@ -101,7 +105,7 @@ def _alone(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
 
 
 @contextmanager
-def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]]:
+def _among_others(hardware: HardwareSettings, last_words: LastWords) -> Iterator[tuple[Ranks, Reporter]]:
     rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if FAILURE_FOLDER in os.environ:
@@ -128,6 +132,7 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]
         return first
 
     def end(failure: Failure) -> None:
+        last_words(failure.error())
         _exit(failure, shows_failure())
 
     watchdog = Watchdog(heartbeats, rank, hardware.stall_timeout, end)
@@ -144,6 +149,7 @@ def _among_others(hardware: HardwareSettings) -> Iterator[tuple[Ranks, Reporter]
         dist.destroy_process_group(host_group)  # its threads would poll for as long as the process lives
     except Exception as error:
         failure = watchdog.conclude(error)
+        last_words(failure.error())  # a launcher may kill this rank as soon as another has left
         raise _hand_over(failure, shows_failure()) from error
     finally:
         watchdog.stop()

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import TypeVar
 
 from seetune.core.errors import ConfigError, SeetuneError
-from seetune.core.events import Alive, Event, Working, name_rows
+from seetune.core.events import Alive, CalledOff, Event, Working, name_rows
 from seetune.core.processes import data_moved
 from seetune.distributed.heartbeats import Beat, Failure, Heartbeats
 from seetune.distributed.stall_detector import STORE_PATIENCE, StallDetector
@@ -62,6 +62,7 @@ class Watchdog:
         self._refused = False
         self._beats: dict[int, Beat] = {}
         self._posted: Failure | None = None
+        self._called_off: Failure | None = None
         self._stopped = threading.Event()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._watch)]
         for thread in self._threads:
@@ -76,6 +77,8 @@ class Watchdog:
                 self._position += 1
         if isinstance(event, Working | Alive):
             self._progress += 1
+        if isinstance(event, CalledOff):
+            self._called_off = Failure(event.message, event.exit_code)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -157,7 +160,7 @@ class Watchdog:
             self._detector.hear(self._beats, self._answered)
             # The beats are judged as of the store's last answer: news that cannot arrive blames no other rank.
             failure = self._posted or self._store_failure() or self._detector.failure(self._answered)
-            if failure:
+            if failure := failure or self._called_off:
                 self._finish(failure)
                 return
 

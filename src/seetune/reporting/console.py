@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -22,9 +21,8 @@ from seetune.core.events import DataCounted, Event, Finished, Logged, Note, Plan
 from seetune.core.findings import Account, counted
 from seetune.core.terminal import outlet, printable
 from seetune.reporting.measures import brief_measures, stage_of
+from seetune.reporting.pace import Pace
 
-SPEED_WINDOW = 20
-"""The steps that speed and time left are averaged over."""
 QUIET_SECONDS = 30
 """Redirected output gets a line after this long without one."""
 LONG_TASK = 5000
@@ -60,7 +58,7 @@ class ConsoleReporter:
         self._total_steps = self._last_logged = 0
         self._stage = StageSettings
         self._counted_phase = ""
-        self._recent: deque[tuple[float, int]] = deque(maxlen=SPEED_WINDOW + 1)
+        self._pace = Pace()
         self._last_line = time.monotonic()
         self._last_step: StepDone | None = None
         self._warnings: list[str] = []
@@ -70,6 +68,7 @@ class ConsoleReporter:
             self._live.stop()
 
     def __call__(self, event: Event) -> None:
+        self._pace(event)
         match event:
             case Note(text, warning):
                 if warning:
@@ -81,10 +80,8 @@ class ConsoleReporter:
                 self._console.print(accounts_table(event.accounts))
             case Planned():
                 self._total_steps, self._stage = event.total_steps, stage_of(event.settings)
-                self._recent.append((time.monotonic(), 0))
                 self._console.print(_parts_table(event), _named_lines(event.facts), "")
             case StepDone():
-                self._recent.append((time.monotonic(), event.tokens))
                 self._last_step = event
                 # After a logged step, the log's own line is likely to follow.
                 follows_log = event.step > 1 and self._last_logged == event.step - 1
@@ -93,8 +90,6 @@ class ConsoleReporter:
             case Logged(entry):
                 self._last_logged = entry["step"]
                 self._logged(entry)
-                if self._last_step is None:  # an evaluation before the first step says nothing of the pace
-                    self._recent = deque([(time.monotonic(), 0)], self._recent.maxlen)
             case Finished(folder):
                 self.close()
                 if self._warnings:
@@ -137,16 +132,12 @@ class ConsoleReporter:
             measures = "".join(f"  {label} {entry[name]:.3f}" for name, label in brief.items())
             self._line(Text(self._step_line(entry["step"], entry) + measures))
 
-    def _pace(self, step: int) -> str:
-        seconds = max(self._recent[-1][0] - self._recent[0][0], 1e-9)
-        tokens = sum(tokens for _, tokens in self._recent) - self._recent[0][1]
-        left = seconds / max(len(self._recent) - 1, 1) * (self._total_steps - step)
-        return f"{tokens / seconds:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
-
     def _step_line(self, step: int, values: Mapping[str, Any]) -> str:
         name = self._stage.main_measure
         value = f"{values[name]:.4f}" if name in values else "none"
-        return f"step {step}/{self._total_steps}  {name} {value}  {self._pace(step)}"
+        left = timedelta(seconds=round(self._pace.seconds_for(self._total_steps - step)))
+        speed = f"{self._pace.tokens_a_second:,.0f} tokens/s"
+        return f"step {step}/{self._total_steps}  {name} {value}  {speed}  {left} left"
 
     def _line_of(self, event: StepDone) -> str:
         return self._step_line(event.step, event.measures | {"loss": event.loss})

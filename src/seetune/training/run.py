@@ -43,6 +43,7 @@ from seetune.reporting.charts import draw_plots
 from seetune.reporting.console import own_console
 from seetune.reporting.log_file import LogFile
 from seetune.reporting.page import write_report
+from seetune.reporting.status_file import StatusFile
 from seetune.reporting.trackers import Trackers
 from seetune.training import records
 from seetune.training.checkpoints.resume import command_digest, stored_identity
@@ -68,19 +69,25 @@ from seetune.training.step import FiniteStep, Passes
 from seetune.training.step_source import StepSource
 
 
-def run_rank(config: RunConfig, notes: list[Note], folder: Path, ranks: Ranks, watchdog: Reporter) -> None:
+def run_rank(
+    config: RunConfig, notes: list[Note], folder: Path, ranks: Ranks, watchdog: Reporter, status: StatusFile
+) -> None:
+    stop = StopRequest(watchdog)
     with (
         system_failures_explained(),
         own_console() as console,
-        closing(Trackers(config.trackers, folder, broadcast([watchdog, console]))) as trackers,
-        closing(OutputFolder(folder, console)) as output,
+        closing(Trackers(config.trackers, folder, broadcast([watchdog, console, status]))) as trackers,
+        closing(OutputFolder(folder, broadcast([console, status]))) as output,
     ):
-        report = broadcast([watchdog, trackers, console, LogFile(output, console)] if ranks.rank == 0 else [watchdog])
+        shown = broadcast([console, status])
+        report = broadcast([watchdog, trackers, shown, LogFile(output, shown)] if ranks.rank == 0 else [watchdog])
         ranks.leader_only(output.lock)
+        if ranks.rank == 0:
+            status.begin(stop.ask)
         run = read_run(config, notes, output, ranks, report)
         with heap_kept(ranks.device):
             if config.output.do_train:
-                train(run)
+                train(run, stop)
             else:
                 evaluate_only(run)
 
@@ -140,7 +147,7 @@ def _task_before(start: Start) -> Task | None:
     return trained_task(next(map(read_record, reversed(start.earlier_folders())), None))
 
 
-def train(run: Run) -> None:
+def train(run: Run, stop: StopRequest) -> None:
     """Plans, loads, rehearses, trains, saves and scores."""
     config, ranks, report, checkpoint = run.config, run.ranks, run.report, run.start.checkpoint
 
@@ -193,7 +200,7 @@ def train(run: Run) -> None:
         history.choose_again(saver)
         step = FiniteStep(passes, config.schedule.seed, progress)
         source = StepSource(plan, memory, feed, run.augmenter, passes.runner, run.keeps_features, progress.of_stage)
-        results = _train_and_save(run, Loop(config, source, step, history, saver))
+        results = _train_and_save(run, Loop(config, source, step, history, saver), stop)
 
         # Score the saved model.
         _score_result(run, saver, history, results)
@@ -292,10 +299,10 @@ def _load(run: Run, safe_kernel: bool, features: FeatureCache | None) -> tuple[T
     return weights, Passes(engine, run.stage, runner)
 
 
-def _train_and_save(run: Run, loop: Loop) -> dict[str, Any]:
+def _train_and_save(run: Run, loop: Loop, stop: StopRequest) -> dict[str, Any]:
     """Runs the steps, saves the result, and returns the training's figures. A stop signal waits for a save."""
     waited_before = loop.feed.waited
-    with StopRequest() as stop:
+    with stop:
         loop.run(stop)
         loop.saver.final()
         waited = max(run.ranks.gather(loop.feed.waited - waited_before))

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Self
 
 from seetune.core.errors import SeetuneError, error_for
+from seetune.core.events import CalledOff, Reporter
 from seetune.core.processes import STOP_SIGNALS
 
 
@@ -14,8 +15,22 @@ class StopRequest(ExitStack):
     """A context in which a stop signal is only noted, in `signal_number`. A second Ctrl-C interrupts at once."""
 
     signal_number = 0
+    _is_open = False
+
+    def __init__(self, watchdog: Reporter) -> None:
+        super().__init__()
+        self._watchdog, self._when = watchdog, "before it began to train"
+
+    def ask(self) -> None:
+        """Stops the run from any thread, as SIGTERM would. Outside the context, the caller's process survives that."""
+        if self._is_open:
+            self.signal_number = self.signal_number or signal.SIGTERM
+        else:
+            self._watchdog(CalledOff(f"Stopped {self._when}.", 128 + signal.SIGTERM))
 
     def __enter__(self) -> Self:
+        self._is_open, self._when = True, "before the last evaluation had ended. The result is saved"
+        self.callback(setattr, self, "_is_open", False)
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 # The others stay as they are if somebody has chosen so, as nohup does.

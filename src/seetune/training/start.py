@@ -189,7 +189,7 @@ def _names_written(config: RunConfig, family: Family, output: OutputFolder) -> l
     if config.output.do_predict:
         names.append(files.EVALUATION_FILE)
     # Only the tokenizer and the processor know what their files are called.
-    if any(path.is_file() and path.name not in (LOCK, LEDGER) for path in output.foreign(["*"])):
+    if any(path.is_file() and path.name not in (LOCK, LEDGER, files.STATUS_FILE) for path in output.foreign(["*"])):
         with tempfile.TemporaryDirectory(prefix="seetune-") as scratch, files.writing(Path(scratch)):
             family.save_side_files(Path(scratch))
             names += [path.name for path in Path(scratch).iterdir()]

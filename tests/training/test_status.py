@@ -1,0 +1,175 @@
+"""What a run records of itself in seetune_status.json, and `seetune stop`."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import faults
+import psutil
+import pytest
+import ranks
+from harness import assert_identical, command, flags, json_of
+from ranks import eventually
+from toys import chat
+
+import seetune
+from seetune.core.status import STOP_FILE, ask_to_stop, read_status, write_status
+
+STATUS = "seetune_status.json"
+ENDLESS = {"max_steps": 100_000}
+
+
+@pytest.fixture
+def settings(job):
+    return job(rows=[chat("Hi", "Yo"), chat("Q", "A")], max_steps=4, per_device_train_batch_size=1)
+
+
+@pytest.fixture
+def output(settings):
+    return Path(settings["output_dir"])
+
+
+def status_with(output, field):
+    return eventually(lambda: (status := read_status(output)) and getattr(status, field) and status)
+
+
+def hang(*_):
+    while True:
+        time.sleep(0.01)
+
+
+def hang_in_loading(_rank):
+    return faults.around_loading(hang)
+
+
+def hang_in_step(rank):
+    return faults.in_step(2, hang, [0], rank)
+
+
+def test_a_run_records_its_phase_its_steps_its_warnings_and_its_end(settings, output):
+    seen = []
+
+    def loading(load):
+        seen.append(eventually(lambda: (status := read_status(output)).phase == "loading the model" and status))
+        return load()
+
+    def in_step():
+        seen.append(eventually(lambda: (status := read_status(output)).step == 2 and status))
+        assert command("train", *flags(settings)).returncode == 2
+        assert read_status(output).process.pid == os.getpid()
+
+    with faults.around_loading(loading), faults.in_step(3, in_step, [0], 0):
+        seetune.train(settings, eval_dataset=settings["dataset"])
+    assert [(one.step, one.total_steps, one.is_live(output)) for one in seen] == [(None, None, True), (2, 4, True)]
+    assert seen[1].seconds_left > 0
+    status = read_status(output)
+    assert (status.step, status.ending.exit_code, status.is_live(output)) == (4, 0, False)
+    assert status.warning_count == len(status.warnings) > 0
+
+    stored = (output / STATUS).read_bytes()
+    with pytest.raises(seetune.ConfigError, match="no checkpoint that seetune can resume"):
+        seetune.train(settings)
+    with pytest.raises(seetune.ConfigError, match="Nothing is training"):
+        seetune.stop(output)
+    assert (output / STATUS).read_bytes() == stored
+
+
+def test_an_unexpected_error_is_recorded_without_the_secrets_that_it_quotes(settings, output, monkeypatch):
+    def fail():
+        raise RuntimeError("caf\udce9 refuses hf_secret and 0123456789")
+
+    monkeypatch.setenv("WANDB_API_KEY", "0123456789")
+    with faults.in_step(2, fail, [0], 0), pytest.raises(RuntimeError):
+        seetune.train(settings, hf_hub_token="hf_secret")
+    ending = read_status(output).ending
+    assert (ending.exit_code, ending.message) == (1, "RuntimeError: caf\udce9 refuses [secret] and [secret]")
+
+
+def test_a_file_of_the_users_with_that_name_is_kept(settings, output):
+    output.mkdir()
+    (output / STATUS).write_text('{"mine": 1}')
+    seetune.train(settings)
+    assert json_of(output, STATUS) == {"mine": 1}
+
+
+@pytest.mark.parametrize("count", [0, pytest.param(2, marks=pytest.mark.full)])
+def test_stop_saves_the_step(settings, output, count):
+    running = ranks.start(settings | ENDLESS, count)
+    try:
+        status_with(output, "step")
+        said = command("stop", output)
+    finally:
+        codes = running.finish()
+    assert (said.returncode, set(codes)) == (0, {143})
+    assert said.stdout.startswith(f"Stopped by SIGTERM after step {read_status(output).step}.")
+    assert [path.name for path in output.glob("checkpoint-*")] == [f"checkpoint-{read_status(output).step}"]
+    assert not (output / STOP_FILE).exists()
+
+
+def test_a_stop_before_the_first_step_ends_the_run_and_not_its_caller(settings, output, tmp_path):
+    def loading(_load):
+        seetune.stop(output, wait=False)
+        hang()
+
+    with faults.around_loading(loading), pytest.raises(seetune.Interrupted, match="before it began to train"):
+        seetune.train(settings)
+    assert read_status(output).ending.exit_code == 143
+    assert_identical(seetune.train(settings).output_dir, seetune.train(settings, output_dir=tmp_path / "b").output_dir)
+
+
+@pytest.mark.full
+def test_a_stop_before_the_first_step_ends_all_ranks(settings, output):
+    running = ranks.start(settings, 2, hang_in_loading)
+    try:
+        status_with(output, "process")
+        assert seetune.stop(output) == "Stopped before it began to train."
+    finally:
+        assert running.finish() == [143, 143]
+
+
+def test_a_killed_run_has_no_ending_and_its_request_stops_no_other(settings, output):
+    running = ranks.start(settings, 0, hang_in_step)
+    try:
+        status = status_with(output, "step")
+    finally:
+        running.kill()
+    assert (read_status(output).ending, status.is_live(output)) == (None, False)
+    ask_to_stop(output, status)
+    with faults.in_step(3, partial(status_with, output, "seconds_left"), [0], 0):
+        seetune.train(settings)
+    assert read_status(output).ending.exit_code == 0
+
+    elsewhere = status.model_copy(update={"process": type(status.process)("other", 1, 0), "slow": False})
+    for age, is_live in ((10, True), (600, False)):
+        write_status(output, elsewhere.model_copy(update={"updated": time.time() - age}))
+        assert read_status(output).is_live(output) == is_live
+
+
+@pytest.mark.full
+def test_a_stall_among_ranks_is_recorded(settings, output):
+    assert ranks.start(settings | {"stall_timeout": 5}, 2, hang_in_step).finish() == [4, 4]
+    ending = read_status(output).ending
+    assert (ending.exit_code, "rank 0 on" in ending.message) == (4, True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("how", ["stop", "kill"])
+def test_our_launcher_records_how_its_ranks_have_ended(settings, output, how):
+    line = [sys.executable, "-m", "seetune", "train", *flags(settings | ENDLESS)]
+    with subprocess.Popen(line, env=os.environ | {"NPROC_PER_NODE": "2"}) as launcher:
+        try:
+            assert status_with(output, "step").process.pid == launcher.pid
+            if how == "stop":
+                seetune.stop(output)
+            else:
+                psutil.Process(json_of(output, "run.json")["ranks"][0]["pid"]).send_signal(signal.SIGKILL)
+            code = launcher.wait(ranks.PATIENCE)
+        finally:
+            launcher.kill()
+    wanted, text = (143, "Stopped by SIGTERM after step") if how == "stop" else (4, "was killed by SIGKILL")
+    ending = read_status(output).ending
+    assert (code, ending.exit_code, text in ending.message) == (wanted, wanted, True)
