@@ -168,10 +168,12 @@ def test_another_origin_cannot_use_the_page_even_with_its_token(ui, browser):
 
 @pytest.mark.parametrize("rewrites_host", [False, True])
 def test_every_page_works_under_a_proxys_prefix(ui, tab, rewrites_host):
-    prefix, seen = "/user/me/proxy/7860", []
+    prefix, seen, is_gone = "/user/me/proxy/7860", [], False
 
     def passed_on(asked):
         body = asked.rfile.read(int(asked.headers["Content-Length"] or 0))
+        if is_gone:
+            return 500, [], b"As Jupyter and code-server answer for a server that has ended."
         headers = {name: value for name, value in asked.headers.items() if not (rewrites_host and name == "Host")}
         answer = exchange(ui, asked.command, "/" + asked.path.removeprefix(prefix).removeprefix("/"), headers, body)
         tells_token = "token" in (asked.headers["Referer"] or "")
@@ -188,6 +190,9 @@ def test_every_page_works_under_a_proxys_prefix(ui, tab, rewrites_host):
             expect(page.locator(".top [aria-current]")).to_have_text(view)
         page.evaluate("draft.edit({lora_rank: '4'})")
         assert "lora_rank: 4" in page.evaluate("draft.text")
+        is_gone = True
+        page.evaluate("draft.edit()")
+        expect(page.get_by_text("does not answer")).to_be_visible()
         page.goto("about:blank")
     assert set(seen) == {(True, True, False)}
 

@@ -24,6 +24,7 @@ HEADERS = {
     "Referrer-Policy": "strict-origin",  # the address holds the token
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
+    "Seetune-Page": "1",  # by which the page tells our failures from a proxy's
 }
 
 

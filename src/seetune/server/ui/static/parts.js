@@ -22,14 +22,14 @@ async function post(address, body = []) {
   // A browser reads no answer before it has sent all, which the server does not wait for.
   const tooLarge = document.getElementById("too-large");
   if (body instanceof Blob && body.size > tooLarge.dataset.bytes) return tooLarge.content.cloneNode(true);
-  let status = 0, text = "";
+  let status = 0, text = "", isOwn = false;
   try {
     const response = await fetch(url, { method: "POST", body });
-    [status, text] = [response.status, await response.text()];
+    [status, text, isOwn] = [response.status, await response.text(), response.headers.has("Seetune-Page")];
   } catch {
     // The banner says so.
   }
-  const isGone = !status || (status > 500 && status < 600);  // a proxy answers for a server that has ended
+  const isGone = !status || (status >= 500 && !isOwn);  // a proxy answers for a server that has ended
   document.getElementById("unreachable").hidden = !isGone;
   document.getElementById("restarted").hidden = status !== 401;
   if (isGone || status === 401) return null;
