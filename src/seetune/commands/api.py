@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, get_args
 from seetune.commands.evaluate.served.endpoint import Endpoint
 from seetune.commands.python_values import Files, input_paths, media_sources, merged_settings, with_rows_stored
 from seetune.commands.stop import stop_run
+from seetune.commands.train_settings import accepted
 from seetune.config.dialects.arguments import ConfigSource, merge
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift import start_swift
 from seetune.config.pushing import AS_IT_IS, for_export, for_push
-from seetune.config.rules import output_folder
 from seetune.config.runs import OpenedRun, open_run, results_folder
 from seetune.config.schema import RunConfig
 from seetune.core.errors import ConfigError, DataError, system_failures_explained
@@ -64,10 +64,7 @@ def train(config: ConfigSource = None, /, **overrides: Any) -> TrainResult:
     settings, starting_notes = start_swift(merged_settings(config, overrides))
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
         settings["overwrite_output_dir"] = False  # the first start has done so, and a restart is to resume
-    run_config, notes = resolve(settings)
-    output = output_folder(run_config)
-    if run_config.output.do_train and not run_config.train_sets:
-        raise ConfigError("dataset is missing. Name the data to train on, or set do_train: false to only evaluate.")
+    run_config, notes, output = accepted(settings)
     target = _push_target(run_config)
 
     with StatusFile(output, run_config) as status, reading_ahead(run_config.model):

@@ -14,7 +14,7 @@ from seetune.config.schema import USUAL_ROW_TOKENS, HardwareSettings, RunConfig
 from seetune.core.conversation import Origin, Visual
 from seetune.core.device import CPU, MODERN_GPU, DeviceSpec, gpu_count, open_device, spec_of, usable_bytes
 from seetune.core.errors import ConfigError
-from seetune.core.events import Note, Reporter, Working, ignore
+from seetune.core.events import Note, Reporter, Working, broadcast, ignore
 from seetune.core.example import Example, TokenSequence
 from seetune.core.findings import counted
 from seetune.core.results import Alternative, EstimateResult
@@ -43,13 +43,14 @@ OF_SOME_STAGES = ("other_models", "sampling")
 
 
 def run_estimate(
-    config: RunConfig, notes: Iterable[Note], gpus: int | None, gpu_memory: float | None
+    config: RunConfig, notes: Iterable[Note], gpus: int | None, gpu_memory: float | None, report: Reporter = ignore
 ) -> EstimateResult:
     """Returns the memory and disk that the run needs and, if it does not fit, settings that would."""
     on_cpu = config.hardware.use_cpu and gpu_memory is None
     if not gpus:
         gpus = 1 if on_cpu else max(gpu_count(), 1)
-    with own_console() as console:
+    with own_console() as screen:
+        console = broadcast([screen, report])
         for note in notes:
             console(note)
         device, budget = _machine(config.hardware, on_cpu, gpu_memory, console)
@@ -100,6 +101,7 @@ def run_estimate(
         alternatives=alternatives,
         completions_at_once=choice.waves.slots if choice.waves else 0,
         key_value_bytes=choice.waves.store_bytes if choice.waves else 0,
+        steps=plan.total_steps if plan else None,
     )
 
 

@@ -144,6 +144,8 @@ class EstimateResult:
     """So many are sampled together on each device, if the stage samples."""
     key_value_bytes: int = 0
     """The part of `sampling` that holds their keys and values."""
+    steps: int | None = None
+    """Of the whole run. None without the data."""
 
 
 @dataclass(frozen=True)

@@ -123,16 +123,20 @@ def _spelled_alike(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return result
 
 
-def _read(path: Path) -> Mapping[Any, Any]:
+def config_text(path: Path) -> str:
     require_readable(path)
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is above the limit of 1 MB for a config file. Data goes under the key dataset.")
-        settings = parsed(read_text(path), str(path))
+        return read_text(path)
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except Undecodable:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _read(path: Path) -> Mapping[Any, Any]:
+    settings = parsed(config_text(path), str(path))
     if path.name == CONFIG_FILE:  # it may be somebody else's, and must not read this machine's environment
         return escaped(unescaped(settings))
     return settings

@@ -13,6 +13,8 @@ from seetune.core.errors import ConfigError
 from seetune.core.files import encoded
 
 _LINE_END = re.compile(r"\r?\n|\Z")
+_QUOTE = '"'
+"""Only between these can a line break be written in one line."""
 _FOLLOWS = {"dataset": "model_name_or_path", "eval_dataset": "dataset", "output_dir": "dataset"}
 """Other new keys go to the end."""
 
@@ -93,9 +95,18 @@ def in_one_line(value: Any, style: str | None = None) -> str:
     return yaml.safe_dump([value], default_flow_style=True, default_style=style, **options).strip()[1:-1]
 
 
+def line_of(key: str, value: Any) -> str:
+    """Returns the plainest line that reads as that value, also between braces."""
+    for form in _forms(value, None):
+        with suppress(ConfigError):
+            if repr(as_spelled(f"{{a: {form}}}")) == repr({"a": value}):
+                return f"{key if key.isidentifier() else in_one_line(key, _QUOTE)}: {form}"
+    raise ConfigError(f"{value!r:.80} cannot be written into the YAML.", key)
+
+
 def _forms(value: Any, spelling: str | None) -> list[str]:
     bare = spelling or (value if isinstance(value, str) else "")
-    forms = (bare, in_one_line(value), in_one_line(value, '"'))
+    forms = (bare, in_one_line(value), in_one_line(value, _QUOTE))
     return [form for form in forms if len(form.splitlines()) == 1]
 
 
@@ -103,7 +114,7 @@ def _attempts(text: str, key: str, lines: list[str], others: dict[str, Any]) -> 
     """Yields the least changed texts first."""
     for line in lines:
         yield from _with_line(text, key, line)
-    whole = {name: f"{in_one_line(name)}: {_safe_form(own)}" for name, own in others.items()}
+    whole = {name: line_of(name, own) for name, own in others.items()}
     comments = re.findall(r"^[ \t]*(#.*?)\r?$", text, re.MULTILINE)
     for entry in reversed(entries(text)):  # the old value may be the anchor of others
         if entry.has_alias and entry.key in whole:
@@ -112,14 +123,6 @@ def _attempts(text: str, key: str, lines: list[str], others: dict[str, Any]) -> 
         yield from _with_line(text, key, line)
     for line in lines:  # as for a key that `<<` has merged in
         yield "".join(f"{one}\n" for one in (*comments, *whole.values(), line) if one)
-
-
-def _safe_form(value: Any) -> str:
-    for form in _forms(value, None):
-        with suppress(ConfigError):
-            if repr(as_spelled(f"{{a: {form}}}")) == repr({"a": value}):
-                return form
-    return in_one_line(value, '"')
 
 
 def _with_line(text: str, key: str, line: str) -> Iterator[str]:
