@@ -110,7 +110,7 @@ def own_folders() -> Folders | None:
 
 
 def readable_folders() -> Folders | None:
-    """Returns the process's own folders, with the caches of the hubs and of rows that were given in Python."""
+    """Returns the process's own folders, with the caches of the hubs, of fetched media and of rows in memory."""
     written = os.environ.get(VARIABLE)
     return _with_caches(written) if written else None
 
@@ -125,7 +125,8 @@ def _with_caches(written: str) -> Folders:
     from huggingface_hub.constants import HF_HUB_CACHE  # only here, since few processes need it
 
     modelscope = os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope"
-    caches = (Path(one).expanduser().resolve() for one in (HF_HUB_CACHE, modelscope, cache_place("rows")))
+    places = (HF_HUB_CACHE, modelscope, cache_place("rows"), cache_place("media"))
+    caches = (Path(place).expanduser().resolve() for place in places)
     folders = _parsed(written)
     return replace(folders, others=(*folders.others, *caches))
 

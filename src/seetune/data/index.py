@@ -19,7 +19,8 @@ import xxhash
 from seetune.core.conversation import Conversation, Origin, Visual
 from seetune.core.example import Example, Media, TokenSequence
 from seetune.core.findings import Problem, Severity
-from seetune.data.media.finder import Sighting, is_as_seen
+from seetune.core.folders import own_folders
+from seetune.data.media.finder import Sighting, is_as_seen, is_as_seen_inside
 
 SCHEMA = pa.schema(
     [
@@ -298,7 +299,8 @@ class Index:
 
     def media_unchanged(self, read_touched: bool = False) -> Iterator[bool]:
         """Yields one answer per chunk of rows, so that the caller can show progress."""
+        holds = is_as_seen_inside if own_folders() else is_as_seen
         for chunk in self._table["looked_at"].chunks:
             rows = json.loads(f"[{','.join(chunk.drop_null().to_pylist())}]")
             distinct = {(path, *seen) for row in rows for path, seen in row.items()}
-            yield all(is_as_seen(path, Sighting(*seen), read_touched) for path, *seen in distinct)
+            yield all(holds(path, Sighting(*seen), read_touched) for path, *seen in distinct)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from seetune.config.schema import MediaSettings
-from seetune.core.cache import cache_place, written_since
+from seetune.core.cache import written_since
 from seetune.core.conversation import Visual, Warn
 from seetune.core.digests import SMALL_BYTES, digest_of, file_digest, file_stamp, is_settled, remembered_digest
 from seetune.core.errors import BadRow
@@ -101,8 +101,6 @@ def _folder_stamp(names: list[str] | None) -> str:
 
 def is_as_seen(path: str, seen: Sighting, read_touched: bool) -> bool:
     """A file with another stamp counts as changed, unless `read_touched` lets its content decide."""
-    if not may_read(path) and not _is_downloaded(path):
-        return seen == _NOT_LOOKED_AT
     if path.endswith("/"):
         return _folder_stamp(frame_names(path)) == seen.stamp
     same_stamp = file_stamp(path) == seen.stamp
@@ -111,8 +109,9 @@ def is_as_seen(path: str, seen: Sighting, read_touched: bool) -> bool:
     return (same_stamp or read_touched) and look_at(path).digest == seen.digest
 
 
-def _is_downloaded(path: str) -> bool:
-    return os.path.normpath(path).startswith(f"{cache_place('media')}{os.sep}")
+def is_as_seen_inside(path: str, seen: Sighting, read_touched: bool) -> bool:
+    """For a process of the local page, which takes no other's word for a file outside."""
+    return is_as_seen(path, seen, read_touched) if may_read(path) else seen == _NOT_LOOKED_AT
 
 
 def require_unchanged(source: Visual) -> None:
