@@ -1,13 +1,11 @@
 """The HTML report, in a real browser, and the trackers, through their own clients."""
 
-import shutil
 import sys
 
 import faults
 import pytest
 import toys
 from harness import command, flags, json_of, log_of, modes
-from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import chat
 
@@ -28,14 +26,12 @@ def run(job, tmp_path):
 
 
 @pytest.mark.full
-def test_in_a_browser(run, tmp_path):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
+def test_in_a_browser(browser, run, tmp_path):
     seetune.eval(run)
     (tmp_path / "a.png").unlink()
     alone = seetune.report(run, tmp_path / "alone/page.html")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        page, fetched = browser.new_page(viewport={"width": 400, "height": 800}, offline=True), []
+    with browser.new_page(viewport={"width": 400, "height": 800}, offline=True) as page:
+        fetched = []
         page.on("request", lambda request: fetched.append(request.url))
         page.goto(alone.as_uri())
         assert (page.title(), fetched, page.locator("script").count()) == ("<b>run", [alone.as_uri()], 0)

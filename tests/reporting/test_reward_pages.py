@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import re
-import shutil
 from collections import Counter
 from statistics import fmean
 
@@ -13,7 +12,6 @@ import pytest
 import toys
 from harness import command, flags, json_of, log_of
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import seetune
 from seetune.config.paths import entry_without_folders
@@ -96,16 +94,13 @@ def test_the_name_of_an_evaluated_reward_is_not_taken_for_a_path():
 
 
 @pytest.mark.full
-def test_the_report_in_a_browser(trained):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
+def test_the_report_in_a_browser(browser, trained):
     run, _ = trained
     report = seetune.report(run)
     assert str(run.parent) not in report.read_text()
     assert steps_shown(report) == ["1", "3", "5"]
     lines = list(map(json.loads, (run / "completions.jsonl").read_bytes().splitlines()))
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        page = browser.new_page(viewport={"width": 400, "height": 800}, offline=True)
+    with browser.new_page(viewport={"width": 400, "height": 800}, offline=True) as page:
         page.goto(report.as_uri())
         titles = page.locator("figure svg").evaluate_all("all => all.map(one => one.ariaLabel)")
         assert titles[:3] == ["Reward by step", "Reward from fifths by step", "Reward from odd by step"]

@@ -13,7 +13,6 @@ import pytest
 import toys
 from harness import json_of, modes
 from PIL import ExifTags, Image, ImageDraw
-from playwright.sync_api import sync_playwright
 from toys import chat
 
 import seetune
@@ -69,12 +68,9 @@ def evaluated(checkpoint, tmp_path_factory):
 
 
 @contextmanager
-def opened(run, width=1200):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
+def opened(browser, run, width=1200):
     assert str(run.parent) not in (run / "report.html").read_text()
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+    with browser.new_page(viewport={"width": width, "height": 800}, offline=True) as page:
         page.goto((run / "report.html").as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         yield page
@@ -86,8 +82,8 @@ def cells(table):
 
 @pytest.mark.full
 @pytest.mark.parametrize("width", [360, 1200])
-def test_boxes_lie_where_they_are_in_the_file(evaluated, width):
-    with opened(evaluated("boxes")[0], width) as page:
+def test_boxes_lie_where_they_are_in_the_file(browser, evaluated, width):
+    with opened(browser, evaluated("boxes")[0], width) as page:
         wrong = page.locator(".gallery").last.locator("article").first
         assert wrong.locator("header").inner_text().split("\n") == ["shot-15.png", "Box F1 0.000"]
         picture = wrong.locator("img").bounding_box()
@@ -107,9 +103,9 @@ def test_boxes_lie_where_they_are_in_the_file(evaluated, width):
 
 
 @pytest.mark.full
-def test_classes_have_the_verdict_and_a_confusion_matrix(evaluated):
+def test_classes_have_the_verdict_and_a_confusion_matrix(browser, evaluated):
     run, result = evaluated("classes")
-    with opened(run) as page:
+    with opened(browser, run) as page:
         assert page.locator("h2").first.inner_text().split() == ["Did", "it", "learn", "to", "see?", "Yes."]
         assert "2 distinct answers to 16 rows" in page.locator(".verdict").inner_text()
         scores = {"tuned": result.tuned, "base": result.base} | result.controls
@@ -121,8 +117,8 @@ def test_classes_have_the_verdict_and_a_confusion_matrix(evaluated):
 
 
 @pytest.mark.full
-def test_json_is_compared_field_by_field(evaluated):
-    with opened(evaluated("json")[0], 360) as page:
+def test_json_is_compared_field_by_field(browser, evaluated):
+    with opened(browser, evaluated("json")[0], 360) as page:
         wrong = page.locator("article", has_text="shot-15.png")
         assert cells(wrong.locator(".fields"))[1:] == [["c", "blue", "red", "✗"], ["n", SECRET, SECRET, "✓"]]
 
