@@ -1,7 +1,7 @@
 """Whether a model has learned to see: its score against two controls that cannot, in plain words."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,6 +62,7 @@ class Contest:
             warnings.append(f"These rows are too few to show that the model has learned. {self._more_rows}")
         if not any(attempt.has_label for attempt in self.attempts) and main not in scores["tuned"]:
             warnings.append("No row has an answer to compare the model's with. Evaluate on rows that have answers.")
+        verdict = verdict_sentences(learned, self._score_name, shown, self.trained_on, self.constant_from_training)
         return {
             "task": self.task.model_dump(mode="json", exclude={"constant"}),
             "main_metric": main,
@@ -69,7 +70,7 @@ class Contest:
             "intervals": intervals,
             "distinct_answers": len({attempt.text for attempt in self.attempts}),
             "learned": learned,
-            "verdict": self._verdict(learned, controls, shown),
+            "verdict": " ".join(verdict),
             "warnings": warnings,
             "details": details_of(self.attempts, self.task),
         }
@@ -121,17 +122,35 @@ class Contest:
             "rows that lead can be chance. Evaluate on more rows, or train for longer."
         )
 
-    def _verdict(self, learned: bool | None, controls: list[str], shown: Mapping[str, str]) -> str:
-        if learned is None:
-            return "These rows cannot show whether the model has learned."
-        chosen_on = "the training rows'" if self.constant_from_training else "the"
-        names = {"constant": f"for {chosen_on} best constant answer", "shuffled": "with the pictures shuffled"}
-        beside = " and ".join(f"{shown[control]} {names[control]}" for control in controls)
-        scores = f"Its {self._score_name} is {shown['tuned']}, against {beside}."
-        if learned and self.trained_on:
-            scores += f" But it was trained on {self.trained_on:,} of these rows, and may only know them by heart."
-        if "shuffled" in controls:
-            opening = "The model has learned to see" if learned else "Nothing shows that the model has learned to see"
-            return f"{opening}. {scores}"
-        opening = "The model beats a constant answer" if learned else "Nothing shows that the model has learned"
-        return f"{opening}. {scores} These rows have no pictures to shuffle."
+
+def verdict_sentences(
+    learned: bool | None,
+    score_name: str,
+    shown: Mapping[str, str],
+    trained_on: int | None,
+    constant_from_training: bool,
+    say: Callable[..., str] = str.format,
+) -> list[str]:
+    """`shown` has the main score of the model and of its controls. `say` fills a text in, and may translate it."""
+    if learned is None:
+        return [say("These rows cannot show whether the model has learned.")]
+    against = {
+        "constant": "{score} for the training rows' best constant answer"
+        if constant_from_training
+        else "{score} for the best constant answer",
+        "shuffled": "{score} with the pictures shuffled",
+    }
+    beside, *other = (say(against[control], score=shown[control]) for control in CONTROLS if control in shown)
+    if other:
+        beside = say("{one} and {other}", one=beside, other=other[0])
+    scores = [
+        say("Its {metric} is {score}, against {controls}.", metric=score_name, score=shown["tuned"], controls=beside)
+    ]
+    if learned and trained_on:
+        by_heart = "But it was trained on {n} of these rows, and may only know them by heart."
+        scores.append(say(by_heart, n=f"{trained_on:,}"))
+    if "shuffled" in shown:
+        opening = "The model has learned to see." if learned else "Nothing shows that the model has learned to see."
+        return [say(opening), *scores]
+    opening = "The model beats a constant answer." if learned else "Nothing shows that the model has learned."
+    return [say(opening), *scores, say("These rows have no pictures to shuffle.")]

@@ -9,11 +9,12 @@ from typing import Any
 from seetune.config.model_record import read_record
 from seetune.core import files
 from seetune.core.digests import digest_of, remembered_digests
-from seetune.core.findings import Problem, counted
+from seetune.core.findings import Problem
 from seetune.core.output import OutputFolder
 from seetune.core.results import Answer, EndpointResult, EvalResult
 from seetune.metrics.functions import is_own
 from seetune.metrics.verdict import WORSE
+from seetune.reporting.words import _, _n
 
 Evaluation = dict[str, Any]
 SPLIT = "val_size of "
@@ -177,11 +178,12 @@ def whole_result(evaluation: Evaluation) -> EvalResult:
 
 def rows_described(rows: int, trained_on: int | None) -> str:
     """Describes the rows. They are "held out" only if it is known that the model was trained on none of them."""
+    if trained_on == 0:
+        return _n("{n} held-out row", "{n} held-out rows", rows)
+    counted = _n("{n} row", "{n} rows", rows)
     if trained_on is None:
-        return counted(rows, "row")
-    if trained_on:
-        return f"{counted(rows, 'row')}, {trained_on:,} of which the model was trained on"
-    return counted(rows, "held-out row")
+        return counted
+    return _("{rows}, {n} of which the model was trained on", rows=counted, n=f"{trained_on:,}")
 
 
 def _data_name(evaluation: Evaluation) -> tuple[str, bool]:
@@ -191,20 +193,25 @@ def _data_name(evaluation: Evaluation) -> tuple[str, bool]:
 
 def data_described(evaluation: Evaluation) -> str:
     name, is_split = _data_name(evaluation)
-    return f"the rows split off from {name}" if is_split else name
+    return _("the rows split off from {name}", name=name) if is_split else name
 
 
 def heading(evaluation: Evaluation) -> str:
     described = rows_described(evaluation.get("texts", len(evaluation["rows"])), evaluation.get("trained_on"))
     shared = len(evaluation.get("shared_pictures", ()))
     if shared and not evaluation.get("trained_on"):
-        described += f", with {counted(shared, 'picture')} that the model was trained on"
+        pictures = _n("{n} picture", "{n} pictures", shared)
+        described = _("{rows}, with {pictures} that the model was trained on", rows=described, pictures=pictures)
     if evaluation.get("data"):
         name, is_split = _data_name(evaluation)
-        source = "drawn from " if evaluation.get("drawn") else "split off from " if is_split else ""
-        described += f" ({source}{name})"
+        if evaluation.get("drawn"):
+            name = _("drawn from {name}", name=name)
+        elif is_split:
+            name = _("split off from {name}", name=name)
+        described = _("{rows} ({source})", rows=described, source=name)
     if "max_new_tokens" in evaluation and _cuts_answers(evaluation):
-        described += f", with answers cut off at {counted(evaluation['max_new_tokens'], 'token')}"
+        tokens = _n("{n} token", "{n} tokens", evaluation["max_new_tokens"])
+        described = _("{rows}, with answers cut off at {tokens}", rows=described, tokens=tokens)
     return described
 
 

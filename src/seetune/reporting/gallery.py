@@ -46,9 +46,29 @@ class ShownAnswers:
     base: Answer | None
     pictures: list[str]
     trained_on: bool
-    outlines: list[Outline]
-    fields: list[Field]
+    kind: str
+    """The task's."""
     data_sets: list[str]
+
+    @cached_property
+    def outlines(self) -> list[Outline]:
+        return self.outlines_in(self.tuned)
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        return self.fields_in(self.tuned)
+
+    def outlines_in(self, answer: Answer) -> list[Outline]:
+        # The boxes are on the row's last picture, which is kept only if there are few.
+        has_its_picture = len(self.pictures) == len(answer.media) > 0
+        return outlines_of(answer.picture_size, answer.label_boxes, answer.boxes) if has_its_picture else []
+
+    def fields_in(self, answer: Answer) -> list[Field]:
+        attempt = attempt_of(answer)
+        if self.kind != "json" or parsed(attempt.text) is None:
+            return []
+        by_label = (compared(attempt.text, label) for label in attempt.right)
+        return min(by_label, key=lambda some: sum(not field.right for field in some))
 
     @property
     def names(self) -> list[str]:
@@ -70,9 +90,9 @@ class Gallery:
     kind: str
     metric: str
     """The one that is shown as a row's score."""
-    best: list[ShownAnswers]
     worst: list[ShownAnswers]
-    left_out: int
+    best: Sequence[ShownAnswers] = ()
+    left_out: int = 0
 
     @cached_property
     def prompt(self) -> str | None:
@@ -100,10 +120,13 @@ class Gallery:
         return all(max(Image.open(file).size) < SMALL_SIDE for file in files)
 
     def is_right(self, answer: Answer) -> bool:
-        if self.metric == "reward":  # no value of it means right
-            return bool(answer.scores.get("exact_match")) or answer.scores.get("rewards/accuracy/mean") == 1
-        full_marks = 100 if self.metric == "rouge-l" else 1
-        return bool(answer.scores.get("exact_match")) or answer.scores.get(self.metric) == full_marks
+        return has_full_marks(answer.scores, self.metric)
+
+
+def has_full_marks(scores: Mapping[str, float], metric: str) -> bool:
+    if metric == "reward":  # no value of it means right
+        return bool(scores.get("exact_match")) or scores.get("rewards/accuracy/mean") == 1
+    return bool(scores.get("exact_match")) or scores.get(metric) == (100 if metric == "rouge-l" else 1)
 
 
 def shown_places(scores: Sequence[Mapping[str, float]]) -> tuple[range, range]:
@@ -116,42 +139,37 @@ def shown_places(scores: Sequence[Mapping[str, float]]) -> tuple[range, range]:
     return range(rows - 1, rows - 1 - best, -1), range(min(rows, MOST_ROWS) - best)
 
 
-def gallery_of(evaluation: Evaluation) -> Gallery:
-    rows, keys = evaluation["rows"], evaluation.get("row_settings", {})
-    data_sets = keys.get("eval_dataset") or keys.get("dataset") or []
+def kind_and_metric(evaluation: Evaluation) -> tuple[str, str]:
+    """Returns the task's kind and its main metric. An earlier release stored neither."""
     if "task" in evaluation:
-        kind, metric = evaluation["task"]["kind"], evaluation["main_metric"]
+        return evaluation["task"]["kind"], evaluation["main_metric"]
+    return "text", "box_iou" if "box_iou" in evaluation["metrics"]["tuned"] else "rouge-l"
+
+
+def data_sets_of(evaluation: Evaluation) -> list[str]:
+    keys = evaluation.get("row_settings", {})
+    return keys.get("eval_dataset") or keys.get("dataset") or []
+
+
+def gallery_of(evaluation: Evaluation) -> Gallery:
+    rows, data_sets = evaluation["rows"], data_sets_of(evaluation)
+    kind, metric = kind_and_metric(evaluation)
+    if "task" in evaluation:
         best, worst = shown_places([row["tuned"]["scores"] for row in rows])
     else:  # an earlier release kept the pictures of the worst rows alone
-        kind, metric = "text", "box_iou" if "box_iou" in evaluation["metrics"]["tuned"] else "rouge-l"
         best, worst = range(0), range(min(len(rows), MOST_ROWS))
     return Gallery(
         kind,
         metric,
-        best=[_shown(rows[place], kind, data_sets) for place in best],
-        worst=[_shown(rows[place], kind, data_sets) for place in worst],
+        best=[shown_row(rows[place], kind, data_sets) for place in best],
+        worst=[shown_row(rows[place], kind, data_sets) for place in worst],
         left_out=len(rows) - len(best) - len(worst),
     )
 
 
-def _shown(row: dict[str, Any], kind: str, data_sets: list[str]) -> ShownAnswers:
-    tuned = Answer(**row["tuned"])
-    attempt = attempt_of(tuned)
-    fields = []
-    if kind == "json" and parsed(attempt.text) is not None:
-        by_label = (compared(attempt.text, label) for label in attempt.right)
-        fields = min(by_label, key=lambda some: sum(not field.right for field in some))
-    # The boxes are on the row's last picture, which is kept only if there are few.
-    has_its_picture = len(row["pictures"]) == len(tuned.media) > 0
-    return ShownAnswers(
-        tuned,
-        base=Answer(**row["base"]) if "base" in row else None,
-        pictures=row["pictures"],
-        trained_on=bool(row.get("trained_on")),
-        outlines=outlines_of(tuned.picture_size, tuned.label_boxes, tuned.boxes) if has_its_picture else [],
-        fields=fields,
-        data_sets=[tuned.dataset, *data_sets],
-    )
+def shown_row(row: dict[str, Any], kind: str, data_sets: list[str]) -> ShownAnswers:
+    tuned, base = Answer(**row["tuned"]), Answer(**row["base"]) if "base" in row else None
+    return ShownAnswers(tuned, base, row["pictures"], bool(row.get("trained_on")), kind, [tuned.dataset, *data_sets])
 
 
 def outlines_of(size: list[int] | None, true: list[Detection] | None, found: list[Detection] | None) -> list[Outline]:

@@ -2,6 +2,7 @@
 
 from seetune.config.schema import STAGES
 from seetune.metrics.table import BY_NAME
+from seetune.reporting.words import _
 
 LABELS = {
     "loss": "Loss",
@@ -13,8 +14,9 @@ _SHARES = ("accuracy", "accuracies")
 
 def metric_label(name: str) -> str:
     if name.startswith("rewards/") and name.endswith("/mean"):
-        return LABELS["rewards/*/mean"].replace("*", name.removeprefix("rewards/").removesuffix("/mean"))
-    return BY_NAME[name].label if name in BY_NAME else LABELS.get(name, name)
+        return _(LABELS["rewards/*/mean"]).replace("*", name.removeprefix("rewards/").removesuffix("/mean"))
+    label = BY_NAME[name].label if name in BY_NAME else LABELS.get(name)
+    return name if label is None else _(label)
 
 
 def metric_value(name: str, value: float | None) -> str:

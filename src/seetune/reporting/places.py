@@ -8,6 +8,7 @@ from pathlib import PurePath
 from PIL import Image
 
 from seetune.config.paths import name_only
+from seetune.reporting.words import _
 
 
 def path_in(file: str, data_sets: Iterable[str]) -> str:
@@ -23,7 +24,8 @@ def place_of(file: str, row: int, data_sets: Iterable[str], media: Sequence[str]
     path = PurePath(file)
     is_picture = path.suffix.lower() in Image.registered_extensions()
     is_the_row = row <= 1 and (is_picture or any(PurePath(one).stem == path.stem for one in media))
-    return path_in(file, data_sets) + ("" if is_the_row else f" row {row}")
+    name = path_in(file, data_sets)
+    return name if is_the_row else _("{file} row {row}", file=name, row=row)
 
 
 def _roots(name: str) -> Iterator[PurePath]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from seetune.core.findings import counted
 from seetune.core.results import EvalResult
 from seetune.core.task import Task
 from seetune.reporting.labels import metric_label, metric_value
+from seetune.reporting.words import _, _n
 
 MODEL_NAMES = {"base": "Base", "tuned": "Tuned", "constant": "Constant answer", "shuffled": "Shuffled pictures"}
 MOST_LINES = 30
@@ -28,8 +28,14 @@ def task_described(task: Task) -> str:
 
 
 def distinct_answers(result: EvalResult) -> str:
-    answers = counted(result.distinct_answers, "distinct answer")
-    return f"The model gives {answers} to {counted(len(result.answers), 'row')}."
+    answers = _n("{n} distinct answer", "{n} distinct answers", result.distinct_answers)
+    return _(
+        "The model gives {answers} to {rows}.", answers=answers, rows=_n("{n} row", "{n} rows", len(result.answers))
+    )
+
+
+def interval_described(low: str, high: str) -> str:
+    return _("{low} to {high}", low=low, high=high)
 
 
 def score_table(result: EvalResult, title: str = "") -> TextTable:
@@ -42,8 +48,8 @@ def score_table(result: EvalResult, title: str = "") -> TextTable:
 
     models = [model for model in MODEL_NAMES if scores.get(model)]
     rows = [[metric_label(name), *(cell(model, name) for model in models)] for name in result.tuned]
-    note = "The 95% intervals are in brackets." if result.intervals else ""
-    return TextTable([title, *(MODEL_NAMES[model] for model in models)], rows, note)
+    note = _("The 95% intervals are in brackets.") if result.intervals else ""
+    return TextTable([title, *(_(MODEL_NAMES[model]) for model in models)], rows, note)
 
 
 def served_table(result: EvalResult, title: str = "") -> TextTable:
@@ -59,10 +65,10 @@ def served_table(result: EvalResult, title: str = "") -> TextTable:
         difference = _cell(signed, endpoint.differences.get(name), endpoint.difference_intervals.get(name))
         return [metric_label(name), metric_value(name, result.tuned.get(name)), served, difference]
 
-    shares = {"Equal answers": endpoint.equal_answers, "Prompts of equal length": endpoint.equal_prompts}
-    rows = [[label, "", "unknown" if share is None else _share(share), ""] for label, share in shares.items()]
-    note = "The 95% intervals are in brackets. That of a difference is from the same draws of the rows for both."
-    return TextTable([title, "Tuned", "Served", "Difference"], [*map(line, result.served), *rows], note)
+    shares = {_("Equal answers"): endpoint.equal_answers, _("Prompts of equal length"): endpoint.equal_prompts}
+    rows = [[label, "", _("unknown") if share is None else _share(share), ""] for label, share in shares.items()]
+    note = _("The 95% intervals are in brackets. That of a difference is from the same draws of the rows for both.")
+    return TextTable([title, _("Tuned"), _("Served"), _("Difference")], [*map(line, result.served), *rows], note)
 
 
 def _share(share: float) -> str:
@@ -73,27 +79,27 @@ def _share(share: float) -> str:
 def _cell(shown: Callable[[float], str], value: float | None, interval: tuple[float, float] | None) -> str:
     if value is None:
         return ""
-    return f"{shown(value)} ({' to '.join(map(shown, interval))})" if interval else shown(value)
+    return f"{shown(value)} ({interval_described(*map(shown, interval))})" if interval else shown(value)
 
 
 def detail_tables(details: Mapping[str, Any]) -> list[TextTable]:
     """Returns the scores of each class or field, and the confusion matrix. Long tables keep their worst lines."""
-    tables = [
-        _by_name(title, details[key]) for key, title in (("classes", "Class"), ("fields", "Field")) if details.get(key)
-    ]
+    titles = {"classes": _("Class"), "fields": _("Field")}
+    tables = [_by_name(title, details[key]) for key, title in titles.items() if details.get(key)]
     return [*tables, _confusion(details)] if details.get("confusion") else tables
 
 
 def _by_name(title: str, lines: list[dict[str, Any]]) -> TextTable:
     note = ""
     if len(lines) > MOST_LINES:
-        note = f"These are the {MOST_LINES} lowest of {len(lines):,}. evaluation.json has all."
+        note = _("These are the {most} lowest of {n}. evaluation.json has all.", most=MOST_LINES, n=f"{len(lines):,}")
         lines = sorted(lines, key=lambda line: (not line["count"], line["f1"]))[:MOST_LINES]
     columns = [key for key in _COLUMNS if key in lines[0]]
     rows = [
-        [line["name"] or "(unnamed)", f"{line['count']:,}", *(f"{line[key]:.3f}" for key in columns)] for line in lines
+        [line["name"] or _("(unnamed)"), f"{line['count']:,}", *(f"{line[key]:.3f}" for key in columns)]
+        for line in lines
     ]
-    return TextTable([title, "In the labels", *(_COLUMNS[key] for key in columns)], rows, note)
+    return TextTable([title, _("In the labels"), *(_(_COLUMNS[key]) for key in columns)], rows, note)
 
 
 def _confusion(details: Mapping[str, Any]) -> TextTable:
@@ -103,14 +109,14 @@ def _confusion(details: Mapping[str, Any]) -> TextTable:
         wrong = sorted((pair for pair in counts if pair[0] != pair[1]), key=lambda pair: -counts[pair])[
             :MOST_IN_A_MATRIX
         ]
-        rows = [[label, answer or NO_CLASS, f"{counts[label, answer]:,}"] for label, answer in wrong]
-        return TextTable(["Label", "Answer", "Rows"], rows, "These are the most frequent confusions.")
-    answers = [*classes, None] if any(answer is None for _, answer in counts) else classes
+        rows = [[label, answer or _(NO_CLASS), f"{counts[label, answer]:,}"] for label, answer in wrong]
+        return TextTable([_("Label"), _("Answer"), _("Rows")], rows, _("These are the most frequent confusions."))
+    answers = [*classes, None] if any(pair[1] is None for pair in counts) else classes
     labels = [line["name"] for line in details["classes"] if line["count"]]
     rows = [[label, *(f"{counts.get((label, answer), 0):,}" for answer in answers)] for label in labels]
     return TextTable(
-        ["Label", *(answer or NO_CLASS for answer in answers)],
+        [_("Label"), *(answer or _(NO_CLASS) for answer in answers)],
         rows,
-        "Each column is an answer of the model.",
+        _("Each column is an answer of the model."),
         is_matrix=True,
     )

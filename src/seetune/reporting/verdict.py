@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from seetune.metrics.verdict import verdict_sentences
 from seetune.reporting.charts import ticks
 from seetune.reporting.evaluations import Evaluation
 from seetune.reporting.labels import metric_label, metric_value
-from seetune.reporting.scores import MODEL_NAMES
+from seetune.reporting.scores import MODEL_NAMES, interval_described
+from seetune.reporting.words import LANGUAGE, _
 
 MEANINGS = {
     "tuned": "this model",
@@ -36,6 +38,7 @@ class Verdict:
 
     question: str
     answer: str
+    reason: str
     metric: str
     bars: list[Bar]
     to_beat: float | None
@@ -57,19 +60,28 @@ def verdict_of(evaluation: Evaluation) -> Verdict | None:
 
     def bar(model: str) -> Bar:
         score, ends = scores[model], intervals[model]
-        interval = " to ".join(metric_value(metric, end) for end in ends)
+        interval = interval_described(*(metric_value(metric, end) for end in ends)) if ends else ""
         low, high = map(length, ends or (score, score))
         value = metric_value(metric, score)
-        return Bar(model, MODEL_NAMES[model], MEANINGS[model], value, length(score), interval, low, high)
+        return Bar(model, _(MODEL_NAMES[model]), _(MEANINGS[model]), value, length(score), interval, low, high)
 
     to_beat = max((scores[model] for model in evaluation["controls"] if model in scores), default=None)
     is_ahead = to_beat is not None and scores.get("tuned", 0) > to_beat
-    answers = {True: "Yes.", False: "Not proven." if is_ahead else "No.", None: "These rows cannot tell."}
+    answers = {True: _("Yes."), False: _("Not proven.") if is_ahead else _("No."), None: _("These rows cannot tell.")}
     return Verdict(
         # Beating a constant answer alone says nothing about the pictures.
-        question="Did it learn to see?" if "shuffled" in evaluation["controls"] else "Did it learn?",
+        question=_("Did it learn to see?") if "shuffled" in evaluation["controls"] else _("Did it learn?"),
         answer=answers[evaluation["learned"]],
+        reason=evaluation["verdict"] if LANGUAGE.get() == "en" else _in_chinese(evaluation, scores),
         metric=metric_label(metric),
         bars=list(map(bar, scores)),
         to_beat=None if to_beat is None else length(to_beat),
     )
+
+
+def _in_chinese(evaluation: Evaluation, scores: dict[str, float]) -> str:
+    """Says the stored verdict again, from the facts that it was made of."""
+    metric, is_from_training = evaluation["main_metric"], evaluation.get("constant_from") == "training"
+    shown = {model: metric_value(metric, score) for model, score in scores.items()}
+    facts = evaluation["learned"], metric_label(metric), shown, evaluation.get("trained_on"), is_from_training
+    return "".join(verdict_sentences(*facts, say=_))
