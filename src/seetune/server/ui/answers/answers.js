@@ -12,3 +12,19 @@
     openList()?.removeAttribute("open");
   });
 }
+
+// Rows may come after their page, when the browser no longer looks for the place that the address names. And a command
+// that has just been started takes the focus, since its button goes.
+{
+  let wanted = location.hash === "#rows" ? "rows" : null;
+
+  addEventListener("submit", ({ target }) => target.matches(".starter") && (wanted = "at-work"));
+
+  addEventListener("shown", () => {
+    const place = wanted && document.getElementById(wanted);
+    if (!place) return;
+    wanted = null;
+    place.focus({ preventScroll: true });
+    place.scrollIntoView({ block: place.id === "rows" ? "start" : "nearest" });
+  });
+}
