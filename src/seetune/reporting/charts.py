@@ -17,6 +17,7 @@ WIDTH, HEIGHT = 400, 150
 MOST_POINTS = 400
 """The most points of a curve. A longer one is averaged in equal stretches."""
 MARKED_POINTS = 30
+COLOURS = 5
 
 Points = list[tuple[float, float]]
 
@@ -28,6 +29,7 @@ class Curve:
     name: str
     points: Points
     last: float
+    colour: int
 
     @property
     def marks(self) -> Points:
@@ -63,18 +65,24 @@ def ticks(low: float, high: float, integer: bool = False) -> list[float]:
     return [float(tick) for tick in locator.tick_values(low, high if high > low else low + 1)]
 
 
-def _thinned(points: Points) -> Points:
-    size = math.ceil(len(points) / MOST_POINTS)
+def thinned(points: Points) -> Points:
+    size = math.ceil(len(points) / MOST_POINTS) or 1
     stretches = (points[start : start + size] for start in range(0, len(points), size))
     return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]
 
 
-def chart(title: str, curves: Mapping[str, Points], alarms: Sequence[int] = ()) -> Chart | None:
-    """Lays out the curves, or returns None if all are empty. `alarms` are steps to mark."""
-    thinned = {name: _thinned(points) for name, points in curves.items() if points}
-    if not thinned:
+def chart(
+    title: str, curves: Mapping[str, Points], alarms: Sequence[int] = (), keeps_colours: bool = False
+) -> Chart | None:
+    """Lays out the curves, or returns None if all are empty. `alarms` are steps to mark.
+
+    With `keeps_colours`, an empty curve does not hand its colour on to the next.
+    """
+    thin = {name: thinned(points) for name, points in curves.items() if points}
+    if not thin:
         return None
-    steps, values = zip(*(point for points in thinned.values() for point in points), strict=True)
+    colours = {name: number % COLOURS for number, name in enumerate(curves if keeps_colours else thin)}
+    steps, values = zip(*(point for points in thin.values() for point in points), strict=True)
     x_ticks = ticks(0, max([*steps, *alarms]), integer=True)
     y_ticks = ticks(min(0, *values), max(values))
 
@@ -85,8 +93,8 @@ def chart(title: str, curves: Mapping[str, Points], alarms: Sequence[int] = ()) 
         return round(HEIGHT * (y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0]), 1)
 
     drawn = [
-        Curve(name, [(x(step), y(value)) for step, value in points], last=curves[name][-1][1])
-        for name, points in thinned.items()
+        Curve(name, [(x(step), y(value)) for step, value in points], curves[name][-1][1], colours[name])
+        for name, points in thin.items()
     ]
     levels = [(y(value), value) for value in y_ticks]
     return Chart(title, drawn, levels, [(x(step), step) for step in x_ticks], sorted(set(map(x, alarms))))

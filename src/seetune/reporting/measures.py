@@ -10,6 +10,7 @@ from typing import Any
 from seetune.config.schema import STAGES
 from seetune.config.stages.base import StageSettings
 from seetune.reporting.log_file import stage_measures
+from seetune.reporting.words import _, _n
 
 SECONDS = "seconds/"
 """What the names of a step's phases start with."""
@@ -65,9 +66,13 @@ class Trend:
 
     @property
     def sentence(self) -> str:
-        steps = "step" if self.steps == 1 else f"{self.steps:,} steps"
-        return (
-            f"The mean {self.name} was {self.start:.3f} in the first {steps}, and {self.end:.3f} in the last {steps}."
+        return _n(
+            "The mean {measure} was {start} in the first step, and {end} in the last step.",
+            "The mean {measure} was {start} in the first {n} steps, and {end} in the last {n} steps.",
+            self.steps,
+            measure=_(self.name),
+            start=f"{self.start:.3f}",
+            end=f"{self.end:.3f}",
         )
 
 

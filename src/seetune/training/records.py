@@ -111,6 +111,7 @@ def _facts(run: Run, plan: Plan, fitter: MemoryFitter, kernel: str) -> dict[str,
     config, planner, memory = run.config, fitter.planner, fitter.choice
     step = counted(plan.step_size, "pack" if config.data.packing else run.stage.row_name)
     epochs = plan.total_steps / plan.steps_per_epoch
+    epochs_text = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
     chunk = memory.chunk_logits // run.model_spec.skeleton.get_output_embeddings().out_features
     recomputed = f"{len(memory.recomputed)} of {counted(len(planner.in_backward), 'layer')} recomputed"
     if memory.offload_activations:
@@ -122,7 +123,7 @@ def _facts(run: Run, plan: Plan, fitter: MemoryFitter, kernel: str) -> dict[str,
         **({"Task": task_described(run.scoring.trained)} if run.scoring.trained else {}),
         "Runs on": f"{counted(run.ranks.count, 'rank')}, {planner.device.name}, in {run.precision}",
         "Engine": run.sharding.describe(run.ranks.count),
-        "Steps": f"{plan.total_steps:,} of {step} each, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}",
+        "Steps": f"{plan.total_steps:,} of {step} each, {epochs_text} {'epoch' if epochs == 1 else 'epochs'}",
         **run.stage.facts(plan.step_size),
         **({"Sampling": _sampling(memory.waves, run.sharding.gathers_layers)} if memory.waves else {}),
         **({"Augment": summary(run.corpus)} if config.data.augment else {}),

@@ -22,6 +22,9 @@ NO_ANSWERS = (
 def run_compare(given: Sequence[str | os.PathLike[str]], data: str | None) -> CompareResult:
     runs = [read_run(one) for one in given]
     names, settings, notes = [run.name for run in runs], differing_settings(runs), list(unseen_differences(runs))
+    if unfinished := [run.name for run in runs if run.is_unfinished]:
+        why = f"No scores can be compared, since there is no result of {', '.join(unfinished)} yet."
+        return CompareResult(names, settings, notes, [why], [])
     if on_texts := [run.name for run in runs if run.only_texts]:
         return CompareResult(names, settings, notes, [NO_ANSWERS.format(", ".join(on_texts))], [])
     choices = common_rows(runs, data)

@@ -10,6 +10,7 @@ from seetune.config.runs import require_weights, results_folder
 from seetune.core import files
 from seetune.core.errors import ConfigError
 from seetune.reporting.evaluations import Evaluation, current_evaluations
+from seetune.reporting.stored_run import run_settings
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class StoredRun:
     """Those of its present weights whose rows are known by their content, newest first."""
     only_texts: bool
     """Whether it has been evaluated, but only on texts, which have a loss and no answers."""
+    is_unfinished: bool = False
+    """Whether it is a run without a result, which has only its settings."""
 
     @property
     def has_model(self) -> bool:
@@ -44,6 +47,10 @@ def read_run(given: str | os.PathLike[str]) -> StoredRun:
     results = results_folder(folder)
     stored = results / files.EVALUATION_FILE
     if not stored.exists():
+        run, settings = files.read_versioned(folder / files.RUN_FILE), run_settings(folder)
+        if run and settings and not files.matching(folder, files.WEIGHT_FILES):
+            record = ModelRecord(settings=settings, working_directory=run.get("working_directory", "."))
+            return StoredRun(name, folder, record, [], only_texts=False, is_unfinished=True)
         require_weights(folder)
     # The folder beside an export outlives it, and so may be about an earlier export of that name.
     outdated = stored.exists() and results != folder and _is_older(stored, folder / files.EXPORT_FILE)

@@ -1,6 +1,5 @@
 """Commands that outlive the page. Each leaves its words, its output and its exit code in its run's folder."""
 
-import os
 import re
 import shlex
 import signal
@@ -11,6 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+import psutil
+from pydantic import BaseModel, Field, ValidationError
 
 from seetune.core import files
 from seetune.core.errors import ConfigError
@@ -39,6 +41,7 @@ class Command:
     exit_code: int | None
     """It is negative after a signal that the command did not handle, and None if nothing has recorded an end."""
     supervisor: ProcessId
+    ended: float | None = None
 
     @property
     def name(self) -> str:
@@ -68,10 +71,22 @@ class Command:
         return last.strip() if before else "\n".join(last.strip().splitlines()[-1:])
 
     def stop(self) -> None:
-        """Sends SIGTERM, which the supervisor passes on."""
-        if self.supervisor.is_alive():
-            with suppress(ProcessLookupError):
-                os.kill(self.supervisor.pid, signal.SIGTERM)
+        """Sends SIGTERM to the command. The record may be a copy or somebody else's, so its process is checked."""
+        with suppress(psutil.Error):
+            supervisor = psutil.Process(self.supervisor.pid) if self.supervisor.is_alive() else None
+            if supervisor and str(self.folder / _ENDING) in supervisor.cmdline():
+                # On Windows it ends a process at once, so the supervisor could not pass it on.
+                for process in supervisor.children() or [supervisor]:
+                    process.terminate()
+
+
+class _Record(BaseModel):
+    """command.json and ending.json."""
+
+    arguments: list[str] = Field(min_length=1)
+    started: float
+    supervisor: ProcessId
+    exit_code: int | None = Field(None, gt=-signal.NSIG)
 
 
 def commands_in(run: Path) -> list[Command]:
@@ -118,18 +133,26 @@ def as_argument(folders: Folders, path: Path) -> str:
 
 
 def _read(folder: Path) -> Command | None:
-    record = files.read_json(folder / _COMMAND)
-    try:
-        supervisor = ProcessId(**record["supervisor"])
-        is_alive = supervisor.is_alive()  # first, since it records the end before it goes
-        code = files.read_json(folder / _ENDING).get("exit_code")
-        return Command(folder, record["arguments"], record["started"], is_alive and code is None, code, supervisor)
-    except (KeyError, TypeError):
+    if folder.is_symlink() or folder.parent.is_symlink() or not _is_plain(folder / _COMMAND):
         return None
+    stored, ending, ended = files.read_json(folder / _COMMAND), folder / _ENDING, None
+    try:
+        is_alive = _Record.model_validate(stored).supervisor.is_alive()  # first, since it records the end as it goes
+        if _is_plain(ending):
+            stored, ended = stored | files.read_json(ending), ending.stat().st_mtime
+        own = _Record.model_validate(stored)
+    except ValidationError:
+        return None
+    is_running = is_alive and own.exit_code is None
+    return Command(folder, own.arguments, own.started, is_running, own.exit_code, own.supervisor, ended)
+
+
+def _is_plain(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
 
 
 def _tail(path: Path) -> str:
-    if path.is_symlink() or not path.is_file():
+    if not _is_plain(path):
         return ""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - TAIL_BYTES, 0))

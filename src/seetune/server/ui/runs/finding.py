@@ -12,6 +12,7 @@ from pathlib import Path
 
 from seetune.core import files
 from seetune.core.folders import Folders
+from seetune.core.status import read_status
 from seetune.server.ui.detached import RECORDS
 
 DEEPEST = 6
@@ -30,8 +31,14 @@ _CLOCK_TICK = 2.0
 
 
 def find_runs(folders: Folders) -> list[Path]:
-    """Returns the output folders of `train`, newest first. They include runs that are starting or were refused."""
-    return sorted(filter(is_run, _searched(folders)), key=lambda run: (-last_active(run), run))
+    """Returns the output folders of `train`, live ones first and then the newest. Some may have been refused."""
+
+    def place(run: Path) -> tuple[bool, float, Path]:
+        if status := read_status(run):  # a live run counts by its start, so that such runs keep their order
+            return (False, -status.started, run) if status.is_live(run) else (True, -status.updated, run)
+        return True, -last_active(run), run
+
+    return sorted(filter(is_run, _searched(folders)), key=place)
 
 
 def is_run(folder: Path) -> bool:
@@ -50,7 +57,7 @@ def has_result(run: Path) -> bool:
 
 
 def last_active(run: Path) -> float:
-    """Returns when training last started or finished there. Steps do not count, so live runs keep their order."""
+    """Returns when training last started or finished there, for a run without a status."""
     times = []
     for path in (run / files.ACCOUNTS_FILE, run / files.RUN_FILE):
         with suppress(OSError):

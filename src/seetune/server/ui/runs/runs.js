@@ -1,0 +1,5 @@
+// The printed address shows Runs or Data, whichever fits. With that view's own address, a reload stays there.
+addEventListener("DOMContentLoaded", () => {
+  const view = document.querySelector(".top nav [aria-current]");
+  if (view && location.pathname.endsWith("/")) history.replaceState(null, "", view.pathname + location.search);
+});
