@@ -210,7 +210,9 @@ def test_runs_without_a_result_and_runs_of_earlier_formats(tab, tmp_path):
         expect(page.get_by_text("unfinished has not finished")).to_be_visible()
         for version in (1, 2):
             run = shutil.copytree(ROOT / f"tests/format{version}/finished", tmp_path / f"format{version}")
-            page.goto(ui.url("answers", run=run))
+            (run / "run.json").touch()
+            page.reload()  # the address names no run, so it shows the newest
+            expect(page.get_by_role("heading", level=1)).to_have_text(run.name)
             labels = [row["tuned"]["label"] for row in json_of(run, "evaluation.json")["rows"]]
             expect(page.locator("#rows article")).to_contain_text(labels)
             assert len(colours_in(page)) == len(labels)
@@ -225,13 +227,13 @@ def test_an_evaluation_outlives_the_server_and_reaches_both_tabs(tab, trained, t
     run, allowed = shutil.copytree(trained, tmp_path / "run"), ("--allow", os.environ[shared.FOLDER])
     seetune.eval(run, base=False)
     with showing(tmp_path, *allowed, ends_runs=False) as ui:
-        page = tab(ui.url("answers"))
+        page = tab(ui.url("answers", run="run"))
         expect(page.locator("#rows .tuned")).to_have_count(9)
         assert page.locator("#rows .base").count() == 0
         page.get_by_role("button", name="Evaluate both models").press("Enter")
         expect(page.locator("#at-work")).to_be_focused()
     with showing(tmp_path, *allowed) as ui:
-        page.goto(ui.url("answers"))
+        page.goto(ui.url("answers", run="run"))
         for one in (page, tab(ui.url("answers", run="run"))):
             expect(one.locator("#rows .base")).to_have_count(9)
             expect(one.locator("#at-work, .offer")).to_have_count(0)
@@ -260,7 +262,7 @@ def test_a_run_without_held_out_rows_is_evaluated_on_a_named_file(tab, job, tmp_
     (tmp_path / "bad.jsonl").write_text("{}\n")
     write_rows(tmp_path / "-a, ${b}.jsonl", rows[:2])
     with showing(tmp_path, "--allow", os.environ[shared.FOLDER]) as ui:
-        page = tab(ui.url("answers"))
+        page = tab(ui.url("answers", run=run))
         field = page.get_by_label("A file or folder with labelled rows")
         expect(field).to_have_attribute("required", "")
         for name, said in (("none.jsonl", "There is no file or folder none.jsonl"), ("bad.jsonl", "eval has failed")):
@@ -323,7 +325,7 @@ def test_a_servers_scores_stand_beside_the_runs(tab, ui, home, trained):
     [
         ("pt", "Perplexity", 0, "plain texts, which have no labels"),
         ("grpo", "Reward", 4, "from rewards and not from labels"),
-        ("dpo", "Reward accuracy", 4, "Audit the labels"),
+        ("dpo", "Loss", 4, "Audit the labels"),
         ("kto", "Loss", 2, "Audit the labels"),
     ],
 )
@@ -334,7 +336,8 @@ def test_each_stage_shows_what_it_has(tab, ui, home, job, stage, metric, cards, 
         "dpo": lambda n: {"prompt": f"Q{n}", "chosen": "A", "rejected": "B"},
         "kto": lambda n: chat(f"Q{n}", "AB"[n % 2], kto_tag=n % 2 == 0),
     }[stage]
-    own = {"reward_funcs": "accuracy", "num_generations": 2, "max_completion_length": 2} if stage == "grpo" else {}
+    (reward := home / "reward.py").write_text("def ids(completion_ids, **_): return list(map(sum, completion_ids))")
+    own = {"reward_funcs": f"{reward}:ids", "num_generations": 2, "max_completion_length": 2} if stage == "grpo" else {}
     own |= {} if stage == "pt" else {"max_new_tokens": 2}
     settings = job(rows=list(map(rows, range(4))), stage=stage, max_steps=1, output_dir=home / stage, **own)
     seetune.eval(seetune.train(settings).output_dir, eval_dataset=settings["dataset"])

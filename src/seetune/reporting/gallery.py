@@ -119,6 +119,10 @@ class Gallery:
         files = (io.BytesIO(base64.b64decode(one)) for row in (*self.best, *self.worst) for one in row.pictures)
         return all(max(Image.open(file).size) < SMALL_SIDE for file in files)
 
+    @property
+    def css_classes(self) -> str:
+        return " ".join(["gallery", self.kind, *["small"] * self.has_small_pictures, *["crowded"] * self.is_crowded])
+
     def is_right(self, answer: Answer) -> bool:
         return has_full_marks(answer.scores, self.metric)
 

@@ -25,7 +25,7 @@ Open {run}: 打开 {run}
 Evaluating: 正在评估
 Auditing the labels: 正在审查标注
 Exporting: 正在导出
-This run is training again: 这次运行正在重新训练
+This run is still training: 这次运行仍在训练
 Stop: 停止
 The command and its messages: 命令及其输出
 You can close this page. The command goes on without it.: 可以关闭此页面，命令会继续执行。

@@ -40,6 +40,8 @@ class Cards:
     pages: int
     places: Sequence[int]
     gallery: Gallery = field(default_factory=lambda: Gallery("", "", []))
+    css_classes: str = ""
+    """The gallery's. Finding them opens its pictures, which the server does not."""
     lacking: dict[int, str] = field(default_factory=dict)
     """Why a row's pictures are not shown."""
     more: dict[int, Any] = field(default_factory=dict)
@@ -63,7 +65,8 @@ class Cards:
             report(Working("reading the pictures", done=len(rows), total=len(self.places)))
             pictures, lacking[place] = (row.pictures, "") if row.pictures else _pictures_of(row, settings, folders)
             rows.append(replace(row, pictures=pictures))
-        return replace(self, gallery=replace(gallery, worst=rows), lacking=lacking)
+        gallery = replace(gallery, worst=rows)
+        return replace(self, gallery=gallery, css_classes=gallery.css_classes, lacking=lacking)
 
 
 def _pictures_of(row: ShownAnswers, settings: MediaSettings, folders: Folders) -> tuple[list[str], str]:

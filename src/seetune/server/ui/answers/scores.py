@@ -94,7 +94,7 @@ def _answers(report: Reporter, stored: Stored, number: int, wish: Wish, folders:
         evaluation, cards = evaluations_in(stored)[0][number], Cards.chosen(_groups(stored, number), wish)
         kind, metric = kind_and_metric(evaluation)
         rows = [shown_row(evaluation["rows"][place], kind, data_sets_of(evaluation)) for place in cards.places]
-    return cards.showing(Gallery(kind, metric, rows), stored.run, folders, report)
+        return cards.showing(Gallery(kind, metric, rows), stored.run, folders, report)
 
 
 @lru_cache(4)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import UndefinedError
+from PIL import UnidentifiedImageError
 
 from seetune.core import files
 from seetune.core.digests import digest_of, file_stamp
@@ -47,7 +48,7 @@ class Stored:
     def damage_explained(self) -> Iterator[None]:
         try:
             yield
-        except (LookupError, TypeError, ValueError, AttributeError, UndefinedError):
+        except (LookupError, TypeError, ValueError, AttributeError, UndefinedError, UnidentifiedImageError):
             raise ConfigError(f"{self.path} is damaged. Move it away, and start its command again.") from None
 
 

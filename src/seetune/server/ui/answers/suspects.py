@@ -50,9 +50,9 @@ def _suspects(report: Reporter, stored: Stored, wish: Wish, folders: Folders) ->
         suspects = {place: Suspect(**audit["suspects"][place]) for place in cards.places}
         for warning in audit["warnings"]:
             report(Note(warning, warning=True))
-    cards = replace(cards, more={place: (one, conflicts.get(place)) for place, one in suspects.items()})
-    gallery = Gallery(kind, "", [_as_row(one, kind, started_in) for one in suspects.values()])
-    return cards.showing(gallery, stored.run, folders, report)
+        cards = replace(cards, more={place: (one, conflicts.get(place)) for place, one in suspects.items()})
+        gallery = Gallery(kind, "", [_as_row(one, kind, started_in) for one in suspects.values()])
+        return cards.showing(gallery, stored.run, folders, report)
 
 
 def _as_row(suspect: Suspect, kind: str, started_in: Path) -> ShownAnswers:
