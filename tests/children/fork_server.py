@@ -46,7 +46,7 @@ def _connect(folder):
             with socket.create_server(address, family=socket.AF_UNIX) as listener, (folder / "log").open("w") as log:
                 command = [sys.executable, __file__, str(folder), str(owner)]
                 streams = {"stdin": listener, "stdout": log, "stderr": log}
-                subprocess.Popen(command, env=environment, cwd=folder, start_new_session=True, **streams)
+                subprocess.run(command, env=environment, cwd=folder, start_new_session=True, check=True, **streams)
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
     return connection
@@ -146,4 +146,6 @@ def _serve(folder, owner):
 
 
 if __name__ == "__main__":
+    if os.fork():  # the process that has started it may be killed with all its children
+        os._exit(0)
     _serve(Path(sys.argv[1]), int(sys.argv[2]))
