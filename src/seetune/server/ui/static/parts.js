@@ -6,6 +6,7 @@
 // <form data-action="ADDRESS">  is posted, and the answer goes into the element that data-target names, or else into
 //                               the form's <output>. Then the parts that data-refresh selects are loaded again.
 // An answer may hold <template data-again="SECONDS">, <template data-go="ADDRESS"> or <template data-new-draft>.
+// With <template data-keeps="SELECTOR">, a part that holds such an element stays as it is, and asks again.
 
 const TAB = Math.random().toString(36).slice(2);
 const RETRY_SECONDS = 2;
@@ -104,6 +105,8 @@ async function refresh(part) {
   const finish = nextTurn(part, (answer) => {
     const again = nextTurn(part, () => refresh(part));
     if (!answer) return setTimeout(again, 1000 * RETRY_SECONDS);
+    const kept = answer.querySelector("[data-keeps]")?.dataset.keeps;
+    if (kept && part.querySelector(kept)) return setTimeout(again, 300);
     part.removeAttribute("aria-busy");
     show(part, answer, again);
   });
