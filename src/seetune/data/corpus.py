@@ -167,6 +167,14 @@ class Corpus:
         one = self._sets[self.set_numbers(example_id)]
         return one.index.origin(example_id - one.start)
 
+    def ids_of(self, problems: Sequence[Problem]) -> np.ndarray:
+        """Returns the id of each problem's row, or else -1. A file that two sets read counts as the first one's."""
+        places, ids = [(problem.file, problem.row) for problem in problems], np.full(len(problems), -1)
+        for one in reversed(self._sets):
+            positions = one.index.positions_of(places)
+            ids[positions >= 0] = one.start + positions[positions >= 0]
+        return ids
+
     def kept(self) -> np.ndarray:
         return np.unique(np.concatenate([self.train, *self.evaluation.values()]))
 

@@ -262,6 +262,13 @@ class Index:
         file, row = (self._table[name][position].as_py() for name in ("file", "row"))
         return Origin(self.name, self._files[file], row)
 
+    def positions_of(self, places: Sequence[tuple[str, int]]) -> np.ndarray:
+        """Returns the position of each row that is given by its file and its number there, or else -1."""
+        numbers = {file: number for number, file in enumerate(self._files)}
+        wanted = np.array([numbers.get(file, -1) << 40 | row for file, row in places], dtype=np.int64)
+        own = self._table["file"].to_numpy().astype(np.int64) << 40 | self._table["row"].to_numpy()
+        return np.where(np.isin(wanted, own), np.searchsorted(own, wanted), -1)
+
     def example(self, position: int) -> Example:
         origin = self.origin(position)
         ids = np.frombuffer(self._value("input_ids", position), dtype=np.int32)

@@ -32,7 +32,7 @@ def thumbnails(example: Example, timeout: float) -> list[str]:
     pictures: list[Image] = []
     for media in example.sequences[0].media[:PICTURES_PER_ROW]:
         with suppress(BadRow):
-            pictures += _ends_and_middle(decode(_as_in_its_file(media), timeout))
+            pictures += ends_and_middle(decode(_as_in_its_file(media), timeout))
     return _all_encoded(pictures)
 
 
@@ -46,7 +46,7 @@ def thumbnails_of_files(files: Sequence[str], settings: MediaSettings) -> list[s
             pictures += _video_frames(file, settings)
             continue
         is_video = files.count(file) < len(pages)
-        own = _ends_and_middle(pages) if is_video else [pages[files[:place].count(file) % len(pages)]]
+        own = ends_and_middle(pages) if is_video else [pages[files[:place].count(file) % len(pages)]]
         pictures += [_page(file, page, settings) for page in own]
     return _all_encoded(pictures)
 
@@ -67,13 +67,13 @@ def _levels(tones: Sequence[Tones], settings: MediaSettings) -> Levels | None:
     return choose_levels(tones, settings.pixel_range, "", warn=lambda *_: None) if tones else None
 
 
-def _ends_and_middle(frames: Sequence[T]) -> list[T]:
+def ends_and_middle(frames: Sequence[T]) -> list[T]:
     return [frames[number] for number in sorted({0, len(frames) // 2, len(frames) - 1})]
 
 
 def _all_encoded(pictures: list[Image]) -> list[str]:
     side = SIDE_ALONE if len(pictures) == 1 else SIDE_IN_COMPANY
-    return [_encoded(picture, side) for picture in pictures[:PICTURES_PER_ROW]]
+    return [as_jpeg(picture, side) for picture in pictures[:PICTURES_PER_ROW]]
 
 
 def _as_in_its_file(media: Media) -> Media:
@@ -85,7 +85,8 @@ def _as_in_its_file(media: Media) -> Media:
     return replace(media, source=source, canvas=(width, height))
 
 
-def _encoded(picture: Image, side: int) -> str:
+def as_jpeg(picture: Image, side: int) -> str:
+    """Returns a JPEG file in base64. It shrinks the picture to at most that side."""
     picture.thumbnail((side, side))
     file = io.BytesIO()
     # The page enlarges a small picture, and JPEG's faults with it.

@@ -16,7 +16,7 @@ from seetune.data.sources.arrow import arrow_rows, parquet_rows
 from seetune.data.sources.json_files import json_lines, json_rows, kept_rows
 from seetune.data.sources.limits import UNREADABLE
 from seetune.data.sources.plain_text import text_lines
-from seetune.data.sources.tables import csv_rows
+from seetune.data.sources.tables import UnknownHeader, csv_rows
 from seetune.data.sources.text_file import TextFile
 
 _OF_TEXT = {
@@ -38,6 +38,15 @@ def read_records(
                 yield row, share
     except (BadRow, *DAMAGE) as error:
         yield BadRow(UNREADABLE, f"the file cannot be read from this row on: {' '.join(str(error).split())}"), 1
+
+
+def unknown_header(file: str, known_fields: Collection[str], encoding: str, sheet: str | None) -> list[str]:
+    """Returns the names of a table's columns, if it cannot be read because none of them is known."""
+    try:
+        next(_records(Path(file), known_fields, encoding, sheet, plain=False), None)
+    except (BadRow, *DAMAGE) as error:
+        return error.cells if isinstance(error, UnknownHeader) else []
+    return []
 
 
 def _records(

@@ -18,6 +18,17 @@ MAX_HEADER_BYTES = 2**20
 DELIMITERS = ",;\t|"
 
 
+class UnknownHeader(ValueError):
+    """No line of a table has a known name. `cells` are those of the line that is most like a header."""
+
+    def __init__(self, cells: Sequence[str]) -> None:
+        self.cells = [*filter(None, cells)]
+        super().__init__(
+            f"no header names the columns that rows need, only {self.cells!r:.200}; map yours with the key columns, as "
+            "in columns: {prompt: q, response: a, images: photo}, or start with a line such as question,answer,image"
+        )
+
+
 class Header:
     """The header line of a table, which gives each cell of a row its field name."""
 
@@ -64,11 +75,7 @@ def find_header(candidates: Sequence[Sequence[str]], known_fields: Collection[st
     # With one known name, the rows' own errors say best what is missing.
     best = max(range(len(names)), key=lambda number: (bool(known[number]), len(names[number])))
     if not known[best]:
-        raise ValueError(
-            f"no header names the columns that rows need, only {[*filter(None, candidates[best])]!r:.200}; map yours "
-            "with the key columns, as in columns: {prompt: q, response: a, images: photo}, or start with a line such "
-            "as question,answer,image"
-        )
+        raise UnknownHeader(candidates[best])
     return best
 
 
