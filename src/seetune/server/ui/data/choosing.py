@@ -20,8 +20,8 @@ GOOD_MODELS = (
     "Qwen/Qwen2.5-VL-3B-Instruct",
     "Qwen/Qwen2.5-VL-7B-Instruct",
 )
-_MISREAD = re.compile(r"[,\uff0c]|^[\s\[]|\s$|^[-0-9.e]+$|^(true|false)$")
-"""What the key `dataset` would split, strip, or take for a number. As an item of a list, such a name stays whole."""
+_MISREAD = re.compile(r"[,\uff0c]|^[\s\[]|\s$")
+"""What the key `dataset` would split, strip, or take for a list. As an item of a list, such a name stays whole."""
 
 
 def models(visit: Visit) -> Response:
