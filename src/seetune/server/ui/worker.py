@@ -14,6 +14,7 @@ from typing import Any
 
 from seetune.core.errors import SeetuneError, system_failures_explained
 from seetune.core.events import Event, Note, Working
+from seetune.server.ui.workers import SoFar
 
 PROGRESS_SECONDS = 0.2
 
@@ -70,7 +71,9 @@ class _Session:
 
     def _report(self, event: Event) -> None:
         self._end_if_unwanted()
-        if isinstance(event, Note):
+        if isinstance(event, SoFar):
+            self._send("value", event.value)
+        elif isinstance(event, Note):
             self._send("event", event)
         elif isinstance(event, Working):
             now = time.monotonic()

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from seetune.core.errors import ResourceError, SeetuneError
-from seetune.core.events import Note, Working
+from seetune.core.events import Alive, Note, Working
 from seetune.core.folders import Folders
 from seetune.core.processes import child_environment, python_command
 from seetune.core.terminal import say
@@ -26,6 +26,13 @@ GRACE = 15.0
 IDLE = 900.0
 """After that many seconds without a job, a process ends and gives its memory back."""
 KEPT_JOBS = 16
+
+
+@dataclass(frozen=True)
+class SoFar(Alive):
+    """A task reports this in place of yielding the value, where that comes to it in a callback."""
+
+    value: Any
 
 
 @dataclass(eq=False)
