@@ -11,7 +11,7 @@ import pytest
 import shared
 import yaml
 from architectures import folder_of
-from harness import command
+from harness import command, json_of
 from PIL import Image
 from toys import chat, clip, noise, write_rows
 
@@ -241,6 +241,14 @@ def test_rows_of_an_audit_are_found_unless_they_have_changed(run, trained):
     rows = [chat("Which?", "1", images=[str(trained / f"{n}.png")]) for n in range(2)]
     suspect = seetune.audit(run, dataset=str(write_rows(Path("other.jsonl"), rows)), max_new_tokens=1).suspects[0]
     assert seetune.correct(run, file=suspect.file, row=suspect.row, answer="2").rows == 1
+    write_rows(Path("other.jsonl"), [row | chat("Which else?", "1") for row in rows])
+    with pytest.raises(seetune.DataError, match="has changed since"):
+        seetune.correct(run, file=suspect.file, row=suspect.row, answer="2")
+
+    earlier = {name: value for name, value in json_of(run, "audit.json").items() if name != "contents"}
+    (run / "audit.json").write_text(json.dumps(earlier))
+    write_rows(Path("other.jsonl"), rows)
+    assert seetune.correct(run, file=suspect.file, row=suspect.row, answer="3").replaced
     write_rows(Path("other.jsonl"), rows[::-1])
     with pytest.raises(seetune.DataError, match="has changed since"):
         seetune.correct(run, file=suspect.file, row=suspect.row, answer="2")

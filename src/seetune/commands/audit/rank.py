@@ -56,4 +56,5 @@ def _rank_and_store(prepared: Prepared, answers: dict[int, Answer], output: Outp
     }
     cut_off = sum(not answer.scores["stop_rate"] for answer in answers.values())
     warnings = list(cautions(list(suspects.values()), cut_off))
-    write_audit(output, suspects, conflicts, warnings, prepared.source.fingerprint())
+    contents = dict(zip(suspects, prepared.corpus.column("content")[list(suspects)].tolist(), strict=True))
+    write_audit(output, suspects, contents, conflicts, warnings, prepared.source.fingerprint())

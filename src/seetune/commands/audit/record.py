@@ -11,9 +11,14 @@ from seetune.reporting.evaluations import weights_in
 
 
 def write_audit(
-    output: OutputFolder, suspects: Mapping[int, Suspect], conflicts: list[list[int]], warnings: list[str], weights: str
+    output: OutputFolder,
+    suspects: Mapping[int, Suspect],
+    contents: Mapping[int, int],
+    conflicts: list[list[int]],
+    warnings: list[str],
+    weights: str,
 ) -> None:
-    """Takes the suspects and the conflicts by example id. `weights` is the fingerprint of the model."""
+    """Takes the suspects, their rows' hashes and the conflicts by example id. `weights` is the model's fingerprint."""
     ranked = sorted(suspects, key=lambda example_id: -suspects[example_id].score)
     places = {example_id: place for place, example_id in enumerate(ranked)}
     stored = {
@@ -23,6 +28,7 @@ def write_audit(
         "warnings": warnings,
         "conflicts": sorted(sorted(places[example_id] for example_id in ids) for ids in conflicts),
         "suspects": [asdict(suspects[example_id]) for example_id in ranked],
+        "contents": [f"{contents[example_id]:x}" for example_id in ranked],
     }
     output.write_json(files.AUDIT_FILE, stored)
 

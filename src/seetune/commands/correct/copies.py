@@ -37,9 +37,8 @@ class Copies(MediaFinder):
 
 
 def _suffix(file: Path) -> str:
-    """A file in the cache has none, and people want to open its copy."""
-    if medium_of(file.name):
-        return file.suffix.lower()
+    """A picture's goes by its content, since a file in the cache has none."""
     with suppress(OSError), Image.open(file) as image:
-        return f".{image.format}".lower() if medium_of(f"a.{image.format}") else ""
-    return ""
+        if medium_of(name := f"picture.{image.format}".lower()):
+            return Path(name).suffix
+    return file.suffix.lower() if medium_of(file.name) else ""

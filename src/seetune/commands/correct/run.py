@@ -13,9 +13,8 @@ from seetune.commands.correct.sources import Place, read_row
 from seetune.commands.correct.writing import as_row
 from seetune.config.datasets import DatasetSpec
 from seetune.config.dialects.arguments import ConfigSource, key_of
-from seetune.config.runs import DATA_NAMES, OpenedRun, open_run, results_folder
+from seetune.config.runs import DATA_NAMES, open_run
 from seetune.config.schema import RowSettings, RunConfig
-from seetune.core import files
 from seetune.core.conversation import Conversation, Turn, Warn
 from seetune.core.device import CPU
 from seetune.core.errors import BadRow, ConfigError, DataError
@@ -55,7 +54,9 @@ def run_correct(
 ) -> CorrectResult:
     is_row = isinstance(asked, Place)
     run = open_run(source, {k: v for k, v in overrides.items() if not (is_row and key_of(k) in DATA_NAMES)})
-    folder, task = to or _usual_folder(run), trained_task(run.record) or Task()
+    if not (folder := to or (run.folder and store.usual_folder(run.folder))):
+        raise ConfigError("This model has no folder. Name one for the rows with --to DIR.")
+    task = trained_task(run.record) or Task()
     if isinstance(asked, Place):
         original = read_row(source, overrides, run, asked)
     else:
@@ -79,15 +80,6 @@ def run_correct(
     row = known_by | row | ({"corrects": [str(asked)]} if is_row else {})
     notes = [] if is_row else [note.text for note in run.notes]  # the others may be about keys for the data
     return store.save(folder, row, copies.sources, [*notes, *warnings])
-
-
-def _usual_folder(run: OpenedRun) -> Path:
-    """A checkpoint's corrections are its run's, since checkpoints are deleted as training goes on."""
-    if run.folder is None:
-        raise ConfigError("This model has no folder. Name one for the rows with --to DIR.")
-    above = run.folder.resolve().parent
-    is_checkpoint = run.folder.resolve().name.startswith("checkpoint-") and (above / files.RUN_FILE).is_file()
-    return (above if is_checkpoint else results_folder(run.folder)) / store.FOLDER
 
 
 def _new_row(asked: NewQuestion, task: Task, config: RunConfig) -> Conversation:

@@ -61,11 +61,12 @@ class _Finder:
         self._started_in = run.record.working_directory if run.record else "."
         self._meant = self._spellings(place.file)
         self._evaluations: list[dict[str, Any]] = []
-        self._suspects: list[dict[str, Any]] = []
+        self._audit: dict[str, Any] = {}
         if run.folder:
             newest = files.read_versioned(results_folder(run.folder) / files.EVALUATION_FILE)
             self._evaluations = [newest, *newest.get("earlier", ())]
-            self._suspects = files.read_versioned(results_folder(run.folder) / files.AUDIT_FILE).get("suspects", [])
+            self._audit = files.read_versioned(results_folder(run.folder) / files.AUDIT_FILE)
+        self._suspects: list[dict[str, Any]] = self._audit.get("suspects", [])
 
     def data_settings(self) -> Iterator[dict[str, Any]]:
         """Yields the keys that find each set of rows. Stored keys of any other kind are left out."""
@@ -91,10 +92,14 @@ class _Finder:
         """A number means another row once lines are added or removed above it."""
         rows = (one for evaluation in self._evaluations for one in evaluation.get("rows", ()))
         contents = {one["content"] for one in rows if "content" in one and self._is_it(one["tuned"])}
+        audited = zip(self._suspects, self._audit.get("contents", ()), strict=False)
+        if contents := contents | {content for one, content in audited if self._is_it(one)}:
+            return f"{content_of(row):x}" in contents
+        # An earlier release's audit has only the names of the pictures.
         visuals = (item for turn in row.turns[:-1] for item in turn.content if isinstance(item, Visual))
         names = [Path(next(filter(None, one.urls), one.files[0])).name for one in visuals]
         shown = [[Path(file).name for file in one["media"]] for one in self._suspects if self._is_it(one)]
-        return f"{content_of(row):x}" in contents if contents else not shown or names in shown
+        return not shown or names in shown
 
     def _is_it(self, answer: Mapping[str, Any]) -> bool:
         return answer["row"] == self._place.row and self._is_its_file(answer["file"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from seetune.config.runs import results_folder
 from seetune.core import files
 from seetune.core.errors import DataError
 from seetune.core.events import Note
@@ -19,6 +20,13 @@ FOLDER = "corrections"
 _QUEUE = ".seetune-queue"
 """The lock at which writers wait for their turn. The folder's own lock would refuse the second."""
 _KEY = "--to"
+
+
+def usual_folder(model: Path) -> Path:
+    """A checkpoint's corrections are its run's, since checkpoints are deleted as training goes on."""
+    whole = model.resolve()
+    is_checkpoint = whole.name.startswith("checkpoint-") and (whole.parent / files.RUN_FILE).is_file()
+    return (whole.parent if is_checkpoint else results_folder(model)) / FOLDER
 
 
 def read_rows(file: Path) -> list[tuple[bytes, dict[str, Any]]]:

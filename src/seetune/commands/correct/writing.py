@@ -59,11 +59,9 @@ class _Writer:
                 return "<bbox>"
             case ObjectList():
                 self.objects = {}  # each such tag of a row stands for the same objects
-                self._list(
-                    ref=[one.label for one in item.objects],
-                    bbox=[list(one.corners) for one in item.objects],
-                    ignored=[one.ignored for one in item.objects if any(other.ignored for other in item.objects)],
-                )
+                self._list(ref=[one.label for one in item.objects], bbox=[list(one.corners) for one in item.objects])
+                if any(ignored := [one.ignored for one in item.objects]):
+                    self._list(ignored=ignored)
                 return LIST_TAG
         return escaped_tags(item)
 
