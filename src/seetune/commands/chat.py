@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import count
+from typing import Any
 
 from torch import Tensor
 
@@ -35,14 +36,16 @@ from seetune.inference.runner import Runner
 from seetune.inference.slots import Slots
 
 
-def read_question(text: str, images: Sequence[str], videos: Sequence[str], media: MediaSettings) -> Turn:
-    """Returns the user's turn, read as the question of a row would be."""
+def read_question(
+    text: str, images: Sequence[str], videos: Sequence[str], media: MediaSettings, finder: Any = None
+) -> Turn:
+    """Returns the user's turn, read as the question of a row would be. A `finder` is for media that are no files."""
     if not (text.strip() or images or videos):
         raise DataError("The prompt is empty. Give some text, an image or a video.")
     messages = [{"role": "user", "content": text}, {"role": "assistant", "content": "..."}]
     record = {"messages": messages, "images": list(images), "videos": list(videos)}
     spec = DatasetSpec(name="", files=(), media_roots=())
-    finder = PromptFinder(["."], media, ignore_warning)
+    finder = finder or PromptFinder(["."], media, ignore_warning)
     try:
         return to_conversation(record, PROMPT_ORIGIN, spec, finder, ignore_warning).turns[0]
     except BadRow as bad:

@@ -19,6 +19,7 @@ from seetune.inference.runner import Runner
 from seetune.model.adapter_use import adapter_off, only_adds
 from seetune.model.kv_cache import CAPACITY_STEP, GROWTH
 from seetune.model.loading import inference_spec
+from seetune.model.pinning import check_base
 from seetune.model.states import bytes_per_token
 from seetune.server import limits
 from seetune.server.calls import CallFormat, call_format
@@ -71,15 +72,20 @@ def name_of(path: str) -> str:
 
 
 def load_models(
-    run: OpenedRun, name: str, with_base: bool, at_once: int | None, report: Reporter
+    run: OpenedRun, name: str, with_base: bool, at_once: int | None, report: Reporter, any_base: bool = False
 ) -> tuple[list[Model], RunConfig]:
-    """Returns the tuned model first, and the settings that all of them answer with."""
+    """Returns the tuned model first, and the settings that all of them answer with.
+
+    With `any_base`, a model without an adapter gets its base too, which takes as much memory again.
+    """
     run, config, family, ranks = open_to_answer(run, report)
-    base = config.model.without_adapters() if with_base and config.model.adapter_name_or_path else None
+    has_adapter = bool(config.model.adapter_name_or_path)
+    base = config.model.without_adapters() if with_base and has_adapter else run.base if any_base else None
     base_name = BASE_NAME if name != BASE_NAME else f"{BASE_NAME}-model"
     base_family, shares = None, False
     if base:
         with _base_is_optional(report):
+            check_base(run, ranks, report)
             base_family = read_family(base, config, report)
             base_spec = inference_spec(base, config.prompt, base_family)
             shares = only_adds(inference_spec(config.model, config.prompt, family), base_spec)
@@ -88,7 +94,8 @@ def load_models(
     if shares:
         runners[base_name] = tuned, partial(adapter_off, tuned.module)
     elif base and base_family:
-        report(Note("This adapter cannot be switched off, so the base is loaded beside it. --no-base saves that."))
+        if not any_base:
+            report(Note("This adapter cannot be switched off, so the base is loaded beside it. --no-base saves that."))
         with _base_is_optional(report):
             runners[base_name] = load_to_answer(run, config.with_model(base), base_family, ranks, report), nullcontext
 

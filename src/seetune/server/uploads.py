@@ -28,14 +28,11 @@ from seetune.families.vision import Vision
 from seetune.inference.generation import ignore_warning
 from seetune.server import limits
 from seetune.server.errors import ApiError, refusal
+from seetune.server.picture_types import FORMATS, picture_type
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200}; ?base64,", re.IGNORECASE)
 _NOT_BASE64 = re.compile(r"[^\w+/=\s-]", re.ASCII)
 """Python's decoder skips such signs, as in `b'iVBOR..'` or `%2B`, and the file would then seem to be at fault."""
-_PICTURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|....ftyp|%PDF-|P[1-6]\s|....jP  ", re.DOTALL
-)
-"""How the accepted formats begin. Pillow knows more, and hands some of them to other programs, such as Ghostscript."""
 
 
 class Uploads:
@@ -57,9 +54,8 @@ class Uploads:
             content = self._contents[place] = self._content(url)
         except BadRow as bad:
             raise refusal(bad, place) from None
-        if slot.kind == "image" and not _PICTURE.match(content):
-            formats = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, PPM, JPEG 2000 or PDF"
-            raise ApiError(f"the file is not a picture in {formats}.", place, "unsupported_media")
+        if slot.kind == "image" and not picture_type(content):
+            raise ApiError(f"the file is not a picture in {FORMATS}.", place, "unsupported_media")
         with self._opened(place) as path:
             # The digest lets requests share the work for a picture, so it must withstand forgery.
             file = File(path, hashlib.sha256(content).hexdigest(), "")
@@ -70,11 +66,16 @@ class Uploads:
         return [replace(visual, files=(place,) * len(visual.files)) for visual in visuals]
 
     def pixels(self, media: Media, vision: Vision) -> Tensor:
+        with self.readable(media) as opened:
+            return vision.pixels(media, decode(opened, self._settings.media_timeout))
+
+    @contextmanager
+    def readable(self, media: Media) -> Iterator[Media]:
+        """Yields it with a file that the decoders can open."""
         files = media.source.files
         with self._opened(files[0]) as path:
             # Without digests, the file is not looked up in the cache.
-            source = replace(media.source, files=(path,) * len(files), digests=())
-            return vision.pixels(media, decode(replace(media, source=source), self._settings.media_timeout))
+            yield replace(media, source=replace(media.source, files=(path,) * len(files), digests=()))
 
     def _content(self, url: str) -> bytes:
         if start := _DATA_URL.match(url):

@@ -1,1 +1,1 @@
-"""The page's Ask view."""
+"""The page's Ask tab, and the forms that correct an answer."""
