@@ -21,7 +21,7 @@ from seetune.core.processes import LAUNCHER
 from seetune.core.status import STOP_FILE, Ending, Status, is_asked_to_stop, read_status, write_status
 from seetune.reporting.pace import Pace
 
-WRITE_SECONDS = 0.5
+WRITE_SECONDS = 1
 SIGN_OF_LIFE_SECONDS = 20
 PATIENCE = 3
 """The seconds that the end of a run waits for this file. A stuck disk may be what has ended it."""
@@ -68,8 +68,10 @@ class StatusFile:
             dataset=self._config.flat()["dataset"],
             before=before and before.model_copy(update={"before": None}),
         )
-        with suppress(SeetuneError):
+        with suppress(OSError, SeetuneError):
             write_status(self._folder, self._own)
+            for left_by_a_kill in self._folder.glob(f".{files.STATUS_FILE}.*.partial"):
+                left_by_a_kill.unlink()
         threading.Thread(target=self._keep_up, args=(self._own, stop), daemon=True).start()
 
     def __call__(self, event: Event) -> None:

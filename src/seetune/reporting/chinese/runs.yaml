@@ -5,7 +5,6 @@ Run: 运行
 State: 状态
 Step: 步数
 In training: 训练指标
-Did it learn?: 它学会了吗？
 When: 时间
 New run: 新建运行
 Compare the ticked runs: 比较勾选的运行
@@ -36,7 +35,6 @@ just now: 刚刚
 "{n} days ago": "{n} 天前"
 
 # A run's page
-Stop: 停止
 Save and stop: 保存并停止
 Resume after step {step}: 从第 {step} 步继续
 Start again: 重新开始
@@ -47,7 +45,7 @@ This run names code or hosts. Agree to them, or use Train again with changes.:
   这次运行指定了代码或主机。请先同意，或者选择「修改设置再训练」。
 This run cannot be resumed now.: 这次运行现在无法继续。
 This run has ended already.: 这次运行已经结束。
-"The last start from this page has ended with this message:": 上一次从本页面启动时，以这条消息结束：
+"The last start has ended with this message:": 上一次启动以这条消息结束：
 The run ends its step and saves it. You can close this page.: 运行会做完当前这一步并保存。你可以关闭此页面。
 The run is ending. It has no new step to save.: 运行正在结束，没有新的步需要保存。
 The run was stopped. Step {step} is saved, and it can go on from there.:
@@ -95,7 +93,6 @@ writing the results: 正在写入结果
 # The charts
 By step: 逐步曲线
 "{title} by step": "{title}随步数的变化"
-Loss: 损失
 Gradient norm: 梯度范数
 Tokens a second: 每秒 token 数
 training: 训练
@@ -149,7 +146,6 @@ Augment: 数据增强
 Packs: 打包
 Data set: 数据集
 Read: 已读取
-Evaluate: 评估
 Remarks: 备注
 "{n} dropped: {reason}": 丢弃 {n} 行：{reason}
 "{n} repeats": 重复 {n} 行
@@ -164,12 +160,9 @@ Training makes the completions with a positive advantage likelier. Groups with a
   训练会提高优势为正的回答的概率。有信号的组排在前面。
 Completions, best first: 采样回答（最好的在前）
 Best completion: 最佳采样回答
-Prompt: 提示词
 Solution: 参考答案
-Reward: 奖励
 advantage: 优势
 "{n} times": "{n} 次"
-cut off: 被截断
 empty: 空
 none: 无
 no signal: 无信号
@@ -185,8 +178,6 @@ Compare the others with this run: 改为与它比较
   "{run} 尚未完成。这里的得分和设置来自它现有的结果。"
 "These commands give the runs more rows in common:": 这些命令可以让各次运行有更多共同的行：
 On {n} common rows: 基于 {n} 个共同的行
-Metric: 指标
-"{low} to {high}": "{low} 至 {high}"
 better: 更好
 worse: 更差
 not told apart: 分不出高下

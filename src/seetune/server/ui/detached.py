@@ -25,6 +25,7 @@ from seetune.reporting.words import _
 RECORDS = "seetune_commands"
 """In a run's folder. It has a numbered folder for each command."""
 TAIL_BYTES = 32_000
+START_SECONDS = 30
 _COMMAND, _ENDING, _SETTINGS, _OUTPUT, _LOG = "command.json", "ending.json", "settings.yaml", "output.txt", "log.txt"
 _STARTING = threading.Lock()
 
@@ -75,7 +76,10 @@ class Command:
         with suppress(psutil.Error):
             supervisor = psutil.Process(self.supervisor.pid) if self.supervisor.is_alive() else None
             if supervisor and str(self.folder / _ENDING) in supervisor.cmdline():
-                # On Windows it ends a process at once, so the supervisor could not pass it on.
+                # The supervisor itself would die of it without a word, while it starts and on Windows.
+                deadline = time.monotonic() + START_SECONDS
+                while not supervisor.children() and self.supervisor.is_alive() and time.monotonic() < deadline:
+                    time.sleep(0.05)
                 for process in supervisor.children() or [supervisor]:
                     process.terminate()
 

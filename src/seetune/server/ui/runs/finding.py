@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from seetune.core import files
+from seetune.core.digests import file_stamp
 from seetune.core.folders import Folders
 from seetune.core.status import read_status
 from seetune.server.ui.detached import RECORDS
@@ -22,6 +23,7 @@ MOST_ENTRIES = 10_000
 """The names that are read of one folder."""
 MOST_FILES = 100
 """Below the page's own folders, one with more files holds data, and is not searched."""
+LARGEST_RECORD = 2**26
 USUAL_PLACES = ("saves", "output", "outputs", "runs")
 """These are searched first, and also in a folder that is too large to read."""
 _NEVER_A_PLACE = re.compile(rf"\..*|checkpoint-\d+|{RECORDS}|__pycache__|node_modules|site-packages", re.DOTALL)
@@ -43,12 +45,17 @@ def find_runs(folders: Folders) -> list[Path]:
 
 def is_run(folder: Path) -> bool:
     """Other tools have a run.json too."""
-    record = folder / files.RUN_FILE
     with suppress(OSError):
         if (folder / files.STATUS_FILE).is_file() or (folder / RECORDS).is_dir():
             return True
-        return record.is_file() and files.read_json(record).keys() >= {"format_version", "run_id"}
+        stamp = file_stamp(folder / files.RUN_FILE)
+        return bool(stamp) and _is_ours(folder / files.RUN_FILE, stamp)
     return False
+
+
+@lru_cache(MOST_FOLDERS)
+def _is_ours(record: Path, stamp: str) -> bool:
+    return record.stat().st_size <= LARGEST_RECORD and files.read_json(record).keys() >= {"format_version", "run_id"}
 
 
 def has_result(run: Path) -> bool:

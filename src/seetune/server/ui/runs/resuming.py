@@ -51,13 +51,11 @@ def resumption_of(folders: Folders, run: Standing) -> Resumption | None:
     step = _saved_step(folders, run.folder, stored)
     if not settings or (run.record.has_result and not step):
         return None
-    # Rows may name their pictures relative to where the run was started.
-    directory = folders.home / stored.get("working_directory", ".")
-    if folders.holds(directory) and directory.is_dir():
-        directory = folders.inside(directory)
-    else:
-        settings |= {key: _from_home(folders, settings[key], directory) for key in PATH_KEYS & settings.keys()}
-        directory = folders.home
+    started_in = Path(stored.get("working_directory", "."))
+    directory = _directory(folders, run.folder, started_in, Path(settings.get("output_dir") or "."))
+    if directory != started_in:
+        there = Folders(directory, folders.all)
+        settings |= {key: _found(there, key, settings[key], started_in) for key in PATH_KEYS & settings.keys()}
     asking = [*_NEED_TRUST, *(CODE_KEYS if names_code(settings) and not is_own_code(settings, directory) else ())]
     own = settings | _AS_A_RESUME | {"output_dir": detached.as_argument(Folders(directory), run.folder)}
     return Resumption(step, directory, own, {key: settings[key] for key in asking if settings.get(key)})
@@ -72,12 +70,22 @@ def resume(folders: Folders, run: Standing, consent: str) -> None:
     detached.start(Folders(resumption.directory, folders.all), run.folder, ["train"], to_yaml(resumption.settings))
 
 
-def _from_home(folders: Folders, value: Any, started_in: Path) -> Any:
-    """A relative path stays if the project has been copied or moved here with it."""
+def _directory(folders: Folders, run: Path, started_in: Path, output: Path) -> Path:
+    """Returns where the run was started, or where that folder has moved with it. Rows may name pictures from there."""
+    moved = [parent for parent in run.parents if not output.is_absolute() and parent / output == run]
+    places = [started_in, *moved] if started_in.is_absolute() else moved
+    return next((folders.inside(place) for place in places if folders.holds(place) and place.is_dir()), folders.home)
+
+
+def _found(folders: Folders, key: str, value: Any, started_in: Path) -> Any:
+    """Returns a path as the new working directory finds it. It stays if the file has come along."""
     if isinstance(value, list):
-        return [_from_home(folders, item, started_in) for item in value]
-    is_here = isinstance(value, str) and folders.holds(value) and names_files(str(folders.home / value))
-    return value if is_here else absolute(value, str(started_in))
+        return [_found(folders, key, item, started_in) for item in value]
+    if not isinstance(value, str) or (folders.holds(value) and names_files(str(folders.home / value))):
+        return value
+    whole = absolute(value, str(folders.home / started_in))
+    # dataset_dir has a default, which most runs do not use, and which must not get them refused.
+    return value if key == "dataset_dir" and not folders.holds(whole) else whole
 
 
 def _saved_step(folders: Folders, run: Path, stored: dict[str, Any]) -> int:

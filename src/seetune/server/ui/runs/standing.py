@@ -30,7 +30,7 @@ class Standing:
     why: str = ""
     """Why it has ended, if it has not finished."""
     setback: str = ""
-    """Why the page's last start has failed, if that has left the run as it was."""
+    """Why the last start has failed, if that has left the run as it was."""
     status: Status | None = None
     record: Record = field(default_factory=Record)
     latest: Latest = field(default_factory=Latest)
@@ -106,12 +106,15 @@ def _judge(run: Standing, is_live: bool) -> None:
     if start and status and start.ended and status.started > start.ended:
         start = None  # the command line has started it since
     is_of_start = bool(start and status and status.started >= start.started)
-    if run.record.is_finished or (status and status.ending and status.ending.exit_code == 0):
+    ending = status.ending if status else None
+    if run.record.is_finished or (ending and ending.exit_code == 0):
         run.state = "finished"
-        run.setback = (start and start.failure()) or ""
+        run.setback = (start and start.exit_code and start.failure()) or (ending.message if ending else "")
         return
-    if status and status.ending:
-        run.state, run.why = _state_by(status.ending.exit_code), status.ending.message
+    if ending:
+        run.state, run.why = _state_by(ending.exit_code), ending.message
+        if run.state == "stopped" and start and start.is_running:  # until it has left, no other command can start
+            run.state = "stopping"
     elif status:
         was_stopped = start and is_of_start and start.exit_code == -signal.SIGTERM
         run.state = "stopped" if was_stopped else "killed"
