@@ -279,7 +279,7 @@ def test_a_restarted_server_has_forgotten_the_picture(trained, tab, tmp_path):
 @pytest.mark.full
 def test_a_fully_tuned_model_has_its_base_beside_it_and_its_boxes_drawn(ui, checkpoint, tab):
     picture = noise(ui.folder / "boxes.png", 130, 70)  # the model sees it at 140 x 56
-    rows = [chat("<image>Where?", "cat [14, 7, 70, 28]", images=[picture.name], system=SYSTEM)]
+    rows = [chat("<image>Where?", "cat [14, 7, 70, 28]", images=[picture.name], system=SYSTEM)] * 2
     settings = {"dataset": str(write_rows(ui.folder / "boxes.jsonl", rows)), "output_dir": str(ui.folder / "full")}
     settings |= {"finetuning_type": "full", "max_new_tokens": 99, "json_schema": json.dumps(ONE_BOX)}
     model = str(shutil.copytree(checkpoint("qwen2_5_vl"), ui.folder / "base"))
