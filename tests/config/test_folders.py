@@ -9,6 +9,7 @@ import pytest
 
 import seetune
 from seetune.config.dialects.llamafactory import resolve
+from seetune.core.errors import ConfigError
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,11 @@ def test_the_files_that_are_taken_and_left_are_named():
         ("set: reading train.json, and not extra.json, test.json, val.json.", True),
         ("set@validation: reading val.json, and not extra.json, test.json, train.json.", False),
     ]
+
+
+def test_a_missing_folder_is_blamed_and_not_the_key_that_wants_its_validation_split():
+    with pytest.raises(ConfigError, match=r"^dataset: 'set' is neither a file or folder"):
+        resolved(eval_strategy="epoch")
 
 
 def test_a_split_or_a_pattern_by_name():

@@ -21,6 +21,7 @@ from seetune.core.events import Note
 from seetune.core.folders import require_writable
 from seetune.metrics.functions import own_names
 
+NEED_EVALUATION_ROWS = ("eval_strategy", "eval_on_start", "do_predict")
 _LORA_KEYS = "lora_target lora_rank lora_alpha lora_dropout use_rslora use_dora loraplus_lr_ratio"
 _FREEZE_KEYS = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
 _HUB_KEYS = "hub_model_id hub_private_repo hub_revision hub_token hub_overwrite hub_timeout commit_message"
@@ -92,7 +93,7 @@ def _about_hardware(hardware: HardwareSettings, needs_data: bool) -> Iterator[st
 
 
 def _about_output(output: OutputSettings, evaluates: bool) -> Iterator[str]:
-    for key in output.changed("eval_strategy", "eval_on_start", "do_predict"):
+    for key in output.changed(*NEED_EVALUATION_ROWS):
         if not evaluates:
             yield f"{key} needs rows to evaluate on. Set val_size or eval_dataset, or remove it."
     for key in output.changed("load_best_model_at_end", "early_stopping_steps"):

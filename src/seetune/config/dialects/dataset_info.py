@@ -14,6 +14,7 @@ from seetune.config.datasets import COLUMNS, IN_MEMORY, Column, DatasetSpec, Fie
 from seetune.config.dialects.data_files import REGISTRY, find_files, has_training_split, is_there
 from seetune.config.dialects.dataset_names import DatasetName, parse_name
 from seetune.config.dialects.stage_names import ENTRY_KEYS, check_entry
+from seetune.config.rules import NEED_EVALUATION_ROWS
 from seetune.config.schema import RunConfig
 from seetune.config.stages.base import StageSettings
 from seetune.config.values import Encoding, Word
@@ -61,14 +62,16 @@ class _Named:
     """The name of the validation split that goes with it."""
 
 
-def with_validation_splits(config: RunConfig) -> RunConfig:
+def with_validation_splits(config: RunConfig, needs_data: bool) -> RunConfig:
     """Names the training folders' validation splits as eval_dataset, so that the run stores them like any other."""
     if config.data.eval_dataset or "val_size" in config.data.model_fields_set:
         return config
     try:
         names = tuple(dict.fromkeys(one.validation for one in _find("dataset", config) if one.validation))
-    except ConfigError:  # `with_datasets` raises it again
-        return config
+    except ConfigError:
+        if needs_data and config.output.changed(*NEED_EVALUATION_ROWS):
+            raise  # or those keys would be blamed for the data that is not there
+        return config  # `with_datasets` raises it again
     changed = config.with_changes(eval_dataset=names)
     # The key stays unset, so that a resumed run that began without evaluation rows gets none.
     changed.data.model_fields_set.discard("eval_dataset")

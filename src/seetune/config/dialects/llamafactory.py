@@ -57,7 +57,7 @@ def resolve(
         config, on_sampling = with_rollout_keys(config)
         reading.notes += [*on_sampling, *stage_names.notes_on_rewards(config)]
     if find_data:
-        config = with_validation_splits(config)
+        config = with_validation_splits(config, needs_data)
     if broken_rules := list(contradictions(config, needs_data, for_answers)):
         raise ConfigError("\n".join(broken_rules))
     on_data: list[Note] = []
