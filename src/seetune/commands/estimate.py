@@ -196,8 +196,9 @@ def _changes(asked: Planner) -> Iterator[tuple[float, dict[str, Any]]]:
         (1.0, {}),
         *sharded,
         (1.1, {"optim": "adamw_8bit"}),
-        (3.0, {"zero_stage": 3, "offload": "cpu"}),
     ]
+    if device.is_gpu:  # on a CPU, the host's memory is the one that is short
+        holding.append((3.0, {"zero_stage": 3, "offload": "cpu"}))
     lora = {f"train_{part}": "lora" for part, mode in tuning.modes.items() if mode == "full"}
     # Training less is no longer the run that was asked for, so it comes after all that leave the run as it is.
     training: list[tuple[float, dict[str, Any]]] = [(1.0, {}), (10.0, lora), (13.0, lora | {"quantization_bit": 4})]
