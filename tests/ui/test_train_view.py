@@ -76,6 +76,14 @@ def start(page, ui):
     return ui.folder / parse_qs(urlsplit(page.url).query)["run"][0]
 
 
+def answers_of(ui, route, form, **parameters):
+    """Asks again for as long as the answer says so."""
+    answers = []
+    while not answers or "data-again" in answers[-1]:
+        answers.append(ui.request(route, form, **parameters)[1])
+    return answers
+
+
 def ended(run):
     until(lambda: not detached.commands_in(run)[-1].is_running)
     return detached.commands_in(run)[-1]
@@ -164,6 +172,7 @@ def test_a_file_is_opened_once_and_never_changed(tab, ui):
     expect(page.locator(".train-open li")).to_have_text([name])
     page.get_by_role("link", name=name).click()
     expect(editor(page)).to_have_value(text)
+    expect_refused(page.get_by_label("Data file or folder", exact=True), "is neither a file")
     enter(page, "Epochs", "5")
     expect(editor(page)).to_have_value(edited := text.replace("epochs: 2", "epochs: 5"))
     page.reload()
@@ -213,6 +222,7 @@ def test_the_estimate_is_the_commands_and_offers_what_fits(drafting, ui, model):
     panel = page.get_by_role("region", name="Memory")
     expect(panel.get_by_role("heading")).to_have_text("It does not fit")
     expect(panel.locator("dd")).to_contain_text([f"{full.trainable_parameters:,}", "7"])
+    expect(panel.get_by_role("button", name="offload")).to_have_count(0)
     panel.get_by_role("button", name="train_language: lora").first.click()
     expect(panel.get_by_role("heading")).to_have_text("It fits")
     expect(panel.locator("dd").first).to_contain_text(f"{lora.trainable_parameters:,}")
@@ -226,9 +236,8 @@ def test_the_estimate_is_the_commands_and_offers_what_fits(drafting, ui, model):
 @pytest.mark.full
 def test_a_large_set_is_first_estimated_from_its_start(ui, model):
     write_rows(ui.folder / "large.jsonl", [chat(f"Q{number}", "A") for number in range(12_000)])
-    draft, answers = f"model_name_or_path: {model}\ndataset: large.jsonl\nuse_cpu: true\n", []
-    while not answers or "data-again" in answers[-1]:
-        answers.append(ui.request("train-estimate", {"draft": draft})[1])
+    draft = f"model_name_or_path: {model}\ndataset: large.jsonl\nuse_cpu: true\n"
+    answers = answers_of(ui, "train-estimate", {"draft": draft})
     assert any("first 1,000 rows" in answer and "It fits" in answer for answer in answers)
     assert ("<dd>4,500</dd>" in answers[-1], "first 1,000 rows" in answers[-1]) == (True, False)
 
@@ -240,7 +249,7 @@ def test_a_run_starts_once_outlives_the_server_and_equals_the_commands(drafting,
         expect(other.get_by_label("Run folder")).to_have_attribute("placeholder", "saves/pets")
         form = {"draft": editor(page).input_value()}
         with ThreadPoolExecutor() as pool:
-            answers = pool.map(lambda tab: own.request("train-start", form, tab=tab)[1], "abc")
+            answers = pool.map(lambda tab: answers_of(own, "train-start", form, tab=tab)[-1], "abc")
         assert all('run=saves%2Fpets"' in answer for answer in answers)
     run = tmp_path / "saves/pets"
     assert detached.commands_in(run)[0].is_running
@@ -256,7 +265,8 @@ def test_a_run_starts_once_outlives_the_server_and_equals_the_commands(drafting,
         expect(other.get_by_label("Run folder")).to_have_attribute("placeholder", "saves/pets-2")
         page.goto(again.url("train", **{"from": "saves/pets"}))
         expect(editor(page)).to_have_value(form["draft"])
-        editor(page).fill(form["draft"] + "output_dir: saves/pets\noverwrite_output_dir: true\n")
+        endless = form["draft"].replace("max_steps: 3", "max_steps: 100000")
+        editor(page).fill(endless + "output_dir: saves/pets\noverwrite_output_dir: true\n")
         page.get_by_role("button", name="Start training").click()
         expect_refused(page.get_by_label("Run folder"), "a start would replace")
         page.get_by_role("button", name="Use saves/pets-2").click()

@@ -45,13 +45,13 @@ Start training: 开始训练
 Choose the data to train on.: 请选择训练数据。
 The data has its own validation split, which a held-out share leaves unused.: 数据自带验证集，设置了留出比例就不会用到它。
 Use that split: 使用自带的验证集
-"`{key}` was chosen for a quick start with SmolVLM-256M.": "`{key}` 的值是为快速上手 SmolVLM-256M 而选的。"
+"`{key}` was chosen for a quick start with LoRA on SmolVLM-256M.": "`{key}` 的值是为用 LoRA 快速微调 SmolVLM-256M 而选的。"
 "`image_size` in the YAML limits the pictures too.": YAML 中的 `image_size` 也会限制图片大小。
 Remove it: 删除它
 With `gradient_accumulation_steps`, a step has {n} rows on each device.: 算上 `gradient_accumulation_steps`，每个设备每步 {n} 行。
 Use the default: 使用默认值
 "{run} holds a run, which a start would replace.": "{run} 中已有一次运行，在这里开始会覆盖它。"
-"{run} holds a run, so no new one would begin there.": "{run} 中已有一次运行，无法在这里开始新的运行。"
+"{run} holds a run, which a start would resume or replace.": "{run} 中已有一次运行，在这里开始会接着它训练或覆盖它。"
 Use {name}: 改用 {name}
 See that run: 查看那次运行
 See the rows: 查看数据行
@@ -71,10 +71,12 @@ Sampling: 采样
 Parameters that train: 可训练参数
 Steps: 步数
 Disk: 磁盘
+It would run, more slowly, in {least}.: 最少 {least} 也能运行，只是更慢。
+The estimate has made way for a run.: 估算已中止，把资源让给了训练。
 It fits: 放得下
 It does not fit: 放不下
-"It needs {total} of {budget}, on the CPU.": 在 CPU 上需要 {total} 内存，可用 {budget}。
-"It needs {total} of {budget} on each GPU.": 每块 GPU 需要 {total} 显存，可用 {budget}。
+"It takes {total} on the CPU, and may use {budget}.": 在 CPU 上需要 {total} 内存，可用 {budget}。
+"It takes {total} on each GPU, and may use {budget}.": 每块 GPU 需要 {total} 显存，可用 {budget}。
 "These changes would fit, the fastest first:": 这样修改就放得下，越靠前越快：
 Choose smaller pictures or a smaller model.: 请选择更小的图片或更小的模型。
 It would fit on {n} such GPUs.: 用 {n} 块这样的 GPU 就放得下。

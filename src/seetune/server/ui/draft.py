@@ -13,14 +13,16 @@ from seetune.server.ui.visit import Route, Visit
 from seetune.server.ui.yaml_text import as_spelled, changed, entries, in_one_line, written_in
 
 FIRST_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUICK_START = {
-    "image_max_pixels": "image_max_pixels: 65536  # small pictures train fast",
-    "learning_rate": "learning_rate: 1e-3  # high, for a small model",
-}
-"""With these lines the first model learns within minutes on a CPU. Unlike `image_size`, no family refuses them."""
-FIRST_DRAFT = "\n".join(
-    [f"model_name_or_path: {FIRST_MODEL}", "val_size: 0.1", "", *QUICK_START.values(), "warmup_steps: 3", ""]
-)
+FIRST_DRAFT = f"""\
+model_name_or_path: {FIRST_MODEL}
+val_size: 0.1
+
+# For a quick start with a small model:
+image_max_pixels: 65536
+learning_rate: 1e-3
+warmup_steps: 3
+"""
+"""With it the model learns within minutes on a CPU. Unlike `image_size`, no family refuses one of these keys."""
 _PLAIN = re.compile(r"-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false")
 _KEY = re.compile(r"[a-z][a-z0-9_]*")
 

@@ -12,7 +12,8 @@ from seetune.config.dialects.arguments import config_text, merge
 from seetune.config.own_code import CODE_KEYS, is_own_code, names_code
 from seetune.config.paths import INPUT_KEYS
 from seetune.config.runs import absolute
-from seetune.config.schema import SECTION_OF, SECTIONS, TuningSettings
+from seetune.config.schema import SECTION_OF, SECTIONS, STAGES
+from seetune.config.stages.base import StageSettings
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import Names, as_type
 from seetune.core import files
@@ -94,7 +95,9 @@ def trusted(folders: Folders, draft: str) -> str:
         return draft
     for key in keys:
         draft = with_key(draft, key, None)
-    lines = ["These would run code, read variables or contact hosts. If the run is yours, remove each #."]
+    lines = [
+        "These would run code, read variables or contact hosts. If the run is yours, remove the # before each key."
+    ]
     lines += [line_of(key, written[key]) for key in keys]
     return draft + "\n" + "".join(f"# {line}\n" for line in lines)
 
@@ -102,13 +105,12 @@ def trusted(folders: Folders, draft: str) -> str:
 def _changed_settings(folders: Folders, run: Path, stored: dict[str, Any]) -> str:
     """A run stores every key. The draft gets those that say something."""
     kept = {*_ALWAYS_KEPT}
-    if stored.get("eval_dataset") == [
-        f"{name}@validation" for name in as_type("dataset", Names, stored.get("dataset"))
-    ]:
+    own_splits = [f"{name}@validation" for name in as_type("dataset", Names, stored.get("dataset") or ())]
+    if own_splits and stored.get("eval_dataset") == own_splits:
         del stored["eval_dataset"]  # it is found again, also for other data
     elif not stored.get("eval_dataset"):
         kept.add("val_size")
-    if stored.get("stage") != TuningSettings().stage:
+    if STAGES.get(str(stored.get("stage")), StageSettings).packs_by_default:
         kept.add("packing")
     if stored.get("template"):
         kept.add("enable_thinking")

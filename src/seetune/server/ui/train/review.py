@@ -6,13 +6,16 @@ from typing import Any
 
 from seetune.core.errors import SeetuneError
 from seetune.reporting.words import _
-from seetune.server.ui.draft import FIRST_MODEL, QUICK_START, settings_of, with_key
+from seetune.server.ui.draft import FIRST_DRAFT, FIRST_MODEL, settings_of, with_key
 from seetune.server.ui.train import checking, destination
 from seetune.server.ui.train.opening import last_start, trusted
 from seetune.server.ui.train.remarks import Places, Remark
 from seetune.server.ui.train.secrets import secrets_in
 from seetune.server.ui.visit import Visit
 from seetune.server.ui.yaml_text import written_in
+
+_QUICK_START = next(line for line in FIRST_DRAFT.splitlines() if line.startswith("#"))
+"""It tells the first draft from a file that has the same values on purpose."""
 
 
 @dataclass
@@ -73,9 +76,12 @@ def _advice(draft: str, checked: checking.Checked) -> list[Remark]:
     if checked.own_validation:
         text = _("The data has its own validation split, which a held-out share leaves unused.")
         found.append(Remark(text, "warning", "val_size", button=_("Use that split"), changes={"val_size": ""}))
-    if Path(FIRST_MODEL).name not in values["model_name_or_path"]:
-        for key in (key for key, line in QUICK_START.items() if line in draft):
-            text = _("`{key}` was chosen for a quick start with SmolVLM-256M.", key=key)
+    is_other_model = Path(FIRST_MODEL).name not in values["model_name_or_path"]
+    trains_in_full = "full" in (values["train_vision"], values["train_language"])
+    first = written_in(FIRST_DRAFT)
+    for key, is_unsuited in (("image_max_pixels", is_other_model), ("learning_rate", is_other_model or trains_in_full)):
+        if is_unsuited and values[key] == first[key] and _QUICK_START in draft:
+            text = _("`{key}` was chosen for a quick start with LoRA on SmolVLM-256M.", key=key)
             found.append(Remark(text, "warning", key, button=_("Use the default"), changes={key: ""}))
     if values["image_size"] and values["image_max_pixels"]:
         text = _("`image_size` in the YAML limits the pictures too.")
@@ -96,9 +102,10 @@ def in_the_way(visit: Visit, review: Review) -> list[Remark]:
     if str(review.settings.get("overwrite_output_dir")).lower() == "true":
         text = _("{run} holds a run, which a start would replace.", run=name)
     else:
-        text = _("{run} holds a run, so no new one would begin there.", run=name)
+        text = _("{run} holds a run, which a start would resume or replace.", run=name)
     link = _("See that run"), visit.link("runs", run=name)
-    return [Remark(text, key="output_dir", button=_("Use {name}", name=free), changes={"output_dir": free}, link=link)]
+    line = Places(visit.draft).lines.get("output_dir", 0)
+    return [Remark(text, "error", "output_dir", line, _("Use {name}", name=free), {"output_dir": free}, link)]
 
 
 def earlier_refusal(visit: Visit, review: Review) -> list[Remark]:

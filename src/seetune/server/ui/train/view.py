@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from seetune.config.schema import SECTION_OF, SECTIONS
-from seetune.core.errors import DataError, SeetuneError
+from seetune.core.errors import DataError, ResourceError, SeetuneError
 from seetune.reporting.words import _
 from seetune.server.ui import detached
 from seetune.server.ui.draft import as_typed
@@ -83,7 +83,8 @@ def estimated(visit: Visit) -> Response:
         job = visit.job("estimate", estimating.estimate, estimating.relevant(review.settings), visit.get("tab"))
         places = Places(visit.draft)
         notes = places.of_notes(job.notes)
-        remarks = places.of_error(job.error) if job.error else []
+        has_made_way = isinstance(job.error, ResourceError) and (_STARTING.locked() or _training(visit))
+        remarks = places.of_error(job.error) if job.error and not has_made_way else []
         if isinstance(job.error, DataError):
             remarks = [replace(one, link=(_("See the rows"), visit.link("data"))) for one in remarks]
     remarks += [note for note in notes if note.key]
