@@ -252,3 +252,17 @@ def test_a_published_set_is_shown_again_after_a_restart(opened, tmp_path, data_f
     with showing(tmp_path, "--allow", model.parent, port=first.port, env={"SEETUNE_UI_TOKEN": first.token}):
         page.reload()
         expect(page.locator(".asked h3")).to_have_text("trainset.json row 40")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen_vl", "smolvlm", "gemma3"])
+def test_each_picture_is_one_chip_in_other_families(ui, tab, checkpoint, family):
+    file = write_rows(ui.folder / "two.jsonl", [chat("<image>and<image>Q", "A", images=["a.png", "a.png"])])
+    page = tab(ui.url("data"))
+    set_draft(page, model_name_or_path=checkpoint(family), dataset=file.name)
+    expect_whole(page, 1)
+    chips = [int(text.split()[0].replace(",", "")) for text in page.locator(".chip").all_text_contents()]
+    (row,) = seetune.show(model_name_or_path=checkpoint(family), dataset=file)
+    specials = Counter(token for token in row.input_ids if token >= 256)  # a toy's other tokens are bytes
+    assert chips == [specials.most_common(1)[0][1] // 2] * 2
+    expect(page.locator("article pre")).to_contain_text("and")

@@ -70,7 +70,7 @@ Error: 错误
 Warning: 警告
 None was found in any row.: 所有数据行都没有发现问题。
 Tokens per row: 每行的 token 数
-The longest row has {n} tokens.: 最长的一行有 {n} 个 token。
+The longest row needs {n} tokens.: 最长的一行需要 {n} 个 token。
 Notes and the command: 说明与命令
 These rows come as soon as the whole set is read.: 读完整个数据集后，就会显示这些行。
 Show the first rows: 显示开头的数据行

@@ -76,6 +76,11 @@ class Medium:
         names = Counter(outline.label for outline in self.outlines)
         return names.most_common(1)[0][0] if len(self.outlines) > CROWDED and "" not in names else None
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether its boxes' names would hide a small picture."""
+        return sum(outline.label not in ("", self.usual_class) for outline in self.outlines) > CROWDED
+
 
 class Span(NamedTuple):
     text: str

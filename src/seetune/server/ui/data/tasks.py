@@ -11,7 +11,7 @@ from seetune.config.datasets import DatasetSpec
 from seetune.config.dialects.llamafactory import resolve
 from seetune.config.schema import RunConfig
 from seetune.core.errors import SeetuneError, system_failures_explained
-from seetune.core.events import Reporter, without_notes
+from seetune.core.events import Note, Reporter, without_notes
 from seetune.core.results import CheckResult
 from seetune.server.ui.data.inputs import Inputs
 from seetune.server.ui.data.shown import PAGE_ROWS, Checked, Page, Wish
@@ -21,34 +21,38 @@ if TYPE_CHECKING:
 
 FIRST_BYTES = 64 * 2**20
 """The first rows come from as many files as it takes to fill this, since each file is read whole for its digest."""
-_held: dict[float, "Pages"] = {}
-"""The rows of the latest checks, by their start."""
 HELD_CHECKS = 2
+_held: dict[float, "Pages"] = {}
+"""The rows of the checks that were paged last, by their start."""
 
 
 def check(report: Reporter, inputs: Inputs) -> Iterator[Checked]:
     """Yields what the index knows, and then all that `seetune check` finds. A refusal is a result too."""
+    started = time.time()
+    try:
+        with system_failures_explained():
+            yield from _checks(report, started, *resolve(inputs.settings))
+    except SeetuneError as error:
+        yield Checked(started, CheckResult(str(error)))
+
+
+def _checks(report: Reporter, started: float, config: RunConfig, notes: list[Note]) -> Iterator[Checked]:
     from seetune.commands.check import check_inputs
     from seetune.commands.inputs import read_inputs
     from seetune.server.ui.data.problems import fields_of_bad_rows, problems_of
 
-    started = time.time()
+    family, model_spec, corpus = read_inputs(config, notes, report)
+    of_index = list(corpus.problems())
+    fields = fields_of_bad_rows(corpus, of_index, report)
 
     def checked(result: CheckResult) -> Checked:
         problems = problems_of(corpus, result.problems, fields)
         general = [one for one in result.problems if not one.row and one.message != result.refusal]
         return Checked(started, replace(result, problems=[]), problems.store(), problems.groups(), general)
 
-    try:
-        with system_failures_explained():
-            family, model_spec, corpus = read_inputs(*resolve(inputs.settings), report)
-            of_index = list(corpus.problems())
-            fields = fields_of_bad_rows(corpus, of_index, report)
-            yield checked(CheckResult(None, problems=of_index, datasets=list(corpus.accounts)))
-            del of_index
-            yield checked(check_inputs(family, model_spec, corpus, False, "the settings", report))
-    except SeetuneError as error:
-        yield Checked(started, CheckResult(str(error)))
+    yield checked(CheckResult(None, problems=of_index, datasets=list(corpus.accounts)))
+    del of_index
+    yield checked(check_inputs(family, model_spec, corpus, False, "the settings", report))
 
 
 def page(report: Reporter, inputs: Inputs, started: float, problems_file: str, wish: Wish) -> Page:
@@ -69,12 +73,13 @@ def page(report: Reporter, inputs: Inputs, started: float, problems_file: str, w
 
 def first_page(report: Reporter, inputs: Inputs, wish: Wish) -> Page:
     """Indexes only the rows up to that page. `max_samples` alone would still count all the others."""
+    # One more tells whether a page follows. A refusal here need not wait for the imports.
+    config = _start_of(resolve(inputs.settings)[0], max(wish.page * PAGE_ROWS, wish.row + PAGE_ROWS) + 1)
+
     from seetune.commands.inputs import read_inputs
     from seetune.server.ui.data.cards import Pages
     from seetune.server.ui.data.problems import fields_of_bad_rows, problems_of
 
-    # One more tells whether a page follows.
-    config = _start_of(resolve(inputs.settings)[0], max(wish.page * PAGE_ROWS, wish.row + PAGE_ROWS) + 1)
     family, _, corpus = read_inputs(config, [], without_notes(report))
     found = list(corpus.problems())
     problems = problems_of(corpus, found, fields_of_bad_rows(corpus, found, report))
