@@ -66,6 +66,7 @@ def test_only_a_post_from_the_page_reaches_an_action(ui):
     navigation = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
     assert exchange(ui, "GET", ui.url("train"), navigation).status == 200
     actions = [route.name for route in ROUTES if route.kind == "action"]
+    assert actions
     for name in actions:
         statuses = [exchange(ui, method, ui.url(name)).status for method in ("GET", "HEAD", "PUT", "OPTIONS")]
         assert statuses == [404, 404, 405, 405]

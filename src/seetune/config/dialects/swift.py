@@ -55,7 +55,7 @@ def start_swift(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Note]]:
         return settings, []
     keep_values_inside({"output_dir": settings.get("output_dir")})
     for name, value in in_file(settings).items():
-        require_readable(value, name)  # a variable may move a cache
+        require_readable(os.path.expandvars(value), name)  # a variable may move a cache
         if name not in READ:  # those stay with these settings, and do not reach the process's next run
             os.environ.setdefault(name, value)
     parent = Path(str(settings.get("output_dir") or _default_folder(settings[swift_flags.SIGN]))).expanduser()
