@@ -13,11 +13,13 @@ from seetune.core import files
 from seetune.core.conversation import Conversation, Visual
 from seetune.core.errors import BadRow, ConfigError, DataError
 from seetune.core.events import ignore
+from seetune.core.folders import all_readable
 from seetune.data.content import content_of
 from seetune.data.indexing import read_one
 from seetune.data.labels.questions import with_classes
 from seetune.inference.tasks import trained_task
 
+_RESULTS = (files.EVALUATION_FILE, files.AUDIT_FILE)
 _WHOLE = {"eval_dataset": None, "val_size": 1, "split_by": "media", "seed": 0}
 """With a split, the training data is found as `eval` finds it. The split itself is never made."""
 
@@ -63,9 +65,9 @@ class _Finder:
         self._evaluations: list[dict[str, Any]] = []
         self._audit: dict[str, Any] = {}
         if run.folder:
-            newest = files.read_versioned(results_folder(run.folder) / files.EVALUATION_FILE)
+            folder = results_folder(run.folder)
+            newest, self._audit = map(files.read_versioned, all_readable(folder / name for name in _RESULTS))
             self._evaluations = [newest, *newest.get("earlier", ())]
-            self._audit = files.read_versioned(results_folder(run.folder) / files.AUDIT_FILE)
         self._suspects: list[dict[str, Any]] = self._audit.get("suspects", [])
 
     def data_settings(self) -> Iterator[dict[str, Any]]:
