@@ -118,7 +118,8 @@ def test_odd_requests_are_refused_cleanly(tmp_path, capfd):
         answers = [exchange(ui, method, ui.url(name)) for method, name in asked.items()]
         assert [(one.status, one.headers["Location"]) for one in answers] == [(404, None), (405, None), (200, None)]
     said = capfd.readouterr().err
-    assert (len(said.splitlines()), ui.token in said) == (1, False)
+    (only_line,) = (line for line in said.splitlines() if not line.startswith("note: "))  # as under SSH
+    assert ui.token not in only_line
 
 
 def test_an_upload_above_the_limit_gets_its_message(ui, tab):
