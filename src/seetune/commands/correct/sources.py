@@ -51,7 +51,7 @@ def read_row(source: ConfigSource, overrides: Mapping[str, Any], run: OpenedRun,
         if row and (is_named or finder.is_as_scored(row)):
             return row
         if row:
-            fix = "Run eval or audit again or, for the row as it is now, name its data as dataset or eval_dataset."
+            fix = "Run eval and audit again or, for the row as it is now, name its data as dataset or eval_dataset."
             failures.insert(0, f"{place} has changed since the model answered it. {fix}")
     missing = f"The run's data has no {place}. For a row of other data, name that as dataset or eval_dataset."
     raise DataError([*failures, missing][0])
@@ -93,10 +93,11 @@ class _Finder:
     def is_as_scored(self, row: Conversation) -> bool:
         """A number means another row once lines are added or removed above it."""
         rows = (one for evaluation in self._evaluations for one in evaluation.get("rows", ()))
-        contents = {one["content"] for one in rows if "content" in one and self._is_it(one["tuned"])}
-        audited = zip(self._suspects, self._audit.get("contents", ()), strict=False)
-        if contents := contents | {content for one, content in audited if self._is_it(one)}:
-            return f"{content_of(row):x}" in contents
+        evaluated = {one["content"] for one in rows if "content" in one and self._is_it(one["tuned"])}
+        listed = zip(self._suspects, self._audit.get("contents", ()), strict=False)
+        audited = {content for one, content in listed if self._is_it(one)}
+        if evaluated or audited:  # nothing says which of the two the user has looked at
+            return all(f"{content_of(row):x}" in contents for contents in (evaluated, audited) if contents)
         # An earlier release's audit has only the names of the pictures.
         visuals = (item for turn in row.turns[:-1] for item in turn.content if isinstance(item, Visual))
         names = [Path(next(filter(None, one.urls), one.files[0])).name for one in visuals]
