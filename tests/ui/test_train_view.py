@@ -277,14 +277,16 @@ def test_a_run_starts_once_outlives_the_server_and_equals_the_commands(drafting,
 
 
 def test_a_refused_run_comes_back_with_the_refusal_at_its_setting(drafting, ui):
-    page = drafting(max_steps=1, resume_from_checkpoint="pets", output_dir="no")
+    page = drafting(max_steps=1, image_size=256, output_dir="no")
     run = start(page, ui)
     assert ended(run).exit_code == 2
     page.goto(ui.url("train", **{"from": "no"}))
     page.reload()
-    expect_refused(editor(page), "The last start failed: resume_from_checkpoint: pets is not a whole checkpoint")
-    expect(page.locator("#train-lines .refused")).to_have_text(["resume_from_checkpoint: pets"])
-    page.evaluate("draft.edit({resume_from_checkpoint: ''})")
+    expect_refused(editor(page), "The last start failed: image_size is for Qwen-VL and SmolVLM")
+    expect(page.get_by_text("There is no estimate")).to_be_visible()
+    expect(page.locator("#said-yaml .error")).to_have_count(1)
+    expect(page.locator("#train-lines .refused")).to_have_text(["image_size: 256"])
+    page.evaluate("draft.edit({image_size: ''})")
     expect(editor(page)).to_have_attribute("aria-invalid", "false")
     assert (start(page, ui), ended(run).exit_code) == (run, 0)
 

@@ -24,7 +24,10 @@
   function placeRemarks() {
     if (isPressing) return;  // the press has left a field, and the answer must not move Start from under the pointer
     const said = all("[data-remarks]").flatMap(({ content }) => [...content.children]);
-    const remarks = [...new Map(said.map((one) => [one.textContent + one.dataset.about, one])).values()];
+    // The estimate, the check and Start may all find one fault. The last has the most to say of it.
+    const words = (one) => one.querySelector("span").textContent;
+    const repeats = (one, later) => later.dataset.about === one.dataset.about && words(later).endsWith(words(one));
+    const remarks = said.filter((one, index) => !said.slice(index + 1).some((later) => repeats(one, later)));
     for (const slot of all(".train-said")) {
       const own = remarks.filter((one) => slotOf(one) === slot), errors = own.filter((one) => one.matches(".error"));
       const wanted = document.createDocumentFragment();
