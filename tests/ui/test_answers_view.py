@@ -19,8 +19,11 @@ from toys import chat, write_rows
 
 import seetune
 from seetune.config.schema import MediaSettings
+from seetune.core.events import Note, Working
 from seetune.inference.thumbnails import thumbnails_of_files
+from seetune.reporting.console import ConsoleReporter
 from seetune.server.ui import detached
+from seetune.server.ui.answers.starting import Progress, progress_of, said_by
 
 RUN = "saves/<b>&r=1"
 NAME = "<img src=x onerror='window.ran=1'>.png"
@@ -132,7 +135,7 @@ def test_suspects_in_their_order_and_their_conflicts(tab, ui, home):
     assert len(colours_in(page)) == len(stored["suspects"]) == 6
     page.get_by_role("link", name="In conflict 2").click()
     expect(page.locator("#rows .beside p")).to_have_text(["b", "r", "r", "r"])
-    expect(page.locator("#rows .badge")).to_have_text(["Conflict 1"] * 2)
+    expect(page.locator("#rows .reason .badge")).to_have_text(["Conflict 1"] * 2)
     assert page.locator("#rows .correct").count() == 2
 
 
@@ -240,6 +243,21 @@ def test_an_evaluation_outlives_the_server_and_reaches_both_tabs(tab, trained, t
         assert [command.line for command in detached.commands_in(run)] == ["seetune eval run"]
 
 
+def test_progress_is_read_from_the_commands_own_lines(tmp_path, capsys):
+    command, console = detached.Command(tmp_path, ["eval"], 0, True, None, None), ConsoleReporter()
+    said = ""
+    for event, wanted in (
+        (Note("few: media in 6 of 6 rows.\n  a.png", warning=True), Progress("", "", None)),
+        (Note("Evaluating the base model on 8,000 rows."), Progress("base", "", None)),
+        (Working("answering", done=2000, total=8000), Progress("base", "answering", 25)),
+        (Note("Evaluating the tuned model on 8,000 rows."), Progress("tuned", "", None)),
+    ):
+        console(event)
+        (tmp_path / "log.txt").write_text(said := said + capsys.readouterr().err)
+        assert progress_of(command) == wanted
+    assert said_by(command, "warning") == ["few: media in 6 of 6 rows.\n  a.png"]
+
+
 def test_pictures_of_pages_videos_and_deep_files(tmp_path):
     for name in ("a.pdf", "a.tif"):
         pages = [Image.new("RGB", (60, 40), colour) for colour in COLOURS.values()]
@@ -264,7 +282,7 @@ def test_a_run_without_held_out_rows_is_evaluated_on_a_named_file(tab, job, tmp_
     with showing(tmp_path, "--allow", os.environ[shared.FOLDER]) as ui:
         page = tab(ui.url("answers", run=run))
         field = page.get_by_label("A file or folder with labelled rows")
-        expect(field).to_have_attribute("required", "")
+        expect(page.get_by_text("This run has held no rows out")).to_be_visible()
         for name, said in (("none.jsonl", "There is no file or folder none.jsonl"), ("bad.jsonl", "eval has failed")):
             field.fill(name)
             field.press("Enter")
@@ -274,6 +292,7 @@ def test_a_run_without_held_out_rows_is_evaluated_on_a_named_file(tab, job, tmp_
         field.fill("-a, ${b}.jsonl")
         field.press("Enter")
         expect(page.locator("#rows article")).to_have_count(2)
+        expect(page.locator("#warned .warning")).to_contain_text(["The model was trained on 2 of these rows"])
         expect(page.locator("#not-done")).to_have_count(0)
 
 

@@ -23,6 +23,8 @@ Open {run}: 打开 {run}
 
 # Commands
 Evaluating: 正在评估
+Evaluating the base model: 正在评估基座模型
+Evaluating the tuned model: 正在评估微调模型
 Auditing the labels: 正在审查标注
 Exporting: 正在导出
 This run is still training: 这次运行仍在训练
@@ -33,6 +35,11 @@ seetune {command} was stopped.: seetune {command} 已停止。
 seetune {command} has failed.: seetune {command} 失败了。
 Reading the results: 正在读取结果
 reading the pictures: 正在读取图片
+answering with shuffled pictures: 正在用打乱的图片回答
+ranking the rows: 正在为数据行排序
+merging: 正在合并
+writing the weights: 正在写入权重
+loading the result in a fresh process: 正在新进程中加载结果
 
 # Scores and answers
 No scores yet: 还没有得分
@@ -40,7 +47,7 @@ An evaluation scores the tuned model beside its base and two controls, and lists
   评估会给微调模型、基座模型和两个对照打分，并从最差的开始列出回答。
 This run has held no rows out, so name some that it has not seen.: 这次运行没有留出数据，请指定一些它没见过的数据。
 A file or folder with labelled rows: 带标注数据的文件或文件夹
-"Empty: the held-out rows": 留空则使用留出的行
+Evaluate on the held-out rows: 在留出的行上评估
 There is no file or folder {name}.: 找不到文件或文件夹 {name}。
 Evaluate: 评估
 Evaluations: 各次评估
@@ -61,6 +68,7 @@ Not fully right: 不完全正确
 Worse than the base: 不如基座模型
 "No valid JSON:": 不是有效的 JSON：
 The picture is outside the page's folders.: 图片不在此页面可访问的文件夹内。
+To see the pictures outside, restart `seetune ui` with `--allow FOLDER`.: 要查看其他位置的图片，请加上 `--allow FOLDER` 重新启动 `seetune ui`。
 The picture is no longer there.: 图片已不存在。
 The picture cannot be read.: 无法读取图片。
 

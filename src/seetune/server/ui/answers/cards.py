@@ -47,6 +47,10 @@ class Cards:
     more: dict[int, Any] = field(default_factory=dict)
     """What else the tab says of each row."""
 
+    @property
+    def has_pictures_outside(self) -> bool:
+        return OUTSIDE in self.lacking.values()
+
     @classmethod
     def chosen(cls, groups: Mapping[str, Sequence[int]], wish: Wish) -> "Cards":
         """An address may be older than the results, so it gets the nearest page that there is."""

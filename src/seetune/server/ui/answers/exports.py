@@ -16,7 +16,7 @@ from seetune.core.results import ExportFormat
 from seetune.reporting.words import _
 from seetune.server.ui import detached
 from seetune.server.ui.answers.layout import run_with_result
-from seetune.server.ui.answers.starting import start
+from seetune.server.ui.answers.starting import said_by, start
 from seetune.server.ui.detached import Command
 from seetune.server.ui.visit import Visit
 
@@ -35,8 +35,8 @@ class Export:
     summary: str
     serving: list[tuple[str, str]]
     """Each engine with its command line."""
-    notes: list[tuple[str, str]]
-    """Each with its kind, `note` or `warning`."""
+    notes: list[str]
+    warnings: list[str]
 
 
 def listed(folders: Folders, run: Path, commands: list[Command]) -> dict[str, Any]:
@@ -76,5 +76,6 @@ def _export_of(command: Command, folders: Folders) -> Export:
         is_there=folders.holds(folder) and (folders.inside(folder) / files.EXPORT_FILE).is_file(),
         summary=summary,
         serving=list(zip(serving[::2], serving[1::2], strict=True)),
-        notes=re.findall(r"^(note|warning): (.*)$", command.log(), re.MULTILINE),
+        notes=said_by(command, "note"),
+        warnings=said_by(command, "warning"),
     )

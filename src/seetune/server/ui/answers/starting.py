@@ -23,18 +23,23 @@ OWN_COMMANDS = ("eval", "audit", "export")
 class Progress:
     """The last thing that a running command has said of its work."""
 
-    text: str
+    model: str
+    """`base` or `tuned` while that one is evaluated, or else empty."""
+    phase: str
     percent: int | None
 
 
 def progress_of(command: Command) -> Progress:
     """Without a terminal, a command writes its notes, and a line on its progress twice a minute."""
-    lines = re.findall(
-        r"^(?:note: (?:Evaluating|Auditing) .*|(?!note: |warning: )[a-z].*)$", command.log(), re.MULTILINE
-    )
-    text = lines[-1].removeprefix("note: ") if lines else ""
-    share = re.search(r"\((\d{1,3})%\)$", text)
-    return Progress(text, int(share[1]) if share else None)
+    *before, since = re.split(r"^note: Evaluating the (base|tuned) model", command.log(), flags=re.MULTILINE)
+    lines = re.findall(r"^([a-z][\w' .]*\w)(?:: [\d,]+(?: \((\d{1,3})%\))?)?$", since, re.MULTILINE)
+    phase, percent = lines[-1] if lines else ("", "")
+    return Progress(before[-1] if before else "", phase, int(percent) if percent else None)
+
+
+def said_by(command: Command, kind: str) -> list[str]:
+    """Returns the command's messages of one kind, `note` or `warning`. Their further lines are indented."""
+    return re.findall(rf"^{kind}: (.*(?:\n  +\S.*)*)", command.log(), re.MULTILINE)
 
 
 def start(visit: Visit, run: Path, name: str, *options: str) -> Response:

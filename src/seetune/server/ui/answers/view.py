@@ -53,10 +53,14 @@ class Tab:
         stored, commands = Stored.of(visit.folders, run, self.file), detached.commands_in(run)
         running = next((command for command in commands if command.is_running), None)
         last = next((command for command in reversed(commands) if command.name == self.command), None)
+        values: dict[str, Any] = {"stored": stored, "template": self.template, "has_results": bool(self.results)}
+        values |= {"running": running, "progress": running and starting.progress_of(running)}
+        values |= {"failed": None, "done": None}
         # Results from the command line may have come since.
-        failed = last if last and last.failure() is not None and last.started > stored.written else None
-        values: dict[str, Any] = {"stored": stored, "running": running, "failed": failed, "template": self.template}
-        values |= {"progress": running and starting.progress_of(running), "has_results": bool(self.results)}
+        if last and last.failure() is not None and last.started > stored.written:
+            values["failed"] = last
+        elif last and last.exit_code == 0 and last.started < stored.written <= (last.ended or 0):
+            values |= {"done": last, "warnings": starting.said_by(last, "warning")}
         return values if self.results else values | exports.listed(visit.folders, run, commands)
 
 
