@@ -40,7 +40,8 @@ Resume after step {step}: 从第 {step} 步继续
 Start again: 重新开始
 See the answers: 查看回答
 Train again with changes: 修改设置再训练
-Going on runs this code or contacts these hosts. I trust them.: 继续训练会执行这些代码或连接这些主机。我信任它们。
+To resume, seetune must run this code or contact these hosts. I trust them.:
+  继续训练会执行这些代码或连接这些主机。我信任它们。
 This run names code or hosts. Agree to them, or use Train again with changes.:
   这次运行指定了代码或主机。请先同意，或者选择「修改设置再训练」。
 This run cannot be resumed now.: 这次运行现在无法继续。
