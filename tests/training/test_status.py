@@ -1,10 +1,13 @@
 """What a run records of itself in seetune_status.json, and `seetune stop`."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -80,13 +83,14 @@ def test_a_run_records_its_phase_its_steps_its_warnings_and_its_end(settings, ou
 
 def test_an_unexpected_error_is_recorded_without_the_secrets_that_it_quotes(settings, output, monkeypatch):
     def fail():
-        raise RuntimeError("caf\udce9 refuses hf_secret and 0123456789")
+        raise RuntimeError("caf\udce9 refuses hf_secret and 0123456789 at https://me:word@localhost/a?key=1")
 
     monkeypatch.setenv("WANDB_API_KEY", "0123456789")
     with faults.in_step(2, fail, [0], 0), pytest.raises(RuntimeError):
         seetune.train(settings, hf_hub_token="hf_secret")
     ending = read_status(output).ending
-    assert (ending.exit_code, ending.message) == (1, "RuntimeError: caf\udce9 refuses [secret] and [secret]")
+    assert ending.exit_code == 1
+    assert ending.message == "RuntimeError: caf\udce9 refuses [secret] and [secret] at https://localhost/a"
 
 
 def test_a_file_of_the_users_with_that_name_is_kept(settings, output):
@@ -119,6 +123,68 @@ def test_a_stop_before_the_first_step_ends_the_run_and_not_its_caller(settings, 
         seetune.train(settings)
     assert read_status(output).ending.exit_code == 143
     assert_identical(seetune.train(settings).output_dir, seetune.train(settings, output_dir=tmp_path / "b").output_dir)
+
+
+def stop_and_be_deaf(output, load):
+    """As in a long call of a library, which takes no signal. It lasts longer than a stalled process is waited for."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+    seetune.stop(output, wait=False)
+    try:
+        time.sleep(8)
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
+    return load()
+
+
+@pytest.mark.full
+def test_a_stop_waits_for_a_caller_that_is_busy_in_a_library(settings, output):
+    with faults.around_loading(partial(stop_and_be_deaf, output)), pytest.raises(seetune.Interrupted):
+        seetune.train(settings | ENDLESS)
+
+
+@pytest.mark.full
+def test_a_run_in_a_thread_stops_after_its_first_step_and_its_caller_lives(settings, output):
+    with faults.around_loading(partial(stop_and_be_deaf, output)), ThreadPoolExecutor(1) as thread:
+        error = thread.submit(seetune.train, settings).exception()
+    assert str(error).startswith("Stopped by SIGTERM after step 1.")
+
+
+@pytest.mark.parametrize("library", ["swallows", pytest.param("wraps", marks=pytest.mark.full)])
+def test_a_stop_holds_whatever_a_library_makes_of_the_interruption(settings, output, library):
+    def loading(load):
+        with suppress(seetune.Interrupted):
+            seetune.stop(output, wait=False)
+            hang()
+        if library == "wraps":
+            raise OSError("cannot load")
+        return load()
+
+    with faults.around_loading(loading), pytest.raises(seetune.Interrupted):
+        seetune.train(settings)
+    assert read_status(output).ending.exit_code == 143
+
+
+def test_a_request_that_came_too_late_stops_no_later_run_of_the_same_process(settings, output):
+    seetune.train(settings)
+    ask_to_stop(output, read_status(output))
+    with faults.in_step(3, partial(status_with, output, "seconds_left"), [0], 0):
+        assert seetune.train(settings, overwrite_output_dir=True).output_dir == output
+
+
+def test_a_run_that_cannot_write_its_ending_does_not_stay_live_with_its_caller(settings, output):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk():
+        status_with(output, "step")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+
+    try:
+        with faults.in_step(2, fill_the_disk, [0], 0), pytest.raises(seetune.ResourceError):
+            seetune.train(settings)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(seetune.ConfigError, match="Nothing is training"):
+        seetune.stop(output, wait=False)
 
 
 @pytest.mark.full

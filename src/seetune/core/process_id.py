@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from dataclasses import dataclass
 
 import psutil
@@ -14,12 +15,14 @@ class ProcessId:
     host: str
     pid: int
     started: float
-    """In seconds after the machine's start, which no change of the clock moves."""
+    """In seconds, in a form that no change of the clock moves."""
 
     @classmethod
     def of(cls, pid: int | None = None) -> "ProcessId":
         process = psutil.Process(pid or os.getpid())
-        return cls(socket.gethostname(), process.pid, round(process.create_time() - psutil.boot_time(), 2))
+        # Only Linux counts from the machine's start. On Windows, that time differs by a second between readings.
+        origin = psutil.boot_time() if sys.platform == "linux" else 0
+        return cls(socket.gethostname(), process.pid, round(process.create_time() - origin, 2))
 
     @property
     def is_here(self) -> bool:

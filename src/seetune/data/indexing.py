@@ -30,6 +30,7 @@ from seetune.core.events import Alive, Reporter, Working, without_notes
 from seetune.core.files import replacing
 from seetune.core.findings import Severity
 from seetune.core.processes import die_with_parent, usable_cores
+from seetune.core.urls import without_secrets_in
 from seetune.data import encoding
 from seetune.data.box_frames import with_text_boxes
 from seetune.data.content import content_of, only_question, own_system, question_of
@@ -40,7 +41,6 @@ from seetune.data.formats.placeholders import placeholder_tags
 from seetune.data.index import SCHEMA, Entry, Index, to_record_batch
 from seetune.data.labels.rows import LabelledRow
 from seetune.data.labels.sets import open_labels
-from seetune.data.media.addresses import without_secrets_in
 from seetune.data.media.finder import NEVER_CURRENT, MediaFinder, look_at
 from seetune.data.moved_boxes import at_widest, has_boxes, why_fields_fix, why_fixed, without_stale_fields
 from seetune.data.prompts import encode_row, needed_length, require_room

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from seetune.config.schema import HardwareSettings
 from seetune.core.device import collective_backend, is_gpu, open_device
-from seetune.core.errors import RankError, SeetuneError
-from seetune.core.events import Reporter
+from seetune.core.errors import Interrupted, RankError, SeetuneError
+from seetune.core.events import CalledOff, Event, Reporter
 from seetune.core.files import replacing
 from seetune.core.processes import FAILURE_FOLDER, die_with_parent, is_rank
 from seetune.core.terminal import harmless_output, say
@@ -76,7 +76,7 @@ def _alone(hardware: HardwareSettings, last_words: LastWords) -> Iterator[tuple[
     """Runs as the only rank. A stall is raised in the caller, such as a notebook, or else ends the process."""
     ranks = Ranks(open_device(hardware.use_cpu, tf32=hardware.tf32))
     failures: list[Failure] = []
-    interrupted, left = threading.Event(), threading.Event()
+    called_off, interrupted, left = threading.Event(), threading.Event(), threading.Event()
     interruptible = threading.current_thread() is threading.main_thread() and sys.platform != "win32"
 
     def interrupt(*_: Any) -> None:
@@ -89,14 +89,25 @@ def _alone(hardware: HardwareSettings, last_words: LastWords) -> Iterator[tuple[
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
         # A main thread that can be interrupted gets the time to save its last step.
         saving_time = max(hardware.stall_timeout * SLOW_FACTOR, SLOW_AT_LEAST)
-        if not left.wait(3) and not (interrupted.is_set() and left.wait(saving_time)):
+        if not left.wait(3) and not ((interrupted.is_set() or called_off.is_set()) and left.wait(saving_time)):
             last_words(failure.error())
             _exit(failure, show=True)
+
+    def report(event: Event) -> None:
+        if isinstance(event, CalledOff):
+            if not interruptible:
+                return  # the caller's process would end too, so the run goes on to its next step
+            called_off.set()
+        watchdog(event)
 
     previous = signal.signal(signal.SIGUSR2, interrupt) if interruptible else None
     watchdog = Watchdog(Heartbeats(LocalStore(), "this process", 1), 0, hardware.stall_timeout, end)
     try:
-        yield ranks, watchdog
+        yield ranks, report
+    except Exception as error:
+        if called_off.is_set() and interrupted.is_set() and not isinstance(error, Interrupted):
+            raise failures[0].error() from None  # a library has made its own error of the interruption
+        raise
     finally:
         left.set()
         watchdog.stop()

@@ -14,17 +14,18 @@ import psutil
 
 from seetune.config.schema import RunConfig
 from seetune.core import files
-from seetune.core.errors import ConfigError, SeetuneError
+from seetune.core.errors import ConfigError, RankError, ResourceError, SeetuneError
 from seetune.core.events import Event, Note, Planned, StepDone, Working
 from seetune.core.process_id import ProcessId
 from seetune.core.processes import LAUNCHER
 from seetune.core.status import STOP_FILE, Ending, Status, is_asked_to_stop, read_status, write_status
+from seetune.core.urls import without_secrets_in
 from seetune.reporting.pace import Pace
 
 WRITE_SECONDS = 1
 SIGN_OF_LIFE_SECONDS = 20
-PATIENCE = 3
-"""The seconds that the end of a run waits for this file. A stuck disk may be what has ended it."""
+PATIENCE, PATIENCE_AFTER_A_STALL = 30, 3
+"""The seconds that the end of a run waits for this file. A stuck disk may be the cause of a stall."""
 MOST_WARNINGS, LONGEST_TEXT = 50, 6000
 _NAMES_A_SECRET = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$")
 
@@ -54,11 +55,13 @@ class StatusFile:
             return  # it is somebody else's
         try:
             process = ProcessId.of(int(os.environ.get(LAUNCHER, 0)))
-        except psutil.Error:
-            return  # the launcher has been killed
-        if before and not before.ending and before.process.pid == process.pid and before.process.is_alive():
-            # Our launcher has started the ranks again.
-            before = before.before
+        except (psutil.Error, OSError):
+            return  # the launcher has been killed, or the system hides its processes
+        if before and not before.ending and before.process == process:
+            before = before.before  # our launcher has started the ranks again, and a request to stop still holds
+        else:
+            with suppress(OSError):
+                (self._folder / STOP_FILE).unlink()  # in a notebook, an earlier run's would name this process too
         self._own = Status(
             process=process,
             folder=str(self._folder),
@@ -100,7 +103,7 @@ class StatusFile:
             self._ended.set()
             writer = threading.Thread(target=self._record, args=(self._ending_by(error),), daemon=True)
             writer.start()
-            writer.join(PATIENCE)
+            writer.join(PATIENCE_AFTER_A_STALL if isinstance(error, RankError) else PATIENCE)
 
     def _keep_up(self, own: Status, stop: Callable[[], None]) -> None:
         written, written_at, is_stopping = dict[str, Any](), time.monotonic(), False
@@ -134,11 +137,19 @@ class StatusFile:
                 return
             (self._folder / STOP_FILE).unlink(missing_ok=True)
             if status.step is not None or ending.exit_code not in (0, ConfigError.exit_code):
-                write_status(self._folder, status.model_copy(update={"ending": ending, "before": None}))
+                self._write_last(status.model_copy(update={"ending": ending, "before": None}))
             elif status.before:  # it was refused or had nothing to do, so the folder stays as it was
-                write_status(self._folder, status.before)
+                self._write_last(status.before)
             else:
                 (self._folder / files.STATUS_FILE).unlink()
+
+    def _write_last(self, status: Status) -> None:
+        try:
+            write_status(self._folder, status)
+        except ResourceError:
+            # On a full disk this may make room. Left there, it would show a notebook's run as live for good.
+            (self._folder / files.STATUS_FILE).unlink()
+            write_status(self._folder, status)
 
     def _ending_by(self, error: BaseException | None) -> Ending:
         if error is None:
@@ -156,5 +167,5 @@ class StatusFile:
         secrets += [value for name, value in os.environ.items() if _NAMES_A_SECRET.search(name) and len(value) > 7]
         for secret in filter(None, secrets):
             text = text.replace(secret, "[secret]")
-        half = LONGEST_TEXT // 2
+        text, half = without_secrets_in(text), LONGEST_TEXT // 2
         return text if len(text) <= LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"

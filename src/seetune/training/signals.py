@@ -22,10 +22,9 @@ class StopRequest(ExitStack):
         self._watchdog, self._when = watchdog, "before it began to train"
 
     def ask(self) -> None:
-        """Stops the run from any thread, as SIGTERM would. Outside the context, the caller's process survives that."""
-        if self._is_open:
-            self.signal_number = self.signal_number or signal.SIGTERM
-        else:
+        """Stops the run from any thread, as SIGTERM would. Outside the context there is no step to wait for."""
+        self.signal_number = self.signal_number or signal.SIGTERM
+        if not self._is_open:
             self._watchdog(CalledOff(f"Stopped {self._when}.", 128 + signal.SIGTERM))
 
     def __enter__(self) -> Self:

@@ -8,11 +8,11 @@ from seetune.config.stages.base import RowKind
 from seetune.core.conversation import Conversation, Turn, Warn
 from seetune.core.errors import BadRow
 from seetune.core.example import TokenSequence
+from seetune.core.urls import without_secrets_in
 from seetune.data.box_frames import with_text_boxes
 from seetune.data.conversations import asks, to_conversation
 from seetune.data.formats.fields import IGNORED, Ledger
 from seetune.data.formats.layouts import PROMPT_KEY
-from seetune.data.media.addresses import without_secrets_in
 from seetune.data.media.finder import NEVER_CURRENT, MediaFinder
 from seetune.families.base import Family
 from seetune.inference.generation import OPEN_ANSWER, longest_prompt, prompt_before_answer

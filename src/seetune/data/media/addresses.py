@@ -1,6 +1,5 @@
-"""Where a row may send a request, and how much of its URL may be shown."""
+"""Where a row may send a request."""
 
-import re
 import socket
 from collections.abc import Collection
 from ipaddress import IPv6Address, ip_address, ip_network
@@ -11,20 +10,6 @@ ANY_HOST = "*"
 _NAT64 = ip_network("64:ff9b::/96")
 _CLOUD_SERVICES = ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32")
 """Clouds offer their machines internal services there, and Python may take these addresses for global."""
-
-# The second form is a password with a slash in it. A colon before anything but a port gives it away.
-_USER_INFO = re.compile(r"(?<=//)(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$)).*@)")
-_URL_IN_TEXT = re.compile(r"""(?<=\w:)[\\/]{2}[^\s'"]*""")
-
-
-def without_secrets(url: str) -> str:
-    """A signed URL has its key in the query, and others have a password before the host."""
-    return re.split("[?#]", _USER_INFO.sub("", url, count=1))[0]
-
-
-def without_secrets_in(message: str) -> str:
-    """For a message that quotes a row. A quotation that was cut before the URL's path may end in its password."""
-    return _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]) if "/" in url[0][2:] else "//...", message)
 
 
 def is_public(text: str) -> bool:

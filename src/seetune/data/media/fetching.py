@@ -11,7 +11,8 @@ from urllib.request import getproxies, proxy_bypass
 import httpx2
 
 from seetune.core.errors import BadRow
-from seetune.data.media.addresses import is_listed, public_addresses, without_secrets
+from seetune.core.urls import without_secrets
+from seetune.data.media.addresses import is_listed, public_addresses
 
 MAX_DOWNLOAD_BYTES = 512 * 2**20
 _PORTS = {"http": 80, "https": 443}

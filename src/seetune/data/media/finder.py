@@ -16,9 +16,10 @@ from seetune.core.digests import SMALL_BYTES, digest_of, file_digest, file_stamp
 from seetune.core.errors import BadRow
 from seetune.core.findings import counted
 from seetune.core.folders import may_read, readable_folders
+from seetune.core.urls import without_secrets
 from seetune.data.formats.media_names import unwrapped
 from seetune.data.formats.message import as_text
-from seetune.data.media.addresses import ANY_HOST, without_secrets
+from seetune.data.media.addresses import ANY_HOST
 from seetune.data.media.downloads import is_bare_base64, place_of, store, store_base64, store_bytes
 from seetune.data.media.fetching import fetch
 

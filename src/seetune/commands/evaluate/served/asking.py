@@ -15,8 +15,8 @@ from seetune.core.errors import BadRow, ConfigError
 from seetune.core.events import Working
 from seetune.core.example import TokenSequence
 from seetune.core.findings import Problem
+from seetune.core.urls import without_secrets_in
 from seetune.data.box_frames import with_text_boxes
-from seetune.data.media.addresses import without_secrets_in
 from seetune.families.base import Family
 from seetune.inference.generation import ignore_warning, prompt_of, seed_of
 

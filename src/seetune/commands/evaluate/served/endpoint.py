@@ -8,7 +8,7 @@ from functools import cached_property
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from seetune.core.errors import ConfigError
-from seetune.data.media.addresses import without_secrets
+from seetune.core.urls import without_secrets
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 MOST_REQUESTS = 256
