@@ -35,6 +35,19 @@ def refusing(report):
         raise ConfigError("it is bad.", "a_key")
 
 
+def moment(report, _):
+    return time.monotonic_ns()
+
+
+class TwoPartError(Exception):
+    def __init__(self, first, second):
+        super().__init__(first + second)
+
+
+def unreadable(report):
+    return TwoPartError("it is pickled with ", "one argument")
+
+
 def dying(report):
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -70,6 +83,29 @@ def test_a_tabs_new_job_ends_its_old_one_but_not_another_tabs(workers):
     assert finished(workers, counting, 4, tab="two").value == 4
     longer = workers.job("w", "one", counting, 150)
     assert (longer.done, longer.value, longer.progress.phase) == (True, 150, "counting")
+
+
+def test_the_job_of_a_tab_that_has_left_goes_on_until_another_waits(workers):
+    until(lambda: workers.job("w", "one", counting, 10**9).value)
+    workers.leave("one")
+    reloaded = workers.job("w", "reloaded", counting, 10**9)
+    assert (bool(reloaded.value), list(reloaded.asked)) == (True, ["reloaded"])
+    workers.leave("reloaded")
+    assert finished(workers, counting, 3, tab="two").value == 3
+
+
+def test_only_the_results_with_those_arguments_are_forgotten(workers):
+    first = [finished(workers, moment, number).value for number in (1, 2)]
+    workers["w"].forget(1)
+    assert [finished(workers, moment, number).value == first[number - 1] for number in (1, 2)] == [False, True]
+
+
+def test_a_reply_that_cannot_be_read_or_a_folder_that_has_gone_fails_only_that_job(workers, tmp_path):
+    assert isinstance(finished(workers, unreadable).error, ResourceError)
+    aside = tmp_path.rename(f"{tmp_path}-aside")
+    assert "cannot start a helper process" in str(finished(workers, where, 1).error)
+    aside.rename(tmp_path)
+    assert finished(workers, where, 1).error is None
 
 
 def test_a_failure_keeps_its_key_and_is_tried_again(workers, tmp_path):

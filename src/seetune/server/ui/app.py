@@ -34,7 +34,7 @@ def make_app(site: Site, hosts: Sequence[str]) -> Starlette:
     first, unknown = Route("page", "", runs.first_page), Route("page", "{rest:path}", _unknown)
     routes = [
         routing.Route(f"/{route.name}", _endpoint(site, route), methods=_METHODS[route.kind])
-        for route in (first, *ROUTES, unknown)
+        for route in (first, *ROUTES, Route("action", "leave", _leave), unknown)
     ]
     app = Starlette(routes=routes, middleware=[Middleware(Guards, site.token, hosts)])
     app.router.redirect_slashes = False  # a redirect would carry the token past a proxy's prefix
@@ -101,6 +101,12 @@ def _answer(visit: Visit, route: Route) -> Response:
 def _failure(visit: Visit, route: Route, status: int, message: str) -> Response:
     template = "failed_page" if route.kind == "page" else "failed_part"
     return visit.render(f"templates/{template}.html.jinja", status, message=message)
+
+
+def _leave(visit: Visit) -> Response:
+    """A tab says so when it closes, reloads or goes to another view."""
+    visit.site.workers.leave(visit.get("tab"))
+    return Response()
 
 
 def _unknown(visit: Visit) -> Response:

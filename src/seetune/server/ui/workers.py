@@ -82,10 +82,16 @@ class Worker:
                 self._drop(job)
             return replace(job, notes=list(job.notes))  # it stays as it is while a template reads it
 
-    def forget(self) -> None:
-        """Drops the results, so that the same jobs are done again."""
+    def forget(self, *start: Any) -> None:
+        """Drops the results of the jobs whose arguments start so. They are then done again."""
         with self._changed:
-            self._jobs = [job for job in self._jobs if not job.done]
+            self._jobs = [job for job in self._jobs if not (job.done and job.arguments[: len(start)] == start)]
+
+    def leave(self, tab: str) -> None:
+        """That tab's jobs go on only until another is waiting, so a reload finds them still at work."""
+        with self._changed:
+            for job in self._jobs:
+                job.asked.pop(tab, None)
 
     def end_process(self) -> None:
         """Frees its memory. A job that runs fails, and the next one gets a new process."""
@@ -93,7 +99,8 @@ class Worker:
             if process := self._process:
                 with suppress(psutil.Error):
                     for child in psutil.Process(process.pid).children(recursive=True):
-                        child.kill()
+                        with suppress(psutil.Error):  # it has ended by itself
+                            child.kill()
                 process.kill()
                 self._changed.wait_for(lambda: self._process is not process, GRACE)
 
@@ -122,7 +129,10 @@ class Worker:
 
     def _run(self, job: Job) -> None:
         job.has_started, self._running = True, job
-        self._send((job.task, job.arguments))
+        try:
+            self._send((job.task, job.arguments))
+        except OSError as error:
+            self._take("end", ResourceError(f"The page cannot start a helper process: {error}"))
         while not job.done and (job.is_wanted() or not self._next()):
             self._changed.wait(1)
         if not job.done:
@@ -150,7 +160,7 @@ class Worker:
 
     def _read(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdout
-        with suppress(EOFError, pickle.UnpicklingError):
+        with suppress(Exception):  # after a reply that cannot be read, no later one can
             while True:
                 self._take(*pickle.load(process.stdout))
         process.kill()
@@ -199,6 +209,10 @@ class Workers:
         """
         return self[name].job(tab, task, arguments)
 
+    def leave(self, tab: str) -> None:
+        for worker in list(self._named.values()):
+            worker.leave(tab)
+
     def close(self) -> None:
-        for worker in self._named.values():
+        for worker in list(self._named.values()):
             worker.close()

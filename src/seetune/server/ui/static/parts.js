@@ -115,13 +115,15 @@ async function refresh(part) {
 
 async function act(form, button) {
   const fields = [...new FormData(form, button)];
-  const target = form.dataset.target ? document.querySelector(form.dataset.target) : form.querySelector("output");
+  const named = form.dataset.target ? document.querySelector(form.dataset.target) : form.querySelector("output");
+  const target = named ?? document.getElementById("failures");
   form.setAttribute("aria-busy", "true");
   await draft.settled;
-  const answer = await post(button?.dataset.action ?? form.dataset.action, fields);
+  const sent = draft.text, answer = await post(button?.dataset.action ?? form.dataset.action, fields);
   form.removeAttribute("aria-busy");
   if (!answer) return;
-  show(target ?? document.getElementById("failures"), answer, () => form.isConnected && act(form, button));
+  // The press was meant for that draft, and not for one that is half typed.
+  show(target, answer, () => form.isConnected && (draft.text === sent ? act(form, button) : target.replaceChildren()));
   if (form.dataset.refresh) document.querySelectorAll(form.dataset.refresh).forEach(refresh);
 }
 
@@ -131,6 +133,11 @@ addEventListener("submit", (event) => {
   event.preventDefault();
   if (!form.hasAttribute("aria-busy")) act(form, event.submitter);
 });
+
+addEventListener("pagehide", () => navigator.sendBeacon(`${document.body.dataset.leaves}&tab=${TAB}`));
+
+// Back may bring a page as it was left, with the fields of an older draft.
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 addEventListener("DOMContentLoaded", async () => {
   if (document.querySelector("[data-key], [data-draft], [data-follows-draft]")) await draft.edit();
