@@ -1,8 +1,11 @@
 """What the Data view works out without a model: what lies nearby, what starts a new check, and the fields."""
 
 import json
+import os
 import shlex
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import yaml
 from openpyxl import Workbook
@@ -13,6 +16,7 @@ from seetune.core.folders import Folders
 from seetune.server.ui.data import nearby
 from seetune.server.ui.data.fields import survey, with_use
 from seetune.server.ui.data.inputs import inputs_of
+from seetune.server.ui.data.problems import Problems
 from seetune.server.ui.draft import settings_of
 
 ROW = '{"question": "Q", "answer": "A"}\n'
@@ -65,7 +69,8 @@ def test_only_keys_that_decide_the_rows_start_a_new_check(folders):
 
 
 @pytest.mark.parametrize(
-    "name", ["data/set/train/a.jsonl", "data/set", "data/set@train#5", "data/set/train/*.jsonl", "own"]
+    "name",
+    ["data/set/train/a.jsonl", "data/set", "data/set@train#5", "data/set/train/*.jsonl", "data/*/t*/a.jsonl", "own"],
 )
 def test_a_changed_file_starts_a_new_check(folders, name):
     write(folders.home, "data/set/train/a.jsonl", text=ROW)
@@ -105,3 +110,11 @@ def test_a_field_has_one_use_and_a_column_may_have_several_fields():
     assert settings_of(with_use(draft, "c", "images")) == {"columns": {"images": "a,b,c"}, "ignore_columns": ["d"]}
     left = settings_of(with_use(draft, "a", "ignore_columns"))
     assert (left["columns"], sorted(left["ignore_columns"])) == ({"images": "b"}, ["a", "c", "d"])
+
+
+def test_old_tables_of_problems_leave_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path))
+    old, recent = (Path(Problems(pa.table({"id": [number]})).store()) for number in (1, 2))
+    os.utime(old, (0, 0))
+    new = Path(Problems(pa.table({"id": [3]})).store())
+    assert set(new.parent.iterdir()) == {recent, new}

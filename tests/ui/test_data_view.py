@@ -136,9 +136,11 @@ def test_a_table_of_unknown_fields_is_chosen_by_keyboard_and_mapped(ui, opened, 
     page.get_by_role("button", name="Browse…").first.press("Enter")
     page.keyboard.type("TABL")
     page.keyboard.press("Enter")
-    expect(page.locator(".entries > *")).to_have_text([name, "1 picture"])
+    expect(page.locator(".entries > *")).to_have_text([name, "outside (a link that leads outside)", "1 picture"])
+    page.locator(".entries button").last.click()
+    expect(page.locator("#data-browser .notice")).to_contain_text(f"--allow {tmp_path}")
     page.keyboard.press("ArrowDown")
-    expect(page.locator(".entries button")).to_be_focused()
+    expect(page.locator(".entries button").first).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.get_by_text("None of the first rows can be read")).to_be_visible()
     for field, use in {"pic": "The picture", "q": "The question", "a": "The answer", "<i>note": "Leave it out"}.items():
@@ -172,6 +174,33 @@ def test_a_labelled_folder_is_one_click_away_and_two_tabs_keep_their_own(ui, ope
     expect(page.locator("article pre")).to_contain_text(["Which pet?"] * 3)
     expect(other.locator("#data-rows .notice")).to_contain_text("holds out all 1 usable rows")
     expect(other.locator("article mark")).to_have_text(["A<|im_end|>"])
+
+
+def test_a_held_out_share_gives_way_to_the_datas_own_split(ui, opened):
+    (ui.folder / "split").mkdir()
+    for name, rows in (("train", 10), ("val", 3)):
+        write_rows(ui.folder / "split" / f"{name}.jsonl", [chat(f"{name} {n}", "A") for n in range(rows)])
+    page = opened(dataset="split", val_size=0.1)
+    expect(page.locator("#check-accounts b")).to_have_text(["10", "9", "1", "0"])
+    page.get_by_role("button", name="Use that split").click()
+    expect(page.locator("#check-accounts b")).to_have_text(["13", "10", "3", "0"])
+    expect(page.get_by_role("button", name="Use that split")).to_have_count(0)
+
+
+def test_an_opened_file_runs_no_code_and_may_be_ms_swifts(ui, tab, model):
+    (ui.folder / "reward.py").write_text(
+        "open('ran', 'w')\ndef score(completions, **_): return [0] * len(completions)\n"
+    )
+    write_rows(ui.folder / "prompts.jsonl", [{"prompt": "Q", "solution": "0"}])
+    own = {"model_name_or_path": str(model), "stage": "grpo", "reward_funcs": "reward.py:score"}
+    swifts = {"model": str(model), "rlhf_type": "grpo", "reward_funcs": "score", "external_plugins": "reward.py"}
+    for settings in (own, swifts):
+        (ui.folder / "theirs.yaml").write_text(yaml.safe_dump(settings | {"dataset": "prompts.jsonl"}))
+        page = tab(ui.url("train", **{"from": "theirs.yaml"}))
+        page.get_by_role("link", name="Data", exact=True).click()
+        expect_whole(page, 1)
+        expect(page.get_by_text("does not run your reward code")).to_be_visible()
+        assert not (ui.folder / "ran").exists()
 
 
 @pytest.fixture

@@ -36,7 +36,13 @@ def check_data(config: RunConfig, notes: Iterable[Note], quick: bool, config_nam
 
 
 def check_inputs(
-    family: Family, model_spec: ModelSpec, corpus: Corpus, quick: bool, config_name: str, report: Reporter
+    family: Family,
+    model_spec: ModelSpec,
+    corpus: Corpus,
+    quick: bool,
+    config_name: str,
+    report: Reporter,
+    tries_rewards: bool = True,
 ) -> CheckResult:
     """Checks what `read_inputs` has returned. The corpus loses the rows whose media are damaged."""
     config, problems = corpus.config, list(corpus.problems())
@@ -59,7 +65,7 @@ def check_inputs(
             gain = _gain_of_grouping(config, corpus.train, sizes)
             with ExitStack() as held:
                 trial = Trial(corpus, family, plan, report, held, thorough=True)
-                rewards = make_stage(config.stage, config.optimizer).try_out(trial)
+                rewards = make_stage(config.stage, config.optimizer).try_out(trial) if tries_rewards else []
             problems += [Problem(config_name, 0, "warning", "reward", one.warning) for one in rewards if one.warning]
     except (ConfigError, DataError) as error:
         if refusal is None:  # else it only follows from the bad rows

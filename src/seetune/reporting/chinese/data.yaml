@@ -101,3 +101,5 @@ The row has no solution.: 这一行没有参考答案。
 Rows with an error: 有错误的行
 Stop the run: 停止运行
 Skip them: 跳过
+"{name} (a link that leads outside)": "{name}（指向外部的链接）"
+This view does not run your reward code. `seetune check` tries it, and so does the start of a run.: 此页面不会运行你的奖励代码。`seetune check` 和开始训练时会试运行它。

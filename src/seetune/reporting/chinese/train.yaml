@@ -88,3 +88,5 @@ The estimate appears once there is data and the settings are accepted.: 选好�
 More about this estimate: 估算的详情
 loading the libraries: 正在加载程序库
 tracing the model: 正在分析模型
+"{name} has replaced your YAML.": "{name} 已替换你的 YAML。"
+Undo: 撤销

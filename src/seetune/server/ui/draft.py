@@ -1,12 +1,14 @@
 """The settings that a tab's Data and Train views work on. They are YAML text, of which a field changes one key."""
 
 import re
+from contextlib import suppress
 from typing import Any, get_args
 
 from starlette.responses import Response
 
 from seetune.config.dialects.arguments import key_of, merge
-from seetune.config.schema import SECTION_OF, SECTIONS
+from seetune.config.dialects.llamafactory import resolve
+from seetune.config.schema import SECTION_OF, SECTIONS, RunConfig
 from seetune.config.stored_yaml import escaped, unescaped
 from seetune.core.errors import ConfigError
 from seetune.server.ui.visit import Route, Visit
@@ -49,6 +51,13 @@ def _takes_only_text(key: str) -> bool:
         return kind in (int, float, bool) or isinstance(kind, int) or any(map(has_numbers, get_args(kind)))
 
     return key in SECTION_OF and not has_numbers(SECTIONS[SECTION_OF[key]].model_fields[key].annotation)
+
+
+def leaves_validation_unused(config: RunConfig, settings: dict[str, Any]) -> bool:
+    """The first draft's `val_size` takes the place of the data's own split. Only a worker may call this."""
+    with suppress(ConfigError):
+        return bool(config.data.val_size and resolve(settings | {"val_size": None})[0].data.eval_dataset)
+    return False
 
 
 def with_draft(visit: Visit, draft: str, go: str | None = None) -> Response:

@@ -1,14 +1,4 @@
 // The dialog in which the data is chosen, and every button that picks some.
-
-/** Posts to an address that answers with a new draft, after the edits before it. */
-function changeDraft(address, fields = []) {
-  const send = async () => {
-    const answer = await post(address, fields);
-    if (answer) show(document.getElementById("failures"), answer);
-  };
-  return (draft.settled = draft.settled.then(send));
-}
-
 {
   const dialog = () => document.getElementById("data-browser");
   const filter = () => dialog().querySelector("input");
@@ -41,7 +31,7 @@ function changeDraft(address, fields = []) {
       open(place ?? dialog().dataset.folders);
     } else if (dataset.pick) {
       dialog().close();
-      changeDraft(dataset.pick);
+      draft.change(dataset.pick);
     } else if (target.closest("#data-browser")) {
       if (dataset.open) open(dataset.open);
       if ("close" in dataset) dialog().close();

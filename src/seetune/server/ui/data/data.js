@@ -49,7 +49,7 @@
     const link = event.target.closest(".data-columns a[href]"), undo = event.target.closest("[data-unmaps]");
     if (undo) {
       undo.closest("details").querySelector("summary").focus();
-      changeDraft(undo.dataset.unmaps);
+      draft.change(undo.dataset.unmaps);
     }
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
@@ -62,7 +62,7 @@
     goTo({ row: event.target.elements.row.valueAsNumber });
   });
 
-  addEventListener("change", ({ target }) => target.dataset.maps && changeDraft(target.dataset.maps, { use: target.value }));
+  addEventListener("change", ({ target }) => target.dataset.maps && draft.change(target.dataset.maps, { use: target.value }));
 
   // Other data starts at its first page.
   document.addEventListener("draft", () => {

@@ -38,7 +38,7 @@ def survey(report: Reporter, inputs: Inputs) -> Survey:
     """Data that cannot be found has no fields, and the check says why."""
     found = Survey()
     with suppress(ConfigError, DataError):
-        config = resolve({"model_name_or_path": "none"} | inputs.settings)[0]
+        config = resolve(inputs.settings | ({} if inputs.has_model else {"model_name_or_path": "none"}))[0]
         for spec in (*config.train_sets, *config.eval_sets):
             if spec.labels:
                 found.takes_prompt = True

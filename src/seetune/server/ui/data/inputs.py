@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from seetune.config.dialects.data_files import REGISTRY
+from seetune.config.dialects.swift_flags import SIGN
 from seetune.config.schema import SECTION_OF, DataSettings
 from seetune.config.stored_yaml import escaped
 from seetune.config.values import Names
@@ -28,6 +30,7 @@ MOST_STAMPS = 1000
 _OTHER_SECTIONS = {"optimizer", "schedule", "hardware", "output", "trackers", "generation", "export", "hub"}
 _OF_ROWS = {"seed", "do_train", "do_eval", "do_predict"}
 _OTHER_KEYS = re.compile(r"lora_.*|use_(rslora|dora)|quantization_.*|deepspeed|dataloader_drop_last")
+_DATA_KEYS = ("dataset", "eval_dataset", "val_dataset")
 _NAMES: TypeAdapter[tuple[str, ...]] = TypeAdapter(Names)
 
 
@@ -36,6 +39,14 @@ class Inputs:
     settings: dict[str, Any]
     stamp: str
     """It changes with the data files."""
+
+    @property
+    def has_data(self) -> bool:
+        return not self.settings.keys().isdisjoint(_DATA_KEYS)
+
+    @property
+    def has_model(self) -> bool:
+        return not self.settings.keys().isdisjoint(("model_name_or_path", SIGN))
 
     def names(self, key: str) -> tuple[str, ...]:
         return names_in(self.settings, key)
@@ -51,7 +62,7 @@ def inputs_of(draft: str, folders: Folders) -> Inputs:
     registry = folders.home / str(settings.get("dataset_dir", DataSettings().dataset_dir)) / REGISTRY
     entries = read_json(registry) if folders.holds(registry) else {}
     stamps: list[object] = []
-    for name in (*names_in(settings, "dataset"), *names_in(settings, "eval_dataset")):
+    for name in (name for key in _DATA_KEYS for name in names_in(settings, key)):
         # It may end in a split, a count and a share, or hold those signs itself.
         for place in dict.fromkeys((name, re.sub(r"(@[^@/]*|[#%][0-9]+)+$", "", name))):
             entry = entries.get(place)
@@ -72,11 +83,11 @@ def _decides_rows(key: str) -> bool:
 
 
 def _stamps(path: Path, folders: Folders) -> Iterator[str]:
-    """Yields those of a file, or of what a folder holds, from the top down. A pattern has those of its last part."""
+    """Yields those of a file, or of what a folder holds, from the top down. A pattern ends at its first wild part."""
     if not folders.holds(path):
         return
     path, pattern = folders.inside(path), "*"
-    if re.search(r"[*?\[]", path.name) and not os.path.exists(path):  # noqa: PTH110 (Path raises on long text)
+    while not os.path.exists(path) and re.search(r"[*?\[]", folders.name_of(path)):  # noqa: PTH110 (long text)
         path, pattern = path.parent, path.name
     yield file_stamp(path)
     pending = deque([path])
@@ -84,7 +95,7 @@ def _stamps(path: Path, folders: Folders) -> Iterator[str]:
         with suppress(OSError, ValueError), os.scandir(pending.popleft()) as found:
             for entry in islice(found, MOST_STAMPS):
                 own = Path(entry.path)
-                if entry.name.startswith(".") or not (pattern == "*" or own.match(pattern)):
+                if entry.name.startswith(".") or (own.parent == path and not fnmatch(entry.name, pattern)):
                     continue
                 if entry.is_symlink() and not folders.holds(own):
                     continue

@@ -34,6 +34,8 @@ class Listing:
     files: list[str] = field(default_factory=list)
     pictures: int = 0
     is_whole: bool = True
+    links_out: list[str] = field(default_factory=list)
+    """Nothing is known of what they lead to."""
 
 
 @dataclass
@@ -51,7 +53,8 @@ def listing_of(folders: Folders, folder: Path, wanted: str = "") -> Listing:
         nsmallest(MOST_LISTED, found.folders, str.casefold),
         nsmallest(MOST_LISTED, found.files, lambda name: (not file_type(name)[0], name.casefold())),
         found.pictures,
-        found.is_whole and max(len(found.folders), len(found.files)) <= MOST_LISTED,
+        found.is_whole and max(len(found.folders), len(found.files), len(found.links_out)) <= MOST_LISTED,
+        nsmallest(MOST_LISTED, found.links_out, str.casefold),
     )
 
 
@@ -69,11 +72,12 @@ def _listed(folders: Folders, folder: Path, most: int, wanted: str = "") -> List
                 continue
             if is_picture(name) and not entry.is_dir(follow_symlinks=False):
                 found.pictures += 1
-            elif not entry.is_symlink() or folders.holds(entry.path):
-                if entry.is_dir():
-                    found.folders.append(name)
-                elif entry.is_file():
-                    found.files.append(name)
+            elif entry.is_symlink() and not folders.holds(entry.path):
+                found.links_out.append(name)
+            elif entry.is_dir():
+                found.folders.append(name)
+            elif entry.is_file():
+                found.files.append(name)
         found.is_whole = next(entries, None) is None
     return found
 

@@ -1,8 +1,10 @@
 """The problems of rows as a table in the cache. One worker writes it, and another takes a page's from it."""
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -24,6 +26,7 @@ from seetune.server.ui.data.shown import Group, Remark, field_texts
 
 QUOTED_ROWS = 1000
 """Of each kind of error. Later rows show only their message, since all their fields would be a copy of the data."""
+KEPT_SECONDS = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,12 @@ class Problems:
         return sorted(groups, key=lambda group: (group.severity != "error", -group.rows, group.kind))
 
     def store(self) -> str:
-        """Returns the file, which is named by its content."""
+        """Returns the file, which is named by its content. Old files go, since only an open page reads one."""
         folder = cache_folder("problems")
+        for old in folder.glob("*.arrow"):
+            with suppress(OSError):
+                if old.stat().st_mtime < time.time() - KEPT_SECONDS:
+                    old.unlink()
         with cache_writing(folder), replacing(folder / "new") as partial:
             feather.write_feather(self.table, partial, "uncompressed", chunksize=max(len(self.table), 1))
             return str(partial.replace(folder / f"{file_digest(partial)}.arrow"))

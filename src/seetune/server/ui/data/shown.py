@@ -44,6 +44,10 @@ class Checked:
     groups: list[Group] = field(default_factory=list)
     general: list[Problem] = field(default_factory=list)
     """The problems of no single row."""
+    has_code: bool = False
+    """Whether the settings name reward code, which was not tried."""
+    own_validation: bool = False
+    """Whether `val_size` takes the place of the data's own validation split."""
 
 
 class Wish(NamedTuple):

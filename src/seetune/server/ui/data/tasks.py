@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seetune.config.datasets import DatasetSpec
 from seetune.config.dialects.llamafactory import resolve
+from seetune.config.own_code import names_code
 from seetune.config.schema import RunConfig
 from seetune.core.errors import SeetuneError, system_failures_explained
-from seetune.core.events import Note, Reporter, without_notes
+from seetune.core.events import Reporter, without_notes
 from seetune.core.results import CheckResult
 from seetune.server.ui.data.inputs import Inputs
 from seetune.server.ui.data.shown import PAGE_ROWS, Checked, Page, Wish
+from seetune.server.ui.draft import leaves_validation_unused
 
 if TYPE_CHECKING:
     from seetune.server.ui.data.cards import Pages
@@ -31,12 +33,16 @@ def check(report: Reporter, inputs: Inputs) -> Iterator[Checked]:
     started = time.time()
     try:
         with system_failures_explained():
-            yield from _checks(report, started, *resolve(inputs.settings))
+            yield from _checks(report, started, inputs.settings)
     except SeetuneError as error:
         yield Checked(started, CheckResult(str(error)))
 
 
-def _checks(report: Reporter, started: float, config: RunConfig, notes: list[Note]) -> Iterator[Checked]:
+def _checks(report: Reporter, started: float, settings: dict[str, Any]) -> Iterator[Checked]:
+    """Only Start may run the code that a draft names, since opening a file must be harmless."""
+    config, notes = resolve(settings)  # a refusal need not wait for the imports
+    has_code, own_validation = names_code(config.flat()), leaves_validation_unused(config, settings)
+
     from seetune.commands.check import check_inputs
     from seetune.commands.inputs import read_inputs
     from seetune.server.ui.data.problems import fields_of_bad_rows, problems_of
@@ -48,11 +54,12 @@ def _checks(report: Reporter, started: float, config: RunConfig, notes: list[Not
     def checked(result: CheckResult) -> Checked:
         problems = problems_of(corpus, result.problems, fields)
         general = [one for one in result.problems if not one.row and one.message != result.refusal]
-        return Checked(started, replace(result, problems=[]), problems.store(), problems.groups(), general)
+        file, groups = problems.store(), problems.groups()
+        return Checked(started, replace(result, problems=[]), file, groups, general, has_code, own_validation)
 
     yield checked(CheckResult(None, problems=of_index, datasets=list(corpus.accounts)))
     del of_index
-    yield checked(check_inputs(family, model_spec, corpus, False, "the settings", report))
+    yield checked(check_inputs(family, model_spec, corpus, False, "the settings", report, tries_rewards=not has_code))
 
 
 def page(report: Reporter, inputs: Inputs, started: float, problems_file: str, wish: Wish) -> Page:

@@ -25,9 +25,9 @@ def page(visit: Visit) -> Response:
 
 def rows(visit: Visit) -> Response:
     inputs = inputs_of(visit.draft, visit.folders)
-    if not _has_data(inputs):
+    if not inputs.has_data:
         return visit.render("data/start.html.jinja", nearby=nearby(visit.folders).data)
-    if "model_name_or_path" not in inputs.settings:
+    if not inputs.has_model:
         return visit.render("data/start.html.jinja", nearby=None)
     wish = Wish(visit.get("only"), max(visit.number("page", 1), 1), visit.number("row", 0))
     check = visit.job("check", tasks.check, inputs)
@@ -48,7 +48,7 @@ def rows(visit: Visit) -> Response:
 
 
 def check(visit: Visit) -> Response:
-    if not (inputs := _usable_inputs(visit)) or "model_name_or_path" not in inputs.settings:
+    if not (inputs := _usable_inputs(visit)) or not inputs.has_model:
         return Response()
     job = visit.job("check", tasks.check, inputs)
     doing = _doing(job.progress) if job.has_started else _("Waiting for another check…")
@@ -57,8 +57,9 @@ def check(visit: Visit) -> Response:
 
 
 def check_again(visit: Visit) -> Response:
-    for worker in ("check", "rows"):
-        visit.site.workers[worker].forget()
+    if inputs := _usable_inputs(visit):
+        for worker in ("check", "rows"):
+            visit.site.workers[worker].forget(inputs)
     return Response()
 
 
@@ -66,7 +67,7 @@ def mapping(visit: Visit) -> Response:
     if not (inputs := _usable_inputs(visit)):
         return Response()
     job, stage, later = visit.job("rows", fields.survey, inputs), None, []
-    if job.done and "model_name_or_path" in inputs.settings:
+    if job.done and inputs.has_model:
         check = visit.job("check", tasks.check, inputs)
         later = [name for account in (check.value.result.datasets if check.value else ()) for name in account.ignored]
         stage = _stage(inputs, check)
@@ -93,17 +94,13 @@ def map_field(visit: Visit) -> Response:
     return draft.with_draft(visit, draft.with_key(draft.with_key(visit.draft, "columns", None), "ignore_columns", None))
 
 
-def _has_data(inputs: Inputs) -> bool:
-    return not inputs.settings.keys().isdisjoint(("dataset", "eval_dataset"))
-
-
 def _usable_inputs(visit: Visit) -> Inputs | None:
     """The part with the rows says what is wrong with the draft."""
     try:
         inputs = inputs_of(visit.draft, visit.folders)
     except ConfigError:
         return None
-    return inputs if _has_data(inputs) else None
+    return inputs if inputs.has_data else None
 
 
 def _stage(inputs: Inputs, check: Job) -> str | None:

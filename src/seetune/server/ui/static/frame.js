@@ -2,7 +2,8 @@
 
 document.documentElement.style.colorScheme = localStorage.getItem("seetune theme") ?? "";
 
-function reopenWith(name, value) {
+async function reopenWith(name, value) {
+  await draft.settled;
   const url = new URL(location.href);
   url.searchParams.set(name, value);
   location.replace(url);

@@ -11,6 +11,7 @@ from seetune.config.dialects.llamafactory import resolve
 from seetune.config.dialects.swift import start_swift
 from seetune.core.errors import ConfigError
 from seetune.core.events import Reporter
+from seetune.server.ui.draft import leaves_validation_unused
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def check(report: Reporter, settings: dict[str, Any], _turn: str) -> Iterator[Ch
     config, notes, folder = accepted(settings)
     for note in notes + starting_notes:
         report(note)
-    yield Checked(config.flat(), str(folder), bool(config.data.val_size) and _has_validation(settings))
+    yield Checked(config.flat(), str(folder), leaves_validation_unused(config, settings))
 
 
 def _started(settings: dict[str, Any]) -> Any:
@@ -44,9 +45,3 @@ def _started(settings: dict[str, Any]) -> Any:
     finally:
         for name in os.environ.keys() - before:
             del os.environ[name]
-
-
-def _has_validation(settings: dict[str, Any]) -> bool:
-    with suppress(ConfigError):
-        return bool(resolve(settings | {"val_size": None})[0].data.eval_dataset)
-    return False

@@ -66,20 +66,31 @@
     else if (first) controlOf(first.parentNode)?.focus();
   }
 
-  async function press({ target }) {
+  function press({ target }) {
     const button = target.closest("button");
     if (button?.dataset.showLine) showLine(Number(button.dataset.showLine));
     else if (button && "estimateAgain" in button.dataset) refresh(button.closest("[data-part]"));
     else if (button?.dataset.changes) {
       const slot = button.closest(".train-said");
-      await draft.edit(JSON.parse(button.dataset.changes));
       (slot ? controlOf(slot) : all(".primary")[0]).focus();  // the button is about to go
     }
   }
 
+  function takeOpened(notice) {
+    const before = draft.text;
+    draft.text = JSON.parse(notice.dataset.text);
+    notice.hidden = before === null || before === draft.text;
+    notice.querySelector("button").addEventListener("click", () => {
+      draft.text = before;
+      draft.edit();
+      notice.hidden = true;
+      byId("train-text").focus();
+    });
+  }
+
   addEventListener("DOMContentLoaded", () => {
     if (!byId("train")) return;
-    if (byId("train-opened")) sessionStorage.setItem(draft.place, JSON.parse(byId("train-opened").dataset.text));
+    if (byId("train-opened")) takeOpened(byId("train-opened"));
     // Without `from` in the address, a reload keeps the edits.
     const address = new URL(location.href);
     address.searchParams.delete("from");
