@@ -270,6 +270,9 @@ def test_a_run_goes_on_with_or_without_confinement_and_keeps_inside(place, check
     place.refusal(lambda: open_run("../outside/run", {}))
     place.refusal(lambda: seetune.export("run", to="../outside/export"))
     place.refusal(lambda: seetune.eval("run", eval_dataset="rows.jsonl", output_dir="../outside"))
+    stored = json.loads(Path("run/run.json").read_text())
+    put("branch/run.json", stored | {"resumed_from": str(place.outside / "run/checkpoint-2")})
+    assert place.refusal(lambda: seetune.train(settings, output_dir="branch")).startswith("resume_from_checkpoint")
     record = json.loads(Path("run/seetune_model.json").read_text())
     for key, path in (("model_name_or_path", str(place.outside)), ("dataset", [str(place.outside / "secret.jsonl")])):
         put("run/seetune_model.json", record | {"settings": record["settings"] | {key: path}})

@@ -25,6 +25,8 @@ from seetune.core.folders import Folders
 from seetune.core.process_id import ProcessId
 from seetune.core.status import read_status, write_status
 from seetune.server.ui import detached
+from seetune.server.ui.runs.resuming import resumption_of
+from seetune.server.ui.runs.standing import standing_of
 
 TESTS = Path(__file__).parents[1]
 NAME = MARKUP.replace("/", "")
@@ -102,6 +104,7 @@ def test_every_kind_of_folder_is_listed_and_says_how_it_stands(tab, ui, home, tm
     (home / "accounts/data_accounts.json").write_text('{"datasets": [1]}')
     (home / "linked/trainer_log.jsonl").rename(tmp_path / "log")
     (home / "linked/trainer_log.jsonl").symlink_to(tmp_path / "log")
+    (home / "remote/trainer_log.jsonl").write_text("[" * 50_000)
     elsewhere = {"process": ProcessId("node-7", 1, 0), "ending": None, "slow": False, "updated": time.time() - 600}
     write_status(home / "remote", read_status(home / "remote").model_copy(update=elsewhere))
 
@@ -208,17 +211,62 @@ def test_a_killed_run_says_where_it_was(tab, ui, waiting):
 
 def test_code_that_a_folder_names_is_resumed_only_with_consent(tab, ui, home):
     stored = json_of(home / "failed", "run.json")
-    stored["settings"] |= {"custom_metric": "theirs.py:score", "dataset": ["missing.jsonl"]}
+    stored["settings"] |= {
+        "custom_metric": "theirs.py:score",
+        "dataset": ["missing.jsonl"],
+        "hub_model_id": "a/b",
+        "report_to": ["wandb"],
+    }
     (home / "failed/run.json").write_text(json.dumps(stored))
     assert ui.request("runs-resume", {"consent": "yes"}, run="failed")[0] == 400
     assert detached.commands_in(home / "failed") == []
     page = tab(ui.url("runs", run="failed"))
     expect(page.locator(".runs-consent")).to_contain_text("custom_metric: theirs.py:score")
+    expect(page.locator(".runs-consent")).to_contain_text("hub_model_id: a/b report_to: wandb")
     page.get_by_label("I trust them").check()
     page.get_by_role("button", name="Resume").click()
     page.get_by_text("The last start has ended").wait_for()
     expect(page.locator("#run-why")).to_contain_text("missing.jsonl")
     expect(state_of(page)).to_have_text("Failed")
+
+
+def test_a_resume_finds_the_files_of_a_run_from_outside_and_looks_at_none_there(home):
+    stored = json_of(home / "failed", "run.json") | {"working_directory": str(home.parent)}
+    stored["settings"]["dataset"] = ["home/rows.jsonl", "there.jsonl", "missing.jsonl"]
+    stored["settings"]["report_to"] = ["none"]
+    (home / "failed/run.json").write_text(json.dumps(stored))
+    (home.parent / "there.jsonl").touch()
+    resumption = resumption_of(Folders(home), standing_of(Folders(home), home / "failed"))
+    assert resumption.settings["dataset"] == ["rows.jsonl", "there.jsonl", "missing.jsonl"]
+    assert (resumption.started_outside, resumption.untrusted) == (home.parent, {})
+
+
+@pytest.mark.full
+def test_a_forced_branch_with_flags_of_swift_is_resumed_to_the_same_weights(ui, home, model, monkeypatch):
+    monkeypatch.chdir(home)
+    Path("zero.json").write_text('{"zero_optimization": {"stage": 0}, "gradient_clipping": 0.5}')
+    settings = TOY | {"model": str(model), "dataset": "rows.jsonl#6", "deepspeed": "zero.json", "engine": "torch"}
+    settings |= {"system": "Be brief.", "gradient_accumulation_steps": 1, "hub_token": "a-secret", "save_steps": 2}
+    seetune.train(settings, output_dir="first")
+    settings |= {"resume_from_checkpoint": "first/checkpoint-2", "max_steps": 5, "force_resume": True}
+    seetune.train(settings, output_dir="whole")
+    with faults.in_step(1, sys.exit, [0], 0), pytest.raises(SystemExit):  # it saves nothing
+        seetune.train(settings, output_dir="branch")
+    assert "Resume after step 2" in ui.request("runs", run="branch")[1]
+    assert ui.request("runs-resume", {}, run="branch")[0] == 200
+    eventually(lambda: not detached.commands_in(home / "branch")[0].is_running, ranks.PATIENCE)
+    assert detached.commands_in(home / "branch")[0].failure() is None
+    assert_identical(home / "branch", home / "whole")
+    assert not [path for path in (home / "branch").rglob("*.*") if b"a-secret" in path.read_bytes()]
+
+
+def test_a_resume_that_is_stopped_at_once_is_no_failure(home):
+    record = {"arguments": ["train"], "started": time.time(), "supervisor": asdict(ProcessId("gone", 1, 0))}
+    (folder := home / "failed/seetune_commands/0001-train").mkdir(parents=True)
+    (folder / "command.json").write_text(json.dumps(record))
+    for code, setback in ((-15, ""), (-11, "The command was ended by SIGSEGV.")):
+        (folder / "ending.json").write_text(json.dumps({"exit_code": code}))
+        assert standing_of(Folders(home), home / "failed").setback == setback
 
 
 @pytest.mark.full

@@ -57,7 +57,8 @@ def history_of(folder: Path) -> list[dict[str, Any]]:
 def entries_in(log: bytes) -> list[dict[str, Any]]:
     entries = []
     for line in log.splitlines():
-        with suppress(ValueError, AttributeError):  # the last line may be half written, and the first may be cut
+        # The last line may be half written, and the first may be cut.
+        with suppress(ValueError, AttributeError, RecursionError):
             entries.append({_OUR_NAMES.get(name, name): value for name, value in json.loads(line).items()})
     return entries
 

@@ -56,8 +56,10 @@ The run on {host} has stopped giving signs of life.: "{host} 上的运行已经�
 The run's process was killed before it could say why.: 运行的进程被强行终止，没来得及说明原因。
 "It was last seen at this: {phase}.": 它最后的状态是：{phase}。
 It was last seen in step {step}.: 它最后停在第 {step} 步。
-The usual causes are a lack of host memory, a job's time limit, kill -9, and a restart of the machine.:
-  常见原因有主机内存不足、作业超时、kill -9，以及机器重启。
+The usual causes are a lack of host memory, a job's time limit, the command kill, and a restart of the machine.:
+  常见原因有主机内存不足、作业超时、kill 命令，以及机器重启。
+This run was started in {folder}, which is outside the page's folders. If it needs files from there, restart `seetune ui` with --allow and that folder.:
+  这次运行是在 {folder} 中启动的，该文件夹不在本页面的文件夹之内。如果它需要那里的文件，请加上 --allow 和该文件夹重新启动 `seetune ui`。
 This run has not finished, and has recorded no reason. An earlier release of seetune may have started it.:
   这次运行没有完成，也没有记录原因。它可能是由旧版 seetune 启动的。
 A file of this run is not as seetune writes it ({error}).:

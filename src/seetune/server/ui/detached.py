@@ -66,7 +66,8 @@ class Command:
         if self.exit_code is None:
             return _("The command has gone without a word, as when its machine is switched off.")
         if self.exit_code < 0:
-            text = _("The command was ended by {signal}.", signal=signal.strsignal(-self.exit_code))
+            names = {-known: known.name for known in signal.Signals}
+            text = _("The command was ended by {signal}.", signal=names.get(self.exit_code, -self.exit_code))
             return f"{text} {_('The system does that when memory runs out.')}" if self.exit_code == -9 else text
         *before, last = re.split(r"^(?:error|stopped): ", self.log(), flags=re.MULTILINE)
         return last.strip() if before else "\n".join(last.strip().splitlines()[-1:])
@@ -90,7 +91,7 @@ class _Record(BaseModel):
     arguments: list[str] = Field(min_length=1)
     started: float
     supervisor: ProcessId
-    exit_code: int | None = Field(None, gt=-signal.NSIG)
+    exit_code: int | None = None
 
 
 def commands_in(run: Path) -> list[Command]:

@@ -13,6 +13,7 @@ from seetune.core import files
 from seetune.core.digests import digest_of
 from seetune.core.errors import ConfigError
 from seetune.core.events import Note, Reporter, Working
+from seetune.core.folders import may_read, require_readable
 from seetune.core.lineage import Line, is_on, line_of, start_of
 from seetune.core.manifest import MANIFEST, damage
 from seetune.training.progress import Progress
@@ -118,8 +119,9 @@ def _newest(output: Path, report: Reporter) -> Checkpoint | None:
     last_saved = max(filter(None, found.values()), key=lambda one: one.saved_at, default=None)
     line = line_of(run) or (last_saved.progress.line if last_saved else [])
     # A start that has saved nothing yet may have gone on from a checkpoint in another folder.
-    if run.get("resumed_from") and Path(run["resumed_from"]).parent != output.resolve():
-        found[Path(run["resumed_from"])] = read_checkpoint(Path(run["resumed_from"]))
+    earlier = run.get("resumed_from")
+    if earlier and Path(earlier).parent != output.resolve() and may_read(earlier):
+        found[Path(earlier)] = read_checkpoint(Path(earlier))
     damaged: list[str] = []
     foreign: list[Path] = []
     for folder, checkpoint in found.items():
@@ -136,6 +138,8 @@ def _newest(output: Path, report: Reporter) -> Checkpoint | None:
             damaged.append(f"{folder} is not whole: {fault}")
         elif (folder / "training_args.bin").exists():
             foreign.append(folder)
+    if earlier:
+        require_readable(earlier, "resume_from_checkpoint")
     if damaged:
         raise ConfigError(f"{damaged[0]}. No other checkpoint can be resumed. Restore that file, or {START_AGAIN}.")
     if held := foreign or files.matching(output, files.OF_A_MODEL):

@@ -5,10 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from seetune.config.dialects.dataset_info import names_files
 from seetune.config.own_code import CODE_KEYS, is_own_code, names_code
 from seetune.config.paths import PATH_KEYS
-from seetune.config.runs import absolute
+from seetune.config.schema import SECTION_OF, SECTIONS
 from seetune.config.stored_yaml import to_yaml
 from seetune.core import files
 from seetune.core.digests import digest_of, file_stamp
@@ -19,11 +18,15 @@ from seetune.reporting.stored_run import run_record, run_settings
 from seetune.reporting.words import _
 from seetune.server.ui import detached
 from seetune.server.ui.runs.standing import Standing
+from seetune.server.ui.stored_paths import found_again
 from seetune.training.checkpoints.folder import checkpoint_folders, read_checkpoint
 
-_AS_A_RESUME = {"overwrite_output_dir": False, "resume_from_checkpoint": None, "force_resume": False}
+_AS_A_RESUME = {"overwrite_output_dir": False, "resume_from_checkpoint": None}
 """The first start's values would begin again from step 1, or go back to an older checkpoint."""
-_NEED_TRUST = ("custom_metric", "allow_media_hosts", "report_to", "use_swanlab")
+_NEED_TRUST = ("custom_metric", "allow_media_hosts", "use_swanlab")
+_LOCAL_TRACKERS = {"none", "false", "tensorboard"}
+_STORED = {key for key, section in SECTION_OF.items() if not SECTIONS[section].model_fields[key].exclude}
+"""Any other key needs trust too. Somebody has added it, and it may push the model or set variables."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Resumption:
     settings: dict[str, Any]
     untrusted: dict[str, Any]
     """The settings that run code or contact hosts. The folder may be somebody else's, so the user must agree."""
+    started_outside: Path | None
+    """Where the run was started, if the page may not look there."""
 
     @property
     def consent(self) -> str:
@@ -55,10 +60,14 @@ def resumption_of(folders: Folders, run: Standing) -> Resumption | None:
     directory = _directory(folders, run.folder, started_in, Path(settings.get("output_dir") or "."))
     if directory != started_in:
         there = Folders(directory, folders.all)
-        settings |= {key: _found(there, key, settings[key], started_in) for key in PATH_KEYS & settings.keys()}
-    asking = [*_NEED_TRUST, *(CODE_KEYS if names_code(settings) and not is_own_code(settings, directory) else ())]
+        settings |= {key: found_again(there, settings[key], str(started_in)) for key in PATH_KEYS & settings.keys()}
+    asking = [*_NEED_TRUST, *(key for key in settings if key not in _STORED)]
+    asking += CODE_KEYS if names_code(settings) and not is_own_code(settings, directory) else ()
     own = settings | _AS_A_RESUME | {"output_dir": detached.as_argument(Folders(directory), run.folder)}
-    return Resumption(step, directory, own, {key: settings[key] for key in asking if settings.get(key)})
+    if {name.lower() for name in settings.get("report_to") or ()} - _LOCAL_TRACKERS:
+        asking.append("report_to")
+    untrusted = {key: settings[key] for key in asking if settings.get(key)}
+    return Resumption(step, directory, own, untrusted, None if folders.holds(started_in) else started_in)
 
 
 def resume(folders: Folders, run: Standing, consent: str) -> None:
@@ -75,17 +84,6 @@ def _directory(folders: Folders, run: Path, started_in: Path, output: Path) -> P
     moved = [parent for parent in run.parents if not output.is_absolute() and parent / output == run]
     places = [started_in, *moved] if started_in.is_absolute() else moved
     return next((folders.inside(place) for place in places if folders.holds(place) and place.is_dir()), folders.home)
-
-
-def _found(folders: Folders, key: str, value: Any, started_in: Path) -> Any:
-    """Returns a path as the new working directory finds it. It stays if the file has come along."""
-    if isinstance(value, list):
-        return [_found(folders, key, item, started_in) for item in value]
-    if not isinstance(value, str) or (folders.holds(value) and names_files(str(folders.home / value))):
-        return value
-    whole = absolute(value, str(folders.home / started_in))
-    # dataset_dir has a default, which most runs do not use, and which must not get them refused.
-    return value if key == "dataset_dir" and not folders.holds(whole) else whole
 
 
 def _saved_step(folders: Folders, run: Path, stored: dict[str, Any]) -> int:

@@ -106,6 +106,7 @@ def _judge(run: Standing, is_live: bool) -> None:
     if start and status and start.ended and status.started > start.ended:
         start = None  # the command line has started it since
     is_of_start = bool(start and status and status.started >= start.started)
+    was_stopped = bool(start and start.exit_code == -signal.SIGTERM)
     ending = status.ending if status else None
     if run.record.is_finished or (ending and ending.exit_code == 0):
         run.state = "finished"
@@ -116,14 +117,13 @@ def _judge(run: Standing, is_live: bool) -> None:
         if run.state == "stopped" and start and start.is_running:  # until it has left, no other command can start
             run.state = "stopping"
     elif status:
-        was_stopped = start and is_of_start and start.exit_code == -signal.SIGTERM
-        run.state = "stopped" if was_stopped else "killed"
+        run.state = "stopped" if is_of_start and was_stopped else "killed"
         run.why = (start.failure() or "") if start and is_of_start and start.exit_code else ""
     elif start and not (run.folder / files.RUN_FILE).exists():
         is_refused = start.exit_code == ConfigError.exit_code
         run.state, run.why = "refused" if is_refused else _state_by(start.exit_code), start.failure() or ""
         return
-    if start and not is_of_start:
+    if start and not (is_of_start or was_stopped):
         run.setback = start.failure() or ""
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from seetune.config.dialects.arguments import config_text, merge
 from seetune.config.own_code import CODE_KEYS, is_own_code, names_code
 from seetune.config.paths import INPUT_KEYS
-from seetune.config.runs import absolute
 from seetune.config.schema import SECTION_OF, SECTIONS, STAGES
 from seetune.config.stages.base import StageSettings
 from seetune.config.stored_yaml import escaped
@@ -23,6 +22,7 @@ from seetune.reporting.words import _
 from seetune.server.ui import detached
 from seetune.server.ui.draft import with_key
 from seetune.server.ui.runs.finding import is_run
+from seetune.server.ui.stored_paths import found_again
 from seetune.server.ui.train.destination import is_taken
 from seetune.server.ui.yaml_text import line_of, written_in
 
@@ -30,7 +30,7 @@ SUFFIXES = (".yaml", ".yml")
 DEEPEST, MOST_FOLDERS, MOST_ENTRIES, MOST_LISTED = 3, 300, 500, 200
 """The limits of the search for YAML files. Any other file can be named by its path."""
 _OF_THAT_START = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "force_resume", "add_version")
-_OF_A_RESUME = "\nforce_resume: false\n"
+_OF_A_RESUME = "\nresume_from_checkpoint: null\n"
 """The Runs view resumes with every key written out, which nobody wants to edit."""
 _REACH_OUT = ("custom_metric", "allow_media_hosts", "push_to_hub", "env")
 _RESOLVER = re.compile(r"(?<!\\)(\\\\)*\$\{.*:", re.DOTALL)
@@ -118,7 +118,7 @@ def _changed_settings(folders: Folders, run: Path, stored: dict[str, Any]) -> st
     record = files.read_json(folders.inside(run / files.MODEL_FILE))
     if isinstance(started_in := record.get("working_directory"), str):
         for key in settings.keys() & INPUT_KEYS:
-            settings[key] = _found_again(folders, settings[key], started_in)
+            settings[key] = found_again(folders, settings[key], started_in)
     lines = [line_of(key, _single(value)) for key, value in escaped(settings).items() if key not in _OF_THAT_START]
     note = "# Remove the revision for another model.\n"
     return "".join(f"{note * line.startswith('model_revision:')}{line}\n" for line in lines)
@@ -133,16 +133,6 @@ def _single(value: Any) -> Any:
 def _default(key: str) -> Any:
     default = SECTIONS[SECTION_OF[key]].model_fields[key].default if key in SECTION_OF else None
     return list(default) if isinstance(default, tuple) else default
-
-
-def _found_again(folders: Folders, value: Any, started_in: str) -> Any:
-    """Returns the paths of a run that was started in another folder, as the page's folder has them."""
-    if isinstance(value, list):
-        return [_found_again(folders, item, started_in) for item in value]
-    if not isinstance(value, str) or not folders.holds(Path(started_in, value)):
-        return value
-    whole = Path(absolute(value, str(folders.home / started_in)))
-    return folders.name_of(whole) if whole.is_absolute() else value
 
 
 def config_files(folders: Folders) -> list[str]:
