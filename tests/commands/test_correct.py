@@ -21,6 +21,7 @@ from seetune.commands.correct import store
 TAGS = r"<image> \<image> <video> <bbox> <ref-object> <object-list> <b>${x}</b> 纠正"
 TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
 COLUMNS = {"prompt": "q", "response": "a", "images": "photo"}
+REPLACED = {"replaced by a correction": 1}
 QUICK = {"use_cpu": True, "max_steps": 1, "save_strategy": "no", "plot_loss": False}
 
 
@@ -56,6 +57,7 @@ def assert_trains(settings, result, answer, **keys):
     checked = seetune.check(mended, dataset=f"{settings['dataset']},{result.file}")
     assert [problem for problem in checked.problems if problem.file == str(result.file)] == []
     assert not checked.refusal
+    assert [account.dropped for account in checked.datasets] == [REPLACED, {}]
     prompt, learned = fed(mended, "new", columns=None, **keys)
     assert prompt == fed(settings, "old")[0]
     assert learned.startswith(answer) and learned.removeprefix(answer).strip().count("<") == 1  # noqa: PT018
@@ -127,6 +129,30 @@ def test_its_pictures_outlast_the_cache_and_the_data(settings, tmp_path, monkeyp
     assert len(list(Path(moved).glob("*.png"))) == 2
 
 
+def test_a_correction_takes_the_place_of_its_original_alone(settings):
+    rows = [chat("<image>What?", answer, images=["a.png"]) for answer in ("Wrong", "Fine")]
+    given = settings(*rows)
+
+    def learned(*data):
+        shown = seetune.show(given, dataset=list(map(str, data)))
+        return sorted(next(text for text, is_learned in row.spans if is_learned).partition("<")[0] for row in shown)
+
+    first = corrected(given, "Right").file
+    write_rows(Path("moved.jsonl"), [rows[1], rows[0], rows[0]])
+    assert learned("moved.jsonl", first) == ["Fine", "Right"]
+    evaluated = seetune.check(given, eval_dataset=["moved.jsonl", str(first)]).datasets
+    assert [account.kept for account in evaluated] == [2, 1, 1]
+
+    # The correction is corrected back to the label.
+    second = seetune.correct(given, file=first, row=1, answer="Wrong", to="again", dataset=str(first)).file
+    assert learned("rows.jsonl", first, second) == learned("rows.jsonl", second) == ["Fine", "Wrong"]
+
+    for picture in first.parent.glob("*.png"):
+        picture.unlink()
+    unusable = seetune.check(given, dataset=["rows.jsonl", str(first)]).datasets
+    assert [account.kept for account in unusable] == [2, 0]
+
+
 @pytest.mark.parametrize("frame", [None, "pixels", "thousandths", "model"])
 @pytest.mark.parametrize(
     ("family", "answer", "doubled"),
@@ -163,6 +189,7 @@ def test_labelled_boxes_stay_objects_for_any_other_model(job, checkpoint, tmp_pa
         assert mended.text.count("fox") == 1
         assert (mended.text.replace("fox", "cat") == wanted.text) or model != family
         assert mended.text.count("<|box_start|>") == wanted.text.count("<|box_start|>")
+    assert seetune.check(given, dataset=f"{given['dataset']},{result.file}").datasets[0].dropped == REPLACED
     with pytest.raises(seetune.DataError, match=r"a box lacks a number.*with x from 0 to"):
         seetune.correct(run, file=original.file, row=1, answer="cat [30, 20, 10, 40]")
 
@@ -209,7 +236,7 @@ def test_a_question_has_one_answer_and_a_new_one_is_asked_as_in_training(run, tr
 
     assert (again.row, again.rows, again.replaced) == (1, 2, True)
     assert answers_in(again.file) == ["Second", "New", "None"]
-    assert store.places_of(store.read_rows(again.file)[0][1]) == [f"{rows} row 2"]
+    assert store.read_rows(again.file)[0][1]["corrects"] == [f"{rows} row 2"]
     texts = [row.text for row in seetune.show(run / "seetune_config.yaml", dataset=str(again.file))]
     assert texts[1] == next(seetune.show(run / "seetune_config.yaml")).text.replace("Label 0", "New")
 
@@ -300,3 +327,5 @@ def test_a_rows_own_box_frame_must_be_one(settings):
     given = settings(chat("<image>Q", "[1, 2, 30, 40]", images=["a.png"], box_frame="inches"))
     assert "has the box_frame 'inches'" in seetune.check(given).problems[0].message
     assert not seetune.check(given, ignore_columns="box_frame", box_frame="pixels").refusal
+    of_a_video = seetune.check(settings(*(chat("Q", f"{n}", box_frame=n) for n in (12, "frame_12.jpeg#3"))))
+    assert (of_a_video.problems, of_a_video.datasets[0].ignored) == ([], {"box_frame": 2})

@@ -219,6 +219,16 @@ def test_a_row_of_the_data_is_corrected_inside_the_folders_only(ui, run, trained
     assert [path.name for path in tmp_path.iterdir()] == ["outside.jsonl"]
 
 
+def test_a_foreign_run_tells_nothing_of_the_files_outside(ui, run, tmp_path):
+    record = json.loads((run / "seetune_model.json").read_text())
+    record["working_directory"], record["settings"]["dataset"] = str(tmp_path), ["there.jsonl", "absent.jsonl"]
+    (run / "seetune_model.json").write_text(json.dumps(record))
+    (tmp_path / "there.jsonl").touch()
+    question = re.search(r"question=(\w+)", ui.request("ask-start", {"text": "Q"}, run=run.name)[1])[1]
+    part = ui.request("ask-correct", {"answer": "A"}, run=run.name, question=question)[1]
+    assert "dataset: [there.jsonl, absent.jsonl, " in part
+
+
 def test_a_card_is_corrected_and_says_so_after_a_reload(ui, run, tab):
     rows = write_rows(ui.folder / "<i>.jsonl", [chat("One?", MARKUP), chat("Two?", "2")])
     predicted = next(one.predict for one in seetune.eval(run, eval_dataset=str(rows)).answers if one.row == 1)
@@ -233,9 +243,13 @@ def test_a_card_is_corrected_and_says_so_after_a_reload(ui, run, tab):
     page.keyboard.press("Control+Enter")
     expect(card.locator(".success")).to_be_visible()
     assert json.loads((run / CORRECTIONS).read_text())["messages"] == chat("One?", f"{MARKUP}!")["messages"]
+    other = page.locator("article", has_text="Two?")
     page.reload()
     expect(card.get_by_text("Corrected")).to_be_visible()
-    expect(page.locator("article", has_text="Two?").get_by_text("Corrected")).to_be_hidden()
+    expect(other.get_by_text("Corrected")).to_be_hidden()
+    seetune.correct(run, file=f"{run}/../{rows.name}", row=2, answer="II")  # the file under another name
+    page.reload()
+    expect(other.get_by_text("Corrected")).to_be_visible()
 
 
 def test_two_tabs_ask_and_save_at_once(ui, run, tab):

@@ -208,6 +208,8 @@ class Conversation:
     """For a row that is read with such a mark: whether its last answer is a good one."""
     box_frame: BoxFrame | None = None
     """The row's own, which wins over the key."""
+    replaces: tuple[int, ...] = ()
+    """For a correction, the hashes of the rows that give way to it."""
 
     @property
     def versions(self) -> tuple["Conversation", ...]:

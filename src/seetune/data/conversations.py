@@ -1,5 +1,6 @@
 """A record in any known layout to a `Conversation`, with its media found and measured."""
 
+import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, get_args
@@ -9,6 +10,7 @@ from seetune.config.schema import RowSettings
 from seetune.config.stages.base import RowKind, StageSettings
 from seetune.core.conversation import BoxFrame, Content, Conversation, MediaKind, Origin, Turn, Warn
 from seetune.core.errors import BadRow
+from seetune.core.files import REPLACES
 from seetune.data.formats import tools
 from seetune.data.formats.columns import Row
 from seetune.data.formats.fields import Fields, Ledger
@@ -45,7 +47,7 @@ def to_conversation(
     """Reads a record. The `ledger` learns what became of each field."""
     row = Row(record, spec, ledger or Ledger())
     layout = Layout(row, settings, _is_table(origin.file))
-    group, frame = _group(row, split_field), _box_frame(row)
+    group, frame, replaces = _group(row, split_field), _box_frame(row), _replaced(row)
     asked = read_prompt(layout, stage.question_format) if row_kind == "prompt" else None
     good = is_good(row) if row_kind == "tagged" and not is_pair(row) else None
     versions = {"": asked.messages} if asked else read_versions(layout, row_kind, warn)
@@ -65,8 +67,8 @@ def to_conversation(
         turns = _measured(row, messages, measurer)
         if row_kind != "text" or row.ledger.media:  # a text without a picture has no boxes
             turns = place_objects(turns, row)
-        accepted = messages[-1].accepted
-        conversations.append(Conversation(origin, tuple(turns), offered, accepted, group, good=good, box_frame=frame))
+        read = Conversation(origin, tuple(turns), offered, messages[-1].accepted, group, good=good, box_frame=frame)
+        conversations.append(replace(read, replaces=replaces) if replaces else read)
     account_for_unread(row, versions[""], layout.in_table, warn, stage.reads_columns)
     if layout.lacks_question:
         if not any(isinstance(part, Slot) for one in versions[""] for part in one.parts):
@@ -104,13 +106,23 @@ def _group(row: Row, field: str | None) -> str | None:
 
 
 def _box_frame(row: Row) -> Any:
-    if not row.is_free("box_frame") or "box_frame" in row.ledger.left_out:
+    """Only a word is meant as one. In other people's rows, the field may have the number of a video's frame."""
+    if not row.is_free("box_frame") or not str(row.peek("box_frame")).strip().isalpha():
         return None
     frame, known = str(row.take("box_frame", "box_frame")).strip().casefold(), get_args(BoxFrame)
     if frame not in known:
         fix = f"use {', '.join(known)}, or list the field in ignore_columns"
         raise BadRow("box_frame", f"has the box_frame {frame!r:.40}; {fix}", of_row=True)
     return frame
+
+
+def _replaced(row: Row) -> tuple[int, ...]:
+    if not row.is_free(REPLACES):
+        return ()
+    hashes = row.take(REPLACES, "corrected rows")
+    if not (isinstance(hashes, list) and all(re.fullmatch("[0-9a-f]{1,16}", str(one)) for one in hashes)):
+        raise BadRow("invalid_row", f"'{REPLACES}' is not as `seetune correct` writes it; remove the field")
+    return tuple(int(str(one), 16) for one in hashes)
 
 
 def _measured(row: Row, messages: list[Message], measurer: Measurer) -> list[Turn]:

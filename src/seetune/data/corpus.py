@@ -32,6 +32,7 @@ from seetune.data.splitting import groups_of, hold_out
 from seetune.families.base import Family
 
 TEXT_ONLY = "no media while the language model is frozen"
+CORRECTED = "replaced by a correction"
 _ORIGIN = re.compile(r"(.*? row (\d+)): ")
 
 
@@ -89,11 +90,13 @@ class Corpus:
         self._starts = [one.start for one in self._sets]
         self.lengths, self.patches = self.column("length"), self.column("patches")
         self._pieces = self.column("piece")
+        training, evaluation = self._sets[:count], self._sets[count:]
+        for side in filter(None, (training, evaluation)):
+            self._drop_corrected(side)
         self.sound_rows = sum(self.count_rows(one.ids) for one in self._sets)
         self.accounts = tuple(one.account for one in self._sets)
         account_for_fields(list(zip(specs, indexes, self.accounts, strict=True)), config.rows, report)
 
-        training, evaluation = self._sets[:count], self._sets[count:]
         held_out = self._hold_out(training, report)
         for one in evaluation:
             one.account.held_out = one.account.kept
@@ -190,10 +193,13 @@ class Corpus:
 
     def pictures(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns one example id and one `picture_id` for each media file of those rows."""
-        found = [(one.start, *one.index.pictures()) for one in self._sets]
+        return self._items("pictures", ids)
+
+    def _items(self, name: str, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        found = [(one.start, *one.index.items(name)) for one in self._sets]
         rows = np.concatenate([start + positions for start, positions, _ in found])
         wanted = np.isin(rows, ids)
-        return rows[wanted], np.concatenate([pictures for _, _, pictures in found])[wanted]
+        return rows[wanted], np.concatenate([values for _, _, values in found])[wanted]
 
     def keep_whole(self, ids: np.ndarray) -> dict[int, Problem]:
         """Undoes any cut in those rows. Returns the ones that cannot be used whole, each with the reason."""
@@ -273,6 +279,16 @@ class Corpus:
             if chosen[position] and not usable[position]:
                 account.drop(found[-1].kind, 1)
         return _Set(spec, index, start, account, start + positions[usable[positions]], chosen)
+
+    def _drop_corrected(self, side: list[_Set]) -> None:
+        """Only a correction that is used takes its original's place."""
+        corrections, replaced = self._items("replaces", np.concatenate([one.ids for one in side]))
+        content = self.column("content")
+        gives_way = np.isin(content, replaced)
+        gives_way[corrections[content[corrections] == replaced]] = False  # it confirms the label that it replaces
+        for one in side:
+            one.account.drop(CORRECTED, self.count_rows(one.ids[gives_way[one.ids]]))
+            one.ids = one.ids[~gives_way[one.ids]]
 
     def _hold_out(self, training: list[_Set], report: Reporter) -> list[tuple[str, np.ndarray]]:
         size, split_by = self.config.data.val_size, self.config.data.split_by

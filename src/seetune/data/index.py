@@ -42,6 +42,7 @@ SCHEMA = pa.schema(
         ("content", pa.uint64()),  # of the row as written, for any model and settings; 0 if it could not be read
         ("place", pa.uint64()),  # the same, with the paths of its media for their content
         ("asked", pa.uint64()),  # as content, but without the last answer; 0 for a preference pair
+        ("replaces", pa.list_(pa.uint64())),  # for a correction, the content of the rows that give way to it
         ("group", pa.uint64()),  # of the value that split_by names; 0 if the row has none
         ("pictures", pa.list_(pa.uint64())),  # of the content of each media file, also of those that were cut off
         ("first_media", pa.uint64()),
@@ -79,6 +80,7 @@ class Entry:
     content: int = 0
     place: int = 0
     asked: int = 0
+    replaces: Sequence[int] = ()
     group: str | None = None
     system: str | None = None
     question: str | None = None
@@ -149,6 +151,7 @@ def to_record_batch(entries: Sequence[Entry]) -> pa.RecordBatch:
                 "content": entry.content,
                 "place": entry.place,
                 "asked": entry.asked,
+                "replaces": entry.replaces,
                 "group": 0 if entry.group is None else xxhash.xxh3_64_intdigest(ascii(entry.group).encode()),
                 "pictures": [picture_id(digest) for item in uncut for digest in item.source.digests],
                 "targets": learned.count(1),
@@ -236,9 +239,9 @@ class Index:
             self._whole_table = pa.Table.from_batches(pa.ipc.read_record_batch(one, SCHEMA) for one in stored)
             self._whole = {position: place for place, position in enumerate(cut)}
 
-    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns one position and one `picture_id` for each media file of each row."""
-        lists = self._table["pictures"]
+    def items(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns one position and one value for each item in a column of lists."""
+        lists = self._table[name]
         return pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists).to_numpy()
 
     def field_uses(self) -> Counter[tuple[str, str]]:

@@ -234,7 +234,7 @@ class _Encoder:
         try:
             read = _conversation(record, Origin(spec.name, file, row), spec, self.config, finder, ledger)
             entry.content, entry.place = content_of(read), content_of(read, media_by="files")
-            entry.group = read.group
+            entry.group, entry.replaces = read.group, read.replaces
             if self.config.stage.has_answers:
                 self._fill(entry, read, ledger, warn, warnings)
             else:

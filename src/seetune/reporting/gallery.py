@@ -49,6 +49,8 @@ class ShownAnswers:
     kind: str
     """The task's."""
     data_sets: list[str]
+    content: str | None = None
+    """The row's hash, which an earlier release did not store."""
 
     @cached_property
     def outlines(self) -> list[Outline]:
@@ -173,7 +175,8 @@ def gallery_of(evaluation: Evaluation) -> Gallery:
 
 def shown_row(row: dict[str, Any], kind: str, data_sets: list[str]) -> ShownAnswers:
     tuned, base = Answer(**row["tuned"]), Answer(**row["base"]) if "base" in row else None
-    return ShownAnswers(tuned, base, row["pictures"], bool(row.get("trained_on")), kind, [tuned.dataset, *data_sets])
+    trained_on, data_sets = bool(row.get("trained_on")), [tuned.dataset, *data_sets]
+    return ShownAnswers(tuned, base, row["pictures"], trained_on, kind, data_sets, row.get("content"))
 
 
 def outlines_of(size: list[int] | None, true: list[Detection] | None, found: list[Detection] | None) -> list[Outline]:

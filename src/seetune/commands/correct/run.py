@@ -19,6 +19,7 @@ from seetune.core.conversation import Conversation, Turn, Warn
 from seetune.core.device import CPU
 from seetune.core.errors import BadRow, ConfigError, DataError
 from seetune.core.example import TokenSequence
+from seetune.core.files import REPLACES
 from seetune.core.results import CorrectResult
 from seetune.core.task import Task
 from seetune.data.box_frames import with_text_boxes
@@ -77,7 +78,10 @@ def run_correct(
         raise DataError(f"The row is not saved, since {bad.message}.") from None
 
     known_by = {"id": f"{content_of(replace(meant, turns=tuple(earlier))):016x}"}
-    row = known_by | row | ({"corrects": [str(asked)]} if is_row else {})
+    row = known_by | row
+    if is_row:  # the original may be a correction itself
+        hashes = (*original.replaces, content_of(original))
+        row |= {store.CORRECTS: [str(asked)], REPLACES: [f"{one:x}" for one in hashes]}
     notes = [] if is_row else [note.text for note in run.notes]  # the others may be about keys for the data
     return store.save(folder, row, copies.sources, [*notes, *warnings])
 

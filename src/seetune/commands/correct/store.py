@@ -1,7 +1,7 @@
 """The folder of a run's corrections: one file of rows, and the pictures that they show."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from seetune.core.output import OutputFolder
 from seetune.core.results import CorrectResult
 
 FOLDER = "corrections"
+CORRECTS = "corrects"
+"""The field that tells people where a correction's originals were."""
 _QUEUE = ".seetune-queue"
 """The lock at which writers wait for their turn. The folder's own lock would refuse the second."""
 _KEY = "--to"
@@ -40,10 +42,10 @@ def read_rows(file: Path) -> list[tuple[bytes, dict[str, Any]]]:
     return rows
 
 
-def places_of(row: Mapping[str, Any]) -> list[str]:
-    """Returns the rows of the data that this one corrects."""
-    places = row.get("corrects")
-    return list(map(str, places)) if isinstance(places, list) else []
+def listed_in(rows: Iterable[Mapping[str, Any]], field: str) -> list[str]:
+    """Returns what the rows list in that field, each item once."""
+    lists = (row[field] for row in rows if isinstance(row.get(field), list))
+    return list(dict.fromkeys(str(item) for items in lists for item in items))
 
 
 def save(folder: Path, row: dict[str, Any], copies: Mapping[str, str], warnings: list[str]) -> CorrectResult:
@@ -59,8 +61,9 @@ def save(folder: Path, row: dict[str, Any], copies: Mapping[str, str], warnings:
         output.require_free(copies)
         stored = read_rows(file)
         same = [number for number, (_, old) in enumerate(stored) if old.get("id") == row["id"]]
-        if places := [place for one in (*(stored[number][1] for number in same), row) for place in places_of(one)]:
-            row = row | {"corrects": list(dict.fromkeys(places))}
+        for field in (CORRECTS, files.REPLACES):
+            if originals := listed_in([*(stored[number][1] for number in same), row], field):
+                row = row | {field: originals}
         lines = [line for number, (line, _) in enumerate(stored) if number not in same]
         number = same[0] if same else len(lines)
         lines.insert(number, files.encoded(json.dumps(row, ensure_ascii=False)))

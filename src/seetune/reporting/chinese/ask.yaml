@@ -10,8 +10,7 @@ Saved as row {row} of {rows} in `{file}`.: 已保存到 `{file}` 的第 {row} �
 It replaces your earlier correction.: 它取代了你之前的纠正。
 How to train with it: 如何用它训练
 "Open this run's settings in Train, and set:": 在“训练”中打开这次运行的设置，并改为：
-Your own data still has its old labels. Remove a corrected row there, or train on the corrections alone.:
-  你自己的数据中仍是旧的标注。请在那里删除已纠正的行，或只用纠正后的行训练。
+A corrected row then takes the place of its original.: 这样，纠正后的行会取代原来的行。
 Training on a corrected held-out row spoils its score.: 如果用纠正过的留出行训练，该行的得分就不再可信。
 "This command saves the same row:": 这条命令会保存同样的数据行：
 Picture: 图片

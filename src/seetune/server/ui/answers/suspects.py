@@ -51,11 +51,12 @@ def _suspects(report: Reporter, stored: Stored, wish: Wish, folders: Folders) ->
         for warning in audit["warnings"]:
             report(Note(warning, warning=True))
         cards = replace(cards, more={place: (one, conflicts.get(place)) for place, one in suspects.items()})
-        gallery = Gallery(kind, "", [_as_row(one, kind, started_in) for one in suspects.values()])
-        return cards.showing(gallery, stored.run, folders, report)
+        contents = audit.get("contents") or [None] * len(audit["suspects"])
+        rows = [_as_row(one, contents[place], kind, started_in) for place, one in suspects.items()]
+        return cards.showing(Gallery(kind, "", rows), stored.run, folders, report)
 
 
-def _as_row(suspect: Suspect, kind: str, started_in: Path) -> ShownAnswers:
+def _as_row(suspect: Suspect, content: str | None, kind: str, started_in: Path) -> ShownAnswers:
     answer = Answer(scores={}, **{name: getattr(suspect, name) for name in _OF_AN_ANSWER})
     data_sets = [suspect.dataset, str(started_in / suspect.dataset)]  # its pictures have whole paths
-    return ShownAnswers(answer, None, [], bool(suspect.trained_on), kind, data_sets)
+    return ShownAnswers(answer, None, [], bool(suspect.trained_on), kind, data_sets, content)

@@ -9,13 +9,12 @@ from typing import Any
 from starlette.responses import Response
 
 from seetune.commands.correct import store
-from seetune.config.runs import absolute
 from seetune.core import files
 from seetune.core.digests import file_stamp
 from seetune.core.errors import DataError
 from seetune.server.ui import detached
 from seetune.server.ui.ask import tasks
-from seetune.server.ui.ask.asked import TunedModel, model_of, question_of, typed
+from seetune.server.ui.ask.asked import model_of, question_of, typed
 from seetune.server.ui.visit import TEMPLATES, VISIT, Visit
 from seetune.server.ui.yaml_text import in_one_line
 
@@ -35,34 +34,35 @@ def save(visit: Visit) -> Response:
     if job.error:
         raise job.error
     options = (("--" + name, "PICTURE" if name == "image" else str(value)) for name, value in given.items())
+    saved, data_sets = job.value
     values = {
         "run": visit.folders.name_of(model.run),
-        "file": (file := visit.folders.name_of(job.value.file)),
+        "file": (file := visit.folders.name_of(saved.file)),
         "line": shlex.join(["seetune", "correct", folder, *(word for option in options for word in option)]),
     }
-    return visit.render("ask/saved.html.jinja", saved=job.value, settings=_to_train(visit, model, file), **values)
+    return visit.render("ask/saved.html.jinja", saved=saved, settings=_to_train(visit, data_sets, file), **values)
 
 
-def _to_train(visit: Visit, model: TunedModel, file: str) -> str:
-    """Returns the lines that train on the corrections. They are supervised rows, which other stages' rows are not."""
-    record = model.record
-    if record is None or record.settings.get("stage", "sft") != "sft":
+def _to_train(visit: Visit, data_sets: list[str], file: str) -> str:
+    """Returns the lines that train on the corrections, and on those data sets."""
+    if not data_sets:
         return f"stage: sft\ndataset: {in_one_line(file)}"
-    names = absolute(list(record.settings.get("dataset") or ()), record.working_directory)
-    own = [visit.folders.name_of(Path(name)) if Path(name).is_absolute() else name for name in names]
+    own = [visit.folders.name_of(Path(name)) if Path(name).is_absolute() else name for name in data_sets]
     return f"dataset: {in_one_line(list(dict.fromkeys([*own, file])))}"
 
 
-def is_corrected(run: str, file: str, row: int) -> bool:
+def is_corrected(run: str, content: str | None, file: str, row: int) -> bool:
+    """A row is known by its content. An earlier release has stored only its place."""
     folders = VISIT.get().folders
     rows = store.usual_folder(folders.inside(run)) / files.CORRECTIONS_FILE
-    return folders.holds(rows) and f"{file} row {row}" in _corrected_places(rows, file_stamp(rows))
+    field, mark = (files.REPLACES, content) if content else (store.CORRECTS, f"{file} row {row}")
+    return folders.holds(rows) and mark in _listed(rows, file_stamp(rows), field)
 
 
 @lru_cache(maxsize=4)
-def _corrected_places(file: Path, stamp: str) -> frozenset[str]:
+def _listed(file: Path, stamp: str, field: str) -> frozenset[str]:
     try:
-        return frozenset(place for _, row in store.read_rows(file) for place in store.places_of(row))
+        return frozenset(store.listed_in((row for _, row in store.read_rows(file)), field))
     except (DataError, OSError):  # the next saving says what is wrong
         return frozenset()
 
