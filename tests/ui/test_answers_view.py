@@ -5,6 +5,8 @@ import io
 import json
 import os
 import shutil
+import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -18,10 +20,14 @@ from playwright.sync_api import expect
 from toys import chat, write_rows
 
 import seetune
-from seetune.config.schema import MediaSettings
+from seetune.config.schema import STAGES, MediaSettings
 from seetune.core.events import Note, Working
+from seetune.core.folders import Folders
 from seetune.inference.thumbnails import thumbnails_of_files
 from seetune.reporting.console import ConsoleReporter
+from seetune.reporting.gallery import Gallery
+from seetune.reporting.scores import score_table
+from seetune.reporting.templates import templates
 from seetune.server.ui import detached
 from seetune.server.ui.answers.starting import Progress, progress_of, said_by
 
@@ -256,6 +262,43 @@ def test_progress_is_read_from_the_commands_own_lines(tmp_path, capsys):
         (tmp_path / "log.txt").write_text(said := said + capsys.readouterr().err)
         assert progress_of(command) == wanted
     assert said_by(command, "warning") == ["few: media in 6 of 6 rows.\n  a.png"]
+
+
+def test_a_command_of_the_page_reports_each_new_percentage(tmp_path, capsys, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    for environment, wanted in (({}, []), (Folders(tmp_path).environment(), ["1 (0%)", "10 (1%)", "20 (2%)"])):
+        with mock.patch.dict(os.environ, environment):
+            console = ConsoleReporter()
+            for done in (1, 2, 10, 11, 20):
+                clock[0] += 2
+                console(Working("answering", done=done, total=1000))
+        assert capsys.readouterr().err.splitlines() == [f"answering: {count}" for count in wanted]
+
+
+def test_a_suspect_shows_its_own_clip_of_a_video(tab, ui, home, trained):
+    run, video = shutil.copytree(trained, home / "copies/clips"), str(toys.clip(home / "grey.mp4", 25))
+    clips = [{"video": video, "video_end": 0.4}, {"video": video, "video_start": 2}]
+    rows = write_rows(home / "clips.jsonl", [chat("<video>Colour?", "r", videos=[clip]) for clip in clips])
+    seetune.audit(run, dataset=rows)
+    page = tab(ui.url("answers-suspects", run=run))
+    for row, wanted in ((1, [0, 20, 40]), (2, [200, 220, 240])):
+        frames = page.locator("article", has_text=f"row {row}").locator("img")
+        expect(frames).to_have_count(3)
+        sources = frames.evaluate_all("all => all.map(one => one.src.split(',')[1])")
+        assert [decoded(one).getpixel((40, 30))[0] for one in sources] == pytest.approx(wanted, abs=5)
+
+
+def test_a_text_without_boxes_is_not_praised_where_the_label_has_none():
+    prose = seetune.Answer("", "", 1, "Where?", "none", "Cells.", {"box_f1": 1.0, "stop_rate": 1.0}, boxes=[])
+    said = templates().get_template("gallery.html.jinja").module.said("base", prose, Gallery("boxes", "box_f1", []))
+    assert ("Base, no box, like the label" in said, "good" in said) == (True, False)
+
+
+@pytest.mark.parametrize(("stage", "wanted"), [("dpo", "the chosen answer"), ("kto", "the good answers")])
+def test_a_measure_is_named_as_its_own_stage_names_it(stage, wanted):
+    measured = dict.fromkeys(STAGES[stage].measure_labels, 0.5)
+    assert score_table(seetune.EvalResult(measured, {}, [], [])).rows[0][0] == f"Reward of {wanted}"
 
 
 def test_pictures_of_pages_videos_and_deep_files(tmp_path):

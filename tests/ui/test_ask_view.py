@@ -126,7 +126,8 @@ def test_a_checkpoint_answers_until_there_are_other_weights(ui, run, trained, ta
     picture, result = trained / "0.png", run / "adapter_model.safetensors"
     result.unlink()
     shutil.rmtree(run / "checkpoint-2")
-    page = tab(ui.url("ask", run=run.name))
+    page = tab(ui.url("answers", run=run.name))
+    page.get_by_role("link", name="Ask its newest checkpoint").click()
     expect(page.get_by_text("its newest checkpoint answers")).to_contain_text("checkpoint-1")
     choose(page, picture)
     page.get_by_label("Question").fill("Q")

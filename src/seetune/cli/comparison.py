@@ -61,7 +61,7 @@ def _setting(value: Any) -> str:
 def _scores(result: CompareResult) -> Table:
     table = plain_table(f"On {counted(result.rows, 'common row')} ({result.data})", *result.runs, numeric=slice(0))
     for metric, scores in result.scores.items():
-        table.add_row(metric_label(metric), *(_score(metric, one) for one in scores))
+        table.add_row(metric_label(metric, result.scores), *(_score(metric, one) for one in scores))
     return table
 
 

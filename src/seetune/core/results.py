@@ -203,6 +203,8 @@ class Answer:
     """The width and the height of the file that the boxes are on."""
     without_thoughts: list[str] = field(default_factory=list)
     """`predict`, `label` and the `accepted` answers as they were scored, if any of them has a thought."""
+    clips: list[list[float]] = field(default_factory=list)
+    """If the row uses a clip of a video: the start and the end in seconds for each of `media`. 0 is the file's end."""
     margin: float | None = field(default=None, compare=False)
     """How sure the model is that a learned token should be another, from 0 to 1. It is measured with `loss`.
 
@@ -307,6 +309,7 @@ class Suspect:
     boxes: list[Detection] | None = None
     label_boxes: list[Detection] | None = None
     picture_size: list[int] | None = None
+    clips: list[list[float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

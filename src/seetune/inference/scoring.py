@@ -210,6 +210,7 @@ def answer_of(example: Example, completion: Completion, family: Family, with_box
     texts = [completion.text, label_of(example, family), *example.accepted]
     said, label, *_ = plain = list(map(renderer.without_thought, texts))
     sources = [media.source for media in prompt.media]
+    clips = [list(source.clip or (0, 0)) for source in sources]
     answer = Answer(
         dataset=origin.dataset,
         file=origin.file,
@@ -222,6 +223,7 @@ def answer_of(example: Example, completion: Completion, family: Family, with_box
         media=[next(filter(None, source.urls), source.files[0]) for source in sources],
         confidence=confidence_of(completion),
         without_thoughts=plain if plain != texts else [],
+        clips=clips if any(map(any, clips)) else [],
     )
     if not with_boxes:
         return answer

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -36,14 +37,16 @@ def thumbnails(example: Example, timeout: float) -> list[str]:
     return _all_encoded(pictures)
 
 
-def thumbnails_of_files(files: Sequence[str], settings: MediaSettings) -> list[str]:
+def thumbnails_of_files(
+    files: Sequence[str], settings: MediaSettings, clips: Sequence[Sequence[float]] = ()
+) -> list[str]:
     """As `thumbnails`, for an answer's `media`, which name a file once for each of its pages. Raises `BadRow`."""
     pictures: list[Image] = []
     for place, file in enumerate(files[:PICTURES_PER_ROW]):
         try:
             pages: Sequence[Page] = pages_in(file, settings.media_timeout).pages
         except BadRow:
-            pictures += _video_frames(file, settings)
+            pictures += _video_frames(file, clips[place] if clips else (0, 0), settings)
             continue
         is_video = files.count(file) < len(pages)
         own = ends_and_middle(pages) if is_video else [pages[files[:place].count(file) % len(pages)]]
@@ -57,8 +60,9 @@ def _page(file: str, page: Page, settings: MediaSettings) -> Image:
     return decode_image(file, page.number, _levels([read_tones(file, page.number)] if page.deep else [], settings))
 
 
-def _video_frames(file: str, settings: MediaSettings) -> list[Image]:
-    video = probe_video(file, Sampling(settings.video_fps, fewest=3, most=3), settings.media_timeout)
+def _video_frames(file: str, clip: Sequence[float], settings: MediaSettings) -> list[Image]:
+    sampling = Sampling(settings.video_fps, fewest=3, most=3, start=clip[0], end=clip[1] or math.inf)
+    video = probe_video(file, sampling, settings.media_timeout)
     size = video.width, video.height
     return decode_video(file, video.times, size, size, settings.media_timeout, _levels(video.tones, settings))
 

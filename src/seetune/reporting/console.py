@@ -19,12 +19,15 @@ from rich.text import Text
 from seetune.config.stages.base import StageSettings
 from seetune.core.events import DataCounted, Event, Finished, Logged, Note, Planned, StepDone, Working
 from seetune.core.findings import Account, counted
+from seetune.core.folders import own_folders
 from seetune.core.terminal import outlet, printable
 from seetune.reporting.measures import brief_measures, stage_of
 from seetune.reporting.pace import Pace
 
 QUIET_SECONDS = 30
 """Redirected output gets a line after this long without one."""
+PAGE_SECONDS = 1
+"""The same for a new percentage, if the local page has started the command. It draws its bar from these lines."""
 LONG_TASK = 5000
 """A task with more items than this gets its first line at once."""
 
@@ -57,7 +60,7 @@ class ConsoleReporter:
         self._spinner = Spinner("dots", style="cyan")
         self._total_steps = self._last_logged = 0
         self._stage = StageSettings
-        self._counted_phase = ""
+        self._counted_phase = self._share = ""
         self._pace = Pace()
         self._last_line = time.monotonic()
         self._last_step: StepDone | None = None
@@ -114,11 +117,13 @@ class ConsoleReporter:
             if event.between_steps:
                 self._show(self._step_bar(self._last_step, event.phase), event.phase)
         elif event.done and event.total:
-            status += f" ({min(event.done / event.total, 1):.0%})"
+            share = f"{min(event.done / event.total, 1):.0%}"
+            status += f" ({share})"
             # The first line of a long task comes at once, so that a log never looks stuck.
             is_new = event.phase != self._counted_phase and event.total > LONG_TASK
-            self._counted_phase = event.phase
-            self._show(_bar(event.done, event.total, Text(status)), status, 0 if is_new else QUIET_SECONDS)
+            quiet_seconds = PAGE_SECONDS if share != self._share and own_folders() else QUIET_SECONDS
+            self._counted_phase, self._share = event.phase, share
+            self._show(_bar(event.done, event.total, Text(status)), status, 0 if is_new else quiet_seconds)
         else:
             self._spinner.update(text=Text(status))
             self._show(self._spinner, status)

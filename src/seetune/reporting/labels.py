@@ -1,5 +1,7 @@
 """Metrics as people read them."""
 
+from collections.abc import Collection
+
 from seetune.config.schema import STAGES
 from seetune.metrics.table import BY_NAME
 from seetune.reporting.words import _
@@ -12,10 +14,13 @@ LABELS = {
 _SHARES = ("accuracy", "accuracies")
 
 
-def metric_label(name: str) -> str:
+def metric_label(name: str, among: Collection[str] = ()) -> str:
+    """Stages may give one name different meanings. It is that of the stage whose measures are best found `among`."""
     if name.startswith("rewards/") and name.endswith("/mean"):
         return _(LABELS["rewards/*/mean"]).replace("*", name.removeprefix("rewards/").removesuffix("/mean"))
-    label = BY_NAME[name].label if name in BY_NAME else LABELS.get(name)
+    of_stages = [stage.measure_labels for stage in STAGES.values() if among and name in stage.measure_labels]
+    labels = min(of_stages, key=lambda own: len(own.keys() - among), default=LABELS)
+    label = BY_NAME[name].label if name in BY_NAME else labels.get(name)
     return name if label is None else _(label)
 
 

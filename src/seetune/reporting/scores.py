@@ -47,7 +47,7 @@ def score_table(result: EvalResult, title: str = "") -> TextTable:
         return _cell(partial(metric_value, name), scores[model].get(name), intervals.get(model, {}).get(name))
 
     models = [model for model in MODEL_NAMES if scores.get(model)]
-    rows = [[metric_label(name), *(cell(model, name) for model in models)] for name in result.tuned]
+    rows = [[metric_label(name, result.tuned), *(cell(model, name) for model in models)] for name in result.tuned]
     note = _("The 95% intervals are in brackets.") if result.intervals else ""
     return TextTable([title, *(_(MODEL_NAMES[model]) for model in models)], rows, note)
 

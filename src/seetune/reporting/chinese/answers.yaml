@@ -16,6 +16,7 @@ No trained model yet: 还没有训练好的模型
 See all runs: 查看所有运行
 "{run} has not finished. Its scores and answers come here when it has.": "{run} 尚未完成。完成后，得分与回答会显示在这里。"
 See how it stands: 查看进展
+Ask its newest checkpoint: 向最新的检查点提问
 Once a run has finished, you can judge its answers here, ask it about your own pictures, and export it.:
   运行完成后，可以在这里评判它的回答、用自己的图片向它提问，并导出模型。
 Start with your data: 从数据开始

@@ -108,6 +108,7 @@ wrong: 错误
 cut off: 被截断
 Label: 标注
 Also right: 同样正确
+no box, like the label: 与标注一样没有边界框
 absent: 缺失
 These are {most} of {n} fields, the wrong ones first.: 这是 {n} 个字段中的 {most} 个，错误的在前。
 "loss\u00a0{loss}": "损失\u00a0{loss}"

@@ -88,6 +88,6 @@ def _pictures_of(row: ShownAnswers, settings: MediaSettings, folders: Folders) -
     if not all(map(file_stamp, files)):
         return [], GONE
     try:
-        return thumbnails_of_files(files, settings), ""
+        return thumbnails_of_files(files, settings, row.tuned.clips), ""
     except BadRow:
         return [], UNREADABLE

@@ -1,11 +1,13 @@
 """The run that the tabs of the Answers view are about, and the heading that they share."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
 from seetune.core.errors import ConfigError
+from seetune.core.folders import Folders
 from seetune.reporting.words import _
 from seetune.server.ui.runs.finding import find_runs, has_result
 from seetune.server.ui.visit import Visit
@@ -25,6 +27,13 @@ def chosen_run(visit: Visit) -> Path | None:
     return next(filter(has_result, named), None)
 
 
+def model_folder(folders: Folders, run: Path) -> Path | None:
+    """Returns the run if it has a result, or else its newest checkpoint."""
+    numbered = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]{1,18}", path.name)]
+    newest_first = sorted(numbered, key=lambda path: -int(path.name.partition("-")[2]))
+    return next(filter(has_result, filter(folders.holds, (run, *newest_first))), None)
+
+
 def render_tab(visit: Visit, template: str, run: Path | None, /, **values: Any) -> Response:
     """Renders a template that extends the layout, with the run's name as `run`. Without a run, it says why."""
     name_of, runs = visit.folders.name_of, find_runs(visit.folders)
@@ -34,4 +43,5 @@ def render_tab(visit: Visit, template: str, run: Path | None, /, **values: Any) 
     named = visit.path("run") if visit.get("run") else next(iter(runs), None)
     is_missing = named is not None and named not in runs
     values = {"run": name_of(named) if named else "", "finished": finished, "is_missing": is_missing}
+    values["has_checkpoint"] = bool(named and model_folder(visit.folders, named))
     return visit.render("answers/no_result.html.jinja", 404 if is_missing else 200, **values)

@@ -30,7 +30,7 @@ class Progress:
 
 
 def progress_of(command: Command) -> Progress:
-    """Without a terminal, a command writes its notes, and a line on its progress twice a minute."""
+    """Without a terminal, a command writes its notes, and lines on its progress."""
     *before, since = re.split(r"^note: Evaluating the (base|tuned) model", command.log(), flags=re.MULTILINE)
     lines = re.findall(r"^([a-z][\w' .]*\w)(?:: [\d,]+(?: \((\d{1,3})%\))?)?$", since, re.MULTILINE)
     phase, percent = lines[-1] if lines else ("", "")
@@ -43,8 +43,8 @@ def said_by(command: Command, kind: str) -> list[str]:
 
 
 def start(visit: Visit, run: Path, name: str, *options: str) -> Response:
-    visit.site.workers["ask"].end_process()  # its models hold memory that the command needs
     detached.start(visit.folders, run, [name, detached.as_argument(visit.folders, run), *options])
+    visit.site.workers["ask"].end_process()  # its models hold memory that the command needs
     return visit.render("answers/started.html.jinja")
 
 

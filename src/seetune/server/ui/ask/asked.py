@@ -1,6 +1,5 @@
 """What a request asks, and which of a run's models is to answer it."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +9,10 @@ from seetune.config.model_record import ModelRecord, read_record
 from seetune.core import files
 from seetune.core.digests import file_stamp
 from seetune.core.errors import ConfigError
-from seetune.core.folders import Folders
 from seetune.core.task import Task
 from seetune.reporting.words import _
+from seetune.server.ui.answers.layout import model_folder
 from seetune.server.ui.ask.held import HELD
-from seetune.server.ui.runs.finding import has_result
 from seetune.server.ui.visit import Visit
 
 
@@ -43,12 +41,6 @@ class TunedModel:
     def stamp(self) -> tuple[str, ...]:
         """It changes when the run is trained into again."""
         return tuple(map(file_stamp, files.matching(self.folder, (*files.WEIGHT_FILES, files.MODEL_FILE))))
-
-
-def model_folder(folders: Folders, run: Path) -> Path | None:
-    numbered = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]{1,18}", path.name)]
-    newest_first = sorted(numbered, key=lambda path: -int(path.name.partition("-")[2]))
-    return next(filter(has_result, filter(folders.holds, (run, *newest_first))), None)
 
 
 def model_of(visit: Visit, run: Path | None = None) -> TunedModel:

@@ -14,9 +14,9 @@ from seetune.reporting.words import _
 from seetune.server import limits
 from seetune.server.picture_types import picture_type
 from seetune.server.ui import detached
-from seetune.server.ui.answers.layout import chosen_run, render_tab
+from seetune.server.ui.answers.layout import chosen_run, model_folder, render_tab
 from seetune.server.ui.ask import correcting, tasks
-from seetune.server.ui.ask.asked import Question, TunedModel, held_picture, model_folder, model_of, question_of, typed
+from seetune.server.ui.ask.asked import Question, TunedModel, held_picture, model_of, question_of, typed
 from seetune.server.ui.ask.held import HELD
 from seetune.server.ui.ask.replies import Loaded
 from seetune.server.ui.runs.finding import find_runs
