@@ -20,7 +20,8 @@ from ranks import eventually
 from toys import chat
 
 import seetune
-from seetune.core.status import STOP_FILE, ask_to_stop, read_status, write_status
+from seetune.core.process_id import ProcessId
+from seetune.core.status import STOP_FILE, Status, ask_to_stop, read_status, write_status
 
 STATUS = "seetune_status.json"
 ENDLESS = {"max_steps": 100_000}
@@ -185,6 +186,14 @@ def test_a_run_that_cannot_write_its_ending_does_not_stay_live_with_its_caller(s
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with pytest.raises(seetune.ConfigError, match="Nothing is training"):
         seetune.stop(output, wait=False)
+
+
+def test_stop_does_not_take_a_lost_status_for_a_clean_end(tmp_path):
+    write_status(tmp_path, Status(process=ProcessId.of(), folder=str(tmp_path), started=0, updated=0, step=3))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: eventually((tmp_path / STOP_FILE).exists) and (tmp_path / STATUS).unlink())
+        with pytest.raises(seetune.RankError, match="without saying that it has saved"):
+            seetune.stop(tmp_path)
 
 
 @pytest.mark.full

@@ -126,6 +126,9 @@ def test_every_kind_of_folder_is_listed_and_says_how_it_stands(tab, ui, home, tm
     for name, text in {"linked": "is a link to", "accounts": "not as seetune writes it", "remote": "node-7"}.items():
         page.goto(ui.url("runs", run=name))
         expect(page.locator("#run-why")).to_contain_text(text)
+    (home / "remote/trainer_log.jsonl").write_text('{"current_steps": 0, "eval_loss": 1}')
+    shown = ui.request("runs", run="remote")[1]
+    assert (shown.count("<figure"), "By step" in shown) == (1, False)
     page.goto(ui.url("runs", run="quick", lang="zh"))
     expect(page.locator("#run-figures figcaption")).to_contain_text("损失")
     assert "/answers?" in page.get_by_role("link", name="查看回答").get_attribute("href")
