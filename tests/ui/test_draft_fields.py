@@ -3,6 +3,7 @@
 import pytest
 from browsing import set_draft, showing
 from playwright.sync_api import expect
+from served import until
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +32,7 @@ def held(page, route, press):
     requests = []
     page.route(f"**/{route}?*", lambda request: requests.append(request) if not requests else request.continue_())
     press()
-    while not requests:
-        page.evaluate("0")  # Playwright hands a request over only during a call
+    until(lambda: page.evaluate("false") or requests)  # Playwright hands a request over only during a call
     return requests[0]
 
 
@@ -62,10 +62,12 @@ def test_a_late_edit_keeps_the_cursor_and_what_was_typed_meanwhile(page):
 def test_a_choice_arrives_before_the_page_goes(page, leaving):
     page.get_by_role("button", name="Browse…").click()
     request = held(page, "data-pick", page.get_by_role("button", name="rows.jsonl").click)
+    page.evaluate("navigation.addEventListener('navigate', () => (sessionStorage.left = draft.text))")
     with page.expect_navigation():
         page.locator(leaving).click(no_wait_after=True)
         request.continue_()
     expect(page.locator("#dataset")).to_have_value("rows.jsonl")
+    assert "rows.jsonl" in page.evaluate("sessionStorage.left")
 
 
 def test_a_start_that_waits_does_not_take_a_later_draft(page):
@@ -87,3 +89,9 @@ def test_opening_a_file_can_be_undone(page, ui):
     page.get_by_role("button", name="Undo").click()
     expect(editor(page)).to_have_value(before)
     expect(page.get_by_label("Or steps")).to_have_value("1")
+
+
+def test_a_tab_that_goes_says_so(page):
+    with page.expect_response(f"**/leave?*tab={page.evaluate('TAB')}") as said:
+        page.evaluate("dispatchEvent(new Event('pagehide'))")
+    assert said.value.status == 200

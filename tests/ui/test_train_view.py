@@ -276,6 +276,7 @@ def test_a_run_starts_once_outlives_the_server_and_equals_the_commands(drafting,
         assert [len(detached.commands_in(one)) for one in sorted(run.parent.iterdir())] == [1, 1]
 
 
+@pytest.mark.full
 def test_a_refused_run_comes_back_with_the_refusal_at_its_setting(drafting, ui):
     page = drafting(max_steps=1, image_size=256, output_dir="no")
     run = start(page, ui)
