@@ -95,3 +95,11 @@ def test_a_tab_that_goes_says_so(page):
     with page.expect_response(f"**/leave?*tab={page.evaluate('TAB')}") as said:
         page.evaluate("dispatchEvent(new Event('pagehide'))")
     assert said.value.status == 200
+
+
+def test_a_slow_answer_does_not_hide_that_the_server_has_gone(page):
+    slow = held(page, "slow", lambda: page.evaluate("void (window.slow = post('slow?'))"))
+    page.route(lambda url: "/slow?" not in url, lambda request: request.abort())
+    page.evaluate("draft.edit()")
+    slow.fulfill(body="")
+    assert page.evaluate("window.slow.then(() => !document.getElementById('unreachable').hidden)")

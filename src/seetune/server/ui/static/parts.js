@@ -11,6 +11,7 @@
 const TAB = Math.random().toString(36).slice(2);
 const RETRY_SECONDS = 2;
 const turns = new WeakMap();
+let requests = 0, latestAnswered = 0;
 
 /** Returns the answer as a fragment, or null if the server is gone. `body` is a list of fields, or a file. */
 async function post(address, body = []) {
@@ -23,6 +24,7 @@ async function post(address, body = []) {
   // A browser reads no answer before it has sent all, which the server does not wait for.
   const tooLarge = document.getElementById("too-large");
   if (body instanceof Blob && body.size > tooLarge.dataset.bytes) return tooLarge.content.cloneNode(true);
+  const number = ++requests;
   let status = 0, text = "", isOwn = false;
   try {
     const response = await fetch(url, { method: "POST", body });
@@ -31,8 +33,11 @@ async function post(address, body = []) {
     // The banner says so.
   }
   const isGone = !status || (status >= 500 && !isOwn);  // a proxy answers for a server that has ended
-  document.getElementById("unreachable").hidden = !isGone;
-  document.getElementById("restarted").hidden = status !== 401;
+  if (number > latestAnswered) {  // a slow answer says nothing of the server now
+    latestAnswered = number;
+    document.getElementById("unreachable").hidden = !isGone;
+    document.getElementById("restarted").hidden = status !== 401;
+  }
   if (isGone || status === 401) return null;
   const answer = document.createElement("template");
   answer.innerHTML = text;
