@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 PACKAGE := --editable '.[dev,deepspeed,bitsandbytes,datasets,linear-attention]'
 
-.PHONY: install llama-cpp demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-digests bench-audit memory-table models-table
+.PHONY: install llama-cpp demo test test-full test-shard test-oldest test-newest test-transformers gpu-check lint soak bench bench-gpu bench-index bench-page bench-digests bench-audit memory-table models-table
 
 install: .venv/installed
 
@@ -87,6 +87,9 @@ bench-gpu:
 
 bench-index: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/indexing.py
+
+bench-page: install
+	PYTHONPATH=tests $(BIN)/python benchmarks/page.py $(ARGS)
 
 bench-digests: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/digests.py $(ARGS)
