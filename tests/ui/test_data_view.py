@@ -295,3 +295,25 @@ def test_each_picture_is_one_chip_in_other_families(ui, tab, checkpoint, family)
     specials = Counter(token for token in row.input_ids if token >= 256)  # a toy's other tokens are bytes
     assert chips == [specials.most_common(1)[0][1] // 2] * 2
     expect(page.locator("article pre")).to_contain_text("and")
+
+
+def test_other_data_loses_the_mapping(ui):
+    text = "dataset: old.csv\ncolumns: {prompt: q}\nignore_columns: [note]\n"
+    answers = {name: ui.request("data-pick", {"draft": text}, path=name)[1] for name in ("old.csv", "new.csv")}
+    assert {name: answer.count("columns: ") for name, answer in answers.items()} == {"old.csv": 2, "new.csv": 0}
+
+
+@pytest.mark.full
+def test_a_picture_that_only_decoding_finds_damaged_stops_the_start(ui, opened):
+    whole = noise(ui.folder / "cut.jpg", 300, 200).read_bytes()
+    (ui.folder / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    write_rows(ui.folder / "cut.jsonl", [chat("<image>Q", "A", images=[name]) for name in ("a.png", "cut.jpg")])
+    page = opened(dataset="cut.jsonl", output_dir="never")
+    expect(page.locator(".data-verdict")).to_have_text("Training would fail on this data.")
+    page.get_by_role("link", name="Next: train").click()
+    expect(page.locator("#said-dataset")).to_contain_text("cannot be opened, so the run would fail")
+    with page.expect_response(re.compile("train-start")):
+        page.get_by_role("button", name="Start training").click()
+    assert not (ui.folder / "never").exists()
+    page.get_by_role("link", name="See the rows").click()
+    expect(page.locator("article")).to_contain_text("cut.jsonl row 2")

@@ -46,6 +46,7 @@ def test_every_file_type_as_people_save_it(shown, tmp_path, name):
         ("cut.json", f"[{LINES[0]}, {LINES[0][:30]}".encode(), 2, "cannot be read from this row on"),
         ("unquoted.csv", b"instruction,output\nQ,Yes, sure", 1, "more cells than the header"),
         ("headless.csv", b"Q,A\nQ,A", 1, "no header names the columns"),
+        ("stray.csv", b"Our list, new\nP,Q,A\n1,2,3\n4,5,6,7\n7,8,9", 1, "only ['P', 'Q', 'A']"),
         ("fake.parquet", b"version https://git-lfs", 1, "cannot be read"),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value else "",

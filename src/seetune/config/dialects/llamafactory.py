@@ -135,7 +135,8 @@ def _invalid(error: Mapping[str, Any], written_as: Mapping[str, str]) -> str:
     if key == "stage":
         *others, last = STAGES
         return f"stage: {error['input']} is refused: seetune has the stages {', '.join(others)} and {last}."
-    return f"{written_as.get(key, key)}: {error['input']!r} is not allowed. {error['msg']}."
+    reason = "Write a plain number with a point, such as 0.2" if error["type"] == "float_parsing" else error["msg"]
+    return f"{written_as.get(key, key)}: {error['input']!r} is not allowed. {reason}."
 
 
 def _switch(reading: Reading, key: str) -> bool | None:

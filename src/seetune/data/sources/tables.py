@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from statistics import multimode
 from typing import Any
 
 from seetune.core.errors import BadRow
@@ -75,7 +76,10 @@ def find_header(candidates: Sequence[Sequence[str]], known_fields: Collection[st
     # With one known name, the rows' own errors say best what is missing.
     best = max(range(len(names)), key=lambda number: (bool(known[number]), len(names[number])))
     if not known[best]:
-        raise UnknownHeader(candidates[best])
+        # A title has fewer cells than most rows, and a faulty row may have more than the header.
+        widths = [sum(bool(cell.strip()) for cell in cells) for cells in candidates]
+        usual = max(multimode(width for width in widths if width > 1), default=0)
+        raise UnknownHeader(next(cells for cells, width in zip(candidates, widths, strict=True) if width >= usual))
     return best
 
 

@@ -59,7 +59,7 @@ Reading the rows…: 正在读取数据行…
 Opening every picture…: 正在逐一打开图片…
 Looking for duplicates…: 正在查找重复的行…
 The data could not be checked.: 无法检查这些数据。
-Training would not start.: 训练将无法开始。
+Training would fail on this data.: 用这些数据训练会失败。
 The data is ready to train on.: 数据可以用于训练。
 Rows read: 已读取的行
 For training: 用于训练
@@ -103,3 +103,33 @@ Stop the run: 停止运行
 Skip them: 跳过
 "{name} (a link that leads outside)": "{name}（指向外部的链接）"
 This view does not run your reward code. `seetune check` tries it, and so does the start of a run.: 此页面不会运行你的奖励代码。`seetune check` 和开始训练时会试运行它。
+These choices seem to be for other data.: 这些选择似乎是为别的数据做的。
+So few held-out rows can hardly prove that the model has learned. You can hold out more under Train.:
+  留出的行太少，很难证明模型学会了。可以在“训练”中多留出一些。
+
+# The usual kinds of problems.
+missing_media: 找不到媒体文件
+damaged_media: 媒体文件已损坏
+invalid_media: 媒体无效
+unsupported_media: 不支持的媒体格式
+outside_media: 媒体在文件夹之外
+download_failed: 下载失败
+flat_picture: 图片几乎是纯色
+unreadable_file: 文件无法读取
+invalid_json: JSON 无效
+invalid_csv: CSV 无效
+invalid_row: 数据行无效
+invalid_label: 标注无效
+invalid_box: 边界框无效
+empty_box: 边界框没有面积
+clipped_box: 边界框被裁剪
+empty_answer: 回答为空
+empty_question: 问题为空
+unlabelled: 没有标注
+overlong: 过长
+placeholder_added: 已补上图片占位符
+placeholder_count: 占位符数量不符
+unread_field: 有字段未读取
+duplicate: 重复
+conflicting_answers: 回答互相矛盾
+shared_with_training: 与训练数据重合

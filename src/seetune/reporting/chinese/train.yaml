@@ -75,8 +75,8 @@ It would run, more slowly, in {least}.: 最少 {least} 也能运行，只是更�
 The estimate has made way for a run.: 估算已中止，把资源让给了训练。
 It fits: 放得下
 It does not fit: 放不下
-"It takes {total} on the CPU, and may use {budget}.": 在 CPU 上需要 {total} 内存，可用 {budget}。
-"It takes {total} on each GPU, and may use {budget}.": 每块 GPU 需要 {total} 显存，可用 {budget}。
+"It takes {total} of the {budget} that the CPU has for it.": 在 CPU 上需要 {total} 内存，可用 {budget}。
+"It takes {total} of the {budget} that each GPU has for it.": 每块 GPU 需要 {total} 显存，可用 {budget}。
 "These changes would fit, the fastest first:": 这样修改就放得下，越靠前越快：
 Choose smaller pictures or a smaller model.: 请选择更小的图片或更小的模型。
 It would fit on {n} such GPUs.: 用 {n} 块这样的 GPU 就放得下。
@@ -90,3 +90,5 @@ loading the libraries: 正在加载程序库
 tracing the model: 正在分析模型
 "{name} has replaced your YAML.": "{name} 已替换你的 YAML。"
 Undo: 撤销
+Some pictures or videos cannot be opened, so the run would fail. Mend them, or skip their rows.:
+  有些图片或视频无法打开，训练会因此失败。请修复它们，或跳过这些行。

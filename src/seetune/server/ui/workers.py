@@ -82,6 +82,12 @@ class Worker:
                 self._drop(job)
             return replace(job, notes=list(job.notes))  # it stays as it is while a template reads it
 
+    def result_of(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns the value of that job if it is done, and starts none."""
+        with self._changed:
+            done = (job for job in self._jobs if job.done and job.task is task and job.arguments == arguments)
+            return next((job.value for job in done), None)
+
     def forget(self, *start: Any) -> None:
         """Drops the results of the jobs whose arguments start so. They are then done again."""
         with self._changed:

@@ -9,9 +9,12 @@ from seetune.config.dialects.data_files import REGISTRY
 from seetune.core.errors import ConfigError
 from seetune.core.files import read_json
 from seetune.server.ui import draft
+from seetune.server.ui.data.fields import without_uses
+from seetune.server.ui.data.inputs import names_in
 from seetune.server.ui.data.nearby import MOST_LISTED, listing_of, nearby
 from seetune.server.ui.detached import as_argument
 from seetune.server.ui.visit import Route, Visit
+from seetune.server.ui.yaml_text import written_in
 
 GOOD_MODELS = (
     "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -48,10 +51,12 @@ def browse(visit: Visit) -> Response:
 
 
 def pick(visit: Visit) -> Response:
-    """A link is named as it is, since media are looked for beside it."""
+    """A link is named as it is, since media are looked for beside it. The mapping of other data's fields goes."""
     visit.path("path")
     name = as_argument(visit.folders, visit.folders.home / visit.get("path"))
-    return draft.with_draft(visit, draft.with_key(visit.draft, "dataset", [name] if _MISREAD.search(name) else name))
+    text = draft.with_key(visit.draft, "dataset", [name] if _MISREAD.search(name) else name)
+    is_other = names_in(written_in(visit.draft), "dataset") not in ((), (name,))
+    return draft.with_draft(visit, without_uses(text) if is_other else text)
 
 
 ROUTES = [

@@ -103,6 +103,10 @@ def _split(names: str, known: Collection[str]) -> list[str]:
     return [names] if names in known else [name.strip() for name in names.split(",")]
 
 
+def without_uses(draft: str) -> str:
+    return with_key(with_key(draft, "columns", None), "ignore_columns", None)
+
+
 def with_use(draft: str, name: str, use: str) -> str:
     """Returns the draft in which that field is read as a column, is `LEFT_OUT`, or else is read by its name."""
     if use not in (*COLUMNS, LEFT_OUT, ""):

@@ -91,7 +91,7 @@ def map_field(visit: Visit) -> Response:
     """Without a field, it undoes the whole mapping."""
     if "field" in visit.parameters:
         return draft.with_draft(visit, fields.with_use(visit.draft, visit.get("field"), visit.get("use")))
-    return draft.with_draft(visit, draft.with_key(draft.with_key(visit.draft, "columns", None), "ignore_columns", None))
+    return draft.with_draft(visit, fields.without_uses(visit.draft))
 
 
 def _usable_inputs(visit: Visit) -> Inputs | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from seetune.core.errors import SeetuneError
 from seetune.reporting.words import _
+from seetune.server.ui.data import tasks
+from seetune.server.ui.data.inputs import inputs_of
 from seetune.server.ui.draft import FIRST_DRAFT, FIRST_MODEL, settings_of, with_key
 from seetune.server.ui.train import checking, destination
 from seetune.server.ui.train.opening import last_start, trusted
@@ -106,6 +108,18 @@ def in_the_way(visit: Visit, review: Review) -> list[Remark]:
     link = _("See that run"), visit.link("runs", run=name)
     line = Places(visit.draft).lines.get("output_dir", 0)
     return [Remark(text, "error", "output_dir", line, _("Use {name}", name=free), {"output_dir": free}, link)]
+
+
+def damaged_media(visit: Visit, review: Review) -> list[Remark]:
+    """Returns what the Data view has found by decoding. The command would meet it only in the middle of the run."""
+    if not review.run:
+        return []
+    checked = visit.site.workers["check"].result_of(tasks.check, inputs_of(visit.draft, visit.folders))
+    if not (checked and checked.result.refusal and any(group.kind == "damaged_media" for group in checked.groups)):
+        return []
+    text = _("Some pictures or videos cannot be opened, so the run would fail. Mend them, or skip their rows.")
+    link = _("See the rows"), visit.link("data", only="error:damaged_media")
+    return [Remark(text, "error", "dataset", link=link)]
 
 
 def earlier_refusal(visit: Visit, review: Review) -> list[Remark]:

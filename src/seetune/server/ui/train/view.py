@@ -15,7 +15,7 @@ from seetune.server.ui.draft import as_typed
 from seetune.server.ui.runs.finding import find_runs
 from seetune.server.ui.train import destination, estimating, opening
 from seetune.server.ui.train.remarks import Places, Remark
-from seetune.server.ui.train.review import Review, earlier_refusal, in_the_way, reviewed
+from seetune.server.ui.train.review import Review, damaged_media, earlier_refusal, in_the_way, reviewed
 from seetune.server.ui.visit import Route, Visit
 
 FIELDS = (
@@ -66,7 +66,12 @@ def _training(visit: Visit) -> list[Path]:
 
 def checked(visit: Visit) -> Response:
     review = reviewed(visit, visit.get("tab"))
-    remarks = [*review.remarks, *in_the_way(visit, review), *earlier_refusal(visit, review)]
+    remarks = [
+        *review.remarks,
+        *in_the_way(visit, review),
+        *damaged_media(visit, review),
+        *earlier_refusal(visit, review),
+    ]
     if "dataset" not in review.settings:  # a new page has done nothing wrong
         hint = Remark(_("Choose the data to train on."), "", "dataset")
         remarks = [hint if one.key == "dataset" and one.tone == "error" else one for one in remarks]
@@ -97,7 +102,8 @@ def start(visit: Visit) -> Response:
     with _STARTING:
         review = reviewed(visit, f"start {visit.get('tab')}")
         run = review.run and _twin(visit, review)
-        remarks = [] if run else [one for one in review.remarks if one.tone == "error"] + in_the_way(visit, review)
+        errors = [one for one in review.remarks if one.tone == "error"]
+        remarks = [] if run else [*errors, *in_the_way(visit, review), *damaged_media(visit, review)]
         if review.run and not (run or remarks):
             for worker in ("ask", "estimate"):  # the run needs their memory
                 visit.site.workers[worker].end_process()
