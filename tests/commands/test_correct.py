@@ -17,6 +17,9 @@ from toys import chat, clip, noise, write_rows
 
 import seetune
 from seetune.commands.correct import store
+from seetune.config.dialects.llamafactory import resolve
+from seetune.data.corpus import Corpus
+from seetune.inference.loading import read_family
 
 TAGS = r"<image> \<image> <video> <bbox> <ref-object> <object-list> <b>${x}</b> 纠正"
 TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
@@ -127,6 +130,33 @@ def test_its_pictures_outlast_the_cache_and_the_data(settings, tmp_path, monkeyp
     monkeypatch.setenv("SEETUNE_CACHE", str(tmp_path / "new cache"))
     assert fed(given, "new", dataset=f"{moved}/{result.file.name}")[0] == wanted
     assert len(list(Path(moved).glob("*.png"))) == 2
+
+
+@pytest.mark.parametrize(("split_by", "group"), [("media", 2), ("row", 2), ("site", 4)])
+def test_corrections_always_train_and_leave_the_split_of_the_others(settings, tmp_path, split_by, group):
+    pictures = [noise(tmp_path / f"{n}.png", 56 + n, 56).name for n in range(12)]
+    rows = [chat(f"<image>Q{n}", "A", images=[pictures[n // 2]], site=f"s{n // 4}") for n in range(24)]
+    given = settings(*rows, val_size=12, split_by=split_by)
+
+    def held_out(*data):
+        config = resolve(given | {"dataset": list(map(str, data))})[0]
+        corpus = Corpus(config, read_family(config.model, config, notes.append), notes.append, True)
+        assert sum(account.held_out for account in corpus.accounts) == len(corpus.held_out())
+        return {(Path(origin.file).name, origin.row) for origin in map(corpus.origin, corpus.held_out())}
+
+    notes = []
+    before = held_out("rows.jsonl")
+    numbers = sorted(row for _, row in before)
+    file = corrected(given, "Right", row=numbers[0]).file
+    corrected(given, "Right", row=min({*range(1, 25)} - {*numbers}))
+    seetune.correct(given, image=[pictures[(numbers[-1] - 1) // 2]], prompt="New?", answer="Yes", to="mended")
+    seetune.correct(given, image=["a.png"], prompt="New?", answer="Yes", to="mended")
+    taught = {(row - 1) // group for row in (numbers[0], numbers[-1], min({*range(1, 25)} - {*numbers}))}
+    wanted = {(name, row) for name, row in before if (row - 1) // group not in taught}
+    assert held_out("rows.jsonl", file) == held_out(file, "rows.jsonl") == wanted != before
+    assert any("corrections always train" in getattr(note, "text", "") for note in notes)
+    with pytest.raises(seetune.DataError, match="val_size cannot hold out corrections"):
+        held_out(file)
 
 
 def test_a_correction_takes_the_place_of_its_original_alone(settings):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from seetune.core.conversation import Conversation, Origin
 from seetune.core.errors import BadRow, DataError
 from seetune.core.events import Note, Reporter
 from seetune.core.example import Example
+from seetune.core.files import CORRECTIONS_FILE
 from seetune.core.findings import Account, Problem, counted
 from seetune.core.task import Task
 from seetune.data.content import content_of
@@ -91,13 +93,14 @@ class Corpus:
         self.lengths, self.patches = self.column("length"), self.column("patches")
         self._pieces = self.column("piece")
         training, evaluation = self._sets[:count], self._sets[count:]
+        usable = [one.ids for one in training]
         for side in filter(None, (training, evaluation)):
             self._drop_corrected(side)
         self.sound_rows = sum(self.count_rows(one.ids) for one in self._sets)
         self.accounts = tuple(one.account for one in self._sets)
         account_for_fields(list(zip(specs, indexes, self.accounts, strict=True)), config.rows, report)
 
-        held_out = self._hold_out(training, report)
+        held_out = self._hold_out(training, usable, report)
         for one in evaluation:
             one.account.held_out = one.account.kept
         if not language_trains:
@@ -290,11 +293,18 @@ class Corpus:
             one.account.drop(CORRECTED, self.count_rows(one.ids[gives_way[one.ids]]))
             one.ids = one.ids[~gives_way[one.ids]]
 
-    def _hold_out(self, training: list[_Set], report: Reporter) -> list[tuple[str, np.ndarray]]:
+    def _hold_out(
+        self, training: list[_Set], usable: list[np.ndarray], report: Reporter
+    ) -> list[tuple[str, np.ndarray]]:
+        """`usable` still has the rows that corrections replace, so that the draw is the same as without those."""
         size, split_by = self.config.data.val_size, self.config.data.split_by
         if not size or not any(len(one.ids) for one in training):
             return []
-        ids = self.first_pieces(np.concatenate([one.ids for one in training]))
+        ids = self.first_pieces(np.concatenate(usable))
+        is_correction = self._are_corrections(ids)
+        corrections, ids = ids[is_correction], ids[~is_correction]
+        if not len(ids):
+            raise DataError("val_size cannot hold out corrections, which always train. Add other data, or set it to 0.")
         count = int(size) if size >= 1 else math.ceil(size * len(ids))
         if count >= len(ids):
             raise DataError(f"val_size: {size:g} holds out all {len(ids):,} usable rows. Lower it.")
@@ -310,6 +320,14 @@ class Corpus:
         if (taken := int(held.sum())) != count:
             text = f"val_size holds out {counted(taken, 'row')}, not {count:,}, since rows that {why} stay on one side."
             report(Note(text, warning=not count / 2 <= taken <= 2 * count))
+        if len(corrections):
+            taught = np.isin(together, together[self._taught_by(corrections, ids)])
+            if freed := int(held[ids[taught]].sum()):
+                if freed == taken:
+                    raise DataError("The corrections are about all the rows that val_size holds out. Raise val_size.")
+                text = f"val_size holds out {counted(taken - freed, 'row')}, not {taken:,}"
+                report(Note(f"{text}, since corrections always train, and with them the rows that they are about."))
+            held[ids[taught]] = False
         held = held[np.arange(len(held)) - self._pieces]  # a text's pieces follow its first
         groups = []
         for one in training:
@@ -318,6 +336,17 @@ class Corpus:
             one.account.held_out = self.count_rows(own)
             one.ids = one.ids[~held[one.ids]]
         return groups
+
+    def _are_corrections(self, ids: np.ndarray) -> np.ndarray:
+        """The answer to a new question replaces no row, so only its file's name tells."""
+        of_sets = np.array([{Path(file).name for file in one.spec.files} == {CORRECTIONS_FILE} for one in self._sets])
+        return of_sets[self.set_numbers(ids)] | np.isin(ids, self._items("replaces", ids)[0])
+
+    def _taught_by(self, corrections: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Returns, for each of the ids, whether a correction replaces it, equals it or shows one of its pictures."""
+        content, (rows, pictures) = self.column("content"), self.pictures(ids)
+        contents = np.concatenate([content[corrections], self._items("replaces", corrections)[1]])
+        return np.isin(content[ids], contents) | np.isin(ids, rows[np.isin(pictures, self.pictures(corrections)[1])])
 
     def _groups(self, ids: np.ndarray, report: Reporter) -> np.ndarray:
         """Returns, for each of the sorted ids, the place of the first one that it must stay with."""
