@@ -149,8 +149,8 @@ def as_a_shell_reads(line, folder):
 @pytest.mark.parametrize(
     ("format", "programs", "others"),
     [
-        ("safetensors", ["seetune", "vllm", "sglang"], "For llama.cpp and Ollama, run `seetune export` with `--format"),
-        pytest.param("gguf", ["llama-server", "ollama"], "vLLM and SGLang, run", marks=pytest.mark.full),
+        ("safetensors", ["seetune", "vllm", "sglang"], "For llama.cpp and Ollama, export it as GGUF (`--format"),
+        pytest.param("gguf", ["llama-server", "ollama"], "vLLM and SGLang, export it as", marks=pytest.mark.full),
     ],
 )
 def test_an_export_prints_its_commands_and_has_them_in_its_card(run, tmp_path, format, programs, others):

@@ -215,12 +215,12 @@ def test_runs_without_a_result_and_runs_of_earlier_formats(tab, tmp_path):
         page = tab(ui.url("answers"))
         expect(page.get_by_role("link", name="Start with your data")).to_be_visible()
         shutil.copytree(ROOT / "tests/format1/run", tmp_path / "unfinished")
-        page.reload()
         expect(page.get_by_text("unfinished has not finished")).to_be_visible()
+        page.goto("about:blank")
         for version in (1, 2):
             run = shutil.copytree(ROOT / f"tests/format{version}/finished", tmp_path / f"format{version}")
             (run / "run.json").touch()
-            page.reload()  # the address names no run, so it shows the newest
+            page.goto(ui.url("answers"))  # the address names no run, so it shows the newest
             expect(page.get_by_role("heading", level=1)).to_have_text(run.name)
             labels = [row["tuned"]["label"] for row in json_of(run, "evaluation.json")["rows"]]
             expect(page.locator("#rows article")).to_contain_text(labels)
@@ -230,6 +230,17 @@ def test_runs_without_a_result_and_runs_of_earlier_formats(tab, tmp_path):
         expect(page.get_by_role("heading", level=1)).to_have_text("format1")
         page.goto(ui.url("answers-export", run=MARKUP))
         expect(page.get_by_text(f"{MARKUP} holds no run")).to_be_visible()
+
+
+def test_a_tab_that_waits_for_a_run_goes_on_when_it_has_finished(tab, ui, home):
+    run = shutil.copytree(ROOT / "tests/format1/run", home / "copies/late")
+    pages = [tab(ui.url(route, run=run)) for route in ("answers", "answers-export")]
+    for page in pages:
+        expect(page.get_by_text("copies/late has not finished")).to_be_visible()
+    shutil.rmtree(run)
+    copy_of(home, "ready").rename(run)
+    expect(pages[0].locator(".verdict")).to_be_visible()
+    expect(pages[1].get_by_label("New folder")).to_be_visible()
 
 
 def test_an_evaluation_outlives_the_server_and_reaches_both_tabs(tab, trained, tmp_path):
@@ -336,6 +347,8 @@ def test_a_run_without_held_out_rows_is_evaluated_on_a_named_file(tab, job, tmp_
         field.press("Enter")
         expect(page.locator("#rows article")).to_have_count(2)
         expect(page.locator("#warned .warning")).to_contain_text(["The model was trained on 2 of these rows"])
+        expect(page.locator("#warned .warning").first).to_be_hidden()
+        assert page.locator(".scores").first.bounding_box()["y"] < page.locator("#warned").bounding_box()["y"]
         expect(page.locator("#not-done")).to_have_count(0)
 
 
@@ -361,6 +374,8 @@ def test_an_export_is_listed_with_its_serving_commands_and_never_replaced(tab, u
     button.click()
     expect(page.locator("#exports")).to_contain_text("seetune serve copies/exported-export")
     assert (home / "copies/exported-export/seetune_export.json").is_file()
+    size = sum(path.stat().st_size for path in (home / "copies/exported-export").iterdir())
+    expect(page.locator("#exports summary")).to_contain_text(f"{size / 2**30:.3g} GB")
     expect(field).to_have_value("copies/exported-export-2")
     for taken in ("copies/exported-export", "rows.jsonl", "."):
         field.fill(taken)

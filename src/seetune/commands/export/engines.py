@@ -96,7 +96,7 @@ class StockEngines:
             notes.append("vLLM and SGLang cannot run linear attention in float32, so their commands ask for bfloat16.")
         if self.has_gguf:
             ollama = "" if self.model_type in table.NOT_IN_OLLAMA else f" and {OLLAMA}"
-            notes.append(f"For {LLAMA_CPP}{ollama}, run `seetune export` with `--format gguf`.")
+            notes.append(f"For {LLAMA_CPP}{ollama}, export it as GGUF (`--format gguf`).")
         return notes
 
     def _engine_dtype(self) -> str:
@@ -149,7 +149,7 @@ class GgufEngines:
     def notes(self) -> list[str]:
         *first, last = "`seetune serve`", *_stock_engines(self.family.config.model_type)
         listed = f"{', '.join(first)} and {last}" if first else last
-        return [f"For {listed}, run `seetune export` without `--format gguf`."]
+        return [f"For {listed}, export it as safetensors (`--format safetensors`)."]
 
 
 Engines = StockEngines | GgufEngines

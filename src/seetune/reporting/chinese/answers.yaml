@@ -98,7 +98,7 @@ An export holds all the weights in one folder, and is checked against the traine
   导出会把全部权重放进一个文件夹，并与训练好的模型核对。
 New folder: 新文件夹
 Format: 格式
-For transformers, vLLM, SGLang and seetune serve.: 用于 transformers、vLLM、SGLang 和 seetune serve。
+For transformers and seetune serve, and for vLLM or SGLang if they know the model.: 用于 transformers 和 seetune serve；若 vLLM 或 SGLang 支持该模型，也可使用。
 For llama.cpp and Ollama.: 用于 llama.cpp 和 Ollama。
 Choose safetensors or GGUF.: 请选择 safetensors 或 GGUF。
 "{name} is taken. Choose a new or empty folder.": "{name} 已被占用。请选择一个新的或空的文件夹。"

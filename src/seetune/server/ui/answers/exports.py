@@ -1,6 +1,7 @@
 """The tab that exports a run, and lists the exports that the page has made of it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count, pairwise
@@ -11,6 +12,7 @@ from starlette.responses import Response
 
 from seetune.core import files
 from seetune.core.errors import ConfigError
+from seetune.core.findings import gigabytes
 from seetune.core.folders import Folders
 from seetune.core.results import ExportFormat
 from seetune.reporting.words import _
@@ -32,6 +34,7 @@ class Export:
     format: str
     when: str
     is_there: bool
+    size: str
     summary: str
     serving: list[tuple[str, str]]
     """Each engine with its command line."""
@@ -64,16 +67,24 @@ def _free_name(folders: Folders, run: Path) -> str:
     return folders.name_of(next(path for path in paths if _is_free(path) and not path.is_symlink()))
 
 
+def _size_of(folder: Path) -> str:
+    with suppress(OSError):  # it may be being deleted
+        return gigabytes(sum(path.lstat().st_size for path in folder.iterdir()))
+    return ""
+
+
 def _export_of(command: Command, folders: Folders) -> Export:
     options = dict(pairwise(command.arguments))
     folder = options.get("--to", "")
     summary, *serving = re.split(r"\n+Serve it with (.*):\n +", command.output().strip())
+    is_there = folders.holds(folder) and (folders.inside(folder) / files.EXPORT_FILE).is_file()
     return Export(
         command,
         folder,
         options.get("--format", ""),
         when=f"{datetime.fromtimestamp(command.started).astimezone():%Y-%m-%d %H:%M}",
-        is_there=folders.holds(folder) and (folders.inside(folder) / files.EXPORT_FILE).is_file(),
+        is_there=is_there,
+        size=_size_of(folders.inside(folder)) if is_there else "",
         summary=summary,
         serving=list(zip(serving[::2], serving[1::2], strict=True)),
         notes=said_by(command, "note"),

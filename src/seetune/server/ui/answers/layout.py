@@ -12,6 +12,8 @@ from seetune.reporting.words import _
 from seetune.server.ui.runs.finding import find_runs, has_result
 from seetune.server.ui.visit import Visit
 
+TAB_ROUTES = ("answers", "answers-suspects", "ask", "answers-export")
+
 
 def run_with_result(visit: Visit) -> Path:
     """Returns the run that a part or an action names."""
@@ -36,12 +38,30 @@ def model_folder(folders: Folders, run: Path) -> Path | None:
 
 def render_tab(visit: Visit, template: str, run: Path | None, /, **values: Any) -> Response:
     """Renders a template that extends the layout, with the run's name as `run`. Without a run, it says why."""
-    name_of, runs = visit.folders.name_of, find_runs(visit.folders)
-    finished = [name_of(one) for one in runs if has_result(one)]
+    runs = find_runs(visit.folders)
     if run:
-        return visit.render(template, run=name_of(run), finished=finished, **values)
+        return visit.render(template, run=visit.folders.name_of(run), finished=_finished(visit, runs), **values)
+    values = _without_result(visit, runs) | {"tab": values["tab"]}
+    return visit.render("answers/no_result.html.jinja", 404 if values["is_missing"] else 200, **values)
+
+
+def awaited(visit: Visit) -> Response:
+    """Says why there is no result, and leads to the tab once there is one."""
+    run, tab = chosen_run(visit), visit.get("then") if visit.get("then") in TAB_ROUTES else TAB_ROUTES[0]
+    values = {"arrived": visit.folders.name_of(run)} if run else _without_result(visit, find_runs(visit.folders))
+    return visit.render("answers/awaited.html.jinja", tab=tab, **values)
+
+
+def _finished(visit: Visit, runs: list[Path]) -> list[str]:
+    return [visit.folders.name_of(one) for one in runs if has_result(one)]
+
+
+def _without_result(visit: Visit, runs: list[Path]) -> dict[str, Any]:
     named = visit.path("run") if visit.get("run") else next(iter(runs), None)
-    is_missing = named is not None and named not in runs
-    values = {"run": name_of(named) if named else "", "finished": finished, "is_missing": is_missing}
-    values["has_checkpoint"] = bool(named and model_folder(visit.folders, named))
-    return visit.render("answers/no_result.html.jinja", 404 if is_missing else 200, **values)
+    return {
+        "arrived": None,
+        "run": visit.folders.name_of(named) if named else "",
+        "finished": _finished(visit, runs),
+        "is_missing": named is not None and named not in runs,
+        "has_checkpoint": bool(named and model_folder(visit.folders, named)),
+    }

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from seetune.core import files
 from seetune.server.ui import detached
 from seetune.server.ui.answers import exports, scores, starting, suspects
-from seetune.server.ui.answers.layout import chosen_run, render_tab, run_with_result
+from seetune.server.ui.answers.layout import awaited, chosen_run, render_tab, run_with_result
 from seetune.server.ui.answers.stored import Stored
 from seetune.server.ui.visit import Route, Visit
 
@@ -44,7 +44,9 @@ class Tab:
     def filled(self, visit: Visit) -> Response:
         assert self.results
         run = run_with_result(visit)
-        return self._part(visit, run, self.template, self.results(visit, Stored.of(visit.folders, run, self.file)))
+        stored = Stored.of(visit.folders, run, self.file)
+        values = self.results(visit, stored) | self._warned(stored, detached.commands_in(run))
+        return self._part(visit, run, self.template, values)
 
     def _part(self, visit: Visit, run: Path, template: str, values: dict[str, Any]) -> Response:
         return visit.render(template, run=visit.folders.name_of(run), tab=self.route, is_filled=False, **values)
@@ -55,13 +57,17 @@ class Tab:
         last = next((command for command in reversed(commands) if command.name == self.command), None)
         values: dict[str, Any] = {"stored": stored, "template": self.template, "has_results": bool(self.results)}
         values |= {"running": running, "progress": running and starting.progress_of(running)}
-        values |= {"failed": None, "done": None}
+        values |= {"failed": None} | self._warned(stored, commands)
         # Results from the command line may have come since.
         if last and last.failure() is not None and last.started > stored.written:
             values["failed"] = last
-        elif last and last.exit_code == 0 and last.started < stored.written <= (last.ended or 0):
-            values |= {"done": last, "warnings": starting.said_by(last, "warning")}
         return values if self.results else values | exports.listed(visit.folders, run, commands)
+
+    def _warned(self, stored: Stored, commands: list[detached.Command]) -> dict[str, Any]:
+        """Returns the command that has stored the results, if the page has started it, and its warnings."""
+        own = (command for command in commands if command.name == self.command and command.exit_code == 0)
+        done = next((command for command in own if command.started < stored.written <= (command.ended or 0)), None)
+        return {"done": done, "warnings": starting.said_by(done, "warning") if done else []}
 
 
 TABS = (
@@ -73,6 +79,7 @@ ROUTES = [
     *(Route("page", tab.route, tab.page) for tab in TABS),
     *(Route("part", f"{tab.route}-state", tab.state) for tab in TABS),
     *(Route("part", f"{tab.route}-results", tab.filled) for tab in TABS if tab.results),
+    Route("part", "answers-awaited", awaited),
     Route("page", "answers-report", scores.report_file),
     Route("action", "answers-start-eval", starting.start_eval),
     Route("action", "answers-start-audit", starting.start_audit),

@@ -32,7 +32,7 @@ def page(visit: Visit) -> Response:
     named = visit.path("run") if visit.get("run") else None
     run = named if named and model_folder(visit.folders, named) else chosen_run(visit)
     if run is None:
-        return render_tab(visit, "ask/page.html.jinja", None)
+        return render_tab(visit, "ask/page.html.jinja", None, tab="ask")
     model, asked = model_of(visit, run), HELD.get(visit.get("question"))
     picture = _about_picture(visit.get("picture"))
     is_gone = bool(visit.get("question")) and (asked is None or bool(visit.get("picture")) != bool(picture))
