@@ -204,12 +204,31 @@ def test_a_run_from_the_command_line_is_stopped_and_resumed_to_the_same_weights(
 def test_a_killed_run_says_where_it_was(tab, ui, waiting):
     page = tab(ui.url("runs", run="inner/run"))
     expect(state_of(page)).to_have_text("Running")
+    expect(page.locator("#parts h2")).to_have_text("What trains")
     page.get_by_role("button", name="Save and stop").click()
     expect(state_of(page)).to_have_text("Stopping")
     waiting[1].kill()
     page.wait_for_selector("[data-state=killed]")
     expect(page.locator("#run-why")).to_contain_text("last seen in step 3")
     expect(page.get_by_role("button", name="Start again")).to_be_visible()
+    expect(page.locator("#parts h2")).to_have_text("What trained")
+
+
+def test_a_finished_run_has_no_running_command_and_no_exponent_for_its_speed(tab, ui, home):
+    record = {"arguments": ["train"], "started": 0, "supervisor": asdict(ProcessId.of(ui.process.pid))}
+    for name in ("0001-train", "0002-train"):
+        (home / "quick/seetune_commands" / name).mkdir(parents=True)
+        (home / "quick/seetune_commands" / name / "command.json").write_text(json.dumps(record))
+    (home / "quick/seetune_commands/0001-train/ending.json").write_text(json.dumps({"exit_code": 143}))
+    assert [one.is_running for one in detached.commands_in(home / "quick")] == [False, True]
+    steps = enumerate((line for line in log_of(home / "quick") if "loss" in line), start=1)
+    lines = [line | {"seconds": n, "num_input_tokens_seen": 10_530 * n} for n, line in steps]
+    toys.write_rows(home / "quick/trainer_log.jsonl", lines)
+    page = tab(ui.url("runs", run="quick"))
+    expect(state_of(page)).to_have_text("Finished")
+    expect(page.locator("#run-commands .badge")).to_have_text(["Stopped"])
+    expect(page.locator("figcaption", has_text="Tokens a second")).to_contain_text("10,530")
+    shutil.rmtree(home / "quick/seetune_commands")
 
 
 def test_code_that_a_folder_names_is_resumed_only_with_consent(tab, ui, home):

@@ -4,7 +4,7 @@
 Run: 运行
 State: 状态
 Step: 步数
-In training: 训练指标
+Loss or reward: 损失或奖励
 When: 时间
 New run: 新建运行
 Compare the ticked runs: 比较勾选的运行
@@ -66,6 +66,7 @@ A file of this run is not as seetune writes it ({error}).:
   这次运行的某个文件与 seetune 写入的格式不符（{error}）。
 "{file} is damaged, or is not seetune's.": "{file} 已损坏，或者不是 seetune 的文件。"
 "{file} is not a plain file.": "{file} 不是普通文件。"
+Getting ready: 准备中
 "Getting ready: {phase}": 准备中：{phase}
 Time left: 剩余时间
 Time in training: 训练用时
@@ -131,6 +132,7 @@ Baseline (KL estimate): 基线（KL 估计）
 
 # What trains, the data and the settings
 What trained: 训练了什么
+What trains: 正在训练什么
 Part: 部分
 Trains: 训练方式
 Parameters: 参数量

@@ -105,7 +105,7 @@ def _shown(visit: Visit) -> dict[str, Any]:
         "run": run,
         "resumption": read(partial(resuming.resumption_of, visit.folders)),
         "drawn": read(drawn_of),
-        "details": read(lambda run: _details(run.folder, stamps_of(run.folder), LANGUAGE.get())),
+        "details": read(lambda run: _details(run.folder, run.is_live, stamps_of(run.folder), LANGUAGE.get())),
         "has_groups": read(lambda run: (run.folder / files.GROUPS_FILE).exists()),
         "stop_line": shlex.join(["seetune", "stop", as_argument(visit.folders, folder)]),
         "faults": list(dict.fromkeys(faults)),
@@ -113,10 +113,11 @@ def _shown(visit: Visit) -> dict[str, Any]:
 
 
 @lru_cache(32)
-def _details(folder: Path, stamps: tuple[str, ...], language: str) -> Markup:
+def _details(folder: Path, is_live: bool, stamps: tuple[str, ...], language: str) -> Markup:
     """Renders what trains, the data and the settings, which would else be most of each poll's work."""
     settings = run_settings(folder)
     rendered = TEMPLATES.get_template("runs/details.html.jinja").render(
+        is_live=is_live,
         stored=run_record(folder),
         accounts=files.read_json(folder / files.ACCOUNTS_FILE),
         adapters=settings.get("adapter_name_or_path"),
