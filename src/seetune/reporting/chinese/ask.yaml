@@ -11,7 +11,7 @@ It replaces your earlier correction.: 它取代了你之前的纠正。
 How to train with it: 如何用它训练
 "Open this run's settings in Train, and set:": 在“训练”中打开这次运行的设置，并改为：
 A corrected row then takes the place of its original.: 这样，纠正后的行会取代原来的行。
-Training on a corrected held-out row spoils its score.: 如果用纠正过的留出行训练，该行的得分就不再可信。
+Corrections always train, so val_size no longer holds their pictures out. In eval_dataset, such a picture scores too well.: 纠正数据总会参与训练，因此 val_size 不再留出它们的图片。这样的图片若在 eval_dataset 中，得分会偏高。
 "This command saves the same row:": 这条命令会保存同样的数据行：
 Picture: 图片
 The chosen picture: 所选的图片
