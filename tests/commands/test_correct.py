@@ -60,6 +60,7 @@ def assert_trains(settings, result, answer, **keys):
     checked = seetune.check(mended, dataset=f"{settings['dataset']},{result.file}")
     assert [problem for problem in checked.problems if problem.file == str(result.file)] == []
     assert not checked.refusal
+    assert checked.datasets[1].ignored == {}
     assert [account.dropped for account in checked.datasets] == [REPLACED, {}]
     prompt, learned = fed(mended, "new", columns=None, **keys)
     assert prompt == fed(settings, "old")[0]

@@ -10,7 +10,7 @@ from seetune.config.schema import RowSettings
 from seetune.config.stages.base import RowKind, StageSettings
 from seetune.core.conversation import BoxFrame, Content, Conversation, MediaKind, Origin, Turn, Warn
 from seetune.core.errors import BadRow
-from seetune.core.files import REPLACES
+from seetune.core.files import CORRECTIONS_FILE, REPLACES
 from seetune.data.formats import tools
 from seetune.data.formats.columns import Row
 from seetune.data.formats.fields import Fields, Ledger
@@ -48,6 +48,9 @@ def to_conversation(
     row = Row(record, spec, ledger or Ledger())
     layout = Layout(row, settings, _is_table(origin.file))
     group, frame, replaces = _group(row, split_field), _box_frame(row), _replaced(row)
+    if origin.file.endswith(CORRECTIONS_FILE):  # `correct` knows its rows by these
+        for name in filter(row.is_free, ("id", "corrects")):
+            row.take(name, "corrected rows")
     asked = read_prompt(layout, stage.question_format) if row_kind == "prompt" else None
     good = is_good(row) if row_kind == "tagged" and not is_pair(row) else None
     versions = {"": asked.messages} if asked else read_versions(layout, row_kind, warn)
