@@ -233,6 +233,14 @@ def test_the_estimate_is_the_commands_and_offers_what_fits(drafting, ui, model):
     expect_refused(page.get_by_label("Data file or folder", exact=True), "gone.png")
 
 
+def test_a_small_set_is_offered_more_steps(drafting):
+    page = drafting()
+    expect(page.locator("#said-num_train_epochs")).to_contain_text("only 3 steps")
+    page.get_by_role("button", name="Train for 100 steps").click()
+    expect(page.get_by_role("region", name="Memory").locator("dd").nth(1)).to_have_text("100")
+    expect(page.locator("#said-num_train_epochs")).to_be_empty()
+
+
 @pytest.mark.full
 def test_a_large_set_is_first_estimated_from_its_start(ui, model):
     write_rows(ui.folder / "large.jsonl", [chat(f"Q{number}", "A") for number in range(12_000)])

@@ -92,3 +92,5 @@ tracing the model: 正在分析模型
 Undo: 撤销
 Some pictures or videos cannot be opened, so the run would fail. Mend them, or skip their rows.:
   有些图片或视频无法打开，训练会因此失败。请修复它们，或跳过这些行。
+These epochs give only {steps} steps. A new task often needs {n} or more.: 这些轮数只有 {steps} 步。学一个新任务通常需要 {n} 步以上。
+Train for {n} steps: 训练 {n} 步

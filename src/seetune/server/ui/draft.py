@@ -24,7 +24,7 @@ image_max_pixels: 65536
 learning_rate: 1e-3
 warmup_steps: 3
 """
-"""With it the model learns within minutes on a CPU. Unlike `image_size`, no family refuses one of these keys."""
+"""With it a small set trains within minutes on a CPU. Unlike `image_size`, no family refuses one of these keys."""
 _PLAIN = re.compile(r"-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false")
 _KEY = re.compile(r"[a-z][a-z0-9_]*")
 

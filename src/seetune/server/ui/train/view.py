@@ -22,6 +22,7 @@ FIELDS = (
     *("val_size", "output_dir", "train_vision", "train_projector", "train_language", "num_train_epochs", "max_steps"),
     *("learning_rate", "per_device_train_batch_size", "image_max_pixels", "quantization_bit"),
 )
+ENOUGH_STEPS = 100
 _STARTING = threading.Lock()
 
 
@@ -92,9 +93,20 @@ def estimated(visit: Visit) -> Response:
         remarks = places.of_error(job.error) if job.error and not has_made_way else []
         if isinstance(job.error, DataError):
             remarks = [replace(one, link=(_("See the rows"), visit.link("data"))) for one in remarks]
+        if job.done and job.value:
+            remarks += _on_few_steps(review, job.value.result.steps)
     remarks += [note for note in notes if note.key]
     values = {"job": job, "remarks": remarks, "notes": [note for note in notes if not note.key]}
     return visit.render("train/estimate.html.jinja", review=review, first_rows=estimating.FIRST_ROWS, **values)
+
+
+def _on_few_steps(review: Review, steps: int | None) -> list[Remark]:
+    """On a small set, the default epochs end when the model has learned only the form of the answers."""
+    if not steps or steps >= ENOUGH_STEPS or review.settings.keys() & {"max_steps", "num_train_epochs"}:
+        return []
+    text = _("These epochs give only {steps} steps. A new task often needs {n} or more.", steps=steps, n=ENOUGH_STEPS)
+    button = _("Train for {n} steps", n=ENOUGH_STEPS)
+    return [Remark(text, "", "num_train_epochs", button=button, changes={"max_steps": str(ENOUGH_STEPS)})]
 
 
 def start(visit: Visit) -> Response:
