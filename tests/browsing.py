@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -68,9 +69,12 @@ def showing(folder, *options, port=0, env=None, ends_runs=True):
         process.stdout.close()
         for records in Path(folder).rglob(detached.RECORDS) if ends_runs else ():
             for left in (one for one in detached.commands_in(records.parent) if one.is_running):
-                with suppress(psutil.Error):
-                    for child in psutil.Process(left.supervisor.pid).children(recursive=True):
-                        child.kill()
+                with suppress(psutil.Error, ProcessLookupError):
+                    started = psutil.Process(left.supervisor.pid).children(recursive=True)
+                    os.killpg(left.supervisor.pid, signal.SIGKILL)  # it may not have started the command yet
+                    for child in started:
+                        with suppress(psutil.Error):
+                            child.kill()
 
 
 @contextmanager
